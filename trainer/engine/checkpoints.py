@@ -1,0 +1,147 @@
+"""A run's checkpoints: saved in the background, pruned after the commit, read newest first."""
+
+import json
+import logging
+import re
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainer import storage
+from trainer.engine import checkpoint_format
+from trainer.engine.checkpoint_format import MARKER, Checkpoint, DamagedCheckpoint, NewerCheckpoint
+from trainer.errors import Interrupted, TrainerError, UserError
+from trainer.storage import scratch
+
+__all__ = ["Checkpoint", "CheckpointStore", "DamagedCheckpoint"]
+
+logger = logging.getLogger("trainer")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    raise TypeError(f"A checkpoint's record cannot hold a {type(value).__name__}.")
+
+
+class CheckpointStore:
+    """The step-N folders under `folder`. Any process may read; only the run's one writer may save."""
+
+    def __init__(self, folder: str, keep: int, before_commit: Callable[[], None] | None = None) -> None:
+        self.folder = folder
+        self._keep = keep
+        self._before_commit = before_commit
+        self._saving: threading.Thread | None = None
+        self._failure: TrainerError | None = None
+
+    def save(
+        self, step: int, arrays: dict[str, np.ndarray], record: dict[str, Any], pinned: int | None = None
+    ) -> None:
+        """Start a save, once the previous one has ended. Pruning spares the step `pinned`.
+
+        The arrays are not copied, so they must not be changed in place until the save ends.
+        """
+        self.wait()
+        snapshot = json.loads(json.dumps(record, default=_plain))
+        self._saving = threading.Thread(
+            target=self._save, args=(step, dict(arrays), snapshot, pinned), name="checkpoint", daemon=True
+        )
+        self._saving.start()
+
+    def check(self) -> None:
+        """Raise if a save has failed. Never waits."""
+        if self._failure:
+            raise self._failure
+
+    def wait(self) -> None:
+        """Return once the save under way is committed, or raise why it was not."""
+        if self._saving:
+            self._saving.join()
+        self.check()
+
+    def steps(self) -> list[int]:
+        """The committed steps, newest first. Only loading one shows that it is still whole."""
+        return [step for step in self._begun() if storage.exists(storage.join(self._path(step), MARKER))]
+
+    def load(self, step: int) -> Checkpoint:
+        try:
+            return checkpoint_format.read(self._path(step), step)
+        except OSError as error:
+            # Not damage: falling back would lose a checkpoint that may be fine.
+            raise TrainerError(f"Cannot read the checkpoint {self._path(step)}: {error}") from error
+
+    def latest(self, accept: Callable[[Checkpoint], bool] | None = None) -> Checkpoint | None:
+        """The newest checkpoint that is whole and accepted."""
+        for step in self._begun():
+            try:
+                checkpoint = self.load(step)
+            except DamagedCheckpoint as damage:
+                logger.warning("%s Passing over it.", damage)
+                continue
+            if accept is None or accept(checkpoint):
+                return checkpoint
+            del checkpoint  # Or two would be in memory at once.
+        return None
+
+    def _path(self, step: int) -> str:
+        return storage.join(self.folder, f"step-{step}")
+
+    def _begun(self) -> list[int]:
+        matches = (re.fullmatch(r"step-(0|[1-9][0-9]*)", name) for name in storage.list_names(self.folder))
+        return sorted((int(match[1]) for match in matches if match), reverse=True)
+
+    def _save(
+        self, step: int, arrays: dict[str, np.ndarray], record: dict[str, Any], pinned: int | None
+    ) -> None:
+        folder = self._path(step)
+        doing = f"Saving the checkpoint {folder}"
+        try:
+            self._clear_unfinished()
+            files = checkpoint_format.write_arrays(folder, arrays)
+            arrays.clear()
+            if self._before_commit:
+                self._before_commit()
+            checkpoint_format.write_marker(folder, step, files, record)
+            doing = f"Removing old checkpoints from {self.folder}"
+            self._prune(step, pinned)
+        except BaseException as error:  # A panic in safetensors is no Exception, and must not vanish.
+            # An outage or a missing permission keeps its own exit code.
+            kind = next((kind for kind in (Interrupted, UserError) if isinstance(error, kind)), TrainerError)
+            failure = kind(f"{doing} failed: {str(error) or type(error).__name__}")
+            failure.__cause__ = error
+            self._failure = failure
+
+    def _clear_unfinished(self) -> None:
+        """Done before a save too, since what a killed save left may be what fills the disk."""
+        for step in set(self._begun()) - set(self.steps()):
+            storage.remove(self._path(step))
+
+    def _prune(self, saved: int, pinned: int | None) -> None:
+        whole = 0
+        for step in self._begun():
+            folder = self._path(step)
+            try:
+                needed = checkpoint_format.verify(folder, step)
+            except NewerCheckpoint:
+                continue
+            except DamagedCheckpoint:
+                if step == saved:  # It does not read back, so the older ones are all there is.
+                    raise
+                self._remove(folder)
+                continue
+            whole += 1
+            if whole > self._keep and step not in (saved, pinned):
+                self._remove(folder)
+                continue
+            for name in set(storage.list_names(folder)) - needed:
+                storage.remove(storage.join(folder, name))
+            if not storage.is_remote(folder):
+                scratch.sweep(Path(folder))
+
+    def _remove(self, folder: str) -> None:
+        # The marker goes first, so that a half-removed checkpoint is not listed.
+        storage.remove(storage.join(folder, MARKER))
+        storage.remove(folder)

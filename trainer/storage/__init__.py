@@ -1,0 +1,44 @@
+"""Local and gs:// paths behind one small interface. Google's client is imported on first use."""
+
+from trainer.storage.cache import cache_folder, local_copy
+from trainer.storage.checksums import Checksum, file_checksum
+from trainer.storage.files import (
+    checksum,
+    exists,
+    glob,
+    is_folder,
+    list_files,
+    list_names,
+    read_bytes,
+    reading,
+    remove,
+    upload,
+    write_bytes,
+    writing,
+)
+from trainer.storage.paths import is_remote, join
+from trainer.storage.publish import publishing
+from trainer.storage.run_folder import RunFolder
+
+__all__ = [
+    "Checksum",
+    "RunFolder",
+    "cache_folder",
+    "checksum",
+    "exists",
+    "file_checksum",
+    "glob",
+    "is_folder",
+    "is_remote",
+    "join",
+    "list_files",
+    "list_names",
+    "local_copy",
+    "publishing",
+    "read_bytes",
+    "reading",
+    "remove",
+    "upload",
+    "write_bytes",
+    "writing",
+]

@@ -1,0 +1,78 @@
+"""File operations, each passed to the local or the GCS implementation."""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+from types import ModuleType
+
+from trainer.storage import local
+from trainer.storage.checksums import Checksum
+from trainer.storage.paths import is_remote, refuse_other_schemes
+
+
+def _backend(path: str) -> ModuleType:
+    if is_remote(path):
+        from trainer.storage import gcs
+
+        return gcs
+    return local
+
+
+def exists(path: str) -> bool:
+    return _backend(path).exists(path)
+
+
+def is_folder(path: str) -> bool:
+    return _backend(path).is_folder(path)
+
+
+def list_files(folder: str) -> list[str]:
+    """Every file at any depth, relative and sorted. An absent folder has none."""
+    return _backend(folder).list_files(folder)
+
+
+def list_names(folder: str) -> list[str]:
+    """The files and folders directly in a folder, sorted."""
+    return _backend(folder).list_names(folder)
+
+
+def glob(pattern: str) -> list[str]:
+    """The files that match, sorted. `*` stays within a folder, and `**` spans any number."""
+    return _backend(pattern).glob(pattern)
+
+
+def checksum(path: str) -> Checksum:
+    """A file's size and CRC32C: from GCS's records, or read once for each version of a local file."""
+    return _backend(path).checksum(path)
+
+
+def read_bytes(path: str) -> bytes:
+    """Raises FileNotFoundError when the file is absent."""
+    return _backend(path).read_bytes(path)
+
+
+def reading(path: str) -> AbstractContextManager[Path]:
+    """The file on the local disk for the length of the block. A download is not kept."""
+    return _backend(path).reading(path)
+
+
+def write_bytes(path: str, data: bytes) -> None:
+    """Readers see the old content or the new, never a part. Missing folders are made."""
+    refuse_other_schemes(path)
+    _backend(path).write_bytes(path, data)
+
+
+def writing(path: str) -> AbstractContextManager[Path]:
+    """A local name to write to. The file becomes `path`, atomically, when the block succeeds."""
+    refuse_other_schemes(path)
+    return _backend(path).writing(path)
+
+
+def upload(local: Path, path: str) -> None:
+    """Copy a local file to `path`, atomically."""
+    refuse_other_schemes(path)
+    _backend(path).upload(local, path)
+
+
+def remove(path: str) -> None:
+    """Remove a file or a whole folder, if it is there."""
+    _backend(path).remove(path)

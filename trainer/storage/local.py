@@ -1,0 +1,102 @@
+"""Files on a local or mounted disk. gcs.py has the same functions for gs://."""
+
+import contextlib
+import errno
+import functools
+import glob as globbing
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from trainer.storage import scratch
+from trainer.storage.checksums import Checksum, file_checksum
+
+exists = os.path.exists
+is_folder = os.path.isdir
+
+
+def _raise_unless_absent(error: OSError) -> None:
+    # An unreadable folder must not pass for an empty one: a run would start again from nothing.
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error
+
+
+def list_files(folder: str) -> list[str]:
+    found = []
+    for root, folders, names in os.walk(folder, onerror=_raise_unless_absent):
+        folders[:] = [name for name in folders if not name.startswith(scratch.PREFIX)]
+        found += [os.path.relpath(os.path.join(root, name), folder) for name in names]
+    return sorted(found)
+
+
+def list_names(folder: str) -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(folder) if not name.startswith(scratch.PREFIX))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def glob(pattern: str) -> list[str]:
+    return sorted({path for path in globbing.glob(pattern, recursive=True) if os.path.isfile(path)})
+
+
+def checksum(path: str) -> Checksum:
+    stat = os.stat(path)
+    return _checksum_of_version(path, (stat.st_ino, stat.st_size, stat.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=4096)
+def _checksum_of_version(path: str, version: tuple[int, ...]) -> Checksum:
+    return file_checksum(Path(path))
+
+
+def read_bytes(path: str) -> bytes:
+    return Path(path).read_bytes()
+
+
+@contextlib.contextmanager
+def reading(path: str) -> Iterator[Path]:
+    os.stat(path)
+    yield Path(path)
+
+
+def flush(path: Path) -> None:
+    """Put a file or a folder's entries on the disk, so that a power cut cannot reorder writes."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # Some mounts cannot flush folders.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def writing(path: str) -> Iterator[Path]:
+    target = Path(path)
+    with scratch.scratch_folder(target.parent) as folder:
+        staged = folder / target.name
+        yield staged
+        flush(staged)
+        staged.replace(target)
+        flush(target.parent)
+
+
+def write_bytes(path: str, data: bytes) -> None:
+    with writing(path) as staged:
+        staged.write_bytes(data)
+
+
+def upload(local: Path, path: str) -> None:
+    with writing(path) as staged:
+        shutil.copyfile(local, staged)
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        if os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)

@@ -1,0 +1,66 @@
+"""Temporary folders that outlive a kill only until the next one is made beside them.
+
+Each holds a file lock while in use. The kernel drops the lock with its process, so an unlocked one is litter.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+PREFIX = ".trainer-partial-"
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+
+
+def lock(file: IO, wait: bool) -> bool:
+    """Lock a file until it is closed. False on a file system without locks; BlockingIOError when held."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except OSError as error:
+        if error.errno in _NO_LOCKS:
+            return False
+        raise
+    return True
+
+
+def sweep(parent: Path) -> None:
+    """Remove the scratch folders that dead processes of this user left in `parent`."""
+    for folder in parent.glob(PREFIX + "*"):
+        with contextlib.suppress(OSError):
+            if folder.is_symlink() or folder.stat().st_uid != os.getuid():
+                continue
+            with (folder / "lock").open("ab") as file:
+                if lock(file, wait=False):
+                    shutil.rmtree(folder)
+
+
+def _claim_new(parent: Path) -> tuple[Path, IO]:
+    while True:
+        folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent))
+        # Another process may sweep the folder away before it is locked.
+        with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as closing:
+            file = closing.enter_context((folder / "lock").open("ab"))
+            lock(file, wait=True)
+            if os.path.samestat(os.fstat(file.fileno()), os.stat(folder / "lock")):
+                closing.pop_all()
+                return folder, file
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """An empty folder under `parent` (or the temporary folder). It may be renamed to keep it."""
+    parent = parent or Path(tempfile.gettempdir())
+    parent.mkdir(parents=True, exist_ok=True)
+    sweep(parent)
+    folder, file = _claim_new(parent)
+    try:
+        with file:
+            (folder / "content").mkdir()
+            yield folder / "content"
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
