@@ -1,0 +1,1 @@
+"""Where a job runs: devices, strategy, precision, other hosts and signals."""

@@ -1,0 +1,75 @@
+"""Joins worker processes into one strategy, and lets their hosts exchange small arrays."""
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.distribute import collective_all_reduce_strategy
+from tensorflow.python.eager import context
+
+from trainer.errors import UserError
+from trainer.runtime.cluster import Cluster
+
+# Group keys, far above those that strategies count up to. The heartbeat has its own, since it runs
+# in a thread and in no fixed order with the job's exchanges.
+JOB_GROUP, HEARTBEAT_GROUP = 1_000_000, 1_000_001
+
+# All workers meet each kind of array in the same order, so they number them alike.
+_instances: dict[int, dict[tuple[tuple[int, ...], str], int]] = {JOB_GROUP: {}, HEARTBEAT_GROUP: {}}
+
+
+def join(
+    cluster: Cluster, gpus: int, communication: tf.distribute.experimental.CommunicationOptions
+) -> tf.distribute.Strategy:
+    """Starts this worker's server. It does not wait for the others."""
+    # TensorFlow's coordination service takes over SIGTERM, waits an hour for a missing worker and
+    # treats one that has finished as dead. The health-check thread that stands in for it waits for
+    # ever. Neither has a public switch. peers.py does their work.
+    context.context().configure_coordination_service(service_type="")
+    collective_all_reduce_strategy.CollectiveAllReduceExtended._enable_check_health = False
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec({"worker": list(cluster.addresses)}),
+        task_type="worker",
+        task_id=cluster.index,
+        num_accelerators={"GPU": gpus},
+        rpc_layer="grpc",
+    )
+    try:
+        return tf.distribute.MultiWorkerMirroredStrategy(resolver, communication)
+    except tf.errors.UnknownError as error:
+        raise UserError(
+            f"This worker cannot listen on {cluster.addresses[cluster.index]} ({error.message}). "
+            "Free the port, or choose another in TF_CONFIG (under Slurm, in MASTER_PORT)."
+        ) from error
+    except RuntimeError as error:
+        raise UserError(
+            f"Several workers must connect before TensorFlow runs anything. Start a new process. ({error})"
+        ) from error
+
+
+def gather(
+    values: np.ndarray, index: int, workers: int, timeout: float, group: int = JOB_GROUP
+) -> np.ndarray:
+    """Every worker's values, stacked in worker order. Returns once all have called it."""
+    # A sum of rows, as an all-gather orders them by device name. The spare cell lets values be empty.
+    rows = np.zeros((workers, values.size + 1), values.dtype)
+    rows[index, 1:] = values.ravel()
+    kinds = _instances[group]
+    instance = kinds.setdefault((values.shape, values.dtype.name), len(kinds))
+    with tf.device("/device:CPU:0"):
+        total = tf.raw_ops.CollectiveReduceV2(
+            input=rows,
+            group_size=workers,
+            group_key=group,
+            # Instance keys, too, must differ between groups.
+            instance_key=group + 2 * instance,
+            ordering_token=[],
+            merge_op="Add",
+            final_op="Id",
+            communication_hint="ring",
+            timeout_seconds=timeout,
+        )
+    return total.numpy()[:, 1:].reshape(workers, *values.shape)
+
+
+def abort(reason: str) -> None:
+    """Makes every collective of this process, waiting or still to come, raise UnavailableError."""
+    context.context().abort_collective_ops(tf.errors.UNAVAILABLE, reason)

@@ -1,0 +1,202 @@
+"""Chooses the devices, the strategy and the precision."""
+
+import dataclasses
+import functools
+import logging
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.client import device_lib
+from tensorflow.python.eager import context
+
+from trainer.config import Hardware
+from trainer.errors import Interrupted, UserError
+from trainer.runtime import collectives, machine, tpu
+from trainer.runtime.cluster import Cluster, find_cluster
+
+logger = logging.getLogger("trainer")
+
+_AUTO_PRECISION = {"CPU": "float32", "GPU": "float16", "TPU": "bfloat16"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Runtime:
+    strategy: tf.distribute.Strategy
+    name: str
+    kind: str
+    device_name: str
+    replicas: int  # Over all hosts.
+    workers: int  # Processes that run the trainer, so 1 for a pod.
+    worker_index: int
+    precision: str
+    memory_bytes: int | None  # Of one device.
+    has_xla: bool
+    host_device: str | None  # For a pod, where the outer tf.function must run.
+    communication: tf.distribute.experimental.CommunicationOptions
+    pod: tpu.Pod | None = None
+
+    @property
+    def is_chief(self) -> bool:
+        return self.worker_index == 0
+
+    def gather(self, values: np.ndarray) -> np.ndarray:
+        """Every worker's int64 or float32 array, as [workers, ...]. Also a barrier.
+
+        All workers must make the same calls, in the same order and with the same shapes.
+        """
+        values = np.asarray(values)
+        if self.workers == 1:
+            return values[np.newaxis].copy()
+        return collectives.gather(values, self.worker_index, self.workers, self.communication.timeout_seconds)
+
+
+def connect(hardware: Hardware) -> Runtime:
+    if machine.wants_tpu(hardware):
+        return _on_tpu(hardware)
+    cluster = _chosen_cluster(hardware)
+    # Setting cpu_replicas asks for the CPU, even beside a card.
+    gpus = [] if hardware.cpu_replicas else tf.config.get_visible_devices("GPU")
+    if not gpus and not hardware.cpu_replicas and (warning := machine.idle_accelerator_warning()):
+        logger.warning(warning)
+    kind, count = ("GPU", len(gpus)) if gpus else ("CPU", hardware.cpu_replicas or 1)
+    communication = _communication(hardware, kind)
+    if cluster:
+        name, strategy = "multi_worker", collectives.join(cluster, len(gpus), communication)
+    else:
+        name, strategy = _on_one_host(hardware, kind, count)
+    runtime = Runtime(
+        strategy=strategy,
+        name=name,
+        kind=kind,
+        device_name=_gpu_name(gpus[0]) if gpus else "CPU",
+        replicas=strategy.num_replicas_in_sync,
+        workers=len(cluster.addresses) if cluster else 1,
+        worker_index=cluster.index if cluster else 0,
+        precision=_precision(hardware, kind),
+        memory_bytes=_gpu_memory() if gpus else None,
+        has_xla=bool(gpus) or not machine.has_tpu_build(),
+        host_device=None,
+        communication=communication,
+    )
+    if hardware.xla and not runtime.has_xla:
+        raise UserError("Hardware.xla is True, but tensorflow-tpu has no XLA for CPUs. Leave it at None.")
+    return _meet(runtime, cluster) if cluster else runtime
+
+
+def _on_tpu(hardware: Hardware) -> Runtime:
+    if hardware.cpu_replicas:
+        raise UserError('Hardware.cpu_replicas asks for the CPU, but Hardware.strategy is "tpu". Drop one.')
+    found = tpu.connect(hardware)
+    return Runtime(
+        strategy=found.strategy,
+        name="tpu",
+        kind="TPU",
+        device_name=found.device_name,
+        replicas=found.strategy.num_replicas_in_sync,
+        workers=1,
+        worker_index=0,
+        precision=_precision(hardware, "TPU"),
+        memory_bytes=found.memory_bytes,
+        has_xla=True,
+        host_device=found.host_device,
+        communication=_communication(hardware, "TPU"),
+        pod=found.pod,
+    )
+
+
+def _chosen_cluster(hardware: Hardware) -> Cluster | None:
+    if hardware.strategy not in ("auto", "multi_worker"):
+        return None
+    cluster = find_cluster()
+    if hardware.strategy == "auto" and not (cluster and len(cluster.addresses) > 1):
+        return None
+    if not cluster:
+        raise UserError(
+            'Hardware.strategy is "multi_worker", but no cluster is described. '
+            "Set TF_CONFIG on every worker, or start several tasks with srun."
+        )
+    if (hardware.cpu_replicas or 1) > 1:
+        raise UserError("Each CPU worker is one replica. Drop Hardware.cpu_replicas, or start more workers.")
+    return cluster
+
+
+def _meet(runtime: Runtime, cluster: Cluster) -> Runtime:
+    """Waits for every worker, and checks that they are alike."""
+    if runtime.workers > 1:
+        logger.info("Worker %d of %d is waiting for the others.", runtime.worker_index, runtime.workers)
+    gpus = len(runtime.strategy.extended.worker_devices) if runtime.kind == "GPU" else 0
+    try:
+        counts, memory = runtime.gather(np.array([gpus, runtime.memory_bytes or 0], np.int64)).T
+    except tf.errors.OpError as error:
+        raise Interrupted(
+            f"Not every worker joined within {runtime.communication.timeout_seconds:g} s "
+            f"(Hardware.peer_timeout_seconds). Check that all have started and can reach "
+            f"{', '.join(cluster.addresses)}."
+        ) from error
+    if len(set(counts)) > 1:
+        found = ", ".join(f"{address} has {n}" for address, n in zip(cluster.addresses, counts, strict=True))
+        raise UserError(f"Every worker needs the same number of usable GPUs, but {found}.")
+    # Each worker works out the layout alone, so all must plan for the same, smallest, card.
+    return dataclasses.replace(runtime, memory_bytes=int(memory.min()) or None)
+
+
+def _on_one_host(hardware: Hardware, kind: str, count: int) -> tuple[str, tf.distribute.Strategy]:
+    if hardware.strategy == "mirrored" and kind == "CPU" and not hardware.cpu_replicas:
+        raise UserError(
+            'Hardware.strategy is "mirrored", but TensorFlow sees no GPU. Check nvidia-smi and install '
+            "the CUDA libraries (pip install '.[gpu]'), or set Hardware.cpu_replicas to mirror on the CPU."
+        )
+    if hardware.strategy == "one_device" and kind == "CPU" and count > 1:
+        raise UserError(f'Hardware.cpu_replicas is {count}, but Hardware.strategy is "one_device". Drop one.')
+    if hardware.strategy == "one_device" or (hardware.strategy == "auto" and count == 1):
+        return "one_device", tf.distribute.OneDeviceStrategy(f"/device:{kind}:0")
+    if kind == "CPU":
+        _ensure_logical_cpus(count)
+    return "mirrored", _mirrored(kind, count)
+
+
+def _ensure_logical_cpus(count: int) -> None:
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    present = len(tf.config.get_logical_device_configuration(cpu) or [cpu])
+    if present >= count:
+        return
+    try:
+        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * count)
+    except RuntimeError as error:
+        raise UserError(
+            f"Hardware.cpu_replicas is {count}, but TensorFlow has already started in this process with "
+            f"{present}, and cannot add more. Run the job in a new process."
+        ) from error
+
+
+@functools.cache
+def _mirrored(kind: str, count: int) -> tf.distribute.Strategy:
+    class MirroredStrategy(tf.distribute.MirroredStrategy):
+        # Every strategy numbers its collectives from this base, and a process remembers each
+        # number's devices and shapes. Hence one strategy, and one base, for a set of devices.
+        _collective_key_base = 100 * count + 50 * (kind == "GPU")
+
+    return MirroredStrategy([f"/device:{kind}:{index}" for index in range(count)])
+
+
+def _communication(hardware: Hardware, kind: str) -> tf.distribute.experimental.CommunicationOptions:
+    choices = tf.distribute.experimental.CommunicationImplementation
+    return tf.distribute.experimental.CommunicationOptions(
+        timeout_seconds=hardware.peer_timeout_seconds,
+        # Between hosts, AUTO sends gradients through gRPC even when there are GPUs.
+        implementation=choices.NCCL if kind == "GPU" else choices.AUTO,
+    )
+
+
+def _precision(hardware: Hardware, kind: str) -> str:
+    return _AUTO_PRECISION[kind] if hardware.precision == "auto" else hardware.precision
+
+
+def _gpu_name(gpu: tf.config.PhysicalDevice) -> str:
+    return tf.config.experimental.get_device_details(gpu).get("device_name", "GPU")
+
+
+def _gpu_memory() -> int:
+    """What TensorFlow's allocator may use on the smallest card. No public call reports it."""
+    devices = device_lib.list_local_devices(context.context().config)
+    return min(device.memory_limit for device in devices if device.device_type == "GPU")

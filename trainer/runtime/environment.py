@@ -1,0 +1,84 @@
+"""Settings that TensorFlow reads once, when it is imported."""
+
+import contextlib
+import importlib
+import importlib.util
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from trainer.config import Hardware
+from trainer.errors import UserError
+from trainer.runtime import machine
+
+_DEFAULTS = {
+    # Off by default on AMD CPUs, where it saves a third of a step.
+    "TF_ENABLE_ONEDNN_OPTS": "1",
+    # Errors that matter also arrive as exceptions; fatal ones are still printed.
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    "GRPC_VERBOSITY": "NONE",
+    # Wins over a backend that another project left in ~/.keras/keras.json.
+    "KERAS_BACKEND": "tensorflow",
+}
+
+
+def prepare(hardware: Hardware | None = None) -> None:
+    """Sets the variables that the user has not set, then imports TensorFlow quietly.
+
+    TF_CPP_MIN_LOG_LEVEL=0 brings TensorFlow's own messages back. TF_USE_LEGACY_KERAS is harmless:
+    it redirects tf.keras only, and the trainer imports keras itself.
+    """
+    if "tensorflow" not in sys.modules:
+        for name, value in (_DEFAULTS | tpu_variables(hardware or Hardware())).items():
+            os.environ.setdefault(name, value)
+    keras = sys.modules.get("keras")
+    backend = keras.config.backend() if keras else os.environ.get("KERAS_BACKEND")
+    if backend and backend != "tensorflow":
+        raise UserError(f"Keras is set to its {backend} backend. Run with KERAS_BACKEND=tensorflow.")
+    if "tensorflow" in sys.modules:
+        return
+    quiet = os.environ["TF_CPP_MIN_LOG_LEVEL"] != "0"
+    with _stderr_held_back() if quiet else contextlib.nullcontext():
+        importlib.import_module("tensorflow")
+    if quiet:
+        logging.getLogger("tensorflow").setLevel(logging.ERROR)
+
+
+def tpu_variables(hardware: Hardware) -> dict[str, str]:
+    if not machine.has_tpu_build():
+        return {}
+    libtpu = importlib.util.find_spec("libtpu")
+    one_host = machine.wants_tpu(hardware) and machine.local_tpu() and not machine.pod_name(hardware)
+    if not (one_host and libtpu and libtpu.origin):
+        # A pod's chips belong to its workers. With no chips, libtpu would search the network for some.
+        return {"TPU_LOAD_LIBRARY": "0"}
+    return {
+        "NEXT_PLUGGABLE_DEVICE_USE_C_API": "true",
+        "TF_PLUGGABLE_DEVICE_LIBRARY_PATH": str(Path(libtpu.origin).with_name("libtpu.so")),
+    }
+
+
+@contextlib.contextmanager
+def _stderr_held_back() -> Iterator[None]:
+    """Shows what was written to stderr only if the block fails.
+
+    TensorFlow's libraries log while they load, before they read the log level. If one of them
+    aborts the process, what it said stays in the file.
+    """
+    with tempfile.NamedTemporaryFile(prefix="trainer-import-", suffix=".log") as held:
+        sys.stderr.flush()
+        original = os.dup(2)
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except BaseException:
+            sys.stderr.flush()
+            os.write(original, Path(held.name).read_bytes())
+            raise
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)

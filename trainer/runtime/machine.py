@@ -1,0 +1,78 @@
+"""What is attached to this machine, found without TensorFlow and without the network."""
+
+import importlib.metadata
+import os
+from pathlib import Path
+
+from trainer.config import Hardware
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+# The driver's files, on Linux and under WSL2. A container has them only when it was given a card.
+NVIDIA_FILES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))
+
+_GOOGLE, _NVIDIA = "0x1ae0", "0x10de"
+# v2 and v3 share an id.
+_TPU_GENERATIONS = {"0x0027": "v2/v3", "0x005e": "v4", "0x0062": "v5p", "0x0063": "v5e", "0x006f": "v6e"}
+
+
+def _pci_ids(vendor: str) -> list[str]:
+    try:
+        return [
+            path.with_name("device").read_text().strip()
+            for path in PCI_DEVICES.glob("*/vendor")
+            if path.read_text().strip() == vendor
+        ]
+    except OSError:
+        return []
+
+
+def local_tpu() -> str | None:
+    """The generation of this machine's TPU chips, such as "v4"."""
+    return next((_TPU_GENERATIONS[id_] for id_ in _pci_ids(_GOOGLE) if id_ in _TPU_GENERATIONS), None)
+
+
+def pod_name(hardware: Hardware) -> str | None:
+    """The name or grpc:// address of a TPU that is reached over the network."""
+    name = hardware.tpu_name or os.environ.get("TPU_NAME")
+    return name if name and name != "local" else None
+
+
+def wants_tpu(hardware: Hardware) -> bool:
+    if hardware.strategy != "auto":
+        return hardware.strategy == "tpu"
+    if hardware.cpu_replicas:
+        return False
+    return bool(hardware.tpu_name or (has_tpu_build() and (pod_name(hardware) or local_tpu())))
+
+
+def has_tpu_build() -> bool:
+    """Plain TensorFlow has no TPU kernels; the tensorflow-tpu package has."""
+    try:
+        importlib.metadata.version("tensorflow-tpu")
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    return True
+
+
+def idle_accelerator_warning() -> str | None:
+    """For a job that landed on the CPU: the accelerator that it misses, and the remedy."""
+    if generation := local_tpu():
+        if has_tpu_build():
+            return None
+        return (
+            f"This machine has a TPU {generation}, but this TensorFlow has no TPU kernels, so the job "
+            "runs on the CPU. Install the TPU build with docker/setup-tpu.sh."
+        )
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    if any(path.exists() for path in NVIDIA_FILES):
+        return (
+            "This machine has a GPU that TensorFlow cannot use, so the job runs on the CPU. Check that "
+            "nvidia-smi lists the card, and install the CUDA libraries: pip install '.[gpu]'."
+        )
+    if _pci_ids(_NVIDIA):
+        return (
+            "This machine has an NVIDIA card but no access to its driver, so the job runs on the CPU. "
+            "Install the driver or, in a container, pass the card in (docker run --gpus all)."
+        )
+    return None

@@ -1,0 +1,186 @@
+"""Ends a job whose other workers or TPU are gone: with exit code 75, and never by hanging."""
+
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.errors import Interrupted, TrainerError
+from trainer.runtime import collectives, tpu
+from trainer.runtime.devices import Runtime
+
+logger = logging.getLogger("trainer")
+
+_RUNNING, _DONE, _FAILED = range(3)
+_BEAT_SECONDS = 0.5
+# How long the job has to stop by itself once a peer is lost.
+_GRACE_SECONDS = 10.0
+_RESUME = "Run the same command again to resume."
+_CONNECTION_ERRORS = (
+    tf.errors.UnavailableError,
+    tf.errors.DeadlineExceededError,
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+)
+
+
+@contextlib.contextmanager
+def watching_peers(
+    runtime: Runtime, timeout_seconds: float, on_lost: Callable[[str], None]
+) -> Iterator[None]:
+    """Turns the loss of a worker or a TPU into Interrupted. Every worker must enter it.
+
+    If the job is stuck where no exception can reach it, another thread calls on_lost with the
+    reason and ends the process. Workers may leave at different times, once they need no more
+    all-reduces.
+    """
+    if runtime.workers == 1 and not runtime.host_device and runtime.kind != "TPU":
+        yield
+        return
+    watch = _Watch(runtime, timeout_seconds, on_lost)
+    outcome = _FAILED
+    try:
+        with watch.limiting_broadcasts():
+            yield
+        outcome = _DONE
+    except Interrupted:
+        outcome = _DONE  # A stop that all agreed on. The chief may still be saving.
+        raise
+    except tf.errors.OpError as error:
+        if not _means_lost_peer(error):
+            raise
+        raise Interrupted(watch.explain(error)) from error
+    finally:
+        watch.leave(outcome)
+
+
+def _means_lost_peer(error: tf.errors.OpError) -> bool:
+    # A peer that came back as a new process is refused with other codes, for its "incarnation".
+    return isinstance(error, _CONNECTION_ERRORS) or "incarnation" in error.message.lower()
+
+
+class _Watch:
+    """One thread that listens to the peers, and one that ends the process when a deadline passes."""
+
+    def __init__(self, runtime: Runtime, timeout: float, on_lost: Callable[[str], None]) -> None:
+        self._runtime, self._timeout, self._on_lost = runtime, timeout, on_lost
+        self._grace = min(_GRACE_SECONDS, timeout)
+        self._state = _RUNNING
+        self._left = threading.Event()
+        self._reason: str | None = None
+        self._deadline = self._broadcast_deadline = float("inf")
+        self._listener = threading.Thread(target=self._listen, name="peer-listener", daemon=True)
+        self._listener.start()
+        threading.Thread(target=self._enforce, name="peer-deadline", daemon=True).start()
+
+    def _listen(self) -> None:
+        if self._runtime.workers > 1:
+            self._exchange_heartbeats()
+        elif self._runtime.pod:
+            self._poll(self._runtime.pod)
+
+    def _exchange_heartbeats(self) -> None:
+        """Swaps states with all workers until one leaves. All see that in the same round."""
+        index, workers = self._runtime.worker_index, self._runtime.workers
+        while True:
+            own = np.array(self._state, np.int64)
+            try:
+                states = collectives.gather(own, index, workers, self._timeout, collectives.HEARTBEAT_GROUP)
+            except tf.errors.OpError as error:
+                self._lose(self._describe(error), self._grace)
+                return
+            if own != _RUNNING:
+                return
+            if _FAILED in states:
+                # This worker may be about to meet the same error, so it gets time to report its own.
+                culprit = states.tolist().index(_FAILED)
+                self._lose(f"Worker {culprit} failed; its log has the cause. {_RESUME}", self._timeout)
+                return
+            if _DONE in states:
+                # A last all-reduce may still be arriving. Any later one would wait in vain.
+                if not self._left.wait(self._grace):
+                    collectives.abort(f"Worker {states.tolist().index(_DONE)} has left.")
+                return
+            self._left.wait(_BEAT_SECONDS)
+
+    def _poll(self, pod: tpu.Pod) -> None:
+        """Calls to a pod that has been taken away may never return, but the API knows."""
+        healthy_at = time.monotonic()
+        while not self._left.wait(tpu.POLL_SECONDS):
+            try:
+                trouble = pod.trouble()
+            except Interrupted as error:
+                self._lose(str(error), self._grace)
+                return
+            except TrainerError as error:
+                trouble = str(error)
+            if not trouble or trouble.startswith(tpu.NO_ANSWER):
+                healthy_at = time.monotonic()
+            elif time.monotonic() - healthy_at > self._timeout:
+                self._lose(f'The TPU "{pod.name}" stayed unhealthy ({trouble}). {_RESUME}', self._grace)
+                return
+
+    def _lose(self, reason: str, seconds: float) -> None:
+        self._reason, self._deadline = reason, time.monotonic() + seconds
+        if self._runtime.workers > 1:
+            collectives.abort(reason)
+
+    def _enforce(self) -> None:
+        while not self._left.wait(0.1):
+            if time.monotonic() > min(self._deadline, self._broadcast_deadline):
+                reason = self._reason or self._silence()
+                logger.error(reason)
+                # The report may itself block, on a network that has just gone.
+                report = threading.Thread(target=self._on_lost, args=(reason,), daemon=True)
+                report.start()
+                report.join(_GRACE_SECONDS)
+                os._exit(Interrupted.exit_code)
+
+    def limiting_broadcasts(self) -> contextlib.AbstractContextManager[None]:
+        """A new variable's value is broadcast from the chief, by the one collective with no timeout."""
+
+        def create(next_creator: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
+            self._broadcast_deadline = time.monotonic() + self._timeout
+            try:
+                return next_creator(**arguments)
+            finally:
+                self._broadcast_deadline = float("inf")
+
+        return tf.variable_creator_scope(create) if self._runtime.workers > 1 else contextlib.nullcontext()
+
+    def explain(self, error: tf.errors.OpError) -> str:
+        if not self._reason and self._runtime.pod:
+            try:
+                self._runtime.pod.trouble()
+            except TrainerError as cause:
+                return str(cause)
+        return self._reason or self._describe(error)
+
+    def _describe(self, error: tf.errors.OpError) -> str:
+        if self._runtime.workers == 1:
+            return f"The connection to the TPU was lost. {_RESUME}"
+        if isinstance(error, tf.errors.DeadlineExceededError):
+            return self._silence()
+        return f"The connection to another worker was lost. {_RESUME}"
+
+    def _silence(self) -> str:
+        return f"A worker was silent for {self._timeout:g} s (Hardware.peer_timeout_seconds). {_RESUME}"
+
+    def leave(self, outcome: int) -> None:
+        self._state = outcome
+        self._left.set()
+        if self._runtime.workers == 1:
+            return
+        # A thread that is still inside TensorFlow when Python exits aborts the process.
+        self._listener.join(self._timeout if outcome == _DONE else self._grace)
+        if self._listener.is_alive():
+            collectives.abort("This worker has left.")
+            self._listener.join(self._grace)
+        # This process serves its part of the last exchange, which may still be on its way out.
+        time.sleep(_BEAT_SECONDS)

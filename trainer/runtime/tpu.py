@@ -1,0 +1,166 @@
+"""TPUs: this machine's chips, or a pod found by name through the Cloud TPU API."""
+
+import logging
+import os
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from trainer.config import Hardware
+from trainer.errors import Interrupted, UserError
+from trainer.runtime import machine
+
+logger = logging.getLogger("trainer")
+
+POLL_SECONDS = 10.0
+NO_ANSWER = "no answer from the Cloud TPU API"
+HOST_DEVICE = "/job:worker/replica:0/task:0/device:CPU:0"
+# GiB for each TensorFlow device: a core on v2 and v3, a chip since. "v2/v3" assumes the smaller.
+_MEMORY = {"v2": 8, "v2/v3": 8, "v3": 16, "v4": 32, "v5e": 16, "v5p": 95, "v6e": 32}
+_STOPPED = ("STOPPED", "STOPPING", "DELETING")
+
+
+class Pod:
+    """A TPU that the Cloud TPU API knows by name."""
+
+    def __init__(self, name: str, hardware: Hardware, credentials: Any = "default") -> None:
+        try:
+            import googleapiclient.discovery  # noqa: F401
+            import oauth2client.client  # noqa: F401
+            from cloud_tpu_client import Client
+        except ImportError as error:
+            raise UserError(
+                f"Finding a TPU by name needs the {error.name} module. Run docker/setup-tpu.sh."
+            ) from error
+        self.name = name
+        self._arguments = {
+            "tpu": name,
+            "zone": hardware.tpu_zone,
+            "project": hardware.tpu_project,
+            "credentials": credentials,
+        }
+        try:
+            self._client = Client(**self._arguments)
+        except OSError as error:
+            raise UserError(
+                f'Outside Google Cloud, the TPU "{name}" needs Hardware.tpu_zone and Hardware.tpu_project.'
+            ) from error
+
+    def trouble(self) -> str | None:
+        """None when the TPU is healthy, else its condition. Raises when waiting cannot help."""
+        try:
+            state, health = self._client.state(), self._client.health()
+        except Exception as error:  # Three libraries' errors, with no common base.
+            return self._lookup_failure(error)
+        if state in ("PREEMPTED", "TERMINATED"):
+            raise Interrupted(
+                f'The TPU "{self.name}" was {state.lower()}. Create it again, then run the same command.'
+            )
+        if state in _STOPPED:
+            raise Interrupted(
+                f'The TPU "{self.name}" is {state.lower()}. Start it, then run the same command.'
+            )
+        if state == "READY" and health == "HEALTHY":
+            return None
+        return f"state {state}, health {health or 'unknown'}"
+
+    def _lookup_failure(self, error: Exception) -> str:
+        # The client turns every failed request into a ValueError.
+        cause = error.__context__ if isinstance(error, ValueError) and error.__context__ else error
+        status = getattr(cause, "status_code", None)
+        if status == 404:
+            raise UserError(
+                f'There is no TPU named "{self.name}". Check Hardware.tpu_name, Hardware.tpu_zone and '
+                "Hardware.tpu_project against `gcloud compute tpus tpu-vm list`."
+            ) from error
+        if status in (400, 401, 403) or type(cause).__module__.startswith("oauth2client"):
+            raise UserError(
+                f'The Cloud TPU API refused to describe "{self.name}": {cause}\nThe job needs credentials '
+                "with the role roles/tpu.viewer (`gcloud auth application-default login`)."
+            ) from error
+        return f"{NO_ANSWER}: {cause}"
+
+    def wait_until_healthy(self, minutes: float) -> None:
+        # The client's own wait_for_healthy would wait out a TPU that is already preempted.
+        deadline, reported = time.monotonic() + 60 * minutes, None
+        while trouble := self.trouble():
+            if time.monotonic() >= deadline:
+                raise Interrupted(
+                    f'The TPU "{self.name}" is not healthy after {minutes:g} minutes ({trouble}). '
+                    "Run the same command again, or raise Hardware.tpu_wait_minutes."
+                )
+            if trouble != reported:
+                logger.info('Waiting for the TPU "%s" (%s).', self.name, trouble)
+                reported = trouble
+            time.sleep(POLL_SECONDS)
+
+    def resolver(self) -> tf.distribute.cluster_resolver.TPUClusterResolver:
+        return tf.distribute.cluster_resolver.TPUClusterResolver(**self._arguments)
+
+    def accelerator_type(self) -> str | None:
+        return self._client.accelerator_type()
+
+
+@dataclass(frozen=True)
+class Tpu:
+    strategy: tf.distribute.Strategy
+    generation: str | None
+    host_device: str | None = None
+    pod: Pod | None = None
+
+    @property
+    def device_name(self) -> str:
+        return f"TPU {self.generation}" if self.generation else "TPU"
+
+    @property
+    def memory_bytes(self) -> int:
+        return _MEMORY.get(self.generation or "", min(_MEMORY.values())) * 2**30
+
+
+def connect(hardware: Hardware, credentials: Any = "default") -> Tpu:
+    name, chips = machine.pod_name(hardware), machine.local_tpu()
+    if not name and not chips:
+        raise UserError(
+            "A TPU was asked for, but this machine has none. Run on a TPU VM, name a pod in "
+            'Hardware.tpu_name, or set Hardware.strategy="auto".'
+        )
+    if not machine.has_tpu_build():
+        raise UserError("This TensorFlow has no TPU kernels. Install the TPU build with docker/setup-tpu.sh.")
+    if not name:
+        resolver = tf.distribute.cluster_resolver.TPUClusterResolver("local")
+        return Tpu(_start(resolver), _generation(os.environ.get("TPU_ACCELERATOR_TYPE")) or chips)
+    pod, generation = None, None
+    try:
+        if name.startswith("grpc://"):
+            resolver = tf.distribute.cluster_resolver.TPUClusterResolver(name)
+        else:
+            pod = Pod(name, hardware, credentials)
+            pod.wait_until_healthy(hardware.tpu_wait_minutes)
+            resolver, generation = pod.resolver(), _generation(pod.accelerator_type())
+        tf.config.experimental_connect_to_cluster(resolver)
+        return Tpu(_start(resolver), generation, HOST_DEVICE, pod)
+    except (tf.errors.UnavailableError, tf.errors.DeadlineExceededError, tf.errors.AbortedError) as error:
+        if pod:
+            pod.trouble()  # Raises the better message if it has just been preempted.
+        raise Interrupted(
+            f'The hosts of the TPU "{name}" do not answer. They must run a pod runtime of TensorFlow '
+            f"{tf.__version__}. ({error.message.splitlines()[0]})"
+        ) from error
+
+
+def _start(resolver: tf.distribute.cluster_resolver.TPUClusterResolver) -> tf.distribute.Strategy:
+    try:
+        tf.tpu.experimental.initialize_tpu_system(resolver)
+    except tf.errors.NotFoundError as error:
+        raise UserError(
+            "TensorFlow found no TPU cores. Check that no other process holds them and, in a container, "
+            f"that it runs with --privileged. ({error.message.splitlines()[0]})"
+        ) from error
+    return tf.distribute.TPUStrategy(resolver)
+
+
+def _generation(accelerator_type: str | None) -> str | None:
+    """Turns "v3-32" into "v3"."""
+    return accelerator_type.split("-")[0].replace("v5litepod", "v5e") if accelerator_type else None
