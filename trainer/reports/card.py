@@ -1,0 +1,105 @@
+"""README.md for an exported model, as the Hugging Face Hub reads it."""
+
+import os
+import re
+from typing import Any
+
+from huggingface_hub import ModelCardData
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+
+from trainer.reports.rendering import flat_scores, number, printable
+
+_PIPELINES = {
+    "classification": "text-classification",
+    "tagging": "token-classification",
+    "question_answering": "question-answering",
+    "masked_lm": "fill-mask",
+    "causal_lm": "text-generation",
+    # seq2seq is absent: the Hub splits it into translation and summarization, and we cannot tell which.
+}
+_MOST_CLASS_ROWS = 100
+_MARKUP = re.compile(
+    r"""[\\`*\[\]<>&|~$#@{}]
+    | (?<![^\W_])_ | _(?![^\W_])    # Inside a word, an underscore is plain text.
+    | :(?=\S) | (?<=www)\.          # Bare links and :emoji:.
+    | ^[-+=]                        # Lists and rules.
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+def model_card(
+    *,
+    base_model: str,
+    task: str,
+    data: dict[str, str],
+    settings: dict[str, Any],
+    scores: dict | None,
+    notes: list[str],
+) -> str:
+    """The card's text. Whatever the arguments hold shows as typed, never as Markdown, HTML or YAML."""
+    front_matter = ModelCardData(
+        base_model=base_model if _is_hub_id(base_model) else None,
+        library_name="transformers",
+        pipeline_tag=_PIPELINES.get(task),
+        tags=["tf-trainer"],
+    )
+    name = base_model.rstrip("/").rpartition("/")[2]
+    parts = [
+        f"---\n{front_matter.to_yaml()}\n---",
+        f"# {_text(f'{name} for {task}')}",
+        f"This model is {_code(base_model)}, trained for the task {_code(task)} with tf-trainer.",
+    ]
+    sections = {
+        "Notes": "\n".join(f"- {_text(note)}" for note in notes),
+        "Data": "\n".join(f"- {_text(key)}: {_code(value)}" for key, value in data.items()),
+        "Scores": _table(["Score", "Value"], [[key, value] for key, value in flat_scores(scores).items()]),
+        "Scores by class": _class_table((scores or {}).get("per_class") or {}),
+        "Settings": "\n".join(f"- {_text(key)}: {_code(value)}" for key, value in settings.items()),
+    }
+    parts += [f"## {heading}\n\n{body}" for heading, body in sections.items() if body]
+    return "\n\n".join(parts) + "\n"
+
+
+def _is_hub_id(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return False
+    # "run/model" has the form of an id too.
+    return not os.path.exists(name)
+
+
+def _one_line(value: Any) -> str:
+    return printable(" ".join(str(value).split()))
+
+
+def _text(value: Any) -> str:
+    escaped = _MARKUP.sub(r"\\\g<0>", _one_line(value))
+    return re.sub(r"^(\d+)([.)])", r"\1\\\2", escaped)  # A numbered list.
+
+
+def _code(value: Any) -> str:
+    """A code span, fenced by more backticks than any run inside it."""
+    text = _one_line(value) or repr(value)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def _table(headings: list[str], rows: list[list]) -> str:
+    """Rows of a name and its numbers."""
+    lines = [headings, ["---"] + ["---:"] * (len(headings) - 1)]
+    lines += [[_text(name), *map(number, values)] for name, *values in rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
+
+
+def _class_table(per_class: dict[str, dict]) -> str:
+    rows = [
+        [label, row.get("precision"), row.get("recall"), row.get("f1"), int(row.get("support") or 0)]
+        for label, row in per_class.items()
+    ]
+    table = _table(["Class", "Precision", "Recall", "F1", "Examples"], rows[:_MOST_CLASS_ROWS])
+    if len(rows) > _MOST_CLASS_ROWS:
+        table += f"\n\nThese are the first {_MOST_CLASS_ROWS} of {len(rows):,} classes."
+    return table
