@@ -32,35 +32,34 @@ def local_copy(path: str) -> Path:
         return Path(path)
     from trainer.storage import gcs
 
-    path = path.rstrip("/")
+    return gcs.until_unchanged(lambda: _cached(path.rstrip("/")))
+
+
+def _cached(path: str) -> Path:
+    from trainer.storage import gcs
+
     name = path.rpartition("/")[2]
+    if entry := gcs.stat(path):
+        entries = {name: entry}
+    else:
+        entries = {join(name, relative): entry for relative, entry in gcs.entries(path).items()}
+    if not entries:
+        raise gcs.absent(path)
+    versions = sorted((entry.path, entry.generation) for entry in entries.values())
     downloads = cache_folder() / "downloads"
-    downloads.mkdir(exist_ok=True)
-    while True:
-        if entry := gcs.stat(path):
-            entries = {name: entry}
-        else:
-            entries = {join(name, relative): entry for relative, entry in gcs.entries(path).items()}
-        if not entries:
-            raise gcs.absent(path)
-        versions = sorted((entry.path, entry.generation) for entry in entries.values())
-        copy = downloads / hashlib.sha256(json.dumps([path, versions]).encode()).hexdigest()[:32]
+    copy = downloads / hashlib.sha256(json.dumps([path, versions]).encode()).hexdigest()[:32]
+    if copy.exists():
+        return copy / name
+    with scratch.scratch_folder(downloads) as staged, copy.with_suffix(".lock").open("ab") as file:
+        # The rename is what makes this safe. The lock saves a host's workers from each downloading it.
+        scratch.lock(file, wait=True)
         if copy.exists():
             return copy / name
-        # The lock only saves the workers of one host from each downloading the same thing.
-        with copy.with_suffix(".lock").open("ab") as file, scratch.scratch_folder(downloads) as staged:
-            scratch.lock(file, wait=True)
-            if copy.exists():
-                continue
-            try:
-                for relative, entry in entries.items():
-                    gcs.download(entry, gcs.place_under(staged, relative))
-                    local.flush(staged / relative)
-            except gcs.Changed:
-                continue
-            try:
-                staged.rename(copy)
-            except OSError:
-                if not copy.exists():
-                    raise
-            return copy / name
+        for relative, entry in entries.items():
+            local.flush(gcs.download(entry, staged, relative))
+        try:
+            staged.rename(copy)
+        except OSError:
+            if not copy.exists():
+                raise
+    return copy / name
