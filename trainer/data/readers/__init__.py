@@ -1,0 +1,28 @@
+"""Users' files as they really save them. docs/data.md describes the formats, forms and limits."""
+
+from trainer.data.readers.cells import Row, label_of, number_of, text_of
+from trainer.data.readers.columns import Columns, choose_columns, find_column
+from trainer.data.readers.questions import Question, read_questions
+from trainer.data.readers.sources import source_files
+from trainer.data.readers.table import Table, holds_records, open_table
+from trainer.data.readers.tagged import Sentence, read_tagged
+from trainer.data.readers.text import read_lines
+
+__all__ = [
+    "Columns",
+    "Question",
+    "Row",
+    "Sentence",
+    "Table",
+    "choose_columns",
+    "find_column",
+    "holds_records",
+    "label_of",
+    "number_of",
+    "open_table",
+    "read_lines",
+    "read_questions",
+    "read_tagged",
+    "source_files",
+    "text_of",
+]

@@ -1,0 +1,126 @@
+"""A row, and its cells as texts, labels and numbers."""
+
+import functools
+import math
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from typing import Any, NamedTuple, Protocol
+
+from trainer.errors import UserError
+
+_STRAY_SPACES = re.compile(r"^[\s\u200b\u2060\ufeff]+|[\s\u200b\u2060\ufeff]+$")
+_WHOLE = re.compile(r"([+-]?(?:0|[1-9][0-9]*))(?:\.0+|,00?)?")
+_EXPONENT = re.compile(r"-?[0-9]\.[0-9]+[eE][+-]?[0-9]{1,2}|-?[0-9][eE][+-][0-9]{2}")
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_COMMA_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_OTHER_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(([ ']\d{3})+([.,]\d+)?|(\.\d{3})+,\d+|(\.\d{3}){2,})")
+
+
+class Row(NamedTuple):
+    values: Sequence[Any]
+    where: str
+
+
+class DecimalCommaRow(Row):
+    """A row of a file known to use decimal commas, where 4,750 cannot mean 4750."""
+
+    __slots__ = ()
+
+
+class Part(Protocol):
+    """One file of a table."""
+
+    name: str
+    columns: list[str]
+    has_header: bool
+    description: str
+
+    def rows(self, skipped: Counter[str]) -> Iterator[Row]: ...
+
+
+def shorten(value: Any) -> str:
+    shown = repr(value)
+    return shown if len(shown) <= 60 else shown[:57] + "..."
+
+
+def is_number(text: str) -> bool:
+    return len(text) < 40 and _NUMBER.fullmatch(text.strip()) is not None
+
+
+def as_text(value: Any) -> str:
+    """A single value as a person would type it."""
+    if isinstance(value, str):
+        return value
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, float):
+        # Data frames store an empty cell as NaN, and a whole number beside it as a float.
+        return "" if math.isnan(value) else repr(value).removesuffix(".0")
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return str(value)
+
+
+def text_of(row: Row, index: int) -> str:
+    value = row.values[index]
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list | tuple | dict):
+        raise UserError(
+            f"{row.where}: expected a text, but found {shorten(value)}. "
+            "Store it as one string, or choose another column (Data.text_column, Data.target_column)."
+        )
+    return as_text(value)
+
+
+def label_of(value: Any) -> str | None:
+    """One spelling for each label, however a spreadsheet or a person wrote it. None when empty."""
+    return _canonical(as_text(value))
+
+
+@functools.lru_cache(maxsize=4096)
+def _canonical(text: str) -> str | None:
+    text = unicodedata.normalize("NFC", _STRAY_SPACES.sub("", text)).replace("\xa0", " ")
+    if whole := _WHOLE.fullmatch(text):
+        return "0" if whole[1] == "-0" else whole[1].removeprefix("+")
+    if _EXPONENT.fullmatch(text):
+        return as_text(float(text))
+    if text.lower() in ("true", "false"):
+        return text.lower()
+    return text or None
+
+
+def number_of(row: Row, index: int) -> float:
+    value = row.values[index]
+    try:
+        if isinstance(value, str):
+            number = _parse_number(value, row)
+        else:
+            number = float(value) if isinstance(value, int | float | Decimal) else math.nan
+    except OverflowError:
+        number = math.inf
+    if not math.isfinite(number):
+        found = shorten(value) if as_text(value).strip() else "an empty cell"
+        raise UserError(f"{row.where}: expected a finite number, but found {found}. Correct or remove it.")
+    return number
+
+
+def _parse_number(typed: str, row: Row) -> float:
+    text = typed if typed.isascii() else unicodedata.normalize("NFKC", typed).replace("\u2212", "-")
+    text = text.strip()
+    if _COMMA_THOUSANDS.fullmatch(text):
+        if not _NUMBER.fullmatch(text):
+            return float(text.replace(",", ""))
+        if not isinstance(row, DecimalCommaRow):
+            raise UserError(
+                f"{row.where}: {text} could mean {text.replace(',', '.')} or {text.replace(',', '')}. "
+                "Write the number in one of those ways."
+            )
+    elif _OTHER_THOUSANDS.fullmatch(text):
+        text = re.sub(r"[ ']" if " " in text or "'" in text else r"\.", "", text)
+    return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else math.nan

@@ -1,0 +1,74 @@
+"""Column names that say what a column is for. In each tuple, an earlier set wins over a later one."""
+
+import re
+import unicodedata
+
+from trainer.config import Data
+
+
+def _tiers(*lines: str) -> tuple[frozenset[str], ...]:
+    return tuple(frozenset(line.split()) for line in lines)
+
+
+TEXT = _tiers(
+    "text texts sentence",
+    "review reviews content body message comment comments tweet utterance document phrase query question "
+    "prompt input article abstract description headline post sms feedback sentences review_text "
+    "comment_text tweet_text full_text input_text texte texto",
+)
+LABEL = _tiers(
+    "label labels gold_label",
+    "class category categories intent intents sentiment target topic topics emotion polarity quality "
+    "is_duplicate tag tags",
+    "score rating stars similarity language lang",
+)
+SOURCE = _tiers(
+    "prompt",
+    "source src input inputs source_text input_text instruction question text article document dialogue",
+)
+TARGET = _tiers(
+    "target targets tgt target_text output outputs output_text completion",
+    "response answer summary highlights translation",
+)
+PAIRS = (("premise", "hypothesis"), ("question", "sentence"), ("question", "passage"), ("query", "passage"))
+WORDS = _tiers("tokens words", "token word")
+TAGS = _tiers("tags ner_tags labels", "ner tag label ner_labels", "pos_tags upos chunk_tags")
+
+ANY_TEXT = frozenset().union(*TEXT, *SOURCE)
+_KNOWN = frozenset().union(*TEXT, *LABEL, *SOURCE, *TARGET, *WORDS, *TAGS, *PAIRS)
+_IDENTIFIER = re.compile(r"|(.*_)?(id|idx|index)|[gu]?uid|uuid|q?id_?\d|unnamed_\d+|index_level_\d|row|no|nr")
+_NUMBERED = re.compile(r"(?:([12])_(.+)|(.+?)(?:_?([12])|_([ab])))")
+
+
+def fold(name: str) -> str:
+    """A name apart from its case and stray spaces."""
+    return " ".join(unicodedata.normalize("NFKC", name).replace("\u200b", "").casefold().split())
+
+
+def key(name: str) -> str:
+    """A name apart from its punctuation too: `Review Text` and `reviewText` are `review_text`."""
+    return re.sub(r"[\W_]+", "_", fold(re.sub(r"(?<=[a-z])(?=[A-Z][a-zD])", "_", name))).strip("_")
+
+
+def is_identifier(name: str) -> bool:
+    return _IDENTIFIER.fullmatch(key(name)) is not None
+
+
+def pair_member(name: str) -> tuple[str, bool] | None:
+    """For `sentence1`, `text_b` or `#2 String`: the stem, and whether it is the first of the two."""
+    match = _NUMBERED.fullmatch(key(name))
+    return (match[2] or match[3], (match[1] or match[4] or match[5]) in "1a") if match else None
+
+
+def is_known(cell: str, data: Data) -> bool:
+    """Whether a cell reads as a column name: a usual one, or one that the settings mention."""
+    if not 0 < len(cell) < 300 or not cell.strip():
+        return False
+    labels = data.label_column if isinstance(data.label_column, list | tuple) else [data.label_column]
+    chosen = (data.text_column, data.pair_column, data.target_column, *labels)
+    if any(isinstance(name, str) and not name.isdigit() and fold(name) == fold(cell) for name in chosen):
+        return True
+    if cell.rstrip()[-1] in ".!?:" or cell.lstrip()[0] in "=*":
+        return False
+    member = pair_member(cell)
+    return key(cell) in _KNOWN or key(cell) in ("id", "idx", "index") or bool(member and member[0] in _KNOWN)
