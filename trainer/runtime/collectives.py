@@ -1,5 +1,7 @@
 """Joins worker processes into one strategy, and lets their hosts exchange small arrays."""
 
+import ctypes
+
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute import collective_all_reduce_strategy
@@ -25,6 +27,9 @@ def join(
     # ever. Neither has a public switch. peers.py does their work.
     context.context().configure_coordination_service(service_type="")
     collective_all_reduce_strategy.CollectiveAllReduceExtended._enable_check_health = False
+    # An extra reference keeps Python from destroying the context as it exits. That crashes, and so
+    # loses the exit code, while a call to a missing peer is still being cancelled.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(context.context()))
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec({"worker": list(cluster.addresses)}),
         task_type="worker",

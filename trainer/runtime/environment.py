@@ -5,8 +5,8 @@ import importlib
 import importlib.util
 import logging
 import os
+import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -65,20 +65,20 @@ def tpu_variables(hardware: Hardware) -> dict[str, str]:
 def _stderr_held_back() -> Iterator[None]:
     """Shows what was written to stderr only if the block fails.
 
-    TensorFlow's libraries log while they load, before they read the log level. If one of them
-    aborts the process, what it said stays in the file.
+    TensorFlow's libraries log while they load, before they read the log level. A child process
+    holds the text, so that it is shown even when a library aborts this one.
     """
-    with tempfile.NamedTemporaryFile(prefix="trainer-import-", suffix=".log") as held:
+    echo = "import sys; sys.stderr.buffer.write(sys.stdin.buffer.read())"
+    command = [sys.executable, "-I", "-S", "-c", echo]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as holder:
+        assert holder.stdin
         sys.stderr.flush()
         original = os.dup(2)
-        os.dup2(held.fileno(), 2)
+        os.dup2(holder.stdin.fileno(), 2)
         try:
             yield
-        except BaseException:
-            sys.stderr.flush()
-            os.write(original, Path(held.name).read_bytes())
-            raise
         finally:
             sys.stderr.flush()
             os.dup2(original, 2)
             os.close(original)
+        holder.kill()

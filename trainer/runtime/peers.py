@@ -17,7 +17,7 @@ from trainer.runtime.devices import Runtime
 
 logger = logging.getLogger("trainer")
 
-_RUNNING, _DONE, _FAILED = range(3)
+_RUNNING, _DONE, _STOPPED, _FAILED = range(4)
 _BEAT_SECONDS = 0.5
 # How long the job has to stop by itself once a peer is lost.
 _GRACE_SECONDS = 10.0
@@ -37,8 +37,7 @@ def watching_peers(
     """Turns the loss of a worker or a TPU into Interrupted. Every worker must enter it.
 
     If the job is stuck where no exception can reach it, another thread calls on_lost with the
-    reason and ends the process. Workers may leave at different times, once they need no more
-    all-reduces.
+    reason and ends the process. After their last all-reduce, workers may take as long as they like.
     """
     if runtime.workers == 1 and not runtime.host_device and runtime.kind != "TPU":
         yield
@@ -48,9 +47,10 @@ def watching_peers(
     try:
         with watch.limiting_broadcasts():
             yield
+        watch.wait_for_chief()
         outcome = _DONE
     except Interrupted:
-        outcome = _DONE  # A stop that all agreed on. The chief may still be saving.
+        outcome = _STOPPED  # Sets no deadline for the others: the chief may still be saving.
         raise
     except tf.errors.OpError as error:
         if not _means_lost_peer(error):
@@ -91,7 +91,9 @@ class _Watch:
         while True:
             own = np.array(self._state, np.int64)
             try:
-                states = collectives.gather(own, index, workers, self._timeout, collectives.HEARTBEAT_GROUP)
+                states = list(
+                    collectives.gather(own, index, workers, self._timeout, collectives.HEARTBEAT_GROUP)
+                )
             except tf.errors.OpError as error:
                 self._lose(self._describe(error), self._grace)
                 return
@@ -99,13 +101,11 @@ class _Watch:
                 return
             if _FAILED in states:
                 # This worker may be about to meet the same error, so it gets time to report its own.
-                culprit = states.tolist().index(_FAILED)
-                self._lose(f"Worker {culprit} failed; its log has the cause. {_RESUME}", self._timeout)
+                self._lose(f"Worker {states.index(_FAILED)} failed; its log has the cause.", self._timeout)
                 return
-            if _DONE in states:
-                # A last all-reduce may still be arriving. Any later one would wait in vain.
-                if not self._left.wait(self._grace):
-                    collectives.abort(f"Worker {states.tolist().index(_DONE)} has left.")
+            if _STOPPED in states:
+                self._reason = f"Worker {states.index(_STOPPED)} was stopped. {_RESUME}"
+            if any(state != _RUNNING for state in states):
                 return
             self._left.wait(_BEAT_SECONDS)
 
@@ -132,15 +132,16 @@ class _Watch:
             collectives.abort(reason)
 
     def _enforce(self) -> None:
-        while not self._left.wait(0.1):
-            if time.monotonic() > min(self._deadline, self._broadcast_deadline):
-                reason = self._reason or self._silence()
-                logger.error(reason)
-                # The report may itself block, on a network that has just gone.
-                report = threading.Thread(target=self._on_lost, args=(reason,), daemon=True)
-                report.start()
-                report.join(_GRACE_SECONDS)
-                os._exit(Interrupted.exit_code)
+        while time.monotonic() < min(self._deadline, self._broadcast_deadline):
+            if self._left.wait(0.1):
+                return
+        reason = self._reason or self._silence()
+        logger.error(reason)
+        # The report may itself block, on a network that has just gone.
+        report = threading.Thread(target=self._on_lost, args=(reason,), daemon=True)
+        report.start()
+        report.join(_GRACE_SECONDS)
+        os._exit(Interrupted.exit_code)
 
     def limiting_broadcasts(self) -> contextlib.AbstractContextManager[None]:
         """A new variable's value is broadcast from the chief, by the one collective with no timeout."""
@@ -172,13 +173,26 @@ class _Watch:
     def _silence(self) -> str:
         return f"A worker was silent for {self._timeout:g} s (Hardware.peer_timeout_seconds). {_RESUME}"
 
+    def wait_for_chief(self) -> None:
+        """Holds a finished worker until the chief has exported.
+
+        Schedulers do not restart a worker that exited with 0, so a chief that was lost after that
+        would come back to wait for it for ever.
+        """
+        if self._runtime.is_chief:
+            return
+        self._listener.join()
+        if self._reason:
+            raise Interrupted(self._reason)
+
     def leave(self, outcome: int) -> None:
         self._state = outcome
         self._left.set()
         if self._runtime.workers == 1:
+            self._listener.join(_BEAT_SECONDS)
             return
         # A thread that is still inside TensorFlow when Python exits aborts the process.
-        self._listener.join(self._timeout if outcome == _DONE else self._grace)
+        self._listener.join(self._grace if outcome == _FAILED else self._timeout)
         if self._listener.is_alive():
             collectives.abort("This worker has left.")
             self._listener.join(self._grace)

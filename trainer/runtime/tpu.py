@@ -4,7 +4,6 @@ import logging
 import os
 import time
 from dataclasses import dataclass
-from typing import Any
 
 import tensorflow as tf
 
@@ -25,7 +24,7 @@ _STOPPED = ("STOPPED", "STOPPING", "DELETING")
 class Pod:
     """A TPU that the Cloud TPU API knows by name."""
 
-    def __init__(self, name: str, hardware: Hardware, credentials: Any = "default") -> None:
+    def __init__(self, name: str, hardware: Hardware) -> None:
         try:
             import googleapiclient.discovery  # noqa: F401
             import oauth2client.client  # noqa: F401
@@ -35,12 +34,7 @@ class Pod:
                 f"Finding a TPU by name needs the {error.name} module. Run docker/setup-tpu.sh."
             ) from error
         self.name = name
-        self._arguments = {
-            "tpu": name,
-            "zone": hardware.tpu_zone,
-            "project": hardware.tpu_project,
-            "credentials": credentials,
-        }
+        self._arguments = {"tpu": name, "zone": hardware.tpu_zone, "project": hardware.tpu_project}
         try:
             self._client = Client(**self._arguments)
         except OSError as error:
@@ -119,7 +113,7 @@ class Tpu:
         return _MEMORY.get(self.generation or "", min(_MEMORY.values())) * 2**30
 
 
-def connect(hardware: Hardware, credentials: Any = "default") -> Tpu:
+def connect(hardware: Hardware) -> Tpu:
     name, chips = machine.pod_name(hardware), machine.local_tpu()
     if not name and not chips:
         raise UserError(
@@ -136,7 +130,7 @@ def connect(hardware: Hardware, credentials: Any = "default") -> Tpu:
         if name.startswith("grpc://"):
             resolver = tf.distribute.cluster_resolver.TPUClusterResolver(name)
         else:
-            pod = Pod(name, hardware, credentials)
+            pod = Pod(name, hardware)
             pod.wait_until_healthy(hardware.tpu_wait_minutes)
             resolver, generation = pod.resolver(), _generation(pod.accelerator_type())
         tf.config.experimental_connect_to_cluster(resolver)

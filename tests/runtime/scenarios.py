@@ -1,0 +1,65 @@
+"""What the worker processes of test_peers.py do."""
+
+import time
+
+import numpy as np
+
+from tests.runtime.worker import say
+from trainer.errors import Interrupted, UserError
+
+
+def train(job):
+    job.all_reduce(0)
+    say("training")
+    while not job.all_reduce(job.stop.is_set()):
+        time.sleep(0.02)
+    if job.runtime.is_chief:
+        time.sleep(job.runtime.communication.timeout_seconds + 1)
+        say("saved")
+    raise Interrupted("Stopped by a signal.")
+
+
+def exchange(job):
+    runtime, index = job.runtime, job.runtime.worker_index
+    assert (runtime.name, runtime.replicas, runtime.workers) == ("multi_worker", 3, 3)
+    assert runtime.is_chief == (index == 0) and runtime.memory_bytes is None
+    assert job.all_reduce(index) == 3
+    assert job.variable().numpy() == 1
+    for _ in range(2):
+        assert job.gather([2**62 + index]).tolist() == [[2**62 + n] for n in range(3)]
+        assert job.gather([[index, 0.1]], np.float32).shape == (3, 1, 2)
+        assert job.gather([]).shape == (3, 0)
+    say("index", index)
+
+
+def finish_apart(last, job):
+    job.all_reduce(1)
+    if job.runtime.worker_index == last:
+        time.sleep(job.runtime.communication.timeout_seconds + 1.5)
+        say("exported")
+
+
+def export_slowly(job):
+    job.all_reduce(1)
+    say("training")
+    if job.runtime.is_chief:
+        time.sleep(600)
+
+
+def stall(stalled, operation, job):
+    job.all_reduce(1)
+    if job.runtime.worker_index == stalled:
+        time.sleep(600)
+    job.variable() if operation == "variable" else job.all_reduce(1)
+
+
+def fail(job):
+    job.all_reduce(1)
+    if job.runtime.is_chief:
+        raise UserError("The folder cannot be written.")
+    job.gather([1])
+
+
+def fail_apart(job):
+    time.sleep(1.5 * job.runtime.is_chief)
+    raise UserError("Row 3 has no label.")

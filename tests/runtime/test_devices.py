@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from trainer.config import Hardware
+from trainer.errors import UserError
+from trainer.runtime import devices, machine
+from trainer.runtime.devices import connect
+from trainer.runtime.peers import watching_peers
+
+
+@pytest.fixture(autouse=True)
+def no_gpus(monkeypatch):
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: [])
+
+
+def sum_of_ones(runtime, size):
+    def replica():
+        return tf.distribute.get_replica_context().all_reduce("sum", tf.ones(size), runtime.communication)
+
+    result = tf.function(lambda: runtime.strategy.run(replica), autograph=False)()
+    return runtime.strategy.experimental_local_results(result)[-1].numpy().tolist()
+
+
+def test_one_process_connects_to_any_number_of_replicas_in_turn():
+    for size, count in enumerate([4, 2, 1, 3, 2], start=1):
+        runtime = connect(Hardware(cpu_replicas=count))
+        assert (runtime.name, runtime.replicas) == ("mirrored" if count > 1 else "one_device", count)
+        assert sum_of_ones(runtime, size) == [count] * size
+    with pytest.raises(UserError, match="new process"):
+        connect(Hardware(cpu_replicas=64))
+
+
+def test_a_plain_machine(caplog):
+    runtime = connect(Hardware(peer_timeout_seconds=7))
+    assert (runtime.name, runtime.kind, runtime.precision) == ("one_device", "CPU", "float32")
+    assert runtime.is_chief and runtime.has_xla and runtime.memory_bytes is runtime.host_device is None
+    assert runtime.communication.timeout_seconds == 7
+    assert runtime.gather(np.array([1, 2])).tolist() == [[1, 2]]
+    assert connect(Hardware(precision="bfloat16")).precision == "bfloat16"
+    assert not caplog.records
+
+
+def test_without_peers_no_error_is_taken_for_a_lost_one():
+    with pytest.raises(tf.errors.UnavailableError), watching_peers(connect(Hardware()), 1, print):
+        raise tf.errors.UnavailableError(None, None, "a file system")
+
+
+@pytest.mark.parametrize("cards, name", [(1, "one_device"), (2, "mirrored")])
+def test_cards_are_chosen_over_the_cpu(monkeypatch, cards, name):
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["card"] * cards)
+    monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda card: {"device_name": "H100"})
+    monkeypatch.setattr(devices, "_gpu_memory", lambda: 2**36)
+    monkeypatch.setattr(devices, "_mirrored", lambda kind, count: tf.distribute.get_strategy())
+    runtime = connect(Hardware())
+    assert (runtime.name, runtime.kind, runtime.device_name) == (name, "GPU", "H100")
+    assert (runtime.precision, runtime.memory_bytes) == ("float16", 2**36)
+    assert connect(Hardware(cpu_replicas=1)).kind == "CPU"
+
+
+@pytest.mark.parametrize(
+    "hardware, message",
+    [
+        (Hardware(strategy="tpu"), "this machine has none"),
+        (Hardware(tpu_name="pod"), "no TPU kernels"),
+        (Hardware(strategy="mirrored"), "sees no GPU"),
+        (Hardware(strategy="multi_worker"), "Set TF_CONFIG"),
+        (Hardware(strategy="one_device", cpu_replicas=2), "Drop one"),
+        (Hardware(strategy="tpu", cpu_replicas=2), "Drop one"),
+    ],
+)
+def test_absent_hardware_is_refused(hardware, message):
+    with pytest.raises(UserError, match=message):
+        connect(hardware)
+
+
+def test_an_unusable_card_gets_its_remedy(plug_in, caplog, monkeypatch):
+    plug_in("0x10de", "0x2330")
+    connect(Hardware())
+    machine.NVIDIA_FILES[0].touch()
+    connect(Hardware())
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    connect(Hardware())
+    no_driver, no_libraries = caplog.messages
+    assert "Install the driver" in no_driver and "[gpu]" in no_libraries
+
+
+def test_a_tpu_under_plain_tensorflow_gets_its_remedy(plug_in, caplog):
+    plug_in("0x1ae0", "0x0042")  # Google's network card, which ordinary cloud machines have too.
+    assert machine.local_tpu() is None
+    plug_in("0x1ae0", "0x0063")
+    assert connect(Hardware()).kind == "CPU"
+    assert "TPU v5e" in caplog.text and "setup-tpu.sh" in caplog.text
+
+
+def test_the_tpu_build_has_no_xla_for_the_cpu(tpu_build):
+    assert not connect(Hardware()).has_xla
+    with pytest.raises(UserError, match="no XLA"):
+        connect(Hardware(xla=True))

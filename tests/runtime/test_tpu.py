@@ -1,0 +1,152 @@
+"""The real Cloud TPU client and resolver, against a fake of the TPU API on loopback.
+
+Only the calls that need chips are replaced.
+"""
+
+import dataclasses
+import json
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import googleapiclient
+import pytest
+import tensorflow as tf
+from cloud_tpu_client import client
+from oauth2client.client import AccessTokenCredentials, GoogleCredentials
+
+from trainer.config import Hardware
+from trainer.errors import Interrupted, UserError
+from trainer.runtime import tpu
+from trainer.runtime.devices import connect
+from trainer.runtime.peers import watching_peers
+
+POD = Hardware(tpu_name="pod", tpu_zone="zone", tpu_project="project", tpu_wait_minutes=0.2)
+HEALTHY = {
+    "state": "READY",
+    "health": "HEALTHY",
+    "acceleratorType": "v3-32",
+    "networkEndpoints": [{"ipAddress": "127.0.0.1", "port": port} for port in (8470, 8471)],
+}
+DISCOVERY = Path(googleapiclient.__file__).parent / "discovery_cache/documents/tpu.v1.json"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        answers = self.server.answers
+        if self.path.startswith("/discovery"):
+            answer = json.loads(DISCOVERY.read_text()) | {"rootUrl": self.server.url + "/"}
+        elif self.path.startswith("/v1/projects/project/locations/zone/nodes/pod?"):
+            answer = answers.pop(0) if len(answers) > 1 else answers[0]
+        else:
+            answer = 404
+        status, body = (answer, {"error": {"message": "no"}}) if isinstance(answer, int) else (200, answer)
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def api(monkeypatch, tpu_build):
+    """Gives api.answers (nodes or HTTP statuses) in turn, then repeats the last."""
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url, server.answers = f"http://127.0.0.1:{server.server_port}", [HEALTHY]
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("TPU_API_DISCOVERY_URL", server.url + "/discovery")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(client, "_GCE_METADATA_ENDPOINT", server.url)
+        token = AccessTokenCredentials("token", "tests")
+        monkeypatch.setattr(GoogleCredentials, "get_application_default", lambda: token)
+        monkeypatch.setattr(tpu, "POLL_SECONDS", 0.01)
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def calls(monkeypatch):
+    seen = {}
+    monkeypatch.setattr(
+        tf.config, "experimental_connect_to_cluster", lambda r: seen.update(hosts=r.cluster_spec().as_dict())
+    )
+    monkeypatch.setattr(
+        tf.tpu.experimental, "initialize_tpu_system", lambda r: seen.update(master=r.master())
+    )
+    monkeypatch.setattr(tf.distribute, "TPUStrategy", lambda resolver: tf.distribute.get_strategy())
+    return seen
+
+
+def test_a_pod_is_awaited_and_resolved(api, calls):
+    api.answers = [503, *[{"state": "CREATING"}] * 2, *[HEALTHY | {"health": "TIMEOUT"}] * 2, HEALTHY]
+    runtime = connect(POD)
+    assert calls == {
+        "hosts": {"worker": ["127.0.0.1:8470", "127.0.0.1:8471"]},
+        "master": "grpc://127.0.0.1:8470",
+    }
+    assert (runtime.name, runtime.device_name, runtime.precision) == ("tpu", "TPU v3", "bfloat16")
+    assert (runtime.workers, runtime.memory_bytes) == (1, 16 * 2**30)
+    assert runtime.host_device == "/job:worker/replica:0/task:0/device:CPU:0"
+
+
+def test_one_host_asks_no_api(api, calls, plug_in):
+    api.answers = [404]
+    plug_in("0x1ae0", "0x005e")
+    runtime = connect(Hardware())
+    assert calls == {"master": ""}
+    assert (runtime.device_name, runtime.host_device) == ("TPU v4", None)
+
+
+def test_an_address_in_tpu_name_asks_no_api(api, calls, monkeypatch):
+    api.answers = [404]
+    monkeypatch.setenv("TPU_NAME", "grpc://127.0.0.1:8470")
+    assert connect(Hardware()).host_device
+    assert calls["hosts"] == {"worker": ["127.0.0.1:8470"]}
+
+
+@pytest.mark.parametrize(
+    "answer, error, message",
+    [
+        ({"state": "PREEMPTED"}, Interrupted, '"pod" was preempted'),
+        ({"state": "STOPPED"}, Interrupted, '"pod" is stopped'),
+        ({"state": "REPAIRING"}, Interrupted, "not healthy after .* .state REPAIRING"),
+        (503, Interrupted, "no answer from the Cloud TPU API"),
+        (404, UserError, 'no TPU named "pod"'),
+        (403, UserError, "roles/tpu.viewer"),
+    ],
+)
+def test_each_failure_has_its_own_message(api, answer, error, message):
+    api.answers = [answer]
+    with pytest.raises(error, match=message):
+        connect(dataclasses.replace(POD, tpu_wait_minutes=0.001))
+
+
+def test_outside_the_cloud_the_zone_is_asked_for():
+    with pytest.raises(UserError, match="Hardware.tpu_zone"):
+        connect(Hardware(tpu_name="pod"))
+
+
+def test_a_broken_call_is_explained_by_the_api(api):
+    with pytest.raises(Interrupted, match="was preempted"), watching_peers(connect(POD), 60, print):
+        api.answers = [{"state": "PREEMPTED"}]
+        raise tf.errors.UnavailableError(None, None, "Socket closed")
+
+
+def test_other_errors_pass_through():
+    with pytest.raises(tf.errors.ResourceExhaustedError), watching_peers(connect(POD), 60, print):
+        raise tf.errors.ResourceExhaustedError(None, None, "Out of memory")
+
+
+@pytest.mark.parametrize(
+    "node, message",
+    [({"state": "PREEMPTED"}, "was preempted"), (HEALTHY | {"health": "TIMEOUT"}, "stayed unhealthy")],
+)
+def test_a_call_that_hangs_on_a_lost_pod_ends_the_process(api, monkeypatch, node, message):
+    reports, exited = [], threading.Event()
+    monkeypatch.setattr(os, "_exit", lambda code: (reports.append(code), exited.set()))
+    with watching_peers(connect(POD), 0.1, reports.append):
+        api.answers = [node]
+        assert exited.wait(10)
+    assert message in reports[0] and reports[1] == 75
