@@ -1,8 +1,11 @@
 """What the worker processes of test_peers.py do."""
 
+import contextlib
 import time
 
+import keras
 import numpy as np
+import tensorflow as tf
 
 from tests.runtime.worker import say
 from trainer.errors import Interrupted, UserError
@@ -25,6 +28,11 @@ def exchange(job):
     assert runtime.is_chief == (index == 0) and runtime.memory_bytes is None
     assert job.all_reduce(index) == 3
     assert job.variable().numpy() == 1
+    with runtime.strategy.scope():
+        keras.layers.Dense(2).build((1, 2))
+    # An error that the job handles must leave the collectives working.
+    with contextlib.suppress(tf.errors.InvalidArgumentError):
+        tf.function(lambda x: tf.debugging.check_numerics(x, "x"), autograph=False)(tf.constant(np.nan))
     for _ in range(2):
         assert job.gather([2**62 + index]).tolist() == [[2**62 + n] for n in range(3)]
         assert job.gather([[index, 0.1]], np.float32).shape == (3, 1, 2)

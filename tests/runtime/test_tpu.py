@@ -7,10 +7,12 @@ import dataclasses
 import json
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import googleapiclient
+import grpc
 import pytest
 import tensorflow as tf
 from cloud_tpu_client import client
@@ -27,7 +29,6 @@ HEALTHY = {
     "state": "READY",
     "health": "HEALTHY",
     "acceleratorType": "v3-32",
-    "networkEndpoints": [{"ipAddress": "127.0.0.1", "port": port} for port in (8470, 8471)],
 }
 DISCOVERY = Path(googleapiclient.__file__).parent / "discovery_cache/documents/tpu.v1.json"
 
@@ -39,6 +40,9 @@ class Handler(BaseHTTPRequestHandler):
             answer = json.loads(DISCOVERY.read_text()) | {"rootUrl": self.server.url + "/"}
         elif self.path.startswith("/v1/projects/project/locations/zone/nodes/pod?"):
             answer = answers.pop(0) if len(answers) > 1 else answers[0]
+            if isinstance(answer, dict):
+                endpoints = [{"ipAddress": "127.0.0.1", "port": port} for port in self.server.hosts]
+                answer = answer | {"networkEndpoints": endpoints}
         else:
             answer = 404
         status, body = (answer, {"error": {"message": "no"}}) if isinstance(answer, int) else (200, answer)
@@ -50,11 +54,24 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+@pytest.fixture
+def hosts():
+    """Two gRPC servers by port, which stand for the pod's hosts."""
+    servers = [grpc.server(ThreadPoolExecutor(1)) for _ in range(2)]
+    by_port = {server.add_insecure_port("127.0.0.1:0"): server for server in servers}
+    for server in servers:
+        server.start()
+    yield by_port
+    for server in servers:
+        server.stop(0).wait()
+
+
 @pytest.fixture(autouse=True)
-def api(monkeypatch, tpu_build):
+def api(monkeypatch, tpu_build, hosts):
     """Gives api.answers (nodes or HTTP statuses) in turn, then repeats the last."""
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.answers = f"http://127.0.0.1:{server.server_port}", [HEALTHY]
+        server.hosts = hosts
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("TPU_API_DISCOVERY_URL", server.url + "/discovery")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -62,6 +79,7 @@ def api(monkeypatch, tpu_build):
         token = AccessTokenCredentials("token", "tests")
         monkeypatch.setattr(GoogleCredentials, "get_application_default", lambda: token)
         monkeypatch.setattr(tpu, "POLL_SECONDS", 0.01)
+        monkeypatch.setattr(tpu, "PROBE_SECONDS", 0.5)
         yield server
         server.shutdown()
 
@@ -79,13 +97,11 @@ def calls(monkeypatch):
     return seen
 
 
-def test_a_pod_is_awaited_and_resolved(api, calls):
+def test_a_pod_is_awaited_and_resolved(api, calls, hosts):
     api.answers = [503, *[{"state": "CREATING"}] * 2, *[HEALTHY | {"health": "TIMEOUT"}] * 2, HEALTHY]
     runtime = connect(POD)
-    assert calls == {
-        "hosts": {"worker": ["127.0.0.1:8470", "127.0.0.1:8471"]},
-        "master": "grpc://127.0.0.1:8470",
-    }
+    addresses = [f"127.0.0.1:{port}" for port in hosts]
+    assert calls == {"hosts": {"worker": addresses}, "master": f"grpc://{addresses[0]}"}
     assert (runtime.name, runtime.device_name, runtime.precision) == ("tpu", "TPU v3", "bfloat16")
     assert (runtime.workers, runtime.memory_bytes) == (1, 16 * 2**30)
     assert runtime.host_device == "/job:worker/replica:0/task:0/device:CPU:0"
@@ -99,11 +115,11 @@ def test_one_host_asks_no_api(api, calls, plug_in):
     assert (runtime.device_name, runtime.host_device) == ("TPU v4", None)
 
 
-def test_an_address_in_tpu_name_asks_no_api(api, calls, monkeypatch):
-    api.answers = [404]
-    monkeypatch.setenv("TPU_NAME", "grpc://127.0.0.1:8470")
+def test_an_address_in_tpu_name_asks_no_api(api, calls, hosts, monkeypatch):
+    api.answers, address = [404], f"127.0.0.1:{min(hosts)}"
+    monkeypatch.setenv("TPU_NAME", f"grpc://{address}")
     assert connect(Hardware()).host_device
-    assert calls["hosts"] == {"worker": ["127.0.0.1:8470"]}
+    assert calls["hosts"] == {"worker": [address]}
 
 
 @pytest.mark.parametrize(
@@ -121,6 +137,18 @@ def test_each_failure_has_its_own_message(api, answer, error, message):
     api.answers = [answer]
     with pytest.raises(error, match=message):
         connect(dataclasses.replace(POD, tpu_wait_minutes=0.001))
+
+
+def test_a_host_with_no_server_is_named(hosts):
+    hosts[max(hosts)].stop(0).wait()
+    with pytest.raises(Interrupted, match=f"no TensorFlow server answers at 127.0.0.1:{max(hosts)}"):
+        connect(dataclasses.replace(POD, tpu_wait_minutes=0.001))
+
+
+def test_an_outage_of_the_api_does_not_stop_a_job(api):
+    pod = connect(POD).pod
+    api.answers = [503]
+    assert pod.trouble() is None
 
 
 def test_outside_the_cloud_the_zone_is_asked_for():

@@ -61,8 +61,9 @@ def watching_peers(
 
 
 def _means_lost_peer(error: tf.errors.OpError) -> bool:
-    # A peer that came back as a new process is refused with other codes, for its "incarnation".
-    return isinstance(error, _CONNECTION_ERRORS) or "incarnation" in error.message.lower()
+    # Under other codes: a peer that came back as a new process, and NCCL's words for a dead one.
+    signs = ("incarnation", "remote process exited")
+    return isinstance(error, _CONNECTION_ERRORS) or any(sign in error.message.lower() for sign in signs)
 
 
 class _Watch:
@@ -110,7 +111,7 @@ class _Watch:
             self._left.wait(_BEAT_SECONDS)
 
     def _poll(self, pod: tpu.Pod) -> None:
-        """Calls to a pod that has been taken away may never return, but the API knows."""
+        """Calls to a pod that has been taken away may never return, so ask after it on the side."""
         healthy_at = time.monotonic()
         while not self._left.wait(tpu.POLL_SECONDS):
             try:
@@ -118,9 +119,9 @@ class _Watch:
             except Interrupted as error:
                 self._lose(str(error), self._grace)
                 return
-            except TrainerError as error:
-                trouble = str(error)
-            if not trouble or trouble.startswith(tpu.NO_ANSWER):
+            except TrainerError:  # Deleted, or only our credentials have lapsed.
+                trouble = pod.silent_host()
+            if not trouble:
                 healthy_at = time.monotonic()
             elif time.monotonic() - healthy_at > self._timeout:
                 self._lose(f'The TPU "{pod.name}" stayed unhealthy ({trouble}). {_RESUME}', self._grace)

@@ -1,10 +1,12 @@
-"""TPUs: this machine's chips, or a pod found by name through the Cloud TPU API."""
+"""TPUs: this machine's chips, or a pod that this process drives over the network."""
 
+import contextlib
 import logging
 import os
 import time
 from dataclasses import dataclass
 
+import grpc
 import tensorflow as tf
 
 from trainer.config import Hardware
@@ -14,7 +16,7 @@ from trainer.runtime import machine
 logger = logging.getLogger("trainer")
 
 POLL_SECONDS = 10.0
-NO_ANSWER = "no answer from the Cloud TPU API"
+PROBE_SECONDS = 5.0
 HOST_DEVICE = "/job:worker/replica:0/task:0/device:CPU:0"
 # GiB for each TensorFlow device: a core on v2 and v3, a chip since. "v2/v3" assumes the smaller.
 _MEMORY = {"v2": 8, "v2/v3": 8, "v3": 16, "v4": 32, "v5e": 16, "v5p": 95, "v6e": 32}
@@ -22,7 +24,7 @@ _STOPPED = ("STOPPED", "STOPPING", "DELETING")
 
 
 class Pod:
-    """A TPU that the Cloud TPU API knows by name."""
+    """A TPU reached over the network: by its name in the Cloud TPU API, or by grpc:// addresses."""
 
     def __init__(self, name: str, hardware: Hardware) -> None:
         try:
@@ -30,10 +32,10 @@ class Pod:
             import oauth2client.client  # noqa: F401
             from cloud_tpu_client import Client
         except ImportError as error:
-            raise UserError(
-                f"Finding a TPU by name needs the {error.name} module. Run docker/setup-tpu.sh."
-            ) from error
+            raise UserError(f"A TPU pod needs the {error.name} module. Run docker/setup-tpu.sh.") from error
         self.name = name
+        self._hosts: list[str] = []
+        self._connected = False
         self._arguments = {"tpu": name, "zone": hardware.tpu_zone, "project": hardware.tpu_project}
         try:
             self._client = Client(**self._arguments)
@@ -46,8 +48,13 @@ class Pod:
         """None when the TPU is healthy, else its condition. Raises when waiting cannot help."""
         try:
             state, health = self._client.state(), self._client.health()
+            healthy = not self._client.api_available() or (state, health) == ("READY", "HEALTHY")
+            if healthy:
+                self._hosts = [f"{at['ipAddress']}:{at['port']}" for at in self._client.network_endpoints()]
         except Exception as error:  # Three libraries' errors, with no common base.
-            return self._lookup_failure(error)
+            failure = self._lookup_failure(error)
+            # An outage of the API is no reason to stop a job whose hosts still answer.
+            return self.silent_host() if self._connected else failure
         if state in ("PREEMPTED", "TERMINATED"):
             raise Interrupted(
                 f'The TPU "{self.name}" was {state.lower()}. Create it again, then run the same command.'
@@ -56,9 +63,22 @@ class Pod:
             raise Interrupted(
                 f'The TPU "{self.name}" is {state.lower()}. Start it, then run the same command.'
             )
-        if state == "READY" and health == "HEALTHY":
-            return None
-        return f"state {state}, health {health or 'unknown'}"
+        return self.silent_host() if healthy else f"state {state}, health {health or 'unknown'}"
+
+    def silent_host(self) -> str | None:
+        """Names a host that fails a gRPC handshake. TensorFlow would wait for it for ever."""
+        options = [("grpc.use_local_subchannel_pool", 1)]  # A new connection each time.
+        with contextlib.ExitStack() as stack:
+            channels = [stack.enter_context(grpc.insecure_channel(host, options)) for host in self._hosts]
+            handshakes = [grpc.channel_ready_future(channel) for channel in channels]
+            for handshake in handshakes:
+                stack.callback(handshake.cancel)
+            for host, handshake in zip(self._hosts, handshakes, strict=True):
+                try:
+                    handshake.result(PROBE_SECONDS)
+                except grpc.FutureTimeoutError:
+                    return f"no TensorFlow server answers at {host}"
+        return None
 
     def _lookup_failure(self, error: Exception) -> str:
         # The client turns every failed request into a ValueError.
@@ -74,7 +94,7 @@ class Pod:
                 f'The Cloud TPU API refused to describe "{self.name}": {cause}\nThe job needs credentials '
                 "with the role roles/tpu.viewer (`gcloud auth application-default login`)."
             ) from error
-        return f"{NO_ANSWER}: {cause}"
+        return f"no answer from the Cloud TPU API: {cause}"
 
     def wait_until_healthy(self, minutes: float) -> None:
         # The client's own wait_for_healthy would wait out a TPU that is already preempted.
@@ -89,6 +109,7 @@ class Pod:
                 logger.info('Waiting for the TPU "%s" (%s).', self.name, trouble)
                 reported = trouble
             time.sleep(POLL_SECONDS)
+        self._connected = True
 
     def resolver(self) -> tf.distribute.cluster_resolver.TPUClusterResolver:
         return tf.distribute.cluster_resolver.TPUClusterResolver(**self._arguments)
@@ -125,22 +146,17 @@ def connect(hardware: Hardware) -> Tpu:
     if not name:
         resolver = tf.distribute.cluster_resolver.TPUClusterResolver("local")
         return Tpu(_start(resolver), _generation(os.environ.get("TPU_ACCELERATOR_TYPE")) or chips)
-    pod, generation = None, None
+    pod = Pod(name, hardware)
+    pod.wait_until_healthy(hardware.tpu_wait_minutes)
     try:
-        if name.startswith("grpc://"):
-            resolver = tf.distribute.cluster_resolver.TPUClusterResolver(name)
-        else:
-            pod = Pod(name, hardware)
-            pod.wait_until_healthy(hardware.tpu_wait_minutes)
-            resolver, generation = pod.resolver(), _generation(pod.accelerator_type())
+        resolver = pod.resolver()
         tf.config.experimental_connect_to_cluster(resolver)
-        return Tpu(_start(resolver), generation, HOST_DEVICE, pod)
+        return Tpu(_start(resolver), _generation(pod.accelerator_type()), HOST_DEVICE, pod)
     except (tf.errors.UnavailableError, tf.errors.DeadlineExceededError, tf.errors.AbortedError) as error:
-        if pod:
-            pod.trouble()  # Raises the better message if it has just been preempted.
+        pod.trouble()  # Raises a better message if it has just been preempted.
         raise Interrupted(
-            f'The hosts of the TPU "{name}" do not answer. They must run a pod runtime of TensorFlow '
-            f"{tf.__version__}. ({error.message.splitlines()[0]})"
+            f'The connection to the TPU "{name}" broke as it started. Its hosts must run a pod runtime of '
+            f"TensorFlow {tf.__version__}. ({error.message.splitlines()[0]})"
         ) from error
 
 
