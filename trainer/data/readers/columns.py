@@ -105,6 +105,8 @@ class _Chooser:
             return None
         options = " or ".join(_title(self.table, index) for index in candidates[:10])
         problem = f"the {role} could be {options}" if candidates else f"no column looks like the {role}"
+        if len(self.values) == 1:
+            problem += " (if its lines do hold several columns, set Data.delimiter)"
         raise UserError(
             f"{self.table.path}: {problem}. Set Data.{role}_column to a name or an index from 0. "
             f"{_listing(self.table)} It was read as: {self.table.description}."
@@ -184,7 +186,8 @@ class _Chooser:
         likely = [
             i for i in free if self.nested[i] or is_categorical(self.values[i]) or is_numeric(self.values[i])
         ]
-        return likely or ([] if optional else free)
+        short = [i for i in free if statistics.fmean(len(value.split()) for value in self.values[i]) <= 3]
+        return likely or ([] if optional else short)
 
 
 def choose_columns(
@@ -192,7 +195,7 @@ def choose_columns(
 ) -> Columns:
     """The columns that the settings name and, for the rest, the one sensible choice."""
     chooser = _Chooser(table)
-    only_texts = len(table.columns) == 1 and not table.has_header
+    only_texts = len(table.columns) == 1 and (not table.has_header or data.text_column is None)
     if only_texts and "required" not in (label, target) and data.pair_column is None:
         return Columns(0)  # The settings describe the training file, not this list of texts.
     text = chooser.given(data.text_column, "Data.text_column")
@@ -223,6 +226,11 @@ def choose_columns(
     if infer_label:
         labels = [chooser.one(chooser.labels(label == "optional"), "label", label == "optional")]
     assert text is not None
+    if not chooser.values[text] and not any(as_text(row.values[text]).strip() for row in table.rows()):
+        raise UserError(
+            f"{table.path}: {_title(table, text)} is empty in every row. "
+            f"Fill it, or set Data.text_column. {_listing(table)}"
+        )
     return Columns(text, second, tuple(index for index in labels if index is not None), output)
 
 
@@ -245,4 +253,5 @@ def _text_candidates(chooser: _Chooser, generates: bool, has_target: bool) -> li
     named = chooser.named(sources if generates else names.TEXT, among)
     if len(named) > 1:  # Beside real texts, "source" says where they came from.
         named = [index for index in named if not is_categorical(chooser.values[index])] or named
-    return named or chooser.texts() or chooser.free()
+    words = [index for index in chooser.free() if not is_numeric(chooser.values[index])]
+    return named or chooser.texts() or words

@@ -15,9 +15,9 @@ from trainer.data.readers.dialect import (
     TABLE_EXTENSIONS,
     Dialect,
     detect_delimiter,
-    detect_quoting,
 )
 from trainer.data.readers.grid import Grid, Record, first_records
+from trainer.data.readers.quoting import detect_quoting
 from trainer.data.readers.sources import extension
 from trainer.data.readers.text import TextFile
 from trainer.errors import UserError
@@ -78,10 +78,7 @@ class Delimited:
         """Two stray quotes make valid CSV of the rows between them, as one long cell."""
         delimiter = self._dialect.delimiter
         for record in records:
-            joined = delimiter.join(record[1])
-            if "\n" in joined and self._are_rows(
-                [line.split(delimiter) for line in joined.split("\n") if line]
-            ):
+            if "\n" in delimiter.join(record[1]) and self._holds_rows(record[1]):
                 raise UserError(
                     f"{self.name} line {record[0]}: the quote that opens here joins lines that look like "
                     "separate rows. Set Data.quoting=False if quotes are plain text, "
@@ -89,16 +86,23 @@ class Delimited:
                 )
             yield record
 
-    def _are_rows(self, lines: list[list[str]]) -> bool:
-        grid = self._grid
+    def _holds_rows(self, record: list[str]) -> bool:
+        grid, delimiter = self._grid, self._dialect.delimiter
+        if any("\n" in cell and '"' in cell for cell in record):
+            return False  # That quote was doubled, so a CSV writer made the cell.
+        lines = [line.split(delimiter) for line in delimiter.join(record).split("\n") if line]
         if len(lines) < 2 or any(len(cells) < grid.width for cells in lines):
             return False
-        if self._dialect.delimiter == "\t" and all(len(cells) == grid.width for cells in lines):
+        tabbed = delimiter == "\t" and all(len(cells) == grid.width for cells in lines)
+        if tabbed and not any(grid.seen):
             return True
-        return any(
-            all(cells[edge].strip() in grid.seen[edge] for cells in lines)
-            or all(is_number(cells[edge]) for cells in lines)
-            or len(lines) > 2
-            and len({cells[edge] for cells in lines}) < len(lines) - 1
-            for edge in (0, -1)
-        )
+        for edge in (0, -1):
+            values = [cells[edge].strip() for cells in lines]
+            if (
+                set(values) <= grid.seen[edge]
+                or all(map(is_number, values))
+                or len(set(values)) < len(values) - 1
+                or (tabbed and grid.seen[edge] and not any(" " in value for value in values))
+            ):
+                return True
+        return False

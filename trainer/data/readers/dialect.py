@@ -1,7 +1,6 @@
-"""How a delimited file separates and quotes its cells."""
+"""The dialects of delimited files, and which delimiter a file has."""
 
 import csv
-import dataclasses
 import itertools
 import re
 from collections import Counter
@@ -63,14 +62,14 @@ class Dialect:
         except csv.Error as error:
             if "field limit" in str(error):
                 raise limits.too_long(f"{name} line {number}") from error
-            raise _BrokenQuote(
+            raise BrokenQuote(
                 f"{name} line {number}: a quoted cell is never closed, or goes on after its closing quote. "
                 'Write a quote inside a cell as "", or set Data.quoting=False if quotes are plain text.'
             ) from error
 
 
-class _BrokenQuote(UserError):
-    pass
+class BrokenQuote(UserError):
+    """The quotes are not valid CSV, though another dialect may fit."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +80,10 @@ class _Trial:
     rows: list[list[str]]
     width: int
     agreement: float
+
+
+def usual_width(dialect: Dialect, head: list[str]) -> int:
+    return _try(dialect.delimiter, head).width
 
 
 def _try(delimiter: str, lines: list[str]) -> _Trial:
@@ -104,36 +107,48 @@ def _header_names(trial: _Trial, data: Data) -> int:
     """How many known names the best early row has, when it reads as a header."""
     counts = [0]
     for position, row in enumerate(trial.rows[:TITLE_ROWS]):
+        if len(row) > limits.COLUMNS:
+            continue
         count = sum(names.is_known(cell, data) for cell in row)
-        fits = position == 0 or len(row) == trial.width
-        if len(row) > 1 and (count > 1 or (fits and all(len(cell.split()) <= 3 for cell in row))):
+        even = len(row) == trial.width and trial.agreement > 0.5
+        short = all(len(cell.split()) <= 3 for cell in row)
+        if len(row) > 1 and (count == len(row) or (short and (even or position == 0))):
             counts.append(count if count > 1 or len(row) <= trial.width else 0)
     return max(counts)
 
 
+def _is_tight(left: str, right: str, delimiter: str) -> bool:
+    """In prose, a space follows a comma, or it groups thousands."""
+    return not right.startswith(" ") and not (
+        delimiter == "," and left[-1:].isdigit() and right[:3].isdigit()
+    )
+
+
 def _is_table(trial: _Trial, suffix: str) -> bool:
     rows, delimiter = trial.rows, trial.dialect.delimiter
+    title = next((index for index, row in enumerate(rows[: min(5, len(rows) // 3)]) if len(row) > 1), 0)
+    rows = rows[title:]
+    agreement = sum(len(row) == trial.width for row in rows) / max(len(rows), 1)
     # Rows with nothing before their tab are indented prose.
     split = [row for row in rows if len(row) > 1 and (delimiter != "\t" or filled(row) > 1)]
     if not split or len(split) < len(rows) * 0.6:
         return False
-    if delimiter == "\t":
+    if delimiter == "\t" or (trial.dialect.spaced and agreement >= 0.9):
         return True
+    named_so = suffix in TABLE_EXTENSIONS
+    tight = sum(any(_is_tight(*pair, delimiter) for pair in itertools.pairwise(row)) for row in split)
+    if tight >= len(split) * 0.9 and trial.width > 1 and agreement >= (0.6 if named_so else 0.95):
+        return True
+    # Otherwise it takes labels at one end of the lines. "Hi, ..." and "..., thanks." are none.
     for edge in (0, -1):
         values = [row[edge].strip() for row in split[len(split) > 2 :] if row[edge].strip()]
-        if len(set(values)) > 1 and (is_categorical(values) or is_numeric(values)):
+        everywhere = len(split) >= len(rows) * 0.95 and len(values) > 1
+        if everywhere and is_numeric(values) and not any(value.endswith(".") for value in values):
             return True
-    # In prose, a space follows a comma, or digits surround it.
-    tight = sum(
-        any(
-            not right.startswith(" ")
-            and not (delimiter == "," and left[-1:].isdigit() and right[:3].isdigit())
-            for left, right in itertools.pairwise(row)
-        )
-        for row in split
-    )
-    enough = 0.6 if suffix in TABLE_EXTENSIONS else 0.95
-    return trial.width > 1 and trial.agreement >= enough and tight >= len(split) * 0.9
+        labels = is_categorical(values) and not any(value.endswith((".", "!", "?")) for value in values)
+        if values and labels and (tight >= len(split) * 0.9 or (everywhere and named_so)):
+            return True
+    return False
 
 
 def detect_delimiter(text: TextFile, head: list[str], data: Data) -> Dialect:
@@ -162,7 +177,10 @@ def detect_delimiter(text: TextFile, head: list[str], data: Data) -> Dialect:
         return _with_spacing(named)
     if not tables:
         return Dialect(ONE_COLUMN)
-    best, *others = sorted(tables, key=lambda trial: (trial.dialect.delimiter != "\t", -trial.agreement))
+    # Tabs are rare in text, so they win unless they split the lines much less evenly.
+    best, *others = sorted(
+        tables, key=lambda trial: -trial.agreement - 0.2 * (trial.dialect.delimiter == "\t")
+    )
     for other in others if best.dialect.delimiter != "\t" else ():
         if other.agreement == best.agreement and _rivals(best, other):
             marks = " and ".join(DELIMITERS[trial.dialect.delimiter] + "s" for trial in (best, other))
@@ -179,90 +197,11 @@ def _rivals(best: _Trial, other: _Trial) -> bool:
 
 
 def _with_spacing(trial: _Trial) -> Dialect:
-    """Spaces after a delimiter belong to the layout only when every delimiter has one."""
+    """Spaces after a delimiter belong to the layout when they are the rule, from the first row on."""
     delimiter = trial.dialect.delimiter
     if delimiter == "\t":
         return Dialect(delimiter)
     later = [cell for row in trial.rows if len(row) == trial.width for cell in row[1:] if cell]
-    spaced = trial.dialect.spaced or (bool(later) and all(cell.startswith(" ") for cell in later))
+    spaces = [cell.startswith(" ") for cell in later]
+    spaced = trial.dialect.spaced or (any(spaces[:1]) and sum(spaces) >= len(spaces) * 0.6)
     return Dialect(delimiter, spaced=spaced or delimiter == " ")
-
-
-def detect_quoting(text: TextFile, head: list[str], dialect: Dialect, data: Data) -> Dialect:
-    """Reads the whole file: one stray quote on a late line can swallow all the rows after it."""
-    bare = dataclasses.replace(dialect, quoting="bare")
-    if data.quoting is not None:
-        return dialect if data.quoting else bare
-    if not any('"' in chunk for chunk in text.chunks()):
-        return bare
-    width = _try(dialect.delimiter, head).width
-    try:
-        misfits = _misfits(text, dialect, width)
-    except _BrokenQuote as error:
-        return _despite_broken_quotes(text, dialect, width, error)
-    if any('\\"' in line for line in head) and misfits:
-        escaped = dataclasses.replace(dialect, quoting="backslash")
-        if _fits(text, escaped, width):
-            return escaped
-    bare_misfits = _misfits(text, bare, width, most=misfits)
-    if bare_misfits > misfits:
-        return dialect
-    return (
-        bare
-        if (bare_misfits < misfits and dialect.delimiter == "\t") or _has_bare_quotes(text, dialect)
-        else dialect
-    )
-
-
-def _misfits(text: TextFile, dialect: Dialect, width: int, most: float = float("inf")) -> int:
-    count = 0
-    for _, cells in dialect.records(text.lines(), text.name):
-        if len(cells) != width and filled(cells):
-            count += 1
-            if count > most:
-                break
-    return count
-
-
-def _has_bare_quotes(text: TextFile, dialect: Dialect) -> bool:
-    """A CSV writer quotes every cell that holds a quote, so an unquoted one shows there was none."""
-    lines, source = itertools.tee(text.lines())
-    reader = dialect.reader(lines)
-    stray = doubled = quoted = total = used = 0
-    for cells in reader:
-        raw = "\n".join(itertools.islice(source, reader.line_num - used))
-        used, total = reader.line_num, total + 1
-        if '"' in raw:
-            inner = ['"' + cell.replace('"', '""') + '"' in raw for cell in cells if '"' in cell]
-            stray, doubled, quoted = stray + inner.count(False), doubled + sum(inner), quoted + all(inner)
-    return stray > doubled and quoted <= total / 2
-
-
-def _fits(text: TextFile, dialect: Dialect, width: int) -> bool:
-    """Whether every line with a quote in it splits into the table's columns."""
-    try:
-        if dialect.quoting == "backslash":
-            return _misfits(text, dialect, width, most=TITLE_ROWS) <= TITLE_ROWS
-    except _BrokenQuote:
-        return False
-    rows = (dialect.split(line) for line in text.lines() if '"' in line)
-    return all(len(cells) >= width and not filled(cells[width:]) for cells in rows)
-
-
-def _despite_broken_quotes(text: TextFile, dialect: Dialect, width: int, error: UserError) -> Dialect:
-    escaped, loose, bare = (
-        Dialect(dialect.delimiter, quoting, dialect.spaced) for quoting in ("backslash", "loose", "bare")
-    )
-    quoted = wrapped = escapes = total = 0
-    for line in text.lines():
-        total += bool(line)
-        if '"' in line:
-            quoted, escapes = quoted + 1, escapes + ('\\"' in line)
-            wrapped += loose.split(line) != bare.split(line)
-    if escapes and _fits(text, escaped, width):
-        return escaped
-    mostly_wrapped = wrapped > quoted / 2 and (wrapped > total / 2 or dialect.delimiter in ",;")
-    for candidate in (loose,) if mostly_wrapped else (bare, loose):
-        if _fits(text, candidate, width):
-            return candidate
-    raise error

@@ -110,6 +110,8 @@ class Grid:
 
     def __init__(self, head: Sequence[Record], data: Data, name: str, unit: str, remedy: str) -> None:
         self._place, self._remedy = f"{name} {unit} ", remedy
+        if any(len(cells) > limits.COLUMNS for _, cells in head):
+            raise limits.too_wide(name)
         texts = [(number, [as_text(cell).strip() for cell in cells]) for number, cells in head]
         numbers = [number for number, cells in texts if any(cells)]
         rows = [cells for _, cells in texts if any(cells)]
@@ -120,8 +122,6 @@ class Grid:
         self._header = rows[start] if self.has_header else None
         body = rows[start + self.has_header :]
         self.width = self._find_width(rows[start], body)
-        if self.width > limits.COLUMNS:
-            raise limits.too_wide(name)
         if self._header is None:
             self.columns = [str(index) for index in range(self.width)]
         elif self._lacks_index_name(body):
@@ -129,6 +129,7 @@ class Grid:
             self.columns = ["", *self._header]
         else:
             self.columns = (self._header + [""] * self.width)[: self.width]
+        body = [row for row in body if row[0] not in _TOTALS]
         columns = [_column(body, index) for index in range(self.width)]
         self.seen = [frozenset(values) if is_categorical(values) else frozenset() for values in columns]
         # Editors drop empty cells at a line's end. But a row without its text is a broken line.

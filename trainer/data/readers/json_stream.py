@@ -30,7 +30,15 @@ def is_json(text: TextFile) -> bool:
     return _LIST_START.match(start) is not None
 
 
-def _invalid(where: str, problem: str) -> UserError:
+def _invalid(where: str, problem: str, found: str = "") -> UserError:
+    if found.startswith("```"):
+        problem = "it has a Markdown code fence"
+    elif found.startswith(("//", "/*", "#")):
+        problem = "it has a comment"
+    elif found.startswith("'"):
+        problem = "texts and names need double quotes"
+    elif found.startswith(("}", "]")) and "delimiter" not in problem:
+        problem = "a comma or colon has nothing after it"
     problem = problem.removesuffix(" starting at").removesuffix(" at")
     return UserError(f"{where} is not valid JSON: {problem[0].lower()}{problem[1:]}. Correct it there.")
 
@@ -55,8 +63,10 @@ def _decode_line(line: str, where: str) -> Any:
         value, end = _DECODER.raw_decode(line)
     except RecursionError:
         raise limits.too_deep(where) from None
+    except json.JSONDecodeError as error:
+        raise _invalid(where, error.msg, line[error.pos : error.pos + 3]) from error
     except ValueError as error:
-        raise _invalid(where, getattr(error, "msg", "a number is too long")) from error
+        raise _invalid(where, "a number is too long") from error
     if end < len(line) and line[end:].strip() != ",":
         raise _invalid(where, "more follows the record. Put each record on its own line")
     return _checked(value, line, where)
@@ -118,7 +128,8 @@ class _Scanner:
                     raise limits.too_long(self.where) from None
                 if cut_off and self._refill():
                     continue
-                raise _invalid(f"{self._name} line {line}", error.msg) from error
+                found = error.doc[error.pos : error.pos + 3]
+                raise _invalid(f"{self._name} line {line}", error.msg, found) from error
             except ValueError as error:
                 raise _invalid(self.where, "a number is too long") from error
             length = end - self._at

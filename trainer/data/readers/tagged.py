@@ -158,6 +158,7 @@ def _layout(text: TextFile, data: Data) -> tuple[str, int] | None:
         rows = [_split(line, delimiter) for line in lines]
         width, count = Counter(map(len, rows)).most_common(1)[0]
         tagged = sum(_TAG.fullmatch(row[-1].strip()) is not None for row in rows) > len(rows) * 0.6
+        tagged = tagged and count >= len(rows) * 0.6 and (width == 2 or len(rows) > 1)
         repeats = count > max(len(rows) * 0.9, 7) and len({row[-1] for row in rows}) < len(rows) / 2
         if given or delimiter == "\t" or tagged or (repeats and width <= 4 and _has_no_full_stops(rows)):
             return delimiter, width
