@@ -1,0 +1,34 @@
+"""Fine-tune Hugging Face checkpoints with TensorFlow. docs/extending.md describes this interface."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from trainer.commands import run
+from trainer.config import Config
+from trainer.data.examples import Examples
+from trainer.errors import Interrupted, TrainerError, UserError
+from trainer.gin_config import load_config
+
+if TYPE_CHECKING:
+    from trainer.tasks.base import Scores, Split, Task
+
+__all__ = [
+    "Config",
+    "Examples",
+    "Interrupted",
+    "Scores",
+    "Split",
+    "Task",
+    "TrainerError",
+    "UserError",
+    "load_config",
+    "run",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """These bring in TensorFlow, which must not load before its environment is set."""
+    if name not in ("Scores", "Split", "Task"):
+        raise AttributeError(f"module 'trainer' has no attribute {name!r}")
+    importlib.import_module("trainer.runtime.environment").prepare()
+    return getattr(importlib.import_module("trainer.tasks.base"), name)

@@ -3,7 +3,6 @@
 docs/reference.md describes each one; a test holds it to this file.
 """
 
-import dataclasses
 import math
 import types
 import typing
@@ -225,10 +224,12 @@ class Config:
     question_answering: QuestionAnswering = QuestionAnswering()
     masked_lm: MaskedLM = MaskedLM()
     features: Features = Features()
+    imports: tuple[str, ...] = ()  # the gin files' import statements
+    own_bindings: tuple[tuple[str, str], ...] = ()  # for the user's own configurables: name, value as text
 
     def parameters(self) -> dict[str, Any]:
         """Every value, under its gin name."""
-        scopes = (getattr(self, field.name) for field in dataclasses.fields(self))
+        scopes = (scope for scope in vars(self).values() if isinstance(scope, Scope))
         return {
             f"{type(scope).__name__}.{name}": value for scope in scopes for name, value in vars(scope).items()
         }

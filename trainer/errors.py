@@ -1,6 +1,7 @@
 """Errors that end a job with a plain message and their own exit code."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -29,3 +30,8 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     if close:
         return f"Did you mean {by_folded[close[0]]}?"
     return f"Choose from: {', '.join(by_folded.values())}."
+
+
+def printable(text: str) -> str:
+    """Labels and paths are the user's text, and must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)

@@ -1,0 +1,1 @@
+"""Keras 3 transformer blocks. Activations are [tokens, features]; no block knows its family."""

@@ -1,0 +1,1 @@
+"""One transformer built from a spec, its heads, and generation."""

@@ -16,7 +16,7 @@ from trainer.runtime.cluster import Cluster, find_cluster
 
 logger = logging.getLogger("trainer")
 
-_AUTO_PRECISION = {"CPU": "float32", "GPU": "float16", "TPU": "bfloat16"}
+AUTO_PRECISION = {"CPU": "float32", "GPU": "float16", "TPU": "bfloat16"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,7 +189,7 @@ def _communication(hardware: Hardware, kind: str) -> tf.distribute.experimental.
 
 
 def _precision(hardware: Hardware, kind: str) -> str:
-    return _AUTO_PRECISION[kind] if hardware.precision == "auto" else hardware.precision
+    return AUTO_PRECISION[kind] if hardware.precision == "auto" else hardware.precision
 
 
 def _gpu_name(gpu: tf.config.PhysicalDevice) -> str:

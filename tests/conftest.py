@@ -1,0 +1,30 @@
+import os
+
+import pytest
+
+# Nothing here may look for Google's hosts or the metadata address.
+os.environ.update(NO_GCE_CHECK="true", TPU_LOAD_LIBRARY="0", TPU_SKIP_MDS_QUERY="1")
+os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
+
+from trainer.runtime.environment import prepare  # noqa: E402
+
+prepare()
+
+import tensorflow as tf  # noqa: E402
+
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
+)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def token_cache(tmp_path_factory):
+    os.environ["TRAINER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    """Tiny checkpoints and data files, each made when first asked for."""
+    from tests.zoo import Zoo
+
+    return Zoo(tmp_path_factory.mktemp("zoo"))

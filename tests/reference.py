@@ -1,0 +1,69 @@
+"""What PyTorch transformers computes for the same examples, each alone and with no padding."""
+
+import numpy as np
+import torch
+
+from tests import zoo
+
+
+def load(folder, head, **options):
+    model, problems = zoo.CLASSES[head].from_pretrained(folder, output_loading_info=True, **options)
+    assert not any(problems.values()), problems
+    return model.eval()
+
+
+def _row(values):
+    return torch.tensor(np.array(values)[None], dtype=torch.long)
+
+
+def run_example(model, head, example):
+    """The model's output, and each loss term as transformers averages it, with the count behind that."""
+    inputs = {"input_ids": _row(example["tokens/ids"])}
+    if "tokens/types" in example:
+        inputs["token_type_ids"] = _row(example["tokens/types"])
+    if head == "classification":
+        output = model(**inputs, labels=_row(example["examples/labels"]))
+        return output.logits, {"loss": (output.loss, 1)}
+    if head == "tagging":
+        labels = np.where(example["tokens/labels"] < 0, -100, example["tokens/labels"])
+        output = model(**inputs, labels=_row(labels))
+        return output.logits[0], {"loss": (output.loss, (labels >= 0).sum())}
+    if head == "question_answering":
+        start, end = example["examples/ends"]
+        output = model(**inputs, start_positions=_row(start), end_positions=_row(end))
+        return torch.stack([output.start_logits[0], output.end_logits[0]], -1), {"loss": (output.loss, 1)}
+    if head == "seq2seq":
+        output = model(**inputs, labels=_row(example["targets/labels"]))
+        return output.logits[0], {"loss": (output.loss, len(example["targets/labels"]))}
+    if head == "causal_lm":
+        learnt = example.get("tokens/learnt", np.ones(len(example["tokens/ids"])))
+        output = model(**inputs, labels=_row(np.where(learnt, example["tokens/ids"], -100)))
+        return output.logits[0], {"loss": (output.loss, learnt[1:].sum())}
+    output = model(**inputs)
+    logits = (output.logits if head == "masked_lm" else output.prediction_logits)[0]
+    picked = logits[example["picks/positions"]]
+    terms = {
+        "masked_lm": (
+            torch.nn.functional.cross_entropy(picked, _row(example["picks/labels"])[0]),
+            len(picked),
+        )
+    }
+    if head == "pretraining":
+        terms["sentence"] = (
+            torch.nn.functional.cross_entropy(output[1], _row(example["examples/labels"])),
+            1,
+        )
+    return logits, terms
+
+
+def step_loss(model, head, examples):
+    """Each example's logits, and the loss of them all as one batch."""
+    logits, terms = zip(
+        *(run_example(model, head, example) for example in examples.one_by_one()), strict=True
+    )
+    loss = sum(
+        sum(each[name][0] * float(each[name][1]) for each in terms)
+        / float(sum(each[name][1] for each in terms))
+        for name in terms[0]
+    )
+    return logits, loss

@@ -1,0 +1,85 @@
+"""How a step is laid out never changes the update, dropout included."""
+
+import numpy as np
+import pytest
+
+from tests import jobs
+
+TASKS = ["tagging", "question_answering", "pretraining", "causal_lm", "seq2seq"]
+
+
+@pytest.fixture(scope="module")
+def plain(zoo, tmp_path_factory):
+    """The run of a task on one replica, unpacked and in one micro-batch."""
+    runs = {}
+
+    def of(task):
+        if task not in runs:
+            settings = zoo.job(task, Model_dropout=0.2, Data_eval=zoo.data(task, 7), Training_eval_every=100)
+            runs[task] = settings, jobs.run(tmp_path_factory.mktemp(task), settings, Data_pack=False)
+        return runs[task]
+
+    return of
+
+
+def assert_same_with(layout, settings, wanted, folder):
+    ours = jobs.run(folder, settings, **layout)
+    np.testing.assert_allclose(ours.losses, wanted.losses, atol=1e-4, rtol=0)
+    np.testing.assert_allclose(ours.column("grad_norm"), wanted.column("grad_norm"), rtol=1e-3)
+    scores = [
+        {name: value for name, value in each.json("eval.json").items() if np.isscalar(value)}
+        for each in (ours, wanted)
+    ]
+    assert scores[0] == pytest.approx(scores[1], rel=1e-4)
+    return ours
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {},
+        {"Training_micro_batch_size": 1},
+        {"Training_micro_batch_size": 3, "Data_pack": False, "Hardware_cpu_replicas": 2},
+        {"Hardware_cpu_replicas": 3},
+        {"Hardware_xla": None},
+        {"Hardware_xla": True, "Hardware_cpu_replicas": 2, "Training_micro_batch_size": 2},
+        {"Hardware_static_shapes": True, "Training_micro_batch_size": 2, "Hardware_cpu_replicas": 2},
+    ],
+    ids=str,
+)
+def test_classification_in_any_layout(plain, tmp_path, layout):
+    settings, wanted = plain("classification")
+    ours = assert_same_with(layout, settings, wanted, tmp_path)
+    jobs.assert_same_run(ours, wanted)
+    assert ours.json("status.json")["replicas"] == layout.get("Hardware_cpu_replicas", 1)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_every_task_packed_over_replicas_and_micro_batches(plain, tmp_path, task):
+    assert_same_with({"Hardware_cpu_replicas": 2, "Training_micro_batch_size": 1}, *plain(task), tmp_path)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_every_task_in_one_static_shape_under_xla_with_recomputation(plain, tmp_path, task):
+    layout = {"Hardware_xla": True, "Hardware_static_shapes": True, "Model_recompute": True}
+    assert_same_with(layout | {"Training_micro_batch_size": 3}, *plain(task), tmp_path)
+
+
+def test_several_steps_a_call(plain, tmp_path):
+    settings, wanted = plain("classification")
+    layout = {"Hardware_static_shapes": True, "Training_steps_per_call": 3, "Hardware_cpu_replicas": 2}
+    ours = jobs.run(tmp_path, settings, Training_log_every=5, **layout)
+    assert ours.losses == pytest.approx([np.mean(wanted.losses)], abs=1e-5)
+    assert ours.json("eval.json")["loss"] == pytest.approx(wanted.json("eval.json")["loss"], abs=1e-5)
+
+
+def test_dropout_is_really_on(plain, tmp_path):
+    settings, wanted = plain("classification")
+    assert abs(jobs.run(tmp_path, settings, Model_dropout=0.0).losses[0] - wanted.losses[0]) > 1e-3
+
+
+def test_an_empty_replica_is_harmless(zoo, tmp_path):
+    settings = zoo.job(rows=5, Training_steps=2)
+    jobs.assert_same_run(
+        jobs.run(tmp_path / "4", settings, Hardware_cpu_replicas=4), jobs.run(tmp_path / "1", settings)
+    )

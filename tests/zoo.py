@@ -1,0 +1,198 @@
+"""Tiny random checkpoints written by PyTorch transformers, and seeded data for every task."""
+
+import json
+import random
+
+import tokenizers
+import torch
+import transformers as hf
+from tokenizers import processors
+
+SPECIAL = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]"]
+WORDS = [f"w{index}" for index in range(48)]
+VOCABULARY = [*SPECIAL, *WORDS, ".", "?", "##s", "##ing", "user", "assistant"]
+IDS = {"vocab_size": len(VOCABULARY), "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }} {{ m.content }} [SEP] {% endfor %}"
+    "{% if add_generation_prompt %}assistant {% endif %}"
+)
+_BERT = {
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 24,
+    "max_position_embeddings": 66,
+}
+_T5 = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_decoder_layers": 1, "num_heads": 2}
+_T5 |= {
+    "relative_attention_num_buckets": 8,
+    "relative_attention_max_distance": 12,
+    "decoder_start_token_id": 1,
+}
+_BART = {"d_model": 16, "max_position_embeddings": 66, "scale_embedding": True, "activation_dropout": 0.1}
+for side, layers in (("encoder", 1), ("decoder", 2)):
+    _BART |= {f"{side}_layers": layers, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 24}
+_LLAMA = _BERT | {"num_attention_heads": 4, "num_key_value_heads": 2}
+_LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
+
+FAMILIES = {
+    "bert": (hf.BertConfig, _BERT),
+    "distilbert": (
+        hf.DistilBertConfig,
+        {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 24, "max_position_embeddings": 66},
+    ),
+    "roberta": (hf.RobertaConfig, _BERT | {"type_vocab_size": 1}),
+    "xlm-roberta": (hf.XLMRobertaConfig, _BERT | {"type_vocab_size": 1}),
+    "albert": (hf.AlbertConfig, _BERT | {"embedding_size": 8, "hidden_dropout_prob": 0.1}),
+    "gpt2": (hf.GPT2Config, {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 66, "pad_token_id": 2}),
+    "llama": (hf.LlamaConfig, _LLAMA | {"tie_word_embeddings": True}),
+    "llama3": (
+        hf.LlamaConfig,
+        _LLAMA | {"rope_parameters": _LLAMA3 | {"low_freq_factor": 0.1, "high_freq_factor": 1.0}},
+    ),
+    "t5": (hf.T5Config, _T5),
+    "flan-t5": (hf.T5Config, _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+    "bart": (hf.BartConfig, _BART),
+}
+CLASSES = {
+    "classification": hf.AutoModelForSequenceClassification,
+    "tagging": hf.AutoModelForTokenClassification,
+    "question_answering": hf.AutoModelForQuestionAnswering,
+    "masked_lm": hf.AutoModelForMaskedLM,
+    "pretraining": hf.AutoModelForPreTraining,
+    "causal_lm": hf.AutoModelForCausalLM,
+    "seq2seq": hf.AutoModelForSeq2SeqLM,
+    "features": hf.AutoModel,
+}
+LABELS = {"classification": ["blue", "green", "red"], "tagging": ["B-x", "I-x", "O"]}
+
+
+def tokenizer(family):
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.WordPiece({word: index for index, word in enumerate(VOCABULARY)}, unk_token="[UNK]")
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+    backend.decoder = tokenizers.decoders.WordPiece()
+    ends = [("[CLS]", 0), ("[SEP]", 2)]
+    if "t5" in family:
+        backend.post_processor = processors.TemplateProcessing("$A [SEP]", "$A [SEP] $B [SEP]", ends)
+    elif family in ("roberta", "xlm-roberta", "bart"):
+        backend.post_processor = processors.RobertaProcessing(ends[1], ends[0], trim_offsets=False)
+    elif family != "gpt2" and "llama" not in family:
+        backend.post_processor = processors.BertProcessing(ends[1], ends[0])
+    names = dict(
+        zip(["cls_token", "pad_token", "sep_token", "unk_token", "mask_token"], SPECIAL, strict=True)
+    )
+    names |= {"eos_token": "[SEP]"} | ({"pad_token": "[SEP]"} if family == "gpt2" else {})
+    segments = ["token_type_ids"] if family in ("bert", "albert") else []
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        chat_template=CHAT_TEMPLATE,
+        model_input_names=["input_ids", *segments, "attention_mask"],
+        **names,
+    )
+
+
+def _model(family, head, changes):
+    if family == "bert2bert":
+        halves = [hf.BertConfig(**IDS, **_BERT) for _ in range(2)]
+        ids = {"decoder_start_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+        return hf.EncoderDecoderModel(hf.EncoderDecoderConfig.from_encoder_decoder_configs(*halves, **ids))
+    kind, sizes = FAMILIES[family]
+    names = {"id2label": dict(enumerate(LABELS[head]))} if head in LABELS else {}
+    model = CLASSES[head].from_config(kind(**IDS | sizes | names | changes))
+    if family == "flan-t5":
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+    return model
+
+
+def sentence(rng, shortest=1, longest=14):
+    return [
+        rng.choice(WORDS) + rng.choice(["", "", "", "s", "ing"])
+        for _ in range(rng.randint(shortest, longest))
+    ]
+
+
+def _record(task, rng, number):
+    words = sentence(rng)
+    text = " ".join(words)
+    if task == "tagging":
+        return {"tokens": words, "tags": [LABELS[task][len(word) % 3] for word in words]}
+    if task == "question_answering":
+        context = sentence(rng, 4, 30)
+        place = rng.randrange(len(context) - 1)
+        answers = {
+            "text": [" ".join(context[place : place + 2])],
+            "answer_start": [len(" ".join([*context[:place], ""]))],
+        }
+        return {
+            "id": str(number),
+            "question": text[:12] + " ?",
+            "context": " ".join(context),
+            "answers": answers,
+        }
+    if task in ("causal_lm", "seq2seq"):
+        return {"prompt": text, "target": " ".join(words[:4])}
+    label = LABELS["classification"][number % 3]
+    text = f"{WORDS[number % 3]} {text}"  # so that the label can be learnt
+    if task == "pairs":
+        return {"sentence1": text, "sentence2": " ".join(sentence(rng, 1, 6)), "label": label}
+    return {"text": text, "label": label}
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return str(path)
+
+
+class Zoo:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def model(self, family="bert", head="classification", **changes):
+        folder = self.folder / "-".join(
+            [family, head, *(f"{name}{len(str(value))}" for name, value in changes.items())]
+        )
+        if not folder.exists():
+            torch.manual_seed(0)
+            model = _model(family, head, changes)
+            with torch.no_grad():
+                # Biases of zero and norms of one would hide a weight that is read under the wrong name.
+                for name, weight in [*model.named_parameters(), *model.named_buffers()]:
+                    if "inv_freq" not in name and weight.is_floating_point():
+                        weight.add_(torch.randn_like(weight) * 0.15)
+            model.save_pretrained(folder)
+            tokenizer(family).save_pretrained(folder)
+        return str(folder)
+
+    def records(self, task, rows=21):
+        rng = random.Random(rows)
+        return [_record(task, rng, number) for number in range(rows)]
+
+    def data(self, task="classification", rows=21):
+        if task not in ("masked_lm", "pretraining", "text"):
+            return write_jsonl(self.folder / f"{task}-{rows}.jsonl", self.records(task, rows))
+        rng, path = random.Random(rows), self.folder / f"text-{rows}.txt"
+        lines = [
+            " ".join(sentence(rng) + ["."]) + "\n" * (1 + (number % 5 == 4)) for number in range(2 * rows)
+        ]
+        path.write_text("".join(lines))
+        return str(path)
+
+    def job(self, task="classification", family=None, rows=21, **settings):
+        """The settings of a short job. `Scope_name` stands for `Scope.name`."""
+        family = family or {"causal_lm": "gpt2", "seq2seq": "t5"}.get(task, "bert")
+        head = "classification" if task == "pairs" else task
+        return {
+            "Run_task": "masked_lm" if head == "pretraining" else head,
+            "Model_name": self.model(family, head),
+            "Data_train": self.data(task, rows),
+            "Data_max_length": 32,
+            "Training_batch_size": 8,
+            "Training_steps": 5,
+            "Training_log_every": 1,
+            "Optimizer_learning_rate": 3e-3,
+            "Hardware_xla": False,
+            "Generation_max_new_tokens": 5,
+            "MaskedLM_sentence_objective": "sentence_order" if task == "pretraining" else None,
+        } | settings

@@ -1,0 +1,95 @@
+"""python -m trainer --gin_file=... [--gin_param=...] [--mode=...]"""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from absl import app, flags
+
+from trainer import commands
+from trainer.errors import Interrupted, TrainerError, UserError, printable
+from trainer.gin_config import load_config
+from trainer.runtime import environment
+
+GIN_FILES = flags.DEFINE_multi_string("gin_file", [], "A gin file: local, on gs:// or under gin/. Repeats.")
+GIN_PARAMS = flags.DEFINE_multi_string("gin_param", [], "A binding, such as Training.epochs=5. Repeats.")
+MODE = flags.DEFINE_string("mode", "train", f"One of {', '.join(commands.MODES)}.")
+
+
+class _Console(logging.Handler):
+    """Looks its stream up at each line, since the progress bar redirects both."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        warns = record.levelno >= logging.WARNING
+        text = f"{record.levelname.capitalize()}: " * warns + printable(record.getMessage())
+        print(text, file=sys.stderr if warns else sys.stdout, flush=True)
+
+
+def _set_up_output() -> None:
+    logger = logging.getLogger("trainer")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(_Console())
+    logger.propagate = False
+    logging.getLogger("absl").setLevel(logging.WARNING)
+    logging.getLogger().setLevel(logging.WARNING)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def _import_transformers_without_torch() -> None:
+    """Where PyTorch is installed, transformers would import it: seconds and 200 MB, for nothing."""
+    if "torch" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            importlib.import_module("transformers")
+        finally:
+            del sys.modules["torch"]
+
+
+def _stop_now(*_: object) -> NoReturn:
+    """Outside the training loop there is nothing to save."""
+    raise Interrupted("Stopped. Run the same command again.")
+
+
+def main(arguments: list[str]) -> int:
+    _set_up_output()
+    signal.signal(signal.SIGTERM, _stop_now)
+    try:
+        if arguments[1:]:
+            raise UserError(
+                f"Unexpected argument {arguments[1]!r}. Settings go in --gin_param='Scope.name=value'."
+            )
+        if not (GIN_FILES.value or GIN_PARAMS.value):
+            raise UserError("Nothing to run. Try --gin_file=gin/quickstart.gin, or --help.")
+        config = load_config(GIN_FILES.value, GIN_PARAMS.value)
+        environment.prepare(config.hardware)
+        _import_transformers_without_torch()
+        commands.run(config, MODE.value)
+    except TrainerError as error:
+        print(printable(f"{'' if isinstance(error, Interrupted) else 'Error: '}{error}"), file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        print("Stopped. Run the same command again to resume.", file=sys.stderr)
+        return Interrupted.exit_code
+    except OSError as error:
+        print(printable(f"Error: {error}"), file=sys.stderr)
+        return TrainerError.exit_code
+    return 0
+
+
+def _parse_flags(arguments: list[str]) -> list[str]:
+    try:
+        return flags.FLAGS(arguments)
+    except flags.Error as error:  # absl would exit with 1
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(UserError.exit_code)
+
+
+if __name__ == "__main__":
+    app.run(main, flags_parser=_parse_flags)

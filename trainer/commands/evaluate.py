@@ -1,0 +1,19 @@
+"""--mode=eval: scores Model.name on Data.eval."""
+
+from typing import Any
+
+from trainer.commands import results
+from trainer.commands.trained import infer
+from trainer.commands.workspace import workspace
+from trainer.config import Config
+from trainer.engine.inference import Inference
+
+
+def run(config: Config) -> dict[str, Any]:
+    with workspace(config, "eval") as space:
+        scores, overview = infer(space, "eval", Inference.evaluate)
+        if space.status.folder:
+            results.report(space, overview, [], scores)
+        else:  # a training run's report, with its curves, stays
+            results.write_scores(space, scores)
+        return scores.metrics

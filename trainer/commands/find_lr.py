@@ -1,0 +1,78 @@
+"""--mode=find_lr: raises the learning rate step by step, and suggests one from how the loss answers."""
+
+import contextlib
+import logging
+import math
+from typing import Any
+
+import numpy as np
+
+from trainer import reports
+from trainer.commands.workspace import workspace
+from trainer.config import Config
+from trainer.engine import console, summary
+from trainer.engine.job import Job
+from trainer.engine.session import Session
+from trainer.engine.step import with_flags
+from trainer.errors import TrainerError
+
+logger = logging.getLogger("trainer")
+
+STEPS, LOWEST, HIGHEST = 100, 1e-7, 1.0
+SMOOTHING = 0.9
+DIVERGED = 4  # times the lowest loss
+
+
+def smoothed(losses: list[float]) -> list[float]:
+    weights = SMOOTHING ** np.arange(len(losses))
+    return (np.convolve(losses, weights)[: len(losses)] / np.cumsum(weights)).tolist()
+
+
+def suggested(rates: list[float], losses: list[float]) -> float:
+    """A tenth of the rate at the lowest smoothed loss, where training is already close to unstable."""
+    settled = len(losses) // 10  # the first averages rest on too few batches
+    return rates[settled + int(np.argmin(losses[settled:]))] / 10
+
+
+def _sweep(session: Session) -> tuple[list[float], list[float]]:
+    rates, tried, losses = np.geomspace(LOWEST, HIGHEST, STEPS).tolist(), [], []
+    calls = session.calls(
+        (range(step, step + 1) for step in range(1, STEPS + 1)), lambda step: rates[step - 1]
+    )
+    with contextlib.closing(calls), console.Progress("Trying rates", 0, STEPS) as progress:
+        for (feed,), arrays, _ in calls:
+            figures = session.step(with_flags(arrays))
+            loss = sum(float(value[0]) for name, value in figures.items() if name.startswith("losses/"))
+            if not math.isfinite(loss):
+                break
+            tried.append(rates[feed.step - 1])
+            losses.append(loss)
+            progress.count(feed.step, STEPS)
+            if feed.step > STEPS // 4 and (curve := smoothed(losses))[-1] > DIVERGED * min(
+                curve[STEPS // 10 :]
+            ):
+                break
+    if not losses:
+        raise TrainerError("The loss is not finite even before training. Check the model and the labels.")
+    return tried, smoothed(losses)
+
+
+def run(config: Config) -> dict[str, Any]:
+    with workspace(config, "find_lr") as space:
+        with space.together():
+            job = Job(config, "train")
+            train, _ = job.files.for_training()
+        session = Session(job, space.runtime, train)
+        console.show_summary(
+            summary.of_training(session) | {"Steps": f"up to {STEPS}, from rate {LOWEST:g} up"}
+        )
+        rates, losses = _sweep(session)
+        result = {"learning_rate": suggested(rates, losses), "rates": rates, "losses": losses}
+        space.write("find_lr.json", result)
+        space.write("find_lr.svg", reports.rate_report(rates, losses, suggested(rates, losses)))
+        logger.info(
+            "Suggested: Optimizer.learning_rate=%.1e. The plot is %s",
+            result["learning_rate"],
+            space.path("find_lr.svg"),
+        )
+        return result

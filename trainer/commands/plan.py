@@ -1,0 +1,107 @@
+"""--mode=plan: the memory and layout of a training job, for a device that need not be here."""
+
+import dataclasses
+import logging
+from typing import Any
+
+import tensorflow as tf
+
+from trainer import storage
+from trainer.config import Config, Hardware
+from trainer.data.layout import Widths
+from trainer.engine import compiler, console
+from trainer.engine.job import Job
+from trainer.engine.journal import FORMAT, json_line
+from trainer.engine.memory import GIB
+from trainer.engine.planning import Plan, Planner, Target, row_widths
+from trainer.engine.session import Session
+from trainer.errors import UserError, suggestion
+from trainer.runtime import catalogue
+from trainer.runtime.devices import AUTO_PRECISION, Runtime, connect
+from trainer.tasks.base import Split
+
+logger = logging.getLogger("trainer")
+
+
+def _absent_target(hardware: Hardware) -> Target:
+    name = catalogue.known_name(hardware.device or "")
+    if hardware.device and not name and not hardware.memory_gb:
+        hint = suggestion(hardware.device, catalogue.DEVICES)
+        raise UserError(
+            f"Hardware.device is {hardware.device!r}, which is not known. {hint} Or set Hardware.memory_gb."
+        )
+    kind = catalogue.DEVICES[name].kind if name else "TPU" if hardware.strategy == "tpu" else "GPU"
+    memory = hardware.memory_gb or catalogue.DEVICES[str(name)].memory_gib
+    precision = AUTO_PRECISION[kind] if hardware.precision == "auto" else hardware.precision
+    title = name or hardware.device or f"a {memory:g} GiB {kind}"
+    return Target(kind, title, hardware.cpu_replicas or 1, precision, int(memory * GIB))
+
+
+def _widths(job: Job) -> Widths:
+    """Full rows where Data.max_length is set or there is no data, so that the plan holds for any file."""
+    data, task = job.config.data, job.task
+    if data.train and not data.max_length:
+        return row_widths(task, job.files.dataset("train"))
+    targets = {"targets": data.max_target_length or task.encoder.max_length}
+    return {"tokens": task.encoder.max_length} | (targets if job.architecture.spec.decoder else {})
+
+
+def _by_compiler(config: Config, runtime: Runtime, plan: Plan) -> int:
+    """The peak for the largest of the sampled steps, as this device's compiler lays it out."""
+    job = Job(config, "train")
+    session = Session(job, runtime, job.files.for_training()[0])
+    feeds = map(session.feeder.feed, range(1, len(session.feeder.sample) + 1))
+    largest = max(feeds, key=lambda feed: feed.arrays["tokens/ids"][0, 0].size)
+    held = sum(each.size * each.variable.dtype.size for each in session.model.parameters.values())
+    second_gradients = plan.footprint.gradients - sum(4 * each.size for each in session.model.trained)
+    with tf.device(runtime.strategy.extended.worker_devices[0]):
+        return held + plan.footprint.moments + second_gradients + compiler.working_bytes(session, largest)
+
+
+def run(config: Config) -> dict[str, Any]:
+    hardware = config.hardware
+    runtime = None if hardware.device or hardware.memory_gb else connect(hardware)
+    target = Target.of(runtime, config) if runtime else _absent_target(hardware)
+    job = Job(config, "train", with_weights=False)
+    model, widths = job.outline(target.precision), _widths(job)
+    planner = Planner(job.task, model, Split("train", ""), widths, target)
+    plan = planner.plan()
+    peak, method = plan.footprint.total, "formula"
+    if runtime and runtime.kind == "GPU" and runtime.workers == 1 and plan.xla and config.data.train:
+        peak, method = _by_compiler(config, runtime, plan), "compiler"
+    result = {
+        "format": FORMAT,
+        "micro_batch_size": plan.micro_batch_size,
+        "accumulation_steps": -(-planner.share // plan.micro_batch_size),
+        "peak_bytes": peak,
+        "method": method,
+        "recompute": plan.recompute,
+        "bytes": dataclasses.asdict(plan.footprint),
+        "parameters": sum(parameter.size for parameter in model.parameters.values()),
+        "row_lengths": widths,
+        "device": target.name,
+        "memory_bytes": target.memory_bytes,
+        "replicas": target.replicas,
+        "precision": target.precision,
+    }
+    logger.info(
+        "%s, %s parameters, on %s in %s",
+        job.source.name,
+        f"{result['parameters']:,}",
+        target.name,
+        target.precision,
+    )
+    sizes = dataclasses.asdict(plan.footprint) | {
+        f"peak, by {method}": peak,
+        "available": target.memory_bytes,
+    }
+    console.show_table([["", "GiB"], *([name, f"{size / GIB:.2f}"] for name, size in sizes.items())])
+    logger.info(
+        f"Batch {plan.batch_size} = {target.replicas} replica(s) x {result['accumulation_steps']} micro-batch(es) of up to "
+        f"{plan.micro_batch_size} rows of {' + '.join(map(str, widths.values()))} tokens, "
+        f"recomputation {'on' if plan.recompute else 'off'}."
+    )
+    if config.run.output_dir:
+        with storage.RunFolder(config.run.output_dir) as folder:
+            (folder.local / "plan.json").write_text(json_line(result, indent=2))
+    return result

@@ -1,0 +1,178 @@
+"""--mode=train: starts or resumes a run, then exports its model, scores and report."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer import storage
+from trainer.commands import results
+from trainer.commands.workspace import JOB_FILE, Workspace, workspace
+from trainer.config import Config
+from trainer.engine import console, summary
+from trainer.engine.best import value_of
+from trainer.engine.checkpoints import CheckpointStore
+from trainer.engine.identity import identity, refuse_changes
+from trainer.engine.job import Job
+from trainer.engine.journal import FORMAT, read_json
+from trainer.engine.loop import Hooks, Loop
+from trainer.engine.resuming import agree_on_job, resume
+from trainer.engine.session import Session
+from trainer.errors import Interrupted, TrainerError, UserError
+from trainer.runtime.signals import stop_requests
+from trainer.tasks.base import Scores
+
+logger = logging.getLogger("trainer")
+
+
+def run(config: Config) -> dict[str, Any]:
+    training = config.training
+    config.required("Data.train")
+    if training.patience and not training.best_metric:
+        raise UserError('Training.patience needs a score to watch. Set Training.best_metric, such as "loss".')
+    if training.best_metric and not (config.data.eval or config.data.eval_share):
+        raise UserError("Training.best_metric needs evaluation data. Set Data.eval or Data.eval_share.")
+    with workspace(config, "train") as space:
+        with space.together():
+            job = Job(config, "train")
+            datasets = job.files.for_training()
+            run = Run(space, identity(job, *datasets))
+            run.refuse_foreign_folder()
+        session = Session(job, space.runtime, *datasets)
+        agree_on_job(session, run.identity)
+        if space.runtime.gather(np.array([run.is_finished(session)], np.int64))[0, 0]:
+            logger.info("This job has already finished. Its model is in %s", space.path("model"))
+            return read_json(space.local / "eval.json") if space.local else {}
+        return run.to_the_end(session)
+
+
+class Run:
+    def __init__(self, space: Workspace, identity: dict[str, Any]) -> None:
+        self.space, self.identity = space, identity
+        self.store = CheckpointStore(
+            space.path("checkpoints"), space.config.checkpoints.keep, self._before_commit
+        )
+        self.stored = read_json(space.local / JOB_FILE) if space.local else {}
+
+    def _before_commit(self) -> None:
+        # A checkpoint must never be ahead of the metrics that a resume would keep.
+        if self.space.folder:
+            self.space.folder.sync()
+
+    def _has_model(self) -> bool:
+        return storage.exists(self.space.path("model/config.json"))
+
+    def refuse_foreign_folder(self) -> None:
+        folder = self.space.config.required("Run.output_dir")
+        if not self.space.folder:
+            return
+        if self.stored.get("format", FORMAT) > FORMAT:
+            raise UserError(f"{folder} was written by a newer trainer. Upgrade to resume it.")
+        if self.stored and (self.store.steps() or self._has_model()):
+            refuse_changes(self.stored["identity"], self.identity, folder)
+        elif storage.list_files(self.space.path("model")) and not self.store.steps():
+            raise UserError(
+                f"{folder} has a model/ that training would replace. Choose another Run.output_dir."
+            )
+
+    def is_finished(self, session: Session) -> bool:
+        if not self.space.local or self.stored.get("total_steps") != session.total_steps:
+            return False
+        return read_json(self.space.local / "status.json").get("state") == "finished" and self._has_model()
+
+    def _save(self, session: Session, record: dict[str, Any]) -> None:
+        if self.space.folder:
+            self.store.wait()  # before copying, or two copies of the state would be in memory
+            record |= {"identity": self.identity, "total_steps": session.total_steps}
+            self.store.save(record["step"], session.state(), record, pinned=record["best"]["step"])
+
+    def _check(self) -> None:
+        self.store.check()
+        if self.space.folder:
+            self.space.folder.check()
+
+    @contextlib.contextmanager
+    def _saves_completed(self) -> Iterator[None]:
+        try:
+            yield
+        except Interrupted:
+            self.store.wait()  # "stopped and saved" is only true if this does not raise
+            raise
+        except Exception:
+            with contextlib.suppress(TrainerError):
+                self.store.wait()
+            raise
+        self.store.wait()
+
+    def _attempt(self, session: Session, stop: threading.Event, first: bool) -> Loop:
+        space = self.space
+        position = resume(session, self.store, self.identity)
+        if not first and not position.step:
+            session.reset()
+        space.begin()
+        space.status.update(step=position.step, **summary.layout_status(space.runtime, session.plan))
+        if first:
+            space.status.update(resumed_from=position.step or None)
+        space.write(
+            JOB_FILE, {"format": FORMAT, "total_steps": session.total_steps, "identity": self.identity}
+        )
+        if (metric := space.config.training.best_metric) and session.inference and not position.step:
+            value_of(metric, session.inference.evaluate(batches=1).metrics)  # a misspelling fails now
+        loop = Loop(
+            session,
+            position,
+            Hooks(lambda record: self._save(session, record), self._check, space.status, stop),
+        )
+        with self._saves_completed():
+            loop.run()
+        return loop
+
+    def _train(self, session: Session, stop: threading.Event) -> Loop:
+        """Layout never changes the update, so after running out of memory a smaller one goes on exactly."""
+        first = True
+        while True:
+            try:
+                return self._attempt(session, stop, first)
+            except tf.errors.ResourceExhaustedError as error:
+                if self.space.runtime.workers > 1:
+                    raise UserError(
+                        f"A device ran out of memory with up to {session.plan.micro_batch_size} rows at once. "
+                        "Lower Training.micro_batch_size on all workers; the run then resumes."
+                    ) from error
+            plan, first = session.planner.smaller(session.plan, session.feeder.most_rows()), False
+            logger.warning(
+                "The device ran out of memory. Going on from the last checkpoint with at most %d rows at once%s.",
+                *(plan.micro_batch_size, " and recomputation" * plan.recompute),
+            )
+            session.adopt(plan)
+
+    def _final_scores(self, session: Session, loop: Loop) -> Scores | None:
+        """Puts the weights to export in the model, and scores them."""
+        step = loop.position.best.step or loop.position.step
+        self.space.runtime.gather(np.zeros(1, np.int64))  # the chief's last save is committed
+        if step != loop.position.step:
+            logger.info("The best %s was at step %d.", session.config.training.best_metric, step)
+            if self.space.folder:
+                session.restore(self.store.load(step).arrays)
+            session.share_chiefs_weights()
+        if loop.scores and loop.scores[0] == step:
+            return loop.scores[1]
+        return session.inference.evaluate() if session.inference else None
+
+    def to_the_end(self, session: Session) -> dict[str, Any]:
+        overview = summary.of_training(session)
+        console.show_summary(overview)
+        with stop_requests() as stop:
+            loop = self._train(session, stop)
+            scores = self._final_scores(session, loop)
+            if self.space.folder:
+                results.export_model(self.space, session, scores)
+                results.report(self.space, overview, loop.journal.lines(), scores)
+                logger.info(
+                    "The model is in %s, and a report in %s", *map(self.space.path, ("model", "report.html"))
+                )
+        return scores.metrics if scores else {}

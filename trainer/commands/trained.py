@@ -1,0 +1,48 @@
+"""A trained model and one file, set up for eval or predict."""
+
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+import tensorflow as tf
+
+from trainer.commands.workspace import Workspace
+from trainer.engine import console, summary
+from trainer.engine.inference import Inference
+from trainer.engine.job import Job
+from trainer.engine.planning import Planner, Target, row_widths
+from trainer.errors import UserError
+
+logger = logging.getLogger("trainer")
+Result = TypeVar("Result")
+
+
+def infer(space: Workspace, split: str, work: Callable[[Inference], Result]) -> tuple[Result, dict[str, str]]:
+    """The result of `work`, tried again with fewer rows if memory runs out, and the start-up summary."""
+    config, runtime = space.config, space.runtime
+    with space.together():
+        config.required(f"Data.{split}")
+        job = Job(config, split)
+        dataset = job.files.dataset(split)
+    widths, target = row_widths(job.task, dataset), Target.of(runtime, config)
+    planner = Planner(job.task, job.outline(runtime.precision), dataset.split, widths, target)
+    plan = planner.plan()
+    with runtime.strategy.scope():
+        model = job.build(runtime.precision)
+        job.load(model)
+    while True:
+        inference = Inference(job.task, model, dataset, runtime, plan)
+        overview = summary.of_inference(job, model, runtime, dataset, inference.feeder)
+        console.show_summary(overview)
+        space.status.update(**summary.layout_status(runtime, plan))
+        try:
+            with console.Progress(split.capitalize(), 0, inference.feeder.order.steps_per_epoch) as progress:
+                inference.after_batch = progress.count
+                return work(inference), overview
+        except tf.errors.ResourceExhaustedError as error:
+            if runtime.workers > 1:
+                raise UserError("A device ran out of memory. Lower Training.micro_batch_size.") from error
+        plan = planner.smaller(plan, inference.feeder.most_rows())
+        logger.warning(
+            "The device ran out of memory. Starting again with %d rows at once.", plan.micro_batch_size
+        )

@@ -1,0 +1,100 @@
+"""What every mode does around its work: find the devices, claim the folder, record how it ended."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from trainer import storage
+from trainer.config import Config
+from trainer.engine.journal import Status, json_line, write_text
+from trainer.errors import Interrupted, TrainerError, UserError
+from trainer.gin_config import resolved_text
+from trainer.runtime.devices import Runtime, connect
+from trainer.runtime.peers import watching_peers
+
+JOB_FILE = "job.json"  # marks a training run's folder
+
+
+@dataclass(frozen=True)
+class Workspace:
+    config: Config
+    runtime: Runtime
+    folder: storage.RunFolder | None  # the chief's alone
+    status: Status
+
+    @property
+    def local(self) -> Path | None:
+        return self.folder.local if self.folder else None
+
+    def path(self, name: str) -> str:
+        return storage.join(self.config.required("Run.output_dir"), name)
+
+    def write(self, name: str, content: str | dict) -> None:
+        if self.local:
+            write_text(
+                self.local / name, content if isinstance(content, str) else json_line(content, indent=2)
+            )
+
+    def begin(self) -> None:
+        """From here on, this job's status and config are the folder's."""
+        self.status.folder = self.local
+        self.write("config.gin", resolved_text(self.config))
+        self.status.update(
+            strategy=self.runtime.name, replicas=self.runtime.replicas, precision=self.runtime.precision
+        )
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """A block with no collective in it. If one worker's config or data is refused, all exit with 2."""
+        try:
+            yield
+        except UserError:
+            self.runtime.gather(np.ones(1, np.int64))
+            raise
+        if len(refused := np.flatnonzero(self.runtime.gather(np.zeros(1, np.int64)))):
+            raise UserError(f"Worker {refused[0]} refused the job; its log has the cause.")
+
+
+def _record_failure(status: Status, error: BaseException) -> None:
+    stopped = isinstance(error, Interrupted | KeyboardInterrupt)
+    with contextlib.suppress(OSError, TrainerError):  # the first error is the one to report
+        status.update(state="preempted" if stopped else "failed", error=str(error) or type(error).__name__)
+
+
+@contextlib.contextmanager
+def workspace(config: Config, mode: str) -> Iterator[Workspace]:
+    runtime, status, logger = connect(config.hardware), Status(None), logging.getLogger("trainer")
+    with contextlib.ExitStack() as stack:
+        if not runtime.is_chief:
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.WARNING)
+        claim = stack.enter_context(contextlib.ExitStack())
+        space = Workspace(config, runtime, None, status)
+
+        def on_lost(reason: str) -> None:
+            _record_failure(status, Interrupted(reason))
+            if space.folder:
+                space.folder.sync()
+
+        try:
+            with watching_peers(runtime, config.hardware.peer_timeout_seconds, on_lost):
+                with space.together():
+                    if runtime.is_chief:
+                        folder = claim.enter_context(storage.RunFolder(config.required("Run.output_dir")))
+                        space = Workspace(config, runtime, folder, status)
+                # A training run's status and config outlive other modes, and commands that are refused.
+                if not (space.local and (space.local / JOB_FILE).exists()):
+                    space.begin()
+                elif mode != "train":
+                    space.write(f"config-{mode}.gin", resolved_text(config))
+                yield space
+                status.update(state="finished")
+                if space.folder:
+                    space.folder.sync()
+        except BaseException as error:
+            _record_failure(status, error)
+            raise

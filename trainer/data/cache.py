@@ -1,0 +1,128 @@
+"""The token cache: examples are encoded once, then read from memory-mapped files."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import mmap
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from trainer import storage
+from trainer.data.examples import Examples, spans, stream_of
+from trainer.errors import UserError
+
+FORMAT = 1  # part of every key, so a new format builds a new cache
+_READS_BETWEEN_RELEASES = 2048
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def cached(key: Any, build: Callable[[Path], Any]) -> tuple[Path, Any]:
+    """A folder that `build` filled, and the JSON value that it returned. Built once for all processes."""
+    folder = storage.cache_folder() / "tokens" / digest([FORMAT, key])[:32]
+    marker = folder / "contents.json"
+
+    def sizes() -> dict[str, int]:
+        return {file.name: file.stat().st_size for file in folder.iterdir() if file != marker}
+
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with folder.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                contents = json.loads(marker.read_bytes())
+                if contents["sizes"] == sizes():
+                    return folder, contents["value"]
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            value = build(folder)
+            marker.write_text(json.dumps({"value": value, "sizes": sizes()}))
+            return folder, json.loads(json.dumps(value))
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the token cache in {folder.parent}: {error}. "
+            "Set the environment variable TRAINER_CACHE to a writable folder with room."
+        ) from error
+
+
+def write_examples(folder: Path, chunks: Iterable[Examples]) -> dict[str, Any]:
+    """Appends the chunks to a file a field, and returns what `TokenCache` needs to open them."""
+    layout: dict[str, Any] = {"count": 0, "fields": {}, "streams": {}}
+    with contextlib.ExitStack() as stack:
+        files: dict[str, BinaryIO] = {}
+
+        def append(name: str, values: np.ndarray) -> None:
+            if name not in files:
+                files[name] = stack.enter_context((folder / name.replace("/", ".")).open("wb"))
+            files[name].write(values.tobytes())
+
+        for chunk in filter(len, chunks):
+            layout["count"] += len(chunk)
+            for name, values in chunk.fields.items():
+                dtype, _ = layout["fields"].setdefault(name, (values.dtype.name, values.shape[1:]))
+                append(name, values.astype(dtype, casting="same_kind"))
+            for stream, lengths in chunk.lengths.items():
+                if stream not in layout["streams"]:
+                    layout["streams"][stream] = {"total": 0, "shortest": int(lengths[0]), "longest": 0}
+                    append(stream, np.zeros(1, np.int64))
+                sizes = layout["streams"][stream]
+                append(stream, sizes["total"] + np.cumsum(lengths, dtype=np.int64))
+                sizes["total"] += int(lengths.sum())
+                sizes["shortest"] = min(sizes["shortest"], int(lengths.min()))
+                sizes["longest"] = max(sizes["longest"], int(lengths.max()))
+    return layout
+
+
+class TokenCache:
+    """Random access to the examples of one file, or to those of them in `subset`."""
+
+    def __init__(self, folder: Path, layout: dict[str, Any], subset: np.ndarray | None = None) -> None:
+        self.folder, self.layout, self.subset = folder, layout, subset
+        self.streams: dict[str, dict[str, int]] = layout["streams"]
+        self._maps: list[mmap.mmap] = []
+        self._reads = 0
+        self._offsets = {stream: self._map(stream, "int64", []) for stream in self.streams}
+        self.fields = {name: self._map(name, *kind) for name, kind in layout["fields"].items()}
+
+    def _map(self, name: str, dtype: str, shape: list[int]) -> np.ndarray:
+        with (self.folder / name.replace("/", ".")).open("rb") as file:
+            if not file.seek(0, 2):
+                return np.zeros([0, *shape], dtype)
+            self._maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return np.frombuffer(self._maps[-1], dtype).reshape(-1, *shape)
+
+    def __len__(self) -> int:
+        return self.layout["count"] if self.subset is None else len(self.subset)
+
+    def only(self, subset: np.ndarray) -> "TokenCache":
+        return TokenCache(self.folder, self.layout, subset)
+
+    def column(self, field: str) -> np.ndarray:
+        """One `examples/` field, for all examples."""
+        return self.fields[field] if self.subset is None else self.fields[field][self.subset]
+
+    def take(self, which: np.ndarray) -> Examples:
+        """The chosen examples, with their place in the file's cache as `examples/index`."""
+        which = which if self.subset is None else self.subset[which]
+        lengths = {stream: offsets[which + 1] - offsets[which] for stream, offsets in self._offsets.items()}
+        entries = {stream: spans(self._offsets[stream][which], lengths[stream]) for stream in lengths}
+        fields = {name: values[entries.get(stream_of(name), which)] for name, values in self.fields.items()}
+        self._reads += len(which)
+        if self._reads >= _READS_BETWEEN_RELEASES:
+            # Mapped pages count as this process's memory until it lets go of them.
+            self._reads = 0
+            for mapped in self._maps:
+                mapped.madvise(mmap.MADV_DONTNEED)
+        return Examples(fields, lengths).updated({"examples/index": which})

@@ -1,0 +1,147 @@
+"""Chooses each step's shape. Every host makes the same choice from the same examples."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from trainer.data.examples import Examples
+from trainer.data.packing import ROW_STREAMS, Placement, Shape, pack
+
+# "exact" suits a runtime that needs no compilation, "few" suits XLA, and "one" a TPU.
+Shapes = Literal["exact", "few", "one"]
+Widths = dict[str, int]
+
+PACKING_WIDTH = 64  # short examples fill a row well only if it holds several
+
+
+def _ceiling(total: int, size: int) -> int:
+    return -(-total // size)
+
+
+def _longest(examples: Examples) -> Widths:
+    lengths = examples.lengths
+    return {stream: max(1, int(lengths[stream].max())) for stream in ROW_STREAMS if stream in lengths}
+
+
+def _aligned(length: int) -> int:
+    """Matrix units want multiples of 8."""
+    return 8 * _ceiling(length, 8)
+
+
+def widest(streams: dict[str, dict[str, int]], packed: bool, max_length: int) -> Widths:
+    """Row widths that hold any example of a token cache."""
+    least = min(PACKING_WIDTH, max_length) if packed else 1
+    return {name: _aligned(max(least, streams[name]["longest"])) for name in ROW_STREAMS if name in streams}
+
+
+def _quantiles(values: Sequence[int], shares: Iterable[float]) -> list[int]:
+    return [int(np.quantile(values, share, method="higher")) for share in shares]
+
+
+@dataclass(frozen=True)
+class Limits:
+    batch_size: int
+    replicas: int
+    micro_batch_size: int
+    packed: bool
+    shapes: Shapes
+    widest: Widths
+    shortest: int
+    most_picks: Callable[[int, int], int]  # of a micro-batch's labelled positions and examples
+
+
+class Layout:
+    """Lays steps out in shapes that are chosen once, from a sample of them."""
+
+    def __init__(self, limits: Limits, sample: Sequence[Examples]) -> None:
+        self.limits = limits
+        self.menu: list[tuple[Widths, list[int]]] = []  # row widths, and the row counts compiled for them
+        if limits.shapes != "exact":
+            self._choose_menu(sample)
+
+    def _choose_menu(self, sample: Sequence[Examples]) -> None:
+        limits, few = self.limits, self.limits.shapes == "few"
+        shares = ([0.9] if limits.packed else [0.5, 0.9]) if few else []
+        options: list[Widths] = []
+        for share in [*shares, None]:
+            widths = dict(limits.widest)
+            for stream in widths if share else ():
+                longest = [_longest(examples)[stream] for examples in sample]
+                widths[stream] = _aligned(max(self._least(stream), *_quantiles(longest, [share or 1])))
+            if widths not in options:
+                options.append(widths)
+        for widths in options:
+            fitting = [examples for examples in sample if self._fits(examples, widths)]
+            needs = [
+                self._split(self._rows(examples, widths), limits.micro_batch_size)[1] for examples in fitting
+            ]
+            usual = few and limits.packed and widths is options[0]
+            counts = _quantiles(needs or [1], [0.5, 0.85, 1] if usual else [1])
+            self.menu.append((widths, sorted(set(counts))))
+
+    def _least(self, stream: str) -> int:
+        return min(PACKING_WIDTH, self.limits.widest[stream]) if self.limits.packed else 1
+
+    @staticmethod
+    def _fits(examples: Examples, widths: Widths) -> bool:
+        return all(length <= widths[stream] for stream, length in _longest(examples).items())
+
+    def _rows(self, examples: Examples, widths: Widths) -> np.ndarray:
+        return pack(examples, widths) if self.limits.packed else np.arange(len(examples))
+
+    def _split(self, rows: np.ndarray, most: int) -> tuple[int, int]:
+        """The fewest micro-batches a replica, and the rows of each when they are even."""
+        share = _ceiling(int(rows.max()) + 1, self.limits.replicas)
+        count = _ceiling(share, most)
+        return count, _ceiling(share, count)
+
+    def place(self, examples: Examples) -> Placement:
+        limits = self.limits
+        if limits.shapes == "exact":
+            return Placement(examples, *self._tightest(examples))
+        widths, counts = next(entry for entry in self.menu if self._fits(examples, entry[0]))
+        rows = self._rows(examples, widths)
+        micro_batches, needed = self._split(rows, counts[-1])
+        height = next(count for count in counts if count >= needed)
+        if limits.shapes == "one":
+            micro_batches = _ceiling(_ceiling(limits.batch_size, limits.replicas), height)
+        per_row = widths["tokens"] // max(1, limits.shortest) if limits.packed else 1
+        slots = min(limits.batch_size, height * per_row)
+        positions = height * widths.get("targets", widths["tokens"])
+        picks = min(positions, limits.most_picks(positions, slots))
+        return Placement(examples, rows, Shape(limits.replicas, micro_batches, height, widths, slots, picks))
+
+    def _candidate_widths(self, examples: Examples) -> Iterator[Widths]:
+        """Widths at which the examples would just fill a whole number of rows on every replica."""
+        limits, longest = self.limits, _longest(examples)
+        yield longest
+        if not limits.packed:
+            return
+        totals = {stream: int(examples.lengths[stream].sum()) for stream in longest}
+        fewest = _ceiling(totals["tokens"], max(longest["tokens"], self._least("tokens")) * limits.replicas)
+        for height, slack in itertools.product({max(1, fewest - 1), fewest, fewest + 1}, (0, 1, 3)):
+            even = {
+                stream: _ceiling(total, height * limits.replicas) + slack for stream, total in totals.items()
+            }
+            yield {stream: min(max(even[stream], longest[stream]), limits.widest[stream]) for stream in even}
+
+    def _tightest(self, examples: Examples) -> tuple[np.ndarray, Shape]:
+        limits, options = self.limits, {}
+        for widths in self._candidate_widths(examples):
+            rows = self._rows(examples, widths)
+            count, height = self._split(rows, limits.micro_batch_size)
+            shape = Shape(limits.replicas, count, height, widths, None if limits.packed else height)
+            options[count * height * sum(widths.values()), widths["tokens"]] = (rows, shape)
+        return options[min(options)]
+
+
+def real_tokens(examples: Examples) -> int:
+    return sum(int(examples.lengths[stream].sum()) for stream in ROW_STREAMS if stream in examples.lengths)
+
+
+def computed_tokens(placement: Placement) -> int:
+    shape = placement.shape
+    return shape.replicas * placement.used_micro_batches * shape.rows * sum(shape.widths.values())

@@ -1,0 +1,83 @@
+"""Which examples make a step, and other draws on the host: pure functions of the seed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+def hashed(*counters: int | np.ndarray) -> np.ndarray:
+    """64 random bits for each combination of counters (SplitMix64). The same on every machine."""
+    bits = np.zeros(1, np.uint64)
+    for counter in counters:
+        bits = bits + (np.atleast_1d(counter).astype(np.uint64) + np.uint64(1)) * np.uint64(
+            0x9E3779B97F4A7C15
+        )
+        bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        bits ^= bits >> np.uint64(31)
+    return bits
+
+
+def uniform(*counters: int | np.ndarray) -> np.ndarray:
+    return (hashed(*counters) >> np.uint64(11)) / 2.0**53
+
+
+def permuted(places: np.ndarray, count: int, key: int) -> np.ndarray:
+    """What a random permutation of `count` items holds at `places`, without building it."""
+    half = max(((count - 1).bit_length() + 1) // 2, 2)
+    shift, low = np.uint64(half), np.uint64(2**half - 1)
+    round_keys = hashed(key, np.arange(6))
+    values, pending = places.astype(np.uint64), np.arange(len(places))
+    # A Feistel network permutes a power of four; a value beyond `count` walks on until it is inside.
+    while len(pending):
+        left, right = values[pending] >> shift, values[pending] & low
+        for round_key in round_keys:
+            left, right = right, left ^ (hashed(right + round_key) & low)
+        values[pending] = (left << shift) | right
+        pending = pending[values[pending] >= count]
+    return values.astype(np.int64)
+
+
+_WINDOW = 4096  # places permuted at once: NumPy's overhead would dominate a single small batch
+
+
+@dataclass
+class Order:
+    """A full permutation each epoch, cut into steps. An epoch's last step may be short."""
+
+    count: int
+    batch_size: int
+    seed: int
+    _window: tuple[tuple[int, int], np.ndarray] | None = None
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.count // self.batch_size)
+
+    def epoch(self, step: int) -> int:
+        return (step - 1) // self.steps_per_epoch
+
+    def examples(self, step: int) -> np.ndarray:
+        """The examples of `step`, counted from 1."""
+        epoch, batch = divmod(step - 1, self.steps_per_epoch)
+        size = self.batch_size * max(1, _WINDOW // self.batch_size)
+        number, offset = divmod(batch * self.batch_size, size)
+        window = self._window
+        if window is None or window[0] != (epoch, number):
+            places = np.arange(number * size, min((number + 1) * size, self.count))
+            key = int(hashed(self.seed, epoch)[0] >> np.uint64(1))
+            window = self._window = ((epoch, number), permuted(places, self.count, key))
+        return window[1][offset : offset + self.batch_size]
+
+
+def held_out(groups: np.ndarray, strata: np.ndarray, share: float) -> np.ndarray:
+    """Marks `share` of each stratum, whole groups at a time. No seed: every run holds out the same."""
+    _, firsts, group_of = np.unique(groups, return_index=True, return_inverse=True)
+    strata = strata[firsts]
+    ranked = np.lexsort((hashed(np.arange(len(firsts))), strata))
+    # Evenly spaced picks along the ranking round each stratum's share without biasing the total.
+    picked = np.diff(np.floor(np.arange(len(ranked) + 1) * share + 0.5)) > 0
+    alone = np.bincount(strata - strata.min())[strata - strata.min()] == 1
+    chosen = np.zeros(len(ranked), bool)
+    chosen[ranked[picked]] = True
+    return (chosen & ~alone)[group_of]

@@ -1,0 +1,167 @@
+"""The user's files as token caches, with a summary of how they were read."""
+
+import dataclasses
+import functools
+import inspect
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainer.data import cache, readers
+from trainer.data.cache import TokenCache
+from trainer.data.examples import Examples
+from trainer.data.order import held_out
+from trainer.errors import UserError
+from trainer.gin_config import shipped, spelled
+from trainer.tasks.base import Split, Task
+
+logger = logging.getLogger("trainer")
+
+_NOT_ABOUT_ENCODING = ("train", "eval", "predict", "train_target", "eval_target", "eval_share", "pack")
+_TASK_OPTIONS = (
+    "Classification.label_separator",
+    "MaskedLM.sentence_objective",
+    "QuestionAnswering.stride",
+    "QuestionAnswering.max_question_length",
+)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    split: Split
+    examples: TokenCache
+    fingerprint: str  # of the files' content
+    file_split: Split  # how the file was read; not `split` for a share held out from training
+
+    def describe(self) -> str:
+        read, tokens = self.file_split, self.examples.streams["tokens"]
+        mean = tokens["total"] / self.examples.layout["count"]
+        counts = [f"{read.rows:,} rows"]
+        if len(self.examples) != read.rows:
+            counts.append(
+                f"{len(self.examples):,} examples{' in this share' * (self.examples.subset is not None)}"
+            )
+        counts.append(f"{tokens['shortest']} to {tokens['longest']} tokens (mean {mean:.0f})")
+        counts += [f"{count:,} {remark}" for remark, count in read.remarks.items() if count]
+        return "\n".join(
+            filter(None, [read.path + f" ({read.read_as})" * bool(read.read_as), ", ".join(counts)])
+        )
+
+
+@functools.cache
+def _reading_code() -> str:
+    """Caches are keyed by the code that fills them, so an upgrade never reuses a stale one."""
+    root = Path(__file__).parents[1]
+    return cache.digest(
+        [file.read_text() for part in ("data", "tasks") for file in sorted((root / part).rglob("*.py"))]
+    )
+
+
+class Files:
+    """Prepares the splits of one job."""
+
+    def __init__(self, task: Task) -> None:
+        self.task, self.data = task, task.config.data
+        self._fingerprints: dict[str, str] = {}
+
+    def split(self, name: str) -> Split:
+        path = self.task.config.required(f"Data.{name}")
+        return Split(name, shipped(path), getattr(self.data, f"{name}_target", None))
+
+    def _fingerprint(self, split: Split) -> str:
+        if split.name not in self._fingerprints:
+            files = [
+                file
+                for path in filter(None, [split.path, split.target_path])
+                for file in readers.source_files(path)
+            ]
+            # A file's folder is its class when there is a folder for each.
+            foldered = len({file.parent for file in readers.source_files(split.path)}) > 1
+            contents = [(file.parent.name * foldered, cache.file_digest(file)) for file in files]
+            self._fingerprints[split.name] = cache.digest(contents)
+        return self._fingerprints[split.name]
+
+    def _key(self, split: Split) -> list[Any]:
+        parameters = self.task.config.parameters()
+        code = [inspect.getsourcefile(kind) for kind in type(self.task).__mro__[:-1]]
+        return [
+            _reading_code(),
+            [cache.file_digest(Path(file)) for file in code if file and Path(file).is_file()],
+            spelled(self.task.config.run.task),
+            self.task.config.own_bindings,
+            [split.name, Path(split.path).suffixes, self._fingerprint(split)],
+            {name: value for name, value in vars(self.data).items() if name not in _NOT_ABOUT_ENCODING},
+            [parameters[name] for name in _TASK_OPTIONS],
+        ]
+
+    def survey(self, name: str) -> Any:
+        split = self.split(name)
+        return cache.cached(["survey", self._key(split)], lambda _: self.task.survey(split))[1]
+
+    def _checked(self, split: Split) -> Iterator[Examples]:
+        spec = self.task.encoder.spec
+        for chunk in self.task.chunks(split):
+            for field, stack in (("tokens/ids", spec.body), ("targets/labels", spec.stacks[-1])):
+                # A device would read such an id as zeros or as the last row, without a word.
+                if field in chunk.fields and (largest := chunk[field].max(initial=0)) >= stack.vocabulary:
+                    raise UserError(
+                        f"The tokenizer gives the id {largest} for a text in {split.path}, but the model's "
+                        f"vocab_size is {stack.vocabulary}. Use the tokenizer that belongs to the model."
+                    )
+            yield chunk
+
+    def dataset(self, name: str) -> Dataset:
+        split, task = self.split(name), self.task
+
+        def build(folder: Path) -> dict[str, Any]:
+            logger.info("Tokenising %s", split.path)
+            layout = cache.write_examples(folder, self._checked(split))
+            if not layout["count"]:
+                raise UserError(f"{split.path} holds no examples. Check Data.{name}.")
+            return {"layout": layout, "read_as": split.read_as, "rows": split.rows, "remarks": split.remarks}
+
+        encoding = [task.source.tokenizer_digest, task.encoder.max_length, task.encoder.has_segments]
+        sizes = [stack.vocabulary for stack in task.encoder.spec.stacks]
+        folder, found = cache.cached(["examples", self._key(split), encoding, sizes, task.settings()], build)
+        examples = TokenCache(folder, found.pop("layout"))
+        split = dataclasses.replace(split, **found)
+        return Dataset(split, examples, self._fingerprint(split), split)
+
+    def for_training(self) -> tuple[Dataset, Dataset | None]:
+        if self.data.eval and self.data.eval_share:
+            raise UserError("Data.eval and Data.eval_share are both set. Keep one.")
+        whole = self.dataset("train")
+        if not self.data.eval_share:
+            return whole, self.dataset("eval") if self.data.eval else None
+        examples = whole.examples
+        groups = examples.fields.get("examples/record", np.arange(len(examples)))
+        strata = self.task.strata(examples.column)
+        held = held_out(
+            groups, np.zeros(len(groups), int) if strata is None else strata, self.data.eval_share
+        )
+        if held.all() or not held.any():
+            raise UserError(
+                f"Data.eval_share={self.data.eval_share} holds out {held.sum()} of {len(held)} examples. "
+                "Both parts need at least one."
+            )
+        kept, out = (
+            dataclasses.replace(whole, examples=examples.only(np.flatnonzero(part))) for part in (~held, held)
+        )
+        return kept, dataclasses.replace(out, split=dataclasses.replace(whole.split, name="eval"))
+
+
+def count_seen_in_training(train: Dataset, evaluation: Dataset) -> int:
+    """How many evaluation rows have a text that is also trained on."""
+    if "examples/digest" not in train.examples.fields or "examples/digest" not in evaluation.examples.fields:
+        return 0
+    _, firsts = np.unique(evaluation.examples.column("examples/record"), return_index=True)
+    wanted = evaluation.examples.column("examples/digest")[firsts].view(np.int64).ravel()
+    known = train.examples.column("examples/digest").view(np.int64).ravel()
+    seen = np.zeros(len(wanted), bool)
+    for start in range(0, len(known), 2**20):
+        seen |= np.isin(wanted, known[start : start + 2**20])
+    return int(seen.sum())

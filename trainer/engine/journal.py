@@ -1,0 +1,100 @@
+"""The files through which a run can be watched: metrics.jsonl, status.json and TensorBoard's events."""
+
+import contextlib
+import json
+import math
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto import event_pb2, summary_pb2
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from trainer import storage
+
+FORMAT = 1
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def json_line(value: Any, indent: int | None = None) -> str:
+    """Strict JSON in ASCII: NaN becomes null, and no text can pass for a line break."""
+    return json.dumps(_finite(value), indent=indent) + "\n"
+
+
+def write_text(path: Path, text: str) -> None:
+    storage.write_bytes(str(path), text.encode(errors="replace"))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
+class Status:
+    """status.json. With no folder, as on every worker but the chief, nothing is written."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
+        self.fields: dict[str, Any] = {"format": FORMAT, "state": "running", "step": 0}
+        self.fields |= dict.fromkeys(
+            ("error", "resumed_from", "strategy", "replicas", "precision", "packed", "recompute")
+        )
+
+    def update(self, **fields: Any) -> None:
+        self.fields |= fields
+        if self.folder:
+            write_text(self.folder / "status.json", json_line(self.fields, indent=2))
+
+
+class Journal:
+    """A line a log point. Starting at a step forgets every line after it."""
+
+    def __init__(self, folder: Path | None, start: int) -> None:
+        self.folder = folder
+        if folder is None:
+            return
+        self.metrics = folder / "metrics.jsonl"
+        write_text(self.metrics, "".join(json_line(line) for line in self.lines() if line["step"] <= start))
+        (folder / "tensorboard").mkdir(exist_ok=True)
+        self.events = folder / "tensorboard" / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}"
+        restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)  # purges the steps that follow
+        self._record(
+            event_pb2.Event(file_version="brain.Event:2"),
+            event_pb2.Event(step=start + 1, session_log=restart),
+        )
+
+    def lines(self) -> list[dict[str, Any]]:
+        lines = []
+        if self.folder and self.metrics.exists():
+            for line in self.metrics.read_bytes().splitlines():
+                with contextlib.suppress(ValueError):  # cut short by a kill or a full disk
+                    lines.append(json.loads(line))
+        return lines
+
+    def _record(self, *events: event_pb2.Event) -> None:
+        with self.events.open("ab") as file:
+            for event in events:
+                event.wall_time = time.time()
+                RecordWriter(file).write(event.SerializeToString())
+
+    def write(self, line: dict[str, Any]) -> None:
+        if self.folder is None:
+            return
+        with self.metrics.open("a") as file:
+            file.write(json_line(line))
+        values = [
+            summary_pb2.Summary.Value(tag=name, simple_value=value)
+            for name, value in _finite(line).items()
+            if value is not None and name != "step"
+        ]
+        self._record(event_pb2.Event(step=line["step"], summary=summary_pb2.Summary(value=values)))

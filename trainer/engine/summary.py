@@ -1,0 +1,78 @@
+"""The start-up summary: what will run, on what, and how the data was read."""
+
+from trainer.engine.datasets import Dataset, count_seen_in_training
+from trainer.engine.feeds import Feeder
+from trainer.engine.job import Job
+from trainer.engine.memory import GIB
+from trainer.engine.planning import Plan
+from trainer.engine.session import Session
+from trainer.models.transformer import Transformer
+from trainer.runtime.devices import Runtime
+
+
+def layout_status(runtime: Runtime, plan: Plan) -> dict[str, object]:
+    return {
+        "strategy": runtime.name,
+        "replicas": runtime.replicas,
+        "precision": runtime.precision,
+        "packed": plan.packed,
+        "recompute": plan.recompute,
+        "micro_batch_size": plan.micro_batch_size,
+    }
+
+
+def _devices(runtime: Runtime, plan: Plan) -> str:
+    scaling = " with loss scaling" * (runtime.precision == "float16")
+    hosts = f" on {runtime.workers} hosts" * (runtime.workers > 1)
+    compiler = "XLA" if plan.xla else "oneDNN" if runtime.kind == "CPU" else "no XLA"
+    return f"{runtime.replicas} x {runtime.device_name}{hosts} ({runtime.name}), {runtime.precision}{scaling}, {compiler}"
+
+
+def _model(job: Job, model: Transformer) -> str:
+    total = sum(parameter.size for parameter in model.parameters.values())
+    trained = f", {sum(parameter.size for parameter in model.trained):,} trained" * job.training
+    return f"{job.source.name} as {job.architecture.class_name}, {total:,} parameters{trained}"
+
+
+def _batches(feeder: Feeder) -> str:
+    plan, (usual, share) = feeder.plan, feeder.usual()
+    widths = " + ".join(map(str, usual.shape.widths.values()))
+    return (
+        f"{plan.batch_size} examples, {'packed' if feeder.layout.limits.packed else 'unpacked'}: typically "
+        f"{plan.replicas} replica(s) x {usual.used_micro_batches} micro-batch(es) x {usual.shape.rows} rows of "
+        f"{widths} tokens; {share:.0%} real tokens"
+    )
+
+
+def of_inference(
+    job: Job, model: Transformer, runtime: Runtime, dataset: Dataset, feeder: Feeder
+) -> dict[str, str]:
+    return {
+        "Model": _model(job, model),
+        "Devices": _devices(runtime, feeder.plan),
+        "Data": dataset.describe(),
+        "Batch": _batches(feeder),
+    }
+
+
+def of_training(session: Session) -> dict[str, str]:
+    job, plan, optimizer = session.job, session.plan, session.config.optimizer
+    summary = {"Model": _model(job, session.model)}
+    if session.weights.new and job.source.tensors:
+        summary["Model"] += "\nnewly drawn: " + ", ".join(session.weights.new_modules())
+    summary |= {"Devices": _devices(session.runtime, plan), "Train": session.train.describe()}
+    if labels := job.task.describe_labels():
+        summary["Labels"] = labels
+    if session.evaluation:
+        seen = count_seen_in_training(session.train, session.evaluation)
+        summary["Eval"] = (
+            session.evaluation.describe() + f", {seen:,} with a text that is also in training" * bool(seen)
+        )
+    epochs = session.total_steps / session.feeder.order.steps_per_epoch
+    return summary | {
+        "Batch": _batches(session.feeder),
+        "Memory": f"at most {plan.micro_batch_size} rows at once, recomputation {'on' if plan.recompute else 'off'}: "
+        f"about {plan.footprint.total / GIB:.1f} of {session.planner.target.memory_bytes / GIB:.1f} GiB",
+        "Steps": f"{session.total_steps:,} ({epochs:.3g} epochs), {optimizer.name} at {optimizer.learning_rate:g}, "
+        f"{optimizer.schedule} schedule",
+    }

@@ -1,0 +1,84 @@
+"""What a family file returns: the model's spec, and each weight's name in a Hugging Face checkpoint."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from trainer.errors import UserError
+from trainer.layers.basic import ACTIVATIONS
+from trainer.models.spec import HeadSpec, ModelSpec
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class HeadRequest:
+    """`kind` is a task's name, "pretraining" (masked tokens and a sentence objective) or "none"."""
+
+    kind: str
+    outputs: int = 2
+    tied: bool = True
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The heads of one Hugging Face class."""
+
+    class_name: str
+    specs: dict[str, HeadSpec] = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    spec: ModelSpec
+    class_name: str
+    prefix: str  # of the body's weights, which a checkpoint with no head leaves out
+    names: dict[str, str]  # our module or weight, to theirs; {} is the layer
+    aliases: dict[str, str] = field(default_factory=dict)  # other names of a tied weight, to its own
+    transposed: str | None = None  # matches the names that are stored as [inputs, outputs]
+    carried: dict[str, tuple[int, ...]] = field(default_factory=dict)  # unused, but the class has them
+
+    def name_of(self, path: str) -> str | None:
+        layer = re.search(r"blocks\.(\d+)\.", path)
+        general = re.sub(r"blocks\.\d+\.", "blocks.{}.", path)
+        module, _, weight = general.rpartition(".")
+        if general not in self.names and (module not in self.names or weight not in ("weight", "bias")):
+            return None
+        name = self.names.get(general) or f"{self.names[module]}.{weight}"
+        return name.format(layer.group(1) if layer else "")
+
+    def is_transposed(self, name: str) -> bool:
+        return bool(self.transposed and re.search(self.transposed, name))
+
+
+def under(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
+    return {ours + path: theirs + name for path, name in names.items()}
+
+
+def offered(config: Any, request: HeadRequest, options: Mapping[str, Value]) -> Value:
+    if request.kind not in options:
+        tasks = ", ".join(kind for kind in options if kind not in ("none", "pretraining"))
+        wanted = {"pretraining": "a sentence objective", "none": "features"}.get(request.kind, request.kind)
+        remedy = " To build an encoder-decoder from it, set Model.decoder_name too."
+        raise UserError(
+            f"A {config.model_type} model cannot be used for {wanted}. Its tasks are: {tasks}."
+            + (remedy if request.kind == "seq2seq" and "masked_lm" in options else "")
+        )
+    return options[request.kind]
+
+
+def supported(config: Any, setting: str, allowed: Collection[Any]) -> Any:
+    """The config's value, or the first allowed one where it has none. Any other value is refused."""
+    value = getattr(config, setting, None)
+    if value is not None and value not in allowed:
+        raise UserError(
+            f"This {config.model_type} checkpoint's config.json has {setting}={value!r}, which is not "
+            f"supported. Supported: {', '.join(map(repr, allowed))}."
+        )
+    return next(iter(allowed)) if value is None else value
+
+
+def activation(config: Any, setting: str) -> str:
+    return supported(config, setting, ACTIVATIONS)

@@ -1,0 +1,77 @@
+"""BART: a post-norm encoder-decoder over one table of words."""
+
+from typing import Any
+
+from trainer.hub.architecture import Architecture, HeadRequest, activation, offered, supported, under
+from trainer.layers.spec import BlockSpec
+from trainer.models.spec import HeadSpec, ModelSpec, StackSpec
+
+_ATTENTION_NAMES = {
+    ".query": ".q_proj",
+    ".key": ".k_proj",
+    ".value": ".v_proj",
+    ".out": ".out_proj",
+    "_norm": "_layer_norm",
+}
+_STACK_NAMES = {"positions": "embed_positions", "embedding_norm": "layernorm_embedding"} | under(
+    "blocks.{}.",
+    "layers.{}.",
+    under("attention", "self_attn", _ATTENTION_NAMES)
+    | under("cross", "encoder_attn", _ATTENTION_NAMES)
+    | {"feed_forward.up": "fc1", "feed_forward.down": "fc2", "feed_forward_norm": "final_layer_norm"},
+)
+
+
+def _stack(config: Any, side: str) -> StackSpec:
+    supported(config, f"{side}_layerdrop", [0])
+    heads = getattr(config, f"{side}_attention_heads")
+    block = BlockSpec(
+        width=config.d_model,
+        heads=heads,
+        key_heads=heads,
+        head_size=config.d_model // heads,
+        inner=getattr(config, f"{side}_ffn_dim"),
+        activation=activation(config, "activation_function"),
+        norm_epsilon=1e-5,
+        cross_attention=side == "decoder",
+        attention_dropout=config.attention_dropout,
+        attention_output_dropout=config.dropout,
+        activation_dropout=config.activation_dropout,
+        output_dropout=config.dropout,
+    )
+    return StackSpec(
+        block=block,
+        layers=getattr(config, f"{side}_layers"),
+        vocabulary=config.vocab_size,
+        embedding_width=config.d_model,
+        max_length=config.max_position_embeddings,
+        causal=side == "decoder",
+        learned_positions=True,
+        position_offset=2,
+        embedding_scale=config.d_model**0.5 if config.scale_embedding else 1.0,
+        embedding_norm=True,
+        embedding_dropout=config.dropout,
+    )
+
+
+def describe(config: Any, request: HeadRequest) -> Architecture:
+    supported(config, "tie_word_embeddings", [True])
+    language = HeadSpec(outputs=config.vocab_size, over_vocabulary=True, tied=request.tied, fixed_bias=True)
+    heads = offered(config, request, {"seq2seq": {"language": language}, "none": {}})
+    body, decoder = _stack(config, "encoder"), _stack(config, "decoder")
+    return Architecture(
+        spec=ModelSpec(body=body, decoder=decoder, shared_words=True, heads=heads, init_std=config.init_std),
+        class_name="BartForConditionalGeneration",
+        prefix="model.",
+        names={
+            "body.words": "model.shared",
+            "heads.language.output.weight": "lm_head.weight",
+            "heads.language.output.bias": "final_logits_bias",
+        }
+        | under("body.", "model.encoder.", _STACK_NAMES)
+        | under("decoder.", "model.decoder.", _STACK_NAMES),
+        aliases={
+            f"model.{side}.embed_tokens.weight": "model.shared.weight" for side in ("encoder", "decoder")
+        },
+        transposed="^final_logits_bias$",
+    )

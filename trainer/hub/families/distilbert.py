@@ -1,0 +1,62 @@
+"""DistilBERT: BERT with no segment ids, no pooler and no dropout after attention."""
+
+from typing import Any
+
+from trainer.hub.architecture import Architecture, HeadRequest, Heads, activation, offered, under
+from trainer.hub.families import bert
+from trainer.layers.spec import BlockSpec
+from trainer.models.spec import HeadSpec, StackSpec
+
+_BLOCK_NAMES = {
+    "attention.query": "attention.q_lin",
+    "attention.key": "attention.k_lin",
+    "attention.value": "attention.v_lin",
+    "attention.out": "attention.out_lin",
+    "attention_norm": "sa_layer_norm",
+    "feed_forward.up": "ffn.lin1",
+    "feed_forward.down": "ffn.lin2",
+    "feed_forward_norm": "output_layer_norm",
+}
+
+
+def describe(config: Any, request: HeadRequest) -> Architecture:
+    block = BlockSpec(
+        width=config.dim,
+        heads=config.n_heads,
+        key_heads=config.n_heads,
+        head_size=config.dim // config.n_heads,
+        inner=config.hidden_dim,
+        activation=activation(config, "activation"),
+        norm_epsilon=1e-12,
+        attention_dropout=config.attention_dropout,
+        output_dropout=config.dropout,
+    )
+    body = StackSpec(
+        block=block,
+        layers=config.n_layers,
+        vocabulary=config.vocab_size,
+        embedding_width=config.dim,
+        max_length=config.max_position_embeddings,
+        learned_positions=True,
+        embedding_norm=True,
+        embedding_dropout=config.dropout,
+    )
+    labels = HeadSpec(
+        outputs=request.outputs, transform=config.dim, activation="relu", dropout=config.seq_classif_dropout
+    )
+    options = bert.token_heads("DistilBert", request, config.dropout, config.qa_dropout) | {
+        "classification": Heads(
+            "DistilBertForSequenceClassification",
+            {"labels": labels},
+            {"labels.transform": "pre_classifier", "labels.output": "classifier"},
+        ),
+        "masked_lm": Heads(
+            "DistilBertForMaskedLM",
+            {"language": bert.language_head(request, body, config.activation)},
+            under(
+                "language.", "vocab_", {"transform": "transform", "norm": "layer_norm", "output": "projector"}
+            ),
+        ),
+    }
+    names = bert.EMBEDDING_NAMES | under("blocks.{}.", "transformer.layer.{}.", _BLOCK_NAMES)
+    return bert.encoder(config, body, "distilbert.", names, offered(config, request, options))

@@ -1,0 +1,41 @@
+"""EncoderDecoderModel over BERT or RoBERTa halves, also known as Bert2Bert."""
+
+from typing import Any
+
+from trainer.errors import UserError
+from trainer.hub.architecture import Architecture, HeadRequest, offered, supported
+from trainer.hub.families import bert, roberta
+from trainer.models.spec import ModelSpec
+
+HALVES = {"bert": bert.describe, "roberta": roberta.describe, "xlm-roberta": roberta.describe}
+
+
+def half(config: Any, request: HeadRequest) -> Architecture:
+    return HALVES[supported(config, "model_type", HALVES)](config, request)
+
+
+def describe(config: Any, request: HeadRequest) -> Architecture:
+    supported(config, "tie_encoder_decoder", [False])
+    kind = offered(config, request, {"seq2seq": "masked_lm", "none": "none"})
+    encoder = half(config.encoder, HeadRequest("none"))
+    decoder = half(config.decoder, HeadRequest(kind, tied=request.tied))
+    width = config.encoder.hidden_size
+    if width != config.decoder.hidden_size:
+        raise UserError(
+            f"The encoder's hidden_size is {width} and the decoder's {config.decoder.hidden_size}. "
+            "Only halves of equal width are supported."
+        )
+    names = {path: "encoder." + name.removeprefix(encoder.prefix) for path, name in encoder.names.items()}
+    names |= {path.replace("body.", "decoder."): "decoder." + name for path, name in decoder.names.items()}
+    return Architecture(
+        spec=ModelSpec(
+            body=encoder.spec.body,
+            decoder=decoder.spec.body,
+            heads=decoder.spec.heads,
+            init_std=decoder.spec.init_std,
+        ),
+        class_name="EncoderDecoderModel",
+        prefix="",
+        names=names,
+        carried={"encoder.pooler.dense.weight": (width, width), "encoder.pooler.dense.bias": (width,)},
+    )

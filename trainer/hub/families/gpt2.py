@@ -1,0 +1,78 @@
+"""GPT-2, and the heads that Llama shares with it."""
+
+from typing import Any
+
+from trainer.hub.architecture import Architecture, HeadRequest, Heads, activation, offered, supported, under
+from trainer.layers.spec import BlockSpec
+from trainer.models.spec import HeadSpec, ModelSpec, StackSpec
+
+_BLOCK_NAMES = {
+    "attention.qkv": "attn.c_attn",
+    "attention.out": "attn.c_proj",
+    "attention_norm": "ln_1",
+    "feed_forward.up": "mlp.c_fc",
+    "feed_forward.down": "mlp.c_proj",
+    "feed_forward_norm": "ln_2",
+}
+_BODY_NAMES = {"words": "wte", "positions": "wpe", "final_norm": "ln_f"} | under(
+    "blocks.{}.", "h.{}.", _BLOCK_NAMES
+)
+
+
+def decoder_heads(config: Any, request: HeadRequest, family: str, language_class: str) -> Heads:
+    language = HeadSpec(outputs=config.vocab_size, bias=False, over_vocabulary=True, tied=request.tied)
+    dropout = getattr(config, "classifier_dropout", None)
+    options = {
+        "none": Heads(f"{family}Model"),
+        "causal_lm": Heads(language_class, {"language": language}, {"language.output": "lm_head"}),
+        "classification": Heads(
+            f"{family}ForSequenceClassification",
+            {"labels": HeadSpec(outputs=request.outputs, bias=False)},
+            {"labels.output": "score"},
+        ),
+        "tagging": Heads(
+            f"{family}ForTokenClassification",
+            {"labels": HeadSpec(outputs=request.outputs, dropout=0.1 if dropout is None else dropout)},
+            {"labels.output": "classifier" if family == "GPT2" else "score"},
+        ),
+    }
+    return offered(config, request, options)
+
+
+def describe(config: Any, request: HeadRequest) -> Architecture:
+    supported(config, "scale_attn_by_inverse_layer_idx", [False])
+    supported(config, "add_cross_attention", [False])
+    block = BlockSpec(
+        width=config.n_embd,
+        heads=config.n_head,
+        key_heads=config.n_head,
+        head_size=config.n_embd // config.n_head,
+        inner=config.n_inner or 4 * config.n_embd,
+        activation=activation(config, "activation_function"),
+        norm_epsilon=config.layer_norm_epsilon,
+        pre_norm=True,
+        joined_qkv=True,
+        scaled_attention=config.scale_attn_weights,
+        attention_dropout=config.attn_pdrop,
+        attention_output_dropout=config.resid_pdrop,
+        output_dropout=config.resid_pdrop,
+    )
+    body = StackSpec(
+        block=block,
+        layers=config.n_layer,
+        vocabulary=config.vocab_size,
+        embedding_width=config.n_embd,
+        max_length=config.n_positions,
+        causal=True,
+        learned_positions=True,
+        embedding_dropout=config.embd_pdrop,
+        final_norm=True,
+    )
+    heads = decoder_heads(config, request, "GPT2", "GPT2LMHeadModel")
+    return Architecture(
+        spec=ModelSpec(body=body, heads=heads.specs, init_std=config.initializer_range),
+        class_name=heads.class_name,
+        prefix="transformer.",
+        names=under("body.", "transformer.", _BODY_NAMES) | under("heads.", "", heads.names),
+        transposed=r"\.c_\w+\.weight$",
+    )

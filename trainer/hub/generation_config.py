@@ -1,0 +1,98 @@
+"""Joins the user's Generation settings with the checkpoint's generation_config.json."""
+
+from typing import Any
+
+from trainer import config
+from trainer.errors import UserError
+from trainer.hub.pretrained import Pretrained
+from trainer.models.sampling import Search
+
+DEFAULT_NEW_TOKENS = 64
+
+# Settings that would change the text, with the values at which they do nothing.
+_UNSUPPORTED = {
+    "bad_words_ids": None,
+    "begin_suppress_tokens": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": None,
+    "min_p": 0,
+    "num_beam_groups": 1,
+    "penalty_alpha": 0,
+    "sequence_bias": None,
+    "stop_strings": None,
+    "suppress_tokens": None,
+    "typical_p": 1,
+}
+_RENAMED = {"beams": "num_beams"}
+_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+_KEPT = (
+    "do_sample",
+    "early_stopping",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "max_length",
+    "min_length",
+)
+
+
+def merged(source: Pretrained, chosen: config.Generation) -> dict[str, Any]:
+    """The settings in effect, as a generation_config.json."""
+    asked = {_RENAMED.get(name, name): value for name, value in vars(chosen).items()}
+    settings = {name: getattr(source.config, name, None) for name in _IDS}
+    if settings["eos_token_id"] is None:
+        settings["eos_token_id"] = source.tokenizer.eos_token_id or source.tokenizer.sep_token_id
+    if settings["decoder_start_token_id"] is None and source.config.is_encoder_decoder:
+        start = source.tokenizer.cls_token_id
+        settings["decoder_start_token_id"] = settings["pad_token_id"] if start is None else start
+    for name in (*_IDS, *_KEPT, *asked, *_UNSUPPORTED):
+        if source.generation.get(name) is not None:
+            settings[name] = source.generation[name]
+    if chosen.min_new_tokens is not None:
+        settings.pop("min_length", None)
+    if chosen.temperature is not None or chosen.top_k or chosen.top_p is not None:
+        settings["do_sample"] = chosen.temperature != 0
+    elif (chosen.beams or 1) > 1:
+        settings["do_sample"] = False
+    settings |= {name: value for name, value in asked.items() if value is not None}
+    dropped = () if settings.get("do_sample") else ("temperature", "top_k", "top_p")
+    return {name: value for name, value in settings.items() if value is not None and name not in dropped}
+
+
+def _ids(value: int | list[int] | None) -> tuple[int, ...]:
+    return () if value is None else tuple(value) if isinstance(value, list) else (value,)
+
+
+def search_for(settings: dict[str, Any], seed: int, usual_new_tokens: int = DEFAULT_NEW_TOKENS) -> Search:
+    for name, idle in _UNSUPPORTED.items():
+        if settings.get(name) not in (None, idle, []):
+            raise UserError(
+                f"The checkpoint's generation settings have {name}={settings[name]!r}, which is not "
+                "supported. Remove it from generation_config.json in a copy of the model."
+            )
+    samples, beams = settings.get("do_sample", False), settings.get("num_beams", 1)
+    if samples and beams > 1:
+        raise UserError("Beams cannot be sampled. Set Generation.beams=1 or Generation.temperature=0.")
+    # max_length counts the decoder's start token. Without one it counts prompts, which differ.
+    length = settings.get("max_length") if "decoder_start_token_id" in settings else None
+    return Search(
+        max_new_tokens=settings.get("max_new_tokens", length - 1 if length else usual_new_tokens),
+        end_ids=_ids(settings.get("eos_token_id")),
+        start_id=settings.get("decoder_start_token_id", 0),
+        min_new_tokens=settings.get("min_new_tokens", 0),
+        min_length=settings.get("min_length", 0),
+        beams=beams,
+        temperature=settings.get("temperature", 1.0) if samples else 0.0,
+        top_k=settings.get("top_k", 50),
+        top_p=settings.get("top_p", 1.0),
+        repetition_penalty=settings.get("repetition_penalty", 1.0),
+        length_penalty=settings.get("length_penalty", 1.0),
+        no_repeat_ngram_size=settings.get("no_repeat_ngram_size", 0),
+        early_stopping=settings.get("early_stopping", False),
+        forced_first_id=settings.get("forced_bos_token_id"),
+        forced_last_ids=_ids(settings.get("forced_eos_token_id")),
+        seed=seed,
+    )

@@ -1,0 +1,166 @@
+"""A checkpoint as the user named it: config, tokenizer and tensors."""
+
+import copy
+import functools
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+
+from trainer import config as settings
+from trainer.data.cache import digest, file_digest
+from trainer.errors import UserError
+from trainer.hub import files
+from trainer.hub.architecture import Architecture, HeadRequest
+from trainer.hub.families import FAMILIES, encoder_decoder
+from trainer.hub.tensors import Tensors, open_tensors
+
+EXPORT_FORMAT = 1
+NOTES_KEY = "tf_trainer"  # in config.json: what only this trainer reads
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    name: str
+    stored_config: dict[str, Any]
+    generation: dict[str, Any]
+    tokenizer: Any
+    weight_files: list[Path]
+    tensors: Tensors = field(repr=False)
+    may_lack: str | None = None  # matches the body weights that are drawn anew when absent
+
+    @functools.cached_property
+    def config(self) -> Any:
+        kind = self.stored_config.get("model_type")
+        if kind not in FAMILIES:
+            raise UserError(
+                f"{self.name} is a {kind!r} model, which is not supported. Supported: {', '.join(FAMILIES)}."
+            )
+        if "quantization_config" in self.stored_config:
+            raise UserError(f"{self.name} has a quantization_config. Use its unquantised checkpoint.")
+        try:
+            return transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(self.stored_config))
+        except Exception as error:  # transformers' validators raise errors of their own
+            raise UserError(f"The config.json of {self.name} is not valid: {error}") from error
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        notes = self.stored_config.get(NOTES_KEY, {})
+        if notes.get("format", EXPORT_FORMAT) > EXPORT_FORMAT:
+            raise UserError(f"{self.name} was exported by a newer trainer. Upgrade to load it.")
+        return notes
+
+    @functools.cached_property
+    def tokenizer_digest(self) -> str:
+        self.tokenizer.backend_tokenizer.no_truncation()
+        self.tokenizer.backend_tokenizer.no_padding()
+        tokenizer = self.tokenizer
+        return digest(
+            [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.truncation_side]
+        )
+
+    def fingerprint(self) -> str:
+        """Of the content, so that a model may move between runs."""
+        return digest(
+            [self.stored_config, self.tokenizer_digest, [file_digest(f) for f in self.weight_files]]
+        )
+
+    def find(self, architecture: Architecture, name: str) -> str | None:
+        """The stored name of a weight: with or without the body's prefix, or that of a tied twin."""
+        twins = [alias for alias, original in architecture.aliases.items() if original == name]
+        forms = (form for each in [name, *twins] for form in (each, each.removeprefix(architecture.prefix)))
+        return next((form for form in forms if form in self.tensors), None)
+
+    def architecture(self, request: HeadRequest) -> Architecture:
+        describe = FAMILIES[self.config.model_type]
+        tied = describe(self.config, request)
+        if "language" not in tied.spec.heads:
+            return tied
+        table = str(tied.name_of("heads.language.output.weight"))
+        words = str(tied.name_of("decoder.words.weight") or tied.name_of("body.words.weight"))
+        stored_table, stored_words = self.find(tied, table), self.find(tied, words)
+        declared = self.stored_config.get("decoder", self.stored_config).get("tie_word_embeddings", True)
+        if stored_table and stored_words:
+            # The tensors decide, since transformers 5 says that every T5 is tied.
+            same = np.array_equal(self.tensors[stored_table](), self.tensors[stored_words]())
+            shared = same and declared
+        else:
+            shared = bool(self.tensors and self.config.model_type == "t5") or (
+                declared and getattr(self.config, "tie_word_embeddings", True)
+            )
+        if shared:
+            return replace(tied, aliases=tied.aliases | {table: words})
+        return describe(self.config, replace(request, tied=False))
+
+    def has_head(self, kind: str) -> bool:
+        """Whether the checkpoint holds a trained output layer for this task's labels."""
+        if self.notes.get("head") == kind:
+            return True
+        architecture = self.architecture(HeadRequest(kind))
+        classes = self.stored_config.get("architectures") or [architecture.class_name]
+        output = str(architecture.name_of("heads.labels.output.weight"))
+        # Taggers and classifiers give their output layers the same name.
+        other = "ForSequence" if kind == "tagging" else "ForToken"
+        return bool(self.find(architecture, output)) and other not in classes[0]
+
+
+def _open(name: str, with_weights: bool) -> Pretrained:
+    folder = files.locate(name, with_weights)
+    weights = files.weight_files(folder) if with_weights else []
+    if with_weights and not weights:
+        raise UserError(
+            f"{name} has no model.safetensors or tf_model.h5. Pickled weights (pytorch_model.bin) are never "
+            "read, as they can run code: load and save the model once with transformers to convert it. "
+            "To train from its config alone, set Model.random_weights=True."
+        )
+    stored = files.read_json(folder / "config.json")
+    # Older checkpoints keep their generation settings in config.json.
+    generation = folder / "generation_config.json"
+    bare = Pretrained(
+        name, stored, files.read_json(generation) if generation.exists() else stored, None, [], {}
+    )
+    config = bare.config
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    except Exception as error:  # as varied as the files that may be missing
+        raise UserError(f"Cannot load the tokenizer of {name}: {error}") from error
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise UserError(f"{name} has no usable tokenizer. Save one into it with tokenizer.save_pretrained.")
+    return replace(bare, tokenizer=tokenizer, weight_files=weights, tensors=open_tensors(weights))
+
+
+def _joined(encoder: Pretrained, decoder: Pretrained) -> Pretrained:
+    """An encoder-decoder warm-started from two encoders. Only its cross-attention is new."""
+    tokenizer = encoder.tokenizer
+    if tokenizer.get_vocab() != decoder.tokenizer.get_vocab():
+        raise UserError("Model.name and Model.decoder_name must share one vocabulary.")
+    tensors: Tensors = {}
+    prefix = encoder_decoder.half(encoder.config, HeadRequest("none")).prefix
+    tensors |= {f"encoder.{name.removeprefix(prefix)}": read for name, read in encoder.tensors.items()}
+    prefix = encoder_decoder.half(decoder.config, HeadRequest("none")).prefix
+    for name, read in decoder.tensors.items():
+        tensors["decoder." + re.sub(r"^(?=embeddings\.|encoder\.)", prefix, name)] = read
+    ids = {
+        "decoder_start_token_id": tokenizer.cls_token_id,
+        "eos_token_id": tokenizer.sep_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+    }
+    stored = ids | {
+        "model_type": "encoder-decoder",
+        "is_encoder_decoder": True,
+        "encoder": encoder.stored_config,
+        "decoder": decoder.stored_config | {"is_decoder": True, "add_cross_attention": True},
+    }
+    weights = encoder.weight_files + decoder.weight_files
+    return Pretrained(encoder.name, stored, ids, tokenizer, weights, tensors, may_lack="crossattention")
+
+
+def open_pretrained(model: settings.Model, with_weights: bool = True) -> Pretrained:
+    with_weights = with_weights and not model.random_weights
+    if model.name is None:
+        raise UserError("Model.name is not set. Add --gin_param='Model.name=\"...\"'.")
+    first = _open(model.name, with_weights)
+    return first if model.decoder_name is None else _joined(first, _open(model.decoder_name, with_weights))

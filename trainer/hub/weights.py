@@ -1,0 +1,97 @@
+"""Gives each of a model's weights its starting value: from the checkpoint, or drawn from the seed."""
+
+import re
+from collections.abc import Collection
+
+import numpy as np
+
+from trainer.errors import UserError
+from trainer.hub.architecture import Architecture
+from trainer.hub.pretrained import Pretrained
+from trainer.layers.parameters import Parameter
+from trainer.models.transformer import OWN_PREFIX, Transformer
+
+# Tensors that a checkpoint may hold and a task may leave: other heads, and buffers that we compute.
+_SPARE = re.compile(
+    r"(^|\.)(cls|classifier|pre_classifier|classification_head|score|qa_outputs|lm_head|predictions|pooler"
+    r"|sop_classifier|multiple_choice_head|vocab_(transform|layer_norm|projector)|heads|own)\."
+    r"|(position_ids|token_type_ids|\.attn\.(masked_)?bias|inv_freq|final_logits_bias|\.version)$"
+    r"|EncDecAttention\.relative_attention_bias"
+)
+
+
+def _listed(names: Collection[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(sorted(names)[:3]) + more
+
+
+class StartingWeights:
+    """The float32 value that each weight had before training. Exports read frozen weights from here."""
+
+    def __init__(self, model: Transformer, source: Pretrained, architecture: Architecture, seed: int) -> None:
+        self.model, self.source, self.architecture, self.seed = model, source, architecture, seed
+        self.stored: dict[str, str] = {}
+        for path in model.parameters:
+            name = architecture.name_of(path)
+            found = path if path in source.tensors else name and source.find(architecture, name)
+            if found:
+                self.stored[path] = found
+        # The user's own layers were drawn by Keras, and are kept so that a run can start over.
+        own = (parameter for path, parameter in model.parameters.items() if path.startswith(OWN_PREFIX))
+        self._own = {parameter.path: parameter.variable.numpy() for parameter in own}
+
+    def forget(self, pattern: str) -> None:
+        """Has the matching weights drawn anew, though the checkpoint holds them."""
+        self.stored = {path: name for path, name in self.stored.items() if not re.match(pattern, path)}
+
+    def new_modules(self) -> list[str]:
+        names = (self.architecture.name_of(path) or path for path in self.new)
+        return list(
+            dict.fromkeys(re.sub(r"\.\d+\.(\w+).*", r".*.\1", name.rpartition(".")[0]) for name in names)
+        )
+
+    @property
+    def new(self) -> list[str]:
+        """Paths of the weights that the checkpoint does not supply, adapters and fixed zeros aside."""
+        return [
+            path
+            for path in self.model.parameters
+            if path not in self.stored
+            and ".lora_" not in path
+            and self.architecture.name_of(path) != "final_logits_bias"
+        ]
+
+    def check(self) -> None:
+        source, architecture = self.source, self.architecture
+        if not source.tensors or "body" in self.model.own:
+            return
+        missing = [str(architecture.name_of(p)) for p in self.new if p.startswith(("body.", "decoder."))]
+        missing = [name for name in missing if not (source.may_lack and re.search(source.may_lack, name))]
+        if missing:
+            raise UserError(
+                f"{source.name} lacks weights that its config.json calls for: {_listed(missing)}."
+            )
+        twins = {*architecture.aliases, *architecture.aliases.values()}
+        used = {*self.stored.values(), *twins, *(name.removeprefix(architecture.prefix) for name in twins)}
+        if unused := [name for name in source.tensors if name not in used and not _SPARE.search(name)]:
+            raise UserError(
+                f"{source.name} has weights that its config.json has no place for: {_listed(unused)}."
+            )
+
+    def value(self, parameter: Parameter) -> np.ndarray:
+        name = self.stored.get(parameter.path)
+        if name is None:
+            return self._own[parameter.path] if parameter.path in self._own else parameter.draw(self.seed)
+        value = self.source.tensors[name]()
+        if self.architecture.is_transposed(name):
+            value = value.T if len(parameter.shape) > 1 else value.reshape(-1)
+        if value.shape != parameter.shape:
+            raise UserError(
+                f"In {self.source.name}, {name} has shape {list(value.shape)}, "
+                f"but its config.json calls for {list(parameter.shape)}."
+            )
+        return value
+
+    def load(self) -> None:
+        for parameter in self.model.parameters.values():
+            parameter.assign(self.value(parameter))

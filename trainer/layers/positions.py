@@ -1,0 +1,48 @@
+"""Positions that act inside attention: rotary angles and bucketed relative biases."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.layers.basic import Table
+from trainer.layers.parameters import Site
+
+Rotation = tuple[tf.Tensor, tf.Tensor]
+
+
+def rotation(positions: tf.Tensor, frequencies: Sequence[float]) -> Rotation:
+    angles = tf.cast(positions, tf.float32)[:, None, :, None] * tf.constant(list(frequencies) * 2, tf.float32)
+    return tf.cos(angles), tf.sin(angles)
+
+
+def rotate(heads: tf.Tensor, by: Rotation) -> tf.Tensor:
+    """Turns [rows, heads, length, depth], pairing each feature with the one half a head away."""
+    wide = tf.cast(heads, tf.float32)
+    first, second = tf.split(wide, 2, axis=-1)
+    return tf.cast(wide * by[0] + tf.concat([-second, first], -1) * by[1], heads.dtype)
+
+
+def _bucket_of_distance(buckets: int, reach: int, causal: bool) -> np.ndarray:
+    """Buckets of key minus query, from -reach to reach: exact when near, logarithmic when far."""
+    distance = np.arange(-reach, reach + 1)
+    side = buckets if causal else buckets // 2
+    span = np.maximum(-distance, 0) if causal else np.abs(distance)
+    exact = side // 2
+    # Float32, as in PyTorch: a distance on a bucket's edge must fall the same way.
+    share = np.log(np.maximum(span, 1).astype(np.float32) / exact) / math.log(reach / exact)
+    far = np.minimum(exact + (share * (side - exact)).astype(np.int32), side - 1)
+    return np.where(span < exact, span, far) + (0 if causal else side * (distance > 0))
+
+
+class RelativeBias(Table):
+    def __init__(self, site: Site, buckets: int, reach: int, heads: int, width: int, causal: bool) -> None:
+        super().__init__(site, buckets, heads, std=width**-0.5)
+        self.reach = reach
+        self.buckets = _bucket_of_distance(buckets, reach, causal).astype(np.int32)
+
+    def between(self, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+        """The [rows, heads, queries, keys] bias between two [rows, length] arrays of positions."""
+        distance = tf.clip_by_value(keys[:, None, :] - queries[:, :, None], -self.reach, self.reach)
+        return tf.transpose(self(tf.gather(self.buckets, distance + self.reach)), [0, 3, 1, 2])

@@ -1,0 +1,63 @@
+"""Runs a decoder one token at a time over a key-value cache of fixed size."""
+
+from dataclasses import replace
+
+import tensorflow as tf
+
+from trainer.layers.attention import KeysValues, View
+from trainer.layers.noise import Noise
+from trainer.models.stack import Tokens, mask
+from trainer.models.transformer import Transformer
+
+
+class Decoder:
+    """Continues `copies` sequences for each row of right-padded, unpacked prompts.
+
+    `history` is what the decoder has seen, right-aligned with -1 before it. Its last token is not in
+    the cache yet: the first call of `logits` feeds it.
+    """
+
+    def __init__(self, model: Transformer, prompts: Tokens, start_id: int, room: int, copies: int) -> None:
+        self.head, self.stack = model.heads["language"], model.decoder or model.body
+        self.memories: list[KeysValues] | None = None
+        self.memory_view: View | None = None
+        rows, width = tf.shape(prompts.ids)[0], tf.shape(prompts.ids)[1]
+
+        def copy(tensors: object) -> tf.Tensor:
+            return tf.nest.map_structure(lambda each: tf.repeat(each, copies, axis=0), tensors)
+
+        if model.decoder is None:
+            lengths = tf.maximum(tf.reduce_sum(tf.cast(prompts.examples >= 0, tf.int32), 1), 1)
+            positions = tf.range(width)[None] - (width - lengths)[:, None]
+            real, positions = positions >= 0, tf.maximum(positions, 0)
+            ids = tf.gather(prompts.ids, positions, batch_dims=1)
+            aligned = Tokens(ids, positions, tf.where(real, 0, -1))
+            _, seen = self.stack.advance(aligned, self.stack.own_view(aligned))
+            padding = [[0, 0], [0, 0], [0, room - 1], [0, 0]]
+            self.caches = copy([(tf.pad(keys, padding), tf.pad(values, padding)) for keys, values in seen])
+            self.history = copy(tf.where(real, ids, -1))
+        else:
+            memory = model.body.states(prompts, Noise())[-1]
+            self.memories = copy([block.cross.remember(memory, rows) for block in self.stack.passes])
+            self.memory_view = View(copy(mask(prompts.examples[:, None] >= 0)), copy(prompts.positions))
+            block = self.stack.spec.block
+            empty = tf.zeros([rows * copies, block.key_heads, room, block.head_size], model.site.dtype)
+            self.caches = [(empty, empty) for _ in self.stack.passes]
+            self.history = tf.fill([rows * copies, 1], start_id)
+        self.lengths = tf.reduce_sum(tf.cast(self.history >= 0, tf.int32), 1)
+
+    def logits(
+        self, ids: tf.Tensor, step: tf.Tensor, caches: list[KeysValues]
+    ) -> tuple[tf.Tensor, list[KeysValues]]:
+        """Feeds each sequence's latest token; returns float32 logits for the next, and the new caches."""
+        width = tf.shape(self.history)[1]
+        key_positions = tf.range(tf.shape(caches[0][0])[2])[None] - (width - self.lengths)[:, None]
+        positions = (self.lengths - 1 + step)[:, None]
+        visible = (key_positions >= 0) & (key_positions <= positions)
+        if self.stack.spec.max_length:
+            # A sequence that reached the model's limit has ended, but its neighbours may not have.
+            positions = tf.minimum(positions, self.stack.spec.max_length - 1)
+        view = replace(self.stack.view(visible[:, None], positions, key_positions), slot=width - 1 + step)
+        tokens = Tokens(ids[:, None], positions, tf.zeros_like(positions))
+        hidden, caches = self.stack.advance(tokens, view, caches, self.memories, self.memory_view)
+        return self.head(hidden, noise=Noise()), caches

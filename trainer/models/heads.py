@@ -1,0 +1,57 @@
+"""Heads turn hidden vectors into float32 logits."""
+
+from dataclasses import replace
+
+import tensorflow as tf
+
+from trainer.layers import vocabulary_loss
+from trainer.layers.basic import ACTIVATIONS, Dense, Norm, Table
+from trainer.layers.noise import Noise
+from trainer.layers.parameters import Part, Site
+from trainer.models.spec import HeadSpec
+
+
+class Head(Part):
+    def __init__(self, site: Site, spec: HeadSpec, width: int, epsilon: float, words: Table | None) -> None:
+        # Under LoRA a head trains in full, except for a table the size of the vocabulary.
+        full = replace(site, lora_rank=0, dtype=site.dtype if spec.over_vocabulary else "float32")
+        super().__init__(full)
+        self.spec = spec
+        if spec.transform:
+            self.transform, width = Dense(full.at("transform"), width, spec.transform), spec.transform
+        if spec.norm:
+            self.norm = Norm(full.at("norm"), width, epsilon)
+        if spec.hidden:
+            self.hidden, width = Dense(full.at("hidden"), width, spec.hidden), spec.hidden
+        table_site = (site if spec.over_vocabulary else full).at("output")
+        self.table = words if spec.tied and words else Table(table_site, spec.outputs, width, width**-0.5)
+        self.bias = None
+        if spec.bias:
+            self.offsets = Part(full.at("output").training(not spec.fixed_bias))
+            self.bias = self.offsets.weight_named("bias", (spec.outputs,))
+
+    def features(self, hidden: tf.Tensor, noise: Noise) -> tf.Tensor:
+        spec, noise = self.spec, noise.at(self.site.path)
+        hidden = noise.at("input").drop(tf.cast(hidden, self.site.dtype), spec.input_dropout)
+        if spec.transform:
+            hidden = ACTIVATIONS[spec.activation](self.transform(hidden))
+        if spec.norm:
+            hidden = self.norm(hidden)
+        if spec.hidden:
+            hidden = ACTIVATIONS["gelu"](self.hidden(hidden))
+        if spec.input_scale != 1:
+            hidden *= spec.input_scale
+        return noise.drop(hidden, spec.dropout)
+
+    def call(self, hidden: tf.Tensor, *, noise: Noise) -> tf.Tensor:
+        features = tf.cast(self.features(hidden, noise), tf.float32)
+        logits = tf.matmul(features, tf.cast(self.table.weight, tf.float32), transpose_b=True)
+        return logits if self.bias is None else logits + self.bias
+
+    def summed_loss(self, hidden: tf.Tensor, labels: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
+        table, features = self.table.weight, self.features(hidden, Noise())
+        return vocabulary_loss.summed_loss(features, table, self.bias, labels, factor, table.trainable)
+
+    def token_scores(self, hidden: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        features = self.features(hidden, Noise())
+        return vocabulary_loss.token_scores(features, self.table.weight, self.bias, labels)

@@ -1,0 +1,84 @@
+"""What a family says of its model: stacks of blocks, and heads on top."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainer.layers.spec import BlockSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackSpec:
+    block: BlockSpec
+    layers: int
+    vocabulary: int
+    embedding_width: int
+    max_length: int | None
+    causal: bool = False
+    shared_layers: bool = False
+    learned_positions: bool = False
+    position_offset: int = 0
+    rotary_frequencies: tuple[float, ...] = ()
+    relative_buckets: int = 0
+    relative_reach: int = 0
+    token_types: int = 0
+    embedding_scale: float = 1.0
+    embedding_norm: bool = False
+    embedding_projection: bool = False
+    embedding_dropout: float | None = None
+    final_norm: bool = False
+    final_dropout: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadSpec:
+    """Dropout, a transform with its activation and norm, dropout again, then the output layer."""
+
+    outputs: int
+    input_dropout: float | None = None
+    transform: int | None = None
+    activation: str = "tanh"
+    norm: bool = False
+    hidden: int | None = None  # the user's extra layer, which no Hugging Face class has
+    dropout: float | None = None
+    bias: bool = True
+    over_vocabulary: bool = False
+    tied: bool = False
+    fixed_bias: bool = False
+    input_scale: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    body: StackSpec
+    decoder: StackSpec | None = None
+    shared_words: bool = False
+    heads: dict[str, HeadSpec] = field(default_factory=dict)
+    init_std: float | None = 0.02
+
+    @property
+    def stacks(self) -> list[StackSpec]:
+        return [self.body] if self.decoder is None else [self.body, self.decoder]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Which weights train, and how they are computed with."""
+
+    precision: str = "float32"
+    trainable_layers: int | None = None
+    lora_rank: int = 0
+    lora_scale: float = 1.0
+
+
+def with_dropout(spec: Any, rate: float, suffix: str = "dropout") -> Any:
+    """The spec with a new rate at every dropout site that it has and whose name ends in `suffix`."""
+    if isinstance(spec, dict):
+        return {name: with_dropout(value, rate, suffix) for name, value in spec.items()}
+    if not dataclasses.is_dataclass(spec):
+        return spec
+    changes = {
+        name: rate if name.endswith(suffix) and value is not None else with_dropout(value, rate, suffix)
+        for name, value in vars(spec).items()
+    }
+    return type(spec)(**changes)  # type: ignore[misc]

@@ -1,0 +1,95 @@
+"""The one model: an encoder, a decoder or both, with named heads."""
+
+from collections.abc import Callable
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from trainer.errors import UserError
+from trainer.layers.noise import Noise
+from trainer.layers.parameters import Parameter, Part, Site
+from trainer.models.heads import Head
+from trainer.models.spec import ModelSpec, Tuning
+from trainer.models.stack import Batch, Stack, Tokens
+
+OWN_PREFIX = "own."
+
+
+class Transformer(Part):
+    """`parameters` holds every weight by path. A `keras_model` takes the place of the body."""
+
+    def __init__(
+        self, spec: ModelSpec, tuning: Tuning, keras_model: Callable[[], keras.Model] | None = None
+    ) -> None:
+        site = Site(tuning.precision, spec.init_std, lora_rank=tuning.lora_rank, lora_scale=tuning.lora_scale)
+        super().__init__(site)
+        self.spec, self.tuning, self.recompute = spec, tuning, False
+        self.own: dict[str, keras.Layer] = {}
+        self.decoder, words = None, None
+        if keras_model is None:
+            top = self.body = Stack(site.at("body"), spec.body, tuning.trainable_layers)
+            if spec.decoder is not None:
+                shared = self.body.words if spec.shared_words else None
+                top = self.decoder = Stack(site.at("decoder"), spec.decoder, tuning.trainable_layers, shared)
+            self.width, words = top.spec.block.width, top.words
+        else:
+            body, probe = keras_model(), np.ones((1, 2), np.int32)
+            self.width = body({"input_ids": probe, "attention_mask": probe}).shape[-1]
+            self.adopt("body", body)
+        epsilon = spec.stacks[-1].block.norm_epsilon
+        self.heads = {
+            name: Head(site.at("heads").at(name), head, self.width, epsilon, words)
+            for name, head in spec.heads.items()
+        }
+
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        return self.site.parameters
+
+    @property
+    def trained(self) -> list[Parameter]:
+        return [parameter for parameter in self.parameters.values() if parameter.trains]
+
+    def adopt(self, name: str, layer: keras.Layer) -> None:
+        """Takes in a user's built Keras layer, so that it is trained, saved and exported."""
+        self.own[name] = layer
+        for index, weight in enumerate(layer.weights):
+            path = f"{OWN_PREFIX}{name}.{index}.{weight.name}"
+            self.parameters[path] = Parameter(path, weight.value, weight.trainable)
+
+    def call(self, *, batch: Batch, noise: Noise) -> tf.Tensor:
+        """The last layer's [tokens, width] output: the decoder's, if there is one."""
+        if self.decoder is None:
+            return self.states(batch, noise)[-1]
+        source = (Tokens.of(batch, "tokens"), self.states(batch, noise)[-1])
+        targets = Tokens.of(batch, "targets")
+        return self.decoder.states(targets, noise.at("decoder"), self.recompute, source)[-1]
+
+    def states(self, batch: Batch, noise: Noise) -> list[tf.Tensor]:
+        """The body's output after its embeddings and after each layer."""
+        tokens = Tokens.of(batch, "tokens")
+        if "body" not in self.own:
+            return self.body.states(tokens, noise.at("body"), self.recompute)
+        inputs = {"input_ids": tokens.ids, "attention_mask": tf.cast(tokens.examples >= 0, tf.int32)}
+        # Keras' dropout is stateful and batch norm mixes examples: either would tie results to layout.
+        output = self.own["body"](inputs, training=False)
+        if output.shape.rank == 2:
+            output = tf.repeat(output, tf.shape(tokens.ids)[1], axis=0)
+        return [tf.reshape(output, [-1, self.width])]
+
+    def per_example(self, hidden: tf.Tensor, batch: Batch) -> tf.Tensor:
+        """The vector that stands for each example: its first token's, or in a decoder its last."""
+        return tf.gather(hidden, batch["examples/last" if self.spec.body.causal else "examples/first"])
+
+
+def check_tuning(spec: ModelSpec, tuning: Tuning) -> None:
+    """Refuses a choice of layers that the model cannot honour."""
+    wanted, most = tuning.trainable_layers, max(stack.layers for stack in spec.stacks)
+    if wanted is not None and wanted > most:
+        raise UserError(f"Model.trainable_layers is {wanted}, but the model has {most} layers.")
+    if wanted and wanted < most and spec.body.shared_layers:
+        raise UserError(
+            f"This model's {most} layers share one set of weights, so the top {wanted} cannot train alone. "
+            f"Set Model.trainable_layers to 0, {most} or None."
+        )

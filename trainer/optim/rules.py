@@ -1,0 +1,65 @@
+"""What one optimizer does to one weight. Rules are pure; the updater stores their results."""
+
+from typing import Protocol
+
+import tensorflow as tf
+
+from trainer import config
+
+Moments = dict[str, tf.Tensor]
+
+
+class Rule(Protocol):
+    def moment_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]: ...
+
+    def direction(self, gradient: tf.Tensor, moments: Moments, count: tf.Tensor) -> tuple[tf.Tensor, Moments]:
+        """What to subtract per unit of learning rate, and the new moments. `count` starts at 1."""
+        ...
+
+
+class AdamW:
+    """As torch.optim.AdamW."""
+
+    def __init__(self, settings: config.Optimizer) -> None:
+        self.beta1, self.beta2, self.epsilon = settings.beta1, settings.beta2, settings.epsilon
+
+    def moment_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        return {"mean": shape, "square": shape}
+
+    def direction(self, gradient: tf.Tensor, moments: Moments, count: tf.Tensor) -> tuple[tf.Tensor, Moments]:
+        mean = self.beta1 * moments["mean"] + (1 - self.beta1) * gradient
+        square = self.beta2 * moments["square"] + (1 - self.beta2) * tf.square(gradient)
+        mean_share, square_share = (_warmed(beta, count) for beta in (self.beta1, self.beta2))
+        spread = tf.sqrt(square) * tf.math.rsqrt(square_share) + self.epsilon
+        return mean * (1 / mean_share) / spread, {"mean": mean, "square": square}
+
+
+def _warmed(beta: float, count: tf.Tensor) -> tf.Tensor:
+    # 1 - beta**count, without the cancellation that costs float32 three digits at beta = 0.999.
+    return -tf.math.expm1(count * tf.math.log1p(beta - 1.0))
+
+
+class Adafactor:
+    """As transformers' Adafactor with a given rate: no relative step, parameter scaling or momentum."""
+
+    def moment_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        if len(shape) < 2:
+            return {"square": shape}
+        return {"rows": shape[:-1], "columns": shape[:-2] + shape[-1:]}
+
+    def direction(self, gradient: tf.Tensor, moments: Moments, count: tf.Tensor) -> tuple[tf.Tensor, Moments]:
+        fresh, square = count**-0.8, tf.square(gradient) + 1e-30
+        if "square" in moments:
+            moments = {"square": (1 - fresh) * moments["square"] + fresh * square}
+            direction = gradient * tf.math.rsqrt(moments["square"])
+        else:
+            rows = (1 - fresh) * moments["rows"] + fresh * tf.reduce_mean(square, -1)
+            columns = (1 - fresh) * moments["columns"] + fresh * tf.reduce_mean(square, -2)
+            row_factor = tf.math.rsqrt(rows / tf.reduce_mean(rows, -1, keepdims=True))
+            direction = gradient * row_factor[..., None] * tf.math.rsqrt(columns)[..., None, :]
+            moments = {"rows": rows, "columns": columns}
+        return direction / tf.maximum(tf.sqrt(tf.reduce_mean(tf.square(direction))), 1.0), moments
+
+
+def rule_for(settings: config.Optimizer) -> Rule:
+    return AdamW(settings) if settings.name == "adamw" else Adafactor()

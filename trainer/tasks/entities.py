@@ -1,0 +1,41 @@
+"""Entities in a sequence of tags, read as seqeval's default mode and conlleval read them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from trainer.tasks import metrics
+
+
+def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
+    """Each entity's type, first word and last word. A tag with no prefix marks one word by itself."""
+    found, start, open_type = set(), 0, None
+    for place, tag in enumerate([*tags, "O"]):
+        prefixed = tag[:2] in ("B-", "I-", "E-", "S-", "L-", "U-") or tag in ("B", "I", "E", "S", "O")
+        prefix, kind = (tag[0], tag[2:] or "_") if prefixed else ("S", tag)
+        if open_type is not None and (prefix in "BSUO" or kind != open_type):
+            found.add((open_type, start, place - 1))
+            open_type = None
+        if prefix != "O" and open_type is None:
+            start, open_type = place, kind
+        if prefix in "ESLU":
+            found.add((kind, start, place))
+            open_type = None
+    return found
+
+
+class EntityCounts:
+    def __init__(self) -> None:
+        self.counts: tuple[Counter[str], ...] = (Counter(), Counter(), Counter())
+
+    def add(self, true_tags: Sequence[str], predicted_tags: Sequence[str]) -> None:
+        true, predicted = entities(true_tags), entities(predicted_tags)
+        for counter, found in zip(self.counts, (true & predicted, predicted, true), strict=True):
+            counter.update(kind for kind, _, _ in found)
+
+    def scores(self) -> dict[str, Any]:
+        kinds = sorted(self.counts[1] | self.counts[2])
+        classes = metrics.per_class(kinds, *([counter[kind] for kind in kinds] for counter in self.counts))
+        return metrics.precision_recall_f1(*(counter.total() for counter in self.counts)) | {
+            "per_class": classes
+        }

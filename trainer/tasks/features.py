@@ -1,0 +1,61 @@
+"""Fixed vectors from chosen layers, pooled or for each token. Nothing is trained."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from trainer.data.examples import Examples
+from trainer.errors import UserError
+from trainer.layers.noise import Noise
+from trainer.models.stack import Batch
+from trainer.models.transformer import Transformer
+from trainer.tasks import rows
+from trainer.tasks.base import Outputs, Split, Task
+
+
+class Features(Task):
+    name = "features"
+    trains = False
+
+    def settle(self, survey: Any, training: bool) -> None:
+        self.layers, self.pooling = self.config.features.layers or [-1], self.config.features.pooling
+        depth = 0 if self.config.model.keras_model else self.encoder.spec.body.layers
+        if any(not -depth - 1 <= layer <= depth for layer in self.layers):
+            raise UserError(
+                f"Features.layers is {self.layers}, but the model has {depth} layers. "
+                f"Use 0 (the embeddings) to {depth}, or count back from -1."
+            )
+
+    def read(self, split: Split) -> Iterator[rows.TextRow]:
+        return rows.texts(split, self.config.data)
+
+    def encode(self, records: list[rows.TextRow], split: Split) -> Examples:
+        columns, cut = self.encoder.framed([record.text for record in records])
+        split.remarks[rows.CUT] += cut
+        return Examples.of(columns)
+
+    def forward(self, model: Transformer, batch: Batch, noise: Noise) -> tf.Tensor:
+        states = model.states(batch, noise)
+        return tf.concat([tf.cast(states[layer], tf.float32) for layer in self.layers], -1)
+
+    def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
+        if self.pooling == "none":
+            return {"tokens/embedding": hidden}
+        if self.pooling != "mean":
+            return {"examples/embedding": tf.gather(hidden, batch[f"examples/{self.pooling}"])}
+        first, last = batch["examples/first"], batch["examples/last"]
+        sums = tf.math.unsorted_segment_sum(
+            hidden, tf.reshape(batch["tokens/slots"], [-1]), tf.shape(first)[0]
+        )
+        return {"examples/embedding": sums / tf.cast(last - first + 1, tf.float32)[:, None]}
+
+    @property
+    def text_inputs(self) -> tuple[str, ...]:
+        return ("text",) if self.config.data.pair_column is None else ("text", "pair")
+
+    def predict(self, record: Any, outputs: Outputs) -> dict[str, Any]:
+        if self.pooling != "none":
+            return {"embedding": outputs[0]["examples/embedding"].tolist()}
+        tokens = self.encoder.tokenizer.convert_ids_to_tokens(outputs[0]["tokens/ids"].tolist())
+        return {"tokens": tokens, "embedding": outputs[0]["tokens/embedding"].tolist()}

@@ -1,0 +1,44 @@
+"""What a classification row's label cells say."""
+
+import re
+from typing import Any
+
+from trainer import config
+from trainer.data import readers
+from trainer.errors import UserError
+
+_YES, _NO = ("1", "true", "yes"), ("0", "false", "no")
+_WRITTEN_LIST = re.compile(r"""\[\s*((['"]).*\2|[\d, ]*)\s*\]""")
+
+
+def _listed(cell: Any, separator: str | None) -> list[Any] | None:
+    """The labels of a cell that holds several, else None."""
+    if isinstance(cell, list):
+        return cell
+    if isinstance(cell, str) and _WRITTEN_LIST.fullmatch(cell.strip()):  # as a data frame saves a list
+        return ["".join(parts) for parts in re.findall(r"""'([^']*)'|"([^"]*)"|(\d+)""", cell)]
+    return str("" if cell is None else cell).split(separator) if separator else None
+
+
+def labels_in(
+    row: readers.Row, table: readers.Table, columns: readers.Columns, options: config.Classification
+) -> str | list[str] | None:
+    """One label, a list of labels, or None for an empty cell."""
+    if len(columns.labels) > 1:
+        return [table.columns[index] for index in columns.labels if _is_marked(row, table, index)]
+    cell = row.values[columns.labels[0]]
+    listed = _listed(cell, options.label_separator)
+    if any(isinstance(item, list | dict) for item in listed or [cell]) and listed != []:
+        raise UserError(f"{row.where}: the label is a nested value. Give a name, a number or a list of them.")
+    if listed is None:
+        return readers.label_of(cell)
+    return list(dict.fromkeys(label for item in listed if (label := readers.label_of(item)) is not None))
+
+
+def _is_marked(row: readers.Row, table: readers.Table, index: int) -> bool:
+    mark = (readers.label_of(row.values[index]) or "0").lower()
+    if mark not in _YES + _NO:
+        raise UserError(
+            f"{row.where}: {table.columns[index]!r} is {mark!r}. With several label columns, each holds 0 or 1."
+        )
+    return mark in _YES

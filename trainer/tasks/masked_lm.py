@@ -1,0 +1,154 @@
+"""Masked language modelling on blocks of text, with an optional sentence objective."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.data.examples import Examples, starts_of
+from trainer.data.order import hashed, uniform
+from trainer.errors import UserError
+from trainer.hub.architecture import HeadRequest
+from trainer.layers.noise import Noise
+from trainer.models.stack import Batch
+from trainer.models.transformer import Transformer
+from trainer.tasks import rows, sentence_pairs
+from trainer.tasks.base import Outputs, Scores, Split, by_row, in_chunks
+from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, LanguageTask, blocks
+
+_CHOOSE, _REPLACE, _RANDOM_ID = range(3)  # separate streams of draws
+
+
+class MaskedLM(LanguageTask):
+    name = "masked_lm"
+    term = "masked_lm"
+
+    def settle(self, survey: Any, training: bool) -> None:
+        self.objective, tokenizer = self.config.masked_lm.sentence_objective, self.encoder.tokenizer
+        self.source.architecture(self.head())  # says so if the family has no such head
+        if tokenizer.mask_token_id is None:
+            raise UserError(f"The tokenizer of {self.source.name} has no mask token.")
+        self.unmaskable = [each for each in tokenizer.all_special_ids if each != tokenizer.unk_token_id]
+
+    def head(self) -> HeadRequest:
+        return HeadRequest("pretraining" if self.objective else self.name)
+
+    def read(self, split: Split) -> Iterator[rows.TextRow]:
+        return rows.texts(split, self.config.data)
+
+    def encode(self, records: list[rows.TextRow], split: Split) -> Examples:
+        columns, cut = self.encoder.framed([record.text for record in records])
+        split.remarks[rows.CUT] += cut
+        return Examples.of(columns)
+
+    def _lines(self, split: Split) -> Iterator[str]:
+        for record in self.read(split):
+            split.rows += 1
+            yield rows.shown(record.text)
+            if split.read_as != "plain text":
+                yield ""  # each row of a table is a document
+
+    def chunks(self, split: Split) -> Iterator[Examples]:
+        if not split.labelled:
+            yield from super().chunks(split)
+            return
+        encoder, (before, after) = self.encoder, self.encoder.frame
+        count = max(2, BLOCK_TOKENS_A_CHUNK // encoder.max_length)
+        if not self.objective:
+            texts = (ids for lines in in_chunks(self._lines(split)) for ids in encoder.ids(lines))
+            for chunk in in_chunks(blocks(texts, encoder.max_length - len(before) - len(after)), count):
+                yield Examples.of({"tokens/ids": [before + block + after for block in chunk]})
+            return
+        size = max(1, (encoder.max_length - len(before) - 2 * len(after)) // 2)
+        for number, pairs in enumerate(
+            in_chunks(sentence_pairs.consecutive(encoder, self._lines(split), size), count)
+        ):
+            pairs, labels = sentence_pairs.falsified(pairs, self.objective, number * count)
+            halves = [(before + first + after, second + after) for first, second in pairs]
+            columns = {"tokens/ids": [first + second for first, second in halves], "examples/labels": labels}
+            types = [[0] * len(first) + [int(encoder.has_segments)] * len(second) for first, second in halves]
+            yield Examples.of(columns | {"tokens/types": types})
+
+    def augment(self, examples: Examples, split: Split, epoch: int) -> Examples:
+        ids, tokenizer = examples["tokens/ids"], self.encoder.tokenizer
+        if not split.labelled:
+            return examples.with_picks(ids == tokenizer.mask_token_id, ids)
+        owners, lengths = examples.owners("tokens"), examples.lengths["tokens"]
+        # Evaluation masks the same tokens every time, whatever the seed.
+        draw = (self.config.run.seed, epoch + 1) if split.name == "train" else (0, 0)
+        keys = (*draw, examples["examples/index"][owners], examples.positions("tokens"))
+        maskable = ~np.isin(ids, self.unmaskable)
+        # A fixed count for each example, so that a static shape can hold any batch.
+        available = np.bincount(owners[maskable], minlength=len(examples))
+        counts = np.maximum(np.round(available * self.config.masked_lm.mask_rate), 1)
+        ranks = np.empty(len(ids), np.int64)
+        ranks[np.lexsort((hashed(_CHOOSE, *keys), ~maskable, owners))] = np.arange(len(ids))
+        chosen = maskable & (ranks - starts_of(lengths)[owners] < counts[owners])
+        fate, random_ids = uniform(_REPLACE, *keys), uniform(_RANDOM_ID, *keys) * self._vocabulary
+        replaced = np.where(
+            fate < 0.8, tokenizer.mask_token_id, np.where(fate < 0.9, random_ids.astype(int), ids)
+        )
+        return examples.with_picks(chosen, ids).updated({"tokens/ids": np.where(chosen, replaced, ids)})
+
+    @property
+    def _vocabulary(self) -> int:
+        return min(self.encoder.tokenizer.vocab_size, self.encoder.spec.body.vocabulary)
+
+    def most_picks(self, split: Split, positions: int, examples: int) -> int:
+        rate = self.config.masked_lm.mask_rate if split.labelled else 1
+        return math.ceil(positions * rate) + examples
+
+    def weights(self, examples: Examples) -> dict[str, float]:
+        return super().weights(examples) | ({self.objective: len(examples)} if self.objective else {})
+
+    def _sentence_logits(
+        self, model: Transformer, hidden: tf.Tensor, batch: Batch, noise: Noise
+    ) -> tf.Tensor:
+        return model.heads["sentence"](
+            model.per_example(hidden, batch), noise=noise.over(batch["examples/index"])
+        )
+
+    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
+        losses = super().losses(model, hidden, batch, noise)
+        if self.objective:
+            logits = self._sentence_logits(model, hidden, batch, noise)
+            wanted = tf.one_hot(batch["examples/labels"], 2) * batch["examples/real"][:, None]
+            losses[self.objective] = -tf.reduce_sum(wanted * tf.nn.log_softmax(logits))
+        return losses
+
+    def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
+        picked = tf.gather(hidden, batch["picks/cells"])
+        outputs = {"picks/best": model.heads["language"].token_scores(picked, batch["picks/labels"])[1]}
+        if self.objective and split.labelled:
+            outputs["examples/best"] = tf.argmax(
+                self._sentence_logits(model, hidden, batch, Noise()), -1, tf.int32
+            )
+        return outputs
+
+    def serve(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
+        logits = model.heads["language"](self.forward(model, batch, Noise()), noise=Noise())
+        return {"logits": by_row(logits, batch)}
+
+    def predict(self, record: rows.TextRow, outputs: Outputs) -> dict[str, Any]:
+        tokenizer = self.encoder.tokenizer
+        tokens = [tokenizer.decode([int(best)]).strip() for best in outputs[0]["picks/best"]]
+        text, *rest = rows.shown(record.text).split(tokenizer.mask_token, len(tokens))
+        return {
+            "text": text + "".join(token + part for token, part in zip(tokens, rest, strict=False)),
+            "tokens": tokens,
+        }
+
+    def score(self, results: Iterator[tuple[Any, Outputs]]) -> Scores:
+        right = picks = pairs = right_pairs = 0
+        for _, (output,) in results:
+            right += int((output["picks/best"] == output["picks/labels"]).sum())
+            picks += len(output["picks/best"])
+            if self.objective:
+                pairs, right_pairs = (
+                    pairs + 1,
+                    right_pairs + int(output["examples/best"] == output["examples/labels"]),
+                )
+        metrics = {"accuracy": right / max(1, picks)}
+        return Scores(metrics | ({f"{self.objective}_accuracy": right_pairs / pairs} if pairs else {}))

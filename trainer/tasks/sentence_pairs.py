@@ -1,0 +1,52 @@
+"""Pairs of segments for BERT's next-sentence and ALBERT's sentence-order objective."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from trainer.data.order import uniform
+from trainer.tasks.base import in_chunks
+from trainer.tasks.encoding import Encoder
+
+Pair = tuple[list[int], list[int]]
+
+
+def _segments(sentences: Iterable[list[int]], size: int) -> Iterator[list[int]]:
+    """Runs of whole sentences, of at most `size` tokens. Only a longer sentence is cut."""
+    segment: list[int] = []
+    for sentence in sentences:
+        for start in range(0, len(sentence), size):
+            piece = sentence[start : start + size]
+            if len(segment) + len(piece) > size:
+                yield segment
+                segment = []
+            segment += piece
+    if segment:
+        yield segment
+
+
+def consecutive(encoder: Encoder, lines: Iterable[str], size: int) -> Iterator[Pair]:
+    """Neighbouring segments of one document. An empty line ends a document."""
+    for has_text, document in itertools.groupby(lines, key=lambda line: bool(line.strip())):
+        if not has_text:
+            continue
+        texts = (sentence for line in document for sentence in re.split(r"(?<=[.!?])(?=\s)|(?<=。)", line))
+        sentences = (ids for chunk in in_chunks(texts) for ids in encoder.ids(chunk))
+        for first, *second in in_chunks(_segments(sentences, size), 2):
+            middle = -(-len(first) // 2)
+            yield (first, second[0]) if second else (first[:middle], first[middle:])
+
+
+def falsified(pairs: list[Pair], objective: str, first_index: int) -> tuple[list[Pair], np.ndarray]:
+    """About half of the pairs made false, and labels that are 1 for those."""
+    false = np.flatnonzero(uniform(first_index + np.arange(len(pairs))) < 0.5)
+    changed, labels = list(pairs), np.zeros(len(pairs), np.int32)
+    # For next_sentence, the false pairs swap second segments with those half a chunk away.
+    for place, partner in zip(false, np.roll(false, len(false) // 2), strict=True):
+        if objective == "sentence_order":
+            changed[place], labels[place] = (pairs[place][1], pairs[place][0]), 1
+        elif partner != place:
+            changed[place], labels[place] = (pairs[place][0], pairs[partner][1]), 1
+    return changed, labels
