@@ -24,6 +24,15 @@ def micro_batch(arrays: Batch, index: tf.Tensor | int) -> dict[str, tf.Tensor]:
     return {name: array if stream_of(name) == "step" else array[index] for name, array in arrays.items()}
 
 
+def _dense(gradient: tf.Tensor | tf.IndexedSlices | None, weight: tf.Variable) -> tf.Tensor:
+    if gradient is None:
+        return tf.zeros(weight.shape)
+    if isinstance(gradient, tf.IndexedSlices):
+        gradient = tf.math.unsorted_segment_sum(gradient.values, gradient.indices, weight.shape[0])
+    gradient.set_shape(weight.shape)
+    return gradient
+
+
 class TrainStep(Program):
     """Called with the arrays of `feeds.stacked`; returns each step's figures, still on the device."""
 
@@ -47,14 +56,10 @@ class TrainStep(Program):
             sums = self.task.losses(self.model, self.task.forward(self.model, batch, noise), batch, noise)
             objective = tf.add_n([sums[term] * factor for term, factor in factors.items()])
         gradients = [
-            tf.zeros(weight.shape) if gradient is None else tf.convert_to_tensor(gradient)
+            _dense(gradient, weight)
             for weight, gradient in zip(weights, tape.gradient(objective, weights), strict=True)
         ]
-        shaped = [
-            tf.ensure_shape(gradient, weight.shape)
-            for weight, gradient in zip(weights, gradients, strict=True)
-        ]
-        return shaped, {
+        return gradients, {
             f"losses/{term}": tf.reshape(sums[term] * share, []) for term, share in shares.items()
         }
 

@@ -138,7 +138,8 @@ class Stack(Part):
                 )[0]
 
             states.append((tf.recompute_grad(run) if recompute else run)(states[-1], *shared.values()))
-        return [*states[:-1], self.finish(states[-1], noise)]
+        # The reshape makes a gather's sparse gradient dense, as recomputation needs it.
+        return [*states[:-1], self.finish(tf.reshape(states[-1], [-1, self.spec.block.width]), noise)]
 
     def advance(
         self,

@@ -51,6 +51,8 @@ class Runtime:
 
 
 def connect(hardware: Hardware) -> Runtime:
+    # Grappler takes longer than the rest of start-up together, and XLA and oneDNN do their own rewriting.
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     if machine.wants_tpu(hardware):
         return _on_tpu(hardware)
     cluster = _chosen_cluster(hardware)
