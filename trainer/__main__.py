@@ -1,5 +1,6 @@
 """python -m trainer --gin_file=... [--gin_param=...] [--mode=...]"""
 
+import gc
 import importlib
 import logging
 import os
@@ -59,6 +60,7 @@ def _stop_now(*_: object) -> NoReturn:
 
 def main(arguments: list[str]) -> int:
     _set_up_output()
+    gc.set_threshold(100_000)  # importing and tracing make millions of objects that all stay alive
     signal.signal(signal.SIGTERM, _stop_now)
     try:
         if arguments[1:]:
@@ -67,8 +69,7 @@ def main(arguments: list[str]) -> int:
             )
         if not (GIN_FILES.value or GIN_PARAMS.value):
             raise UserError("Nothing to run. Try --gin_file=gin/quickstart.gin, or --help.")
-        config = load_config(GIN_FILES.value, GIN_PARAMS.value)
-        environment.prepare(config.hardware)
+        config = load_config(GIN_FILES.value, GIN_PARAMS.value, environment.prepare)
         _import_transformers_without_torch()
         commands.run(config, MODE.value)
     except TrainerError as error:

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import gin
 from gin import config_parser
 
 from trainer import storage
-from trainer.config import Config, Scope
+from trainer.config import Config, Hardware, Scope
 from trainer.errors import UserError, suggestion
 
 _SCOPES: dict[str, tuple[str, type[Scope]]] = {
@@ -106,11 +106,25 @@ def _file_pieces(path: str, chain: tuple[str, ...] = ()) -> Iterator[tuple[Any, 
     return _pieces(text, found, (*chain, found))
 
 
-def load_config(files: Sequence[str] = (), parameters: Sequence[str] = ()) -> Config:
-    """The config that gin files and `Scope.name=value` bindings give. Later ones win."""
+def load_config(
+    files: Sequence[str] = (),
+    parameters: Sequence[str] = (),
+    before_import: Callable[[Hardware], None] | None = None,
+) -> Config:
+    """The config that gin files and `Scope.name=value` bindings give. Later ones win.
+
+    `before_import` runs before any of the user's modules is imported, as those may import TensorFlow.
+    """
     pieces = [piece for path in files for piece in _file_pieces(path)]
     pieces += [piece for binding in parameters for piece in _pieces(binding, f"--gin_param={binding}", ())]
     gin.clear_config()
+    if before_import and any(isinstance(piece[0], config_parser.ImportStatement) for piece in pieces):
+        hardware = [
+            text
+            for each, text, _ in pieces
+            if getattr(each, "selector", "") == "Hardware" and "%" not in text
+        ]
+        before_import(load_config([], hardware).hardware)
     imports, own = [], {}
     for statement, text, where in pieces:
         if isinstance(statement, config_parser.ImportStatement):

@@ -117,8 +117,8 @@ class Job:
         weights.check()
         if not self.training and weights.new and not self.config.model.random_weights:
             raise UserError(
-                f"{self.source.name} has no trained weights for {weights.new[0]} ({len(weights.new)} in all), "
-                "so its answers would be random. Train it first, then set Model.name to the run's model/ folder."
+                f"{self.source.name} has no trained weights for {', '.join(weights.new_modules())}, so its "
+                "answers would be random. Train it first, then set Model.name to the run's model/ folder."
             )
         weights.load()
         return weights

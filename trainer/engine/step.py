@@ -1,5 +1,6 @@
 """The training step: accumulate in float32, all-reduce once, then update."""
 
+import functools
 from collections.abc import Mapping
 
 import numpy as np
@@ -39,10 +40,11 @@ class TrainStep(Program):
     def __init__(
         self, task: Task, model: Transformer, updater: Updater, runtime: Runtime, plan: Plan
     ) -> None:
-        super().__init__(self._steps, runtime, leading=3, static=plan.shapes == "one")
+        # cuDNN's calls spell out their shapes, so with them each shape is traced.
+        super().__init__(self._steps, runtime, leading=3, static=plan.shapes == "one" or plan.fused_attention)
         self.task, self.model, self.updater, self.plan = task, model, updater, plan
         self.gradients = compiled(self.gradients_of, runtime, plan.xla)
-        self.update = compiled(updater.apply, runtime, plan.xla_update)
+        self.update = compiled(functools.partial(updater.apply, compiled=plan.xla), runtime, plan.xla)
 
     def gradients_of(self, batch: Batch) -> tuple[list[tf.Tensor], dict[str, tf.Tensor]]:
         """One micro-batch's part of the step's scaled gradients, and of each loss term."""

@@ -25,7 +25,8 @@ def _devices(runtime: Runtime, plan: Plan) -> str:
     scaling = " with loss scaling" * (runtime.precision == "float16")
     hosts = f" on {runtime.workers} hosts" * (runtime.workers > 1)
     compiler = "XLA" if plan.xla else "oneDNN" if runtime.kind == "CPU" else "no XLA"
-    return f"{runtime.replicas} x {runtime.device_name}{hosts} ({runtime.name}), {runtime.precision}{scaling}, {compiler}"
+    devices = f"{runtime.replicas} x {runtime.device_name}{hosts} ({runtime.name})"
+    return f"{devices}, {runtime.precision}{scaling}, {compiler}"
 
 
 def _model(job: Job, model: Transformer) -> str:
@@ -39,8 +40,8 @@ def _batches(feeder: Feeder) -> str:
     widths = " + ".join(map(str, usual.shape.widths.values()))
     return (
         f"{plan.batch_size} examples, {'packed' if feeder.layout.limits.packed else 'unpacked'}: typically "
-        f"{plan.replicas} replica(s) x {usual.used_micro_batches} micro-batch(es) x {usual.shape.rows} rows of "
-        f"{widths} tokens; {share:.0%} real tokens"
+        f"{plan.replicas} replica(s) x {usual.used_micro_batches} micro-batch(es) x "
+        f"{usual.shape.rows} rows of {widths} tokens; {share:.0%} real tokens"
     )
 
 
@@ -71,8 +72,9 @@ def of_training(session: Session) -> dict[str, str]:
     epochs = session.total_steps / session.feeder.order.steps_per_epoch
     return summary | {
         "Batch": _batches(session.feeder),
-        "Memory": f"at most {plan.micro_batch_size} rows at once, recomputation {'on' if plan.recompute else 'off'}: "
+        "Memory": f"at most {plan.micro_batch_size} rows at once, "
+        f"recomputation {'on' if plan.recompute else 'off'}: "
         f"about {plan.footprint.total / GIB:.1f} of {session.planner.target.memory_bytes / GIB:.1f} GiB",
-        "Steps": f"{session.total_steps:,} ({epochs:.3g} epochs), {optimizer.name} at {optimizer.learning_rate:g}, "
-        f"{optimizer.schedule} schedule",
+        "Steps": f"{session.total_steps:,} ({epochs:.3g} epochs), "
+        f"{optimizer.name} at {optimizer.learning_rate:g}, {optimizer.schedule} schedule",
     }

@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 from trainer.hub.files import EXTRA_WEIGHTS
 from trainer.hub.pretrained import EXPORT_FORMAT, NOTES_KEY
 from trainer.hub.weights import StartingWeights
+from trainer.layers.parameters import snapshot
 
 _STALE_KEYS = ("torch_dtype", "_name_or_path", "_num_labels", "num_labels", "auto_map", "problem_type")
 
@@ -18,7 +19,7 @@ def _merged(weights: StartingWeights) -> dict[str, np.ndarray]:
     """Float32 weights by path. Frozen ones come from the source, so no rounding of theirs is exported."""
     model, values = weights.model, {}
     for path, parameter in model.parameters.items():
-        values[path] = parameter.variable.numpy() if parameter.trains else weights.value(parameter)
+        values[path] = snapshot(parameter.variable) if parameter.trains else weights.value(parameter)
     for path in [path for path in values if path.endswith(".lora_a")]:
         module = path.removesuffix("lora_a")
         change = values.pop(module + "lora_b") @ values.pop(path)

@@ -37,7 +37,8 @@ def _download(name: str, patterns: list[str]) -> Path:
     except Exception as error:  # the hub's errors share no base class with those of its HTTP client
         raise UserError(
             f"The model {name!r} is no folder here, and could not be fetched from the Hugging Face hub "
-            f"({str(error).strip().splitlines()[0]}). Check its name, the network and, if it is private, HF_TOKEN."
+            f"({str(error).strip().splitlines()[0]}). "
+            "Check its name, the network and, if it is private, HF_TOKEN."
         ) from error
 
 

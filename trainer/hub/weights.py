@@ -32,7 +32,8 @@ class StartingWeights:
         self.model, self.source, self.architecture, self.seed = model, source, architecture, seed
         self.stored: dict[str, str] = {}
         for path in model.parameters:
-            name = architecture.name_of(path)
+            # Beside a user's own body, the checkpoint's heads belong to another model.
+            name = None if "body" in model.own else architecture.name_of(path)
             found = path if path in source.tensors else name and source.find(architecture, name)
             if found:
                 self.stored[path] = found

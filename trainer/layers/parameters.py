@@ -8,6 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 
+def snapshot(variable: tf.Variable) -> np.ndarray:
+    """A variable's value. On a CPU it shares the buffer, which TensorFlow copies before its next write."""
+    with tf.device("/device:CPU:0"):
+        value = tf.identity(tf.convert_to_tensor(variable))
+    return np.asarray(memoryview(value)) if value.shape.rank and value.dtype == tf.float32 else value.numpy()
+
+
 @dataclass(frozen=True)
 class Parameter:
     """A weight. A new one is `mean` plus normal noise of deviation `std`."""

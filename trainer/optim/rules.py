@@ -1,5 +1,6 @@
 """What one optimizer does to one weight. Rules are pure; the updater stores their results."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
 import tensorflow as tf
@@ -32,6 +33,24 @@ class AdamW:
         mean_share, square_share = (_warmed(beta, count) for beta in (self.beta1, self.beta2))
         spread = tf.sqrt(square) * tf.math.rsqrt(square_share) + self.epsilon
         return mean * (1 / mean_share) / spread, {"mean": mean, "square": square}
+
+    def apply_in_place(
+        self, steps: Iterable[tuple[tf.Variable, tf.Tensor, Moments]], count: tf.Tensor, rate: tf.Tensor
+    ) -> None:
+        """The same step in one kernel, for where no compiler fuses it. Bias correction is folded in here."""
+        spread = tf.sqrt(_warmed(self.beta2, count))
+        scalars = {
+            "beta1_power": 0.0,
+            "beta2_power": 0.0,
+            "beta1": self.beta1,
+            "beta2": self.beta2,
+            "lr": rate * spread / _warmed(self.beta1, count),
+            "epsilon": self.epsilon * spread,
+        }
+        scalars = {name: tf.cast(value, tf.float32) for name, value in scalars.items()}
+        for weight, gradient, moments in steps:
+            handles = {"var": weight.handle, "m": moments["mean"].handle, "v": moments["square"].handle}
+            tf.raw_ops.ResourceApplyAdam(grad=gradient, **handles, **scalars)
 
 
 def _warmed(beta: float, count: tf.Tensor) -> tf.Tensor:

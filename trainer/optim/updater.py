@@ -1,12 +1,13 @@
 """The update after the all-reduce: unscale, check finite, clip, apply."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
 from trainer import config
 from trainer.optim.loss_scale import LossScale
-from trainer.optim.rules import rule_for
+from trainer.optim.rules import AdamW, rule_for
 
 
 class Updater:
@@ -36,28 +37,55 @@ class Updater:
             state |= {f"{name}/{path}": moment for name, moment in moments.items()}
         return state | {"applied": self.applied, "skipped": self.skipped_in_a_row} | self.loss_scale.state
 
-    def apply(self, gradients: Sequence[tf.Tensor], learning_rate: tf.Tensor) -> dict[str, tf.Tensor]:
+    def apply(
+        self, gradients: Sequence[tf.Tensor], learning_rate: tf.Tensor, compiled: bool = True
+    ) -> dict[str, tf.Tensor]:
         """Updates the weights, or leaves them and the moments alone if a gradient is not finite."""
         scale = tf.identity(self.loss_scale.scale)
-        factor = 1 / scale
-        norm = tf.sqrt(tf.add_n([tf.reduce_sum(tf.square(gradient * factor)) for gradient in gradients]))
+        if self.loss_scale.dynamic:
+            gradients = [gradient * (1 / scale) for gradient in gradients]
+        norm = tf.sqrt(2 * tf.add_n([tf.nn.l2_loss(gradient) for gradient in gradients]))
         finite = tf.math.is_finite(norm)
         if self.settings.clip_norm:
-            factor *= tf.minimum(self.settings.clip_norm / (norm + 1e-6), 1.0)
+            factor = tf.minimum(self.settings.clip_norm / (norm + 1e-6), 1.0)
+            gradients = [gradient * factor for gradient in gradients]
         count = tf.cast(self.applied + 1, tf.float32)
-
-        for (path, weight), gradient in zip(self.weights.items(), gradients, strict=True):
-            moments = self.moments[path]
-            old = {name: tf.convert_to_tensor(moment) for name, moment in moments.items()}
-            direction, new = self.rule.direction(gradient * factor, old, count)
-            # Biases and norms are the vectors, in every family; only matrices decay.
-            kept = 1 - learning_rate * self.settings.weight_decay if weight.shape.rank > 1 else 1.0
-            weight.assign(tf.where(finite, weight * kept - learning_rate * direction, weight))
-            for name, moment in moments.items():
-                moment.assign(tf.where(finite, new[name], old[name]))
+        if compiled or not isinstance(self.rule, AdamW):
+            self._apply_by_selection(gradients, learning_rate, count, finite)
+        else:
+            apply = functools.partial(self._apply_in_place, self.rule, gradients, learning_rate, count)
+            tf.cond(finite, apply, lambda: None)
 
         skipped = tf.where(finite, 0.0, self.skipped_in_a_row + 1)
         self.skipped_in_a_row.assign(skipped)
         self.applied.assign(self.applied + tf.cast(finite, tf.int64))
         self.loss_scale.adjust(finite)
         return dict(zip(self.FIGURES, (norm, scale, skipped), strict=True))
+
+    def _decays(self, weight: tf.Variable) -> bool:
+        """Biases and norms are the vectors, in every family; only matrices decay."""
+        return bool(self.settings.weight_decay) and weight.shape.rank > 1
+
+    def _apply_by_selection(
+        self, gradients: Sequence[tf.Tensor], rate: tf.Tensor, count: tf.Tensor, finite: tf.Tensor
+    ) -> None:
+        """With no branch, XLA fuses each weight's update into one pass and never waits for the host."""
+        kept = 1 - rate * self.settings.weight_decay
+        for (path, weight), gradient in zip(self.weights.items(), gradients, strict=True):
+            moments = self.moments[path]
+            old = {name: tf.convert_to_tensor(moment) for name, moment in moments.items()}
+            direction, new = self.rule.direction(gradient, old, count)
+            decayed = weight * kept if self._decays(weight) else weight
+            weight.assign(tf.where(finite, decayed - rate * direction, weight))
+            for name, moment in moments.items():
+                moment.assign(tf.where(finite, new[name], old[name]))
+
+    def _apply_in_place(
+        self, rule: AdamW, gradients: Sequence[tf.Tensor], rate: tf.Tensor, count: tf.Tensor
+    ) -> None:
+        kept = 1 - rate * self.settings.weight_decay
+        for weight in filter(self._decays, self.weights.values()):
+            weight.assign(weight * kept)
+        rule.apply_in_place(
+            zip(self.weights.values(), gradients, self.moments.values(), strict=True), count, rate
+        )

@@ -75,8 +75,10 @@ class Classification(Task):
             labels = kept if kept and len(kept.names) == 1 else Labels.new([survey["column"]])
         elif not (1 if kind is MultiLabel else 2) <= len(survey["counts"]) <= MOST_CLASSES:
             raise UserError(
-                f"The column {survey['column']!r} of {self.config.data.train} holds {len(survey['counts']):,} "
-                f"distinct label(s), but classes must number 2 to {MOST_CLASSES:,}. Check Data.label_column."
+                f"The column {survey['column']!r} of {self.config.data.train} holds "
+                f"{len(survey['counts']):,} distinct label(s), but classes must number 2 to "
+                f"{MOST_CLASSES:,}. "
+                "Check Data.label_column."
             )
         else:
             labels = labels_to_train(self.source, self.name, survey["counts"])
@@ -152,6 +154,9 @@ class Classification(Task):
     def encode(self, records: list[rows.TextRow], split: Split) -> Examples:
         columns, cut = self.encoder.framed([record.text for record in records])
         split.remarks[rows.CUT] += cut
+        split.remarks["with an empty text"] += sum(
+            not rows.shown(record.text).strip(" |") for record in records
+        )
         if split.labelled:
             columns["examples/labels"] = [
                 self.problem.target(record.target, record.where) for record in records

@@ -39,6 +39,6 @@ def _is_marked(row: readers.Row, table: readers.Table, index: int) -> bool:
     mark = (readers.label_of(row.values[index]) or "0").lower()
     if mark not in _YES + _NO:
         raise UserError(
-            f"{row.where}: {table.columns[index]!r} is {mark!r}. With several label columns, each holds 0 or 1."
+            f"{row.where}: {table.columns[index]!r} is {mark!r}. Each label column must hold 0 or 1."
         )
     return mark in _YES

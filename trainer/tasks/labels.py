@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -75,7 +76,19 @@ def labels_to_train(source: Pretrained, kind: str, found: Collection[str]) -> La
             "The data's %d labels differ from the %d of %s, so a new output layer is trained.",
             *(len(found), len(stored.names), source.name),
         )
-    return Labels.new(_in_order(found))
+    names = _in_order(found)
+    _warn_of_twins(names)
+    return Labels.new(names)
+
+
+def _warn_of_twins(names: list[str]) -> None:
+    first_spelling: dict[str, str] = {}
+    for name in names:
+        twin = first_spelling.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if twin != name:
+            logger.warning(
+                "The labels %r and %r are two classes. If they are one, spell them alike.", twin, name
+            )
 
 
 def describe_counts(counts: Mapping[str, int]) -> str:

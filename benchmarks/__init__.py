@@ -1,0 +1,1 @@
+"""Speed, memory and agreement with PyTorch on real checkpoints. docs/performance.md has the results."""
