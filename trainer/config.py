@@ -153,6 +153,7 @@ class Hardware(Scope):
     xla: bool | None = None
     static_shapes: bool | None = None
     fused_attention: Literal["auto", "off", "with_dropout"] = "auto"
+    compilation_cache: bool = False
     memory_gb: Positive | None = None
     device: str | None = None
     peer_timeout_seconds: Positive = 600

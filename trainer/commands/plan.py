@@ -31,7 +31,7 @@ def _absent_target(hardware: Hardware) -> Target:
             f"Hardware.device is {hardware.device!r}, which is not known. {hint} Or set Hardware.memory_gb."
         )
     kind = catalogue.DEVICES[name].kind if name else "TPU" if hardware.strategy == "tpu" else "GPU"
-    memory = hardware.memory_gb or catalogue.DEVICES[str(name)].memory_gib
+    memory = hardware.memory_gb or catalogue.DEVICES[str(name)].usable_gib
     precision = AUTO_PRECISION[kind] if hardware.precision == "auto" else hardware.precision
     title = name or hardware.device or f"a {memory:g} GiB {kind}"
     return Target(kind, title, hardware.cpu_replicas or 1, precision, int(memory * GIB))
@@ -46,16 +46,18 @@ def _widths(job: Job) -> Widths:
     return {"tokens": task.encoder.max_length} | (targets if job.architecture.spec.decoder else {})
 
 
-def _by_compiler(config: Config, runtime: Runtime, plan: Plan) -> int:
-    """The peak for the largest of the sampled steps, as this device's compiler lays it out."""
+def _by_compiler(config: Config, runtime: Runtime) -> tuple[Plan, Widths, int]:
+    """Training's own plan, and its peak on the largest sampled step as this device's compiler lays it out."""
     job = Job(config, "train")
     session = Session(job, runtime, job.files.for_training()[0])
     feeds = map(session.feeder.feed, range(1, len(session.feeder.sample) + 1))
     largest = max(feeds, key=lambda feed: feed.arrays["tokens/ids"][0, 0].size)
     held = sum(each.size * each.variable.dtype.size for each in session.model.parameters.values())
+    plan = session.plan
     second_gradients = plan.footprint.gradients - sum(4 * each.size for each in session.model.trained)
     with tf.device(runtime.strategy.extended.worker_devices[0]):
-        return held + plan.footprint.moments + second_gradients + compiler.working_bytes(session, largest)
+        working = compiler.working_bytes(session, largest)
+    return plan, session.planner.widths, held + plan.footprint.moments + second_gradients + working
 
 
 def run(config: Config) -> dict[str, Any]:
@@ -68,7 +70,7 @@ def run(config: Config) -> dict[str, Any]:
     plan = planner.plan()
     peak, method = plan.footprint.total, "formula"
     if runtime and runtime.kind == "GPU" and runtime.workers == 1 and plan.xla and config.data.train:
-        peak, method = _by_compiler(config, runtime, plan), "compiler"
+        (plan, widths, peak), method = _by_compiler(config, runtime), "compiler"
     result = {
         "format": FORMAT,
         "micro_batch_size": plan.micro_batch_size,
@@ -76,6 +78,7 @@ def run(config: Config) -> dict[str, Any]:
         "peak_bytes": peak,
         "method": method,
         "recompute": plan.recompute,
+        "fused_attention": plan.fused_attention,
         "bytes": dataclasses.asdict(plan.footprint),
         "parameters": sum(parameter.size for parameter in model.parameters.values()),
         "row_lengths": widths,
@@ -97,9 +100,9 @@ def run(config: Config) -> dict[str, Any]:
     }
     console.show_table([["", "GiB"], *([name, f"{size / GIB:.2f}"] for name, size in sizes.items())])
     logger.info(
-        f"Batch {plan.batch_size} = {target.replicas} replica(s) x {result['accumulation_steps']} micro-batch(es) of up to "
-        f"{plan.micro_batch_size} rows of {' + '.join(map(str, widths.values()))} tokens, "
-        f"recomputation {'on' if plan.recompute else 'off'}."
+        f"Batch {plan.batch_size} = {target.replicas} replica(s) x {result['accumulation_steps']} "
+        f"micro-batch(es) of up to {plan.micro_batch_size} rows of "
+        f"{' + '.join(map(str, widths.values()))} tokens, recomputation {'on' if plan.recompute else 'off'}."
     )
     if config.run.output_dir:
         with storage.RunFolder(config.run.output_dir) as folder:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from trainer import config
 from trainer.layers.vocabulary_loss import CHUNK_TOKENS
@@ -11,13 +12,14 @@ from trainer.optim.rules import rule_for
 
 GIB = 2**30
 
-# Values that a layer keeps for the backward pass, in units of one activation. Fitted to XLA on a GPU.
-_PER_WIDTH = 13.5
+# Fitted to XLA's figures on a GPU, from above. docs/memory.md has them.
+_PER_WIDTH = 15.0  # values that a layer keeps for the backward pass, for each unit of width
 _PER_CROSS_WIDTH = 8.0
 _PER_INNER = 2.0
-_BYTES_A_SCORE = 5  # beside one activation: the float32 weight, and dropout's mask
-_LAYERS_IN_FLIGHT = 2.9  # while one layer is recomputed and differentiated
+_BYTES_A_SCORE = 3.3  # beside one value in the compute type and a byte of dropout's mask
 _BYTES_A_LOGIT = 10
+_IN_FLIGHT = 0.5  # of a layer's values, for their gradients
+_REUSED = 0.25  # of the gradients, which lie where activations have been freed
 
 
 @dataclass(frozen=True)
@@ -43,38 +45,55 @@ class Work:
     target_length: int = 0
     picked_share: float = 1.0
     recompute: bool = False
+    fused: bool = False
     second_gradients: bool = False  # held while accumulating or all-reducing
 
 
-def _layer_bytes(stack: StackSpec, value_bytes: int, rows: int, length: int, source_length: int) -> float:
+class _Layer(NamedTuple):
+    """The bytes that one layer keeps for the backward pass."""
+
+    inputs: float
+    values: float
+    scores: float
+    masks: float
+
+
+def _layer(stack: StackSpec, value_bytes: int, rows: int, length: int, source_length: int) -> _Layer:
     block = stack.block
-    # A pre-norm model's residual stream is float32.
-    widths = _PER_WIDTH + (2 * (4 / value_bytes - 1) if block.pre_norm else 0)
-    values = length * (widths * block.width + _PER_INNER * block.inner * (1 + block.gated))
+    stream_bytes = 4 if block.pre_norm else value_bytes  # a pre-norm model's residual stream is float32
+    values = length * (_PER_WIDTH * block.width + _PER_INNER * block.inner * (1 + block.gated))
     scores = length * length
     if block.cross_attention:
         values += (_PER_CROSS_WIDTH * length + 2 * source_length) * block.width
         scores += length * source_length
-    return rows * (values * value_bytes + block.heads * scores * (value_bytes + _BYTES_A_SCORE))
+    return _Layer(
+        inputs=rows * length * block.width * stream_bytes,
+        values=rows * (values * value_bytes + 2 * length * block.width * (stream_bytes - value_bytes)),
+        scores=rows * block.heads * scores * (value_bytes + _BYTES_A_SCORE),
+        masks=rows * block.heads * scores * bool(block.attention_dropout),
+    )
 
 
-def _activation_bytes(model: Transformer, work: Work, value_bytes: int, training: bool) -> float:
-    kept, in_flight = 0.0, 0.0
+def _activation_bytes(model: Transformer, work: Work, value_bytes: int, gradients: int) -> float:
+    kept = in_flight = forward_only = 0.0
     lengths = (work.length, work.target_length or work.length)
     for stack, length in zip(model.spec.stacks, lengths, strict=False):
-        layer = _layer_bytes(stack, value_bytes, work.rows, length, work.length)
-        top = model.tuning.trainable_layers
-        layers = 0 if not training else stack.layers if top is None else min(top, stack.layers)
-        if work.recompute and layers:
-            boundary = work.rows * length * stack.block.width * (4 if stack.block.pre_norm else value_bytes)
-            kept, in_flight = kept + layers * boundary, max(in_flight, _LAYERS_IN_FLIGHT * layer)
-        else:
-            kept, in_flight = kept + layers * layer, max(in_flight, layer if not layers else 0)
+        layer = _layer(stack, value_bytes, work.rows, length, work.length)
+        # Frozen layers and evaluation hold one layer at a time, and evaluation is never fused.
+        forward_only = max(forward_only, layer.values + layer.scores)
+        layer = layer._replace(scores=0, masks=0) if work.fused else layer
+        whole, top = layer.values + layer.scores + layer.masks, model.tuning.trainable_layers
+        layers = 0 if not gradients else stack.layers if top is None else min(top, stack.layers)
+        if layers:
+            # Masks do not depend on a layer's input, so the compiler may keep them even so.
+            kept += layers * (layer.inputs + layer.masks if work.recompute else whole)
+            in_flight = max(in_flight, _IN_FLIGHT * layer.values + whole * work.recompute)
     if language := model.spec.heads.get("language"):
         picks = math.ceil(work.rows * lengths[len(model.spec.stacks) - 1] * work.picked_share)
-        kept += _BYTES_A_LOGIT * min(picks, CHUNK_TOKENS) * language.outputs
-        kept += (4 + 2 * value_bytes) * language.outputs * (language.transform or model.width)
-    return kept + in_flight
+        logits = _BYTES_A_LOGIT * min(picks, CHUNK_TOKENS) * language.outputs
+        table = (4 + 2 * value_bytes) * language.outputs * (language.transform or model.width)
+        in_flight = max(in_flight, logits + table)
+    return max(forward_only, kept + in_flight - _REUSED * min(kept, gradients))
 
 
 def footprint(model: Transformer, optimizer: config.Optimizer | None, work: Work) -> Footprint:
@@ -93,9 +112,10 @@ def footprint(model: Transformer, optimizer: config.Optimizer | None, work: Work
         for parameter in trained
         for shape in rule_for(optimizer or config.Optimizer()).moment_shapes(parameter.shape).values()
     )
+    gradients = sum(4 * parameter.size for parameter in trained)
     return Footprint(
         weights=stored + cast,
         moments=moments,
-        gradients=sum(4 * parameter.size for parameter in trained) * (1 + work.second_gradients),
-        activations=math.ceil(_activation_bytes(model, work, value_bytes, optimizer is not None)),
+        gradients=gradients * (1 + work.second_gradients),
+        activations=math.ceil(_activation_bytes(model, work, value_bytes, gradients)),
     )

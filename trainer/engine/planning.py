@@ -28,7 +28,6 @@ class Target:
     replicas: int
     precision: str
     memory_bytes: int
-    has_xla: bool = True
 
     @classmethod
     def of(cls, runtime: Runtime, config: Config) -> "Target":
@@ -37,9 +36,7 @@ class Target:
         else:
             own = runtime.memory_bytes or host_memory.usable() * runtime.workers // runtime.replicas
             memory = int(runtime.gather(np.array([own], np.int64)).min())
-        return cls(
-            runtime.kind, runtime.device_name, runtime.replicas, runtime.precision, memory, runtime.has_xla
-        )
+        return cls(runtime.kind, runtime.device_name, runtime.replicas, runtime.precision, memory)
 
 
 @dataclass(frozen=True)
@@ -51,9 +48,9 @@ class Plan:
     packed: bool
     shapes: Shapes
     xla: bool
-    xla_update: bool
     steps_per_call: int
     footprint: Footprint
+    fused_attention: bool = False
 
 
 def packs(config: Config) -> bool:
@@ -71,6 +68,16 @@ class Planner:
         self.task, self.model, self.split, self.widths, self.target = task, model, split, widths, target
         self.config, self.training = task.config, split.name == "train"
         self.share = -(-self.config.training.batch_size // target.replicas)
+        self.fused = False
+        self.recompute = self.config.model.recompute if self.training else False  # None leaves it to us
+        if self.config.hardware.fused_attention == "with_dropout":
+            if self.recompute:
+                raise UserError(
+                    'Model.recompute cannot be used with Hardware.fused_attention="with_dropout": cuDNN '
+                    "would draw other masks for the recomputed pass. Drop one, or set "
+                    'Model.attention_dropout=0 and Hardware.fused_attention="auto".'
+                )
+            self.recompute = False
 
     def footprint(self, rows: int, recompute: bool) -> Footprint:
         length, target_length = self.widths["tokens"], self.widths.get("targets", 0)
@@ -80,6 +87,7 @@ class Planner:
             target_length=target_length,
             picked_share=min(1, self.task.most_picks(self.split, length, 1) / length),
             recompute=recompute,
+            fused=self.fused,
             second_gradients=rows < self.share or self.target.replicas > 1,
         )
         return footprint(self.model, self.config.optimizer if self.training else None, work)
@@ -96,9 +104,9 @@ class Planner:
             low, high = (middle, high) if fits(middle) else (low, middle - 1)
         return low
 
-    def plan(self) -> Plan:
-        config, target = self.config, self.target
-        wanted, forced = config.training.micro_batch_size, config.model.recompute if self.training else False
+    def plan(self, fused: bool = False) -> Plan:
+        config, target, self.fused = self.config, self.target, fused
+        wanted, forced = config.training.micro_batch_size, self.recompute
         most = min(wanted or self.share, self.share)
         if target.kind == "CPU" and not wanted:
             most = min(most, max(1, CPU_TOKENS // self.widths["tokens"]))
@@ -133,10 +141,9 @@ class Planner:
             packed=packs(config),
             shapes="one" if static else "few" if xla else "exact",
             xla=xla,
-            # On a CPU oneDNN is the faster for products, but only XLA makes the update a single pass.
-            xla_update=hardware.xla is not False and target.has_xla,
             steps_per_call=steps_per_call,
             footprint=self.footprint(rows, recompute),
+            fused_attention=self.fused,
         )
 
     def smaller(self, plan: Plan, rows_in_use: int) -> Plan:
@@ -146,15 +153,18 @@ class Planner:
             return replace(
                 plan, micro_batch_size=rows // 2, footprint=self.footprint(rows // 2, plan.recompute)
             )
-        if self.training and not plan.recompute and self.config.model.recompute is None:
+        if not plan.recompute and self.recompute is None:
             return replace(plan, micro_batch_size=1, recompute=True, footprint=self.footprint(1, True))
         raise UserError(f"The device ran out of memory. {self.too_large(1, plan.recompute)}")
 
     def too_large(self, rows: int, recompute: bool) -> str:
         config, needed = self.config, self.footprint(rows, recompute)
+        without_fusion = ' and Hardware.fused_attention="auto"' * (
+            config.hardware.fused_attention == "with_dropout"
+        )
         remedies = {
             "a lower Training.micro_batch_size, or None": rows > 1,
-            "Model.recompute=True": self.training and not recompute,
+            f"Model.recompute=True{without_fusion}": self.training and not recompute,
             "Model.lora_rank=16": self.training and not config.model.lora_rank,
             'Optimizer.name="adafactor"': self.training and config.optimizer.name != "adafactor",
             "Model.trainable_layers": self.training and config.model.trainable_layers is None,
@@ -163,8 +173,8 @@ class Planner:
         }
         parts = ", ".join(f"{name} {size / GIB:.2f}" for name, size in vars(needed).items())
         return (
-            f"{'One row' if rows == 1 else f'A micro-batch of {rows} rows'} of {self.widths['tokens']} tokens needs "
-            f"about {needed.total / GIB:.2f} GiB ({parts}), and {self.target.name} has "
-            f"{self.target.memory_bytes / GIB:.2f} GiB. "
+            f"{'One row' if rows == 1 else f'A micro-batch of {rows} rows'} of "
+            f"{self.widths['tokens']} tokens needs about {needed.total / GIB:.2f} GiB ({parts}), and "
+            f"{self.target.name} has {self.target.memory_bytes / GIB:.2f} GiB. "
             f"These would help: {'; '.join(remedy for remedy, helps in remedies.items() if helps)}."
         )

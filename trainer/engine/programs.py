@@ -40,21 +40,20 @@ def compiled(function: Callable[..., Any], runtime: Runtime, xla: bool) -> Calla
 
 
 class Program:
-    """A function of named arrays, traced at its first call and run where the devices' host is."""
+    """A function of named arrays, traced once for each signature and run where the devices' host is."""
 
     def __init__(self, function: Callable[..., Any], runtime: Runtime, leading: int, static: bool) -> None:
         self.function, self.runtime, self.leading, self.static = function, runtime, leading, static
-        self.traced: Any = None
+        self.traced: dict[tuple[tf.TensorSpec, ...], Any] = {}
 
     def specs(self, arrays: Mapping[str, np.ndarray]) -> dict[str, tf.TensorSpec]:
         return signature(arrays, self.leading, self.static)
 
     def __call__(self, arrays: Mapping[str, np.ndarray]) -> Any:
         with tf.device(self.runtime.host_device):
-            if self.traced is None:
-                self.traced = tf.function(self.function, autograph=False).get_concrete_function(
-                    self.specs(arrays)
-                )
+            specs = self.specs(arrays)
+            if (key := tuple(specs.values())) not in self.traced:
+                self.traced[key] = tf.function(self.function, autograph=False).get_concrete_function(specs)
             with tf.device(self.runtime.host_device or "/device:CPU:0"):
                 tensors = {name: tf.constant(array) for name, array in arrays.items()}
-            return self.traced(tensors)
+            return self.traced[key](tensors)

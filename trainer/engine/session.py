@@ -11,11 +11,14 @@ import tensorflow as tf
 from trainer.data.prefetch import ahead
 from trainer.engine.datasets import Dataset
 from trainer.engine.feeds import Feed, Feeder, stacked
+from trainer.engine.fusion import checked_plan
 from trainer.engine.inference import Inference
 from trainer.engine.job import Job
 from trainer.engine.planning import Plan, Planner, Target, row_widths
 from trainer.engine.step import TrainStep
 from trainer.errors import UserError
+from trainer.layers.fused_attention import Fusion
+from trainer.layers.parameters import snapshot
 from trainer.optim.schedules import learning_rate
 from trainer.optim.updater import Updater
 from trainer.runtime.devices import Runtime
@@ -35,7 +38,7 @@ class Session:
         self.planner = Planner(
             job.task, outline, train.split, row_widths(job.task, train), Target.of(runtime, job.config)
         )
-        plan = self.planner.plan()
+        plan = checked_plan(self.planner, train, runtime)
         with runtime.strategy.scope():
             self.model = job.build(runtime.precision)
             self.weights = job.load(self.model)
@@ -49,6 +52,9 @@ class Session:
         task = self.job.task
         self.plan, self.model.recompute = plan, plan.recompute
         self.feeder = Feeder(task, self.train, plan)
+        fusion = Fusion(self.feeder.layout.limits.packed, self.runtime.precision, self.config.run.seed)
+        for stack in self.model.stacks:
+            stack.fusion = fusion if plan.fused_attention else None
         self.step = TrainStep(task, self.model, self.updater, self.runtime, plan)
         self.inference = self.evaluation and Inference(task, self.model, self.evaluation, self.runtime, plan)
 
@@ -75,7 +81,9 @@ class Session:
     def state(self) -> dict[str, np.ndarray]:
         """A copy of all that training changes. Frozen weights are read from the source again."""
         local = self.runtime.strategy.experimental_local_results
-        return {name: np.asarray(local(variable)[0].numpy()) for name, variable in self.updater.state.items()}
+        return {
+            name: np.asarray(snapshot(local(variable)[0])) for name, variable in self.updater.state.items()
+        }
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
         for name, variable in self.updater.state.items():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from trainer.layers.basic import Dense, project_together
+from trainer.layers.fused_attention import Kernel
 from trainer.layers.noise import Noise
 from trainer.layers.parameters import Part, Site
 from trainer.layers.positions import Rotation, rotate
@@ -24,6 +25,7 @@ class View:
     key_positions: tf.Tensor  # [rows, keys]
     rotation: Rotation | None = None
     slot: tf.Tensor | None = None  # while generating, where the new token goes in the cache
+    fused: Kernel | None = None  # takes the place of the bias and of the plain path
 
 
 def attend(
@@ -31,6 +33,8 @@ def attend(
 ) -> tf.Tensor:
     """Softmax attention of scaled [rows, heads, length, depth] queries."""
     keys, values = seen
+    if view.fused:
+        return view.fused(queries, keys, values, dropout or 0.0, noise.site)
     heads, key_heads, depth = queries.shape[1], keys.shape[1], queries.shape[3]
     rows, length = tf.shape(queries)[0], tf.shape(queries)[2]
 

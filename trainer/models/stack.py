@@ -1,5 +1,6 @@
 """Embeddings and a stack of blocks: an encoder or a decoder."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -8,9 +9,11 @@ import tensorflow as tf
 from trainer.layers.attention import HIDDEN, KeysValues, View
 from trainer.layers.basic import Dense, Norm, Table
 from trainer.layers.block import Block
+from trainer.layers.fused_attention import Fusion
 from trainer.layers.noise import Noise
 from trainer.layers.parameters import Part, Site
 from trainer.layers.positions import RelativeBias, rotation
+from trainer.layers.recomputation import recomputed
 from trainer.models.spec import StackSpec
 
 Batch = Mapping[str, tf.Tensor]
@@ -46,6 +49,7 @@ class Stack(Part):
     ) -> None:
         super().__init__(site)
         self.spec, block, width = spec, spec.block, spec.embedding_width
+        self.fusion: Fusion | None = None  # for training, once the kernels have passed their check
         frozen_layers = 0 if trainable_layers is None else spec.layers - trainable_layers
         below = site.training(trainable_layers is None)
 
@@ -118,6 +122,11 @@ class Stack(Part):
         noise = noise.over(tokens.examples, tokens.positions)
         view, rows = self.own_view(tokens), tf.shape(tokens.ids)[0]
         memory_view = source and View(mask(same_example(tokens, source[0])), source[0].positions)
+        if self.fusion and noise.training:
+            kernel = functools.partial(self.fusion.kernel, tokens.examples)
+            view = replace(view, fused=kernel(tokens.examples, self.spec.causal))
+            if source and memory_view:
+                memory_view = replace(memory_view, fused=kernel(source[0].examples, False))
         # Recomputation sends gradients to arguments only, so whatever needs one is passed in.
         shared = {"bias": view.bias} if self.spec.relative_buckets else {}
         shared |= {"memory": source[1]} if source else {}
@@ -137,7 +146,7 @@ class Stack(Part):
                     memory_view=memory_view,
                 )[0]
 
-            states.append((tf.recompute_grad(run) if recompute else run)(states[-1], *shared.values()))
+            states.append((recomputed(run) if recompute else run)(states[-1], *shared.values()))
         # The reshape makes a gather's sparse gradient dense, as recomputation needs it.
         return [*states[:-1], self.finish(tf.reshape(states[-1], [-1, self.spec.block.width]), noise)]
 

@@ -51,6 +51,12 @@ class Transformer(Part):
     def trained(self) -> list[Parameter]:
         return [parameter for parameter in self.parameters.values() if parameter.trains]
 
+    @property
+    def stacks(self) -> list[Stack]:
+        return (
+            [] if "body" in self.own else [stack for stack in (self.body, self.decoder) if stack is not None]
+        )
+
     def adopt(self, name: str, layer: keras.Layer) -> None:
         """Takes in a user's built Keras layer, so that it is trained, saved and exported."""
         self.own[name] = layer

@@ -9,6 +9,11 @@ class Device(NamedTuple):
     memory_gib: float
     peak_tflops: float
 
+    @property
+    def usable_gib(self) -> float:
+        """Less an allowance for the driver, the runtime and the compiled programs."""
+        return self.memory_gib - 1
+
 
 # A TPU v2 or v3 replica is one of a chip's two cores; later ones are a chip.
 DEVICES = {

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from trainer.config import Hardware
 from trainer.errors import UserError
-from trainer.runtime import machine
+from trainer.runtime import machine, xla_flags
 
 _DEFAULTS = {
     # Off by default on AMD CPUs, where it saves a third of a step.
@@ -34,6 +34,7 @@ def prepare(hardware: Hardware | None = None) -> None:
     if "tensorflow" not in sys.modules:
         for name, value in (_DEFAULTS | tpu_variables(hardware or Hardware())).items():
             os.environ.setdefault(name, value)
+        xla_flags.set_flags(hardware or Hardware())
     keras = sys.modules.get("keras")
     backend = keras.config.backend() if keras else os.environ.get("KERAS_BACKEND")
     if backend and backend != "tensorflow":
