@@ -1,0 +1,96 @@
+"""Models that are only a config and a toy tokenizer, and data for them. Sizes are all that matter here."""
+
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import transformers
+
+_SPECIAL = {"cls": "[CLS]", "pad": "[PAD]", "sep": "[SEP]", "unk": "[UNK]", "mask": "[MASK]"}
+_WORDS = [f"w{index}" for index in range(200)]
+_IDS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+
+
+def _sizes(layers: int, width: int, heads: int, inner: int, **more: Any) -> dict[str, Any]:
+    names = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
+    return dict(zip(names, (layers, width, heads, inner), strict=True)) | more
+
+
+_TINY = _sizes(2, 32, 2, 64, vocab_size=256)
+_TINY_T5 = {"num_layers": 2, "d_model": 32, "num_heads": 2, "d_kv": 16, "d_ff": 64, "vocab_size": 256}
+_XLM_R = {"vocab_size": 250002, "max_position_embeddings": 514, "type_vocab_size": 1}
+_SMOL = {"vocab_size": 49152, "num_key_value_heads": 3, "tie_word_embeddings": True}
+
+# transformers' default configs are BERT-base, GPT-2 and T5-small.
+MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "bert-base": ("bert", {}),
+    "bert-large": ("bert", _sizes(24, 1024, 16, 4096)),
+    "bert-small": ("bert", _sizes(4, 512, 8, 2048)),
+    "xlm-roberta-large": ("xlm-roberta", _sizes(24, 1024, 16, 4096, **_XLM_R)),
+    "gpt2": ("gpt2", {}),
+    "smollm2-135m": ("llama", _sizes(30, 576, 9, 1536, **_SMOL)),
+    "t5-small": ("t5", {"decoder_start_token_id": 1}),
+    "tiny-bert": ("bert", _TINY),
+    "tiny-albert": ("albert", _TINY | {"embedding_size": 16}),
+    "tiny-gpt2": ("gpt2", {"n_layer": 2, "n_embd": 32, "n_head": 2, "vocab_size": 256}),
+    "tiny-llama": ("llama", _TINY | {"num_key_value_heads": 1}),
+    "tiny-t5": ("t5", _TINY_T5 | {"decoder_start_token_id": 1}),
+}
+
+
+def model(name: str, root: Path) -> str:
+    """A folder for Model.name, to be used with Model.random_weights."""
+    (kind, sizes), folder = MODELS[name], root / name
+    if folder.exists():
+        return str(folder)
+    transformers.AutoConfig.for_model(kind, **_IDS, **sizes).save_pretrained(folder)
+    vocabulary = {word: index for index, word in enumerate([*_SPECIAL.values(), *_WORDS])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="[UNK]"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    if "bert" in kind:
+        backend.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 2), ("[CLS]", 0))
+    roles = {f"{role}_token": token for role, token in _SPECIAL.items()} | {"eos_token": "[SEP]"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **roles).save_pretrained(folder)
+    return str(folder)
+
+
+def _record(task: str, words: list[str], number: int) -> dict[str, Any]:
+    text = " ".join(words)
+    if task == "tagging":
+        return {"tokens": words, "tags": [("O", "B-x")[len(word) % 2] for word in words]}
+    if task == "question_answering":
+        answers = {"text": words[:1], "answer_start": [0]}
+        return {"id": str(number), "question": words[0], "context": text, "answers": answers}
+    if task == "seq2seq":
+        return {"prompt": text, "target": text}
+    return {"text": text, "label": number % 2}
+
+
+def data(task: str, root: Path, rows: int, shortest: int, longest: int) -> str:
+    """A file for Data.train, of texts with so many words."""
+    rng = random.Random(0)
+    texts = [rng.choices(_WORDS, k=rng.randint(shortest, longest)) for _ in range(rows)]
+    plain = task in ("masked_lm", "causal_lm")
+    path = root / f"{task}-{rows}-{shortest}-{longest}.{'txt' if plain else 'jsonl'}"
+    lines = (
+        " ".join(words) if plain else json.dumps(_record(task, words, number))
+        for number, words in enumerate(texts)
+    )
+    path.write_text("\n".join(lines) + "\n")
+    return str(path)
+
+
+def full_rows(name: str, task: str, root: Path, rows: int, length: int) -> dict[str, Any]:
+    """The settings of a job whose every step is `rows` rows of `length` real tokens."""
+    return {
+        "Run.task": task,
+        "Model.name": model(name, root),
+        "Model.random_weights": True,
+        "Data.train": data(task, root, 4 * rows, length + 8, length + 8),
+        "Data.max_length": length,
+        "Data.pack": False,
+        "Training.batch_size": rows,
+        "Training.micro_batch_size": rows,
+    }
