@@ -77,8 +77,8 @@ def test_the_newest_and_the_pinned_are_kept(folder):
     assert store.latest(lambda checkpoint: checkpoint.record["step"] < 10).step == 8
 
 
-def test_a_save_below_the_newest_is_kept(tmp_path):
-    assert saved(str(tmp_path), 9, 5, keep=1).steps() == [9, 5]
+def test_a_save_replaces_the_later_ones(tmp_path):
+    assert saved(str(tmp_path), 3, 9, 5).steps() == [5, 3]
 
 
 @pytest.mark.parametrize("kind", DAMAGE)

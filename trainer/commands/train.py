@@ -80,9 +80,10 @@ class Run:
             )
 
     def is_finished(self, session: Session) -> bool:
-        if not self.space.local or self.stored.get("total_steps") != session.total_steps:
-            return False
-        return read_json(self.space.local / "status.json").get("state") == "finished" and self._has_model()
+        # Both facts come from one file, since a kill may part the uploads of two.
+        status = read_json(self.space.local / "status.json") if self.space.local else {}
+        ended = (status.get("state"), status.get("total_steps")) == ("finished", session.total_steps)
+        return ended and self._has_model()
 
     def _save(self, session: Session, record: dict[str, Any]) -> None:
         if self.space.folder:
@@ -114,12 +115,11 @@ class Run:
         if not first and not position.step:
             session.reset()
         space.begin()
-        space.status.update(step=position.step, **summary.layout_status(space.runtime, session.plan))
+        layout = summary.layout_status(space.runtime, session.plan)
+        space.status.update(step=position.step, total_steps=session.total_steps, **layout)
         if first:
             space.status.update(resumed_from=position.step or None)
-        space.write(
-            JOB_FILE, {"format": FORMAT, "total_steps": session.total_steps, "identity": self.identity}
-        )
+        space.write(JOB_FILE, {"format": FORMAT, "identity": self.identity})
         if (metric := space.config.training.best_metric) and session.inference and not position.step:
             value_of(metric, session.inference.evaluate(batches=1).metrics)  # a misspelling fails now
         loop = Loop(
@@ -140,12 +140,13 @@ class Run:
             except tf.errors.ResourceExhaustedError as error:
                 if self.space.runtime.workers > 1:
                     raise UserError(
-                        f"A device ran out of memory with up to {session.plan.micro_batch_size} rows at once. "
-                        "Lower Training.micro_batch_size on all workers; the run then resumes."
+                        f"A device ran out of memory with up to {session.plan.micro_batch_size} rows at "
+                        "once. Lower Training.micro_batch_size on all workers; the run then resumes."
                     ) from error
             plan, first = session.planner.smaller(session.plan, session.feeder.most_rows()), False
             logger.warning(
-                "The device ran out of memory. Going on from the last checkpoint with at most %d rows at once%s.",
+                "The device ran out of memory. "
+                "Going on from the last checkpoint with at most %d rows at once%s.",
                 *(plan.micro_batch_size, " and recomputation" * plan.recompute),
             )
             session.adopt(plan)

@@ -70,11 +70,14 @@ def _digest(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
-def write_marker(folder: str, step: int, files: dict[str, storage.Checksum], record: dict[str, Any]) -> None:
+def write_marker(
+    folder: str, step: int, files: dict[str, storage.Checksum], record: dict[str, Any], pinned: int | None
+) -> None:
     content = {
         "format_version": FORMAT_VERSION,
         "step": step,
         "files": {name: checksum._asdict() for name, checksum in files.items()},
+        "pinned": pinned,
         "record": record,
     }
     text = json.dumps({**content, "sha256": _digest(content)}, indent=2)
@@ -114,15 +117,15 @@ def _compare(folder: str, name: str, found: storage.Checksum, expected: dict[str
         raise DamagedCheckpoint(folder, f"{name} fails its checksum")
 
 
-def verify(folder: str, step: int) -> set[str]:
-    """The names of a whole checkpoint's files. Downloads only the marker."""
-    files = _read_marker(folder, step)["files"]
-    for name, expected in files.items():
+def verify(folder: str, step: int) -> tuple[set[str], int | None]:
+    """The names of a whole checkpoint's files, and the step that it pins. Downloads only the marker."""
+    marker = _read_marker(folder, step)
+    for name, expected in marker["files"].items():
         try:
             _compare(folder, name, storage.checksum(storage.join(folder, name)), expected)
         except FileNotFoundError:
             raise DamagedCheckpoint(folder, f"{name} is missing") from None
-    return {MARKER, *files}
+    return {MARKER, *marker["files"]}, marker["pinned"]
 
 
 def read(folder: str, step: int) -> Checkpoint:

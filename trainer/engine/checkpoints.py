@@ -1,5 +1,6 @@
 """A run's checkpoints: saved in the background, pruned after the commit, read newest first."""
 
+import contextlib
 import json
 import logging
 import re
@@ -40,9 +41,10 @@ class CheckpointStore:
     def save(
         self, step: int, arrays: dict[str, np.ndarray], record: dict[str, Any], pinned: int | None = None
     ) -> None:
-        """Start a save, once the previous one has ended. Pruning spares the step `pinned`.
+        """Start a save, once the previous one has ended. It replaces any later steps.
 
-        The arrays are not copied, so they must not be changed in place until the save ends.
+        The step `pinned` stays as long as this one is among the newest. The arrays are not copied,
+        so they must not be changed in place until the save ends.
         """
         self.wait()
         snapshot = json.loads(json.dumps(record, default=_plain))
@@ -99,14 +101,14 @@ class CheckpointStore:
         folder = self._path(step)
         doing = f"Saving the checkpoint {folder}"
         try:
-            self._clear_unfinished()
+            self._make_way(step)
             files = checkpoint_format.write_arrays(folder, arrays)
             arrays.clear()
             if self._before_commit:
                 self._before_commit()
-            checkpoint_format.write_marker(folder, step, files, record)
+            checkpoint_format.write_marker(folder, step, files, record, pinned)
             doing = f"Removing old checkpoints from {self.folder}"
-            self._prune(step, pinned)
+            self._prune(step)
         except BaseException as error:  # A panic in safetensors is no Exception, and must not vanish.
             # An outage or a missing permission keeps its own exit code.
             kind = next((kind for kind in (Interrupted, UserError) if isinstance(error, kind)), TrainerError)
@@ -114,17 +116,23 @@ class CheckpointStore:
             failure.__cause__ = error
             self._failure = failure
 
-    def _clear_unfinished(self) -> None:
-        """Done before a save too, since what a killed save left may be what fills the disk."""
-        for step in set(self._begun()) - set(self.steps()):
-            storage.remove(self._path(step))
+    def _make_way(self, saving: int) -> None:
+        committed = self.steps()
+        for step in self._begun():
+            if step not in committed:  # What a killed save left may be what fills the disk.
+                storage.remove(self._path(step))
+            elif step > saving:  # A resume passed over it, and has dropped the metrics that led to it.
+                with contextlib.suppress(NewerCheckpoint):
+                    with contextlib.suppress(DamagedCheckpoint):
+                        checkpoint_format.verify(self._path(step), step)
+                    self._remove(self._path(step))
 
-    def _prune(self, saved: int, pinned: int | None) -> None:
-        whole = 0
+    def _prune(self, saved: int) -> None:
+        whole, spared = 0, set()
         for step in self._begun():
             folder = self._path(step)
             try:
-                needed = checkpoint_format.verify(folder, step)
+                needed, pinned = checkpoint_format.verify(folder, step)
             except NewerCheckpoint:
                 continue
             except DamagedCheckpoint:
@@ -133,7 +141,9 @@ class CheckpointStore:
                 self._remove(folder)
                 continue
             whole += 1
-            if whole > self._keep and step not in (saved, pinned):
+            if whole <= self._keep:
+                spared.add(pinned)
+            elif step not in spared:
                 self._remove(folder)
                 continue
             for name in set(storage.list_names(folder)) - needed:

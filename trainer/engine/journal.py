@@ -4,10 +4,12 @@ import contextlib
 import json
 import math
 import os
+import struct
 import time
 from pathlib import Path
 from typing import Any
 
+from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -40,6 +42,19 @@ def read_json(path: Path) -> dict[str, Any]:
         return {}
 
 
+def _cut_events(path: Path, last: int) -> None:
+    """Ends an event file before its first event that is past step `last`, or is cut short."""
+    data, kept = path.read_bytes(), 0
+    with contextlib.suppress(struct.error, DecodeError):
+        # A record is a length of 8 bytes, its checksum of 4, the event, and its checksum of 4.
+        while (end := kept + 16 + struct.unpack_from("<Q", data, kept)[0]) <= len(data):
+            if event_pb2.Event.FromString(data[kept + 12 : end - 4]).step > last:
+                break
+            kept = end
+    if kept < len(data):
+        os.truncate(path, kept)
+
+
 class Status:
     """status.json. With no folder, as on every worker but the chief, nothing is written."""
 
@@ -66,8 +81,11 @@ class Journal:
         self.metrics = folder / "metrics.jsonl"
         write_text(self.metrics, "".join(json_line(line) for line in self.lines() if line["step"] <= start))
         (folder / "tensorboard").mkdir(exist_ok=True)
+        for earlier in folder.glob("tensorboard/events.out.tfevents.*"):
+            _cut_events(earlier, start)
         self.events = folder / "tensorboard" / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}"
-        restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)  # purges the steps that follow
+        # Tells a TensorBoard that has already read the later steps to drop them.
+        restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
         self._record(
             event_pb2.Event(file_version="brain.Event:2"),
             event_pb2.Event(step=start + 1, session_log=restart),

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from trainer.engine import console
@@ -90,6 +91,14 @@ class Loop:
             return self._wishes()
         return {flag: previous is not None and bool(previous[flag].numpy()[-1]) for flag in FLAGS}
 
+    def _call(self, arrays: dict[str, np.ndarray]) -> dict[str, tf.Tensor]:
+        try:
+            return self.session.step(with_flags(arrays, **self._wishes()))
+        except tf.errors.InternalError:
+            # A pod's calls are queued. When one fails, only its own results hold the cause.
+            self.meter.read()
+            raise
+
     def run(self) -> None:
         session, position = self.session, self.position
         if self.out_of_patience:
@@ -101,7 +110,7 @@ class Loop:
         ):
             for feeds, arrays, waited in calls:
                 with profiler.covering(feeds[0].step, feeds[-1].step):
-                    figures = session.step(with_flags(arrays, **self._wishes()))
+                    figures = self._call(arrays)
                 position.step = feeds[-1].step
                 self.meter.add(feeds, figures, waited)
                 progress.advance(position.step)
@@ -125,6 +134,7 @@ class Loop:
         # Weights that give only NaN must not push the last good checkpoint out.
         if saves and (self.meter.latest["skipped_in_a_row"] < 2 or last or agreed["stop"] or evaluates):
             started, self.position.window = time.monotonic(), dict(self.meter.window)
+            self.hooks.status.update(step=step)
             self.hooks.save(asdict(self.position))
             self._saved_at, self._in_flight = time.monotonic(), self._only_stop(self._in_flight)
             self.meter.leave_out(self._saved_at - started)
@@ -171,7 +181,7 @@ class Loop:
             else ""
         )
         raise TrainerError(
-            f"The gradients were not finite for {skips} steps running, up to step {self.position.step}: {cause}. "
-            "Those steps changed no weight, and earlier checkpoints are kept. "
+            f"The gradients were not finite for {skips} steps running, up to step {self.position.step}: "
+            f"{cause}. Those steps changed no weight, and earlier checkpoints are kept. "
             f"Lower Optimizer.learning_rate, check the model and labels{remedy and f', or {remedy}'}."
         )

@@ -21,7 +21,9 @@ def agree_on_job(session: Session, identity: dict[str, Any]) -> None:
     shared = identity | {
         "the number of steps": session.total_steps,
         "Data.eval": session.evaluation and session.evaluation.fingerprint,
-        "the layout": [plan.micro_batch_size, plan.packed, plan.shapes, session.runtime.precision],
+        "the layout": [plan.micro_batch_size, plan.packed, plan.shapes, plan.steps_per_call],
+        "the precision": session.runtime.precision,
+        "Training.patience": training.patience,
         "logging and saving": [
             training.log_every,
             training.eval_every,
@@ -63,12 +65,14 @@ def resume(session: Session, store: CheckpointStore, identity: dict[str, Any]) -
         checkpoint = None
     if not runtime.gather(np.array([checkpoint is not None], np.int64)).all() or checkpoint is None:
         raise UserError(
-            f"Not every worker can read step-{step} in {store.folder}. Put Run.output_dir on gs:// or a shared disk."
+            f"Not every worker can read step-{step} in {store.folder}. "
+            "Put Run.output_dir on gs:// or a shared disk."
         )
     refuse_changes(checkpoint.record["identity"], identity, str(session.config.run.output_dir))
     if step > total:
         raise UserError(
-            f"The run has reached step {step}, past the {total} asked for. Raise Training.steps or Training.epochs."
+            f"The run has reached step {step}, past the {total} asked for. "
+            "Raise Training.steps or Training.epochs."
         )
     if (before := checkpoint.record["total_steps"]) != total:
         logger.warning(

@@ -53,7 +53,8 @@ def watching_peers(
         outcome = _STOPPED  # Sets no deadline for the others: the chief may still be saving.
         raise
     except tf.errors.OpError as error:
-        if not _means_lost_peer(error):
+        # A call that was queued behind one to a dead host fails as an internal error.
+        if not (_means_lost_peer(error) or (runtime.pod and runtime.pod.silent_host())):
             raise
         raise Interrupted(watch.explain(error)) from error
     finally:

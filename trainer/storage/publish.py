@@ -3,11 +3,24 @@
 import contextlib
 import errno
 import itertools
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from trainer.storage import files, local, scratch
 from trainer.storage.paths import is_remote, join, refuse_other_schemes
+
+
+@contextlib.contextmanager
+def _as_os_errors(destination: str) -> Iterator[None]:
+    """safetensors and tokenizers report a full disk in exceptions of their own, in Rust's words."""
+    try:
+        yield
+    except Exception as error:
+        if not (found := re.search(r"\(os error (\d+)\)", str(error))):
+            raise
+        raise OSError(int(found[1]), os.strerror(int(found[1])), destination) from error
 
 
 @contextlib.contextmanager
@@ -18,12 +31,12 @@ def publishing(destination: str, last: str | None = None) -> Iterator[Path]:
     """
     refuse_other_schemes(destination)
     if is_remote(destination):
-        with scratch.scratch_folder() as staged:
+        with scratch.scratch_folder() as staged, _as_os_errors(destination):
             yield staged
             _upload(staged, destination, last)
     else:
         target = Path(destination).resolve()
-        with scratch.scratch_folder(target.parent) as staged:
+        with scratch.scratch_folder(target.parent) as staged, _as_os_errors(destination):
             yield staged
             _rename(staged, target)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from trainer.errors import UserError
-from trainer.storage import scratch
+from trainer.storage import local, scratch
 from trainer.storage.paths import is_remote, refuse_other_schemes
 
 if TYPE_CHECKING:
@@ -51,6 +51,9 @@ class RunFolder:
         if self._lease and self._mirror:
             self._lease.confirm()
             self._mirror.sync()
+        elif not is_remote(self.path):  # A machine that is taken away loses what is only in memory.
+            for file in (*self.local.glob("*.jsonl"), *self.local.glob("tensorboard/events.*")):
+                local.flush(file)
 
     def check(self) -> None:
         """Raise if the claim was lost or uploads have failed for good. Never waits."""
