@@ -22,10 +22,10 @@ class _Chunks:
         self.size = (self.tokens + self.count - 1) // self.count
         self.needed = (tf.reduce_sum(tf.cast(labels >= 0, tf.int32)) + self.size - 1) // self.size
         self.hidden, self.labels = self._cut(hidden, 0), self._cut(labels, -1)
-        self.table, self.bias = tf.cast(table, tf.float32), bias
+        self.table, self.bias = tf.cast(tf.convert_to_tensor(table), tf.float32), bias
         if hidden.dtype != tf.float32:
             # Softmax ignores a shared offset. GPT-2's is near -100, where half precision is coarse.
-            self.table -= tf.reduce_mean(self.table, 0)
+            self.table = self.table - tf.reduce_mean(self.table, 0)
             spare = -table.shape[0] % _TILE
             self.table = tf.pad(tf.cast(self.table, hidden.dtype), [[0, spare], [0, 0]])
             self.bias = tf.zeros(table.shape[:1]) if bias is None else bias
