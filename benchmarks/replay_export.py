@@ -63,7 +63,7 @@ def run_first_step(session: Session) -> dict[str, float]:
 
 def portable(text: str) -> tuple[str, dict[int, int]]:
     """TensorFlow's module as plain StableHLO, and the argument that each aliased result overwrites."""
-    listed = re.search(r"mhlo\.input_output_alias = \[(.*?)\}\](, )?", text)
+    listed = re.search(r"mhlo\.input_output_alias = \[(|\{.*?\})\](, )?", text)
     pairs = re.findall(
         r"parameter_number = (\d+).*?output_index = array<i64: (\d+)>", listed[1] if listed else ""
     )
@@ -77,10 +77,9 @@ def portable(text: str) -> tuple[str, dict[int, int]]:
             main,
             count=1,
         )
-    rest = re.sub(
-        r"mhlo\.copy (%\S+)( \{.*\})? : (tensor<[^>]*>)", r"stablehlo.reshape \1 : (\3) -> \3", rest
-    )
-    return head + main + rest, {int(result): int(argument) for argument, result in pairs}
+    copy = r'"?mhlo\.copy"?[ (](%[\w#]+).*? : \(?(tensor<[^>]*>)(\) -> tensor<[^>]*>)?'
+    text = re.sub(copy, r"stablehlo.reshape \1 : (\2) -> \2", head + main + rest)
+    return text, {int(result): int(argument) for argument, result in pairs}
 
 
 class Export:
