@@ -35,8 +35,6 @@ CASES = {
     "bert-small": Case("bert-small", "classification", 24, 384),
     "bert-small-float32": Case("bert-small", "classification", 64, 96, {"Hardware.precision": "float32"}),
     "bert-small-masked": Case("bert-small", "masked_lm", 48, 192),
-    "t5-small": Case("t5-small", "seq2seq", 16, 256),
-    "gpt2": Case("gpt2", "causal_lm", 16, 1024),
 }
 
 

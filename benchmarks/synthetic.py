@@ -21,17 +21,14 @@ def _sizes(layers: int, width: int, heads: int, inner: int, **more: Any) -> dict
 _TINY = _sizes(2, 32, 2, 64, vocab_size=256)
 _TINY_T5 = {"num_layers": 2, "d_model": 32, "num_heads": 2, "d_kv": 16, "d_ff": 64, "vocab_size": 256}
 _XLM_R = {"vocab_size": 250002, "max_position_embeddings": 514, "type_vocab_size": 1}
-_SMOL = {"vocab_size": 49152, "num_key_value_heads": 3, "tie_word_embeddings": True}
 
-# transformers' default configs are BERT-base, GPT-2 and T5-small.
+# transformers' default configs are BERT-base and GPT-2.
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "bert-base": ("bert", {}),
     "bert-large": ("bert", _sizes(24, 1024, 16, 4096)),
     "bert-small": ("bert", _sizes(4, 512, 8, 2048)),
     "xlm-roberta-large": ("xlm-roberta", _sizes(24, 1024, 16, 4096, **_XLM_R)),
     "gpt2": ("gpt2", {}),
-    "smollm2-135m": ("llama", _sizes(30, 576, 9, 1536, **_SMOL)),
-    "t5-small": ("t5", {"decoder_start_token_id": 1}),
     "tiny-bert": ("bert", _TINY),
     "tiny-albert": ("albert", _TINY | {"embedding_size": 16}),
     "tiny-gpt2": ("gpt2", {"n_layer": 2, "n_embd": 32, "n_head": 2, "vocab_size": 256}),

@@ -25,9 +25,10 @@ def programs(session: Session, feed: Feed) -> dict[str, tuple[Any, tuple[Any, ..
     batch = micro_batches(session, feed)[0]
     # The weights have the gradients' shapes, and reading them allocates nothing.
     gradients = [tf.convert_to_tensor(weight) for weight in session.updater.weights.values()]
-    update = session.step.update.python_function  # a partial, whose keywords the IR call cannot bind
+    step: Any = session.step
+    update = step.update.python_function  # a partial, whose keywords the IR call cannot bind
     functions = {
-        "gradients": (session.step.gradients.python_function, (batch,)),
+        "gradients": (step.gradients.python_function, (batch,)),
         "update": (lambda *arguments: update(*arguments), (gradients, batch["step/learning_rate"])),
     }
     return {
