@@ -28,13 +28,13 @@ CASES = {
         "distilbert/distilbert-base-uncased",
         "sst2/train.tsv",
         32,
-        3,
-        12,
+        2,
+        6,
         ("best", "defaults", "grouped"),
     ),
     # Blocks are all of one length, so there is nothing to group.
     "distilgpt2": Case(
-        "causal_lm", "distilbert/distilgpt2", "wikitext2/wiki.valid.raw", 2, 1, 3, ("best", "defaults")
+        "causal_lm", "distilbert/distilgpt2", "wikitext2/wiki.valid.raw", 2, 1, 2, ("best", "defaults")
     ),
 }
 
@@ -84,7 +84,9 @@ def run_product(case: Case, data: Path) -> dict[str, float]:
 
 
 def run_peer(examples: Path, variant: str) -> dict[str, float]:
-    finished = measured([sys.executable, "-m", "benchmarks.cpu_peer", str(examples), variant])
+    # TensorFlow pools its memory. Without these, glibc has PyTorch fault its pages in again every step.
+    pooled = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)} if variant != "defaults" else {}
+    finished = measured([sys.executable, "-m", "benchmarks.cpu_peer", str(examples), variant], **pooled)
     return json.loads(finished.lines[-1][1]) | {"peak_gb": finished.peak_gb}
 
 

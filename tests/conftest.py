@@ -6,6 +6,8 @@ import pytest
 gc.set_threshold(100_000)  # as the command line does: it speeds tracing up
 # Nothing here may look for Google's hosts or the metadata address.
 os.environ.update(NO_GCE_CHECK="true", TPU_LOAD_LIBRARY="0", TPU_SKIP_MDS_QUERY="1")
+# Tiny models gain nothing from threads, which would spin against the other test process.
+os.environ.update(OMP_NUM_THREADS="1", TF_NUM_INTRAOP_THREADS="1")
 os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
 
 from trainer.runtime.environment import prepare  # noqa: E402

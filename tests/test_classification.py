@@ -35,7 +35,7 @@ def torch_logits(folder, texts):
 @pytest.fixture
 def quick(zoo):
     """Only the head trains, which is all that labels bear on."""
-    return zoo.job(Model_trainable_layers=0, Model_dropout=0.0, Training_steps=2)
+    return zoo.job(shallow=True, Model_trainable_layers=0, Model_dropout=0.0, Training_steps=2)
 
 
 @pytest.mark.parametrize(
@@ -228,3 +228,8 @@ def test_an_eval_label_that_training_never_saw_names_its_row(quick, tmp_path):
 def test_a_model_with_no_trained_head_is_not_evaluated(zoo):
     with pytest.raises(trainer.UserError, match="no trained classification head"):
         Job(jobs.config(zoo.job(Model_name=zoo.model(head="masked_lm"), Data_eval=zoo.data())), "eval")
+
+
+def test_a_stray_word_among_scores_does_not_turn_them_into_classes(quick, tmp_path):
+    with pytest.raises(trainer.UserError, match="except 'n/a' at scores.csv line 4"):
+        jobs.session(quick, Data_train=table(tmp_path / "scores.csv", ["0.5", "3", "n/a", "1.5"]))

@@ -30,7 +30,9 @@ TOLERANCES = {"float16": 0.01, "bfloat16": 0.05}
     ],
 )
 def test_every_family_trains_evaluates_and_generates_like_float32(zoo, tmp_path, family, task):
-    settings = zoo.job(task, family, Data_eval=zoo.data(task, 5), Training_eval_every=9, Training_steps=4)
+    settings = zoo.job(
+        task, family, shallow=True, Data_eval=zoo.data(task, 5), Training_eval_every=9, Training_steps=4
+    )
     full = jobs.run(tmp_path / "float32", settings)
     for precision, tolerance in TOLERANCES.items():
         half = jobs.run(tmp_path / precision, settings, Hardware_precision=precision)

@@ -15,7 +15,13 @@ def plain(zoo, tmp_path_factory):
 
     def of(task):
         if task not in runs:
-            settings = zoo.job(task, Model_dropout=0.2, Data_eval=zoo.data(task, 7), Training_eval_every=100)
+            settings = zoo.job(
+                task,
+                shallow=task != "classification",
+                Model_dropout=0.2,
+                Data_eval=zoo.data(task, 7),
+                Training_eval_every=100,
+            )
             runs[task] = settings, jobs.run(tmp_path_factory.mktemp(task), settings, Data_pack=False)
         return runs[task]
 
@@ -79,7 +85,7 @@ def test_dropout_is_really_on(plain, tmp_path):
 
 
 def test_an_empty_replica_is_harmless(zoo, tmp_path):
-    settings = zoo.job(rows=5, Training_steps=2)
+    settings = zoo.job(rows=5, shallow=True, Training_steps=2)
     jobs.assert_same_run(
         jobs.run(tmp_path / "4", settings, Hardware_cpu_replicas=4), jobs.run(tmp_path / "1", settings)
     )

@@ -50,6 +50,16 @@ def test_older_names_load(zoo, tmp_path, rename):
     assert_same(loaded(copied(zoo.model(), tmp_path, rename)), loaded(zoo.model()))
 
 
+def test_of_two_output_biases_the_one_that_pytorch_uses_is_read(zoo, tmp_path):
+    weights = safetensors.numpy.load_file(
+        copied(zoo.model("albert", "masked_lm"), tmp_path) / "model.safetensors"
+    )
+    weights["predictions.decoder.bias"] = weights["predictions.bias"] + 1
+    safetensors.numpy.save_file(weights, tmp_path / "model.safetensors")
+    theirs = reference.load(tmp_path, "masked_lm").predictions.decoder.bias.detach()
+    np.testing.assert_array_equal(loaded(tmp_path, "masked_lm")["heads.language.output.bias"], theirs)
+
+
 def test_shards_load(zoo, tmp_path):
     (copied(zoo.model(), tmp_path) / "model.safetensors").unlink()
     reference.load(zoo.model(), "classification").save_pretrained(tmp_path, max_shard_size="8KB")
@@ -134,3 +144,12 @@ def test_a_config_alone_trains_from_random_weights(zoo, tmp_path, family, task):
     assert reference.load(output.model, task).num_parameters() == sum(
         each.size for each in output.weights.values()
     )
+
+
+def test_an_export_is_used_as_it_was_trained_under_the_same_settings(zoo, tmp_path):
+    encoder = zoo.model("bert", "masked_lm")
+    settings = zoo.job("seq2seq", Model_name=encoder, Model_decoder_name=encoder, Model_random_weights=True)
+    settings |= {"Data_eval": zoo.data("seq2seq", 5), "Training_steps": 2}
+    trained = jobs.run(tmp_path / "run", settings, Data_prefix="w7 w8 ")
+    again = jobs.run(tmp_path / "eval", settings, "eval", Model_name=trained.model)
+    assert again.json("eval.json") == pytest.approx(trained.json("eval.json"))

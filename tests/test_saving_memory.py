@@ -90,7 +90,7 @@ def test_lora_holds_its_base_in_half_precision_and_merges_into_the_float32_origi
 
 
 def failing(monkeypatch, fails, error):
-    """Makes the step raise whenever `fails(step function, call number, arrays)`, after it has done its work."""
+    """Makes the step raise, after its work, whenever `fails(step function, call number, arrays)`."""
     original, calls = TrainStep.__call__, []
 
     def call(self, arrays):
@@ -114,7 +114,7 @@ def failing(monkeypatch, fails, error):
     ids=str,
 )
 def test_a_run_resumes_exactly_under(zoo, tmp_path, monkeypatch, saver):
-    settings = zoo.job(Checkpoints_every_steps=2, **saver)
+    settings = zoo.job(shallow=True, Checkpoints_every_steps=2, **saver)
     unbroken = jobs.run(tmp_path / "unbroken", settings)
     failing(monkeypatch, lambda step, call, arrays: call == 4, RuntimeError("lost"))
     with pytest.raises(RuntimeError, match="lost"):
@@ -131,7 +131,7 @@ OUT_OF_MEMORY = tf.errors.ResourceExhaustedError(None, None, "OOM when allocatin
 def test_after_running_out_of_memory_the_run_goes_on_smaller_with_nothing_lost(
     zoo, tmp_path, monkeypatch, caplog, first_failure
 ):
-    settings = zoo.job(Checkpoints_every_steps=2, Data_pack=False)
+    settings = zoo.job(shallow=True, Checkpoints_every_steps=2, Data_pack=False)
     unbroken = jobs.run(tmp_path / "unbroken", settings)
     failing(
         monkeypatch,

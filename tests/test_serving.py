@@ -35,7 +35,8 @@ import tensorflow as tf, tensorflow_text
 answers = []
 for folder, inputs in json.load(sys.stdin):
     loaded = tf.saved_model.load(folder)
-    outputs = loaded.signatures["serving_default"](**{name: tf.constant(each) for name, each in inputs.items()})
+    tensors = {name: tf.constant(each) for name, each in inputs.items()}
+    outputs = loaded.signatures["serving_default"](**tensors)
     answers.append({name: each.numpy().tolist() for name, each in outputs.items()})
 json.dump(answers, sys.stdout, default=bytes.decode)
 """

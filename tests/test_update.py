@@ -128,7 +128,10 @@ def test_uneven_token_counts_give_the_one_mean_in_any_layout(zoo, tmp_path, rows
         {"tokens": ["w1"] * count, "tags": (tiny.LABELS["tagging"] * 10)[:count]} for count in (2, 3, 20, 30)
     ]
     settings = zoo.job(
-        "tagging", Data_train=tiny.write_jsonl(tmp_path / "four.jsonl", records), Data_pack=False
+        "tagging",
+        shallow=True,
+        Data_train=tiny.write_jsonl(tmp_path / "four.jsonl", records),
+        Data_pack=False,
     )
     settings |= {"Training_steps": 1, "Model_dropout": 0.0, "Model_trainable_layers": 0}
     ours = jobs.run(

@@ -94,13 +94,20 @@ def tokenizer(family):
 
 
 def _model(family, head, changes):
+    """`shallow=True` gives one layer, which halves the time to trace a step."""
+    depths = ("num_hidden_layers", "n_layers", "n_layer", "num_layers", "decoder_layers")
+    shallow = dict.fromkeys(depths, 1) if changes.pop("shallow", False) else {}
+
+    def sized(sizes):
+        return {name: shallow.get(name, size) for name, size in sizes.items()}
+
     if family == "bert2bert":
-        halves = [hf.BertConfig(**IDS, **_BERT) for _ in range(2)]
+        halves = [hf.BertConfig(**IDS, **sized(_BERT)) for _ in range(2)]
         ids = {"decoder_start_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
         return hf.EncoderDecoderModel(hf.EncoderDecoderConfig.from_encoder_decoder_configs(*halves, **ids))
     kind, sizes = FAMILIES[family]
     names = {"id2label": dict(enumerate(LABELS[head]))} if head in LABELS else {}
-    model = CLASSES[head].from_config(kind(**IDS | sizes | names | changes))
+    model = CLASSES[head].from_config(kind(**IDS | sized(sizes) | names | changes))
     if family == "flan-t5":
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
     return model
@@ -179,13 +186,13 @@ class Zoo:
         path.write_text("".join(lines))
         return str(path)
 
-    def job(self, task="classification", family=None, rows=21, **settings):
+    def job(self, task="classification", family=None, rows=21, shallow=False, **settings):
         """The settings of a short job. `Scope_name` stands for `Scope.name`."""
         family = family or {"causal_lm": "gpt2", "seq2seq": "t5"}.get(task, "bert")
         head = "classification" if task == "pairs" else task
         return {
             "Run_task": "masked_lm" if head == "pretraining" else head,
-            "Model_name": self.model(family, head),
+            "Model_name": self.model(family, head, shallow=True) if shallow else self.model(family, head),
             "Data_train": self.data(task, rows),
             "Data_max_length": 32,
             "Training_batch_size": 8,

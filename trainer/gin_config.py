@@ -125,7 +125,8 @@ def load_config(
             if getattr(each, "selector", "") == "Hardware" and "%" not in text
         ]
         before_import(load_config([], hardware).hardware)
-    imports, own = [], {}
+    imports: list[str] = []
+    own: set[str] = set()
     for statement, text, where in pieces:
         if isinstance(statement, config_parser.ImportStatement):
             imports.append(text.splitlines()[0])
@@ -134,9 +135,7 @@ def load_config(
         elif statement.arg_name:
             _check_name(statement, where)
             if statement.selector.removeprefix("trainer.") not in _SCOPES:
-                own[
-                    "/".join(filter(None, [statement.scope, f"{statement.selector}.{statement.arg_name}"]))
-                ] = None
+                own.add(f"{statement.scope}/{statement.selector}.{statement.arg_name}".removeprefix("/"))
         try:
             gin.parse_config(text)
         except (ValueError, ImportError, SyntaxError) as error:

@@ -19,6 +19,7 @@ def export_model(space: Workspace, session: Session, scores: Scores | None) -> N
     notes = job.task.exported_notes() | {
         "task": job.task.name,
         "max_length": job.task.encoder.max_length,
+        "prefix": config.data.prefix,
         "head_hidden_size": job.head_hidden_size,
         "keras_model": bool(config.model.keras_model),
     }

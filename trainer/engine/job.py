@@ -22,9 +22,16 @@ class Job:
     """Everything that needs no device. `purpose` names the split that settles the labels."""
 
     def __init__(self, config: Config, purpose: str | None, with_weights: bool = True) -> None:
-        self.config, self.training = config, purpose == "train"
-        make_task = task_class(config)
-        self.source = open_pretrained(config.model, with_weights)
+        self.training, make_task = purpose == "train", task_class(config)
+        # One gin file serves every mode, so a trained model is never replaced by random weights.
+        model = dataclasses.replace(
+            config.model, random_weights=config.model.random_weights and self.training
+        )
+        self.source = open_pretrained(model, with_weights)
+        prefix = config.data.prefix or ("" if self.training else self.source.notes.get("prefix", ""))
+        self.config = config = dataclasses.replace(
+            config, model=model, data=dataclasses.replace(config.data, prefix=prefix)
+        )
         self.task = make_task(config, self.source)
         if purpose in ("train", "eval") and not self.task.trains:
             raise UserError(f"The task {self.task.name} has no loss or score. Run it with --mode=predict.")
@@ -72,7 +79,7 @@ class Job:
         if not self.training:
             return Tuning(precision)
         rank = options.lora_rank or 0
-        if (rank or options.trainable_layers is not None) and (options.decoder_name or options.keras_model):
+        if (rank or options.trainable_layers is not None) and (self.source.may_lack or options.keras_model):
             raise UserError(
                 "Model.lora_rank and Model.trainable_layers freeze weights, but Model.decoder_name and "
                 "Model.keras_model bring new ones that must train. Train in full first."
@@ -115,7 +122,7 @@ class Job:
         if self.task.new_output or (self.head_hidden_size and reshaped):
             weights.forget(r"heads\.\w+\.(output|hidden)\." if reshaped else r"heads\.\w+\.output\.")
         weights.check()
-        if not self.training and weights.new and not self.config.model.random_weights:
+        if not self.training and weights.new:
             raise UserError(
                 f"{self.source.name} has no trained weights for {', '.join(weights.new_modules())}, so its "
                 "answers would be random. Train it first, then set Model.name to the run's model/ folder."

@@ -106,7 +106,7 @@ class Loop:
         with (
             console.Progress("Training", position.step, session.total_steps) as progress,
             Profiler(session.config.run.profile_steps, self.hooks.status.folder) as profiler,
-            contextlib.closing(session.calls(self._groups())) as calls,  # type: ignore[type-var]
+            contextlib.closing(session.calls(self._groups())) as calls,
         ):
             for feeds, arrays, waited in calls:
                 with profiler.covering(feeds[0].step, feeds[-1].step):

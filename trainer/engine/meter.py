@@ -71,7 +71,7 @@ class Meter:
         terms = {
             name.removeprefix("losses/"): total / counted for name, total in window.items() if "/" in name
         }
-        line = {"step": step, "epoch": round(epoch, 4)} | named_losses(terms)
+        line: dict[str, Any] = {"step": step, "epoch": round(epoch, 4)} | named_losses(terms)
         line |= {
             "learning_rate": learning_rate,
             "grad_norm": None if latest["skipped_in_a_row"] else latest["grad_norm"],

@@ -34,7 +34,7 @@ def dealt(runtime: Runtime, arrays: Mapping[str, tf.Tensor]) -> Any:
     return runtime.strategy.experimental_distribute_values_from_function(part)
 
 
-def compiled(function: Callable[..., Any], runtime: Runtime, xla: bool) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], runtime: Runtime, xla: bool) -> Any:
     """TPUStrategy compiles the whole replica function by itself."""
     return tf.function(function, jit_compile=xla and runtime.kind != "TPU", autograph=False)
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 
 import numpy as np
 import tensorflow as tf
@@ -63,7 +63,7 @@ class Session:
 
     def calls(
         self, groups: Iterable[range], rate: Callable[[int], float] | None = None
-    ) -> Iterator[tuple[list[Feed], dict[str, np.ndarray], float]]:
+    ) -> Generator[tuple[list[Feed], dict[str, np.ndarray], float], None, None]:
         """For each group of steps: its feeds, the step's arrays, and the seconds spent waiting for them."""
 
         def prepare(steps: range) -> tuple[list[Feed], dict[str, np.ndarray]]:

@@ -36,7 +36,7 @@ class Architecture:
     class_name: str
     prefix: str  # of the body's weights, which a checkpoint with no head leaves out
     names: dict[str, str]  # our module or weight, to theirs; {} is the layer
-    aliases: dict[str, str] = field(default_factory=dict)  # other names of a tied weight, to its own
+    aliases: dict[str, str] = field(default_factory=dict)  # a tied weight's other names, which are read first
     transposed: str | None = None  # matches the names that are stored as [inputs, outputs]
     carried: dict[str, tuple[int, ...]] = field(default_factory=dict)  # unused, but the class has them
 

@@ -71,7 +71,7 @@ class Pretrained:
     def find(self, architecture: Architecture, name: str) -> str | None:
         """The stored name of a weight: with or without the body's prefix, or that of a tied twin."""
         twins = [alias for alias, original in architecture.aliases.items() if original == name]
-        forms = (form for each in [name, *twins] for form in (each, each.removeprefix(architecture.prefix)))
+        forms = (form for each in [*twins, name] for form in (each, each.removeprefix(architecture.prefix)))
         return next((form for form in forms if form in self.tensors), None)
 
     def architecture(self, request: HeadRequest) -> Architecture:
@@ -87,10 +87,10 @@ class Pretrained:
             # The tensors decide, since transformers 5 says that every T5 is tied.
             same = np.array_equal(self.tensors[stored_table](), self.tensors[stored_words]())
             shared = same and declared
+        elif self.config.model_type == "t5":
+            shared = bool(self.tensors) or tied.spec.heads["language"].input_scale != 1
         else:
-            shared = bool(self.tensors and self.config.model_type == "t5") or (
-                declared and getattr(self.config, "tie_word_embeddings", True)
-            )
+            shared = declared and getattr(self.config, "tie_word_embeddings", True)
         if shared:
             return replace(tied, aliases=tied.aliases | {table: words})
         return describe(self.config, replace(request, tied=False))
@@ -163,4 +163,6 @@ def open_pretrained(model: settings.Model, with_weights: bool = True) -> Pretrai
     if model.name is None:
         raise UserError("Model.name is not set. Add --gin_param='Model.name=\"...\"'.")
     first = _open(model.name, with_weights)
-    return first if model.decoder_name is None else _joined(first, _open(model.decoder_name, with_weights))
+    if model.decoder_name is None or first.config.model_type == "encoder-decoder":
+        return first  # also the export of a warm start, run with the gin file that trained it
+    return _joined(first, _open(model.decoder_name, with_weights))

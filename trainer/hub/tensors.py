@@ -41,12 +41,12 @@ def _torch_name(keras_name: str) -> str:
     parts = [part.rpartition("___")[2] for part in keras_name.split(":")[0].replace("_._", "/").split("/")]
     if len(parts) > 1 and parts[0].startswith("tf"):
         parts = parts[1:]
+    if parts[:2] in (["encoder", "bert"], ["encoder", "roberta"]):  # an EncoderDecoderModel's
+        del parts[1]
     if parts[-1] in ("kernel", "embeddings"):
         parts[-1] = "weight"
     # A shared table sits in a scope of its own name.
-    return ".".join(
-        part for index, part in enumerate(parts) if part not in parts[:index][-1:] or part.isdigit()
-    )
+    return re.sub(r"^((?:model\.)?shared\.)\1", r"\1", ".".join(parts))
 
 
 def _keras_tensors(path: Path) -> Tensors:

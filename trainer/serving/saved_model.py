@@ -1,5 +1,7 @@
 """The signatures of a served model."""
 
+from typing import Any
+
 import tensorflow as tf
 
 from trainer.models.stack import Batch
@@ -35,7 +37,7 @@ class Served(tf.Module):
     def __init__(self, task: Task, model: Transformer) -> None:
         super().__init__()
         self.weights = [parameter.variable for parameter in model.parameters.values()]
-        encoder, limit, functions = task.encoder, task.encoder.max_length, {}
+        encoder, limit = task.encoder, task.encoder.max_length
 
         def on_ids(input_ids: tf.Tensor, attention_mask: tf.Tensor, token_type_ids: tf.Tensor = None) -> dict:
             tf.debugging.assert_less_equal(tf.shape(input_ids)[1], limit, "Too many tokens for this model.")
@@ -43,7 +45,7 @@ class Served(tf.Module):
             return task.serve(model, unpacked_batch(input_ids, attention_mask, token_type_ids))
 
         names = ("input_ids", "attention_mask", *["token_type_ids"] * task.serves_segments)
-        functions["serving_default"] = (on_ids, _specs(names, [None, None], tf.int32))
+        functions: dict[str, Any] = {"serving_default": (on_ids, _specs(names, [None, None], tf.int32))}
         if task.text_inputs:
             self.tokenizer = tokenizer = graph_tokenizer(encoder.tokenizer, limit)
 

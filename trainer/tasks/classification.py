@@ -94,7 +94,11 @@ class Classification(Task):
     def _guess_problem(self, survey: Any) -> type[SingleLabel]:
         if survey["lists"]:
             return MultiLabel
-        if survey["fractions"] and survey["word"] and sum(map(is_number, survey["counts"])) > 20:
+        if (
+            survey["fractions"]
+            and survey["word"]
+            and 2 * sum(map(is_number, survey["counts"])) > len(survey["counts"])
+        ):
             raise UserError(
                 f"The labels look like numbers to predict, except {survey['word']}. Correct that row, or set "
                 'Classification.problem="single_label" if every value is a class.'

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 
@@ -42,7 +42,7 @@ class Worst:
         self._heap: list[tuple[float, int, dict[str, Any]]] = []
         self._seen = 0
 
-    def add(self, loss: float, text: str, expected: Any, predicted: Any) -> None:
+    def add(self, loss: SupportsFloat, text: str, expected: Any, predicted: Any) -> None:
         self._seen += 1
         mistake = {"text": text, "expected": expected, "predicted": predicted, "loss": float(loss)}
         keep = heapq.heappush if len(self._heap) < MISTAKES_KEPT else heapq.heappushpop

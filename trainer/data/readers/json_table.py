@@ -19,6 +19,8 @@ def _unfold(document: dict[str, Any], name: str) -> list[Any] | None:
     groups = [key for key in lists if isinstance(document[key][0], dict)]
     if any(isinstance(value, str) and names.key(key) in names.ANY_TEXT for key, value in document.items()):
         return None
+    if any({"role", "content"} <= document[key][0].keys() for key in groups):
+        return None  # One conversation, not a table of its turns.
     if len(groups) > 1:
         raise UserError(
             f"{name} holds several lists of records ({', '.join(groups)}). Give each its own file."

@@ -94,12 +94,19 @@ def token_heads(
     }
 
 
+def _bias_alias(names: dict[str, str]) -> dict[str, str]:
+    """The output bias has two names. ALBERT's checkpoints hold both, and only the decoder's is trained."""
+    bias = names.get("language.output.bias")
+    return {bias.removesuffix("bias") + "decoder.bias": bias} if bias else {}
+
+
 def encoder(config: Any, body: StackSpec, prefix: str, names: dict[str, str], heads: Heads) -> Architecture:
     return Architecture(
         spec=ModelSpec(body=body, heads=heads.specs, init_std=config.initializer_range),
         class_name=heads.class_name,
         prefix=prefix,
         names=under("body.", prefix, names) | under("heads.", "", heads.names),
+        aliases=_bias_alias(heads.names),
     )
 
 

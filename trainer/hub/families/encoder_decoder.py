@@ -37,5 +37,6 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         class_name="EncoderDecoderModel",
         prefix="",
         names=names,
+        aliases={f"decoder.{alias}": f"decoder.{name}" for alias, name in decoder.aliases.items()},
         carried={"encoder.pooler.dense.weight": (width, width), "encoder.pooler.dense.bias": (width,)},
     )
