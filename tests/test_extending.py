@@ -35,8 +35,8 @@ def test_an_own_task_learns_and_its_export_scores_the_same(tmp_path, ratings):
 
 
 def test_an_own_keras_model_is_layout_independent_and_reloads(tmp_path, zoo):
-    settings = zoo.job(Model_keras_model="@bag_of_words", Data_eval=zoo.data(), Training_steps=12)
-    settings |= {"Optimizer_learning_rate": 0.05, "Training_eval_every": 12}
+    settings = zoo.job(Model_keras_model="@bag_of_words", Data_eval=zoo.data(), Training_steps=24)
+    settings |= {"Optimizer_learning_rate": 0.05, "Training_eval_every": 24}
     one = run(tmp_path / "one", **settings)
     two = run(tmp_path / "two", **settings, Hardware_cpu_replicas=2, Training_micro_batch_size=2)
     np.testing.assert_allclose(one.losses, two.losses, atol=1e-4)

@@ -9,6 +9,7 @@ import sys
 from typing import NoReturn
 
 from absl import app, flags
+from absl import logging as absl_logging
 
 from trainer import commands
 from trainer.errors import Interrupted, TrainerError, UserError, printable
@@ -34,8 +35,7 @@ def _set_up_output() -> None:
     logger.setLevel(logging.INFO)
     logger.addHandler(_Console())
     logger.propagate = False
-    logging.getLogger("absl").setLevel(logging.WARNING)
-    logging.getLogger().setLevel(logging.WARNING)
+    absl_logging.set_verbosity(absl_logging.WARNING)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

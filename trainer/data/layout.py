@@ -7,14 +7,13 @@ from typing import Literal
 
 import numpy as np
 
+from trainer.data.cache import TokenCache
 from trainer.data.examples import Examples
 from trainer.data.packing import ROW_STREAMS, Placement, Shape, pack
 
 # "exact" suits a runtime that needs no compilation, "few" suits XLA, and "one" a TPU.
 Shapes = Literal["exact", "few", "one"]
 Widths = dict[str, int]
-
-PACKING_WIDTH = 64  # short examples fill a row well only if it holds several
 
 
 def _ceiling(total: int, size: int) -> int:
@@ -31,10 +30,18 @@ def _aligned(length: int) -> int:
     return 8 * _ceiling(length, 8)
 
 
-def widest(streams: dict[str, dict[str, int]], packed: bool, max_length: int) -> Widths:
-    """Row widths that hold any example of a token cache."""
-    least = min(PACKING_WIDTH, max_length) if packed else 1
-    return {name: _aligned(max(least, streams[name]["longest"])) for name in ROW_STREAMS if name in streams}
+def _packing_width(mean_length: float) -> int:
+    """A row fills well only if it holds several examples, but attention costs more the wider it is."""
+    return int(np.clip(4 * mean_length, 64, 256))
+
+
+def widest(cache: TokenCache, packed: bool, max_length: int) -> Widths:
+    """Row widths that hold any of the cache's examples."""
+    widths = {}
+    for name, sizes in cache.streams.items():
+        least = min(_packing_width(sizes["total"] / cache.layout["count"]), max_length) if packed else 1
+        widths[name] = _aligned(max(least, sizes["longest"]))
+    return {name: widths[name] for name in ROW_STREAMS if name in widths}
 
 
 def _quantiles(values: Sequence[int], shares: Iterable[float]) -> list[int]:
@@ -57,7 +64,10 @@ class Layout:
     """Lays steps out in shapes that are chosen once, from a sample of them."""
 
     def __init__(self, limits: Limits, sample: Sequence[Examples]) -> None:
-        self.limits = limits
+        self.limits, self.least = limits, dict.fromkeys(limits.widest, 1)
+        for stream in limits.widest if limits.packed else ():
+            mean = np.concatenate([examples.lengths[stream] for examples in sample]).mean()
+            self.least[stream] = min(_packing_width(mean), limits.widest[stream])
         self.menu: list[tuple[Widths, list[int]]] = []  # row widths, and the row counts compiled for them
         if limits.shapes != "exact":
             self._choose_menu(sample)
@@ -70,7 +80,7 @@ class Layout:
             widths = dict(limits.widest)
             for stream in widths if share else ():
                 longest = [_longest(examples)[stream] for examples in sample]
-                widths[stream] = _aligned(max(self._least(stream), *_quantiles(longest, [share or 1])))
+                widths[stream] = _aligned(max(self.least[stream], *_quantiles(longest, [share or 1])))
             if widths not in options:
                 options.append(widths)
         for widths in options:
@@ -81,9 +91,6 @@ class Layout:
             usual = few and limits.packed and widths is options[0]
             counts = _quantiles(needs or [1], [0.5, 0.85, 1] if usual else [1])
             self.menu.append((widths, sorted(set(counts))))
-
-    def _least(self, stream: str) -> int:
-        return min(PACKING_WIDTH, self.limits.widest[stream]) if self.limits.packed else 1
 
     @staticmethod
     def _fits(examples: Examples, widths: Widths) -> bool:
@@ -121,7 +128,7 @@ class Layout:
         if not limits.packed:
             return
         totals = {stream: int(examples.lengths[stream].sum()) for stream in longest}
-        fewest = _ceiling(totals["tokens"], max(longest["tokens"], self._least("tokens")) * limits.replicas)
+        fewest = _ceiling(totals["tokens"], max(longest["tokens"], self.least["tokens"]) * limits.replicas)
         for height, slack in itertools.product({max(1, fewest - 1), fewest, fewest + 1}, (0, 1, 3)):
             even = {
                 stream: _ceiling(total, height * limits.replicas) + slack for stream, total in totals.items()

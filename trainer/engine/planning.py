@@ -16,7 +16,7 @@ from trainer.tasks.base import Split, Task
 
 TPU_STEPS_PER_CALL = 10
 # On a CPU, larger micro-batches only fall out of the caches.
-CPU_TOKENS = 2048
+CPU_TOKENS = 4096
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def packs(config: Config) -> bool:
 
 def row_widths(task: Task, dataset: Dataset) -> Widths:
     packed = packs(task.config) and task.packs(dataset.split)
-    return widest(dataset.examples.streams, packed, task.encoder.max_length)
+    return widest(dataset.examples, packed, task.encoder.max_length)
 
 
 class Planner:
