@@ -63,7 +63,8 @@ class StarRatings(trainer.Task):
 @gin.configurable
 def bag_of_words(vocabulary_size: int, width: int = 32) -> keras.Model:
     """For Model.keras_model: token ids and their mask in, a vector for each text out."""
-    inputs = {name: keras.Input((None,), dtype="int32") for name in ("input_ids", "attention_mask")}
+    names = ("input_ids", "attention_mask")
+    inputs = {name: keras.Input((None,), dtype="int32", name=name) for name in names}
     mask = keras.ops.cast(inputs["attention_mask"], "float32")[:, :, None]
     vectors = keras.layers.Embedding(vocabulary_size, width)(inputs["input_ids"]) * mask
     return keras.Model(inputs, keras.ops.sum(vectors, 1) / keras.ops.maximum(keras.ops.sum(mask, 1), 1.0))

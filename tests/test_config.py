@@ -73,7 +73,7 @@ def test_the_docs_name_only_parameters_and_files_that_exist():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         text = page.read_text()
         assert set(re.findall(rf"(?<![\w.])(?:{scopes})\.[a-z_0-9]+", text)) <= known.keys(), page
-        for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        for link in re.findall(r"\]\((?!http)([^)#]+)", re.sub(r"(?s)```.*?```", "", text)):
             assert (page.parent / link).exists(), (page, link)
         for path in re.findall(r"\bgin/[\w/]+\.\w+", text):
             assert (ROOT / path).exists(), (page, path)

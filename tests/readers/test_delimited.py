@@ -168,7 +168,7 @@ def test_decimal_commas(save):
         ("text,label\nПривет всем,1\n".encode("cp1251"), "line 2.*Data.encoding"),
         ("text,label\nun café crème,1\n".encode("mac_roman"), "line 2.*Data.encoding"),
         ("text,label\ncafé,1\n".encode() + "thé,0\n".encode("cp1252"), "line 3 is not UTF-8"),
-        (gzip.compress(CLEAN.encode())[:-12], "cut-off gzip"),
+        pytest.param(gzip.compress(CLEAN.encode())[:-12], "cut-off gzip", id="cut gzip"),
         (b"\xd0\xcf\x11\xe0 old workbook", "xlsx"),
         (bytes(range(256)), "not text"),
         pytest.param("a," * 30_000, "20,000 columns", id="too wide"),
