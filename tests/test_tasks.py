@@ -260,3 +260,12 @@ def test_features_equal_pytorchs_hidden_states(zoo, tmp_path, family, pooling):
         np.testing.assert_allclose(line["embedding"], wanted, atol=1e-5)
     with pytest.raises(trainer.UserError, match="--mode=predict"):
         jobs.run(tmp_path, settings)
+
+
+def test_a_file_of_targets_is_never_ignored(zoo, tmp_path):
+    (tmp_path / "prompts.txt").write_text("w1 w2\n")
+    (tmp_path / "targets.txt").write_text("w3\n")
+    paths = {"Data_train": str(tmp_path / "prompts.txt"), "Data_train_target": str(tmp_path / "targets.txt")}
+    assert words(encoded(zoo.job("causal_lm", **paths))[0]["picks/labels"]) == "w3 [SEP]"
+    with pytest.raises(trainer.UserError, match="Data.train_target is set"):
+        encoded(zoo.job("masked_lm", **paths))

@@ -70,7 +70,10 @@ class Files:
 
     def split(self, name: str) -> Split:
         path = self.task.config.required(f"Data.{name}")
-        return Split(name, shipped(path), getattr(self.data, f"{name}_target", None))
+        targets = getattr(self.data, f"{name}_target", None)
+        if targets and not self.task.reads_target_files:
+            raise UserError(f"Data.{name}_target is set, but {self.task.name} generates no text. Unset it.")
+        return Split(name, shipped(path), targets)
 
     def _fingerprint(self, split: Split) -> str:
         if split.name not in self._fingerprints:

@@ -65,6 +65,7 @@ class Task:
     name: ClassVar[str] = "custom"
     usual_length: ClassVar[int] = 512
     trains: ClassVar[bool] = True
+    reads_target_files: ClassVar[bool] = False
 
     def __init__(self, config: Config, source: Pretrained) -> None:
         self.config, self.source = config, source

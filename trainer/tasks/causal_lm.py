@@ -32,6 +32,8 @@ class CausalLM(GeneratingTask):
     def read(self, split: Split) -> Iterator[rows.TextRow]:
         """A conversation is a row with no text, whose target is its messages."""
         data = self.config.data
+        if split.target_path:
+            return rows.aligned(split, split.target_path, data)
         if readers.holds_records(split.path, data):
             table = readers.open_table(split.path, data)
             column = "messages" if data.text_column is None else data.text_column

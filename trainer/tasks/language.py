@@ -58,6 +58,7 @@ class LanguageTask(Task):
 
 
 class GeneratingTask(LanguageTask):
+    reads_target_files = True
     usual_new_tokens = generation_config.DEFAULT_NEW_TOKENS
 
     @functools.cached_property
