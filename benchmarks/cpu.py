@@ -28,13 +28,13 @@ CASES = {
         "distilbert/distilbert-base-uncased",
         "sst2/train.tsv",
         32,
-        2,
-        6,
+        4,
+        20,
         ("best", "defaults", "grouped"),
     ),
     # Blocks are all of one length, so there is nothing to group.
     "distilgpt2": Case(
-        "causal_lm", "distilbert/distilgpt2", "wikitext2/wiki.valid.raw", 2, 1, 2, ("best", "defaults")
+        "causal_lm", "distilbert/distilgpt2", "wikitext2/wiki.valid.raw", 2, 1, 3, ("best", "defaults")
     ),
 }
 

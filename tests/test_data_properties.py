@@ -103,7 +103,7 @@ def test_every_token_is_placed_once_beside_its_own(lengths, sampled, replicas, r
 
 @pytest.mark.parametrize(
     ("shapes", "packed", "most_shapes", "least_share"),
-    [("few", True, 4, 0.8), ("few", False, 3, 0.1), ("one", True, 1, 0.5), ("exact", True, 200, 0.95)],
+    [("few", True, 4, 0.8), ("few", False, 3, 0.1), ("one", True, 1, 0.5), ("exact", True, 60, 0.95)],
 )
 def test_200_batches_of_differing_lengths_take_few_shapes(shapes, packed, most_shapes, least_share):
     rng = np.random.default_rng(0)

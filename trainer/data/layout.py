@@ -30,6 +30,12 @@ def _aligned(length: int) -> int:
     return 8 * _ceiling(length, 8)
 
 
+def _coarse(length: int) -> int:
+    """At most eight widths a doubling: oneDNN keeps megabytes of attention kernels for each shape."""
+    step = 2 ** max(2, length.bit_length() - 4)
+    return step * _ceiling(length, step)
+
+
 def _packing_width(mean_length: float) -> int:
     """A row fills well only if it holds several examples, but attention costs more the wider it is."""
     return int(np.clip(4 * mean_length, 64, 256))
@@ -124,16 +130,21 @@ class Layout:
     def _candidate_widths(self, examples: Examples) -> Iterator[Widths]:
         """Widths at which the examples would just fill a whole number of rows on every replica."""
         limits, longest = self.limits, _longest(examples)
-        yield longest
+
+        def holding(wanted: Widths) -> Widths:
+            return {
+                stream: min(_coarse(max(width, longest[stream])), limits.widest[stream])
+                for stream, width in wanted.items()
+            }
+
+        yield holding(longest)
         if not limits.packed:
             return
         totals = {stream: int(examples.lengths[stream].sum()) for stream in longest}
         fewest = _ceiling(totals["tokens"], max(longest["tokens"], self.least["tokens"]) * limits.replicas)
-        for height, slack in itertools.product({max(1, fewest - 1), fewest, fewest + 1}, (0, 1, 3)):
-            even = {
-                stream: _ceiling(total, height * limits.replicas) + slack for stream, total in totals.items()
-            }
-            yield {stream: min(max(even[stream], longest[stream]), limits.widest[stream]) for stream in even}
+        for height, slack in itertools.product({max(1, fewest - 1), fewest, fewest + 1}, (0, 3)):
+            rows = height * limits.replicas
+            yield holding({stream: _ceiling(total, rows) + slack for stream, total in totals.items()})
 
     def _tightest(self, examples: Examples) -> tuple[np.ndarray, Shape]:
         limits, options = self.limits, {}

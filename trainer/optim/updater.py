@@ -10,6 +10,14 @@ from trainer.optim.loss_scale import LossScale
 from trainer.optim.rules import AdamW, rule_for
 
 
+def _scale_in_place(weight: tf.Variable, factor: tf.Tensor) -> None:
+    """With no second copy: once the variable lets go of its buffer, the product is written into it."""
+    value = tf.raw_ops.ReadVariableOp(resource=weight.handle, dtype=weight.dtype)
+    nothing = tf.raw_ops.PlaceholderWithDefault(input=tf.zeros([0]), shape=None)
+    with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=weight.handle, value=nothing)]):
+        tf.raw_ops.AssignVariableOp(resource=weight.handle, value=value * factor)
+
+
 class Updater:
     """Owns the optimizer's state. Every replica applies the same reduced gradients to its own copy."""
 
@@ -85,7 +93,7 @@ class Updater:
     ) -> None:
         kept = 1 - rate * self.settings.weight_decay
         for weight in filter(self._decays, self.weights.values()):
-            weight.assign(weight * kept)
+            _scale_in_place(weight, kept)
         rule.apply_in_place(
             zip(self.weights.values(), gradients, self.moments.values(), strict=True), count, rate
         )
