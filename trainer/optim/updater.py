@@ -10,11 +10,10 @@ from trainer.optim.loss_scale import LossScale
 from trainer.optim.rules import AdamW, rule_for
 
 
-def _scale_in_place(weight: tf.Variable, factor: tf.Tensor) -> None:
-    """With no second copy: once the variable lets go of its buffer, the product is written into it."""
+def _scale_in_place(weight: tf.Variable, factor: tf.Tensor, spare: tf.Tensor) -> None:
+    """With no second copy: while the variable holds `spare`, the product can reuse its own buffer."""
     value = tf.raw_ops.ReadVariableOp(resource=weight.handle, dtype=weight.dtype)
-    nothing = tf.raw_ops.PlaceholderWithDefault(input=tf.zeros([0]), shape=None)
-    with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=weight.handle, value=nothing)]):
+    with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=weight.handle, value=spare)]):
         tf.raw_ops.AssignVariableOp(resource=weight.handle, value=value * factor)
 
 
@@ -92,8 +91,9 @@ class Updater:
         self, rule: AdamW, gradients: Sequence[tf.Tensor], rate: tf.Tensor, count: tf.Tensor
     ) -> None:
         kept = 1 - rate * self.settings.weight_decay
-        for weight in filter(self._decays, self.weights.values()):
-            _scale_in_place(weight, kept)
+        for weight, gradient in zip(self.weights.values(), gradients, strict=True):
+            if self._decays(weight):
+                _scale_in_place(weight, kept, spare=gradient)
         rule.apply_in_place(
             zip(self.weights.values(), gradients, self.moments.values(), strict=True), count, rate
         )
