@@ -156,8 +156,7 @@ class Classification(Task):
         return readers.number_of(row, columns.labels[0]) if is_number else given
 
     def encode(self, records: list[rows.TextRow], split: Split) -> Examples:
-        columns, cut = self.encoder.framed([record.text for record in records])
-        split.remarks[rows.CUT] += cut
+        columns = rows.framed(self.encoder, records, split)
         split.remarks["with an empty text"] += sum(
             not rows.shown(record.text).strip(" |") for record in records
         )

@@ -31,9 +31,7 @@ class Features(Task):
         return rows.texts(split, self.config.data)
 
     def encode(self, records: list[rows.TextRow], split: Split) -> Examples:
-        columns, cut = self.encoder.framed([record.text for record in records])
-        split.remarks[rows.CUT] += cut
-        return Examples.of(columns)
+        return Examples.of(rows.framed(self.encoder, records, split))
 
     def forward(self, model: Transformer, batch: Batch, noise: Noise) -> tf.Tensor:
         states = model.states(batch, noise)

@@ -39,9 +39,7 @@ class MaskedLM(LanguageTask):
         return rows.texts(split, self.config.data)
 
     def encode(self, records: list[rows.TextRow], split: Split) -> Examples:
-        columns, cut = self.encoder.framed([record.text for record in records])
-        split.remarks[rows.CUT] += cut
-        return Examples.of(columns)
+        return Examples.of(rows.framed(self.encoder, records, split))
 
     def _lines(self, split: Split) -> Iterator[str]:
         for record in self.read(split):

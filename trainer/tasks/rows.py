@@ -8,7 +8,7 @@ from trainer import config
 from trainer.data import readers
 from trainer.errors import UserError
 from trainer.tasks.base import Split
-from trainer.tasks.encoding import Text
+from trainer.tasks.encoding import Encoder, Text
 
 CUT = "cut at Data.max_length"
 
@@ -60,3 +60,10 @@ def aligned(split: Split, target_path: str, data: config.Data) -> Iterator[TextR
                 f"{(source or target)[1]} has no partner: {split.path} and {target_path} "
                 "must have the same number of lines."
             )
+
+
+def framed(encoder: Encoder, records: list[TextRow], split: Split) -> dict[str, Any]:
+    """The `tokens` fields of the rows' texts. Those that are cut are counted."""
+    columns, cut = encoder.framed([record.text for record in records])
+    split.remarks[CUT] += cut
+    return columns

@@ -50,8 +50,7 @@ class Seq2Seq(GeneratingTask):
         return rows.texts(split, data, target="required" if split.labelled else "optional")
 
     def encode(self, records: list[rows.TextRow], split: Split) -> Examples:
-        columns, cut = self.encoder.framed([record.text for record in records])
-        split.remarks[rows.CUT] += cut
+        columns = rows.framed(self.encoder, records, split)
         if split.labelled:
             framed, cut = self.encoder.framed([record.target for record in records], self.max_target_length)
             split.remarks["cut at Data.max_target_length"] += cut
