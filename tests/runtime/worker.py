@@ -6,6 +6,7 @@ run nothing. Each is still its own process, with its own gRPC server.
 
 import contextlib
 import ctypes
+import faulthandler
 import gc
 import json
 import logging
@@ -107,6 +108,7 @@ def _main(scenario, environment, log, timeout):
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    faulthandler.enable()
     os.environ.update(environment)
     gc.freeze()  # Collecting the imported modules would copy their pages, which takes a second.
     logging.basicConfig()
