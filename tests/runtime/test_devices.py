@@ -5,6 +5,7 @@ import tensorflow as tf
 from trainer.config import Hardware
 from trainer.errors import UserError
 from trainer.runtime import devices, machine
+from trainer.runtime.collectives import BACKSTOP_SECONDS
 from trainer.runtime.devices import connect
 from trainer.runtime.peers import watching_peers
 
@@ -35,7 +36,7 @@ def test_a_plain_machine(caplog):
     runtime = connect(Hardware(peer_timeout_seconds=7))
     assert (runtime.name, runtime.kind, runtime.precision) == ("one_device", "CPU", "float32")
     assert runtime.is_chief and runtime.has_xla and runtime.memory_bytes is runtime.host_device is None
-    assert runtime.communication.timeout_seconds == 7
+    assert runtime.communication.timeout_seconds == 7 + BACKSTOP_SECONDS
     assert runtime.gather(np.array([1, 2])).tolist() == [[1, 2]]
     assert connect(Hardware(precision="bfloat16")).precision == "bfloat16"
     assert not caplog.records

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.data.examples import stream_of
+from trainer.runtime import collectives
 from trainer.runtime.devices import Runtime
 
 _VARYING_AXES = {"tokens": 2, "targets": 2, "examples": 1, "picks": 1}
@@ -56,4 +57,5 @@ class Program:
                 self.traced[key] = tf.function(self.function, autograph=False).get_concrete_function(specs)
             with tf.device(self.runtime.host_device or "/device:CPU:0"):
                 tensors = {name: tf.constant(array) for name, array in arrays.items()}
-            return self.traced[key](tensors)
+            with collectives.waiting():
+                return self.traced[key](tensors)

@@ -1,6 +1,10 @@
 """Joins worker processes into one strategy, and lets their hosts exchange small arrays."""
 
+import contextlib
 import ctypes
+import threading
+import time
+from collections.abc import Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +20,25 @@ JOB_GROUP, HEARTBEAT_GROUP = 1_000_000, 1_000_001
 
 # All workers meet each kind of array in the same order, so they number them alike.
 _instances: dict[int, dict[tuple[tuple[int, ...], str], int]] = {JOB_GROUP: {}, HEARTBEAT_GROUP: {}}
+
+# TensorFlow's own timeout frees a collective that is still running, which now and then crashes the
+# process. So peers.py aborts long waits first, and that timeout comes this much later, as a backstop.
+BACKSTOP_SECONDS = 2.0
+_waiting_since: dict[int, float] = {}  # by thread
+
+
+@contextlib.contextmanager
+def waiting() -> Iterator[None]:
+    """Marks a call that may block until the other workers have made it too."""
+    _waiting_since[threading.get_ident()] = time.monotonic()
+    try:
+        yield
+    finally:
+        del _waiting_since[threading.get_ident()]
+
+
+def longest_wait() -> float:
+    return max((time.monotonic() - since for since in _waiting_since.copy().values()), default=0.0)
 
 
 def join(
@@ -59,7 +82,7 @@ def gather(
     rows[index, 1:] = values.ravel()
     kinds = _instances[group]
     instance = kinds.setdefault((values.shape, values.dtype.name), len(kinds))
-    with tf.device("/device:CPU:0"):
+    with waiting(), tf.device("/device:CPU:0"):
         total = tf.raw_ops.CollectiveReduceV2(
             input=rows,
             group_size=workers,

@@ -130,8 +130,9 @@ def _meet(runtime: Runtime, cluster: Cluster) -> Runtime:
     try:
         counts, memory = runtime.gather(np.array([gpus, runtime.memory_bytes or 0], np.int64)).T
     except tf.errors.OpError as error:
+        limit = runtime.communication.timeout_seconds - collectives.BACKSTOP_SECONDS
         raise Interrupted(
-            f"Not every worker joined within {runtime.communication.timeout_seconds:g} s "
+            f"Not every worker joined within {limit:g} s "
             f"(Hardware.peer_timeout_seconds). Check that all have started and can reach "
             f"{', '.join(cluster.addresses)}."
         ) from error
@@ -184,7 +185,7 @@ def _mirrored(kind: str, count: int) -> tf.distribute.Strategy:
 def _communication(hardware: Hardware, kind: str) -> tf.distribute.experimental.CommunicationOptions:
     choices = tf.distribute.experimental.CommunicationImplementation
     return tf.distribute.experimental.CommunicationOptions(
-        timeout_seconds=hardware.peer_timeout_seconds,
+        timeout_seconds=hardware.peer_timeout_seconds + collectives.BACKSTOP_SECONDS,
         # Between hosts, AUTO sends gradients through gRPC even when there are GPUs.
         implementation=choices.NCCL if kind == "GPU" else choices.AUTO,
     )

@@ -90,14 +90,13 @@ class _Watch:
     def _exchange_heartbeats(self) -> None:
         """Swaps states with all workers until one leaves. All see that in the same round."""
         index, workers = self._runtime.worker_index, self._runtime.workers
+        backstop = self._timeout + collectives.BACKSTOP_SECONDS
         while True:
             own = np.array(self._state, np.int64)
             try:
-                states = list(
-                    collectives.gather(own, index, workers, self._timeout, collectives.HEARTBEAT_GROUP)
-                )
+                states = list(collectives.gather(own, index, workers, backstop, collectives.HEARTBEAT_GROUP))
             except tf.errors.OpError as error:
-                self._lose(self._describe(error), self._grace)
+                self._lose(self._reason or self._describe(error), self._grace)
                 return
             if own != _RUNNING:
                 return
@@ -137,6 +136,8 @@ class _Watch:
         while time.monotonic() < min(self._deadline, self._broadcast_deadline):
             if self._left.wait(0.1):
                 return
+            if self._runtime.workers > 1 and not self._reason and collectives.longest_wait() > self._timeout:
+                self._lose(self._silence(), self._grace)
         reason = self._reason or self._silence()
         logger.error(reason)
         # The report may itself block, on a network that has just gone.
