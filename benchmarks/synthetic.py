@@ -28,6 +28,12 @@ _LLAMA = {
     "attention_dropout": 0.1,
 }
 
+
+def _llama(layers: int, width: int, heads: int, key_heads: int, inner: int) -> tuple[str, dict[str, Any]]:
+    more = {"num_key_value_heads": key_heads, "vocab_size": 32000, "max_position_embeddings": 4096}
+    return "llama", _sizes(layers, width, heads, inner, **more)
+
+
 # transformers' default configs are BERT-base and GPT-2.
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "bert-base": ("bert", {}),
@@ -37,6 +43,10 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "xlm-roberta-large": ("xlm-roberta", _sizes(24, 1024, 16, 4096, **_XLM_R)),
     "gpt2": ("gpt2", {}),
     "llama-small": ("llama", _sizes(12, 768, 12, 2048, **_LLAMA)),  # 113 million weights
+    "llama-1b": _llama(22, 2048, 32, 4, 5632),  # TinyLlama's sizes, and then Llama 2's
+    "llama-7b": _llama(32, 4096, 32, 32, 11008),
+    "llama-13b": _llama(40, 5120, 40, 40, 13824),
+    "llama-70b": _llama(80, 8192, 64, 8, 28672),
     "tiny-bert": ("bert", _TINY),
     "tiny-albert": ("albert", _TINY | {"embedding_size": 16}),
     "tiny-gpt2": ("gpt2", {"n_layer": 2, "n_embd": 32, "n_head": 2, "vocab_size": 256}),

@@ -32,3 +32,10 @@ def zoo(tmp_path_factory):
     from tests.zoo import Zoo
 
     return Zoo(tmp_path_factory.mktemp("zoo"))
+
+
+@pytest.fixture(scope="session")
+def plain(zoo, tmp_path_factory):
+    from tests.layouts import plain_runs
+
+    return plain_runs(zoo, tmp_path_factory)

@@ -54,6 +54,8 @@ def test_an_own_keras_model_is_layout_independent_and_reloads(tmp_path, zoo):
     one = run(tmp_path / "one", **settings)
     two = run(tmp_path / "two", **settings, Hardware_cpu_replicas=2, Training_micro_batch_size=2)
     np.testing.assert_allclose(one.losses, two.losses, atol=1e-4)
+    sharded = run(tmp_path / "sharded", **settings, Hardware_cpu_replicas=2, Hardware_sharding="full")
+    np.testing.assert_allclose(one.losses, sharded.losses, atol=1e-4)
     assert one.losses[-1] < 0.7 * one.losses[0]
     again = run(tmp_path / "eval", "eval", **settings | {"Model_name": one.model})
     assert again.json("eval.json")["loss"] == pytest.approx(one.json("eval.json")["loss"], abs=1e-5)

@@ -189,6 +189,8 @@ class Hardware(Scope):
     tpu_zone: str | None = None
     tpu_project: str | None = None
     tpu_wait_minutes: Positive = 20
+    sharding: Literal["auto", "none", "optimizer", "full"] = "auto"
+    devices: Size | None = None
 
 
 @dataclass(frozen=True)

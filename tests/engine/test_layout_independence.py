@@ -4,40 +4,9 @@ import numpy as np
 import pytest
 
 from tests import jobs
+from tests.layouts import assert_same_with
 
 TASKS = ["tagging", "question_answering", "pretraining", "causal_lm", "seq2seq"]
-
-
-@pytest.fixture(scope="module")
-def plain(zoo, tmp_path_factory):
-    """The run of a task on one replica, unpacked and in one micro-batch."""
-    runs = {}
-
-    def of(task):
-        if task not in runs:
-            settings = zoo.job(
-                task,
-                shallow=task != "classification",
-                Model_dropout=0.2,
-                Data_eval=zoo.data(task, 7),
-                Training_eval_every=100,
-            )
-            runs[task] = settings, jobs.run(tmp_path_factory.mktemp(task), settings, Data_pack=False)
-        return runs[task]
-
-    return of
-
-
-def assert_same_with(layout, settings, wanted, folder):
-    ours = jobs.run(folder, settings, **layout)
-    np.testing.assert_allclose(ours.losses, wanted.losses, atol=1e-4, rtol=0)
-    np.testing.assert_allclose(ours.column("grad_norm"), wanted.column("grad_norm"), rtol=1e-3)
-    scores = [
-        {name: value for name, value in each.json("eval.json").items() if np.isscalar(value)}
-        for each in (ours, wanted)
-    ]
-    assert scores[0] == pytest.approx(scores[1], rel=1e-4)
-    return ours
 
 
 @pytest.mark.slow

@@ -46,7 +46,7 @@ def test_buckets_give_every_gradient_back_and_keep_to_their_size(seed):
     ]
     buckets = Buckets([each.shape for each in gradients], most)
     packed = buckets.pack(gradients)
-    assert [each.shape for each in packed] == [each.shape for each in buckets.zeros()]
+    assert [each.shape for each in packed] == buckets.shapes
     assert all(tf.size(each) <= most or any(each is alone for alone in gradients) for each in packed)
     for found, wanted in zip(buckets.unpack(packed), gradients, strict=True):
         np.testing.assert_array_equal(found, wanted, strict=True)

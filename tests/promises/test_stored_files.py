@@ -6,7 +6,15 @@ import trainer
 from tests import jobs
 
 
-@pytest.mark.parametrize("layout", [[], ["Hardware.cpu_replicas=2", "Training.micro_batch_size=1"]], ids=str)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        [],
+        ["Hardware.cpu_replicas=2", "Training.micro_batch_size=1"],
+        pytest.param(["Hardware.cpu_replicas=3", "Hardware.sharding='full'"], marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
 def test_a_stopped_run_resumes_to_that_releases_unbroken_run(release, layout):
     scores = trainer.run(trainer.load_config(["stopped/config.gin"], layout))
     resumed = jobs.Output("stopped")

@@ -60,7 +60,7 @@ def changes_in(folder: str, written: Files) -> Changes:
         else:
             changes.damaged.append(name)
     if "config.json" in changes.edited:  # save_pretrained rewrites both, and those weights are the user's
-        saved_again = [name for name in _WEIGHTS if name in changes.damaged]
+        saved_again = [name for name in changes.damaged if name.endswith(".safetensors")]
         for name in saved_again:
             if _is_well_formed(storage.join(folder, name)):
                 changes.damaged.remove(name)

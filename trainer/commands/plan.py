@@ -12,16 +12,18 @@ from trainer.commands.workspace import claimed_folder
 from trainer.config import Config, Hardware
 from trainer.data.layout import Widths
 from trainer.engine.compiled_memory import working_bytes
+from trainer.engine.train_step import TrainStep
 from trainer.errors import UserError, suggestion
 from trainer.kernels import ATTENTION, LEAST_CAPABILITY
 from trainer.monitoring import console
 from trainer.monitoring.journal import FORMAT, json_line, write_text
 from trainer.planning.kernel_check import Verdict, obstacle
 from trainer.planning.kernel_choice import choose_kernels, kernels_for
-from trainer.planning.memory import GIB
+from trainer.planning.memory import GIB, host_bytes
 from trainer.planning.planner import Plan, Planner, Target, row_widths
 from trainer.runs.job import Job
 from trainer.runs.session import Session
+from trainer.runs.summary import sharding_line
 from trainer.runtime import catalogue
 from trainer.runtime.devices import AUTO_PRECISION, Runtime, connect
 from trainer.tasks.split import Split
@@ -69,6 +71,7 @@ def _by_compiler(config: Config, runtime: Runtime) -> tuple[Plan, Widths, int]:
     held = sum(each.size * each.variable.dtype.size for each in session.model.parameters.values())
     plan = session.plan
     second_gradients = plan.footprint.gradients - sum(4 * each.size for each in session.model.trained)
+    assert isinstance(session.train_step, TrainStep)  # only an unsharded step is one compiled program
     with tf.device(runtime.strategy.extended.worker_devices[0]):
         working = working_bytes(session.train_step, session.step_of(largest))
     return plan, session.planner.widths, held + plan.footprint.moments + second_gradients + working
@@ -80,6 +83,7 @@ def run(config: Config) -> dict[str, Any]:
     hardware = config.hardware
     runtime = None if hardware.device or hardware.memory_gb else connect(hardware)
     target = Target.of(runtime, config) if runtime else _absent_target(hardware)
+    target = dataclasses.replace(target, replicas=hardware.devices or target.replicas)
     job = Job(config, "train", with_weights=False)
     model = job.outline(target.precision)
     widths = _widths(job)
@@ -91,7 +95,10 @@ def run(config: Config) -> dict[str, Any]:
     plan = planner.plan()
     peak = plan.footprint.total
     method = "formula"
-    if runtime and runtime.kind == "GPU" and runtime.workers == 1 and plan.xla and config.data.train:
+    is_here = (
+        runtime and runtime.kind == "GPU" and runtime.workers == 1 and runtime.replicas == target.replicas
+    )
+    if runtime and is_here and plan.xla and plan.sharding == "none" and config.data.train:
         plan, widths, peak = _by_compiler(config, runtime)
         method = "compiler"
     result = {
@@ -101,6 +108,8 @@ def run(config: Config) -> dict[str, Any]:
         "peak_bytes": peak,
         "method": method,
         "recompute": plan.recompute,
+        "sharding": plan.sharding,
+        "host_bytes": host_bytes(model),
         "fused_attention": ATTENTION in plan.kernels,
         "kernels": list(plan.kernels),
         "bytes": dataclasses.asdict(plan.footprint),
@@ -128,6 +137,8 @@ def run(config: Config) -> dict[str, Any]:
         f"micro-batch(es) of up to {plan.micro_batch_size} rows of "
         f"{' + '.join(map(str, widths.values()))} tokens, recomputation {'on' if plan.recompute else 'off'}."
     )
+    for text in sharding_line(planner, plan).values():
+        logger.info("Sharding: %s", text.replace("\n", "; "))
     logger.info("Kernels: %s", choice.describe())
     if config.run.output_dir:
         with claimed_folder(config, "plan") as folder:

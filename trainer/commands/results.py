@@ -3,8 +3,10 @@
 import logging
 import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from trainer import reports, storage
 from trainer.commands import outputs
@@ -20,9 +22,13 @@ logger = logging.getLogger("trainer")
 
 
 def export_model(
-    space: Workspace, session: Session, scores: Scores | None, edited: Sequence[str] = ()
+    space: Workspace,
+    session: Session,
+    scores: Scores | None,
+    edited: Sequence[str] = (),
+    gathered: Mapping[str, np.ndarray] | None = None,
 ) -> None:
-    """The files in `edited` stay as the user has made them."""
+    """The files in `edited` stay as the user has made them. `gathered` has a sharded run's weights."""
     job = session.job
     config = space.config
     notes = job.task.exported_notes() | {
@@ -38,7 +44,7 @@ def export_model(
         if value is not None and name.startswith(("Optimizer.", "Model.", "Run.seed", "Training.batch_size"))
     }
     with space.publishing(outputs.MODEL, last="config.json") as folder:
-        remarks = write_model(folder, session.weights, job.task.exported_config(), notes)
+        remarks = write_model(folder, session.weights, job.task.exported_config(), notes, gathered)
         if generation := job.task.generation_config():
             write_json(folder / "generation_config.json", generation)
         card = reports.model_card(

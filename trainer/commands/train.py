@@ -128,11 +128,12 @@ class Run:
 
     def _save(self, session: Session, position: Position) -> None:
         self.space.status.update(step=position.step)
+        self.store.wait()  # before copying, or two copies of the state would be in memory
+        arrays = session.state()
         if self.space.folder:
-            self.store.wait()  # before copying, or two copies of the state would be in memory
             job = {"identity": self.identity, "total_steps": session.total_steps}
             record = position.record() | job | self.began
-            self.store.save(position.step, session.state(), record, pinned=position.best.step)
+            self.store.save(position.step, arrays, record, pinned=position.best.step)
 
     def _check(self) -> None:
         self.store.check()
@@ -197,9 +198,7 @@ class Run:
         self.space.runtime.gather(np.zeros(1, np.int64))  # the chief's last save is committed
         if step != trained.last_step:
             logger.info("The best %s was at step %d.", session.config.training.best_metric, step)
-            if self.space.folder:
-                session.restore(self.store.load(step).arrays)
-            session.share_chiefs_weights()
+            session.take_chiefs_weights(self.store.load(step).arrays if self.space.folder else {})
         if step in trained.scores:
             return trained.scores[step]
         return session.inference.evaluate() if session.inference else None
@@ -210,8 +209,9 @@ class Run:
         with stop_requests() as stop:
             trained = self._train(session, stop)
             scores = self._final_scores(session, trained)
+            gathered = session.shards.exact_weights() if session.shards else None
             if self.space.folder:
-                results.export_model(self.space, session, scores, self.export_changes.edited)
+                results.export_model(self.space, session, scores, self.export_changes.edited, gathered)
                 results.write_training_scores(self.space, scores)
                 results.report(self.space, overview, trained.lines, scores)
                 logger.info(

@@ -35,14 +35,13 @@ def infer(space: Workspace, split: str, work: Callable[[Inference], Result]) -> 
     choice = choose_kernels(config, outline.spec, runtime)
     planner = Planner(job.task, outline, dataset.split, widths, target, choice.kernels)
     plan = planner.plan()
-    with runtime.strategy.scope():
-        model = job.build(runtime.precision)
-        job.load(model)
+    model, _ = job.on_devices(runtime, plan)
     model.operations = choice.operations()
     while True:
         inference = Inference(job.task, model, dataset, runtime, plan)
         overview = summary.of_inference(job, model, runtime, dataset, inference.feeder)
         overview["Kernels"] = choice.describe()
+        overview |= summary.sharding_line(planner, plan)
         console.show_summary(overview)
         space.status.update(**summary.layout_status(runtime, plan))
         try:

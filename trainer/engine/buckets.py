@@ -31,10 +31,9 @@ class Buckets:
         joins = runtime.replicas > 1 and runtime.kind != "TPU"
         return cls([weight.shape for weight in weights], BUCKET_VALUES if joins else 0)
 
-    def zeros(self) -> list[tf.Tensor]:
-        return [
-            tf.zeros(shapes[0] if len(shapes) == 1 else [sum(_sizes(shapes))]) for shapes in self.contents
-        ]
+    @property
+    def shapes(self) -> list[Sequence[int]]:
+        return [shapes[0] if len(shapes) == 1 else [sum(_sizes(shapes))] for shapes in self.contents]
 
     def pack(self, gradients: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         remaining = iter(gradients)

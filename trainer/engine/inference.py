@@ -16,11 +16,13 @@ from trainer.datasets.dataset import Dataset
 from trainer.engine.feeds import Feed, Feeder
 from trainer.engine.programs import Program, field_spec
 from trainer.engine.replicas import ReplicaFunction, dealt
+from trainer.engine.sharded_step import with_lent_weights
 from trainer.layers.noise import Noise
 from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
 from trainer.planning.planner import Plan
 from trainer.runtime.devices import Runtime
+from trainer.sharding.lending import ShardLender
 from trainer.tasks.base import Outputs, Scores, Task
 
 
@@ -55,7 +57,12 @@ class Inference:
         self.runtime = runtime
         self.plan = plan
         self.feeder = Feeder(task, dataset, plan)
-        self.traced_infer = ReplicaFunction(self.infer, runtime, plan.xla)
+        if isinstance(model.lender, ShardLender):
+            self.traced_infer = ReplicaFunction(
+                with_lent_weights(self.infer, model.lender), runtime, xla=False
+            )
+        else:
+            self.traced_infer = ReplicaFunction(self.infer, runtime, plan.xla)
         self.program = Program(self._on_replicas, self._specs_of, model, runtime)
         self.after_batch: Callable[[int, int], None] = lambda done, total: None
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from trainer.engine.programs import Program, field_spec
 from trainer.engine.replicas import dealt
+from trainer.engine.sharded_step import ShardedStep
 from trainer.engine.single_program import SentStep, SingleProgram
 from trainer.engine.step import Figures, Requests, Step, stacked
 from trainer.engine.train_step import TrainStep
@@ -37,13 +38,13 @@ class Queued:
 
 
 class StepRunner:
-    def __init__(self, train_step: TrainStep, plan: Plan) -> None:
+    def __init__(self, train_step: TrainStep | ShardedStep, plan: Plan) -> None:
         self.train_step = train_step
         self.plan = plan
         self.runtime = runtime = train_step.runtime
         self.program = Program(self._run_steps, self._specs_of, train_step.model, runtime)
         self.single_program = None
-        if plan.xla and runtime.replicas == 1 and runtime.kind != "TPU":
+        if isinstance(train_step, TrainStep) and plan.xla and runtime.replicas == 1 and runtime.kind != "TPU":
             self.single_program = SingleProgram(train_step, runtime.strategy.extended.worker_devices[0])
 
     def prepare(self, steps: Sequence[Step]) -> Call:

@@ -1,6 +1,8 @@
 """Writes a model as a Hugging Face folder."""
 
+import functools
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,50 +10,65 @@ import numpy as np
 
 from trainer.hub.files import EXTRA_WEIGHTS
 from trainer.hub.pretrained import EXPORT_FORMAT, NOTES_KEY
+from trainer.hub.weight_files import Pending, write_file, write_weights
 from trainer.hub.weights import StartingWeights
 from trainer.layers.parameters import snapshot
-from trainer.storage.tensor_files import save_tensors
 
 _STALE_KEYS = ("torch_dtype", "_name_or_path", "_num_labels", "num_labels", "auto_map", "problem_type")
 
 
-def _merged(weights: StartingWeights) -> dict[str, np.ndarray]:
-    """Float32 weights by path. Those frozen in half precision come from the source, unrounded."""
+def _exact(weights: StartingWeights, path: str, gathered: Mapping[str, np.ndarray]) -> np.ndarray:
+    """A float32 weight. One that is frozen in half precision comes from the source, unrounded."""
+    parameter = weights.model.parameters[path]
+    if path in gathered:
+        return gathered[path]
+    is_exact = path in weights.stored and parameter.variable.dtype.name == "float32"
+    return snapshot(parameter.variable) if parameter.trains or is_exact else weights.value(parameter)
+
+
+def _merged(weights: StartingWeights, path: str, gathered: Mapping[str, np.ndarray]) -> np.ndarray:
     model = weights.model
-    values = {}
-    for path, parameter in model.parameters.items():
-        is_exact = path in weights.stored and parameter.variable.dtype.name == "float32"
-        on_device = parameter.trains or is_exact
-        values[path] = snapshot(parameter.variable) if on_device else weights.value(parameter)
-    for path in [path for path in values if path.endswith(".lora_a")]:
-        module = path.removesuffix("lora_a")
-        change = values.pop(module + "lora_b") @ values.pop(path)
-        values[module + "weight"] = values[module + "weight"] + np.float32(model.tuning.lora_scale) * change
-    return values
+    value = _exact(weights, path, gathered)
+    module = path.removesuffix("weight")
+    if module + "lora_a" not in model.parameters:
+        return value
+    change = _exact(weights, module + "lora_b", gathered) @ _exact(weights, module + "lora_a", gathered)
+    return value + np.float32(model.tuning.lora_scale) * change
 
 
 def write_model(
-    folder: Path, weights: StartingWeights, task_config: dict[str, Any], notes: dict[str, Any]
+    folder: Path,
+    weights: StartingWeights,
+    task_config: dict[str, Any],
+    notes: dict[str, Any],
+    gathered: Mapping[str, np.ndarray] | None = None,
 ) -> list[str]:
-    """Returns what a user should know about the export."""
+    """Returns what a user should know about the export. `gathered` has a sharded run's weights by path."""
     source = weights.source
     architecture = weights.architecture
     own_head = any(head.hidden for head in architecture.spec.heads.values())
     own_body = "body" in weights.model.own
+
+    def value_of(path: str, name: str | None = None) -> np.ndarray:
+        value = _merged(weights, path, gathered or {})
+        return np.atleast_2d(value.T) if name and architecture.is_transposed(name) else value
+
     known = {}
     extra = {}
-    for path, value in _merged(weights).items():
+    for path, parameter in weights.model.parameters.items():
+        if path.endswith((".lora_a", ".lora_b")):
+            continue
         name = architecture.name_of(path)
         in_body = name is not None and bool(architecture.prefix) and name.startswith(architecture.prefix)
         if name is None or own_body or (own_head and not in_body):
-            extra[path] = value
+            extra[path] = Pending(4 * parameter.size, functools.partial(value_of, path))
         else:
-            known[name] = np.atleast_2d(value.T) if architecture.is_transposed(name) else value
-    known |= weights.carried
-    for tensors, file in ((known, "model.safetensors"), (extra, EXTRA_WEIGHTS)):
-        if tensors:
-            contiguous = {name: np.asarray(value, order="C") for name, value in tensors.items()}
-            save_tensors(contiguous, folder / file, metadata={"format": "pt"})
+            known[name] = Pending(4 * parameter.size, functools.partial(value_of, path, name))
+    known |= {name: Pending(value.nbytes, value.view) for name, value in weights.carried.items()}
+    if known:
+        write_weights(folder, known, may_split=gathered is not None)
+    if extra:
+        write_file(folder / EXTRA_WEIGHTS, extra)
 
     class_name = architecture.class_name.split("For")[0] + "Model" if own_head else architecture.class_name
     config = {key: value for key, value in source.stored_config.items() if key not in _STALE_KEYS}

@@ -113,5 +113,4 @@ class StartingWeights:
         return value
 
     def load(self) -> None:
-        for parameter in self.model.parameters.values():
-            parameter.assign(self.value(parameter))
+        self.model.load(self.value)

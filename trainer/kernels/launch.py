@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.ops import control_flow_util
 
 from trainer.kernels import KernelError
 from trainer.kernels.compilation import Binary, Variant, compiled
@@ -87,11 +88,15 @@ class XlaLauncher:
                 raise KernelError(launch.kernel, f"an array of shape {each.shape} is too large for it")
         binary = compiled(launch.variant(self.capability))
         scratch = [tf.TensorSpec([16], tf.uint8)] * binary.scratch_pointers
-        operands = list(launch.given.values())
-        results = xla.custom_call_v2(
-            PTX_CALL, operands, [*launch.wanted.values(), *scratch], _call_settings(launch, binary)
-        )
-        return dict(zip(launch.wanted, results, strict=False))
+        specs = [*launch.wanted.values(), *scratch]
+
+        def call(*operands: tf.Tensor) -> list[tf.Tensor]:
+            return xla.custom_call_v2(PTX_CALL, list(operands), specs, _call_settings(launch, binary))
+
+        # A fully sharded step compiles only its blocks, and the call exists nowhere but in XLA.
+        is_compiled = control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
+        run = call if is_compiled else tf.function(call, jit_compile=True, autograph=False)
+        return dict(zip(launch.wanted, run(*launch.given.values()), strict=False))
 
 
 def _call_settings(launch: Launch, binary: Binary) -> str:

@@ -1,5 +1,6 @@
 """Projections, norms, embeddings and activations. Weights have PyTorch's names and layout."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -62,13 +63,14 @@ class Dense(Part):
     ) -> None:
         super().__init__(site)
         self.product_type = "float32" if wide else site.dtype
-        self.weight = self.weight_named("weight", (outputs, inputs), std=site.init_std or gain * inputs**-0.5)
+        matrix = functools.partial(self.weight_named, used_as=self.product_type)
+        self.weight = matrix("weight", (outputs, inputs), std=site.init_std or gain * inputs**-0.5)
         self.bias = self.weight_named("bias", (outputs,)) if bias else None
         self.adapted = bool(site.lora_rank) and site.trains
         if self.adapted:
             rank = site.lora_rank
-            self.lora_a = self.weight_named("lora_a", (rank, inputs), std=(3 * inputs) ** -0.5, adapter=True)
-            self.lora_b = self.weight_named("lora_b", (outputs, rank), adapter=True)
+            self.lora_a = matrix("lora_a", (rank, inputs), std=(3 * inputs) ** -0.5, adapter=True)
+            self.lora_b = matrix("lora_b", (outputs, rank), adapter=True)
 
     def product(self, values: tf.Tensor) -> Product:
         values = tf.cast(values, self.product_type)

@@ -1,11 +1,15 @@
 """How blocks make their weights: where each is filed, whether it trains, and in which type."""
 
+import contextlib
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import keras
 import numpy as np
 import tensorflow as tf
+
+from trainer.errors import UserError
 
 
 def snapshot(variable: tf.Variable) -> np.ndarray:
@@ -15,15 +19,53 @@ def snapshot(variable: tf.Variable) -> np.ndarray:
     return np.asarray(memoryview(value)) if value.shape.rank and value.dtype == tf.float32 else value.numpy()
 
 
+def is_sharded(level: str, trains: bool) -> bool:
+    """Whether a weight of ours is cut into parts at a level of `Hardware.sharding`."""
+    return level == "full" or (level == "optimizer" and trains)
+
+
+class Borrowed:
+    """In the place of a sharded weight's variable. Ops read it as the tensor that it stands for just now."""
+
+    def __init__(self, path: str, shape: tuple[int, ...], dtype: str, trainable: bool) -> None:
+        self.path = path
+        self.shape = tf.TensorShape(shape)
+        self.dtype = tf.as_dtype(dtype)
+        self.trainable = trainable
+        self._tensor: tf.Tensor | None = None
+
+    @contextlib.contextmanager
+    def standing_for(self, tensor: tf.Tensor) -> Iterator[None]:
+        before = self._tensor
+        self._tensor = tensor
+        try:
+            yield
+        finally:
+            self._tensor = before
+
+    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
+        if self._tensor is None:
+            raise UserError(
+                f"The weight {self.path} is sharded, and was read where it has not been gathered. "
+                'Reach it by calling the model inside the task, or set Hardware.sharding="none".'
+            )
+        return self._tensor
+
+
 @dataclass(frozen=True)
 class Parameter:
     """A weight. A new one is `mean` plus normal noise of deviation `std`."""
 
     path: str
-    variable: tf.Variable
+    variable: tf.Variable  # or, for a sharded weight, a Borrowed
     trains: bool
     mean: float = 0.0
     std: float = 0.0
+    used_as: str = "float32"  # the type that it is cast to wherever it is read
+
+    @property
+    def is_sharded(self) -> bool:
+        return isinstance(self.variable, Borrowed)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -50,6 +92,7 @@ class Site:
     trains: bool = True
     lora_rank: int = 0
     lora_scale: float = 1.0
+    sharding: str = "none"
     path: str = ""
     parameters: dict[str, Parameter] = field(default_factory=dict)
 
@@ -70,14 +113,25 @@ class Part(keras.layers.Layer):
         self.built = True
 
     def weight_named(
-        self, name: str, shape: tuple[int, ...], *, mean: float = 0.0, std: float = 0.0, adapter: bool = False
-    ) -> tf.Variable:
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        *,
+        mean: float = 0.0,
+        std: float = 0.0,
+        adapter: bool = False,
+        used_as: str = "float32",
+    ) -> tf.Variable | Borrowed:
         site = self.site
+        path = site.path + name
         frozen_base = bool(site.lora_rank) and not adapter
         trains = site.trains and not frozen_base
         dtype = site.dtype if frozen_base and len(shape) == 2 else "float32"
-        weight = self.add_weight(
-            name=name, shape=shape, initializer="zeros", dtype=dtype, trainable=trains, autocast=False
-        )
-        site.parameters[site.path + name] = Parameter(site.path + name, weight.value, trains, mean, std)
-        return weight.value
+        if is_sharded(site.sharding, trains):
+            weight = Borrowed(path, shape, dtype, trains)
+        else:
+            weight = self.add_weight(
+                name=name, shape=shape, initializer="zeros", dtype=dtype, trainable=trains, autocast=False
+            ).value
+        site.parameters[path] = Parameter(path, weight, trains, mean, std, used_as)
+        return weight

@@ -45,7 +45,7 @@ class Decoder:
             self.history = copy(tf.where(real, ids, -1))
         else:
             memory = model.body.states(prompts, Noise())[-1]
-            self.memories = copy([block.cross.remember(memory, rows) for block in self.stack.passes])
+            self.memories = copy(self.stack.memories(memory, rows))
             first = tf.zeros([rows * copies, 1], tf.int32)
             sources = Places(copy(_one_example_a_row(prompts.examples >= 0)), copy(prompts.positions))
             self.memory_view = view_across(Places(examples=first, positions=first), sources)

@@ -20,11 +20,16 @@ def generate(model: Transformer, prompts: Tokens, search: Search) -> tf.Tensor:
     return (_beam_search if search.beams > 1 else _single_path)(decoder, search, examples, room)
 
 
-def _loop(going: Any, body: Any, state: Any) -> Any:
+def _loop(decoder: Decoder, going: Any, body: Any, state: Any) -> Any:
+    """A further turn changes nothing for rows that have ended, so a replica can keep others company."""
+
+    def going_anywhere(state: Any) -> tf.Tensor:
+        return decoder.stack.lender.anywhere(going(state))
+
     def keeping_shapes(old: Any) -> list[Any]:
         return [tf.nest.map_structure(lambda new, like: tf.ensure_shape(new, like.shape), body(old), old)]
 
-    return tf.while_loop(going, keeping_shapes, [state], parallel_iterations=1)[0]
+    return tf.while_loop(going_anywhere, keeping_shapes, [state], parallel_iterations=1)[0]
 
 
 class _Path(NamedTuple):
@@ -49,7 +54,7 @@ def _single_path(decoder: Decoder, search: Search, examples: tf.Tensor, room: tf
 
     blank = tf.fill([tf.shape(examples)[0], search.max_new_tokens], -1)
     start = _Path(tf.constant(0), decoder.history[:, -1], blank, examples < 0, decoder.caches)
-    return _loop(lambda path: ~tf.reduce_all(path.ended), body, start).new
+    return _loop(decoder, lambda path: ~tf.reduce_all(path.ended), body, start).new
 
 
 class _Beams(NamedTuple):
@@ -118,4 +123,4 @@ def _beam_search(decoder: Decoder, search: Search, examples: tf.Tensor, room: tf
     only_first = tf.where(tf.range(beams) == 0, 0.0, nothing)
     latest = decoder.history[:, -1]
     start = _Beams(tf.constant(0), latest, blank, only_first, blank, nothing, examples < 0, decoder.caches)
-    return _loop(lambda state: ~tf.reduce_all(state.settled), body, start).finished[:, 0]
+    return _loop(decoder, lambda state: ~tf.reduce_all(state.settled), body, start).finished[:, 0]

@@ -1,5 +1,6 @@
 """Embeddings and a stack of blocks: an encoder or a decoder."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -12,8 +13,8 @@ from trainer.layers.noise import Noise
 from trainer.layers.operations import PLAIN, Operations, Residual
 from trainer.layers.parameters import Part, Site
 from trainer.layers.positions import RelativeBias, rotation
-from trainer.layers.recomputation import recomputed
 from trainer.layers.view import KeysValues, Places, View, bias_for, visibility
+from trainer.models.lender import Lender
 from trainer.models.spec import StackSpec
 
 Batch = Mapping[str, tf.Tensor]
@@ -67,6 +68,7 @@ class Stack(Part):
     ) -> None:
         super().__init__(site)
         self.spec = spec
+        self.lender = Lender()
         block = spec.block
         width = spec.embedding_width
         frozen_layers = 0 if trainable_layers is None else spec.layers - trainable_layers
@@ -175,7 +177,7 @@ class Stack(Part):
             context = replace(shared, noise=noise.at(index))
             if read is not None and index == len(passes) - 1:
                 context = replace(context, view=self.own_view(tokens, operations, read), read=read)
-            if recompute:
+            if recompute or self.lender.by_block:
                 residual = Residual(self._recomputed(block, residual.stream, context, encoded))
             else:
                 context = _with_memory(replace(context, next_norm=next_norms[index]), block, encoded)
@@ -200,7 +202,15 @@ class Stack(Part):
                 own = _with_memory(own, block, replace(encoded, hidden=given["encoded"]))
             return block.run(Residual(given["stream"]), own)[0].stream
 
-        return recomputed(run)(*inputs.values())
+        return self.lender.run_with_gradient(block.site.path, run, list(inputs.values()))
+
+    def memories(self, encoded: tf.Tensor, rows: tf.Tensor) -> list[KeysValues]:
+        """For generation: each layer's keys and values of an encoder's output."""
+        found: list[KeysValues] = []
+        for block in self.passes:
+            remember = functools.partial(block.cross.remember, encoded, rows)
+            found.append(self.lender.run(block.site.path, remember, after=found[-1][0] if found else encoded))
+        return found
 
     def advance(
         self,
@@ -211,7 +221,7 @@ class Stack(Part):
         memory_view: View | None = None,
     ) -> tuple[tf.Tensor, list[KeysValues]]:
         """For generation: the output for new tokens, and each layer's keys and values with them."""
-        residual = Residual(self.embed(tokens, Noise()))
+        stream = self.embed(tokens, Noise())
         seen = []
         for index, block in enumerate(self.passes):
             context = Context(
@@ -221,9 +231,15 @@ class Stack(Part):
                 memory_view=memory_view,
                 cache=caches[index] if caches else None,
             )
-            residual, keys_values = block.run(residual, context)
+            advance = functools.partial(_advanced, block, stream, context)
+            stream, keys_values = self.lender.run(block.site.path, advance, after=stream)
             seen.append(keys_values)
-        return self.finish(residual, Noise()), seen
+        return self.finish(Residual(stream), Noise()), seen
+
+
+def _advanced(block: Block, stream: tf.Tensor, context: Context) -> tuple[tf.Tensor, KeysValues]:
+    residual, seen = block.run(Residual(stream), context)
+    return residual.stream, seen
 
 
 def _with_memory(context: Context, block: Block, encoded: Encoded | None) -> Context:

@@ -1,6 +1,7 @@
 """The one model: an encoder, a decoder or both, with named heads."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import keras
 import numpy as np
@@ -12,6 +13,7 @@ from trainer.layers.noise import Noise
 from trainer.layers.operations import PLAIN, Operations
 from trainer.layers.parameters import Parameter, Part, Site
 from trainer.models.heads import Head
+from trainer.models.lender import Lender
 from trainer.models.spec import ModelSpec, Tuning
 from trainer.models.stack import Batch, Encoded, Stack, Tokens
 
@@ -22,15 +24,21 @@ class Transformer(Part):
     """`parameters` holds every weight by path. A `keras_model` takes the place of the body."""
 
     def __init__(
-        self, spec: ModelSpec, tuning: Tuning, keras_model: Callable[[], keras.Model] | None = None
+        self,
+        spec: ModelSpec,
+        tuning: Tuning,
+        keras_model: Callable[[], keras.Model] | None = None,
+        sharding: str = "none",
     ) -> None:
         site = Site(tuning.precision, spec.init_std, lora_rank=tuning.lora_rank, lora_scale=tuning.lora_scale)
+        site = replace(site, sharding=sharding)
         super().__init__(site)
         self.spec = spec
         self.tuning = tuning
         # Layout, which the engine chooses. Neither changes a result.
         self.recompute = False
         self.operations: Operations = PLAIN
+        self.lender = Lender()
         self.own: dict[str, keras.Layer] = {}
         self.decoder = None
         words = None
@@ -65,6 +73,17 @@ class Transformer(Part):
         return (
             [] if "body" in self.own else [stack for stack in (self.body, self.decoder) if stack is not None]
         )
+
+    def borrow_from(self, lender: Lender) -> None:
+        self.lender = lender
+        for stack in self.stacks:
+            stack.lender = lender
+
+    def load(self, value_of: Callable[[Parameter], np.ndarray]) -> None:
+        for parameter in self.parameters.values():
+            if not parameter.is_sharded:
+                parameter.assign(value_of(parameter))
+        self.lender.load(value_of)
 
     def adopt(self, name: str, layer: keras.Layer) -> None:
         """Takes in a user's built Keras layer, so that it is trained, saved and exported."""

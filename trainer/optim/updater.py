@@ -47,7 +47,7 @@ class Updater:
         self.rule = rule_for(settings)
         self.moments = {
             path: {
-                name: tf.Variable(tf.zeros(shape), trainable=False)
+                name: self._new_moment(path, shape)
                 for name, shape in self.rule.moment_shapes(tuple(weight.shape)).items()
             }
             for path, weight in weights.items()
@@ -56,6 +56,9 @@ class Updater:
         # int64, since TensorFlow keeps int32 variables on the host.
         self.applied = tf.Variable(0, trainable=False, dtype=tf.int64)
         self.skipped_in_a_row = tf.Variable(0.0, trainable=False)
+
+    def _new_moment(self, path: str, shape: tuple[int, ...]) -> tf.Variable:
+        return tf.Variable(tf.zeros(shape), trainable=False)
 
     @property
     def state(self) -> dict[str, tf.Variable]:
@@ -66,13 +69,23 @@ class Updater:
         return state | {"applied": self.applied, "skipped": self.skipped_in_a_row} | self.loss_scale.state
 
     def apply(
-        self, gradients: Sequence[tf.Tensor], learning_rate: tf.Tensor, compiled: bool = True
+        self,
+        gradients: Sequence[tf.Tensor],
+        learning_rate: tf.Tensor,
+        compiled: bool = True,
+        squares: tf.Tensor | None = None,
     ) -> Outcome:
-        """Updates the weights, or leaves them and the moments alone if a gradient is not finite."""
+        """Updates the weights, or leaves them and the moments alone if a gradient is not finite.
+
+        Where `gradients` are a part of the whole, `squares` is the whole's sum of squares, still scaled.
+        """
         scale = tf.identity(self.loss_scale.scale)
         if self.loss_scale.dynamic:
             gradients = [gradient * (1 / scale) for gradient in gradients]
-        norm = tf.sqrt(2 * tf.add_n([tf.nn.l2_loss(gradient) for gradient in gradients]))
+        if squares is None:
+            norm = tf.sqrt(2 * tf.add_n([tf.nn.l2_loss(gradient) for gradient in gradients]))
+        else:
+            norm = tf.sqrt(squares) / scale
         finite = tf.math.is_finite(norm)
         clip_norm = self.settings.clip_norm
         clipping = tf.minimum(clip_norm / (norm + 1e-6), 1.0) if clip_norm else tf.constant(1.0)
@@ -89,9 +102,12 @@ class Updater:
         self.loss_scale.adjust(finite)
         return Outcome(norm, scale, skipped)
 
-    def _decays(self, weight: tf.Variable) -> bool:
+    def _is_matrix(self, path: str) -> bool:
+        return self.weights[path].shape.rank > 1
+
+    def _decays(self, path: str) -> bool:
         """Biases and norms are the vectors, in every family; only matrices decay."""
-        return bool(self.settings.weight_decay) and weight.shape.rank > 1
+        return bool(self.settings.weight_decay) and self._is_matrix(path)
 
     def _apply_by_selection(
         self, gradients: Sequence[tf.Tensor], rate: tf.Tensor, count: tf.Tensor, finite: tf.Tensor
@@ -102,7 +118,7 @@ class Updater:
             moments = self.moments[path]
             old = {name: tf.convert_to_tensor(moment) for name, moment in moments.items()}
             direction, new = self.rule.direction(gradient, old, count)
-            decayed = weight * kept if self._decays(weight) else weight
+            decayed = weight * kept if self._decays(path) else weight
             weight.assign(tf.where(finite, decayed - rate * direction, weight))
             for name, moment in moments.items():
                 moment.assign(tf.where(finite, new[name], old[name]))
@@ -125,6 +141,6 @@ class Updater:
             # One weight at a time, so that its several passes find it in the CPU's cache.
             with tf.control_dependencies(previous):
                 clipped = tf.math.multiply_no_nan(gradient, clipping)
-                if self._decays(weight):
+                if self._decays(path):
                     _scale_in_place(weight, kept, spare=clipped)
                 previous = [rule.apply_in_place(weight, clipped, self.moments[path], scalars)]

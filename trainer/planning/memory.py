@@ -1,15 +1,21 @@
 """How much of a device's memory a training step needs, by the formula that docs/memory.md states."""
 
 import math
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import more_itertools
+
 from trainer import config
 from trainer.kernels import ATTENTION, LOSS, NORM
+from trainer.layers.parameters import Parameter, is_sharded
 from trainer.layers.vocabulary_loss import CHUNK_TOKENS, KERNEL_CHUNK_TOKENS
 from trainer.models.spec import StackSpec
-from trainer.models.transformer import Transformer
+from trainer.models.transformer import OWN_PREFIX, Transformer
 from trainer.optim.rules import rule_for
+from trainer.sharding.bundles import Bundle, bundles_of
 
 GIB = 2**30
 
@@ -49,7 +55,9 @@ class Work:
     picked_share: float = 1.0
     recompute: bool = False
     kernels: tuple[str, ...] = ()
-    second_gradients: bool = False  # held while accumulating or all-reducing
+    second_gradients: bool = False  # held while accumulating, or while all-reducing unsharded ones
+    sharding: str = "none"
+    replicas: int = 1
 
 
 class _Layer(NamedTuple):
@@ -108,11 +116,11 @@ def _activation_bytes(model: Transformer, work: Work, value_bytes: int, gradient
     return max(forward_only, kept + in_flight - _REUSED * min(kept, gradients))
 
 
-def footprint(model: Transformer, optimizer: config.Optimizer | None, work: Work) -> Footprint:
-    """With no optimizer, the footprint of evaluating."""
-    value_bytes = 4 if model.tuning.precision == "float32" else 2
-    parameters = model.parameters.values()
-    trained = model.trained if optimizer else []
+def _whole_footprint(
+    parameters: list[Parameter], optimizer: config.Optimizer | None, work: Work, value_bytes: int
+) -> Footprint:
+    """Of the weights that every device holds."""
+    trained = [parameter for parameter in parameters if parameter.trains and optimizer]
     stored = sum(parameter.size * parameter.variable.dtype.size for parameter in parameters)
     # Matrices are cast to the compute type for the products, and the copies live until the backward pass.
     cast = sum(
@@ -126,9 +134,51 @@ def footprint(model: Transformer, optimizer: config.Optimizer | None, work: Work
         for shape in rule_for(optimizer or config.Optimizer()).moment_shapes(parameter.shape).values()
     )
     gradients = sum(4 * parameter.size for parameter in trained)
+    return Footprint(stored + cast, moments, gradients * (1 + work.second_gradients), 0)
+
+
+def _sharded_footprint(parameters: list[Parameter], training: bool, work: Work) -> Footprint:
+    """A device's parts, and the whole weights and gradients that exist beside them."""
+    bundles = bundles_of(parameters, work.replicas)
+    trained = [bundle for bundle in bundles if bundle.trains and training]
+    parts = sum(bundle.part_size * bundle.stored_as.size for bundle in bundles)
+    trained_parts = sum(4 * bundle.part_size for bundle in trained)
+
+    def at_once(among: list[Bundle], bytes_of: Callable[[Bundle], int]) -> int:
+        """Under "full", all that lies outside the blocks and the largest block."""
+        by_block: Counter[str | None] = Counter()
+        for bundle in among:
+            by_block[bundle.block if work.sharding == "full" else None] += bytes_of(bundle)
+        return by_block.pop(None, 0) + max(by_block.values(), default=0)
+
+    gathered = at_once(bundles, lambda bundle: bundle.size * bundle.sent_as.size)
+    whole_gradients = at_once(trained, lambda bundle: 4 * bundle.size)
+    if work.sharding == "full":
+        # Whole gradients exist twice while they are laid end to end.
+        gradients = trained_parts + 2 * whole_gradients
+    else:
+        gradients = whole_gradients * (1 + work.second_gradients) + trained_parts
+    return Footprint(parts + gathered, 2 * trained_parts, gradients, 0)
+
+
+def footprint(model: Transformer, optimizer: config.Optimizer | None, work: Work) -> Footprint:
+    """With no optimizer, the footprint of evaluating."""
+    value_bytes = 4 if model.tuning.precision == "float32" else 2
+    whole, sharded = more_itertools.partition(
+        lambda each: is_sharded(work.sharding, each.trains) and not each.path.startswith(OWN_PREFIX),
+        model.parameters.values(),
+    )
+    of_whole = _whole_footprint(list(whole), optimizer, work, value_bytes)
+    of_sharded = _sharded_footprint(list(sharded), optimizer is not None, work)
+    gradients = sum(4 * parameter.size for parameter in model.trained) if optimizer else 0
     return Footprint(
-        weights=stored + cast,
-        moments=moments,
-        gradients=gradients * (1 + work.second_gradients),
+        weights=of_whole.weights + of_sharded.weights,
+        moments=of_whole.moments + of_sharded.moments,
+        gradients=of_whole.gradients + of_sharded.gradients,
         activations=math.ceil(_activation_bytes(model, work, value_bytes, gradients)),
     )
+
+
+def host_bytes(model: Transformer) -> int:
+    """What a host needs to save or resume: the trained weights and two moments of each, whole."""
+    return sum(12 * parameter.size for parameter in model.trained)

@@ -1,6 +1,7 @@
-"""Chooses the layout: micro-batch size, recomputation, shapes and compiler. None changes the update."""
+"""Chooses the layout: micro-batch size, recomputation, sharding and shapes. None changes the update."""
 
 import bisect
+import copy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from trainer.datasets.dataset import Dataset
 from trainer.errors import UserError
 from trainer.models.transformer import Transformer
 from trainer.planning.memory import GIB, Footprint, Work, footprint
+from trainer.planning.sharding import allowed_levels, why_no_choice
 from trainer.runtime import host_memory
 from trainer.runtime.devices import Runtime
 from trainer.tasks.base import Task
@@ -19,6 +21,7 @@ from trainer.tasks.split import Split
 TPU_STEPS_PER_CALL = 10
 # On a CPU, larger micro-batches only fall out of the caches.
 CPU_TOKENS = 4096
+MOST_DEVICES = 4096  # that we would advise
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Plan:
     steps_per_call: int
     footprint: Footprint
     kernels: tuple[str, ...] = ()
+    sharding: str = "none"
 
     @property
     def traces_each_shape(self) -> bool:
@@ -90,6 +94,19 @@ class Planner:
         self.training = split.name == "train"
         self.share = -(-self.config.training.batch_size // target.replicas)
         self.recompute = self.config.model.recompute if self.training else False  # None leaves it to us
+        self.sharding = "none"
+        self.levels = allowed_levels(self.config, target.replicas, self.training)
+
+    def at(self, sharding: str, replicas: int | None = None) -> "Planner":
+        """The planner for a level of sharding, and perhaps for another number of devices."""
+        planner = copy.copy(self)
+        planner.sharding = sharding
+        if sharding == "full":  # a block's activations would keep its gathered weights alive
+            planner.recompute = self.training
+        if replicas:
+            planner.target = replace(self.target, replicas=replicas)
+            planner.share = -(-self.config.training.batch_size // replicas)
+        return planner
 
     def footprint(self, rows: int, recompute: bool) -> Footprint:
         length = self.widths["tokens"]
@@ -100,7 +117,9 @@ class Planner:
             picked_share=min(1, self.task.most_picks(self.split, length, 1) / length),
             recompute=recompute,
             kernels=self.kernels,
-            second_gradients=rows < self.share or self.target.replicas > 1,
+            second_gradients=rows < self.share or (self.target.replicas > 1 and self.sharding == "none"),
+            sharding=self.sharding,
+            replicas=self.target.replicas,
         )
         return footprint(self.model, self.config.optimizer if self.training else None, work)
 
@@ -114,7 +133,8 @@ class Planner:
             return most
         return bisect.bisect_right(range(1, most), self.target.memory_bytes, key=needed)
 
-    def plan(self) -> Plan:
+    def _fitting(self) -> tuple[int, int, bool]:
+        """The most rows that fit, the fewest that will do, and whether to recompute."""
         wanted = self.config.training.micro_batch_size
         most = min(wanted or self.share, self.share)
         if self.target.kind == "CPU" and not wanted:
@@ -123,12 +143,31 @@ class Planner:
         recompute = self.recompute
         if recompute is None:
             recompute = self.largest(False, most) < least
-        rows = self.largest(recompute, most)
-        if rows < least and (not wanted or self.config.hardware.memory_gb):
-            raise UserError(self.too_large(least, recompute))
-        if rows < least:  # the user's choice stands where only our estimate speaks against it
-            rows = least
-        return self._with(rows, recompute)
+        return self.largest(recompute, most), least, recompute
+
+    def plan(self) -> Plan:
+        for level in self.levels:
+            planner = self.at(level)
+            rows, least, recompute = planner._fitting()
+            if rows >= least:
+                return planner._with(rows, recompute)
+        if not self.config.training.micro_batch_size or self.config.hardware.memory_gb:
+            raise UserError(planner.too_large(least, recompute))
+        return planner._with(least, recompute)  # the user's choice stands against a mere estimate
+
+    def describe_sharding(self, plan: Plan) -> str:
+        """The level, and the reason for it."""
+        if len(self.levels) == 1:
+            reason = why_no_choice(self.config, self.target.replicas, self.training)
+        elif plan.sharding == "none":
+            reason = "the whole model fits on each device"
+        else:
+            lower = self.at(self.levels[self.levels.index(plan.sharding) - 1])
+            _, least, recompute = lower._fitting()
+            needed = lower.footprint(least, recompute).total
+            reason = f'"{lower.sharding}" would need {needed / GIB:.3g} GiB on each device'
+        always = "; this level always recomputes" if plan.sharding == "full" and self.training else ""
+        return f"{plan.sharding} ({reason}{always})"
 
     def _with(self, rows: int, recompute: bool) -> Plan:
         config = self.config
@@ -157,27 +196,60 @@ class Planner:
             steps_per_call=steps_per_call,
             footprint=self.footprint(rows, recompute),
             kernels=self.kernels,
+            sharding=self.sharding,
         )
 
     def smaller(self, plan: Plan, rows_in_use: int) -> Plan:
         """The next plan to try after the device ran out of memory."""
+        planner = self.at(plan.sharding)
         rows = min(plan.micro_batch_size, rows_in_use)
         if rows > 1:
             return replace(
-                plan, micro_batch_size=rows // 2, footprint=self.footprint(rows // 2, plan.recompute)
+                plan, micro_batch_size=rows // 2, footprint=planner.footprint(rows // 2, plan.recompute)
             )
-        if not plan.recompute and self.recompute is None:
-            return replace(plan, micro_batch_size=1, recompute=True, footprint=self.footprint(1, True))
-        raise UserError(f"The device ran out of memory. {self.too_large(1, plan.recompute)}")
+        if not plan.recompute and planner.recompute is None:
+            return replace(plan, micro_batch_size=1, recompute=True, footprint=planner.footprint(1, True))
+        raise UserError(f"The device ran out of memory. {planner.too_large(1, plan.recompute)}")
+
+    def fewest_devices(self) -> int | None:
+        """On which the job fits under "full", if any number will do."""
+
+        def fits(replicas: int) -> bool:
+            rows, least, _ = self.at("full", replicas)._fitting()
+            return rows >= least
+
+        counts = range(2, MOST_DEVICES + 1)
+        place = bisect.bisect_left(counts, True, key=fits)
+        return counts[place] if place < len(counts) else None
+
+    def _advice_on_devices(self) -> str:
+        devices = self.fewest_devices()
+        if devices is None:
+            return "More devices would not be enough."
+        settings = []
+        if self.training and self.config.optimizer.name == "adafactor":
+            settings.append('Optimizer.name="adamw"')
+        if self.config.hardware.sharding in ("none", "optimizer"):
+            settings.append('Hardware.sharding="auto"')
+        if devices <= self.target.replicas:  # then it was the estimate that fell short, or a setting
+            if self.sharding == "full":
+                return "More devices would each hold less."
+            settings = [each for each in settings if "adamw" in each] + ['Hardware.sharding="full"']
+            return f"It should fit on these devices with {' and '.join(settings)}."
+        return f"{devices} such devices would do{' with ' if settings else ''}{' and '.join(settings)}."
 
     def too_large(self, rows: int, recompute: bool) -> str:
         config = self.config
         needed = self.footprint(rows, recompute)
+        is_sharded = self.sharding != "none"
+        level = f' with sharding "{self.sharding}" over {self.target.replicas} devices' if is_sharded else ""
         remedies = {
             "a lower Training.micro_batch_size, or None": rows > 1,
             "Model.recompute=True": self.training and not recompute,
             "Model.lora_rank=16": self.training and not config.model.lora_rank,
-            'Optimizer.name="adafactor"': self.training and config.optimizer.name != "adafactor",
+            'Optimizer.name="adafactor"': self.training
+            and config.optimizer.name != "adafactor"
+            and not is_sharded,
             "Model.trainable_layers": self.training and config.model.trainable_layers is None,
             'Hardware.precision="bfloat16"': self.target.precision == "float32",
             "a lower Data.max_length": True,
@@ -185,7 +257,8 @@ class Planner:
         parts = ", ".join(f"{name} {size / GIB:.2f}" for name, size in vars(needed).items())
         return (
             f"{'One row' if rows == 1 else f'A micro-batch of {rows} rows'} of "
-            f"{self.widths['tokens']} tokens needs about {needed.total / GIB:.2f} GiB ({parts}), and "
+            f"{self.widths['tokens']} tokens needs about {needed.total / GIB:.2f} GiB{level} ({parts}), and "
             f"{self.target.name} has {self.target.memory_bytes / GIB:.2f} GiB. "
+            f"{self._advice_on_devices()} "
             f"These would help: {'; '.join(remedy for remedy, helps in remedies.items() if helps)}."
         )

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 
 import keras
-import tensorflow as tf
 
 from trainer.config import Config, ReleasedData
 from trainer.data.versions import again_if_edited
@@ -17,8 +16,11 @@ from trainer.hub.pretrained import open_pretrained
 from trainer.hub.weights import StartingWeights
 from trainer.models.spec import Tuning, with_dropout
 from trainer.models.transformer import Transformer, check_tuning
+from trainer.planning.planner import Plan
+from trainer.runtime.devices import Runtime
+from trainer.sharding.lending import BlockLender, ShardLender
+from trainer.sharding.shards import Shards
 from trainer.tasks import task_class
-from trainer.tasks.base import Task
 from trainer.tasks.beginning import Beginning
 
 
@@ -105,12 +107,12 @@ class Job:
         check_tuning(self.architecture.spec, tuning)
         return tuning
 
-    def build(self, precision: str) -> Transformer:
+    def build(self, precision: str, sharding: str = "none") -> Transformer:
         """The model, with no values in its weights yet."""
         keras.utils.set_random_seed(self.config.run.seed % 2**32)  # for the user's own layers
         make = self.config.model.keras_model
         body = functools.partial(make, self.architecture.spec.body.vocabulary) if make else None
-        model = Transformer(self.architecture.spec, self.tuning(precision), body)
+        model = Transformer(self.architecture.spec, self.tuning(precision), body, sharding)
         for name, layer in self.task.own_layers(model.width).items():
             if not layer.built:
                 raise UserError(
@@ -126,10 +128,19 @@ class Job:
 
     def outline(self, precision: str) -> Transformer:
         """The model with its weights' shapes and no storage behind them, for planning."""
-        if self.config.model.keras_model or type(self.task).own_layers is not Task.own_layers:
-            return self.build(precision)  # Keras' initialisers need to run
-        with tf.Graph().as_default():
-            return self.build(precision)
+        return self.build(precision, sharding="full")
+
+    def on_devices(self, runtime: Runtime, plan: Plan) -> tuple[Transformer, StartingWeights]:
+        """The model with its starting weights, whole on each replica or sharded as the plan has it."""
+        with runtime.strategy.scope():
+            model = self.build(runtime.precision, plan.sharding)
+        if plan.sharding != "none":
+            # A TPU compiles the whole step, collectives and all.
+            compiled = plan.xla and runtime.kind != "TPU"
+            lender = BlockLender if plan.sharding == "full" else ShardLender
+            model.borrow_from(lender(Shards(model, runtime), compiled))
+        with runtime.strategy.scope():
+            return model, self.load(model)
 
     def load(self, model: Transformer) -> StartingWeights:
         reshaped = self.head_hidden_size != self.source.notes.get("head_hidden_size")

@@ -23,6 +23,7 @@ def agree_on_job(session: Session, identity: dict[str, Any]) -> None:
         "the number of steps": session.total_steps,
         "Data.eval": session.evaluation.fingerprint if session.evaluation else None,
         "the layout": [plan.micro_batch_size, plan.packed, plan.shapes, plan.steps_per_call],
+        "Hardware.sharding": plan.sharding,
         "the precision": session.runtime.precision,
         "Training.patience": training.patience,
         "logging and saving": [

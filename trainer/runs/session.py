@@ -7,23 +7,24 @@ from collections.abc import Callable, Generator, Iterable
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from trainer.data.prefetch import ahead
 from trainer.datasets.dataset import Dataset
 from trainer.engine.feeds import Feed, Feeder
 from trainer.engine.inference import Inference
 from trainer.engine.runner import Call, StepRunner
+from trainer.engine.sharded_step import ShardedStep
 from trainer.engine.step import Step
 from trainer.engine.train_step import TrainStep
-from trainer.errors import UserError
-from trainer.layers.parameters import snapshot
 from trainer.optim.schedules import learning_rate
 from trainer.optim.updater import Updater
 from trainer.planning.kernel_choice import choose_kernels
 from trainer.planning.planner import Plan, Planner, Target, row_widths
 from trainer.runs.job import Job
+from trainer.runs.state import State
 from trainer.runtime.devices import Runtime
+from trainer.sharding.lending import ShardLender
+from trainer.sharding.updater import ShardUpdater
 
 
 class Prepared(NamedTuple):
@@ -46,22 +47,37 @@ class Session:
         target = Target.of(runtime, job.config)
         self.planner = Planner(job.task, outline, train.split, widths, target, self.kernel_choice.kernels)
         plan = self.planner.plan()
+        self.model, self.weights = job.on_devices(runtime, plan)
+        lender = self.model.lender
+        self.shards = lender.shards if isinstance(lender, ShardLender) else None
         with runtime.strategy.scope():
-            self.model = job.build(runtime.precision)
-            self.weights = job.load(self.model)
-            trained = {parameter.path: parameter.variable for parameter in self.model.trained}
-            self.updater = Updater(trained, job.config.optimizer, scaled=runtime.precision == "float16")
+            self.updater = self._new_updater()
+        self._state = State(self.updater, self.shards, runtime)
         self.model.operations = self.kernel_choice.operations()
         self.adopt(plan)
         training = job.config.training
         self.total_steps = training.steps or math.ceil(training.epochs * self.feeder.order.steps_per_epoch)
+
+    def _new_updater(self) -> Updater:
+        scaled = self.runtime.precision == "float16"
+        if self.shards:
+            return ShardUpdater(self.model, self.shards, self.config.optimizer, scaled)
+        trained = {parameter.path: parameter.variable for parameter in self.model.trained}
+        return Updater(trained, self.config.optimizer, scaled)
+
+    def _new_step(self, xla: bool) -> TrainStep | ShardedStep:
+        task = self.job.task
+        lender = self.model.lender
+        if isinstance(lender, ShardLender) and isinstance(self.updater, ShardUpdater):
+            return ShardedStep(task, self.model, self.updater, lender, self.runtime, xla)
+        return TrainStep(task, self.model, self.updater, self.runtime, xla)
 
     def adopt(self, plan: Plan) -> None:
         task = self.job.task
         self.plan = plan
         self.model.recompute = plan.recompute
         self.feeder = Feeder(task, self.train, plan)
-        self.train_step = TrainStep(task, self.model, self.updater, self.runtime, plan.xla)
+        self.train_step = self._new_step(plan.xla)
         self.runner = StepRunner(self.train_step, plan)
         self.inference = None
         if self.evaluation:
@@ -90,33 +106,16 @@ class Session:
                 since = time.perf_counter()
 
     def state(self) -> dict[str, np.ndarray]:
-        """A copy of all that training changes. Frozen weights are read from the source again."""
-        local = self.runtime.strategy.experimental_local_results
-        return {
-            name: np.asarray(snapshot(local(variable)[0])) for name, variable in self.updater.state.items()
-        }
+        """On the chief, a copy of all that training changes. Every worker must call it."""
+        return self._state.read()
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
-        for name, variable in self.updater.state.items():
-            if name in arrays and arrays[name].shape == tuple(variable.shape):
-                variable.assign(arrays.pop(name))
-            elif not name.startswith("loss_scale/"):  # absent if the run was in another precision
-                raise UserError(
-                    f"The checkpoint has no {name} of shape {variable.shape}: it is another model's."
-                )
+        self._state.restore(arrays)
 
-    def share_chiefs_weights(self) -> None:
-        """Needs no shared disk: the weights go through the collective, one at a time."""
-        if self.runtime.workers == 1:
-            return
-        local = self.runtime.strategy.experimental_local_results
-        for weight in self.updater.weights.values():
-            weight.assign(self.runtime.gather(local(weight)[0].numpy())[0])
+    def take_chiefs_weights(self, arrays: dict[str, np.ndarray]) -> None:
+        self._state.take_chiefs_weights(arrays)
 
     def reset(self) -> None:
         """Back to before step 1."""
         self.weights.load()
-        for name, variable in self.updater.state.items():
-            if not name.startswith("weights/"):
-                variable.assign(tf.zeros_like(variable))
-        self.updater.loss_scale.reset()
+        self._state.forget_updates()

@@ -5,8 +5,8 @@ import numpy as np
 from trainer.datasets.dataset import Dataset, count_seen_in_training
 from trainer.engine.feeds import Feeder
 from trainer.models.transformer import Transformer
-from trainer.planning.memory import GIB
-from trainer.planning.planner import Plan
+from trainer.planning.memory import GIB, host_bytes
+from trainer.planning.planner import Plan, Planner
 from trainer.runs.job import Job
 from trainer.runs.session import Session
 from trainer.runtime.devices import Runtime
@@ -19,9 +19,20 @@ def layout_status(runtime: Runtime, plan: Plan) -> dict[str, object]:
         "precision": runtime.precision,
         "packed": plan.packed,
         "recompute": plan.recompute,
+        "sharding": plan.sharding,
         "kernels": list(plan.kernels),
         "micro_batch_size": plan.micro_batch_size,
     }
+
+
+def sharding_line(planner: Planner, plan: Plan) -> dict[str, str]:
+    """Left out on one device, unless the user has asked for a level."""
+    if plan.replicas == 1 and planner.config.hardware.sharding in ("auto", "none"):
+        return {}
+    text = planner.describe_sharding(plan)
+    if plan.sharding != "none" and planner.training:
+        text += f"\nsaving and resuming need {host_bytes(planner.model) / GIB:.1f} GiB of host memory"
+    return {"Sharding": text}
 
 
 def _devices(runtime: Runtime, plan: Plan) -> str:
@@ -86,6 +97,7 @@ def of_training(session: Session) -> dict[str, str]:
     return summary | {
         "Batch": _batches(session.feeder),
         "Kernels": session.kernel_choice.describe(),
+        **sharding_line(session.planner, plan),
         "Memory": f"at most {plan.micro_batch_size} rows at once, "
         f"recomputation {'on' if plan.recompute else 'off'}: "
         f"about {plan.footprint.total / GIB:.1f} of {session.planner.target.memory_bytes / GIB:.1f} GiB",

@@ -1,0 +1,71 @@
+"""Which level a job gets, and what it is told when none fits."""
+
+import logging
+import re
+
+import pytest
+
+from benchmarks import synthetic
+from tests import jobs
+from tests.planning.test_planning import plan_of
+from trainer import UserError
+from trainer.planning.memory import GIB
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return {
+        "Run_task": "causal_lm",
+        "Model_name": synthetic.model("llama-7b", tmp_path_factory.mktemp("configs")),
+        "Data_max_length": 2048,
+        "Hardware_precision": "bfloat16",
+    }
+
+
+def test_a_7b_llama_trains_in_full_on_eight_cards_of_40_gib(llama, caplog):
+    with caplog.at_level(logging.INFO, "trainer"):
+        plan = plan_of(Hardware_memory_gb=40, Hardware_devices=8, **llama)
+    assert plan["parameters"] == 6_738_415_616  # Llama 2's published count
+    assert (plan["sharding"], plan["replicas"], plan["recompute"]) == ("full", 8, True)
+    assert 16 * plan["parameters"] / 8 < plan["peak_bytes"] <= 40 * GIB
+    assert plan["host_bytes"] == 12 * plan["parameters"]
+    assert re.search(
+        r'Sharding: full \("optimizer" would need [\d.]+ GiB.*75.3 GiB of host memory', caplog.text
+    )
+
+
+@pytest.mark.parametrize(("gib", "level"), [(180, "none"), (80, "optimizer")])
+def test_auto_takes_the_lowest_level_that_fits(llama, gib, level):
+    plan = plan_of(Hardware_memory_gb=gib, Hardware_devices=8, Training_batch_size=8, **llama)
+    assert plan["sharding"] == level
+
+
+def test_the_message_gives_the_fewest_devices_that_would_do(llama):
+    settings = llama | {"Hardware_memory_gb": 24}
+    with pytest.raises(UserError, match=r"(\d+) such devices would do\.") as refusal:
+        plan_of(**settings)
+    devices = int(re.search(r"(\d+) such", str(refusal.value))[1])
+    assert plan_of(Hardware_devices=devices, **settings)["sharding"] == "full"
+    with pytest.raises(
+        UserError, match=f'sharding "full" over {devices - 1} devices.*{devices} such devices'
+    ):
+        plan_of(Hardware_devices=devices - 1, **settings)
+    with pytest.raises(UserError, match='should fit on these devices with Hardware.sharding="full"'):
+        plan_of(Hardware_devices=devices, Hardware_sharding="none", **settings)
+    with pytest.raises(UserError, match="More devices would not be enough"):
+        plan_of(**settings | {"Hardware_memory_gb": 2})
+
+
+def test_adafactor_is_never_sharded(llama):
+    settings = llama | {"Optimizer_name": "adafactor", "Hardware_memory_gb": 40, "Hardware_devices": 8}
+    with pytest.raises(UserError, match='Adafactor needs whole matrices. Set Optimizer.name="adamw"'):
+        plan_of(Hardware_sharding="optimizer", **settings)
+    with pytest.raises(UserError, match='One row .* should fit on these devices with Optimizer.name="adamw"'):
+        plan_of(**settings)
+
+
+def test_one_device_has_nothing_to_share(zoo, tmp_path, caplog):
+    with caplog.at_level(logging.INFO, "trainer"):
+        output = jobs.run(tmp_path, zoo.job(shallow=True, Training_steps=1), Hardware_sharding="full")
+    assert output.json("status.json")["sharding"] == "none"
+    assert "none (there is one device)" in caplog.text

@@ -1,0 +1,150 @@
+"""Sharding is layout: on three CPU replicas, each level gives one device's run."""
+
+import json
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import transformers
+
+from tests import jobs
+from tests.kernels.interpreter import interpreted
+from tests.layouts import assert_same_with
+from trainer.tasks.classification import Classification
+
+pytestmark = pytest.mark.slow
+
+LEVELS = ["optimizer", "full"]
+MODELS = [("classification", "bert"), ("causal_lm", "llama"), ("seq2seq", "t5")]
+# Strong enough that a wrong decay mask or a clip by a part's own norm would show.
+UPDATE = {"Optimizer_weight_decay": 0.5, "Optimizer_clip_norm": 0.05}
+
+
+def sharded(level, **more):
+    return {
+        "Hardware_cpu_replicas": 3,
+        "Hardware_sharding": level,
+        "Hardware_peer_timeout_seconds": 60,
+    } | more
+
+
+def assert_same_sharded(layout, settings, wanted, folder):
+    ours = assert_same_with(layout, settings, wanted, folder)
+    jobs.assert_same_run(ours, wanted)
+    assert ours.json("status.json")["sharding"] == layout["Hardware_sharding"]
+
+
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize(("task", "family"), MODELS)
+def test_with_dropout_clipping_decay_and_accumulation(plain, tmp_path, task, family, level):
+    settings, wanted = plain(task, family, **UPDATE)
+    assert min(wanted.column("grad_norm")) > UPDATE["Optimizer_clip_norm"]
+    assert_same_sharded(sharded(level, Training_micro_batch_size=1), settings, wanted, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("task", "family", "job", "layout"),
+    [
+        ("pretraining", "albert", {}, sharded("full")),
+        ("tagging", "bert", {"Model_trainable_layers": 1}, sharded("full", Hardware_cpu_replicas=2)),
+        ("causal_lm", "gpt2", {"Model_lora_rank": 2}, sharded("full", Hardware_xla=True)),
+        ("causal_lm", "gpt2", {"Model_lora_rank": 2}, sharded("optimizer", Model_recompute=True)),
+        ("question_answering", "bert", {}, sharded("optimizer", Hardware_xla=True, Model_recompute=True)),
+        ("seq2seq", "bart", {"Generation_beams": 2}, sharded("full", Hardware_cpu_replicas=4)),
+    ],
+    ids=str,
+)
+def test_other_jobs(plain, tmp_path, task, family, job, layout):
+    assert_same_sharded(layout, *plain(task, family, **job), tmp_path)
+
+
+def test_several_steps_a_call(plain, tmp_path):
+    settings, wanted = plain("classification", "bert", **UPDATE)
+    layout = sharded(
+        "full", Hardware_static_shapes=True, Training_steps_per_call=3, Training_micro_batch_size=1
+    )
+    ours = jobs.run(tmp_path, settings, Training_log_every=5, **layout)
+    assert ours.losses == pytest.approx([np.mean(wanted.losses)], abs=1e-5)
+
+
+def steps(session, count):
+    return [session.runner(each.call).figures()[0] for each in session.calls([range(1, 2)] * count)]
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_an_overflow_in_float16_skips_the_step_on_every_replica(zoo, level):
+    settings = zoo.job(shallow=True, Hardware_precision="float16", Hardware_cpu_replicas=3)
+    found = []
+    for session in (jobs.session(settings, Hardware_sharding=each) for each in (level, "none")):
+        session.updater.loss_scale.scale.assign(2.0**24)
+        before = session.state()
+        (first,) = steps(session, 1)
+        after = session.state()
+        assert first.update.skipped_in_a_row == 1 and after["loss_scale/scale"] == 2.0**23
+        assert all((after[name] == before[name]).all() for name in before if name.count("."))
+        found.append([each.update for each in steps(session, 12)])
+    assert not found[0][-1].skipped_in_a_row
+    assert [each.loss_scale for each in found[0]] == [each.loss_scale for each in found[1]]
+    assert found[0][-1].grad_norm == pytest.approx(found[1][-1].grad_norm, rel=1e-2)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_with_our_kernels(zoo, level):
+    settings = zoo.job("causal_lm", "llama", Training_batch_size=4, Hardware_static_shapes=True)
+    (wanted,) = steps(jobs.session(settings), 1)
+    session = jobs.session(settings, **sharded(level, Hardware_cpu_replicas=2))
+    session.model.operations = operations = interpreted()
+    (ours,) = steps(session, 1)
+    assert ours.losses == pytest.approx(wanted.losses, rel=1e-5)
+    assert ours.update.grad_norm == pytest.approx(wanted.update.grad_norm, rel=1e-4)
+    assert {kernel for kernel, _ in operations.launcher.launched} == {
+        "attention",
+        "norm",
+        "activation",
+        "loss",
+    }
+
+
+def test_running_out_of_memory_on_one_replica_goes_on_with_fewer_rows(plain, tmp_path, monkeypatch, caplog):
+    """The others are then waiting in a collective, in the middle of the backward pass."""
+    forward = Classification.forward
+
+    def greedy(task, model, batch, noise):
+        @tf.custom_gradient
+        def hungry(hidden):
+            holds_the_first = tf.reduce_any((batch["examples/index"] == 0) & (batch["examples/real"] > 0))
+            is_large = holds_the_first & (tf.shape(batch["tokens/ids"])[0] > 1)
+            size = tf.where(is_large, tf.constant(2**50), tf.constant(1, tf.int64))
+            return hidden, lambda upstream: upstream * tf.reduce_min(tf.fill([size], 1.0))
+
+        return hungry(forward(task, model, batch, noise))
+
+    settings, wanted = plain("classification", "bert", **UPDATE)
+    monkeypatch.setattr(Classification, "forward", greedy)
+    assert_same_sharded(sharded("full", Data_pack=False), settings, wanted, tmp_path)
+    assert "ran out of memory" in caplog.text
+
+
+def test_a_large_sharded_export_is_split_and_generates_the_same_sharded(plain, zoo, tmp_path, monkeypatch):
+    monkeypatch.setattr("trainer.hub.weight_files.FILE_BYTES", 6000)
+    settings, wanted = plain("causal_lm", "llama", **UPDATE)
+    jobs.run(tmp_path / "whole", settings, Training_steps=1)
+    assert [file.name for file in (tmp_path / "whole/model").glob("*.safetensors")] == ["model.safetensors"]
+
+    split = jobs.run(tmp_path / "split", settings, **sharded("full"))
+    files = list((tmp_path / "split/model").glob("*.safetensors"))
+    assert len(files) > 2
+    assert {file.name for file in files} == {
+        *split.json("model/model.safetensors.index.json")["weight_map"].values()
+    }
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(split.model, output_loading_info=True)
+    assert not any(loading.values())
+    for name, weight in wanted.weights.items():
+        np.testing.assert_allclose(model.state_dict()[name], weight, atol=1e-4, rtol=0)
+
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text("".join(json.dumps({"prompt": "w1 w7 " * n}) + "\n" for n in (1, 4, 2, 9)))
+    predict = settings | {"Model_name": split.model, "Data_predict": str(prompts)}
+    ours = jobs.run(tmp_path / "ours", predict, "predict", **sharded("full"))
+    assert ours.json("status.json")["sharding"] == "full"
+    assert ours.predictions == jobs.run(tmp_path / "one", predict, "predict").predictions

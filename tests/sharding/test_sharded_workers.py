@@ -1,0 +1,74 @@
+"""Sharding over two real worker processes, and runs that move between levels and layouts."""
+
+import shutil
+import signal
+
+import pytest
+
+from tests import jobs
+from tests.forks import fork_server
+from tests.layouts import assert_same_figures
+from tests.runtime.worker import free_ports, tf_config
+from tests.sharding.test_same_update import LEVELS, MODELS, UPDATE
+from tests.traps import Trap
+from tests.unbroken import assert_unbroken, job
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def forks():
+    with fork_server() as server:
+        yield server
+
+
+def two_workers(forks, folder, settings, traps=(None, None)):
+    ports = free_ports(2)
+    own = settings | {"Hardware_cpu_replicas": 1}
+    return [forks.start(folder, own, trap, tf_config(ports, index)) for index, trap in enumerate(traps)]
+
+
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize(("task", "family"), MODELS)
+def test_two_workers_give_one_devices_run(forks, plain, tmp_path, task, family, level):
+    settings, wanted = plain(task, family, **UPDATE)
+    layout = {"Hardware_sharding": level, "Training_micro_batch_size": 1}
+    for worker in two_workers(forks, tmp_path, settings | layout):
+        worker.assert_ends(0)
+    ours = jobs.Output(tmp_path)
+    assert ours.json("status.json")["sharding"] == level
+    assert_same_figures(ours, wanted)
+    jobs.assert_same_run(ours, wanted)
+
+
+def test_a_run_moves_from_three_replicas_to_two_workers_to_one_device(forks, zoo, tmp_path):
+    # The best score is not the last, so the chief must hand out those weights before the export.
+    settings = job(zoo) | {"Training_best_metric": "examples", "Training_eval_every": 9}
+    unbroken = jobs.run(tmp_path / "unbroken", settings)
+    full = settings | {"Hardware_sharding": "full"}
+    folder = tmp_path / "run"
+    stopped = forks.start(folder, full | {"Hardware_cpu_replicas": 3}, Trap("step", 1, "SIGTERM"), {})
+    stopped.assert_ends(75, "saved at step")
+    first_stop = jobs.Output(folder).checkpoints().steps()[0]
+    one_device = shutil.copytree(folder, tmp_path / "one_device")
+
+    for worker in two_workers(forks, folder, full, (None, Trap("step", 3, "SIGTERM"))):
+        worker.assert_ends(75, "saved at step 5")
+    assert jobs.Output(folder).json("status.json")["resumed_from"] == first_stop
+    chief, other = two_workers(forks, folder, full, (None, Trap("step", 7, "SIGKILL")))
+    other.assert_ends(-signal.SIGKILL)
+    chief.assert_ends(75, "Run the same command again")
+    for worker in two_workers(forks, folder, full):
+        worker.assert_ends(0, "after step 6")
+    assert_unbroken(folder, unbroken, 1e-4)
+
+    status = jobs.run(one_device, settings).json("status.json")
+    assert (status["sharding"], status["resumed_from"]) == ("none", first_stop)
+    assert_unbroken(one_device, unbroken, 1e-4)
+
+
+def test_a_frozen_base_in_bfloat16_is_sharded(forks, zoo, tmp_path):
+    settings = job(zoo) | {"Model_lora_rank": 2, "Hardware_precision": "bfloat16", "Training_steps": 3}
+    for worker in two_workers(forks, tmp_path / "two", settings | {"Hardware_sharding": "full"}):
+        worker.assert_ends(0)
+    jobs.assert_same_run(jobs.Output(tmp_path / "two"), jobs.run(tmp_path / "one", settings), 1e-2)
