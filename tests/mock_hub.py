@@ -20,6 +20,7 @@ class FakeHub(ThreadingHTTPServer):
         self.branches = {}
         self.inject = lambda path: None  # may return a status to answer with
         self.paths = []
+        self.listed_commit = None  # a mirror may list a commit that it does not hold
 
     def push(self, folder, branch="main"):
         commit = hashlib.sha1(f"{len(self.files)}".encode()).hexdigest()
@@ -44,6 +45,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         files = hub.files[commit]
         if action == "resolve":
+            if file[0] not in files:
+                return self._reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
             content = files[file[0]]
             return self._reply(200, content, {"X-Repo-Commit": commit, "ETag": _id_of(content)})
         if action == "tree":
@@ -52,7 +55,11 @@ class _Handler(BaseHTTPRequestHandler):
                 for name, content in files.items()
             ]
         else:
-            answer = {"id": MODEL, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            answer = {
+                "id": MODEL,
+                "sha": hub.listed_commit or commit,
+                "siblings": [{"rfilename": name} for name in files],
+            }
         return self._reply(200, json.dumps(answer).encode())
 
     do_HEAD = do_GET

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import pytest
 import safetensors.numpy
@@ -48,6 +49,8 @@ def test_a_short_outage_is_waited_out(hub, old, status, part):
 @pytest.mark.parametrize("status", [429, 503])
 def test_a_long_outage_is_an_interruption(hub, monkeypatch, status):
     monkeypatch.setenv("TRAINER_RETRY_SECONDS", "0.2")
+    sleep = time.sleep
+    monkeypatch.setattr(time, "sleep", lambda seconds: sleep(seconds / 100))  # the hub's client waits too
     hub.inject = lambda path: status
     with pytest.raises(Interrupted, match=f"kept failing.*{status}"):
         files.locate(MODEL, with_weights=True)
@@ -60,16 +63,24 @@ def test_a_cached_model_outlasts_an_outage(hub, old):
     assert files.locate(MODEL, True, files.commit_of(MODEL, None)) == folder
 
 
+def test_a_mirror_that_lists_a_newer_commit_than_it_holds(hub, old):
+    commit = hub.push(old)
+    hub.listed_commit = "f" * 40
+    assert files.locate(MODEL, with_weights=True).name == commit
+
+
 def test_a_wrong_name_or_revision_is_not_retried(hub, old):
     hub.push(old)
     with pytest.raises(UserError, match="Check its name"):
         files.locate("someone/else", with_weights=True)
     with pytest.raises(UserError, match="no revision 'v9'.*Model.revision"):
         files.locate(MODEL, with_weights=True, revision="v9")
-    assert len([path for path in hub.paths if path.startswith("/api/models")]) == 2
+    assert len([path for path in hub.paths if "someone/" in path]) == 2
 
 
-def test_a_signal_during_a_download_stays_an_interruption(monkeypatch):
+def test_a_signal_during_a_download_stays_an_interruption(hub, old, monkeypatch):
+    hub.push(old)
+
     def signalled(*arguments, **options):
         raise Interrupted("Stopped.")
 

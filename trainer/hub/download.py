@@ -18,9 +18,23 @@ logger = logging.getLogger("trainer")
 _BROKEN_TRANSFERS = ("ReadError", "ReadTimeout", "RemoteProtocolError")
 
 
-def download(name: str, revision: str | None, patterns: list[str], in_subfolders: bool = False) -> Path:
+def download(
+    name: str,
+    revision: str | None,
+    patterns: list[str],
+    in_subfolders: bool = False,
+    first: str = "config.json",
+) -> Path:
     """The folder in the hub's cache that holds the matching files. It is named after their commit."""
     warned = False
+
+    def snapshot() -> str:
+        # As in transformers, a file settles the commit. A mirror's listing may name one that it lacks.
+        commit = Path(huggingface_hub.hf_hub_download(name, first, revision=revision)).parent.name
+        ignored = None if in_subfolders else ["*/*"]
+        return huggingface_hub.snapshot_download(
+            name, revision=commit, allow_patterns=patterns, ignore_patterns=ignored
+        )
 
     def warn_once(error: Exception) -> None:
         nonlocal warned
@@ -28,10 +42,8 @@ def download(name: str, revision: str | None, patterns: list[str], in_subfolders
             logger.warning("The Hugging Face hub is failing (%s). Trying again.", _first_line(error))
         warned = True
 
-    fetch = patient(Retry(_is_outage))(huggingface_hub.snapshot_download, on_error=warn_once)
-    ignored = None if in_subfolders else ["*/*"]
     try:
-        return Path(fetch(name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored))
+        return Path(patient(Retry(_is_outage))(snapshot, on_error=warn_once)())
     except TrainerError:  # from the handler of SIGTERM
         raise
     except RetryError as error:
@@ -62,4 +74,6 @@ def _is_outage(error: BaseException) -> bool:
 
 
 def _first_line(error: BaseException) -> str:
+    if isinstance(error.__cause__, HfHubHTTPError):  # which has the status
+        error = error.__cause__
     return str(error).strip().partition("\n")[0]
