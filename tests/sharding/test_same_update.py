@@ -49,7 +49,13 @@ def test_with_dropout_clipping_decay_and_accumulation(plain, tmp_path, task, fam
         ("tagging", "bert", {"Model_trainable_layers": 1}, sharded("full", Hardware_cpu_replicas=2)),
         ("causal_lm", "gpt2", {"Model_lora_rank": 2}, sharded("full", Hardware_xla=True)),
         ("causal_lm", "gpt2", {"Model_lora_rank": 2}, sharded("optimizer", Model_recompute=True)),
-        ("question_answering", "bert", {}, sharded("optimizer", Hardware_xla=True, Model_recompute=True)),
+        # The last biases cancel in a softmax over positions, and AdamW would magnify their rounding errors.
+        (
+            "question_answering",
+            "bert",
+            {"Optimizer_epsilon": 1e-4},
+            sharded("optimizer", Hardware_xla=True, Model_recompute=True),
+        ),
         ("seq2seq", "bart", {"Generation_beams": 2}, sharded("full", Hardware_cpu_replicas=4)),
     ],
     ids=str,

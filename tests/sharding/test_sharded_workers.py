@@ -59,7 +59,8 @@ def test_a_run_moves_from_three_replicas_to_two_workers_to_one_device(forks, zoo
     other.assert_ends(-signal.SIGKILL)
     chief.assert_ends(75, "Run the same command again")
     for worker in two_workers(forks, folder, full):
-        worker.assert_ends(0, "after step 6")
+        worker.assert_ends(0)
+    assert jobs.Output(folder).json("status.json")["resumed_from"] == 6
     assert_unbroken(folder, unbroken, 1e-4)
 
     status = jobs.run(one_device, settings).json("status.json")

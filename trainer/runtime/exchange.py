@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.compiler.tf2xla.python import xla
 
 from trainer.runtime import collectives
@@ -106,9 +107,7 @@ class _OnTpus(Exchange):
         return tf.raw_ops.CrossReplicaSum(input=values, group_assignment=[self.places])
 
     def own_part_of_sum(self, whole: tf.Tensor) -> tf.Tensor:
-        part = tf.raw_ops.XlaReduceScatter(
-            input=whole, group_assignment=[self.places], scatter_dimension=0, reduce_op="Add"
-        )
+        part = gen_xla_ops.xla_reduce_scatter(whole, [self.places], scatter_dimension=0, reduce_op="Add")
         return tf.ensure_shape(part, [whole.shape[0] // self.replicas])
 
     def whole(self, part: tf.Tensor, after: tf.Tensor | None = None) -> tf.Tensor:
