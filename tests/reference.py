@@ -1,5 +1,7 @@
 """What PyTorch transformers computes for the same examples, each alone and with no padding."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 
@@ -7,6 +9,8 @@ from tests import zoo
 
 
 def load(folder, head, **options):
+    if "gemma2" in (Path(folder) / "config.json").read_text():
+        options["attn_implementation"] = "eager"  # the default leaves out the cap on scores
     model, problems = zoo.CLASSES[head].from_pretrained(folder, output_loading_info=True, **options)
     assert not any(problems.values()), problems
     return model.eval()

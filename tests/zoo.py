@@ -1,5 +1,6 @@
 """Tiny random checkpoints written by PyTorch transformers, and seeded data for every task."""
 
+import copy
 import json
 import random
 
@@ -34,6 +35,16 @@ for side, layers in (("encoder", 1), ("decoder", 2)):
     _BART |= {f"{side}_layers": layers, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 24}
 _LLAMA = _BERT | {"num_attention_heads": 4, "num_key_value_heads": 2}
 _LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
+# Windows are shorter than the texts, and three layers leave a pattern of two unfinished.
+_WINDOWED = _LLAMA | {"sliding_window": 4}
+_ALTERNATING = _WINDOWED | {"num_hidden_layers": 3, "head_dim": 6, "query_pre_attn_scalar": 3}
+_YARN = {"rope_type": "yarn", "rope_theta": 30.0, "factor": 4.0, "original_max_position_embeddings": 16}
+_MODERNBERT = _BERT | {"num_hidden_layers": 3, "local_attention": 4, "global_attn_every_n_layers": 2}
+_MODERNBERT |= {"global_rope_theta": 50.0, "local_rope_theta": 5.0, "cls_token_id": 0, "sep_token_id": 2}
+_BIASES = dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], True)
+_DEBERTA = _BERT | {"relative_attention": True, "pos_att_type": "p2c|c2p", "max_relative_positions": 12}
+_DEBERTA_V3 = _DEBERTA | {"position_buckets": 8, "share_att_key": True, "norm_rel_ebd": "layer_norm"}
+_DEBERTA_V3 |= {"position_biased_input": False}
 
 FAMILIES = {
     "bert": (hf.BertConfig, _BERT),
@@ -53,7 +64,40 @@ FAMILIES = {
     "t5": (hf.T5Config, _T5),
     "flan-t5": (hf.T5Config, _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
     "bart": (hf.BartConfig, _BART),
+    "camembert": (hf.CamembertConfig, _BERT | {"type_vocab_size": 1}),
+    "electra": (hf.ElectraConfig, _BERT | {"embedding_size": 8}),
+    "electra-decoder": (hf.ElectraConfig, _BERT | {"embedding_size": 16, "is_decoder": True}),
+    "camembert-decoder": (hf.CamembertConfig, _BERT | {"type_vocab_size": 1, "is_decoder": True}),
+    "mpnet": (hf.MPNetConfig, _BERT),
+    "modernbert": (hf.ModernBertConfig, _MODERNBERT | {"classifier_pooling": "mean"}),
+    "modernbert-biased": (hf.ModernBertConfig, _MODERNBERT | _BIASES | {"classifier_activation": "silu"}),
+    "deberta-v3": (hf.DebertaV2Config, _DEBERTA_V3),
+    "deberta-v2": (hf.DebertaV2Config, _DEBERTA_V3 | {"conv_kernel_size": 3, "conv_act": "gelu"}),
+    "deberta-unshared": (hf.DebertaV2Config, _DEBERTA | {"type_vocab_size": 2, "legacy": False}),
+    "qwen2": (hf.Qwen2Config, _WINDOWED | {"use_sliding_window": True, "max_window_layers": 1}),
+    "qwen3": (
+        hf.Qwen3Config,
+        _LLAMA | {"head_dim": 8, "rope_parameters": _YARN, "tie_word_embeddings": True},
+    ),
+    "mistral": (hf.MistralConfig, _WINDOWED),
+    "gemma": (hf.GemmaConfig, _LLAMA | {"head_dim": 6}),
+    "gemma2": (
+        hf.Gemma2Config,
+        _ALTERNATING | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
+    ),
+    "gemma3": (
+        hf.Gemma3TextConfig,
+        _ALTERNATING
+        | {"sliding_window_pattern": 2, "rope_theta": 50.0, "rope_local_base_freq": 5.0}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+    ),
+    "gemma3-both-ways": (hf.Gemma3TextConfig, _ALTERNATING | {"use_bidirectional_attention": True}),
+    "mt5": (hf.MT5Config, _T5),
 }
+ENCODERS = ["modernbert", "deberta-v2", "deberta-v3", "electra", "mpnet", "camembert"]
+DECODERS = ["qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3"]
+NEWER = [*ENCODERS, *DECODERS, "mt5"]
+_UNFRAMED = ("gpt2", "llama", "qwen", "mistral", "gemma")
 CLASSES = {
     "classification": hf.AutoModelForSequenceClassification,
     "tagging": hf.AutoModelForTokenClassification,
@@ -67,7 +111,25 @@ CLASSES = {
 LABELS = {"classification": ["blue", "green", "red"], "tagging": ["B-x", "I-x", "O"]}
 
 
+def language_task(family):
+    if family.endswith(("t5", "bart", "bert2bert")):
+        return "seq2seq"
+    return "causal_lm" if family.startswith(_UNFRAMED) or family.endswith("decoder") else "masked_lm"
+
+
+def _qwen_tokenizer():
+    """transformers gives a Qwen2 model this class, whatever was saved with it."""
+    merges = [("Ġ", "w"), ("i", "n"), ("in", "g"), ("u", "s"), ("a", "s")]
+    pieces = [*SPECIAL, *"Ġ0123456789.?abcdefghijklmnopqrstuvwxyz", *map("".join, merges)]
+    pieces += [f"<{number}>" for number in range(len(VOCABULARY) - len(pieces))]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    names = {"unk_token": "[UNK]", "eos_token": "[SEP]", "pad_token": "[PAD]"}
+    return hf.Qwen2Tokenizer(vocabulary, merges, chat_template=CHAT_TEMPLATE, **names)
+
+
 def tokenizer(family):
+    if family == "qwen2":
+        return _qwen_tokenizer()
     backend = tokenizers.Tokenizer(
         tokenizers.models.WordPiece({word: index for index, word in enumerate(VOCABULARY)}, unk_token="[UNK]")
     )
@@ -76,15 +138,15 @@ def tokenizer(family):
     ends = [("[CLS]", 0), ("[SEP]", 2)]
     if "t5" in family:
         backend.post_processor = processors.TemplateProcessing("$A [SEP]", "$A [SEP] $B [SEP]", ends)
-    elif family in ("roberta", "xlm-roberta", "bart"):
+    elif family in ("roberta", "xlm-roberta", "bart", "camembert", "mpnet"):
         backend.post_processor = processors.RobertaProcessing(ends[1], ends[0], trim_offsets=False)
-    elif family != "gpt2" and "llama" not in family:
+    elif not family.startswith(_UNFRAMED):
         backend.post_processor = processors.BertProcessing(ends[1], ends[0])
     names = dict(
         zip(["cls_token", "pad_token", "sep_token", "unk_token", "mask_token"], SPECIAL, strict=True)
     )
     names |= {"eos_token": "[SEP]"} | ({"pad_token": "[SEP]"} if family == "gpt2" else {})
-    segments = ["token_type_ids"] if family in ("bert", "albert") else []
+    segments = ["token_type_ids"] if family in ("bert", "albert", "electra", "deberta-unshared") else []
     return hf.PreTrainedTokenizerFast(
         tokenizer_object=backend,
         chat_template=CHAT_TEMPLATE,
@@ -107,8 +169,8 @@ def _model(family, head, changes):
         return hf.EncoderDecoderModel(hf.EncoderDecoderConfig.from_encoder_decoder_configs(*halves, **ids))
     kind, sizes = FAMILIES[family]
     names = {"id2label": dict(enumerate(LABELS[head]))} if head in LABELS else {}
-    model = CLASSES[head].from_config(kind(**IDS | sized(sizes) | names | changes))
-    if family == "flan-t5":
+    model = CLASSES[head].from_config(kind(**copy.deepcopy(IDS | sized(sizes) | names | changes)))
+    if family in ("flan-t5", "mt5") and head == "seq2seq":
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
     return model
 
@@ -166,7 +228,7 @@ class Zoo:
             with torch.no_grad():
                 # Biases of zero and norms of one would hide a weight that is read under the wrong name.
                 for name, weight in [*model.named_parameters(), *model.named_buffers()]:
-                    if "inv_freq" not in name and weight.is_floating_point():
+                    if not name.endswith(("inv_freq", "embed_scale")) and weight.is_floating_point():
                         weight.add_(torch.randn_like(weight) * 0.15)
             model.save_pretrained(folder)
             tokenizer(family).save_pretrained(folder)

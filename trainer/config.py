@@ -115,6 +115,13 @@ class Model(Scope):
     recompute: bool | None = None
     revision: str | None = None
     decoder_revision: str | None = None
+    lora_targets: str | list[str] | None = None
+    lora_dropout: Rate | None = None
+    adapter: str | None = None
+
+    @property
+    def uses_lora(self) -> bool:
+        return bool(self.lora_rank or self.adapter)
 
 
 @dataclass(frozen=True)

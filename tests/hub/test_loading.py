@@ -93,7 +93,7 @@ def test_tf_model_h5_loads(zoo, tmp_path):
         ),
         ({"num_hidden_layers": 1}, "no place for: bert.encoder.layer.1"),
         ({"intermediate_size": 20}, r"has shape \[24, 16\]"),
-        ({"model_type": "modernbert"}, "'modernbert' model, which is not supported"),
+        ({"model_type": "xlnet"}, "'xlnet' model, which is not supported"),
         ({"position_embedding_type": "relative_key"}, "position_embedding_type='relative_key'"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

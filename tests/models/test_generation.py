@@ -51,6 +51,10 @@ def generated(folder, task, precision="float32", xla=False):
     ("family", "options", "xla"),
     [
         *((family, {}, False) for family in ("gpt2", "llama", "t5", "flan-t5", "bart", "bert2bert")),
+        *((family, {}, False) for family in ("mt5", "electra-decoder")),
+        # Far past the window, which the longest prompt is too.
+        *((family, {"min_new_tokens": 12}, family == "gemma3") for family in tiny.DECODERS),
+        ("gemma2", {"num_beams": 3}, False),
         ("gpt2", PENALTIES, True),
         ("t5", PENALTIES, False),
         ("llama", {"num_beams": 3} | PENALTIES, False),
@@ -62,7 +66,7 @@ def generated(folder, task, precision="float32", xla=False):
     ids=str,
 )
 def test_batched_prompts_continue_as_each_does_alone_in_transformers(zoo, tmp_path, family, options, xla):
-    task = "causal_lm" if family in ("gpt2", "llama") else "seq2seq"
+    task = tiny.language_task(family)
     folder = with_generation(zoo.model(family, task), tmp_path / "model", ENDS | options)
     theirs = reference.load(folder, task)
     wanted = [

@@ -12,6 +12,7 @@ from tests import zoo as tiny
 from trainer.layers import vocabulary_loss
 from trainer.layers.basic import Norm
 from trainer.layers.parameters import Site
+from trainer.layers.spec import NormSpec
 
 TOLERANCES = {"float16": 0.01, "bfloat16": 0.05}
 
@@ -104,7 +105,7 @@ def test_the_causal_loss_never_holds_all_its_logits(zoo):
 
 @pytest.mark.slow
 def test_rows_of_padding_and_constant_vectors_stay_finite_in_float16(zoo, tmp_path):
-    norm = Norm(Site("float16"), 16, 1e-12)
+    norm = Norm(Site("float16"), 16, NormSpec(1e-12))
     norm.weight.assign(tf.ones(16))
     np.testing.assert_array_equal(norm(tf.fill([2, 16], tf.constant(300, tf.float16))), 0)
     settings = zoo.job(

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from tests import jobs, reference
+from tests import zoo as tiny
 from trainer.hub.export import write_model
 from trainer.layers.noise import Noise
 
@@ -22,6 +23,27 @@ CASES = [
     ("llama3", "causal_lm"),
     *((family, "seq2seq") for family in ("t5", "flan-t5", "bart", "bert2bert")),
 ]
+LABELLING = ("classification", "tagging", "question_answering")
+NEWER = {
+    **dict.fromkeys(
+        ["camembert", "electra", "mpnet", "modernbert", "deberta-v2", "deberta-v3"],
+        ("pairs", "tagging", "question_answering", "masked_lm"),
+    ),
+    **dict.fromkeys(["modernbert-biased", "deberta-unshared"], ("pairs", "masked_lm")),
+    **dict.fromkeys(["electra-decoder", "camembert-decoder"], ("causal_lm",)),
+    **dict.fromkeys(["qwen2", "qwen3", "mistral"], ("causal_lm", *LABELLING)),
+    **dict.fromkeys(["gemma", "gemma2"], ("causal_lm", "classification", "tagging")),
+    "gemma3": ("causal_lm", "classification"),
+    "gemma3-both-ways": ("classification",),
+    "mt5": ("seq2seq", *LABELLING),
+    "t5": LABELLING,
+    **dict.fromkeys(["gpt2", "llama"], ("question_answering",)),
+}
+CASES += [
+    pytest.param(family, task, marks=[pytest.mark.slow] if place else [])
+    for family, tasks in NEWER.items()
+    for place, task in enumerate(tasks)
+]
 
 
 def our_logits(session, feed, batch):
@@ -30,7 +52,9 @@ def our_logits(session, feed, batch):
         logits = model.heads["language"](model(batch=batch, noise=Noise()), noise=Noise())
     else:
         logits = task.forward(model, batch, Noise())
-    stream = "examples" if task.name == "classification" else "targets" if model.decoder else "tokens"
+    stream = (
+        "examples" if task.name == "classification" else "targets" if task.name == "seq2seq" else "tokens"
+    )
     return logits.numpy()[feed.placement.cells[stream]]
 
 
@@ -93,6 +117,10 @@ def torch_optimizer(name, model):
         ("distilbert", "classification", "adamw"),
         ("t5", "seq2seq", "adafactor"),
         ("flan-t5", "seq2seq", "adamw"),
+        ("deberta-v2", "classification", "adafactor"),
+        *((family, "classification", "adamw") for family in tiny.ENCODERS if family != "deberta-v2"),
+        *((family, "causal_lm", "adamw") for family in tiny.DECODERS),
+        ("mt5", "seq2seq", "adamw"),
     ],
 )
 def test_eight_steps_with_clipping_and_decay_follow_pytorch(zoo, tmp_path, family, task, optimizer):

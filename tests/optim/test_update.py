@@ -98,10 +98,11 @@ def test_the_loss_scale_doubles_after_a_quiet_stretch():
     assert seen == [start, 2 * start, 2 * start]
 
 
-@pytest.mark.parametrize("family", [*(name for name in tiny.FAMILIES if name != "llama3"), "bert2bert"])
+@pytest.mark.parametrize(
+    "family", [*(name for name in tiny.FAMILIES if "both-ways" not in name), "bert2bert"]
+)
 def test_decay_shrinks_matrices_and_spares_norms_and_biases(zoo, family):
-    task = "causal_lm" if family in ("gpt2", "llama") else "masked_lm"
-    task = "seq2seq" if family in ("t5", "flan-t5", "bart", "bert2bert") else task
+    task = tiny.language_task(family)
     session = jobs.session(zoo.job(task, family, Optimizer_weight_decay=5.0))
     before = session.state()
     session.updater.apply([tf.zeros(weight.shape) for weight in session.updater.weights.values()], 0.1, False)

@@ -46,6 +46,9 @@ def test_with_dropout_clipping_decay_and_accumulation(plain, tmp_path, task, fam
     ("task", "family", "job", "layout"),
     [
         ("pretraining", "albert", {}, sharded("full")),
+        ("classification", "deberta-v2", {}, sharded("full", Hardware_cpu_replicas=2)),
+        ("causal_lm", "gemma3", {}, sharded("full", Hardware_cpu_replicas=2)),
+        ("classification", "modernbert", {}, sharded("optimizer", Hardware_cpu_replicas=2)),
         ("tagging", "bert", {"Model_trainable_layers": 1}, sharded("full", Hardware_cpu_replicas=2)),
         ("causal_lm", "gpt2", {"Model_lora_rank": 2}, sharded("full", Hardware_xla=True)),
         ("causal_lm", "gpt2", {"Model_lora_rank": 2}, sharded("optimizer", Model_recompute=True)),

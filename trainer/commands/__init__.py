@@ -17,6 +17,8 @@ def run(config: Config, mode: str = "train") -> dict[str, Any]:
     if mode not in MODES:
         raise UserError(f"--mode is {mode!r}, which is no mode. {suggestion(mode, MODES)}")
     config = with_home_expanded(config)
+    if config.model.adapter and not config.model.name:
+        raise UserError("Model.adapter needs its base model. Set Model.name too.")
     config.required("Model.name")
     if mode != "plan":
         config.required("Run.output_dir")

@@ -13,6 +13,7 @@ REPORT = "report.html"
 PLAN = "plan.json"
 PREDICTIONS = "predictions.jsonl"
 MODEL = "model"
+ADAPTER = "adapter"  # of a LoRA run alone
 SAVED_MODEL = "saved_model/1"
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
@@ -20,7 +21,7 @@ LEDGER = ".trainer-wrote.json"
 LOCK = ".lock"
 LEASE = ".lease"
 
-FOLDERS = (MODEL, SAVED_MODEL, CHECKPOINTS, TENSORBOARD)
+FOLDERS = (MODEL, ADAPTER, SAVED_MODEL, CHECKPOINTS, TENSORBOARD)
 _RESULTS = {
     "train": (JOB_FILE, METRICS, TENSORBOARD, CHECKPOINTS, MODEL, SCORES, TRAINING_SCORES, REPORT),
     "eval": (SCORES, TRAINING_SCORES, REPORT),

@@ -16,7 +16,7 @@ from trainer.monitoring.journal import OWN_EVENTS
 
 _HEAD_BYTES = 1 << 20
 _MOST_NAMED = 8  # within one folder
-_IN_THE_LEDGER = (outputs.MODEL, outputs.SAVED_MODEL, outputs.PREDICTIONS)
+_IN_THE_LEDGER = (outputs.MODEL, outputs.ADAPTER, outputs.SAVED_MODEL, outputs.PREDICTIONS)
 # These prove themselves. The other signatures are weak, or are of files that people copy.
 _UNMISTAKABLE = (
     outputs.JOB_FILE,
@@ -62,6 +62,8 @@ class Ownership:
             names = outputs.written_by(mode)
         else:
             names = [name for name in outputs.NAMES if mode == "train" or not self._holds_the_model(name)]
+        if mode == "train" and self.config.model.uses_lora:
+            names = [*names, outputs.ADAPTER]
         self.refuse_strangers_under(names)
 
     def refuse_strangers_under(self, names: Iterable[str]) -> None:
@@ -131,8 +133,8 @@ class Ownership:
     def _was_recorded(self, name: str) -> bool:
         if self._recorded is not None:
             return name in self._recorded
-        # A folder that the first release wrote is ours. Only its training wrote a model.
-        return self.is_training_run if name == outputs.MODEL else self.is_ours
+        # A folder that the first release wrote is ours. Only its training wrote a model, and no adapter.
+        return self.is_training_run if name == outputs.MODEL else self.is_ours and name != outputs.ADAPTER
 
     def _strangers(self, name: str) -> list[str]:
         parent = name.partition("/")[0]

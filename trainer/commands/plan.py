@@ -59,7 +59,9 @@ def _widths(job: Job) -> Widths:
     if data.train and not data.max_length:
         return row_widths(task, job.files.dataset("train"))
     targets = {"targets": data.max_target_length or task.encoder.max_length}
-    return {"tokens": task.encoder.max_length} | (targets if job.architecture.spec.decoder else {})
+    spec = job.architecture.spec
+    has_targets = spec.decoder and spec.rereads_after is None
+    return {"tokens": task.encoder.max_length} | (targets if has_targets else {})
 
 
 def _by_compiler(config: Config, runtime: Runtime) -> tuple[Plan, Widths, int]:

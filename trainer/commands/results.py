@@ -4,6 +4,7 @@ import logging
 import math
 import shutil
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,10 @@ from trainer import reports, storage
 from trainer.commands import outputs
 from trainer.commands.workspace import Workspace
 from trainer.gin_config import resolved_text, spelled
-from trainer.hub.export import write_json, write_model
+from trainer.hub.adapters.applying import MERGED
+from trainer.hub.adapters.reading import CONFIG as ADAPTER_CONFIG
+from trainer.hub.adapters.writing import write_adapter
+from trainer.hub.export import Export, write_json, write_model
 from trainer.monitoring import console
 from trainer.monitoring.journal import read_json, read_lines
 from trainer.runs.session import Session
@@ -21,14 +25,20 @@ from trainer.tasks.base import Scores
 logger = logging.getLogger("trainer")
 
 
+def _keep(space: Workspace, name: str, folder: Path, edited: Mapping[str, Sequence[str]]) -> None:
+    for file in edited.get(name, ()):
+        with storage.reading(storage.join(space.path(name), file)) as found:
+            shutil.copyfile(found, folder / file)
+
+
 def export_model(
     space: Workspace,
     session: Session,
     scores: Scores | None,
-    edited: Sequence[str] = (),
+    edited: Mapping[str, Sequence[str]],
     gathered: Mapping[str, np.ndarray] | None = None,
 ) -> None:
-    """The files in `edited` stay as the user has made them. `gathered` has a sharded run's weights."""
+    """Each folder's `edited` files stay as the user has made them. `gathered` has a sharded run's weights."""
     job = session.job
     config = space.config
     notes = job.task.exported_notes() | {
@@ -43,6 +53,15 @@ def export_model(
         for name, value in config.parameters().items()
         if value is not None and name.startswith(("Optimizer.", "Model.", "Run.seed", "Training.batch_size"))
     }
+    merged = job.source.notes.get(MERGED, [])
+    if session.model.tuning.lora:
+        with space.publishing(outputs.ADAPTER, last=ADAPTER_CONFIG) as folder:
+            export = Export(session.weights, gathered)
+            own_config = export.own_config(job.task.exported_config(), notes)
+            merged = [*merged, write_adapter(folder, export, own_config, job.task.generation_config())]
+            _keep(space, outputs.ADAPTER, folder, edited)
+    if merged:
+        notes[MERGED] = merged
     with space.publishing(outputs.MODEL, last="config.json") as folder:
         remarks = write_model(folder, session.weights, job.task.exported_config(), notes, gathered)
         if generation := job.task.generation_config():
@@ -56,9 +75,7 @@ def export_model(
             notes=remarks,
         )
         (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
-        for name in edited:
-            with storage.reading(storage.join(space.path(outputs.MODEL), name)) as file:
-                shutil.copyfile(file, folder / name)
+        _keep(space, outputs.MODEL, folder, edited)
     for remark in remarks:
         logger.warning(remark)
 

@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from trainer import storage
 from trainer.checkpoints.store import CheckpointStore
-from trainer.commands import results, revisions
-from trainer.commands.export_damage import Changes, changes_in
-from trainer.commands.outputs import JOB_FILE, MODEL
+from trainer.commands import ledger, results, revisions
+from trainer.commands.export_damage import changes_in
+from trainer.commands.outputs import ADAPTER, JOB_FILE, MODEL
 from trainer.commands.workspace import Workspace, workspace
 from trainer.config import Config
 from trainer.errors import Interrupted, TrainerError, UserError
@@ -80,7 +80,7 @@ class Run:
         self.stored = read_json(space.local / JOB_FILE) if space.local else {}
         if space.local and not self.stored:  # damaged or deleted
             self.stored = self.store.newest_record() or {}
-        self.export_changes = Changes()
+        self.edited: dict[str, list[str]] = {}  # the files of each exported folder
 
     def _is_this_job(self, record: dict[str, Any]) -> bool:
         try:
@@ -116,14 +116,18 @@ class Run:
         ended = (status.get("state"), status.get("total_steps")) == ("finished", session.total_steps)
         if not (ended and self.space.ownership):
             return False
-        model = self.space.path(MODEL)
-        self.export_changes = changes_in(model, self.space.ownership.files_of(MODEL))
-        if edited := self.export_changes.edited:
-            logger.warning("These files in %s have been edited, and stay so: %s", model, ", ".join(edited))
-        if damaged := self.export_changes.damaged:
-            logger.warning(
-                "%s is exported again, as these are missing or damaged: %s", model, ", ".join(damaged)
-            )
+        written = {name: self.space.ownership.files_of(name) for name in (MODEL, ADAPTER)}
+        whole = [self._is_whole(name, files) for name, files in written.items() if files or name == MODEL]
+        return all(whole)
+
+    def _is_whole(self, name: str, written: ledger.Files) -> bool:
+        folder = self.space.path(name)
+        changes = changes_in(folder, written)
+        self.edited[name] = changes.edited
+        if edited := ", ".join(changes.edited):
+            logger.warning("These files in %s have been edited, and stay so: %s", folder, edited)
+        if damaged := ", ".join(changes.damaged):
+            logger.warning("%s is exported again, as these are missing or damaged: %s", folder, damaged)
         return not damaged
 
     def _save(self, session: Session, position: Position) -> None:
@@ -211,10 +215,12 @@ class Run:
             scores = self._final_scores(session, trained)
             gathered = session.shards.exact_weights() if session.shards else None
             if self.space.folder:
-                results.export_model(self.space, session, scores, self.export_changes.edited, gathered)
+                results.export_model(self.space, session, scores, self.edited, gathered)
                 results.write_training_scores(self.space, scores)
                 results.report(self.space, overview, trained.lines, scores)
                 logger.info(
                     "The model is in %s, and a report in %s", *map(self.space.path, ("model", "report.html"))
                 )
+                if session.model.tuning.lora:
+                    logger.info("Its adapter alone is in %s", self.space.path(ADAPTER))
         return scores.metrics if scores else {}

@@ -39,6 +39,18 @@ class Architecture:
     aliases: dict[str, str] = field(default_factory=dict)  # a tied weight's other names, which are read first
     transposed: str | None = None  # matches the names that are stored as [inputs, outputs]
     carried: dict[str, tuple[int, ...]] = field(default_factory=dict)  # unused, but the class has them
+    prefixes: tuple[str, ...] = ()  # those of all the family's classes, where they differ
+    spare: str | None = None  # matches what the family's checkpoints may hold and this class does not use
+
+    def bare(self, name: str) -> str:
+        """Without the body's prefix."""
+        prefixes = (prefix for prefix in (self.prefix, *self.prefixes) if prefix and name.startswith(prefix))
+        return name.removeprefix(next(prefixes, ""))
+
+    def forms_of(self, name: str) -> list[str]:
+        """What a weight is called in a checkpoint of any of the family's classes."""
+        bare = self.bare(name)
+        return [name, bare, *(prefix + bare for prefix in self.prefixes)]
 
     def name_of(self, path: str) -> str | None:
         layer = re.search(r"blocks\.(\d+)\.", path)
@@ -48,6 +60,14 @@ class Architecture:
             return None
         name = self.names.get(general) or f"{self.names[module]}.{weight}"
         return name.format(layer.group(1) if layer else "")
+
+    def is_in_body(self, name: str) -> bool:
+        """Whether a weight of that name lies in the embeddings or the layers."""
+        general = re.sub(r"\.\d+\.", ".{}.", self.bare(name))
+        modules = (each for path, each in self.names.items() if not path.startswith("heads."))
+        return any(
+            general.startswith(re.sub(r"\.\d+\.", ".{}.", self.bare(module)) + ".") for module in modules
+        )
 
     def is_transposed(self, name: str) -> bool:
         return bool(self.transposed and re.search(self.transposed, name))
@@ -61,10 +81,13 @@ def offered(config: Any, request: HeadRequest, options: Mapping[str, Value]) -> 
     if request.kind not in options:
         tasks = ", ".join(kind for kind in options if kind not in ("none", "pretraining"))
         wanted = {"pretraining": "a sentence objective", "none": "features"}.get(request.kind, request.kind)
-        remedy = " To build an encoder-decoder from it, set Model.decoder_name too."
+        remedies = {
+            "seq2seq": " To build an encoder-decoder from it, set Model.decoder_name too.",
+            "causal_lm": " BERT, ELECTRA and RoBERTa models can, if their config.json has is_decoder=true.",
+        }
         raise UserError(
             f"A {config.model_type} model cannot be used for {wanted}. Its tasks are: {tasks}."
-            + (remedy if request.kind == "seq2seq" and "masked_lm" in options else "")
+            + (remedies.get(request.kind, "") if "masked_lm" in options else "")
         )
     return options[request.kind]
 

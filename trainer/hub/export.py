@@ -17,23 +17,68 @@ from trainer.layers.parameters import snapshot
 _STALE_KEYS = ("torch_dtype", "_name_or_path", "_num_labels", "num_labels", "auto_map", "problem_type")
 
 
-def _exact(weights: StartingWeights, path: str, gathered: Mapping[str, np.ndarray]) -> np.ndarray:
-    """A float32 weight. One that is frozen in half precision comes from the source, unrounded."""
-    parameter = weights.model.parameters[path]
-    if path in gathered:
-        return gathered[path]
-    is_exact = path in weights.stored and parameter.variable.dtype.name == "float32"
-    return snapshot(parameter.variable) if parameter.trains or is_exact else weights.value(parameter)
+class Export:
+    """A model's weights as they are now. `gathered` has a sharded run's, by path."""
 
+    def __init__(self, weights: StartingWeights, gathered: Mapping[str, np.ndarray] | None = None) -> None:
+        self.weights = weights
+        self.architecture = architecture = weights.architecture
+        self.gathered = gathered
+        self.own_body = "body" in weights.model.own
+        own_head = any(head.hidden for head in architecture.spec.heads.values())
+        self.class_name = (
+            architecture.class_name.split("For")[0] + "Model" if own_head else architecture.class_name
+        )
+        self.known: dict[str, str] = {}  # paths, by their names in that class
+        self.extra: list[str] = []  # the paths for which it has none
+        for path in weights.model.parameters:
+            if path.endswith((".lora_a", ".lora_b")):
+                continue
+            name = architecture.name_of(path)
+            in_body = not path.startswith("heads.") or bool(
+                name and architecture.prefix and name.startswith(architecture.prefix)
+            )
+            if name is None or self.own_body or (own_head and not in_body):
+                self.extra.append(path)
+            else:
+                self.known[name] = path
 
-def _merged(weights: StartingWeights, path: str, gathered: Mapping[str, np.ndarray]) -> np.ndarray:
-    model = weights.model
-    value = _exact(weights, path, gathered)
-    module = path.removesuffix("weight")
-    if module + "lora_a" not in model.parameters:
-        return value
-    change = _exact(weights, module + "lora_b", gathered) @ _exact(weights, module + "lora_a", gathered)
-    return value + np.float32(model.tuning.lora_scale) * change
+    def _exact(self, path: str) -> np.ndarray:
+        """In float32. A weight that is frozen in half precision comes from the source, unrounded."""
+        weights = self.weights
+        parameter = weights.model.parameters[path]
+        if self.gathered and path in self.gathered:
+            return self.gathered[path]
+        is_exact = path in weights.stored and parameter.variable.dtype.name == "float32"
+        return snapshot(parameter.variable) if parameter.trains or is_exact else weights.value(parameter)
+
+    def _merged(self, path: str, name: str | None) -> np.ndarray:
+        model = self.weights.model
+        value = self._exact(path)
+        module = path.removesuffix("weight")
+        if model.tuning.lora and f"{module}lora_a" in model.parameters:
+            change = self._exact(f"{module}lora_b") @ self._exact(f"{module}lora_a")
+            value = value + np.float32(model.tuning.lora.scale) * change
+        return np.atleast_2d(value.T) if name and self.architecture.is_transposed(name) else value
+
+    def pending(self, path: str, name: str | None = None) -> Pending:
+        """With its adapter merged, and laid out as it is stored under `name`."""
+        return Pending(
+            4 * self.weights.model.parameters[path].size, functools.partial(self._merged, path, name)
+        )
+
+    def own_config(self, task_config: dict[str, Any], notes: dict[str, Any]) -> dict[str, Any]:
+        """What the export's config.json has beyond the source's."""
+        return task_config | {
+            "architectures": [] if self.own_body else [self.class_name],
+            "dtype": "float32",
+            NOTES_KEY: {"format": EXPORT_FORMAT} | notes,
+        }
+
+    def write_tokenizer(self, folder: Path) -> None:
+        tokenizer = self.weights.source.tokenizer
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.save_pretrained(folder)
 
 
 def write_model(
@@ -43,46 +88,19 @@ def write_model(
     notes: dict[str, Any],
     gathered: Mapping[str, np.ndarray] | None = None,
 ) -> list[str]:
-    """Returns what a user should know about the export. `gathered` has a sharded run's weights by path."""
-    source = weights.source
-    architecture = weights.architecture
-    own_head = any(head.hidden for head in architecture.spec.heads.values())
-    own_body = "body" in weights.model.own
-
-    def value_of(path: str, name: str | None = None) -> np.ndarray:
-        value = _merged(weights, path, gathered or {})
-        return np.atleast_2d(value.T) if name and architecture.is_transposed(name) else value
-
-    known = {}
-    extra = {}
-    for path, parameter in weights.model.parameters.items():
-        if path.endswith((".lora_a", ".lora_b")):
-            continue
-        name = architecture.name_of(path)
-        in_body = name is not None and bool(architecture.prefix) and name.startswith(architecture.prefix)
-        if name is None or own_body or (own_head and not in_body):
-            extra[path] = Pending(4 * parameter.size, functools.partial(value_of, path))
-        else:
-            known[name] = Pending(4 * parameter.size, functools.partial(value_of, path, name))
+    """Returns what a user should know about the export."""
+    export = Export(weights, gathered)
+    known = {name: export.pending(path, name) for name, path in export.known.items()}
     known |= {name: Pending(value.nbytes, value.view) for name, value in weights.carried.items()}
     if known:
         write_weights(folder, known, may_split=gathered is not None)
-    if extra:
-        write_file(folder / EXTRA_WEIGHTS, extra)
-
-    class_name = architecture.class_name.split("For")[0] + "Model" if own_head else architecture.class_name
-    config = {key: value for key, value in source.stored_config.items() if key not in _STALE_KEYS}
-    config |= task_config | {
-        "architectures": [] if own_body else [class_name],
-        "dtype": "float32",
-        NOTES_KEY: {"format": EXPORT_FORMAT} | notes,
-    }
-    write_json(folder / "config.json", config)
-    source.tokenizer.backend_tokenizer.no_truncation()
-    source.tokenizer.save_pretrained(folder)
-    if not extra:
+    config = {key: value for key, value in weights.source.stored_config.items() if key not in _STALE_KEYS}
+    write_json(folder / "config.json", config | export.own_config(task_config, notes))
+    export.write_tokenizer(folder)
+    if not export.extra:
         return []
-    body = "" if own_body else " transformers loads the body alone, with AutoModel."
+    write_file(folder / EXTRA_WEIGHTS, {path: export.pending(path) for path in export.extra})
+    body = "" if export.own_body else " transformers loads the body alone, with AutoModel."
     return [
         f"No Hugging Face class has this model's own layers, so their weights are in {EXTRA_WEIGHTS}. "
         f"This trainer's modes load the whole model.{body}"

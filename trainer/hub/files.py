@@ -9,7 +9,7 @@ from trainer.errors import UserError
 from trainer.hub.download import download
 
 EXTRA_WEIGHTS = "trainer_weights.safetensors"  # those that no Hugging Face class has
-_DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja"]
+DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja"]
 _SAFETENSORS = ["model.safetensors", "model-*.safetensors", EXTRA_WEIGHTS]
 _KERAS_WEIGHTS = ["tf_model.h5", "tf_model-*.h5"]
 
@@ -18,7 +18,15 @@ def commit_of(name: str, revision: str | None) -> str | None:
     """The commit that a hub model's revision stands for now. A folder has none."""
     if storage.is_remote(name) or Path(name).expanduser().exists():
         return None
-    return download(name, revision or None, _DESCRIPTIONS).name
+    return download(name, revision or None, DESCRIPTIONS).name
+
+
+def stored_config(name: str, revision: str | None) -> dict[str, Any]:
+    """A model's config.json, for which no weights are fetched."""
+    path = storage.join(name, "config.json")
+    if storage.is_remote(name) and storage.exists(path):
+        return read_json(storage.local_copy(path))
+    return read_json(locate(name, False, revision) / "config.json")
 
 
 def locate(name: str, with_weights: bool, revision: str | None = None) -> Path:
@@ -30,9 +38,11 @@ def locate(name: str, with_weights: bool, revision: str | None = None) -> Path:
     if (folder := Path(name).expanduser()).exists():
         if not (folder / "config.json").is_file():
             hint = f" Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
+            if (folder / "adapter_config.json").exists():
+                hint = " It is an adapter: set Model.adapter to it, and Model.name to its base model."
             raise UserError(f"{name} is not a model's folder: it has no config.json.{hint}")
         return folder
-    folder = download(name, revision or None, _DESCRIPTIONS + (_SAFETENSORS if with_weights else []))
+    folder = download(name, revision or None, DESCRIPTIONS + (_SAFETENSORS if with_weights else []))
     if with_weights and not weight_files(folder):
         folder = download(name, folder.name, _KERAS_WEIGHTS)
     return folder

@@ -14,12 +14,17 @@ from trainer import config as settings
 from trainer.data.cache import digest, file_digest
 from trainer.errors import UserError
 from trainer.hub import files
-from trainer.hub.architecture import Architecture, HeadRequest
+from trainer.hub.architecture import Architecture, HeadRequest, supported
 from trainer.hub.families import FAMILIES, encoder_decoder
 from trainer.hub.tensors import Tensors, open_tensors
 
 EXPORT_FORMAT = 1
 NOTES_KEY = "tf_trainer"  # in config.json: what only this trainer reads
+_CLASS_ENDINGS = {
+    "classification": "ForSequenceClassification",
+    "tagging": "ForTokenClassification",
+    "question_answering": "ForQuestionAnswering",
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,8 @@ class Pretrained:
     weight_files: list[Path]
     tensors: Tensors = field(repr=False)
     may_lack: str | None = None  # matches the body weights that are drawn anew when absent
+    lora_targets: frozenset[str] | None = None  # with an adapter on it: the paths of its projections
+    adapted_heads: frozenset[str] = frozenset()  # and the names of the whole tensors that it brought
 
     @functools.cached_property
     def config(self) -> Any:
@@ -41,10 +48,19 @@ class Pretrained:
             )
         if "quantization_config" in self.stored_config:
             raise UserError(f"{self.name} has a quantization_config. Use its unquantised checkpoint.")
+        if self.stored_config.get("per_layer_config"):
+            raise UserError(f"{self.name} has a per_layer_config, which is not supported.")
         try:
             return transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(self.stored_config))
         except Exception as error:  # transformers' validators raise errors of their own
             raise UserError(f"The config.json of {self.name} is not valid: {error}") from error
+
+    def check_config(self) -> None:
+        """Refuses a family or a setting that we cannot run. Needs no tokenizer and no weights."""
+        spec = self.architecture(HeadRequest("none")).spec
+        supported(
+            self.config, "is_causal", [spec.body.causal]
+        )  # transformers lets it override any model's mask
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -71,15 +87,15 @@ class Pretrained:
     def find(self, architecture: Architecture, name: str) -> str | None:
         """The stored name of a weight: with or without the body's prefix, or that of a tied twin."""
         twins = [alias for alias, original in architecture.aliases.items() if original == name]
-        forms = (form for each in [*twins, name] for form in (each, each.removeprefix(architecture.prefix)))
+        forms = (form for each in [*twins, name] for form in architecture.forms_of(each))
         return next((form for form in forms if form in self.tensors), None)
 
     def architecture(self, request: HeadRequest) -> Architecture:
         describe = FAMILIES[self.config.model_type]
         tied = describe(self.config, request)
-        if "language" not in tied.spec.heads:
+        table = tied.name_of("heads.language.output.weight")
+        if "language" not in tied.spec.heads or table is None:
             return tied
-        table = str(tied.name_of("heads.language.output.weight"))
         words = str(tied.name_of("decoder.words.weight") or tied.name_of("body.words.weight"))
         stored_table = self.find(tied, table)
         stored_words = self.find(tied, words)
@@ -90,6 +106,8 @@ class Pretrained:
             shared = same and declared
         elif self.config.model_type == "t5":
             shared = bool(self.tensors) or tied.spec.heads["language"].input_scale != 1
+        elif self.config.model_type == "mt5":
+            shared = bool(self.tensors) or self.stored_config.get("tie_word_embeddings", False)
         else:
             shared = declared and getattr(self.config, "tie_word_embeddings", True)
         if shared:
@@ -102,13 +120,26 @@ class Pretrained:
             return True
         architecture = self.architecture(HeadRequest(kind))
         classes = self.stored_config.get("architectures") or [architecture.class_name]
-        output = str(architecture.name_of("heads.labels.output.weight"))
-        # Taggers and classifiers give their output layers the same name.
-        other = "ForSequence" if kind == "tagging" else "ForToken"
-        return bool(self.find(architecture, output)) and other not in classes[0]
+        head = "span" if "span" in architecture.spec.heads else "labels"
+        output = str(architecture.name_of(f"heads.{head}.output.weight"))
+        # The classes for several tasks give their output layers the same name.
+        others = tuple(ending for each, ending in _CLASS_ENDINGS.items() if each != kind)
+        is_shared = output.startswith(("classifier.", "score."))
+        return bool(self.find(architecture, output)) and not (is_shared and classes[0].endswith(others))
+
+
+def open_tokenizer(name: str, folder: Path, config: Any) -> Any:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    except Exception as error:  # as varied as the files that may be missing
+        raise UserError(f"Cannot load the tokenizer of {name}: {error}") from error
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise UserError(f"{name} has no usable tokenizer. Save one into it with tokenizer.save_pretrained.")
+    return tokenizer
 
 
 def _open(name: str, revision: str | None, with_weights: bool) -> Pretrained:
+    Pretrained(name, files.stored_config(name, revision), {}, None, [], {}).check_config()
     folder = files.locate(name, with_weights, revision)
     weights = files.weight_files(folder) if with_weights else []
     if with_weights and not weights:
@@ -123,13 +154,7 @@ def _open(name: str, revision: str | None, with_weights: bool) -> Pretrained:
     bare = Pretrained(
         name, stored, files.read_json(generation) if generation.exists() else stored, None, [], {}
     )
-    config = bare.config
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-    except Exception as error:  # as varied as the files that may be missing
-        raise UserError(f"Cannot load the tokenizer of {name}: {error}") from error
-    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise UserError(f"{name} has no usable tokenizer. Save one into it with tokenizer.save_pretrained.")
+    tokenizer = open_tokenizer(name, folder, bare.config)
     return replace(bare, tokenizer=tokenizer, weight_files=weights, tensors=open_tensors(weights))
 
 

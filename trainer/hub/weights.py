@@ -12,7 +12,7 @@ from trainer.layers.parameters import Parameter
 from trainer.models.transformer import OWN_PREFIX, Transformer
 
 # Tensors that a checkpoint may hold and a task may leave: other heads, and buffers that we compute.
-_SPARE = re.compile(
+_SPARE = (
     r"(^|\.)(cls|classifier|pre_classifier|classification_head|score|qa_outputs|lm_head|predictions|pooler"
     r"|sop_classifier|multiple_choice_head|vocab_(transform|layer_norm|projector)|heads|own)\."
     r"|(position_ids|token_type_ids|\.attn\.(masked_)?bias|inv_freq|final_logits_bias|\.version)$"
@@ -87,8 +87,9 @@ class StartingWeights:
                 f"{source.name} lacks weights that its config.json calls for: {_listed(missing)}."
             )
         twins = {*architecture.aliases, *architecture.aliases.values()}
-        used = {*self.stored.values(), *twins, *(name.removeprefix(architecture.prefix) for name in twins)}
-        if unused := [name for name in source.tensors if name not in used and not _SPARE.search(name)]:
+        used = {*self.stored.values(), *(form for name in twins for form in architecture.forms_of(name))}
+        spare = re.compile("|".join(filter(None, [_SPARE, architecture.spare])))
+        if unused := [name for name in source.tensors if name not in used and not spare.search(name)]:
             raise UserError(
                 f"{source.name} has weights that its config.json has no place for: {_listed(unused)}."
             )

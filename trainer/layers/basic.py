@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from trainer.kernels.norm import Normalisation
+from trainer.layers.noise import QUIET, Noise
 from trainer.layers.parameters import Part, Site
+from trainer.layers.spec import NormSpec
 
 
 def _gelu_tanh(values: tf.Tensor) -> tf.Tensor:
@@ -35,6 +37,10 @@ ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
 }
 
 
+def soft_capped(values: tf.Tensor, cap: float | None) -> tf.Tensor:
+    return values if cap is None else cap * tf.tanh(values / cap)
+
+
 def with_bias(values: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
     return values if bias is None else tf.nn.bias_add(values, tf.cast(bias, values.dtype))
 
@@ -54,6 +60,10 @@ class Product:
     def biased(self) -> tf.Tensor:
         return with_bias(self.values, self.bias)
 
+    def halves(self) -> list["Product"]:
+        biases = (None, None) if self.bias is None else tf.split(self.bias, 2)
+        return list(map(Product, tf.split(self.values, 2, axis=1), biases))
+
 
 class Dense(Part):
     """A projection in the compute type, with a low-rank adapter where the site asks for one."""
@@ -66,21 +76,22 @@ class Dense(Part):
         matrix = functools.partial(self.weight_named, used_as=self.product_type)
         self.weight = matrix("weight", (outputs, inputs), std=site.init_std or gain * inputs**-0.5)
         self.bias = self.weight_named("bias", (outputs,)) if bias else None
-        self.adapted = bool(site.lora_rank) and site.trains
-        if self.adapted:
-            rank = site.lora_rank
+        self.lora = site.lora if site.lora and site.trains and site.lora.adapts(site.path) else None
+        if self.lora:
+            rank = self.lora.rank
             self.lora_a = matrix("lora_a", (rank, inputs), std=(3 * inputs) ** -0.5, adapter=True)
             self.lora_b = matrix("lora_b", (outputs, rank), adapter=True)
 
-    def product(self, values: tf.Tensor) -> Product:
+    def product(self, values: tf.Tensor, noise: Noise = QUIET) -> Product:
         values = tf.cast(values, self.product_type)
         result = _multiply(values, self.weight)
-        if self.adapted:
-            result += _multiply(_multiply(values, self.lora_a) * self.site.lora_scale, self.lora_b)
+        if self.lora:
+            kept = noise.at(self.site.path).drop(values, self.lora.dropout)
+            result += _multiply(_multiply(kept, self.lora_a) * self.lora.scale, self.lora_b)
         return Product(result, self.bias)
 
-    def call(self, values: tf.Tensor) -> tf.Tensor:
-        return self.product(values).biased()
+    def call(self, values: tf.Tensor, *, noise: Noise = QUIET) -> tf.Tensor:
+        return self.product(values, noise).biased()
 
 
 def _multiply(values: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
@@ -89,7 +100,7 @@ def _multiply(values: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
 
 def _can_join(layers: Sequence[Dense]) -> bool:
     """In half precision several weights make one product at no cost, as the cast copies them anyway."""
-    return len(layers) > 1 and layers[0].product_type != "float32" and not layers[0].adapted
+    return len(layers) > 1 and layers[0].product_type != "float32" and not any(layer.lora for layer in layers)
 
 
 def _joined_product(layers: Sequence[Dense], values: tf.Tensor) -> tf.Tensor:
@@ -102,34 +113,38 @@ def _split(layers: Sequence[Dense], joined: tf.Tensor) -> list[tf.Tensor]:
     return tf.split(joined, [layer.weight.shape[0] for layer in layers], axis=1)
 
 
-def project_together(layers: Sequence[Dense], values: tf.Tensor) -> list[tf.Tensor]:
+def project_together(layers: Sequence[Dense], values: tf.Tensor, noise: Noise) -> list[tf.Tensor]:
     """Several projections of one input."""
     if not _can_join(layers):
-        return [layer(values) for layer in layers]
+        return [layer(values, noise=noise) for layer in layers]
     bias = None if layers[0].bias is None else tf.concat([layer.bias for layer in layers], 0)
     return _split(layers, with_bias(_joined_product(layers, values), bias))
 
 
-def products_together(layers: Sequence[Dense], values: tf.Tensor) -> list[Product]:
+def products_together(layers: Sequence[Dense], values: tf.Tensor, noise: Noise) -> list[Product]:
     """The same, with their biases still to be added."""
     if not _can_join(layers):
-        return [layer.product(values) for layer in layers]
+        return [layer.product(values, noise) for layer in layers]
     parts = _split(layers, _joined_product(layers, values))
     return [Product(part, layer.bias) for part, layer in zip(parts, layers, strict=True)]
 
 
 class Norm(Part):
-    """Layer norm, or RMS norm when not `centred`. Computed in float32, returned in the compute type."""
+    """Layer norm or RMS norm. Computed in float32, returned in the compute type."""
 
-    def __init__(self, site: Site, width: int, epsilon: float, centred: bool = True) -> None:
+    def __init__(self, site: Site, width: int, spec: NormSpec) -> None:
         super().__init__(site)
-        self.epsilon = epsilon
-        self.weight = self.weight_named("weight", (width,), mean=1.0)
-        self.bias = self.weight_named("bias", (width,)) if centred else None
+        self.spec = spec
+        self.weight = self.weight_named("weight", (width,), mean=1.0 - spec.offset)
+        self.bias = self.weight_named("bias", (width,)) if spec.centred and spec.bias else None
 
     @property
     def normalisation(self) -> Normalisation:
-        return Normalisation(self.weight, self.bias, self.epsilon, self.site.dtype)
+        spec = self.spec
+        weight = tf.add(self.weight, spec.offset) if spec.offset else self.weight
+        # It is a shift that asks for centring.
+        shift = tf.zeros(self.weight.shape) if spec.centred and not spec.bias else self.bias
+        return Normalisation(weight, shift, spec.epsilon, self.site.dtype)
 
     def call(self, values: tf.Tensor) -> tf.Tensor:
         return normalised(values, self.normalisation)

@@ -34,16 +34,21 @@ class FeedForward(Part):
         self.spec = spec
         bias = spec.feed_forward_bias
         wide = spec.exceeds_float16 and site.dtype == "float16"
-        self.gate = Dense(site.at("gate"), spec.width, spec.inner, bias) if spec.gated else None
-        self.up = Dense(site.at("up"), spec.width, spec.inner, bias)
+        if spec.joined_gate:
+            self.inputs = [Dense(site.at("gate_up"), spec.width, 2 * spec.inner, bias)]
+        else:
+            names = ["gate", "up"] if spec.gated else ["up"]
+            self.inputs = [Dense(site.at(name), spec.width, spec.inner, bias) for name in names]
         self.down = Dense(site.at("down"), spec.inner, spec.width, bias, wide=wide)
 
     def product(self, hidden: tf.Tensor, noise: Noise, operations: Operations) -> Product:
         spec = self.spec
-        products = products_together([self.up] if self.gate is None else [self.gate, self.up], hidden)
+        products = products_together(self.inputs, hidden, noise)
+        if spec.joined_gate:
+            products = products[0].halves()
         dropout = noise.dropout(spec.inner, spec.activation_dropout)
         inner = operations.activate(products, spec.activation, dropout, self.down.product_type)
-        return self.down.product(inner)
+        return self.down.product(inner, noise)
 
 
 class Block(Part):
@@ -54,15 +59,17 @@ class Block(Part):
         self.spec = spec
 
         def norm(name: str) -> Norm:
-            return Norm(site.at(name), spec.width, spec.norm_epsilon, spec.centred_norm)
+            return Norm(site.at(name), spec.width, spec.norm)
 
         self.attention = Attention(site.at("attention"), spec)
-        self.attention_norm = norm("attention_norm")
+        self.attention_norm = norm("attention_norm") if spec.entry_norm else None
         if spec.cross_attention:
             self.cross = Attention(site.at("cross"), spec)
             self.cross_norm = norm("cross_norm")
         self.feed_forward = FeedForward(site.at("feed_forward"), spec)
         self.feed_forward_norm = norm("feed_forward_norm")
+        normed_branches = ("attention_output", "output") if spec.branch_norms else ()
+        self.branch_norms = {name: norm(f"{name}_norm") for name in normed_branches}
 
     def run(self, residual: Residual, context: Context) -> tuple[Residual, KeysValues]:
         """The layer's output, and the keys and values of its self-attention."""
@@ -83,13 +90,16 @@ class Block(Part):
             noise = noise.taken(context.read)
 
         def join(stream: tf.Tensor, product: Product, site: str, rate: float | None) -> Residual:
+            if site in self.branch_norms:
+                by = self.branch_norms[site].normalisation
+                product = Product(operations.normalise(product.biased(), by), None)
             branch = Branch(product.values, product.bias, noise.at(site).dropout(spec.width, rate))
             norm = self._norm_after(site, context)
             if norm is None:
                 return Residual(operations.add(stream, branch))
             return operations.add_then_normalise(stream, branch, norm.normalisation, keeps_sum=spec.pre_norm)
 
-        product = self.attention.out.product(mixed)
+        product = self.attention.out.product(mixed, noise)
         residual = join(stream, product, "attention_output", spec.attention_output_dropout)
         if context.memory is not None:
             mixed, _ = self.cross(
@@ -99,13 +109,13 @@ class Block(Part):
                 operations=operations,
                 memory=context.memory,
             )
-            product = self.cross.out.product(mixed)
+            product = self.cross.out.product(mixed, noise)
             residual = join(residual.stream, product, "cross_output", spec.attention_output_dropout)
         product = self.feed_forward.product(residual.normed, noise.at("activation"), operations)
         return join(residual.stream, product, "output", spec.output_dropout), seen
 
     def _entering(self, residual: Residual, operations: Operations) -> tf.Tensor:
-        if not self.spec.pre_norm:
+        if not self.spec.pre_norm or self.attention_norm is None:
             return residual.stream
         if residual.normed is None:
             return operations.normalise(residual.stream, self.attention_norm.normalisation)

@@ -75,3 +75,6 @@ class Noise:
 
     def _column_keys(self, columns: tf.Tensor) -> tf.Tensor:
         return _odd(mix(_word(zlib.crc32(self.site.encode())), columns))
+
+
+QUIET = Noise()

@@ -11,7 +11,7 @@ from trainer.kernels.attention import Intervals
 from trainer.kernels.dropout import Dropout
 from trainer.kernels.loss import Scored
 from trainer.kernels.norm import Branch, Normalisation
-from trainer.layers.basic import ACTIVATIONS, Product, normalised, with_bias
+from trainer.layers.basic import ACTIVATIONS, Product, normalised, soft_capped, with_bias
 from trainer.layers.view import HIDDEN, KeysValues, View
 
 
@@ -53,7 +53,8 @@ class Operations:
         if scale != 1:
             queries *= scale
         scores = regroup(tf.matmul(regroup(queries, key_heads), keys, transpose_b=True), heads)
-        weights = tf.cast(tf.nn.softmax(tf.cast(scores, tf.float32) + view.bias), values.dtype)
+        scores = soft_capped(tf.cast(scores, tf.float32), view.cap)
+        weights = tf.cast(tf.nn.softmax(scores + view.bias), values.dtype)
         if dropout:
             weights *= tf.cast(attention_mask(dropout, rows), weights.dtype)
             values *= dropout.gain

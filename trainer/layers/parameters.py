@@ -84,14 +84,26 @@ class Parameter:
 
 
 @dataclass(frozen=True)
+class Lora:
+    """Low-rank adapters, beside which the model's other weights are frozen."""
+
+    rank: int
+    scale: float = 1.0
+    dropout: float = 0.0
+    targets: frozenset[str] | None = None  # the paths of projections; None is all of them
+
+    def adapts(self, path: str) -> bool:
+        return self.targets is None or path in self.targets
+
+
+@dataclass(frozen=True)
 class Site:
     """A place in the model, with the choices that hold there and below."""
 
     dtype: str = "float32"
     init_std: float | None = 0.02  # None scales each matrix by its fan-in
     trains: bool = True
-    lora_rank: int = 0
-    lora_scale: float = 1.0
+    lora: Lora | None = None
     sharding: str = "none"
     path: str = ""
     parameters: dict[str, Parameter] = field(default_factory=dict)
@@ -124,7 +136,7 @@ class Part(keras.layers.Layer):
     ) -> tf.Variable | Borrowed:
         site = self.site
         path = site.path + name
-        frozen_base = bool(site.lora_rank) and not adapter
+        frozen_base = site.lora is not None and not adapter
         trains = site.trains and not frozen_base
         dtype = site.dtype if frozen_base and len(shape) == 2 else "float32"
         if is_sharded(site.sharding, trains):

@@ -1,7 +1,7 @@
 """Positions that act inside attention: rotary angles and bucketed relative biases."""
 
 import math
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
@@ -12,9 +12,15 @@ from trainer.layers.parameters import Site
 Rotation = tuple[tf.Tensor, tf.Tensor]
 
 
-def rotation(positions: tf.Tensor, frequencies: Sequence[float]) -> Rotation:
-    angles = tf.cast(positions, tf.float32)[:, None, :, None] * tf.constant(list(frequencies) * 2, tf.float32)
-    return tf.cos(angles), tf.sin(angles)
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: tuple[float, ...]
+    gain: float = 1.0  # of queries and keys alike
+
+    def at(self, positions: tf.Tensor) -> Rotation:
+        frequencies = tf.constant(self.frequencies * 2, tf.float32)
+        angles = tf.cast(positions, tf.float32)[:, None, :, None] * frequencies
+        return self.gain * tf.cos(angles), self.gain * tf.sin(angles)
 
 
 def rotate(heads: tf.Tensor, by: Rotation) -> tf.Tensor:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from trainer.kernels.attention import Intervals
-from trainer.layers.positions import Rotation
+from trainer.layers.distances import Distances
+from trainer.layers.positions import Rotary, Rotation
 
 KeysValues = tuple[tf.Tensor, tf.Tensor]  # each [rows, key heads, length, depth]
 
@@ -21,11 +22,21 @@ class Places:
     positions: tf.Tensor
 
 
-def visibility(queries: Places, keys: Places, causal: bool) -> tf.Tensor:
+@dataclass(frozen=True)
+class Sight:
+    """What may differ between the layers of one stack."""
+
+    reach: int | None = None  # the furthest that a token sees
+    rotary: Rotary | None = None
+
+
+def visibility(queries: Places, keys: Places, causal: bool, reach: int | None = None) -> tf.Tensor:
     """[rows, queries, keys]. The one rule: the bias, the kernel's intervals and generation all follow it."""
     visible = queries.examples[:, :, None] == keys.examples[:, None, :]
     if causal:
         visible &= queries.positions[:, :, None] >= keys.positions[:, None, :]
+    if reach is not None:
+        visible &= tf.abs(queries.positions[:, :, None] - keys.positions[:, None, :]) <= reach
     return visible
 
 
@@ -41,3 +52,5 @@ class View:
     slot: tf.Tensor | None = None  # while generating, where the new token goes in the cache
     intervals: Intervals | None = None  # the same as the bias, for the kernel; None if that cannot serve
     across: bool = False  # whether the keys are other tokens than the queries
+    cap: float | None = None  # a soft one, on the scores before the bias
+    distances: Distances | None = None

@@ -1,12 +1,14 @@
 """Cross-entropy over a vocabulary, a chunk of tokens at a time, so the logits never exist all at once."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
 from trainer.kernels import LOSS
 from trainer.kernels.loss import Scored
+from trainer.layers.basic import soft_capped
 from trainer.layers.operations import PLAIN, Operations
 
 CHUNK_TOKENS = 1024
@@ -25,7 +27,9 @@ class _Chunks:
         bias: tf.Tensor | None,
         labels: tf.Tensor,
         operations: Operations,
+        cap: float | None,
     ) -> None:
+        self.cap = cap
         self.operations = operations
         self.vocabulary = table.shape[0]
         # A kernel must know its shapes while it is traced.
@@ -40,7 +44,8 @@ class _Chunks:
         self.bias = None if bias is None else tf.convert_to_tensor(bias)
         if hidden.dtype != tf.float32:
             # Softmax ignores a shared offset. GPT-2's is near -100, where half precision is coarse.
-            centred = self.table - tf.reduce_mean(self.table, 0)
+            # A cap does not ignore it, but keeps the logits small.
+            centred = self.table if cap else self.table - tf.reduce_mean(self.table, 0)
             spare = -self.vocabulary % _TILE
             self.table = tf.pad(tf.cast(centred, hidden.dtype), [[0, spare], [0, 0]])
             self.bias = None if bias is None else tf.pad(bias, [[0, spare]])
@@ -55,7 +60,15 @@ class _Chunks:
 
     def score(self, index: tf.Tensor, factor: tf.Tensor | None = None) -> Scored:
         logits = tf.matmul(self.hidden[index], self.table, transpose_b=True)
-        return self.operations.cross_entropy(logits, self.bias, self.vocabulary, self.labels[index], factor)
+        rest = (self.bias, self.vocabulary, self.labels[index], factor)
+        if self.cap is None:
+            return self.operations.cross_entropy(logits, *rest)
+        capped = soft_capped(tf.cast(logits, tf.float32), self.cap)
+        scored = self.operations.cross_entropy(tf.cast(capped, logits.dtype), *rest)
+        if factor is None:
+            return scored
+        slope = 1 - tf.square(capped / self.cap)
+        return replace(scored, d_logits=scored.d_logits * tf.cast(slope, logits.dtype))
 
     def fold(self, body: Callable[..., tuple[tf.Tensor, ...]], start: tuple[tf.Tensor, ...]) -> Any:
         if isinstance(self.count, int) and self.count == 1:
@@ -79,9 +92,10 @@ def token_scores(
     bias: tf.Tensor | None,
     labels: tf.Tensor,
     operations: Operations = PLAIN,
+    cap: float | None = None,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Each token's loss and likeliest id. Not differentiable. Label -1 marks filler."""
-    chunks = _Chunks(hidden, table, bias, labels, operations)
+    chunks = _Chunks(hidden, table, bias, labels, operations, cap)
 
     def body(index: tf.Tensor, losses: tf.Tensor, best: tf.Tensor) -> tuple[tf.Tensor, ...]:
         scored = chunks.score(index)
@@ -99,6 +113,7 @@ def summed_loss(
     factor: tf.Tensor,
     table_trains: bool,
     operations: Operations = PLAIN,
+    cap: float | None = None,
 ) -> tf.Tensor:
     """The summed loss. Its gradients are taken in the same pass, so no logit is computed twice.
 
@@ -110,7 +125,7 @@ def summed_loss(
 
     @tf.custom_gradient
     def loss(hidden: tf.Tensor, table: tf.Tensor, *biases: tf.Tensor) -> Any:
-        chunks = _Chunks(hidden, table, biases[0] if biases else None, labels, operations)
+        chunks = _Chunks(hidden, table, biases[0] if biases else None, labels, operations, cap)
 
         def body(index: tf.Tensor, total: tf.Tensor, *sums: tf.Tensor) -> tuple[tf.Tensor, ...]:
             d_hidden, d_table, d_bias = sums

@@ -1,13 +1,14 @@
 """Runs a decoder one token at a time over a key-value cache of fixed size."""
 
-from dataclasses import replace
+import functools
 
 import tensorflow as tf
 
 from trainer.layers.noise import Noise
 from trainer.layers.view import KeysValues, Places, View
-from trainer.models.stack import Tokens, view_across
+from trainer.models.stack import Tokens
 from trainer.models.transformer import Transformer
+from trainer.models.views import view_across
 
 
 def _one_example_a_row(is_real: tf.Tensor) -> tf.Tensor:
@@ -39,7 +40,7 @@ class Decoder:
             positions = tf.maximum(positions, 0)
             ids = tf.gather(prompts.ids, positions, batch_dims=1)
             aligned = Tokens(ids=ids, positions=positions, examples=_one_example_a_row(real))
-            _, seen = self.stack.advance(aligned, self.stack.own_view(aligned))
+            _, seen = self.stack.advance(aligned, functools.partial(self.stack.views.own, tokens=aligned))
             padding = [[0, 0], [0, 0], [0, room - 1], [0, 0]]
             self.caches = copy([(tf.pad(keys, padding), tf.pad(values, padding)) for keys, values in seen])
             self.history = copy(tf.where(real, ids, -1))
@@ -64,11 +65,13 @@ class Decoder:
         positions = (self.lengths - 1 + step)[:, None]
         examples = tf.zeros_like(positions)
         keys = Places(_one_example_a_row(key_positions >= 0), key_positions)
-        visible = self.stack.visibility(Places(examples, positions), keys)
+        newest = Places(examples, positions)
+        view_for = functools.partial(
+            self.stack.views.of_cache, newest=newest, cached=keys, slot=width - 1 + step
+        )
         if self.stack.spec.max_length:
             # A sequence that reached the model's limit has ended, but its neighbours may not have.
             positions = tf.minimum(positions, self.stack.spec.max_length - 1)
-        view = replace(self.stack.view(visible, positions, key_positions), slot=width - 1 + step)
         tokens = Tokens(ids=ids[:, None], positions=positions, examples=examples)
-        hidden, caches = self.stack.advance(tokens, view, caches, self.memories, self.memory_view)
+        hidden, caches = self.stack.advance(tokens, view_for, caches, self.memories, self.memory_view)
         return self.head(hidden, noise=Noise()), caches

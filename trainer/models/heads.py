@@ -5,24 +5,25 @@ from dataclasses import replace
 import tensorflow as tf
 
 from trainer.layers import vocabulary_loss
-from trainer.layers.basic import ACTIVATIONS, Dense, Norm, Table
+from trainer.layers.basic import ACTIVATIONS, Dense, Norm, Table, soft_capped, with_bias
 from trainer.layers.noise import Noise
 from trainer.layers.operations import Operations
 from trainer.layers.parameters import Part, Site
+from trainer.layers.spec import NormSpec
 from trainer.models.spec import HeadSpec
 
 
 class Head(Part):
-    def __init__(self, site: Site, spec: HeadSpec, width: int, epsilon: float, words: Table | None) -> None:
+    def __init__(self, site: Site, spec: HeadSpec, width: int, norm: NormSpec, words: Table | None) -> None:
         # Under LoRA a head trains in full, except for a table the size of the vocabulary.
-        full = replace(site, lora_rank=0, dtype=site.dtype if spec.over_vocabulary else "float32")
+        full = replace(site, lora=None, dtype=site.dtype if spec.over_vocabulary else "float32")
         super().__init__(full)
         self.spec = spec
         if spec.transform:
-            self.transform = Dense(full.at("transform"), width, spec.transform)
+            self.transform = Dense(full.at("transform"), width, spec.transform, spec.transform_bias)
             width = spec.transform
         if spec.norm:
-            self.norm = Norm(full.at("norm"), width, epsilon)
+            self.norm = Norm(full.at("norm"), width, norm)
         if spec.hidden:
             self.hidden = Dense(full.at("hidden"), width, spec.hidden)
             width = spec.hidden
@@ -50,7 +51,7 @@ class Head(Part):
     def call(self, hidden: tf.Tensor, *, noise: Noise) -> tf.Tensor:
         features = tf.cast(self.features(hidden, noise), tf.float32)
         logits = tf.matmul(features, tf.cast(self.table.weight, tf.float32), transpose_b=True)
-        return logits if self.bias is None else logits + self.bias
+        return with_bias(soft_capped(logits, self.spec.cap), self.bias)
 
     def summed_loss(
         self, hidden: tf.Tensor, labels: tf.Tensor, factor: tf.Tensor, operations: Operations
@@ -58,11 +59,13 @@ class Head(Part):
         table = self.table.weight
         features = self.features(hidden, Noise())
         return vocabulary_loss.summed_loss(
-            features, table, self.bias, labels, factor, table.trainable, operations
+            features, table, self.bias, labels, factor, table.trainable, operations, self.spec.cap
         )
 
     def token_scores(
         self, hidden: tf.Tensor, labels: tf.Tensor, operations: Operations
     ) -> tuple[tf.Tensor, tf.Tensor]:
         features = self.features(hidden, Noise())
-        return vocabulary_loss.token_scores(features, self.table.weight, self.bias, labels, operations)
+        return vocabulary_loss.token_scores(
+            features, self.table.weight, self.bias, labels, operations, self.spec.cap
+        )

@@ -4,7 +4,10 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainer.layers.convolution import ConvolutionSpec
+from trainer.layers.parameters import Lora
 from trainer.layers.spec import BlockSpec
+from trainer.layers.view import Sight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +21,7 @@ class StackSpec:
     shared_layers: bool = False
     learned_positions: bool = False
     position_offset: int = 0
-    rotary_frequencies: tuple[float, ...] = ()
+    sights: tuple[Sight, ...] = (Sight(),)  # repeated over the layers
     relative_buckets: int = 0
     relative_reach: int = 0
     token_types: int = 0
@@ -28,6 +31,18 @@ class StackSpec:
     embedding_dropout: float | None = None
     final_norm: bool = False
     final_dropout: float | None = None
+    first_entry_norm: bool = True  # of the first block, which the embeddings' norm may stand in for
+    convolution: ConvolutionSpec | None = None  # beside the first block
+
+    def sight_of(self, layer: int) -> Sight:
+        return self.sights[layer % len(self.sights)]
+
+    @property
+    def alters_scores(self) -> str | None:
+        """What its self-attention does to the scores beside hiding some, which no kernel of ours does."""
+        if self.relative_buckets or self.block.distances:
+            return "learns a bias for it"
+        return "caps its scores" if self.block.score_cap else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +52,7 @@ class HeadSpec:
     outputs: int
     input_dropout: float | None = None
     transform: int | None = None
+    transform_bias: bool = True
     activation: str = "tanh"
     norm: bool = False
     hidden: int | None = None  # the user's extra layer, which no Hugging Face class has
@@ -46,6 +62,8 @@ class HeadSpec:
     tied: bool = False
     fixed_bias: bool = False
     input_scale: float = 1.0
+    cap: float | None = None  # a soft one, on the logits before the bias
+    mean_pooled: bool = False  # a text is its tokens' mean, and not one of them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +73,9 @@ class ModelSpec:
     shared_words: bool = False
     heads: dict[str, HeadSpec] = field(default_factory=dict)
     init_std: float | None = 0.02
+    pools_last: bool = False  # whether a text's last token stands for it, or its first
+    rereads_after: int | None = None  # a decoder with no targets reads this id, and then the encoder's tokens
+    overflows_float16: bool = False
 
     @property
     def stacks(self) -> list[StackSpec]:
@@ -67,8 +88,7 @@ class Tuning:
 
     precision: str = "float32"
     trainable_layers: int | None = None
-    lora_rank: int = 0
-    lora_scale: float = 1.0
+    lora: Lora | None = None
 
     def trained_layers(self, stack: StackSpec) -> int:
         return stack.layers if self.trainable_layers is None else min(self.trainable_layers, stack.layers)

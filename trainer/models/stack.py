@@ -1,21 +1,21 @@
 """Embeddings and a stack of blocks: an encoder or a decoder."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
-from trainer.kernels.attention import Intervals
 from trainer.layers.basic import Dense, Norm, Table
 from trainer.layers.block import Block, Context
+from trainer.layers.convolution import Convolution
 from trainer.layers.noise import Noise
 from trainer.layers.operations import PLAIN, Operations, Residual
 from trainer.layers.parameters import Part, Site
-from trainer.layers.positions import RelativeBias, rotation
-from trainer.layers.view import KeysValues, Places, View, bias_for, visibility
+from trainer.layers.view import KeysValues, Places, Sight, View
 from trainer.models.lender import Lender
 from trainer.models.spec import StackSpec
+from trainer.models.views import Views, view_across
 
 Batch = Mapping[str, tf.Tensor]
 
@@ -36,6 +36,11 @@ class Tokens(Places):
             types=batch.get(f"{stream}/types"),
         )
 
+    def shifted(self, start_id: int) -> "Tokens":
+        """Each example begins with `start_id`, and loses its last token."""
+        before = tf.pad(self.ids, [[0, 0], [1, 0]])[:, :-1]
+        return replace(self, ids=tf.where(self.positions == 0, start_id, before))
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -43,23 +48,6 @@ class Encoded:
 
     tokens: Tokens
     hidden: tf.Tensor
-
-
-def _intervals(visible: tf.Tensor, asking: tf.Tensor, operations: Operations) -> Intervals | None:
-    """The kernel skips the queries that are not `asking`, a [rows, length] mask, and gives them zeros."""
-    return operations.intervals(visible & asking[:, :, None])
-
-
-def view_across(queries: Places, keys: Places, operations: Operations = PLAIN) -> View:
-    """For a decoder's attention to its encoder."""
-    visible = visibility(queries, keys, causal=False)
-    intervals = _intervals(visible, queries.examples >= 0, operations)
-    return View(bias_for(visible), keys.positions, intervals=intervals, across=True)
-
-
-def _is_read(tokens: Tokens, read: tf.Tensor) -> tf.Tensor:
-    reads = tf.math.unsorted_segment_sum(tf.ones_like(read), read, tf.size(tokens.ids))
-    return tf.reshape(reads > 0, tf.shape(tokens.ids))
 
 
 class Stack(Part):
@@ -80,19 +68,22 @@ class Stack(Part):
         if spec.token_types:
             self.types = Table(below.at("types"), spec.token_types, width)
         if spec.embedding_norm:
-            self.embedding_norm = Norm(below.at("embedding_norm"), width, block.norm_epsilon)
+            self.embedding_norm = Norm(below.at("embedding_norm"), width, block.norm)
         if spec.embedding_projection:
             self.projection = Dense(below.at("projection"), width, block.width)
-        if spec.relative_buckets:
-            sizes = (spec.relative_buckets, spec.relative_reach, block.heads, block.width)
-            self.relative = RelativeBias(below.at("relative"), *sizes, spec.causal)
+        self.views = Views(below, spec)
+        first = replace(block, entry_norm=spec.first_entry_norm)
         self.blocks = [
-            Block(site.at("blocks").at(index).training(index >= frozen_layers), block)
+            Block(site.at("blocks").at(index).training(index >= frozen_layers), block if index else first)
             for index in range(1 if spec.shared_layers else spec.layers)
         ]
+        if spec.convolution:
+            self.convolution = Convolution(
+                site.at("convolution").training(frozen_layers <= 0), spec.convolution, block
+            )
         if spec.final_norm:
             top = site.at("final_norm").training(trainable_layers != 0)
-            self.final_norm = Norm(top, block.width, block.norm_epsilon, block.centred_norm)
+            self.final_norm = Norm(top, block.width, block.norm)
 
     @property
     def passes(self) -> list[Block]:
@@ -111,32 +102,7 @@ class Stack(Part):
         if spec.embedding_norm:
             hidden = operations.normalise(hidden, self.embedding_norm.normalisation)
         hidden = noise.at("embedding").drop(hidden, spec.embedding_dropout)
-        return self.projection(hidden) if spec.embedding_projection else hidden
-
-    def visibility(self, queries: Places, keys: Places) -> tf.Tensor:
-        """In this stack's self-attention."""
-        return visibility(queries, keys, self.spec.causal)
-
-    def view(self, visible: tf.Tensor, query_positions: tf.Tensor, key_positions: tf.Tensor) -> View:
-        bias = bias_for(visible)
-        frequencies = self.spec.rotary_frequencies
-        if self.spec.relative_buckets:
-            # Within an example, distance is distance along the row, so one row serves for all.
-            along = tf.range(tf.shape(key_positions)[1])[None]
-            square = query_positions is key_positions
-            bias += self.relative.between(*((along, along) if square else (query_positions, key_positions)))
-        return View(bias, key_positions, rotation(query_positions, frequencies) if frequencies else None)
-
-    def own_view(self, tokens: Tokens, operations: Operations = PLAIN, read: tf.Tensor | None = None) -> View:
-        """For self-attention. With `read`, only those tokens' results need be right."""
-        visible = self.visibility(tokens, tokens)
-        view = self.view(visible, tokens.positions, tokens.positions)
-        if self.spec.relative_buckets:  # the kernel has no learnt bias
-            return view
-        asking = tokens.examples >= 0
-        if read is not None and operations.kernels:
-            asking &= _is_read(tokens, read)
-        return replace(view, intervals=_intervals(visible, asking, operations))
+        return self.projection(hidden, noise=noise) if spec.embedding_projection else hidden
 
     def finish(self, residual: Residual, noise: Noise, operations: Operations = PLAIN) -> tf.Tensor:
         hidden = residual.stream
@@ -163,9 +129,10 @@ class Stack(Part):
         With `read`, places among the rows x length, the last layer's output is of those tokens alone.
         """
         noise = noise.over(tokens.examples, tokens.positions)
-        shared = Context(self.own_view(tokens, operations), noise, operations)
-        if encoded is not None:
-            shared = replace(shared, memory_view=view_across(tokens, encoded.tokens, operations))
+        views = {
+            sight: self.views.own(sight, tokens, operations) for sight in dict.fromkeys(self.spec.sights)
+        }
+        memory_view = None if encoded is None else view_across(tokens, encoded.tokens, operations)
         passes = self.passes
         next_norms: list[Norm | None] = [block.attention_norm for block in passes[1:]]
         next_norms.append(self.final_norm if self.spec.final_norm else None)
@@ -174,14 +141,18 @@ class Stack(Part):
         states = []
         for index, block in enumerate(passes):
             states.append(residual.stream)
-            context = replace(shared, noise=noise.at(index))
+            sight = self.spec.sight_of(index)
+            context = Context(views[sight], noise.at(index), operations, memory_view=memory_view)
             if read is not None and index == len(passes) - 1:
-                context = replace(context, view=self.own_view(tokens, operations, read), read=read)
+                context = replace(context, view=self.views.own(sight, tokens, operations, read), read=read)
             if recompute or self.lender.by_block:
                 residual = Residual(self._recomputed(block, residual.stream, context, encoded))
             else:
                 context = _with_memory(replace(context, next_norm=next_norms[index]), block, encoded)
                 residual, _ = block.run(residual, context)
+            if self.spec.convolution and index == 0:
+                given = {"examples": tokens.examples, "noise": noise, "read": context.read}
+                residual = Residual(self.convolution(states[0], residual.stream, **given))
         final_noise = noise if read is None else noise.taken(read)
         return [*states, self.finish(residual, final_noise, operations)]
 
@@ -189,15 +160,19 @@ class Stack(Part):
         self, block: Block, stream: tf.Tensor, context: Context, encoded: Encoded | None
     ) -> tf.Tensor:
         """Recomputation sends gradients to arguments only, so whatever needs one is passed in."""
+        view = context.view
         inputs = {"stream": stream}
         if self.spec.relative_buckets:
-            inputs["bias"] = context.view.bias
+            inputs["bias"] = view.bias
+        if view.distances is not None:
+            inputs["distances"] = view.distances.vectors
         if encoded is not None:
             inputs["encoded"] = encoded.hidden
 
         def run(*tensors: tf.Tensor) -> tf.Tensor:
             given = dict(zip(inputs, tensors, strict=True))
-            own = replace(context, view=replace(context.view, bias=given.get("bias", context.view.bias)))
+            distances = view.distances and replace(view.distances, vectors=given["distances"])
+            own = replace(context, view=replace(view, bias=given.get("bias", view.bias), distances=distances))
             if encoded is not None:
                 own = _with_memory(own, block, replace(encoded, hidden=given["encoded"]))
             return block.run(Residual(given["stream"]), own)[0].stream
@@ -215,17 +190,18 @@ class Stack(Part):
     def advance(
         self,
         tokens: Tokens,
-        view: View,
+        view_for: Callable[[Sight], View],
         caches: list[KeysValues] | None = None,
         memories: list[KeysValues] | None = None,
         memory_view: View | None = None,
     ) -> tuple[tf.Tensor, list[KeysValues]]:
         """For generation: the output for new tokens, and each layer's keys and values with them."""
         stream = self.embed(tokens, Noise())
+        views = {sight: view_for(sight) for sight in dict.fromkeys(self.spec.sights)}
         seen = []
         for index, block in enumerate(self.passes):
             context = Context(
-                view,
+                views[self.spec.sight_of(index)],
                 Noise(),
                 memory=memories[index] if memories else None,
                 memory_view=memory_view,
@@ -246,4 +222,5 @@ def _with_memory(context: Context, block: Block, encoded: Encoded | None) -> Con
     if encoded is None:
         return context
     rows = tf.shape(encoded.tokens.ids)[0]
-    return replace(context, memory=block.cross.remember(encoded.hidden, rows))
+    noise = context.noise.over(encoded.tokens.examples, encoded.tokens.positions)
+    return replace(context, memory=block.cross.remember(encoded.hidden, rows, noise))

@@ -1,7 +1,6 @@
 """The one model: an encoder, a decoder or both, with named heads."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import keras
 import numpy as np
@@ -30,8 +29,7 @@ class Transformer(Part):
         keras_model: Callable[[], keras.Model] | None = None,
         sharding: str = "none",
     ) -> None:
-        site = Site(tuning.precision, spec.init_std, lora_rank=tuning.lora_rank, lora_scale=tuning.lora_scale)
-        site = replace(site, sharding=sharding)
+        site = Site(tuning.precision, spec.init_std, lora=tuning.lora, sharding=sharding)
         super().__init__(site)
         self.spec = spec
         self.tuning = tuning
@@ -54,9 +52,9 @@ class Transformer(Part):
             probe = np.ones((1, 2), np.int32)
             self.width = body({"input_ids": probe, "attention_mask": probe}).shape[-1]
             self.adopt("body", body)
-        epsilon = spec.stacks[-1].block.norm_epsilon
+        norm = spec.stacks[-1].block.norm
         self.heads = {
-            name: Head(site.at("heads").at(name), head, self.width, epsilon, words)
+            name: Head(site.at("heads").at(name), head, self.width, norm, words)
             for name, head in spec.heads.items()
         }
 
@@ -102,7 +100,8 @@ class Transformer(Part):
         hidden = self.states(batch, noise)[-1]
         if self.decoder is not None:
             encoded = Encoded(Tokens.of(batch, "tokens"), hidden)
-            targets = Tokens.of(batch, "targets")
+            start_id = self.spec.rereads_after
+            targets = Tokens.of(batch, "targets") if start_id is None else encoded.tokens.shifted(start_id)
             states = self.decoder.states(
                 targets, noise.at("decoder"), self.operations, self.recompute, encoded
             )
@@ -127,7 +126,7 @@ class Transformer(Part):
 
     def example_cells(self, batch: Batch) -> tf.Tensor:
         """The token that stands for each example: its first, or in a decoder its last."""
-        return batch["examples/last" if self.spec.body.causal else "examples/first"]
+        return batch["examples/last" if self.spec.pools_last else "examples/first"]
 
     def per_example(self, hidden: tf.Tensor, batch: Batch) -> tf.Tensor:
         """Those tokens' vectors, from the output for all tokens."""
@@ -135,7 +134,12 @@ class Transformer(Part):
 
 
 def check_tuning(spec: ModelSpec, tuning: Tuning) -> None:
-    """Refuses a choice of layers that the model cannot honour."""
+    """Refuses a precision or a choice of layers that the model cannot honour."""
+    if spec.overflows_float16 and tuning.precision == "float16":
+        raise UserError(
+            "This model's activations overflow float16, which would give NaNs. "
+            'Set Hardware.precision="bfloat16", or "float32" on a card older than the A100.'
+        )
     wanted = tuning.trainable_layers
     most = max(stack.layers for stack in spec.stacks)
     if wanted is not None and wanted > most:

@@ -7,19 +7,26 @@ from trainer.models.spec import StackSpec
 from trainer.models.transformer import Transformer
 
 
+def _pairs(lengths: np.ndarray, causal: bool, reach: int | None) -> float:
+    """Of a query and a key that it sees."""
+    beyond = np.zeros_like(lengths) if reach is None else np.maximum(lengths - 1 - reach, 0)
+    earlier = (lengths * (lengths - 1) - beyond * (beyond + 1)) / 2
+    return (lengths + earlier * (1 if causal else 2)).sum()
+
+
 class FlopCounter:
     """Two operations a multiply-add: forward, for the input's gradient, and for the weight's if it trains."""
 
     def __init__(self, model: Transformer) -> None:
         self.model = model
-        self.passes = 2 if model.tuning.lora_rank else 3
+        self.passes = 2 if model.tuning.lora else 3
 
     def _stack(self, stack: StackSpec, lengths: np.ndarray, source: np.ndarray) -> float:
         block = stack.block
         queries = block.heads * block.head_size
         keys = block.key_heads * block.head_size
         weights = lengths.sum() * block.width * (2 * queries + 2 * keys + (2 + block.gated) * block.inner)
-        scores = (lengths * (lengths + 1) / 2 if stack.causal else lengths**2).sum()
+        scores = np.mean([_pairs(lengths, stack.causal, sight.reach) for sight in stack.sights])
         if block.cross_attention:
             weights += 2 * block.width * (lengths.sum() * queries + source.sum() * keys)
             scores += (lengths * source).sum()
@@ -36,8 +43,9 @@ class FlopCounter:
         if "body" in self.model.own:
             return 0
         total = self._stack(spec.body, tokens, tokens)
-        if spec.decoder and "targets" in examples.lengths:
-            total += self._stack(spec.decoder, examples.lengths["targets"], tokens)
+        targets = examples.lengths.get("targets") if spec.rereads_after is None else tokens
+        if spec.decoder and targets is not None:
+            total += self._stack(spec.decoder, targets, tokens)
         if language := spec.heads.get("language"):
             width = language.transform or self.model.width
             total += 2 * self.passes * examples.lengths["picks"].sum() * width * language.outputs

@@ -54,6 +54,8 @@ def _not_covered(config: Config, spec: ModelSpec) -> dict[str, str]:
             reasons[NORM] = f"this model is over {norm.LARGEST_WIDTH} features wide"
         if block.activation not in activation.FUNCTIONS:
             reasons[ACTIVATION] = f"no kernel has this model's {block.activation}"
+    if spec.body.alters_scores and not spec.decoder:
+        reasons[ATTENTION] = f"this model {spec.body.alters_scores}"
     if config.hardware.fused_attention == "off":
         reasons[ATTENTION] = 'Hardware.fused_attention is "off"'
     return reasons
@@ -66,8 +68,8 @@ def kernels_for(config: Config, spec: ModelSpec, checked: Verdict) -> KernelChoi
     reasons = checked.failures | _not_covered(config, spec)
     kernels = tuple(kernel for kernel in needed if kernel not in reasons)
     plain = {kernel: reasons[kernel] for kernel in needed if kernel in reasons}
-    if ATTENTION in kernels and any(stack.relative_buckets for stack in spec.stacks):
-        plain["self-attention"] = "this model learns a bias for it"
+    if ATTENTION in kernels and spec.body.alters_scores:
+        plain["self-attention"] = f"this model {spec.body.alters_scores}"
     return KernelChoice(kernels, checked.capability, plain)
 
 

@@ -24,9 +24,12 @@ _PER_WIDTH = 15.0  # values that a layer keeps for the backward pass, for each u
 _SAVED_BY_NORM_KERNEL = 4.0  # of those: it keeps its inputs, and no float32 sum or statistics
 _PER_CROSS_WIDTH = 8.0
 _PER_INNER = 2.0
+_PER_FURTHER_NORM = 3.0  # its input, and a float32 copy
+_PER_HEAD_FEATURE = 4.0  # beyond the width: queries, keys, values and their mix
 _BYTES_A_SCORE = 3.3  # beside one value in the compute type and a byte of dropout's mask
 _BYTES_A_LOGIT = 10
 _KERNEL_BYTES_A_LOGIT = 4  # itself and its gradient, in half precision
+_LOSS_BYTES_A_TABLE_CELL = 8  # its gradient and one chunk's, or half-precision copies of them
 _IN_FLIGHT = 0.5  # of a layer's values, for their gradients
 _REUSED = 0.25  # of the gradients, which lie where activations have been freed
 
@@ -58,6 +61,7 @@ class Work:
     second_gradients: bool = False  # held while accumulating, or while all-reducing unsharded ones
     sharding: str = "none"
     replicas: int = 1
+    compiled: bool = True
 
 
 class _Layer(NamedTuple):
@@ -74,16 +78,24 @@ def _layer(stack: StackSpec, value_bytes: int, work: Work, length: int) -> _Laye
     rows = work.rows
     stream_bytes = 4 if block.pre_norm else value_bytes  # a pre-norm model's residual stream is float32
     per_width = _PER_WIDTH - _SAVED_BY_NORM_KERNEL if NORM in work.kernels else _PER_WIDTH
+    head_features = block.heads * block.head_size
+    normed = (
+        2 * block.width * block.branch_norms
+        + (block.heads + block.key_heads) * block.head_size * block.head_norms
+    )
     values = length * (per_width * block.width + _PER_INNER * block.inner * (1 + block.gated))
+    values += length * (_PER_FURTHER_NORM * normed + _PER_HEAD_FEATURE * max(0, head_features - block.width))
+    # A cap keeps its float32 tanh. Distances have their own float32 terms to add.
+    score_bytes = value_bytes + _BYTES_A_SCORE + (4 if block.score_cap or block.distances else 0)
     stores_scores = ATTENTION not in work.kernels
-    scores = length * length if stores_scores or stack.relative_buckets else 0
+    scores = length * length if stores_scores or stack.alters_scores else 0
     if block.cross_attention:
         values += (_PER_CROSS_WIDTH * length + 2 * work.length) * block.width
         scores += length * work.length if stores_scores else 0
     return _Layer(
         inputs=rows * length * block.width * stream_bytes,
         values=rows * (values * value_bytes + 2 * length * block.width * (stream_bytes - value_bytes)),
-        scores=rows * block.heads * scores * (value_bytes + _BYTES_A_SCORE),
+        scores=rows * block.heads * scores * score_bytes,
         masks=rows * block.heads * scores * bool(block.attention_dropout),
     )
 
@@ -95,8 +107,9 @@ def _bytes_a_word(picks: int, work: Work) -> int:
     return _BYTES_A_LOGIT * min(picks, CHUNK_TOKENS)
 
 
-def _activation_bytes(model: Transformer, work: Work, value_bytes: int, gradients: int) -> float:
-    kept = in_flight = forward_only = 0.0
+def _activation_bytes(model: Transformer, work: Work, value_bytes: int, gradients: int, unmade: int) -> float:
+    """`unmade` is the part of a sharded step's gradients that comes only after the loss."""
+    kept = in_flight = forward_only = loss = 0.0
     lengths = (work.length, work.target_length or work.length)
     for stack, length in zip(model.spec.stacks, lengths, strict=False):
         layer = _layer(stack, value_bytes, work, length)
@@ -111,9 +124,9 @@ def _activation_bytes(model: Transformer, work: Work, value_bytes: int, gradient
     if language := model.spec.heads.get("language"):
         picks = math.ceil(work.rows * lengths[len(model.spec.stacks) - 1] * work.picked_share)
         logits = _bytes_a_word(picks, work) * language.outputs
-        table = (4 + 2 * value_bytes) * language.outputs * (language.transform or model.width)
-        in_flight = max(in_flight, logits + table)
-    return max(forward_only, kept + in_flight - _REUSED * min(kept, gradients))
+        loss = logits + _LOSS_BYTES_A_TABLE_CELL * language.outputs * (language.transform or model.width)
+    reused = _REUSED * min(kept, gradients)
+    return max(forward_only, kept + in_flight - reused, kept + loss - max(reused, unmade))
 
 
 def _whole_footprint(
@@ -137,8 +150,8 @@ def _whole_footprint(
     return Footprint(stored + cast, moments, gradients * (1 + work.second_gradients), 0)
 
 
-def _sharded_footprint(parameters: list[Parameter], training: bool, work: Work) -> Footprint:
-    """A device's parts, and the whole weights and gradients that exist beside them."""
+def _sharded_footprint(parameters: list[Parameter], training: bool, work: Work) -> tuple[Footprint, int]:
+    """A device's parts with the whole weights and gradients beside them; and how much of that accumulates."""
     bundles = bundles_of(parameters, work.replicas)
     trained = [bundle for bundle in bundles if bundle.trains and training]
     parts = sum(bundle.part_size * bundle.stored_as.size for bundle in bundles)
@@ -153,12 +166,17 @@ def _sharded_footprint(parameters: list[Parameter], training: bool, work: Work) 
 
     gathered = at_once(bundles, lambda bundle: bundle.size * bundle.sent_as.size)
     whole_gradients = at_once(trained, lambda bundle: 4 * bundle.size)
+    sums = 0
     if work.sharding == "full":
-        # Whole gradients exist twice while they are laid end to end.
-        gradients = trained_parts + 2 * whole_gradients
+        sums = trained_parts * work.second_gradients
+        fresh = trained_parts + 2 * whole_gradients  # twice, while they are laid end to end
+    elif work.compiled or work.second_gradients:
+        sums = whole_gradients * work.second_gradients
+        fresh = whole_gradients + trained_parts
     else:
-        gradients = whole_gradients * (1 + work.second_gradients) + trained_parts
-    return Footprint(parts + gathered, 2 * trained_parts, gradients, 0)
+        # Op by op, a gathered weight is freed as its gradient is made, and that as soon as it is scattered.
+        fresh = whole_gradients - gathered + max((4 * bundle.size for bundle in trained), default=0)
+    return Footprint(parts + gathered, 2 * trained_parts, sums + fresh, 0), sums
 
 
 def footprint(model: Transformer, optimizer: config.Optimizer | None, work: Work) -> Footprint:
@@ -169,13 +187,17 @@ def footprint(model: Transformer, optimizer: config.Optimizer | None, work: Work
         model.parameters.values(),
     )
     of_whole = _whole_footprint(list(whole), optimizer, work, value_bytes)
-    of_sharded = _sharded_footprint(list(sharded), optimizer is not None, work)
-    gradients = sum(4 * parameter.size for parameter in model.trained) if optimizer else 0
+    of_sharded, sums = _sharded_footprint(list(sharded), optimizer is not None, work)
+    gradients = of_whole.gradients + of_sharded.gradients
+    one_set = sum(4 * parameter.size for parameter in model.trained)
+    activations = _activation_bytes(
+        model, work, value_bytes, min(gradients, one_set), of_sharded.gradients - sums
+    )
     return Footprint(
         weights=of_whole.weights + of_sharded.weights,
         moments=of_whole.moments + of_sharded.moments,
-        gradients=of_whole.gradients + of_sharded.gradients,
-        activations=math.ceil(_activation_bytes(model, work, value_bytes, gradients)),
+        gradients=gradients,
+        activations=math.ceil(activations),
     )
 
 

@@ -94,6 +94,7 @@ class Planner:
         self.training = split.name == "train"
         self.share = -(-self.config.training.batch_size // target.replicas)
         self.recompute = self.config.model.recompute if self.training else False  # None leaves it to us
+        self.xla = target.kind != "CPU" if self.config.hardware.xla is None else self.config.hardware.xla
         self.sharding = "none"
         self.levels = allowed_levels(self.config, target.replicas, self.training)
 
@@ -120,6 +121,7 @@ class Planner:
             second_gradients=rows < self.share or (self.target.replicas > 1 and self.sharding == "none"),
             sharding=self.sharding,
             replicas=self.target.replicas,
+            compiled=self.xla,
         )
         return footprint(self.model, self.config.optimizer if self.training else None, work)
 
@@ -178,7 +180,6 @@ class Planner:
             raise UserError(
                 "A TPU needs XLA and static shapes. Leave Hardware.xla and static_shapes at None."
             )
-        xla = target.kind != "CPU" if hardware.xla is None else hardware.xla
         static = on_tpu or bool(hardware.static_shapes)
         steps_per_call = config.training.steps_per_call or (TPU_STEPS_PER_CALL if on_tpu else 1)
         if steps_per_call > 1 and not static:
@@ -191,8 +192,8 @@ class Planner:
             micro_batch_size=rows,
             recompute=recompute,
             packed=packs(config),
-            shapes="one" if static else "few" if xla else "exact",
-            xla=xla,
+            shapes="one" if static else "few" if self.xla else "exact",
+            xla=self.xla,
             steps_per_call=steps_per_call,
             footprint=self.footprint(rows, recompute),
             kernels=self.kernels,
@@ -246,7 +247,7 @@ class Planner:
         remedies = {
             "a lower Training.micro_batch_size, or None": rows > 1,
             "Model.recompute=True": self.training and not recompute,
-            "Model.lora_rank=16": self.training and not config.model.lora_rank,
+            "Model.lora_rank=16": self.training and not config.model.uses_lora,
             'Optimizer.name="adafactor"': self.training
             and config.optimizer.name != "adafactor"
             and not is_sharded,

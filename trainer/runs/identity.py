@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from trainer.data.cache import digest
 from trainer.datasets.dataset import Dataset
 from trainer.errors import UserError
 from trainer.gin_config import spelled
@@ -15,7 +16,7 @@ _FREE = (
     *("Data.train_target", "QuestionAnswering.max_answer_length", "QuestionAnswering.allow_no_answer"),
     *("Model.revision", "Model.decoder_revision"),  # the files' content is compared instead
 )
-_BY_CONTENT = ("Model.name", "Data.train", "Data.eval")
+_BY_CONTENT = ("Model.name", "Model.adapter", "Data.train", "Data.eval")
 
 
 def identity(job: Job, train: Dataset, evaluation: Dataset | None) -> dict[str, Any]:
@@ -27,6 +28,7 @@ def identity(job: Job, train: Dataset, evaluation: Dataset | None) -> dict[str, 
     }
     values |= {
         "Model.name": job.source.fingerprint(),
+        "Model.adapter": digest([job.adapter.digest, job.adapter.settings]) if job.adapter else "",
         "Data.train": train.fingerprint,
         "Data.max_length": spelled(job.task.encoder.max_length),
         # Scores on another file could not be compared with the best so far.

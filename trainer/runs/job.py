@@ -11,12 +11,16 @@ from trainer.datasets.dataset import Dataset
 from trainer.datasets.files import Files
 from trainer.errors import UserError
 from trainer.gin_config import put_in_force
+from trainer.hub.adapters.applying import with_adapter
+from trainer.hub.adapters.reading import open_adapter
 from trainer.hub.architecture import Architecture
 from trainer.hub.pretrained import open_pretrained
 from trainer.hub.weights import StartingWeights
+from trainer.layers.parameters import Lora
 from trainer.models.spec import Tuning, with_dropout
 from trainer.models.transformer import Transformer, check_tuning
 from trainer.planning.planner import Plan
+from trainer.runs.lora import continued_lora, new_lora
 from trainer.runtime.devices import Runtime
 from trainer.sharding.lending import BlockLender, ShardLender
 from trainer.sharding.shards import Shards
@@ -41,7 +45,14 @@ class Job:
         model = dataclasses.replace(
             config.model, random_weights=config.model.random_weights and self.training
         )
+        if model.adapter and (model.random_weights or model.keras_model):
+            raise UserError(
+                "Model.adapter needs its base model, not Model.random_weights or Model.keras_model."
+            )
+        self.adapter = open_adapter(model.adapter) if model.adapter else None
         self.source = open_pretrained(model, with_weights)
+        if self.adapter:
+            self.source = with_adapter(self.source, self.adapter, self.training)
         prefix = config.data.prefix or ("" if self.training else self.source.notes.get("prefix", ""))
         self.config = config = dataclasses.replace(
             config, model=model, data=dataclasses.replace(config.data, prefix=prefix)
@@ -92,18 +103,23 @@ class Job:
             )
         return dataclasses.replace(architecture, spec=spec)
 
+    @functools.cached_property
+    def lora(self) -> Lora | None:
+        if self.adapter:
+            return continued_lora(self.config.model, self.architecture, self.source, self.adapter)
+        return new_lora(self.config.model, self.architecture)
+
     def tuning(self, precision: str) -> Tuning:
         options = self.config.model
-        if not self.training:
-            return Tuning(precision)
-        rank = options.lora_rank or 0
-        if (rank or options.trainable_layers is not None) and (self.source.may_lack or options.keras_model):
+        freezes = options.uses_lora or options.trainable_layers is not None
+        if self.training and freezes and (self.source.may_lack or options.keras_model):
             raise UserError(
                 "Model.lora_rank and Model.trainable_layers freeze weights, but Model.decoder_name and "
                 "Model.keras_model bring new ones that must train. Train in full first."
             )
-        lora_scale = (options.lora_alpha or rank) / rank if rank else 1.0
-        tuning = Tuning(precision, options.trainable_layers, rank, lora_scale)
+        tuning = (
+            Tuning(precision, options.trainable_layers, self.lora) if self.training else Tuning(precision)
+        )
         check_tuning(self.architecture.spec, tuning)
         return tuning
 

@@ -46,7 +46,8 @@ def _devices(runtime: Runtime, plan: Plan) -> str:
 def _model(job: Job, model: Transformer) -> str:
     total = sum(parameter.size for parameter in model.parameters.values())
     trained = f", {sum(parameter.size for parameter in model.trained):,} trained" if job.training else ""
-    return f"{job.source.name} as {job.architecture.class_name}, {total:,} parameters{trained}"
+    adapter = f" with {job.adapter.name}" if job.adapter else ""
+    return f"{job.source.name}{adapter} as {job.architecture.class_name}, {total:,} parameters{trained}"
 
 
 def _first_example(job: Job, dataset: Dataset) -> str:

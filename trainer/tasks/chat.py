@@ -144,12 +144,18 @@ class Template:
         """Where in the whole text this reply starts and ends."""
         before = self._written(conversation.first(place), where, prompting=True)
         through = self._written(conversation.first(place + 1), where)
-        if not (whole.startswith(through) and through.startswith(before)):
-            raise UserError(
-                f"{where}: this chat template rewrites earlier turns, so the assistant's part cannot be "
-                "told apart. Use prompt and target columns."
-            )
-        return len(before), len(through)
+        if whole.startswith(through) and through.startswith(before):
+            return len(before), len(through)
+        # Qwen3's gives an empty thought to the last reply alone. An earlier one runs to its end token.
+        if whole.startswith(before) and self.end_id is not None:
+            end = self.encoder.backend.id_to_token(self.end_id)
+            reply, found, _ = whole[len(before) :].partition(end)
+            if found and reply.strip() == conversation.messages[place]["content"].strip():
+                return len(before), len(before) + len(reply) + len(end)
+        raise UserError(
+            f"{where}: this chat template rewrites earlier turns, so the assistant's part cannot be "
+            "told apart. Use prompt and target columns."
+        )
 
     def passage(self, conversation: Conversation, where: str, split: Split) -> passages.Passage:
         conversation = self._adapted(conversation)

@@ -140,7 +140,7 @@ class Classification(Task):
         split.remarks["with an empty text"] += sum(
             not rows.shown(record.text).strip(" |") for record in records
         )
-        if self.as_released and self.encoder.spec.body.causal:
+        if self.as_released and self.encoder.spec.pools_last:
             self._notice_new_pooling(columns["tokens/ids"])
         if split.labelled:
             columns["examples/labels"] = [
@@ -177,10 +177,14 @@ class Classification(Task):
         return {"loss": float(examples["examples/weights"].sum(dtype=np.float64))}
 
     def forward(self, model: Transformer, batch: Batch, noise: Noise) -> tf.Tensor:
-        if model.spec.body.causal and self.pad_id is not None:
+        head = model.heads["labels"]
+        if model.spec.pools_last and self.pad_id is not None:
             batch = {**batch, "examples/last": pooling.last_before_padding(batch, self.pad_id)}
-        pooled = model(batch=batch, noise=noise, read=model.example_cells(batch))
-        return model.heads["labels"](pooled, noise=noise.over(batch["examples/index"]))
+        if head.spec.mean_pooled:
+            pooled = pooling.mean_of_tokens(model(batch=batch, noise=noise), batch)
+        else:
+            pooled = model(batch=batch, noise=noise, read=model.example_cells(batch))
+        return head(pooled, noise=noise.over(batch["examples/index"]))
 
     def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
         # Evaluation reports the plain loss, so that it compares across settings.

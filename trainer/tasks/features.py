@@ -12,7 +12,7 @@ from trainer.hub.sentence_modules import sentence_modules
 from trainer.layers.noise import Noise
 from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks import rows
+from trainer.tasks import pooling, rows
 from trainer.tasks.base import Outputs, Task
 from trainer.tasks.split import Split
 
@@ -68,12 +68,7 @@ class Features(Task):
             return {"tokens/embedding": hidden}
         if self.pooling != "mean":
             return {"examples/embedding": tf.gather(hidden, batch[f"examples/{self.pooling}"])}
-        first = batch["examples/first"]
-        last = batch["examples/last"]
-        sums = tf.math.unsorted_segment_sum(
-            hidden, tf.reshape(batch["tokens/slots"], [-1]), tf.shape(first)[0]
-        )
-        return {"examples/embedding": sums / tf.cast(last - first + 1, tf.float32)[:, None]}
+        return {"examples/embedding": pooling.mean_of_tokens(hidden, batch)}
 
     @property
     def text_inputs(self) -> tuple[str, ...]:

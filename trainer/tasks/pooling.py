@@ -1,4 +1,4 @@
-"""The token that stands for a text in a decoder classifier. PyTorch takes the last that is not the pad id."""
+"""What stands for a text: its tokens' mean, or in a decoder the last token that is not the pad id."""
 
 import tensorflow as tf
 
@@ -12,7 +12,7 @@ def settle_pad_id(task: Task, training: bool) -> int | None:
     if not training:
         return stored
     encoder = task.encoder
-    if not encoder.spec.body.causal:
+    if not encoder.spec.pools_last:
         return encoder.end_id if stored is None else stored
     # PyTorch refuses a batch without a pad id, and pools padding if the tokenizer pads with another.
     tokenizer = encoder.tokenizer
@@ -38,3 +38,11 @@ def last_before_padding(batch: Batch, pad_id: int) -> tf.Tensor:
         tf.reshape(positions, [-1]), tf.reshape(batch["tokens/slots"], [-1]), tf.shape(first)[0]
     )
     return first + tf.maximum(last, 0)
+
+
+def mean_of_tokens(hidden: tf.Tensor, batch: Batch) -> tf.Tensor:
+    """Each example's float32 mean, from the [tokens, width] vectors of all."""
+    first = batch["examples/first"]
+    slots = tf.reshape(batch["tokens/slots"], [-1])
+    sums = tf.math.unsorted_segment_sum(tf.cast(hidden, tf.float32), slots, tf.shape(first)[0])
+    return sums / tf.cast(batch["examples/last"] - first + 1, tf.float32)[:, None]

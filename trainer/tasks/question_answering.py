@@ -39,7 +39,9 @@ class QuestionAnswering(Task):
 
     def settle(self, survey: Any, training: bool) -> None:
         source = self.source
-        if not training and not {"qa_outputs.weight", "heads.span.output.weight"} & source.tensors.keys():
+        has_head = "heads.span.output.weight" in source.tensors or source.has_head(self.name)
+        self.new_output = not has_head  # some families call a classifier's output layer the same
+        if not training and not has_head:
             raise UserError(f"{source.name} has no trained question-answering head. Train it first.")
         self.may_abstain = self.config.question_answering.allow_no_answer
         if self.may_abstain is None:

@@ -1,5 +1,6 @@
 """A sentence's words as the tokens that transformers gives them with `is_split_into_words=True`."""
 
+import transformers
 from tokenizers import decoders, normalizers, pre_tokenizers
 
 from trainer.hub.pretrained import Pretrained
@@ -17,6 +18,8 @@ def expect_split_words(source: Pretrained) -> None:
         return
     if not isinstance(backend.decoder, decoders.ByteLevel):
         return
+    if type(tokenizer) is not transformers.PreTrainedTokenizerFast:
+        return  # such as Qwen's, whose class builds its normalizer anew when the export is loaded
     probe = backend.encode("a", add_special_tokens=False)
     if not backend.decode(probe.ids).startswith(" "):
         # Llama 3's splits by a pattern first, so its own setting would put a space before every piece.

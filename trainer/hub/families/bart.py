@@ -3,7 +3,7 @@
 from typing import Any
 
 from trainer.hub.architecture import Architecture, HeadRequest, activation, offered, supported, under
-from trainer.layers.spec import BlockSpec
+from trainer.layers.spec import BlockSpec, NormSpec
 from trainer.models.spec import HeadSpec, ModelSpec, StackSpec
 
 _ATTENTION_NAMES = {
@@ -32,7 +32,7 @@ def _stack(config: Any, side: str) -> StackSpec:
         head_size=config.d_model // heads,
         inner=getattr(config, f"{side}_ffn_dim"),
         activation=activation(config, "activation_function"),
-        norm_epsilon=1e-5,
+        norm=NormSpec(1e-5),
         cross_attention=side == "decoder",
         attention_dropout=config.attention_dropout,
         attention_output_dropout=config.dropout,

@@ -1,9 +1,10 @@
-"""BERT, and the parts that RoBERTa and ALBERT share with it."""
+"""BERT, and the parts that other encoders share with it."""
 
+from dataclasses import replace
 from typing import Any
 
 from trainer.hub.architecture import Architecture, HeadRequest, Heads, activation, offered, supported, under
-from trainer.layers.spec import BlockSpec
+from trainer.layers.spec import BlockSpec, NormSpec
 from trainer.models.spec import HeadSpec, ModelSpec, StackSpec
 
 EMBEDDING_NAMES = {
@@ -30,6 +31,12 @@ BODY_NAMES = EMBEDDING_NAMES | under(
         "feed_forward_norm": "output.LayerNorm",
     },
 )
+LANGUAGE_NAMES = {
+    "language.transform": "cls.predictions.transform.dense",
+    "language.norm": "cls.predictions.transform.LayerNorm",
+    "language.output.weight": "cls.predictions.decoder.weight",
+    "language.output.bias": "cls.predictions.bias",
+}
 
 
 def stack(config: Any) -> StackSpec:
@@ -41,7 +48,7 @@ def stack(config: Any) -> StackSpec:
         head_size=config.hidden_size // config.num_attention_heads,
         inner=config.intermediate_size,
         activation=activation(config, "hidden_act"),
-        norm_epsilon=config.layer_norm_eps,
+        norm=NormSpec(config.layer_norm_eps),
         cross_attention=getattr(config, "add_cross_attention", False),
         attention_dropout=config.attention_probs_dropout_prob,
         attention_output_dropout=config.hidden_dropout_prob,
@@ -55,7 +62,7 @@ def stack(config: Any) -> StackSpec:
         max_length=config.max_position_embeddings,
         causal=getattr(config, "is_decoder", False),
         learned_positions=True,
-        token_types=config.type_vocab_size,
+        token_types=getattr(config, "type_vocab_size", 0),
         embedding_norm=True,
         embedding_dropout=config.hidden_dropout_prob,
     )
@@ -74,6 +81,21 @@ def language_head(request: HeadRequest, body: StackSpec, function: str) -> HeadS
         over_vocabulary=True,
         tied=request.tied,
     )
+
+
+def language_heads(body: StackSpec, masked: Heads, causal_class: str) -> dict[str, Heads]:
+    """One head serves for both kinds of language model."""
+    causal = {"causal_lm": replace(masked, class_name=causal_class)} if body.causal else {}
+    return {"masked_lm": masked} | causal
+
+
+def pooling_head(family: str, request: HeadRequest, width: int, dropout: float, function: str) -> Heads:
+    """RoBERTa's classifier, which others have taken over."""
+    labels = HeadSpec(
+        outputs=request.outputs, input_dropout=dropout, transform=width, activation=function, dropout=dropout
+    )
+    names = {"labels.transform": "classifier.dense", "labels.output": "classifier.out_proj"}
+    return Heads(f"{family}ForSequenceClassification", {"labels": labels}, names)
 
 
 def token_heads(
@@ -115,23 +137,17 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
     width = config.hidden_size
     dropout = head_dropout(config)
     language = {"language": language_head(request, body, config.hidden_act)}
-    language_names = {
-        "language.transform": "cls.predictions.transform.dense",
-        "language.norm": "cls.predictions.transform.LayerNorm",
-        "language.output.weight": "cls.predictions.decoder.weight",
-        "language.output.bias": "cls.predictions.bias",
-    }
     options = token_heads("Bert", request, dropout) | {
         "classification": Heads(
             "BertForSequenceClassification",
             {"labels": HeadSpec(outputs=request.outputs, transform=width, dropout=dropout)},
             {"labels.transform": "bert.pooler.dense", "labels.output": "classifier"},
         ),
-        "masked_lm": Heads("BertForMaskedLM", language, language_names),
+        **language_heads(body, Heads("BertForMaskedLM", language, LANGUAGE_NAMES), "BertLMHeadModel"),
         "pretraining": Heads(
             "BertForPreTraining",
             language | {"sentence": HeadSpec(outputs=2, transform=width)},
-            language_names
+            LANGUAGE_NAMES
             | {"sentence.transform": "bert.pooler.dense", "sentence.output": "cls.seq_relationship"},
         ),
     }

@@ -4,7 +4,7 @@ from typing import Any
 
 from trainer.hub.architecture import Architecture, HeadRequest, Heads, activation, offered, under
 from trainer.hub.families import bert
-from trainer.layers.spec import BlockSpec
+from trainer.layers.spec import BlockSpec, NormSpec
 from trainer.models.spec import HeadSpec, StackSpec
 
 _BLOCK_NAMES = {
@@ -27,7 +27,7 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         head_size=config.dim // config.n_heads,
         inner=config.hidden_dim,
         activation=activation(config, "activation"),
-        norm_epsilon=1e-12,
+        norm=NormSpec(1e-12),
         attention_dropout=config.attention_dropout,
         output_dropout=config.dropout,
     )

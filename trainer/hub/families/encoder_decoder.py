@@ -7,7 +7,7 @@ from trainer.hub.architecture import Architecture, HeadRequest, offered, support
 from trainer.hub.families import bert, roberta
 from trainer.models.spec import ModelSpec
 
-HALVES = {"bert": bert.describe, "roberta": roberta.describe, "xlm-roberta": roberta.describe}
+HALVES = {"bert": bert.describe} | dict.fromkeys(["roberta", "xlm-roberta", "camembert"], roberta.describe)
 
 
 def half(config: Any, request: HeadRequest) -> Architecture:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from trainer.hub.architecture import Architecture, HeadRequest, Heads, activation, offered, supported, under
-from trainer.layers.spec import BlockSpec
+from trainer.layers.spec import BlockSpec, NormSpec
 from trainer.models.spec import HeadSpec, ModelSpec, StackSpec
 
 _BLOCK_NAMES = {
@@ -19,10 +19,17 @@ _BODY_NAMES = {"words": "wte", "positions": "wpe", "final_norm": "ln_f"} | under
 )
 
 
-def decoder_heads(config: Any, request: HeadRequest, family: str, language_class: str) -> Heads:
+def decoder_heads(
+    config: Any, request: HeadRequest, family: str, language_class: str, tagger: str
+) -> dict[str, Heads]:
     language = HeadSpec(outputs=config.vocab_size, bias=False, over_vocabulary=True, tied=request.tied)
-    dropout = getattr(config, "classifier_dropout", None)
-    options = {
+    rates = (getattr(config, setting, None) for setting in ("classifier_dropout", "hidden_dropout"))
+    tags = HeadSpec(
+        outputs=request.outputs,
+        dropout=next((rate for rate in rates if rate is not None), 0.1),
+        bias=getattr(config, "token_classification_bias", True),
+    )
+    return {
         "none": Heads(f"{family}Model"),
         "causal_lm": Heads(language_class, {"language": language}, {"language.output": "lm_head"}),
         "classification": Heads(
@@ -30,13 +37,11 @@ def decoder_heads(config: Any, request: HeadRequest, family: str, language_class
             {"labels": HeadSpec(outputs=request.outputs, bias=False)},
             {"labels.output": "score"},
         ),
-        "tagging": Heads(
-            f"{family}ForTokenClassification",
-            {"labels": HeadSpec(outputs=request.outputs, dropout=0.1 if dropout is None else dropout)},
-            {"labels.output": "classifier" if family == "GPT2" else "score"},
+        "tagging": Heads(f"{family}ForTokenClassification", {"labels": tags}, {"labels.output": tagger}),
+        "question_answering": Heads(
+            f"{family}ForQuestionAnswering", {"span": HeadSpec(outputs=2)}, {"span.output": "qa_outputs"}
         ),
     }
-    return offered(config, request, options)
 
 
 def describe(config: Any, request: HeadRequest) -> Architecture:
@@ -49,10 +54,10 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         head_size=config.n_embd // config.n_head,
         inner=config.n_inner or 4 * config.n_embd,
         activation=activation(config, "activation_function"),
-        norm_epsilon=config.layer_norm_epsilon,
+        norm=NormSpec(config.layer_norm_epsilon),
         pre_norm=True,
         joined_qkv=True,
-        scaled_attention=config.scale_attn_weights,
+        score_scale=None if config.scale_attn_weights else 1.0,
         attention_dropout=config.attn_pdrop,
         attention_output_dropout=config.resid_pdrop,
         output_dropout=config.resid_pdrop,
@@ -68,9 +73,9 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         embedding_dropout=config.embd_pdrop,
         final_norm=True,
     )
-    heads = decoder_heads(config, request, "GPT2", "GPT2LMHeadModel")
+    heads = offered(config, request, decoder_heads(config, request, "GPT2", "GPT2LMHeadModel", "classifier"))
     return Architecture(
-        spec=ModelSpec(body=body, heads=heads.specs, init_std=config.initializer_range),
+        spec=ModelSpec(body=body, heads=heads.specs, init_std=config.initializer_range, pools_last=True),
         class_name=heads.class_name,
         prefix="transformer.",
         names=under("body.", "transformer.", _BODY_NAMES) | under("heads.", "", heads.names),

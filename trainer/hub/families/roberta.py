@@ -1,13 +1,13 @@
-"""RoBERTa and XLM-RoBERTa: BERT whose positions start after the padding id."""
+"""RoBERTa, XLM-RoBERTa and CamemBERT: BERT whose positions start after the padding id."""
 
 from dataclasses import replace
 from typing import Any
 
 from trainer.hub.architecture import Architecture, HeadRequest, Heads, offered
 from trainer.hub.families import bert
-from trainer.models.spec import HeadSpec
 
-_LANGUAGE_NAMES = {
+_CLASSES = {"roberta": "Roberta", "xlm-roberta": "XLMRoberta", "camembert": "Camembert"}
+LANGUAGE_NAMES = {
     "language.transform": "lm_head.dense",
     "language.norm": "lm_head.layer_norm",
     "language.output.weight": "lm_head.decoder.weight",
@@ -16,23 +16,17 @@ _LANGUAGE_NAMES = {
 
 
 def describe(config: Any, request: HeadRequest) -> Architecture:
-    family = "Roberta" if config.model_type == "roberta" else "XLMRoberta"
+    family = _CLASSES[config.model_type]
     offset = config.pad_token_id + 1
     dropout = bert.head_dropout(config)
     body = replace(
         bert.stack(config), position_offset=offset, max_length=config.max_position_embeddings - offset
     )
-    labels = HeadSpec(
-        outputs=request.outputs, input_dropout=dropout, transform=config.hidden_size, dropout=dropout
+    masked = Heads(
+        f"{family}ForMaskedLM", {"language": bert.language_head(request, body, "gelu")}, LANGUAGE_NAMES
     )
     options = bert.token_heads(family, request, dropout) | {
-        "classification": Heads(
-            f"{family}ForSequenceClassification",
-            {"labels": labels},
-            {"labels.transform": "classifier.dense", "labels.output": "classifier.out_proj"},
-        ),
-        "masked_lm": Heads(
-            f"{family}ForMaskedLM", {"language": bert.language_head(request, body, "gelu")}, _LANGUAGE_NAMES
-        ),
+        "classification": bert.pooling_head(family, request, config.hidden_size, dropout, "tanh"),
+        **bert.language_heads(body, masked, f"{family}ForCausalLM"),
     }
     return bert.encoder(config, body, "roberta.", bert.BODY_NAMES, offered(config, request, options))

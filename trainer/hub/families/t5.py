@@ -1,10 +1,11 @@
-"""T5 and Flan-T5: relative position buckets, RMS norm and no biases."""
+"""T5, Flan-T5 and mT5: relative position buckets, RMS norm and no biases."""
 
 from dataclasses import replace
 from typing import Any
 
-from trainer.hub.architecture import Architecture, HeadRequest, activation, offered, under
-from trainer.layers.spec import BlockSpec
+from trainer.hub.architecture import Architecture, HeadRequest, Heads, activation, offered, under
+from trainer.hub.families import bert
+from trainer.layers.spec import BlockSpec, NormSpec
 from trainer.models.spec import HeadSpec, ModelSpec, StackSpec
 
 _ATTENTION_NAMES = {"query": "q", "key": "k", "value": "v", "out": "o"}
@@ -28,9 +29,8 @@ def _stack_names(gated: bool, feed_forward: int) -> dict[str, str]:
     }
 
 
-def describe(config: Any, request: HeadRequest) -> Architecture:
+def _encoder(config: Any) -> StackSpec:
     rate = config.dropout_rate
-    gated = config.is_gated_act
     block = BlockSpec(
         width=config.d_model,
         heads=config.num_heads,
@@ -38,20 +38,20 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         head_size=config.d_kv,
         inner=config.d_ff,
         activation=activation(config, "dense_act_fn"),
-        norm_epsilon=config.layer_norm_epsilon,
-        centred_norm=False,
+        norm=NormSpec(config.layer_norm_epsilon, centred=False),
         pre_norm=True,
-        gated=gated,
-        attention_bias=False,
+        gated=config.is_gated_act,
+        qkv_bias=False,
+        attention_output_bias=False,
         feed_forward_bias=False,
-        scaled_attention=False,
+        score_scale=1.0,
         exceeds_float16=True,
         attention_dropout=rate,
         attention_output_dropout=rate,
         activation_dropout=rate,
         output_dropout=rate,
     )
-    body = StackSpec(
+    return StackSpec(
         block=block,
         layers=config.num_layers,
         vocabulary=config.vocab_size,
@@ -63,10 +63,11 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         final_norm=True,
         final_dropout=rate,
     )
-    decoder = replace(
-        body, block=replace(block, cross_attention=True), layers=config.num_decoder_layers, causal=True
-    )
-    scaled = getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
+
+
+def _heads(config: Any, request: HeadRequest) -> Heads:
+    family = config.model_type.upper()
+    scaled = family == "T5" and getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
     language = HeadSpec(
         outputs=config.vocab_size,
         bias=False,
@@ -74,13 +75,53 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         tied=request.tied,
         input_scale=config.d_model**-0.5 if scaled else 1.0,
     )
-    heads = offered(config, request, {"seq2seq": {"language": language}, "none": {}})
+    rate = config.classifier_dropout
+    labels = HeadSpec(outputs=request.outputs, input_dropout=rate, transform=config.d_model, dropout=rate)
+    options = bert.token_heads(family, request, rate) | {
+        "none": Heads(f"{family}ForConditionalGeneration"),
+        "seq2seq": Heads(
+            f"{family}ForConditionalGeneration", {"language": language}, {"language.output": "lm_head"}
+        ),
+        "classification": Heads(
+            f"{family}ForSequenceClassification",
+            {"labels": labels},
+            {
+                "labels.transform": "classification_head.dense",
+                "labels.output": "classification_head.out_proj",
+            },
+        ),
+    }
+    return offered(config, request, options)
+
+
+def describe(config: Any, request: HeadRequest) -> Architecture:
+    body = _encoder(config)
+    block = replace(body.block, cross_attention=True)
+    decoder = replace(body, block=block, layers=config.num_decoder_layers, causal=True)
+    heads = _heads(config, request)
+    spec = ModelSpec(body=body, decoder=decoder, shared_words=True, heads=heads.specs, init_std=None)
+    stored_class = (config.architectures or [""])[0]
+    stores_no_decoder = stored_class.endswith(("EncoderModel", "ForTokenClassification"))
+    if request.kind == "tagging" or (request.kind == "none" and stores_no_decoder):
+        spec = replace(spec, decoder=None)
+    elif request.kind in ("classification", "question_answering"):
+        start_id = getattr(config, "decoder_start_token_id", None)
+        spec = replace(
+            spec, pools_last=True, rereads_after=config.pad_token_id if start_id is None else start_id
+        )
+    prefix = "transformer." if request.kind in ("classification", "tagging") else ""
+    names = (
+        {"body.words": "shared"}
+        | under("body.", "encoder.", _stack_names(block.gated, feed_forward=1))
+        | under("decoder.", "decoder.", _stack_names(block.gated, feed_forward=2))
+    )
+    tables = [f"{prefix}{side}.embed_tokens.weight" for side in ("encoder", "decoder")]
     return Architecture(
-        spec=ModelSpec(body=body, decoder=decoder, shared_words=True, heads=heads, init_std=None),
-        class_name="T5ForConditionalGeneration",
-        prefix="",
-        names={"body.words": "shared", "heads.language.output": "lm_head"}
-        | under("body.", "encoder.", _stack_names(gated, feed_forward=1))
-        | under("decoder.", "decoder.", _stack_names(gated, feed_forward=2)),
-        aliases={f"{side}.embed_tokens.weight": "shared.weight" for side in ("encoder", "decoder")},
+        spec=spec,
+        class_name=heads.class_name,
+        prefix=prefix,
+        prefixes=("transformer.",),
+        names=under("", prefix, names) | under("heads.", "", heads.names),
+        aliases=dict.fromkeys(tables, f"{prefix}shared.weight"),
+        spare=None if spec.decoder else r"(^|\.)decoder\.",
     )

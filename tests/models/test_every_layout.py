@@ -1,0 +1,79 @@
+"""The families with windows, caps and distances: no layout changes their gradients, with dropout on."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests import jobs
+from tests import zoo as tiny
+from trainer import UserError
+from trainer.layers.distances import row_of_distance
+from trainer.layers.spec import DistanceSpec
+
+CASES = [
+    *((family, "pairs") for family in tiny.ENCODERS),
+    *((family, "causal_lm") for family in tiny.DECODERS),
+    ("mt5", "seq2seq"),
+    ("mt5", "classification"),
+    ("deberta-unshared", "masked_lm"),
+]
+
+
+def gradients_of(settings, **layout):
+    """Of the first step, with the loss last."""
+    session = jobs.session(settings, **layout)
+    session.updater.loss_scale.scale.assign(1.0)
+    for path, weight in session.updater.weights.items():
+        if path.endswith("lora_b"):  # at zero, it would hide the other half's gradient
+            weight.assign(np.random.default_rng(0).normal(0, 0.1, weight.shape))
+    sums = [session.train_step.sums_of(each) for each in jobs.micro_batches(session, session.feeder.feed(1))]
+    flat = [tf.concat([tf.reshape(each, [-1]) for each in tf.nest.flatten(found)], 0) for found in sums]
+    return tf.add_n(flat).numpy()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "task"), CASES)
+@pytest.mark.parametrize(
+    "lora", [{}, {"Model_lora_rank": 2, "Model_lora_dropout": 0.3}], ids=["whole", "lora"]
+)
+def test_packing_micro_batches_and_recomputation(zoo, family, task, lora):
+    settings = zoo.job(task, family, Model_dropout=0.2, **lora)
+    wanted = gradients_of(settings, Data_pack=False)
+    ours = gradients_of(settings, Training_micro_batch_size=2, Model_recompute=True)
+    np.testing.assert_allclose(ours, wanted, atol=1e-5, rtol=1e-4)
+
+
+def test_lora_dropout_is_off_unless_asked_for(zoo):
+    settings = zoo.job("causal_lm", "llama", shallow=True, Model_lora_rank=2)
+    usual = gradients_of(settings)
+    np.testing.assert_array_equal(gradients_of(settings, Model_lora_dropout=0.0), usual)
+    assert np.abs(gradients_of(settings, Model_lora_dropout=0.5) - usual).max() > 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "task"), CASES)
+def test_half_precision_is_close_to_float32(zoo, family, task):
+    settings = zoo.job(task, family)
+    wanted = gradients_of(settings)
+    for precision, rounding in (("float16", 2**-10), ("bfloat16", 2**-7)):
+        if "gemma" in family and precision == "float16":
+            with pytest.raises(UserError, match='overflow float16.*precision="bfloat16"'):
+                gradients_of(settings, Hardware_precision=precision)
+            continue
+        ours = gradients_of(settings, Hardware_precision=precision)
+        assert ours[-1] == pytest.approx(wanted[-1], rel=5 * rounding)
+        assert 0 < np.linalg.norm(ours - wanted) < 10 * rounding * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize(("span", "reach"), [(256, 512), (8, 12), (128, 1024), (12, None)])
+def test_distances_fall_in_transformers_buckets(span, reach):
+    import torch
+    from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
+
+    flags = dict.fromkeys(["normed", "for_queries", "for_keys", "own_projections"], True)
+    rows = row_of_distance(DistanceSpec(span=span, reach=reach, dropout=0.0, **flags))
+    distances = torch.arange(-3000, 3001)
+    buckets = make_log_bucket_position(distances, span, reach) if reach else distances
+    furthest = len(rows) // 2
+    ours = rows[distances.clamp(-furthest, furthest) + furthest]
+    np.testing.assert_array_equal(ours, (buckets.long() + span).clamp(0, 2 * span - 1))

@@ -1,0 +1,106 @@
+"""DeBERTa-v2 and v3, which share a config: BERT that scores queries and keys against their distance."""
+
+from dataclasses import replace
+from typing import Any
+
+from trainer.errors import UserError
+from trainer.hub.architecture import Architecture, HeadRequest, Heads, activation, offered, supported, under
+from trainer.hub.families import bert
+from trainer.layers.convolution import ConvolutionSpec
+from trainer.layers.spec import DistanceSpec
+from trainer.models.spec import HeadSpec, StackSpec
+
+_PROJECTION_NAMES = {
+    "query": "query_proj",
+    "key": "key_proj",
+    "value": "value_proj",
+    "distances.query": "pos_query_proj",
+    "distances.key": "pos_key_proj",
+}
+_BODY_NAMES = (
+    bert.BODY_NAMES
+    | under("blocks.{}.attention.", "encoder.layer.{}.attention.self.", _PROJECTION_NAMES)
+    | {
+        "distances": "encoder.rel_embeddings",
+        "distances.norm": "encoder.LayerNorm",
+        "convolution": "encoder.conv.conv",
+        "convolution.norm": "encoder.conv.LayerNorm",
+    }
+)
+_NEWER_LANGUAGE_NAMES = under(
+    "language.", "lm_predictions.lm_head.", {"transform": "dense", "norm": "LayerNorm", "output.bias": "bias"}
+)
+# What the published checkpoints keep from pretraining.
+_SPARE = r"^(mask|lm)_predictions\.|\.position_embeddings\.|_embeddings\._weight$"
+
+
+def _distances(config: Any, terms: list[str]) -> DistanceSpec | None:
+    if not (config.relative_attention and terms):
+        return None
+    furthest = (
+        config.max_relative_positions if config.max_relative_positions > 0 else config.max_position_embeddings
+    )
+    buckets = getattr(config, "position_buckets", -1)
+    return DistanceSpec(
+        span=buckets if buckets > 0 else furthest,
+        reach=furthest if buckets > 0 else None,
+        normed="layer_norm" in getattr(config, "norm_rel_ebd", "").lower(),
+        for_queries="c2p" in terms,
+        for_keys="p2c" in terms,
+        own_projections=not getattr(config, "share_att_key", False),
+        dropout=config.hidden_dropout_prob,
+    )
+
+
+def _convolution(config: Any) -> ConvolutionSpec | None:
+    size = getattr(config, "conv_kernel_size", 0)
+    if size <= 0:
+        return None
+    if size % 2 == 0:
+        raise UserError(f"This checkpoint's config.json has conv_kernel_size={size}. Supported: odd sizes.")
+    supported(config, "conv_groups", [1])
+    function = activation(config, "conv_act") if hasattr(config, "conv_act") else "tanh"
+    return ConvolutionSpec(size, function, config.hidden_dropout_prob)
+
+
+def _stack(config: Any) -> StackSpec:
+    supported(config, "is_decoder", [False])
+    supported(config, "embedding_size", [config.hidden_size])
+    body = bert.stack(config)
+    head_size = supported(config, "attention_head_size", [body.block.head_size])
+    terms = [term for term in ("c2p", "p2c") if term in (config.pos_att_type or [])]
+    scale = (head_size * (1 + len(terms))) ** -0.5
+    return replace(
+        body,
+        block=replace(body.block, score_scale=scale, distances=_distances(config, terms)),
+        learned_positions=config.position_biased_input,
+        max_length=body.max_length if config.position_biased_input else None,
+        convolution=_convolution(config),
+    )
+
+
+def describe(config: Any, request: HeadRequest) -> Architecture:
+    body = _stack(config)
+    dropout = config.hidden_dropout_prob
+    labels = HeadSpec(
+        outputs=request.outputs,
+        input_dropout=config.pooler_dropout,
+        transform=config.hidden_size,
+        activation=activation(config, "pooler_hidden_act"),
+        dropout=dropout if getattr(config, "cls_dropout", None) is None else config.cls_dropout,
+    )
+    language = bert.language_head(request, body, config.hidden_act)
+    options = bert.token_heads("DebertaV2", request, dropout) | {
+        "classification": Heads(
+            "DebertaV2ForSequenceClassification",
+            {"labels": labels},
+            {"labels.transform": "pooler.dense", "labels.output": "classifier"},
+        ),
+        "masked_lm": Heads(
+            "DebertaV2ForMaskedLM",
+            {"language": language if config.legacy else replace(language, tied=True)},
+            bert.LANGUAGE_NAMES if config.legacy else _NEWER_LANGUAGE_NAMES,
+        ),
+    }
+    architecture = bert.encoder(config, body, "deberta.", _BODY_NAMES, offered(config, request, options))
+    return replace(architecture, spare=_SPARE, aliases=architecture.aliases if config.legacy else {})

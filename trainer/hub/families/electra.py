@@ -1,0 +1,31 @@
+"""ELECTRA: BERT whose embeddings may be narrower than its layers."""
+
+from dataclasses import replace
+from typing import Any
+
+from trainer.hub.architecture import Architecture, HeadRequest, Heads, offered
+from trainer.hub.families import bert
+
+_LANGUAGE_NAMES = {
+    "language.transform": "generator_predictions.dense",
+    "language.norm": "generator_predictions.LayerNorm",
+    "language.output": "generator_lm_head",
+}
+_OTHER_HEADS = r"^(discriminator_predictions|generator_predictions|generator_lm_head|sequence_summary)\."
+
+
+def describe(config: Any, request: HeadRequest) -> Architecture:
+    projects = config.embedding_size != config.hidden_size
+    body = replace(bert.stack(config), embedding_width=config.embedding_size, embedding_projection=projects)
+    dropout = bert.head_dropout(config)
+    masked = Heads(
+        "ElectraForMaskedLM", {"language": bert.language_head(request, body, "gelu")}, _LANGUAGE_NAMES
+    )
+    options = bert.token_heads("Electra", request, dropout) | {
+        "classification": bert.pooling_head("Electra", request, config.hidden_size, dropout, "gelu"),
+        **bert.language_heads(body, masked, "ElectraForCausalLM"),
+    }
+    names = bert.BODY_NAMES | {"projection": "embeddings_project"}
+    architecture = bert.encoder(config, body, "electra.", names, offered(config, request, options))
+    # Checkpoints may hold a projection even where the widths are equal. transformers leaves it out too.
+    return replace(architecture, spare=_OTHER_HEADS + r"|embeddings_project\.")

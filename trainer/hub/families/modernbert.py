@@ -1,0 +1,94 @@
+"""ModernBERT: a pre-norm encoder with rotary positions, in which most layers see only nearby tokens."""
+
+from dataclasses import replace
+from typing import Any
+
+from trainer.hub.architecture import Architecture, HeadRequest, Heads, activation, offered, supported, under
+from trainer.hub.families import bert, rotary
+from trainer.layers.spec import BlockSpec, NormSpec
+from trainer.models.spec import HeadSpec, StackSpec
+
+_BLOCK_NAMES = {
+    "attention.qkv": "attn.Wqkv",
+    "attention.out": "attn.Wo",
+    "attention_norm": "attn_norm",
+    "feed_forward.gate_up": "mlp.Wi",
+    "feed_forward.down": "mlp.Wo",
+    "feed_forward_norm": "mlp_norm",
+}
+_BODY_NAMES = {
+    "words": "embeddings.tok_embeddings",
+    "embedding_norm": "embeddings.norm",
+    "final_norm": "final_norm",
+} | under("blocks.{}.", "layers.{}.", _BLOCK_NAMES)
+
+
+def _stack(config: Any) -> StackSpec:
+    block = BlockSpec(
+        width=config.hidden_size,
+        heads=config.num_attention_heads,
+        key_heads=config.num_attention_heads,
+        head_size=config.hidden_size // config.num_attention_heads,
+        inner=config.intermediate_size,
+        activation=activation(config, "hidden_activation"),
+        norm=NormSpec(config.norm_eps, bias=config.norm_bias),
+        pre_norm=True,
+        gated=True,
+        joined_qkv=True,
+        joined_gate=True,
+        qkv_bias=config.attention_bias,
+        attention_output_bias=config.attention_bias,
+        feed_forward_bias=config.mlp_bias,
+        exceeds_float16=True,
+        attention_dropout=config.attention_dropout,
+        attention_output_dropout=config.attention_dropout,
+        activation_dropout=config.mlp_dropout,
+    )
+    return StackSpec(
+        block=block,
+        layers=config.num_hidden_layers,
+        vocabulary=config.vocab_size,
+        embedding_width=config.hidden_size,
+        max_length=config.max_position_embeddings,
+        sights=rotary.sights(config, block.head_size, config.layer_types, config.local_attention // 2),
+        embedding_norm=True,
+        embedding_dropout=config.embedding_dropout,
+        first_entry_norm=False,
+        final_norm=True,
+    )
+
+
+def _heads(task: str, name: str, spec: HeadSpec, output: str = "classifier") -> Heads:
+    names = {"transform": "head.dense", "norm": "head.norm", "output": output}
+    return Heads(f"ModernBertFor{task}", {name: spec}, under(f"{name}.", "", names))
+
+
+def describe(config: Any, request: HeadRequest) -> Architecture:
+    head = HeadSpec(
+        outputs=request.outputs,
+        transform=config.hidden_size,
+        transform_bias=config.classifier_bias,
+        activation=activation(config, "classifier_activation"),
+        norm=True,
+        dropout=config.classifier_dropout,
+    )
+    language = replace(
+        head,
+        outputs=config.vocab_size,
+        dropout=None,
+        bias=config.decoder_bias,
+        over_vocabulary=True,
+        tied=request.tied,
+    )
+    by_mean = supported(config, "classifier_pooling", ["cls", "mean"]) == "mean"
+    options = {
+        "none": Heads("ModernBertModel"),
+        "classification": _heads("SequenceClassification", "labels", replace(head, mean_pooled=by_mean)),
+        "tagging": _heads("TokenClassification", "labels", head),
+        "question_answering": _heads("QuestionAnswering", "span", replace(head, outputs=2)),
+        "masked_lm": _heads("MaskedLM", "language", language, "decoder"),
+    }
+    architecture = bert.encoder(
+        config, _stack(config), "model.", _BODY_NAMES, offered(config, request, options)
+    )
+    return replace(architecture, spare=r"^(head|decoder)\.")

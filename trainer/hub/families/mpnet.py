@@ -1,0 +1,43 @@
+"""MPNet: RoBERTa with T5's relative bias beside its absolute positions."""
+
+from dataclasses import replace
+from typing import Any
+
+from trainer.hub.architecture import Architecture, HeadRequest, Heads, offered, supported, under
+from trainer.hub.families import bert, roberta
+
+# transformers has these in its code, whatever the config says.
+_POSITION_OFFSET = 2
+_BUCKETS = 32
+_REACH = 128
+_ATTENTION_NAMES = {
+    ".query": "attn.q",
+    ".key": "attn.k",
+    ".value": "attn.v",
+    ".out": "attn.o",
+    "_norm": "LayerNorm",
+}
+_BODY_NAMES = (
+    bert.BODY_NAMES
+    | under("blocks.{}.attention", "encoder.layer.{}.attention.", _ATTENTION_NAMES)
+    | {"relative": "encoder.relative_attention_bias"}
+)
+
+
+def describe(config: Any, request: HeadRequest) -> Architecture:
+    supported(config, "is_decoder", [False])
+    body = replace(
+        bert.stack(config),
+        token_types=0,
+        position_offset=_POSITION_OFFSET,
+        max_length=config.max_position_embeddings - _POSITION_OFFSET,
+        relative_buckets=supported(config, "relative_attention_num_buckets", [_BUCKETS]),
+        relative_reach=_REACH,
+    )
+    dropout = config.hidden_dropout_prob
+    language = {"language": bert.language_head(request, body, "gelu")}
+    options = bert.token_heads("MPNet", request, dropout) | {
+        "classification": bert.pooling_head("MPNet", request, config.hidden_size, dropout, "tanh"),
+        "masked_lm": Heads("MPNetForMaskedLM", language, roberta.LANGUAGE_NAMES),
+    }
+    return bert.encoder(config, body, "mpnet.", _BODY_NAMES, offered(config, request, options))

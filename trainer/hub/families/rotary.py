@@ -1,0 +1,85 @@
+"""Rotary positions and windows, as transformers' configs state them for each kind of layer."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trainer.errors import UserError
+from trainer.layers.positions import Rotary
+from trainer.layers.view import Sight
+
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+_KINDS = ("default", "linear", "llama3", "yarn")
+
+
+def _yarn_unscaled(rope: dict[str, Any], depth: int) -> np.ndarray:
+    """How far each frequency stays as it was: wholly if it turned often over the original length."""
+
+    def pair_that_turns(times: float) -> float:
+        wavelength = rope["original_max_position_embeddings"] / times
+        return depth / 2 * math.log(wavelength / (2 * math.pi), rope["rope_theta"])
+
+    first = pair_that_turns(rope.get("beta_fast") or 32)
+    last = pair_that_turns(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, depth - 1)
+    return 1 - np.clip((np.arange(depth // 2) - first) / (last - first or 0.001), 0, 1)
+
+
+def _yarn_gain(rope: dict[str, Any], factor: float) -> float:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    if rope.get("attention_factor") is not None:
+        return rope["attention_factor"]
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return gain(rope["mscale"]) / gain(rope["mscale_all_dim"])
+    return gain(1)
+
+
+def _rotary(config: Any, rope: dict[str, Any], depth: int) -> Rotary:
+    kind = rope.get("rope_type", "default")
+    if kind not in _KINDS or rope.get("partial_rotary_factor", 1) != 1:
+        raise UserError(
+            f"This checkpoint's config.json has rope_parameters={rope}, which is not supported. "
+            f"Supported: rope_type {', '.join(map(repr, _KINDS))}, over the whole head."
+        )
+    frequencies = rope["rope_theta"] ** -(np.arange(0, depth, 2) / depth)
+    if kind == "default":
+        return Rotary(tuple(frequencies.tolist()))
+    factor = rope["factor"] or config.max_position_embeddings / rope["original_max_position_embeddings"]
+    unscaled = np.zeros_like(frequencies)
+    if kind == "llama3":
+        turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
+        unscaled = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
+    if kind == "yarn":
+        unscaled = _yarn_unscaled(rope, depth)
+    scaled = frequencies * (unscaled + (1 - unscaled) / factor)
+    return Rotary(tuple(scaled.tolist()), _yarn_gain(rope, factor) if kind == "yarn" else 1.0)
+
+
+def sights(config: Any, depth: int, kinds: Sequence[str], reach: int | None = None) -> tuple[Sight, ...]:
+    """For layers of these kinds. `reach` is the furthest that a sliding layer's tokens see."""
+    if unknown := set(kinds) - {FULL, SLIDING}:
+        raise UserError(
+            f"This checkpoint's config.json has layer_types with {', '.join(sorted(unknown))}, which is not "
+            f"supported. Supported: {FULL}, {SLIDING}."
+        )
+    ropes = config.rope_parameters
+    by_kind = {
+        kind: Sight(reach if kind == SLIDING else None, _rotary(config, ropes.get(kind, ropes), depth))
+        for kind in kinds
+    }
+    return tuple(by_kind[kind] for kind in kinds)
+
+
+def longest(config: Any) -> int:
+    """YaRN is switched on by its parameters alone, so the config's own limit may be the original one."""
+    rope = config.rope_parameters
+    if rope.get("rope_type") != "yarn" or not rope["factor"]:
+        return config.max_position_embeddings
+    return max(config.max_position_embeddings, int(rope["factor"] * rope["original_max_position_embeddings"]))

@@ -1,0 +1,59 @@
+"""A convolution over each example's tokens, added to a layer's output and normed."""
+
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from trainer.layers.basic import ACTIVATIONS, Norm, take_rows, with_bias
+from trainer.layers.noise import Noise
+from trainer.layers.parameters import Part, Site
+from trainer.layers.spec import BlockSpec
+
+
+@dataclass(frozen=True)
+class ConvolutionSpec:
+    size: int  # odd
+    activation: str
+    dropout: float
+
+
+class Convolution(Part):
+    def __init__(self, site: Site, spec: ConvolutionSpec, block: BlockSpec) -> None:
+        super().__init__(site)
+        self.spec = spec
+        self.width = block.width
+        shape = (block.width, block.width, spec.size)
+        self.weight = self.weight_named("weight", shape, std=site.init_std or 0.02, used_as=site.dtype)
+        self.bias = self.weight_named("bias", (block.width,))
+        self.norm = Norm(site.at("norm"), block.width, block.norm)
+
+    def _neighbourhoods(self, hidden: tf.Tensor, examples: tf.Tensor) -> tf.Tensor:
+        """[tokens, width x size], with zeros beyond the ends of a token's own example."""
+        side = self.spec.size // 2
+        rows, length = tf.unstack(tf.shape(examples), 2)
+        hidden = tf.pad(tf.reshape(hidden, [rows, length, self.width]), [[0, 0], [side, side], [0, 0]])
+        owners = tf.pad(examples, [[0, 0], [side, side]])
+        neighbours = []
+        for start in range(self.spec.size):
+            is_own = owners[:, start : start + length] == examples
+            neighbours.append(hidden[:, start : start + length] * tf.cast(is_own[..., None], hidden.dtype))
+        return tf.reshape(tf.stack(neighbours, -1), [-1, self.width * self.spec.size])
+
+    def call(
+        self,
+        inputs: tf.Tensor,
+        stream: tf.Tensor,
+        *,
+        examples: tf.Tensor,
+        noise: Noise,
+        read: tf.Tensor | None,
+    ) -> tf.Tensor:
+        """`inputs` has every token. With `read`, `stream` and the result have those tokens alone."""
+        neighbourhoods = self._neighbourhoods(tf.cast(inputs, self.site.dtype), examples)
+        if read is not None:
+            neighbourhoods = take_rows(neighbourhoods, read)
+            noise = noise.taken(read)
+        weight = tf.reshape(tf.cast(self.weight, self.site.dtype), [self.width, -1])
+        mixed = with_bias(tf.matmul(neighbourhoods, weight, transpose_b=True), self.bias)
+        added = ACTIVATIONS[self.spec.activation](noise.at("convolution").drop(mixed, self.spec.dropout))
+        return self.norm(tf.cast(stream, tf.float32) + tf.cast(added, tf.float32))

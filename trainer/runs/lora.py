@@ -1,0 +1,45 @@
+"""The adapters that a training job gets: new ones by its settings, or those that it goes on from."""
+
+import math
+
+from trainer import config
+from trainer.errors import UserError
+from trainer.hub.adapters import targets
+from trainer.hub.adapters.reading import Adapter
+from trainer.hub.architecture import Architecture
+from trainer.hub.pretrained import Pretrained
+from trainer.layers.parameters import Lora
+
+
+def new_lora(options: config.Model, architecture: Architecture) -> Lora | None:
+    rank = options.lora_rank
+    if not rank:
+        # A rank of 0 switches a recipe's LoRA off on purpose.
+        if rank is None and (options.lora_targets is not None or options.lora_dropout):
+            raise UserError("Model.lora_targets and Model.lora_dropout need adapters. Set Model.lora_rank.")
+        return None
+    paths = None if options.lora_targets is None else targets.chosen(architecture, options.lora_targets)
+    return Lora(rank, (options.lora_alpha or rank) / rank, options.lora_dropout or 0.0, paths)
+
+
+def continued_lora(
+    options: config.Model, architecture: Architecture, source: Pretrained, adapter: Adapter
+) -> Lora:
+    if options.trainable_layers is not None:
+        raise UserError("Model.adapter trains the layers that it adapts. Set Model.trainable_layers=None.")
+    wanted = options.lora_targets
+    disagrees = {
+        "lora_rank": options.lora_rank not in (None, adapter.rank),
+        "lora_alpha": options.lora_alpha
+        and not math.isclose(options.lora_alpha, adapter.scale * adapter.rank),
+        "lora_targets": wanted is not None and targets.chosen(architecture, wanted) != source.lora_targets,
+    }
+    if name := next((name for name, differs in disagrees.items() if differs), None):
+        raise UserError(
+            f"Model.{name} is {getattr(options, name)!r}, but {adapter.name} was made with another. "
+            f"Set Model.{name}=None to take the adapter's."
+        )
+    dropout = (
+        adapter.settings.get("lora_dropout", 0.0) if options.lora_dropout is None else options.lora_dropout
+    )
+    return Lora(adapter.rank, adapter.scale, dropout, source.lora_targets)
