@@ -127,7 +127,7 @@ def wnut(data: Path, count: int) -> Result:
     return line, equal == len(pairs)
 
 
-def masked(model: str, *_: Any) -> Result:
+def masked(model: str, *_: Any, copies: int = 1) -> Result:
     import tensorflow as tf
 
     from trainer.runs.job import Job
@@ -136,7 +136,7 @@ def masked(model: str, *_: Any) -> Result:
     job = Job(trainer.load_config([], [f"Model.name={model!r}", "Run.task='masked_lm'"]), None)
     network, tokenizer = job.build("float32"), job.source.tokenizer
     job.load(network)
-    ids = tokenizer(ARTICLE.replace("river", tokenizer.mask_token))["input_ids"]
+    ids = tokenizer(copies * ARTICLE.replace("river", tokenizer.mask_token))["input_ids"]
     logits = job.task.serve(
         network, unpacked_batch(tf.constant([ids]), tf.ones([1, len(ids)], tf.int32), None)
     )["logits"]
@@ -146,6 +146,15 @@ def masked(model: str, *_: Any) -> Result:
         f"{len(ids)} tokens, logits up to {np.abs(theirs).max():.0f} differ by {difference:.1e}",
         difference < 2e-3,
     )
+
+
+def embedded(model: str, *_: Any) -> Result:
+    texts = [*PROMPTS, ARTICLE, 3 * ARTICLE]
+    found = [
+        line["embedding"] for line in ours("predict", "features", model, [{"text": each} for each in texts])
+    ]
+    difference = np.abs(np.array(found) - peer.mean_vectors(model, texts)).max()
+    return f"{len(texts)} texts, mean vectors differ by {difference:.1e}", difference < 1e-4
 
 
 def generated(model: str, task: str, prompts: list[Any], *_: Any, beams: int | None = 1) -> Result:
@@ -191,6 +200,8 @@ CHECKS: dict[str, Callable[[Path, int], Result]] = {
     "wnut": wnut,
     "albert": functools.partial(masked, "albert/albert-base-v2"),
     "xlm-roberta": functools.partial(masked, "FacebookAI/xlm-roberta-base"),
+    "modernbert": functools.partial(masked, "answerdotai/ModernBERT-base", copies=4),  # beyond its window
+    "mpnet": functools.partial(embedded, "sentence-transformers/all-mpnet-base-v2"),
     "distilgpt2": functools.partial(generated, "distilbert/distilgpt2", "causal_lm", PROMPTS),
     "smollm2": functools.partial(generated, "HuggingFaceTB/SmolLM2-135M-Instruct", "causal_lm", _CHATS),
     "t5": functools.partial(generated, "google-t5/t5-small", "seq2seq", _FOR_T5),

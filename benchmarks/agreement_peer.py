@@ -81,6 +81,11 @@ def masked_logits(name: str, ids: list[int]) -> np.ndarray:
     return _load(hf.AutoModelForMaskedLM, name)[0](torch.tensor([ids])).logits[0].numpy()
 
 
+def mean_vectors(name: str, texts: list[str]) -> np.ndarray:
+    model, tokenizer = _load(hf.AutoModel, name)
+    return np.stack([model(**tokenizer(text, return_tensors="pt"))[0][0].mean(0) for text in texts])
+
+
 def generated(name: str, task: str, prompts: list[Any], **options: Any) -> list[str]:
     causal = task == "causal_lm"
     model, tokenizer = _load(hf.AutoModelForCausalLM if causal else hf.AutoModelForSeq2SeqLM, name)

@@ -2,7 +2,6 @@
 
 import collections
 import importlib
-import os
 import threading
 
 import numpy as np
@@ -12,7 +11,6 @@ import torch
 from trainer.kernels import KERNELS
 from trainer.layers.kernel_operations import KernelOperations
 
-os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
 # The interpreter keeps its state in globals, and TensorFlow runs independent calls side by side.
 ONE_AT_A_TIME = threading.Lock()
 
