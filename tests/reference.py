@@ -6,6 +6,16 @@ import numpy as np
 import torch
 
 from tests import zoo
+from trainer.data.order import Order
+
+# What `three_steps` does, as our settings. The larger epsilon keeps Adam from scaling rounding noise up.
+THREE_STEPS = {
+    "Training_steps": 3,
+    "Model_dropout": 0.0,
+    "Optimizer_schedule": "constant",
+    "Optimizer_warmup": 0.0,
+    "Optimizer_epsilon": 1e-5,
+}
 
 
 def load(folder, head, **options):
@@ -71,3 +81,28 @@ def step_loss(model, head, examples):
         for name in terms[0]
     )
     return logits, loss
+
+
+def three_steps(model, loss_of, count):
+    """The losses of a plain loop. `loss_of` gets the places of a step's records, among `count`."""
+    groups = [
+        {"params": [each for each in model.parameters() if each.ndim > 1], "weight_decay": 0.01},
+        {"params": [each for each in model.parameters() if each.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=3e-3, eps=1e-5)
+    losses = []
+    for step in (1, 2, 3):
+        loss = loss_of(Order(count, 8, 0).examples(step).tolist())
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def assert_same_training(output, model, losses):
+    np.testing.assert_allclose(output.losses, losses, atol=2e-5, rtol=1e-5)
+    theirs = model.state_dict()
+    for name, weight in output.weights.items():
+        np.testing.assert_allclose(weight, theirs[name], atol=5e-5, rtol=0, err_msg=name)

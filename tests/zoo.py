@@ -108,6 +108,9 @@ CLASSES = {
     "seq2seq": hf.AutoModelForSeq2SeqLM,
     "features": hf.AutoModel,
 }
+# Where a kind of data is not named as its task, or as the head that it needs.
+_TASKS = {"pairs": "classification", "pretraining": "masked_lm", "scored": "embedding"}
+_HEADS = {"pairs": "classification", "embedding": "features", "scored": "features", "preference": "causal_lm"}
 LABELS = {"classification": ["blue", "green", "red"], "tagging": ["B-x", "I-x", "O"]}
 
 
@@ -200,6 +203,14 @@ def _record(task, rng, number):
             "context": " ".join(context),
             "answers": answers,
         }
+    if task == "embedding":
+        negatives = {f"negative_{place}": " ".join(sentence(rng)) for place in (1, 2)}
+        return {"anchor": text, "positive": " ".join(words[:4] + sentence(rng, 1, 3))} | negatives
+    if task == "scored":
+        return {"sentence1": text, "sentence2": " ".join(sentence(rng)), "score": rng.randint(0, 10) / 2}
+    if task == "preference":
+        replies = {side: " " + " ".join(sentence(rng, 1, 6)) for side in ("chosen", "rejected")}
+        return {"prompt": " ".join(words[:6])} | replies
     if task in ("causal_lm", "seq2seq"):
         return {"prompt": text, "target": " ".join(words[:4])}
     label = LABELS["classification"][number % 3]
@@ -250,10 +261,10 @@ class Zoo:
 
     def job(self, task="classification", family=None, rows=21, shallow=False, **settings):
         """The settings of a short job. `Scope_name` stands for `Scope.name`."""
-        family = family or {"causal_lm": "gpt2", "seq2seq": "t5"}.get(task, "bert")
-        head = "classification" if task == "pairs" else task
+        head = _HEADS.get(task, task)
+        family = family or {"causal_lm": "gpt2", "seq2seq": "t5"}.get(head, "bert")
         return {
-            "Run_task": "masked_lm" if head == "pretraining" else head,
+            "Run_task": _TASKS.get(task, task),
             "Model_name": self.model(family, head, shallow=True) if shallow else self.model(family, head),
             "Data_train": self.data(task, rows),
             "Data_max_length": 32,

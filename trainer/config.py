@@ -250,6 +250,25 @@ class Features(Scope):
 
 
 @dataclass(frozen=True)
+class Embedding(Scope):
+    scale: Positive = 20.0
+    prompt: str | None = None
+
+
+@dataclass(frozen=True)
+class Preference(Scope):
+    beta: Positive = 0.1
+    reference: str | None = None
+
+
+@dataclass(frozen=True)
+class Distillation(Scope):
+    teacher: str | None = None
+    weight: Share = 0.5
+    temperature: Positive = 2.0
+
+
+@dataclass(frozen=True)
 class Config:
     run: Run = Run()
     model: Model = Model()
@@ -267,6 +286,9 @@ class Config:
     own_bindings: tuple[tuple[str, str], ...] = ()  # for the user's own configurables: name, value as text
     # The gin that binds those, macros included. None in a config that `load_config` did not make.
     own_statements: tuple[str, ...] | None = field(default=None, compare=False, repr=False)
+    embedding: Embedding = Embedding()
+    preference: Preference = Preference()
+    distillation: Distillation = Distillation()
 
     def parameters(self) -> dict[str, Any]:
         """Every value, under its gin name."""

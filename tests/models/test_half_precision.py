@@ -70,7 +70,9 @@ def test_the_vocabulary_loss_keeps_large_labels_and_long_sums(dtype):
     (wanted * 0.5).backward()
     with tf.GradientTape() as tape:
         tape.watch(ours)
-        loss = vocabulary_loss.summed_loss(*ours, tf.constant(labels), tf.constant(0.25), table_trains=True)
+        loss = vocabulary_loss.summed_loss(
+            vocabulary_loss.Scoring(*ours), tf.constant(labels), tf.constant(0.25)
+        )
         scaled = loss * 0.5
     tolerance = TOLERANCES.get(dtype, 1e-5)
     assert loss.dtype == tf.float32 and wanted.item() > 65_504

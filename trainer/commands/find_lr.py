@@ -16,6 +16,7 @@ from trainer.monitoring import console
 from trainer.runs import summary
 from trainer.runs.job import training_job
 from trainer.runs.session import Session
+from trainer.tasks.base import total_loss
 
 logger = logging.getLogger("trainer")
 
@@ -52,7 +53,7 @@ def _sweep(session: Session) -> tuple[list[float], list[float]]:
     with contextlib.closing(calls), console.Progress("Trying rates", 0, STEPS) as progress:
         for prepared in calls:
             (figures,) = session.runner(prepared.call).figures()
-            loss = sum(figures.losses.values())
+            loss = total_loss(figures.losses)
             if not math.isfinite(loss):
                 break
             losses.append(loss)

@@ -61,7 +61,7 @@ def _widths(job: Job) -> Widths:
     targets = {"targets": data.max_target_length or task.encoder.max_length}
     spec = job.architecture.spec
     has_targets = spec.decoder and spec.rereads_after is None
-    return {"tokens": task.encoder.max_length} | (targets if has_targets else {})
+    return {"tokens": task.texts_an_example * task.encoder.max_length} | (targets if has_targets else {})
 
 
 def _by_compiler(config: Config, runtime: Runtime) -> tuple[Plan, Widths, int]:
@@ -70,7 +70,7 @@ def _by_compiler(config: Config, runtime: Runtime) -> tuple[Plan, Widths, int]:
     session = Session(job, runtime, job.files.for_training()[0])
     feeds = map(session.feeder.feed, range(1, len(session.feeder.sample) + 1))
     largest = max(feeds, key=lambda feed: feed.arrays["tokens/ids"][0, 0].size)
-    held = sum(each.size * each.variable.dtype.size for each in session.model.parameters.values())
+    held = sum(each.size * each.variable.dtype.size for each in session.model.held)
     plan = session.plan
     second_gradients = plan.footprint.gradients - sum(4 * each.size for each in session.model.trained)
     assert isinstance(session.train_step, TrainStep)  # only an unsharded step is one compiled program

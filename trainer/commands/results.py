@@ -66,6 +66,9 @@ def export_model(
         remarks = write_model(folder, session.weights, job.task.exported_config(), notes, gathered)
         if generation := job.task.generation_config():
             write_json(folder / "generation_config.json", generation)
+        for name, content in job.task.exported_files().items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            write_json(folder / name, content)
         card = reports.model_card(
             base_model=job.source.name,
             task=job.task.name,

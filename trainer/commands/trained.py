@@ -14,6 +14,7 @@ from trainer.monitoring import console
 from trainer.planning.kernel_choice import choose_kernels
 from trainer.planning.planner import Planner, Target, row_widths
 from trainer.runs import summary
+from trainer.runs.guidance import with_guidance
 from trainer.runs.job import inference_job
 
 logger = logging.getLogger("trainer")
@@ -29,6 +30,7 @@ def infer(space: Workspace, split: str, work: Callable[[Inference], Result]) -> 
     pinned = revisions.pin(space)
     with space.together():
         job, dataset = inference_job(pinned.config, split)
+    dataset = with_guidance(job, dataset, runtime)
     widths = row_widths(job.task, dataset)
     target = Target.of(runtime, config)
     outline = job.outline(runtime.precision)

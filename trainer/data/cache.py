@@ -1,6 +1,7 @@
 """The token cache: examples are encoded once, then read from memory-mapped files."""
 
 import contextlib
+import copy
 import fcntl
 import hashlib
 import json
@@ -50,9 +51,17 @@ def _whole_contents(folder: Path) -> dict[str, Any] | None:
     return None
 
 
+def is_cached(root: Path, key: Any) -> bool:
+    return _whole_contents(_folder_for(root, key)) is not None
+
+
+def _folder_for(root: Path, key: Any) -> Path:
+    return root / digest([FORMAT, key])[:32]
+
+
 def cached(root: Path, key: Any, build: Callable[[Path], Any]) -> tuple[Path, Any]:
     """A folder that `build` filled, and the JSON value that it returned. Built once for all processes."""
-    folder = root / digest([FORMAT, key])[:32]
+    folder = _folder_for(root, key)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with folder.with_suffix(".lock").open("w") as lock:
@@ -126,8 +135,29 @@ class TokenCache:
     def __len__(self) -> int:
         return self.layout["count"] if self.subset is None else len(self.subset)
 
-    def only(self, subset: np.ndarray) -> "TokenCache":
-        return TokenCache(self.folder, self.layout, subset)
+    def only(self, subset: np.ndarray | None) -> "TokenCache":
+        view = copy.copy(self)
+        view.subset = subset
+        return view
+
+    def with_streams(self, renamed: dict[str, str]) -> "TokenCache":
+        """Those streams alone, under their new names."""
+        view = copy.copy(self)
+        view.streams = {renamed[old]: sizes for old, sizes in self.streams.items() if old in renamed}
+        view._offsets = {renamed[old]: offsets for old, offsets in self._offsets.items() if old in renamed}
+        view.fields = {
+            renamed[stream_of(name)] + name.removeprefix(stream_of(name)): values
+            for name, values in self.fields.items()
+            if stream_of(name) in renamed
+        }
+        return view
+
+    def joined(self, other: "TokenCache") -> "TokenCache":
+        """With the fields of another cache of the same examples."""
+        view = copy.copy(self)
+        view.fields = self.fields | other.fields
+        view._maps = self._maps + other._maps
+        return view
 
     def column(self, field: str) -> np.ndarray:
         """One `examples/` field, for all examples."""

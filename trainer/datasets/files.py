@@ -43,22 +43,25 @@ class Files:
         self.data = task.config.data
         self._seen: dict[str, versions.Version] = {}
         self._code = code_digest(task)
-        self._cache_root = storage.cache_folder() / "tokens"
+        self.cache_root = storage.cache_folder() / "tokens"
         if self._code is None:
             # Nothing would show that the task has changed, so its cache lasts only as long as this job.
             cleanup = contextlib.ExitStack()
-            self._cache_root = cleanup.enter_context(scratch_folder(self._cache_root))
+            self.cache_root = cleanup.enter_context(scratch_folder(self.cache_root))
             weakref.finalize(self, cleanup.close)
 
     def _cached(self, key: list[Any], build: Callable[[Path], Any]) -> tuple[Path, Any]:
-        return cache.cached(self._cache_root, key, build)
+        return cache.cached(self.cache_root, key, build)
 
     def split(self, name: str) -> Split:
         path = self.task.config.required(f"Data.{name}")
         targets = getattr(self.data, f"{name}_target", None)
         if targets and not self.task.reads_target_files:
             raise UserError(f"Data.{name}_target is set, but {self.task.name} generates no text. Unset it.")
-        return Split(name, shipped(path), targets, beginning=self.task.beginning)
+        ignores_labels = not self.task.needs_labels(name)
+        return Split(
+            name, shipped(path), targets, beginning=self.task.beginning, ignores_labels=ignores_labels
+        )
 
     def _version(self, path: str) -> versions.Version:
         if path not in self._seen:
@@ -79,7 +82,7 @@ class Files:
             spelled(self.task.config.run.task),
             self.task.config.own_statements if self.task.config.own_bindings else None,
             self.task.beginning.rules,
-            [split.name, Path(split.path).suffixes, self._fingerprint(split)],
+            [split.name, split.labelled, Path(split.path).suffixes, self._fingerprint(split)],
             [[file.suffixes for file in version.digests] for version in self._versions(split)],
             {name: value for name, value in vars(self.data).items() if name not in _NOT_ABOUT_ENCODING},
             [parameters[name] for name in _TASK_OPTIONS],

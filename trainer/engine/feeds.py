@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainer.data import layout
-from trainer.data.examples import Examples
+from trainer.data.examples import Examples, spans
 from trainer.data.layout import Layout, Limits
 from trainer.data.order import Order, hashed
 from trainer.data.packing import Placement
@@ -27,6 +27,7 @@ class Feed:
     placement: Placement
     arrays: dict[str, np.ndarray]
     weights: dict[str, float]  # of each loss term
+    size: int  # as the batch size counts
 
     def as_step(self, seed: int, learning_rate: float) -> Step:
         (key,) = hashed(seed, np.array([self.number])) >> np.uint64(33)
@@ -47,9 +48,17 @@ class Feeder:
         self.dataset = dataset
         self.plan = plan
         self.shuffled = dataset.split.name == "train"
-        self.order = Order(len(dataset.examples), plan.batch_size, task.config.run.seed)
+        self._starts = None  # of each record's examples, where those must stay together
+        count = len(dataset.examples)
+        most = plan.batch_size
+        if task.examples_a_record > 1:
+            records = dataset.examples.column("examples/record")
+            self._starts = np.flatnonzero(np.diff(records, prepend=-1, append=-1))
+            count = len(self._starts) - 1
+            most *= int(np.diff(self._starts).max())
+        self.order = Order(count, plan.batch_size, task.config.run.seed)
         limits = Limits(
-            batch_size=min(plan.batch_size, len(dataset.examples)),
+            batch_size=min(most, len(dataset.examples)),
             replicas=plan.replicas,
             micro_batch_size=plan.micro_batch_size,
             packed=plan.packed and task.packs(dataset.split),
@@ -63,12 +72,16 @@ class Feeder:
         self.sample = [self.examples(step) for step in sampled]
         self.layout = Layout(limits, self.sample)
 
-    def examples(self, step: int) -> Examples:
+    def _drawn(self, step: int) -> np.ndarray:
         if self.shuffled:
-            which = self.order.examples(step)
-        else:
-            size = self.order.batch_size
-            which = np.arange((step - 1) * size, min(step * size, self.order.count))
+            return self.order.examples(step)
+        size = self.order.batch_size
+        return np.arange((step - 1) * size, min(step * size, self.order.count))
+
+    def examples(self, step: int) -> Examples:
+        which = self._drawn(step)
+        if self._starts is not None:
+            which = spans(self._starts[which], self._starts[which + 1] - self._starts[which])
         examples = self.dataset.examples.take(which)
         return self.task.augment(examples, self.dataset.split, self.order.epoch(step))
 
@@ -76,8 +89,9 @@ class Feeder:
         examples = self.examples(step)
         placement = self.layout.place(examples)
         arrays = {name: array for name, array in placement.arrays().items() if name not in _HOST_ONLY}
-        weights = self.task.weights(examples) if self.dataset.split.labelled else {}
-        return Feed(step, placement, arrays, weights)
+        has_loss = self.shuffled or self.dataset.split.labelled
+        weights = self.task.weights(examples) if has_loss else {}
+        return Feed(step, placement, arrays, weights, len(self._drawn(step)))
 
     def most_rows(self) -> int:
         """The tallest micro-batch among the sampled steps."""

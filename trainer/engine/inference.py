@@ -11,6 +11,7 @@ import more_itertools
 import numpy as np
 import tensorflow as tf
 
+from trainer.data.examples import Examples
 from trainer.data.prefetch import ahead
 from trainer.datasets.dataset import Dataset
 from trainer.engine.feeds import Feed, Feeder
@@ -23,7 +24,7 @@ from trainer.models.transformer import Transformer
 from trainer.planning.planner import Plan
 from trainer.runtime.devices import Runtime
 from trainer.sharding.lending import ShardLender
-from trainer.tasks.base import Outputs, Scores, Task
+from trainer.tasks.base import MEASURE, Outputs, Scores, Task, total_loss
 
 
 class Inferred(NamedTuple):
@@ -105,14 +106,20 @@ class Inference:
 
         return tf.nest.map_structure(gathered, *calls)
 
-    def _examples(self, totals: _LossTotals, batches: int | None = None) -> Iterator[dict[str, np.ndarray]]:
+    def batches(self, totals: _LossTotals | None = None, batches: int | None = None) -> Iterator[Examples]:
+        """With the outputs as new fields."""
         count = batches or self.feeder.order.steps_per_epoch
         with contextlib.closing(ahead(self.feeder.feed, range(1, count + 1))) as feeds:
             for feed in feeds:
                 inferred = self._run(feed)
-                totals.add(feed, inferred)
-                yield from feed.placement.collect(inferred.outputs).one_by_one()
+                if totals:
+                    totals.add(feed, inferred)
+                yield feed.placement.collect(inferred.outputs)
                 self.after_batch(feed.number, count)
+
+    def _examples(self, totals: _LossTotals, batches: int | None = None) -> Iterator[dict[str, np.ndarray]]:
+        for examples in self.batches(totals, batches):
+            yield from examples.one_by_one()
 
     def _by_record(self, examples: Iterator[dict[str, np.ndarray]]) -> Iterator[tuple[Any, Outputs]]:
         """Pairs the examples with the rows that they came from. Blocks of running text have none."""
@@ -139,6 +146,9 @@ class Inference:
 
 
 def named_losses(terms: dict[str, float]) -> dict[str, float]:
-    """The total as `loss`, and each term beside it when there are several."""
-    parts = {f"{term}_loss": value for term, value in terms.items()} if len(terms) > 1 else {}
-    return {"loss": sum(terms.values())} | parts
+    """The total as `loss`, each term beside it when there are several, and the measures."""
+    measures = {
+        term.removeprefix(MEASURE): value for term, value in terms.items() if term.startswith(MEASURE)
+    }
+    parts = {f"{term}_loss": value for term, value in terms.items() if not term.startswith(MEASURE)}
+    return {"loss": total_loss(terms)} | (parts if len(parts) > 1 else {}) | measures

@@ -5,9 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from trainer.engine.objective import Objective, SpanningObjective
 from trainer.engine.replicas import ReplicaFunction
 from trainer.engine.step import Figures, Requests, Step
-from trainer.engine.train_step import Sums, accumulated, objective_of
+from trainer.engine.train_step import Sums, accumulated
 from trainer.models.transformer import Transformer
 from trainer.optim.updater import Outcome, dense_gradients
 from trainer.runtime.devices import Runtime
@@ -49,6 +50,10 @@ class ShardedStep:
         self.lender = lender
         self.runtime = runtime
         self.xla = xla
+        self.objective = Objective(task, model, updater.loss_scale)
+        if task.spans_steps:
+            compiled = lender.compiled and not lender.by_block
+            self.objective = SpanningObjective(task, model, updater.loss_scale, lender.exchange, compiled)
         # One function holds every collective. TensorFlow matches those in a loop by the loop's name,
         # so replicas that each traced their own loop would wait for each other for ever.
         self.traced_gradients = ReplicaFunction(self._gradients, runtime, xla=False)
@@ -64,7 +69,9 @@ class ShardedStep:
     def _gradients(self, step: Step, requests: Requests) -> tuple[Any, ...]:
         """This replica's gradients; and over all replicas their sum of squares, the losses and requests."""
         exchange = self.lender.exchange
-        gradients, losses = self._by_block(step) if self.lender.by_block else self._all_at_once(step)
+        step, known = self.objective.prepared(step, with_lent_weights(self.objective.table_part, self.lender))
+        sums = self._by_block(step) if self.lender.by_block else self._all_at_once(step)
+        gradients, losses = sums.plus(known)
         count = len(self.updater.bundles)
         of_parts = gradients[:count]
         of_whole = [exchange.sum(gradient) for gradient in gradients[count:]]
@@ -75,8 +82,11 @@ class ShardedStep:
 
     def _all_at_once(self, step: Step) -> Sums:
         """Weights are gathered, and gradients scattered, once for all the micro-batches."""
-        wholes = self.lender.gather(self.lender.for_the_pass)
-        sums_of = _compiled_if_whole(self._sums_of, self.lender)
+        wholes = self.lender.gather(
+            self.lender.for_the_pass, after=step.pull if tf.is_tensor(step.pull) else None
+        )
+        exchanges = self.objective.exchanges_within(step)
+        sums_of = self._sums_of if exchanges else _compiled_if_whole(self._sums_of, self.lender)
         shapes = [[bundle.size] for bundle in self.updater.bundles.values()]
         shapes += [weight.shape for weight in self.updater.whole.values()]
         return self._scattered(accumulated(lambda micro_batch: sums_of(wholes, micro_batch), step, shapes))
@@ -97,7 +107,7 @@ class ShardedStep:
         with lent(lender.for_the_pass, wholes) as weights, tf.GradientTape() as tape:
             tape.watch(list(weights.values()))
             with lender.watching(tape) as parts:
-                objective, losses = objective_of(self.task, self.model, micro_batch, self.updater.loss_scale)
+                objective, losses = self.objective(micro_batch)
         sources = (list(weights.values()), list(parts.values()), own)
         of_lent, of_parts, of_own = tape.gradient(objective, sources)
         found = dict(zip(weights, map(joined, weights, of_lent, weights.values()), strict=True))

@@ -19,6 +19,7 @@ class Step(NamedTuple):
     dropout_key: Any
     learning_rate: Any
     share_of: dict[str, Any]  # by loss term: one over its weight in the whole step
+    pull: Any = ()  # in the second pass of a loss that spans the step: the gradient of its table
 
     def of_replica(self, replica: int) -> "Step":
         return self._at(replica)

@@ -6,13 +6,19 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from trainer.engine.buckets import Buckets
+from trainer.engine.objective import (
+    Losses,
+    Objective,
+    SpanningObjective,
+    is_one_micro_batch,
+    summed_over_micro_batches,
+)
 from trainer.engine.replicas import ReplicaFunction, summed_over_replicas
 from trainer.engine.step import Figures, Requests, Step
-from trainer.layers.noise import Noise
 from trainer.models.transformer import Transformer
-from trainer.optim.loss_scale import LossScale
 from trainer.optim.updater import Outcome, Updater, dense_gradients
 from trainer.runtime.devices import Runtime
+from trainer.runtime.exchange import exchange_for
 from trainer.tasks.base import Task
 
 
@@ -20,38 +26,18 @@ class Sums(NamedTuple):
     """Some examples' part of the step's gradients, times the loss scale, and of each loss term."""
 
     gradients: list[tf.Tensor]  # in buckets
-    losses: dict[str, tf.Tensor]
+    losses: Losses
 
-
-def objective_of(
-    task: Task, model: Transformer, micro_batch: Step, loss_scale: LossScale
-) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
-    """What to take the gradient of, and the micro-batch's part of each loss term."""
-    noise = Noise(micro_batch.dropout_key)
-    share_of = micro_batch.share_of
-    factor_of = {term: share * loss_scale.scale for term, share in share_of.items()}
-    # The loss over a vocabulary takes its gradient in the forward pass, so it needs its factor then.
-    batch = micro_batch.examples | {f"factors/{term}": factor for term, factor in factor_of.items()}
-    hidden = task.forward(model, batch, noise)
-    losses = task.losses(model, hidden, batch, noise)
-    objective = tf.add_n([losses[term] * factor_of[term] for term in share_of])
-    return objective, {term: tf.reshape(losses[term] * share_of[term], []) for term in share_of}
+    def plus(self, losses: Losses) -> "Sums":
+        return self._replace(losses=self.losses | {term: self.losses[term] + losses[term] for term in losses})
 
 
 def accumulated(sums_of: Callable[[Step], Sums], step: Step, shapes: Sequence[Sequence[int]]) -> Sums:
     """The total over a replica's micro-batches. `shapes` are those of the gradients."""
-    if step.examples["tokens/ids"].shape[0] == 1:
+    if is_one_micro_batch(step):
         return sums_of(step.micro_batch(0))
-
-    def remain(index: tf.Tensor, total: Sums) -> tf.Tensor:
-        return index < step.micro_batches
-
-    def add_next(index: tf.Tensor, total: Sums) -> tuple[tf.Tensor, Sums]:
-        return index + 1, tf.nest.map_structure(tf.add, total, sums_of(step.micro_batch(index)))
-
     nothing = Sums([tf.zeros(shape) for shape in shapes], {term: tf.zeros([]) for term in step.share_of})
-    _, total = tf.while_loop(remain, add_next, (tf.constant(0), nothing), parallel_iterations=1)
-    return total
+    return summed_over_micro_batches(sums_of, step, nothing)
 
 
 class TrainStep:
@@ -63,6 +49,13 @@ class TrainStep:
         self.xla = xla
         self.weights = list(updater.weights.values())
         self.buckets = Buckets.for_all_reduce(self.weights, runtime)
+        self.objective = Objective(task, model, updater.loss_scale)
+        if task.spans_steps:
+            exchange = exchange_for(runtime) if runtime.replicas > 1 else None
+            compiled = xla and runtime.kind != "TPU"
+            self.objective = SpanningObjective(task, model, updater.loss_scale, exchange, compiled)
+        self.traced_part = ReplicaFunction(self.objective.table_part, runtime, xla)
+        self.exchanging_sums = ReplicaFunction(self.sums_of, runtime, xla=False)
         self.traced_sums = ReplicaFunction(self.sums_of, runtime, xla)
         self.traced_update = ReplicaFunction(self.update, runtime, xla)
 
@@ -73,11 +66,13 @@ class TrainStep:
         return Figures(losses, requests, outcome)
 
     def accumulate(self, step: Step) -> Sums:
-        return accumulated(self.traced_sums, step, self.buckets.shapes)
+        sums_of = self.exchanging_sums if self.objective.exchanges_within(step) else self.traced_sums
+        step, losses = self.objective.prepared(step, self.traced_part)
+        return accumulated(sums_of, step, self.buckets.shapes).plus(losses)
 
     def sums_of(self, micro_batch: Step) -> Sums:
         with tf.GradientTape() as tape:
-            objective, losses = objective_of(self.task, self.model, micro_batch, self.updater.loss_scale)
+            objective, losses = self.objective(micro_batch)
         gradients = dense_gradients(tape.gradient(objective, self.weights), self.weights)
         return Sums(self.buckets.pack(gradients), losses)
 

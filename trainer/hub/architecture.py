@@ -2,19 +2,23 @@
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from trainer.errors import UserError
 from trainer.layers.basic import ACTIVATIONS
 from trainer.models.spec import HeadSpec, ModelSpec
+from trainer.models.transformer import TEACHER_PREFIX
 
 Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
 class HeadRequest:
-    """`kind` is a task's name, "pretraining" (masked tokens and a sentence objective) or "none"."""
+    """`kind` is a task's name, "pretraining" (masked tokens and a sentence objective) or "none".
+
+    "bare" is "none" as AutoModel saves it, with no prefix before its weights' names.
+    """
 
     kind: str
     outputs: int = 2
@@ -53,6 +57,7 @@ class Architecture:
         return [name, bare, *(prefix + bare for prefix in self.prefixes)]
 
     def name_of(self, path: str) -> str | None:
+        path = path.removeprefix(TEACHER_PREFIX)
         layer = re.search(r"blocks\.(\d+)\.", path)
         general = re.sub(r"blocks\.\d+\.", "blocks.{}.", path)
         module, _, weight = general.rpartition(".")
@@ -60,6 +65,10 @@ class Architecture:
             return None
         name = self.names.get(general) or f"{self.names[module]}.{weight}"
         return name.format(layer.group(1) if layer else "")
+
+    def without_prefix(self) -> "Architecture":
+        names = {path: self.bare(name) for path, name in self.names.items()}
+        return replace(self, names=names, prefix="", prefixes=(*filter(None, [self.prefix]), *self.prefixes))
 
     def is_in_body(self, name: str) -> bool:
         """Whether a weight of that name lies in the embeddings or the layers."""

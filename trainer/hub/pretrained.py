@@ -36,6 +36,7 @@ class Pretrained:
     weight_files: list[Path]
     tensors: Tensors = field(repr=False)
     may_lack: str | None = None  # matches the body weights that are drawn anew when absent
+    folder: Path | None = None  # where its files are, on this machine
     lora_targets: frozenset[str] | None = None  # with an adapter on it: the paths of its projections
     adapted_heads: frozenset[str] = frozenset()  # and the names of the whole tensors that it brought
 
@@ -91,6 +92,8 @@ class Pretrained:
         return next((form for form in forms if form in self.tensors), None)
 
     def architecture(self, request: HeadRequest) -> Architecture:
+        if request.kind == "bare":
+            return self._bare()
         describe = FAMILIES[self.config.model_type]
         tied = describe(self.config, request)
         table = tied.name_of("heads.language.output.weight")
@@ -113,6 +116,17 @@ class Pretrained:
         if shared:
             return replace(tied, aliases=tied.aliases | {table: words})
         return describe(self.config, replace(request, tied=False))
+
+    def _bare(self) -> Architecture:
+        """AutoModel's class may have a pooler, which nothing here uses."""
+        architecture = self.architecture(HeadRequest("none")).without_prefix()
+        has_prefix = any(architecture.bare(name) != name for name in self.tensors)
+        # Beside a body that has a prefix, a pooler that has none belongs to a classifier.
+        body = [name for name in self.tensors if not has_prefix or architecture.bare(name) != name]
+        poolers = [name for name in body if architecture.bare(name).startswith("pooler.")]
+        return replace(
+            architecture, carried={architecture.bare(name): self.tensors[name]().shape for name in poolers}
+        )
 
     def has_head(self, kind: str) -> bool:
         """Whether the checkpoint holds a trained output layer for this task's labels."""
@@ -155,7 +169,9 @@ def _open(name: str, revision: str | None, with_weights: bool) -> Pretrained:
         name, stored, files.read_json(generation) if generation.exists() else stored, None, [], {}
     )
     tokenizer = open_tokenizer(name, folder, bare.config)
-    return replace(bare, tokenizer=tokenizer, weight_files=weights, tensors=open_tensors(weights))
+    return replace(
+        bare, tokenizer=tokenizer, weight_files=weights, tensors=open_tensors(weights), folder=folder
+    )
 
 
 def _joined(encoder: Pretrained, decoder: Pretrained) -> Pretrained:

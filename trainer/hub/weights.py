@@ -9,7 +9,7 @@ from trainer.errors import UserError
 from trainer.hub.architecture import Architecture
 from trainer.hub.pretrained import Pretrained
 from trainer.layers.parameters import Parameter
-from trainer.models.transformer import OWN_PREFIX, Transformer
+from trainer.models.transformer import OWN_PREFIX, TEACHER_PREFIX, Transformer
 
 # Tensors that a checkpoint may hold and a task may leave: other heads, and buffers that we compute.
 _SPARE = (
@@ -45,10 +45,10 @@ class StartingWeights:
         own = (parameter for path, parameter in model.parameters.items() if path.startswith(OWN_PREFIX))
         self._own = {parameter.path: parameter.variable.numpy() for parameter in own}
         # Only the export needs these, but the file may have changed by then.
-        self.carried = {
-            name: source.tensors[name]() if name in source.tensors else np.zeros(shape, np.float32)
-            for name, shape in architecture.carried.items()
-        }
+        self.carried = {}
+        for name, shape in architecture.carried.items():
+            found = source.find(architecture, name)
+            self.carried[name] = source.tensors[found]() if found else np.zeros(shape, np.float32)
 
     def forget(self, pattern: str) -> None:
         """Has the matching weights drawn anew, though the checkpoint holds them."""
@@ -80,7 +80,11 @@ class StartingWeights:
         architecture = self.architecture
         if not source.tensors or "body" in self.model.own:
             return
-        missing = [str(architecture.name_of(p)) for p in self.new if p.startswith(("body.", "decoder."))]
+        missing = [
+            str(architecture.name_of(p))
+            for p in self.new
+            if re.match(f"({TEACHER_PREFIX})?(body|decoder)", p)
+        ]
         missing = [name for name in missing if not (source.may_lack and re.search(source.may_lack, name))]
         if missing:
             raise UserError(

@@ -104,6 +104,7 @@ class Site:
     init_std: float | None = 0.02  # None scales each matrix by its fan-in
     trains: bool = True
     lora: Lora | None = None
+    frozen: bool = False  # the whole model, as a teacher is
     sharding: str = "none"
     path: str = ""
     parameters: dict[str, Parameter] = field(default_factory=dict)
@@ -136,7 +137,7 @@ class Part(keras.layers.Layer):
     ) -> tf.Variable | Borrowed:
         site = self.site
         path = site.path + name
-        frozen_base = site.lora is not None and not adapter
+        frozen_base = site.frozen or (site.lora is not None and not adapter)
         trains = site.trains and not frozen_base
         dtype = site.dtype if frozen_base and len(shape) == 2 else "float32"
         if is_sharded(site.sharding, trains):

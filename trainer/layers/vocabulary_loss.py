@@ -1,14 +1,14 @@
 """Cross-entropy over a vocabulary, a chunk of tokens at a time, so the logits never exist all at once."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
 
 from trainer.kernels import LOSS
 from trainer.kernels.loss import Scored
-from trainer.layers.basic import soft_capped
+from trainer.layers.basic import soft_capped, with_bias
 from trainer.layers.operations import PLAIN, Operations
 
 CHUNK_TOKENS = 1024
@@ -17,19 +17,36 @@ KERNEL_CHUNK_TOKENS = 4096
 _TILE = 128  # matrix units slow down on a vocabulary that is not a multiple of this
 
 
+@dataclass(frozen=True)
+class Scoring:
+    """What gives the logits: the product of `hidden` and `table`, under a soft cap, plus `bias`."""
+
+    hidden: tf.Tensor
+    table: tf.Tensor
+    bias: tf.Tensor | None = None
+    cap: float | None = None
+    table_trains: bool = True
+
+    def tensors(self) -> list[tf.Tensor]:
+        return [
+            tf.convert_to_tensor(each) for each in (self.hidden, self.table, self.bias) if each is not None
+        ]
+
+    def of_first(self, words: int) -> "Scoring":
+        if self.table.shape[0] == words:
+            return self
+        return replace(self, table=self.table[:words], bias=None if self.bias is None else self.bias[:words])
+
+    def over(self, tensors: Sequence[tf.Tensor]) -> "Scoring":
+        return replace(self, **dict(zip(("hidden", "table", "bias"), tensors, strict=False)))
+
+
 class _Chunks:
     """Tokens cut into equal chunks. Real tokens come first, so chunks of filler are never computed."""
 
-    def __init__(
-        self,
-        hidden: tf.Tensor,
-        table: tf.Tensor,
-        bias: tf.Tensor | None,
-        labels: tf.Tensor,
-        operations: Operations,
-        cap: float | None,
-    ) -> None:
-        self.cap = cap
+    def __init__(self, scoring: Scoring, labels: tf.Tensor, operations: Operations) -> None:
+        hidden, table, bias = scoring.hidden, scoring.table, scoring.bias
+        self.cap = scoring.cap
         self.operations = operations
         self.vocabulary = table.shape[0]
         # A kernel must know its shapes while it is traced.
@@ -38,19 +55,19 @@ class _Chunks:
         self.count = (self.tokens + most - 1) // most
         self.size = (self.tokens + self.count - 1) // self.count
         self.needed = (tf.reduce_sum(tf.cast(labels >= 0, tf.int32)) + self.size - 1) // self.size
-        self.hidden = self._cut(hidden, 0)
-        self.labels = self._cut(labels, -1)
+        self.hidden = self.cut(hidden, 0)
+        self.labels = self.cut(labels, -1)
         self.table = tf.cast(tf.convert_to_tensor(table), tf.float32)
         self.bias = None if bias is None else tf.convert_to_tensor(bias)
         if hidden.dtype != tf.float32:
             # Softmax ignores a shared offset. GPT-2's is near -100, where half precision is coarse.
             # A cap does not ignore it, but keeps the logits small.
-            centred = self.table if cap else self.table - tf.reduce_mean(self.table, 0)
+            centred = self.table if self.cap else self.table - tf.reduce_mean(self.table, 0)
             spare = -self.vocabulary % _TILE
             self.table = tf.pad(tf.cast(centred, hidden.dtype), [[0, spare], [0, 0]])
             self.bias = None if bias is None else tf.pad(bias, [[0, spare]])
 
-    def _cut(self, values: tf.Tensor, filler: int) -> tf.Tensor:
+    def cut(self, values: tf.Tensor, filler: int) -> tf.Tensor:
         padding = [[0, self.count * self.size - self.tokens]] + [[0, 0]] * (values.shape.rank - 1)
         padded = tf.pad(values, padding, constant_values=tf.cast(filler, values.dtype))
         return tf.reshape(padded, [self.count, self.size, *values.shape[1:]])
@@ -58,17 +75,28 @@ class _Chunks:
     def join(self, values: tf.Tensor) -> tf.Tensor:
         return tf.reshape(values, [-1, *values.shape[2:]])[: self.tokens]
 
-    def score(self, index: tf.Tensor, factor: tf.Tensor | None = None) -> Scored:
-        logits = tf.matmul(self.hidden[index], self.table, transpose_b=True)
-        rest = (self.bias, self.vocabulary, self.labels[index], factor)
+    def logits(self, index: tf.Tensor) -> tf.Tensor:
+        """Before the cap and the bias."""
+        return tf.matmul(self.hidden[index], self.table, transpose_b=True)
+
+    def finished(self, logits: tf.Tensor) -> tf.Tensor:
+        return with_bias(soft_capped(tf.cast(logits, tf.float32), self.cap), self.bias)[:, : self.vocabulary]
+
+    def through_cap(self, gradient: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         if self.cap is None:
-            return self.operations.cross_entropy(logits, *rest)
-        capped = soft_capped(tf.cast(logits, tf.float32), self.cap)
-        scored = self.operations.cross_entropy(tf.cast(capped, logits.dtype), *rest)
-        if factor is None:
-            return scored
-        slope = 1 - tf.square(capped / self.cap)
-        return replace(scored, d_logits=scored.d_logits * tf.cast(slope, logits.dtype))
+            return gradient
+        return gradient * tf.cast(
+            1 - tf.square(tf.tanh(tf.cast(logits, tf.float32) / self.cap)), logits.dtype
+        )
+
+    def score(self, index: tf.Tensor, factor: tf.Tensor | None = None) -> Scored:
+        logits = capped = self.logits(index)
+        if self.cap:
+            capped = tf.cast(soft_capped(tf.cast(logits, tf.float32), self.cap), logits.dtype)
+        scored = self.operations.cross_entropy(capped, self.bias, self.vocabulary, self.labels[index], factor)
+        return (
+            scored if factor is None else replace(scored, d_logits=self.through_cap(scored.d_logits, logits))
+        )
 
     def fold(self, body: Callable[..., tuple[tf.Tensor, ...]], start: tuple[tf.Tensor, ...]) -> Any:
         if isinstance(self.count, int) and self.count == 1:
@@ -87,15 +115,10 @@ def _put(chunks: tf.Tensor, index: tf.Tensor, chunk: tf.Tensor) -> tf.Tensor:
 
 
 def token_scores(
-    hidden: tf.Tensor,
-    table: tf.Tensor,
-    bias: tf.Tensor | None,
-    labels: tf.Tensor,
-    operations: Operations = PLAIN,
-    cap: float | None = None,
+    scoring: Scoring, labels: tf.Tensor, operations: Operations = PLAIN
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Each token's loss and likeliest id. Not differentiable. Label -1 marks filler."""
-    chunks = _Chunks(hidden, table, bias, labels, operations, cap)
+    chunks = _Chunks(scoring, labels, operations)
 
     def body(index: tf.Tensor, losses: tf.Tensor, best: tf.Tensor) -> tuple[tf.Tensor, ...]:
         scored = chunks.score(index)
@@ -105,53 +128,109 @@ def token_scores(
     return chunks.join(losses), chunks.join(best)
 
 
-def summed_loss(
-    hidden: tf.Tensor,
-    table: tf.Tensor,
-    bias: tf.Tensor | None,
+def _with_gradients(
+    chunks: _Chunks, score: Callable[[tf.Tensor], Scored], table_trains: bool
+) -> tuple[tf.Tensor, list[tf.Tensor | None]]:
+    """The summed loss, and the float32 gradients of the hidden vectors, the table and any bias."""
+
+    def body(index: tf.Tensor, total: tf.Tensor, *sums: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        d_hidden, d_table, d_bias = sums
+        scored = score(index)
+        gradient = scored.d_logits
+        d_hidden = _put(d_hidden, index, tf.matmul(gradient, chunks.table))
+        if table_trains:
+            d_table += tf.cast(tf.matmul(gradient, chunks.hidden[index], transpose_a=True), tf.float32)
+        if chunks.bias is not None:
+            d_bias += tf.reduce_sum(tf.cast(gradient, tf.float32), 0)
+        return total + tf.reduce_sum(scored.losses), d_hidden, d_table, d_bias
+
+    d_table = tf.zeros(chunks.table.shape if table_trains else [])
+    start = (
+        tf.zeros([]),
+        tf.zeros_like(chunks.hidden, tf.float32),
+        d_table,
+        tf.zeros(chunks.table.shape[:1]),
+    )
+    total, d_hidden, d_table, d_bias = chunks.fold(body, start)
+    gradients = [chunks.join(d_hidden), d_table[: chunks.vocabulary] if table_trains else None]
+    return total, gradients + ([] if chunks.bias is None else [d_bias[: chunks.vocabulary]])
+
+
+def _scaled(gradients: list[tf.Tensor | None], by: tf.Tensor, scoring: Scoring) -> list[tf.Tensor | None]:
+    scaled = [None if each is None else each * by for each in gradients]
+    return [tf.cast(scaled[0], scoring.hidden.dtype), *scaled[1:]]
+
+
+def _summed(
+    scoring: Scoring,
     labels: tf.Tensor,
     factor: tf.Tensor,
-    table_trains: bool,
-    operations: Operations = PLAIN,
-    cap: float | None = None,
+    operations: Operations,
+    score: Callable[[_Chunks, tf.Tensor, tf.Tensor], Scored],
+) -> tf.Tensor:
+    factor = tf.where(factor > 0, factor, 1.0)
+
+    @tf.custom_gradient
+    def loss(*tensors: tf.Tensor) -> Any:
+        chunks = _Chunks(scoring.over(tensors), labels, operations)
+        total, gradients = _with_gradients(
+            chunks, lambda index: score(chunks, index, factor), scoring.table_trains
+        )
+        return total, lambda upstream: _scaled(gradients, upstream / factor, scoring)
+
+    return loss(*scoring.tensors())
+
+
+def summed_loss(
+    scoring: Scoring, labels: tf.Tensor, factor: tf.Tensor, operations: Operations = PLAIN
 ) -> tf.Tensor:
     """The summed loss. Its gradients are taken in the same pass, so no logit is computed twice.
 
     `factor` is what the caller will multiply the loss by. Knowing it early keeps those gradients
     within float16's range; the result is right whatever it is.
     """
-    vocabulary = table.shape[0]
-    factor = tf.where(factor > 0, factor, 1.0)
+    return _summed(scoring, labels, factor, operations, _Chunks.score)
+
+
+def summed_divergence(
+    student: Scoring, teacher: Scoring, labels: tf.Tensor, temperature: float, factor: tf.Tensor
+) -> tf.Tensor:
+    """As `summed_loss`, of KL(teacher, student) at each token that is not filler."""
+    taught = _Chunks(teacher, labels, PLAIN)
+
+    def score(chunks: _Chunks, index: tf.Tensor, factor: tf.Tensor) -> Scored:
+        logits = chunks.logits(index)
+        own = tf.nn.log_softmax(chunks.finished(logits) / temperature)
+        wanted = tf.nn.log_softmax(taught.finished(taught.logits(index)) / temperature)
+        real = tf.cast(chunks.labels[index] >= 0, tf.float32)[:, None]
+        d_logits = (tf.exp(own) - tf.exp(wanted)) * (real * factor / temperature)
+        d_logits = tf.pad(d_logits, [[0, 0], [0, logits.shape[1] - chunks.vocabulary]])
+        losses = tf.reduce_sum(real * tf.exp(wanted) * (wanted - own), 1)
+        return Scored(losses, d_logits=chunks.through_cap(tf.cast(d_logits, logits.dtype), logits))
+
+    return _summed(student, labels, factor, PLAIN, score)
+
+
+def token_losses(scoring: Scoring, labels: tf.Tensor, operations: Operations = PLAIN) -> tf.Tensor:
+    """Each token's loss, for an objective that is not their sum. The backward pass makes the logits again."""
 
     @tf.custom_gradient
-    def loss(hidden: tf.Tensor, table: tf.Tensor, *biases: tf.Tensor) -> Any:
-        chunks = _Chunks(hidden, table, biases[0] if biases else None, labels, operations, cap)
-
-        def body(index: tf.Tensor, total: tf.Tensor, *sums: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            d_hidden, d_table, d_bias = sums
-            scored = chunks.score(index, factor)
-            gradient = scored.d_logits
-            d_hidden = _put(d_hidden, index, tf.matmul(gradient, chunks.table))
-            if table_trains:
-                d_table += tf.cast(tf.matmul(gradient, chunks.hidden[index], transpose_a=True), tf.float32)
-            if biases:
-                d_bias += tf.reduce_sum(tf.cast(gradient, tf.float32), 0)
-            return total + tf.reduce_sum(scored.losses), d_hidden, d_table, d_bias
-
-        d_table = tf.zeros(chunks.table.shape if table_trains else [])
-        d_hidden = tf.zeros_like(chunks.hidden, tf.float32)
-        start = (tf.zeros([]), d_hidden, d_table, tf.zeros(chunks.table.shape[:1]))
-        total, d_hidden, d_table, d_bias = chunks.fold(body, start)
+    def losses(*tensors: tf.Tensor) -> Any:
+        own = scoring.over(tensors)
 
         def backward(upstream: tf.Tensor) -> list[tf.Tensor | None]:
-            rest = upstream / factor
-            return [
-                tf.cast(chunks.join(d_hidden) * rest, hidden.dtype),
-                d_table[:vocabulary] * rest if table_trains else None,
-                *(d_bias[:vocabulary] * rest for _ in biases),
-            ]
+            chunks = _Chunks(own, labels, operations)
+            upstream = tf.convert_to_tensor(upstream)
+            largest = tf.reduce_max(tf.abs(upstream))
+            shares = chunks.cut(tf.math.divide_no_nan(upstream, largest), 0)
 
-        return total, backward
+            def score(index: tf.Tensor) -> Scored:
+                scored = chunks.score(index, largest)
+                weights = tf.cast(shares[index], chunks.hidden.dtype)
+                return replace(scored, d_logits=scored.d_logits * weights[:, None])
 
-    weights = [table] if bias is None else [table, bias]
-    return loss(hidden, *(tf.convert_to_tensor(weight) for weight in weights))
+            return _scaled(_with_gradients(chunks, score, scoring.table_trains)[1], tf.ones([]), scoring)
+
+        return token_scores(own, labels, operations)[0], backward
+
+    return losses(*scoring.tensors())

@@ -53,19 +53,18 @@ class Head(Part):
         logits = tf.matmul(features, tf.cast(self.table.weight, tf.float32), transpose_b=True)
         return with_bias(soft_capped(logits, self.spec.cap), self.bias)
 
+    def scoring(self, hidden: tf.Tensor) -> vocabulary_loss.Scoring:
+        """For the losses that never hold all logits at once."""
+        table = self.table.weight
+        features = self.features(hidden, Noise())
+        return vocabulary_loss.Scoring(features, table, self.bias, self.spec.cap, table.trainable)
+
     def summed_loss(
         self, hidden: tf.Tensor, labels: tf.Tensor, factor: tf.Tensor, operations: Operations
     ) -> tf.Tensor:
-        table = self.table.weight
-        features = self.features(hidden, Noise())
-        return vocabulary_loss.summed_loss(
-            features, table, self.bias, labels, factor, table.trainable, operations, self.spec.cap
-        )
+        return vocabulary_loss.summed_loss(self.scoring(hidden), labels, factor, operations)
 
     def token_scores(
         self, hidden: tf.Tensor, labels: tf.Tensor, operations: Operations
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        features = self.features(hidden, Noise())
-        return vocabulary_loss.token_scores(
-            features, self.table.weight, self.bias, labels, operations, self.spec.cap
-        )
+        return vocabulary_loss.token_scores(self.scoring(hidden), labels, operations)

@@ -1,6 +1,6 @@
 """What a model asks of whoever holds its sharded weights. This one is for a model that holds them all."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,8 @@ class Lender:
 
     by_block = False  # whether a block has its weights only inside `run` and `run_with_gradient`
 
-    def load(self, value_of: Callable[[Parameter], np.ndarray]) -> None:
-        """Gives the sharded weights their values."""
+    def load(self, value_of: Callable[[Parameter], np.ndarray], paths: Container[str]) -> None:
+        """Gives the sharded weights among `paths` their values."""
 
     def run(self, block: str, function: Callable[[], Any], after: tf.Tensor) -> Any:
         """The result of a function of the block's weights, which are fetched once `after` is there."""

@@ -89,6 +89,7 @@ class Tuning:
     precision: str = "float32"
     trainable_layers: int | None = None
     lora: Lora | None = None
+    frozen: bool = False
 
     def trained_layers(self, stack: StackSpec) -> int:
         return stack.layers if self.trainable_layers is None else min(self.trainable_layers, stack.layers)

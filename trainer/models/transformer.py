@@ -17,6 +17,7 @@ from trainer.models.spec import ModelSpec, Tuning
 from trainer.models.stack import Batch, Encoded, Stack, Tokens
 
 OWN_PREFIX = "own."
+TEACHER_PREFIX = "teacher_"
 
 
 class Transformer(Part):
@@ -28,8 +29,16 @@ class Transformer(Part):
         tuning: Tuning,
         keras_model: Callable[[], keras.Model] | None = None,
         sharding: str = "none",
+        prefix: str = "",
     ) -> None:
-        site = Site(tuning.precision, spec.init_std, lora=tuning.lora, sharding=sharding)
+        site = Site(
+            tuning.precision,
+            spec.init_std,
+            lora=tuning.lora,
+            frozen=tuning.frozen,
+            sharding=sharding,
+            path=prefix,
+        )
         super().__init__(site)
         self.spec = spec
         self.tuning = tuning
@@ -38,6 +47,7 @@ class Transformer(Part):
         self.operations: Operations = PLAIN
         self.lender = Lender()
         self.own: dict[str, keras.Layer] = {}
+        self.teacher: Transformer | None = None  # a frozen model that the step runs too
         self.decoder = None
         words = None
         if keras_model is None:
@@ -63,6 +73,11 @@ class Transformer(Part):
         return self.site.parameters
 
     @property
+    def held(self) -> list[Parameter]:
+        """All that the devices hold: its own weights, and a teacher's."""
+        return [*self.parameters.values(), *(self.teacher.held if self.teacher else ())]
+
+    @property
     def trained(self) -> list[Parameter]:
         return [parameter for parameter in self.parameters.values() if parameter.trains]
 
@@ -76,12 +91,14 @@ class Transformer(Part):
         self.lender = lender
         for stack in self.stacks:
             stack.lender = lender
+        if self.teacher:
+            self.teacher.borrow_from(lender)
 
     def load(self, value_of: Callable[[Parameter], np.ndarray]) -> None:
         for parameter in self.parameters.values():
             if not parameter.is_sharded:
                 parameter.assign(value_of(parameter))
-        self.lender.load(value_of)
+        self.lender.load(value_of, self.parameters)
 
     def adopt(self, name: str, layer: keras.Layer) -> None:
         """Takes in a user's built Keras layer, so that it is trained, saved and exported."""

@@ -88,7 +88,7 @@ class Meter:
         self._work.waited += waited
         for feed in feeds:
             examples = feed.placement.examples
-            self._work.examples += len(examples)
+            self._work.examples += feed.size
             self._work.real_tokens += real_tokens(examples)
             self._work.computed_tokens += computed_tokens(feed.placement)
             self._work.flops += self.count_flops(examples)

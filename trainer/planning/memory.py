@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import more_itertools
@@ -62,6 +62,7 @@ class Work:
     sharding: str = "none"
     replicas: int = 1
     compiled: bool = True
+    table_bytes: int = 0  # of a loss that spans the step
 
 
 class _Layer(NamedTuple):
@@ -184,7 +185,7 @@ def footprint(model: Transformer, optimizer: config.Optimizer | None, work: Work
     value_bytes = 4 if model.tuning.precision == "float32" else 2
     whole, sharded = more_itertools.partition(
         lambda each: is_sharded(work.sharding, each.trains) and not each.path.startswith(OWN_PREFIX),
-        model.parameters.values(),
+        model.held,
     )
     of_whole = _whole_footprint(list(whole), optimizer, work, value_bytes)
     of_sharded, sums = _sharded_footprint(list(sharded), optimizer is not None, work)
@@ -193,11 +194,14 @@ def footprint(model: Transformer, optimizer: config.Optimizer | None, work: Work
     activations = _activation_bytes(
         model, work, value_bytes, min(gradients, one_set), of_sharded.gradients - sums
     )
+    if model.teacher:
+        # It runs first and keeps only its output, but its logits and their softmax lie beside the student's.
+        activations += _activation_bytes(model.teacher, replace(work, kernels=()), value_bytes, 0, 0)
     return Footprint(
         weights=of_whole.weights + of_sharded.weights,
         moments=of_whole.moments + of_sharded.moments,
         gradients=gradients,
-        activations=math.ceil(activations),
+        activations=math.ceil(activations) + work.table_bytes,
     )
 
 

@@ -92,7 +92,8 @@ class Planner:
         self.kernels = kernels
         self.config = task.config
         self.training = split.name == "train"
-        self.share = -(-self.config.training.batch_size // target.replicas)
+        self.most_examples = self.config.training.batch_size * task.examples_a_record
+        self.share = -(-self.most_examples // target.replicas)
         self.recompute = self.config.model.recompute if self.training else False  # None leaves it to us
         self.xla = target.kind != "CPU" if self.config.hardware.xla is None else self.config.hardware.xla
         self.sharding = "none"
@@ -106,7 +107,7 @@ class Planner:
             planner.recompute = self.training
         if replicas:
             planner.target = replace(self.target, replicas=replicas)
-            planner.share = -(-self.config.training.batch_size // replicas)
+            planner.share = -(-self.most_examples // replicas)
         return planner
 
     def footprint(self, rows: int, recompute: bool) -> Footprint:
@@ -122,6 +123,7 @@ class Planner:
             sharding=self.sharding,
             replicas=self.target.replicas,
             compiled=self.xla,
+            table_bytes=self.task.table_bytes(self.model.width) if self.training else 0,
         )
         return footprint(self.model, self.config.optimizer if self.training else None, work)
 

@@ -16,6 +16,8 @@ _PIPELINES = {
     "question_answering": "question-answering",
     "masked_lm": "fill-mask",
     "causal_lm": "text-generation",
+    "preference": "text-generation",
+    "embedding": "sentence-similarity",
     # seq2seq is absent: the Hub splits it into translation and summarization, and we cannot tell which.
 }
 _MOST_CLASS_ROWS = 100

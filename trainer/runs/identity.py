@@ -10,13 +10,17 @@ from trainer.gin_config import spelled
 from trainer.runs.job import Job
 
 _FIXED_SCOPES = ("Optimizer", "Classification", "MaskedLM", "QuestionAnswering", "Data", "Model")
-_FIXED = ("Run.task", "Run.seed", "Training.batch_size", "Training.best_metric")
+_FIXED = (
+    *("Run.task", "Run.seed", "Training.batch_size", "Training.best_metric"),
+    *("Embedding.scale", "Preference.beta", "Distillation.weight", "Distillation.temperature"),
+)
+_GUIDE = "Distillation.teacher or Preference.reference"
 _FREE = (
     *("Model.recompute", "Model.decoder_name", "Data.pack", "Data.eval", "Data.eval_target", "Data.predict"),
     *("Data.train_target", "QuestionAnswering.max_answer_length", "QuestionAnswering.allow_no_answer"),
     *("Model.revision", "Model.decoder_revision"),  # the files' content is compared instead
 )
-_BY_CONTENT = ("Model.name", "Model.adapter", "Data.train", "Data.eval")
+_BY_CONTENT = ("Model.name", "Model.adapter", "Data.train", "Data.eval", _GUIDE)
 
 
 def identity(job: Job, train: Dataset, evaluation: Dataset | None) -> dict[str, Any]:
@@ -29,6 +33,7 @@ def identity(job: Job, train: Dataset, evaluation: Dataset | None) -> dict[str, 
     values |= {
         "Model.name": job.source.fingerprint(),
         "Model.adapter": digest([job.adapter.digest, job.adapter.settings]) if job.adapter else "",
+        _GUIDE: job.guide.source.fingerprint() if job.guide else "",
         "Data.train": train.fingerprint,
         "Data.max_length": spelled(job.task.encoder.max_length),
         # Scores on another file could not be compared with the best so far.
@@ -53,8 +58,15 @@ def refuse_changes(stored: dict[str, Any], current: dict[str, Any], folder: str)
         for name, old in stored.items()
         if not _same(old, current.get(name, ""))
     ]
+    # These would change what is learnt from here on, though the stored job could not have named them.
+    changes += [
+        f"  {name} is now set"
+        for name in (_GUIDE, "Model.adapter")
+        if name not in stored and current.get(name)
+    ]
     if len(changes) > 1:
-        changes = [change for change in changes if not change.startswith("  Data.eval has")]
+        followers = ("  Data.eval has", f"  {_GUIDE} has")  # a reference is the starting model
+        changes = [change for change in changes if not change.startswith(followers)] or changes
     if changes:
         remedy = "Put that back to resume it, or choose another Run.output_dir."
         raise UserError("\n".join([f"{folder} holds a different job:", *changes, remedy]))

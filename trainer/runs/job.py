@@ -5,7 +5,7 @@ import functools
 
 import keras
 
-from trainer.config import Config, ReleasedData
+from trainer.config import Classification, Config, Distillation, ReleasedData
 from trainer.data.versions import again_if_edited
 from trainer.datasets.dataset import Dataset
 from trainer.datasets.files import Files
@@ -18,7 +18,7 @@ from trainer.hub.pretrained import open_pretrained
 from trainer.hub.weights import StartingWeights
 from trainer.layers.parameters import Lora
 from trainer.models.spec import Tuning, with_dropout
-from trainer.models.transformer import Transformer, check_tuning
+from trainer.models.transformer import TEACHER_PREFIX, Transformer, check_tuning
 from trainer.planning.planner import Plan
 from trainer.runs.lora import continued_lora, new_lora
 from trainer.runtime.devices import Runtime
@@ -37,9 +37,13 @@ class Job:
         purpose: str | None,
         with_weights: bool = True,
         beginning: Beginning | None = None,
+        frozen: bool = False,
     ) -> None:
         put_in_force(config)
         self.training = purpose == "train"
+        self.frozen = frozen
+        if not self.training:  # one gin file serves every mode
+            config = dataclasses.replace(config, distillation=Distillation())
         make_task = task_class(config)
         # One gin file serves every mode, so a trained model is never replaced by random weights.
         model = dataclasses.replace(
@@ -63,10 +67,35 @@ class Job:
         self.task.beginning = beginning or Beginning()
         if purpose in ("train", "eval") and not self.task.trains:
             raise UserError(f"The task {self.task.name} has no loss or score. Run it with --mode=predict.")
+        self.guide = self._guide(with_weights) if purpose in ("train", "eval") else None
+        self.task.guide = self.guide.task if self.guide else None
         self.files = Files(self.task)
         surveyed = purpose in ("train", "eval") and (with_weights or config.data.train)
         self.task.settle(self.files.survey(str(purpose)) if surveyed else None, self.training)
         self.architecture = self._architecture()
+
+    def _guide(self, with_weights: bool) -> "Job | None":
+        """The job of a frozen model that this one learns from."""
+        model = self.task.guide_model(self.training)
+        if model is None:
+            return None
+        # A classifier's teacher has its own limit and prefix. Any other guide reads this job's tokens.
+        data = dataclasses.replace(self.config.data, max_length=None, prefix="")
+        config = dataclasses.replace(
+            self.config, model=model, data=data, distillation=Distillation(), classification=Classification()
+        )
+        is_teacher = model.name == self.config.distillation.teacher
+        # A teacher's labels show only in its weights. A reference must round as the trained model does.
+        needs_weights = with_weights or (is_teacher and not self.task.guide_runs_each_step)
+        try:
+            return Job(config, None, needs_weights, frozen=is_teacher or self.config.model.uses_lora)
+        except UserError as error:
+            parameter = "Distillation.teacher" if is_teacher else "Preference.reference"
+            raise UserError(f"The frozen model ({parameter}) cannot be used: {error}") from error
+
+    @property
+    def teacher(self) -> "Job | None":
+        return self.guide if self.task.guide_runs_each_step else None
 
     @property
     def head_hidden_size(self) -> int | None:
@@ -118,17 +147,21 @@ class Job:
                 "Model.keras_model bring new ones that must train. Train in full first."
             )
         tuning = (
-            Tuning(precision, options.trainable_layers, self.lora) if self.training else Tuning(precision)
+            Tuning(precision, options.trainable_layers, self.lora)
+            if self.training
+            else Tuning(precision, frozen=self.frozen)
         )
         check_tuning(self.architecture.spec, tuning)
         return tuning
 
-    def build(self, precision: str, sharding: str = "none") -> Transformer:
+    def build(self, precision: str, sharding: str = "none", prefix: str = "") -> Transformer:
         """The model, with no values in its weights yet."""
         keras.utils.set_random_seed(self.config.run.seed % 2**32)  # for the user's own layers
         make = self.config.model.keras_model
         body = functools.partial(make, self.architecture.spec.body.vocabulary) if make else None
-        model = Transformer(self.architecture.spec, self.tuning(precision), body, sharding)
+        model = Transformer(self.architecture.spec, self.tuning(precision), body, sharding, prefix)
+        if self.teacher:
+            model.teacher = self.teacher.build(precision, sharding, TEACHER_PREFIX)
         for name, layer in self.task.own_layers(model.width).items():
             if not layer.built:
                 raise UserError(
@@ -174,6 +207,8 @@ class Job:
                 "answers would be random. Train it first, then set Model.name to the run's model/ folder."
             )
         weights.load()
+        if self.teacher and model.teacher:
+            self.teacher.load(model.teacher)
         return weights
 
 

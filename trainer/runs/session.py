@@ -20,6 +20,7 @@ from trainer.optim.schedules import learning_rate
 from trainer.optim.updater import Updater
 from trainer.planning.kernel_choice import choose_kernels
 from trainer.planning.planner import Plan, Planner, Target, row_widths
+from trainer.runs.guidance import with_guidance
 from trainer.runs.job import Job
 from trainer.runs.state import State
 from trainer.runtime.devices import Runtime
@@ -38,8 +39,8 @@ class Session:
         self.job = job
         self.config = job.config
         self.runtime = runtime
-        self.train = train
-        self.evaluation = evaluation
+        self.train = with_guidance(job, train, runtime)
+        self.evaluation = evaluation and with_guidance(job, evaluation, runtime)
         # Planned on a model with no storage, so that one too large is refused before it is allocated.
         outline = job.outline(runtime.precision)
         self.kernel_choice = choose_kernels(job.config, outline.spec, runtime)

@@ -52,8 +52,13 @@ def _model(job: Job, model: Transformer) -> str:
 
 def _first_example(job: Job, dataset: Dataset) -> str:
     """Decoded from the token cache, so that it shows what the model gets, mistakes included."""
-    first = job.task.augment(dataset.examples.take(np.array([0])), dataset.split, 0)
-    return job.task.describe_example(next(first.one_by_one()))
+    task = job.task
+    first = dataset.examples.take(np.arange(min(task.examples_a_record, len(dataset.examples))))
+    examples = list(task.augment(first, dataset.split, 0).one_by_one())
+    of_first_record = [
+        each for each in examples if each.get("examples/record") == examples[0].get("examples/record")
+    ]
+    return "\n".join(map(task.describe_example, of_first_record))
 
 
 def _batches(feeder: Feeder) -> str:
@@ -86,6 +91,9 @@ def of_training(session: Session) -> dict[str, str]:
     summary = {"Model": _model(job, session.model)}
     if session.weights.new and job.source.tensors:
         summary["Model"] += "\nnewly drawn: " + ", ".join(session.weights.new_modules())
+    if job.guide:
+        role = "runs in each step" if job.teacher else "has scored the data once"
+        summary["Frozen"] = f"{job.guide.source.name}, which {role}"
     summary |= {"Devices": _devices(session.runtime, plan), "Train": session.train.describe()}
     summary["Example"] = _first_example(job, session.train)
     if labels := job.task.describe_labels():

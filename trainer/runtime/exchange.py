@@ -24,6 +24,7 @@ def per_replica_variable(value: tf.Tensor) -> tf.Variable:
 class Exchange:
     """Used inside a replica. A vector is cut into equal parts, and each replica owns one."""
 
+    replicas: int
     places: list[int]  # of the parts that this process's replicas own
 
     def sum(self, values: tf.Tensor) -> tf.Tensor:

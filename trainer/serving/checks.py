@@ -39,7 +39,7 @@ def _predicted(task: Task, model: Transformer, examples: Examples, records: list
 
 
 def _probes(task: Task, own: Split | None) -> list[TextRow]:
-    texts: list[Any] = [task.config.data.prefix + text for text in HARD_TEXTS]
+    texts: list[Any] = [task.served_prefix + text for text in HARD_TEXTS]
     if len(task.text_inputs) > 1:
         texts = list(zip(texts, reversed(HARD_TEXTS), strict=True))
     records = [TextRow(text, None, "") for text in texts]
@@ -49,7 +49,7 @@ def _probes(task: Task, own: Split | None) -> list[TextRow]:
 def _check_texts(signatures: Any, task: Task, model: Transformer, records: list[TextRow]) -> None:
     parts = [[record.text] if isinstance(record.text, str) else list(record.text) for record in records]
     columns = [list(column) for column in zip(*parts, strict=True)]
-    typed = [[text.removeprefix(task.config.data.prefix) for text in columns[0]], *columns[1:]]
+    typed = [[text.removeprefix(task.served_prefix) for text in columns[0]], *columns[1:]]
     inputs = {name: tf.constant(column) for name, column in zip(task.text_inputs, typed, strict=True)}
     tokens = signatures["tokenize"](**inputs)
     served = signatures["serving_default"](**inputs)

@@ -52,7 +52,7 @@ class Served(tf.Module):
             self.tokenizer = tokenizer = graph_tokenizer(encoder.tokenizer, limit)
 
             def tokenize(text: tf.Tensor, pair: tf.Tensor = None) -> dict[str, tf.Tensor]:
-                text = task.config.data.prefix + text
+                text = task.served_prefix + text
                 ids, types = tokenizer(text) if pair is None else tokenizer(text, pair)
                 # As in training, the end token stands for a text with no token at all.
                 lengths = tf.maximum(tf.cast(ids.row_lengths(), tf.int32), 1)

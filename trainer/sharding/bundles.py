@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.layers.parameters import Parameter
+from trainer.models.transformer import TEACHER_PREFIX
 
 _BLOCK = re.compile(r"\w+\.blocks\.\d+\.")
 # Parts stay aligned for vector units, and for a TPU's tiles.
@@ -94,7 +95,7 @@ def bundles_of(parameters: Iterable[Parameter], replicas: int) -> list[Bundle]:
         block = found[0] if found else None
         is_matrix = len(parameter.shape) > 1
         alone = parameter.path if is_matrix and not block else None
-        kinds[block, alone, is_matrix, parameter.trains, parameter.variable.dtype, sent_as(parameter)].append(
-            parameter
-        )
+        owner = parameter.path.startswith(TEACHER_PREFIX)
+        types = (parameter.variable.dtype, sent_as(parameter))
+        kinds[block, alone, owner, is_matrix, parameter.trains, types].append(parameter)
     return [Bundle(tuple(members), kind[0], replicas) for kind, members in kinds.items()]

@@ -1,7 +1,7 @@
 """Puts sharded weights together inside a replica's program, for as long as the model needs them."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,8 +55,10 @@ class ShardLender(Lender):
     def _of_block(self, block: str) -> list[Bundle]:
         return [bundle for bundle in self.shards.bundles if bundle.block == block]
 
-    def load(self, value_of: Callable[[Parameter], np.ndarray]) -> None:
-        self.shards.load(value_of)
+    def load(self, value_of: Callable[[Parameter], np.ndarray], paths: Container[str]) -> None:
+        for bundle, parts in self.shards.parts.items():
+            if bundle.name in paths:
+                self.shards.write(bundle, parts, value_of)
 
     def gather(self, bundles: Sequence[Bundle], after: tf.Tensor | None = None) -> list[tf.Tensor]:
         with tf.control_dependencies([] if after is None else [after]):

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.layers.parameters import Parameter, snapshot
-from trainer.models.transformer import Transformer
+from trainer.models.transformer import TEACHER_PREFIX, Transformer
 from trainer.runtime.devices import Runtime
 from trainer.runtime.exchange import exchange_for, per_replica_variable
 from trainer.sharding.bundles import Bundle, bundles_of
@@ -18,7 +18,7 @@ class Shards:
     def __init__(self, model: Transformer, runtime: Runtime) -> None:
         self.runtime = runtime
         self.exchange = exchange_for(runtime)
-        borrowed = (each for each in model.parameters.values() if each.is_sharded)
+        borrowed = (each for each in model.held if each.is_sharded)
         self.bundles = bundles_of(borrowed, runtime.replicas)
         with runtime.strategy.scope():
             self.parts = {
@@ -27,10 +27,6 @@ class Shards:
             }
         places = runtime.gather(np.array(self.exchange.places, np.int64))
         self._owners = np.argsort(places.ravel())  # for each place, a replica in the workers' order
-
-    def load(self, value_of: Callable[[Parameter], np.ndarray]) -> None:
-        for bundle, parts in self.parts.items():
-            self.write(bundle, parts, value_of)
 
     def write(self, bundle: Bundle, parts: tf.Variable, value_of: Callable[[Parameter], np.ndarray]) -> None:
         """`parts` is the bundle's own variable, or one of its moments."""
@@ -49,7 +45,7 @@ class Shards:
         """On the chief, those that are held in float32. Every worker must call it."""
         weights: dict[str, np.ndarray] = {}
         for bundle, parts in self.parts.items():
-            if bundle.stored_as == tf.float32:
+            if bundle.stored_as == tf.float32 and not bundle.name.startswith(TEACHER_PREFIX):
                 found = self.read(bundle, parts)
                 weights |= found if self.runtime.is_chief else {}
         return weights

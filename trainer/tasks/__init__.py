@@ -8,22 +8,37 @@ from trainer.hub.pretrained import Pretrained
 from trainer.tasks.base import Task
 from trainer.tasks.causal_lm import CausalLM
 from trainer.tasks.classification import Classification
+from trainer.tasks.distillation import DISTILLED
+from trainer.tasks.embedding import Embedding
 from trainer.tasks.features import Features
 from trainer.tasks.masked_lm import MaskedLM
+from trainer.tasks.preference import Preference
 from trainer.tasks.question_answering import QuestionAnswering
 from trainer.tasks.seq2seq import Seq2Seq
 from trainer.tasks.tagging import Tagging
 
-TASKS: dict[str, type[Task]] = {
-    task.name: task
-    for task in (Classification, Tagging, QuestionAnswering, MaskedLM, CausalLM, Seq2Seq, Features)
-}
+_SHIPPED = (
+    Classification,
+    Tagging,
+    QuestionAnswering,
+    MaskedLM,
+    CausalLM,
+    Seq2Seq,
+    Features,
+    Embedding,
+    Preference,
+)
+TASKS: dict[str, type[Task]] = {task.name: task for task in _SHIPPED}
 
 
 def task_class(config: Config) -> Callable[[Config, Pretrained], Task]:
     wanted = config.run.task
-    if callable(wanted):
-        return wanted
-    if wanted not in TASKS:
+    if not callable(wanted) and wanted not in TASKS:
         raise UserError(f"Run.task is {wanted!r}, which is no task. {suggestion(wanted, TASKS)}")
-    return TASKS[wanted]
+    if not config.distillation.teacher:
+        return wanted if callable(wanted) else TASKS[wanted]
+    if callable(wanted) or wanted not in DISTILLED:
+        raise UserError(
+            f"Distillation.teacher is set, but only these tasks take one: {', '.join(DISTILLED)}."
+        )
+    return DISTILLED[wanted]

@@ -18,12 +18,13 @@ from trainer.layers.noise import Noise
 from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.encoding import Encoder
-from trainer.tasks.optional import Batching, Describing, Exporting, Preparing
+from trainer.tasks.optional import Batching, Describing, Exporting, Guided, Preparing, Spanning
 from trainer.tasks.split import Split
 
 Item = TypeVar("Item")
 Outputs = list[dict[str, np.ndarray]]  # for each example of one record, its fields and the model's outputs
 RECORDS_A_CHUNK = 2048
+MEASURE = "measure/"  # begins the name of a term that is logged like a loss, but is no part of it
 
 
 @dataclass
@@ -38,15 +39,19 @@ def in_chunks(items: Iterable[Item], size: int = RECORDS_A_CHUNK) -> Iterator[li
         yield chunk
 
 
+def total_loss(terms: dict[str, float]) -> float:
+    return sum(value for term, value in terms.items() if not term.startswith(MEASURE))
+
+
 def by_row(values: tf.Tensor, batch: Batch) -> tf.Tensor:
     """[rows * length, ...] as [rows, length, ...]."""
     return tf.reshape(values, [*tf.unstack(tf.shape(batch["tokens/ids"]), 2), *values.shape[1:]])
 
 
-class Task(Preparing, Batching, Describing, Exporting):
+class Task(Preparing, Batching, Spanning, Guided, Describing, Exporting):
     """A record is one of the user's rows. It is encoded as one example, or as several.
 
-    The four parents, in optional.py, hold the methods that most tasks leave alone.
+    Its parents, in optional.py, hold the methods that most tasks leave alone.
     """
 
     name: ClassVar[str] = "custom"

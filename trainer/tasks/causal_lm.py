@@ -34,7 +34,7 @@ class CausalLM(GeneratingTask):
 
     def survey(self, split: Split) -> Any:
         table = self._table(split)
-        found = table and self._fields(table, split)
+        found = table and self._surveyed(table, split)
         return {
             "chats": isinstance(found, fields.ChatFields),
             "headed": isinstance(found, fields.TextFields) and found.needs_headings,
@@ -96,6 +96,9 @@ class CausalLM(GeneratingTask):
         as_chat = self.as_chat or bool(data.as_chat)  # a survey comes before `settle`
         return fields.of_texts(table, split, data, "required" if named else "optional", as_chat)
 
+    def _surveyed(self, table: readers.Table, split: Split) -> fields.ChatFields | fields.TextFields | None:
+        return self._fields(table, split)
+
     def read(self, split: Split) -> Iterator[rows.TextRow]:
         """A conversation is a row with no text, whose target is its turns."""
         data = self.config.data
@@ -106,7 +109,12 @@ class CausalLM(GeneratingTask):
             )
             prompts = (forms.PromptRow(forms.Prompt(line.text), line.target, line.where) for line in lines)
             return self._written(prompts, split, self.headed)
-        found = self._fields(table, split)
+        return self._rows(table, split, self._fields(table, split))
+
+    def _rows(
+        self, table: readers.Table, split: Split, found: fields.ChatFields | fields.TextFields
+    ) -> Iterator[rows.TextRow]:
+        data = self.config.data
         if isinstance(found, fields.ChatFields):
             return forms.conversations(table, split, data, found)
         headed = found.needs_headings or (self.headed and found.request.key != "prompt")

@@ -31,6 +31,7 @@ class Classification(Task):
     problem: SingleLabel
     pairs: bool | None = None  # whether the model takes pairs; None when a checkpoint does not say
     pad_id: int | None = None
+    counts: dict[str, int] = {}  # of training rows, by label
 
     def _open(self, split: Split) -> tuple[readers.Table, Columns]:
         data = self.config.data
@@ -54,12 +55,11 @@ class Classification(Task):
 
     def settle(self, survey: Any, training: bool) -> None:
         wanted = self.config.classification.problem
-        self.counts: dict[str, int] = {}
-        self.pad_id = pooling.settle_pad_id(self, training)
         if not training:
             stored = label_choice.stored_problem(self) if wanted == "auto" else PROBLEMS[wanted]
             self.problem = stored(trained_labels(self.source, self.name))
             self.pairs = self.source.notes.get("pairs")
+            self.pad_id = pooling.settle_pad_id(self, training=False)
             self.class_weights = np.ones(len(self.problem.labels.names), np.float32)
             return
         found = Survey(**survey or {})
@@ -71,11 +71,16 @@ class Classification(Task):
         else:
             fewest = 1 if kind is MultiLabel else 2
             labels, self.counts = label_choice.classes_to_train(self, found, fewest)
-        self.problem = kind(labels)
-        self.pairs = found.pairs
-        self.new_output = not labels.from_checkpoint
-        self.kept_rows = labels.kept_rows
+        self.train_as(kind(labels), found.pairs)
         self.class_weights = label_choice.class_weights(self, self.problem, self.counts, found.rows)
+
+    def train_as(self, problem: SingleLabel, pairs: bool | None) -> None:
+        self.problem = problem
+        self.pairs = pairs
+        self.pad_id = pooling.settle_pad_id(self, training=True)
+        self.new_output = not problem.labels.from_checkpoint
+        self.kept_rows = problem.labels.kept_rows
+        self.class_weights = np.ones(len(problem.labels.names), np.float32)
 
     def head(self) -> HeadRequest:
         return HeadRequest(self.name, len(self.problem.labels.names))
@@ -169,7 +174,7 @@ class Classification(Task):
         return column("examples/labels") if type(self.problem) is SingleLabel else None
 
     def augment(self, examples: Examples, split: Split, epoch: int) -> Examples:
-        weighted = split.name == "train" and type(self.problem) is SingleLabel
+        weighted = split.name == "train" and split.labelled and type(self.problem) is SingleLabel
         weights = self.class_weights[examples["examples/labels"]] if weighted else np.ones(len(examples))
         return examples.updated({"examples/weights": weights})
 

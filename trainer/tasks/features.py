@@ -36,7 +36,10 @@ class Features(Task):
             self._compare_with_checkpoint()
 
     def _compare_with_checkpoint(self) -> None:
-        modules = sentence_modules(self.source)
+        try:
+            modules = sentence_modules(self.source)
+        except UserError:
+            return  # here the files only inform a notice
         if modules.poolings and modules.poolings != [self.pooling]:
             remedy = "This trainer has no such pooling."
             if modules.poolings in (["mean"], ["first"], ["last"]):

@@ -127,6 +127,7 @@ def refuse_judgements(table: Table, split: Split, data: Data) -> None:
     ]:
         split.beginning.refuse(
             f"{table.path} has {_titles(rivals)}, which compare replies, but this task learns one text. "
+            "To learn from the comparison, use gin/tasks/preference.gin. "
             f"To learn from {rivals[0].title} alone, name it in Data.target_column, or in Data.text_column "
             "if it holds the prompt too."
         )

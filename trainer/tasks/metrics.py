@@ -68,6 +68,16 @@ class Decisions:
         return {"precision": float(precision), "recall": float(recall), "f1": float(f1)}
 
 
+def correlations(true: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+    from scipy import stats  # slow to import
+
+    varied = np.ptp(true) > 0 and np.ptp(predicted) > 0
+    return {
+        "pearson": float(stats.pearsonr(true, predicted)[0]) if varied else 0.0,
+        "spearman": float(stats.spearmanr(true, predicted)[0]) if varied else 0.0,
+    }
+
+
 class Worst:
     """Keeps the mistakes with the highest loss."""
 

@@ -1,16 +1,23 @@
 """The parts of `Task` that most tasks leave as they are, grouped by when they are asked."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import tensorflow as tf
 
+from trainer.config import Config, Model
 from trainer.data.examples import Examples
 from trainer.hub.architecture import HeadRequest
+from trainer.models.stack import Batch
+from trainer.models.transformer import Transformer
 from trainer.tasks import preview
 from trainer.tasks.beginning import Beginning
 from trainer.tasks.encoding import Encoder
 from trainer.tasks.split import Split
+
+if TYPE_CHECKING:
+    from trainer.tasks.base import Task
 
 
 class Preparing:
@@ -31,6 +38,9 @@ class Preparing:
         """The names of the head's rows, for the run to record."""
         return None
 
+    def needs_labels(self, split_name: str) -> bool:
+        return True
+
     def settings(self) -> dict[str, Any]:
         """Whatever else decides how records are encoded. Part of the token cache's key."""
         return {}
@@ -47,6 +57,10 @@ class Preparing:
 
 class Batching:
     """On the host, as examples are held out, drawn and packed."""
+
+    # Above 1, a record's examples stay in one step, the batch size counts records, and this is their most.
+    examples_a_record = 1
+    texts_an_example = 1  # each of up to Data.max_length tokens
 
     def text_of(self, record: Any) -> str:
         """What makes two records the same input."""
@@ -66,6 +80,47 @@ class Batching:
 
     def packs(self, split: Split) -> bool:
         return True
+
+
+class Spanning:
+    """For a loss that compares examples with each other, and so needs the whole step at once."""
+
+    spans_steps = False
+
+    def table_shape(self, width: int) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def table_part(self, hidden: Any, batch: Batch) -> tf.Tensor:
+        """On the device: what this micro-batch adds to the step's float32 table."""
+        raise NotImplementedError
+
+    def table_losses(self, table: tf.Tensor) -> dict[str, tf.Tensor]:
+        """On the device: each term's sum over the step. Training calls this in the place of `losses`."""
+        raise NotImplementedError
+
+    def table_bytes(self, width: int) -> int:
+        """What those two need, for the memory plan."""
+        return 0
+
+
+class Guided:
+    """For a task that learns from a frozen model, such as a teacher."""
+
+    guide: "Task | None" = None  # the task as that model does it. The job sets it before `survey`.
+    guide_runs_each_step = False  # as `model.teacher`. Otherwise it scores each file once, before training.
+
+    def guide_model(self, training: bool) -> Model | None:
+        return None
+
+    def is_guided(self, split: Split) -> bool:
+        return False
+
+    def guide_outputs(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
+        """On the device, with the guide's model: fields to add to the token cache.
+
+        The guide reads the stream `guide` as its tokens, where the examples have one.
+        """
+        raise NotImplementedError
 
 
 class Describing:
@@ -88,6 +143,8 @@ class Describing:
 class Exporting:
     """For model/ and the SavedModel."""
 
+    config: Config
+
     def exported_config(self) -> dict[str, Any]:
         """Entries for the export's config.json."""
         return {}
@@ -95,6 +152,15 @@ class Exporting:
     def exported_notes(self) -> dict[str, Any]:
         """What this task wants to find in `source.notes` when it loads the export."""
         return {}
+
+    def exported_files(self) -> dict[str, Any]:
+        """Further JSON files for the export, by path."""
+        return {}
+
+    @property
+    def served_prefix(self) -> str:
+        """What a SavedModel puts before each text."""
+        return self.config.data.prefix
 
     def generation_config(self) -> dict[str, Any] | None:
         return None

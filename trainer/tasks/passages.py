@@ -86,11 +86,19 @@ def cut_prompt(encoder: Encoder, ids: list[int], size: int) -> list[int]:
 
 def cut(encoder: Encoder, passage: Passage, size: int) -> Passage:
     """A long prompt loses its start, down to half the length, before the target loses its end."""
-    ids = passage.ids
-    if len(ids) <= size:
-        return passage
-    prompt_length = [*passage.learnt, True].index(True)
-    dropped = max(0, min(len(ids) - size, prompt_length - size // 2))
-    kept = _start_length(encoder, ids)
+    return cut_alike(encoder, [passage], size)[0]
+
+
+def cut_alike(encoder: Encoder, passages: list[Passage], size: int) -> list[Passage]:
+    """As `cut`, for several targets after one prompt, of which all keep the same part."""
+    excess = max(len(passage.ids) for passage in passages) - size
+    if excess <= 0:
+        return passages
+    prompt_length = min([*passage.learnt, True].index(True) for passage in passages)
+    dropped = max(0, min(excess, prompt_length - size // 2))
+    kept = _start_length(encoder, passages[0].ids)
     rest = slice(kept + dropped, size + dropped)
-    return passage._replace(ids=ids[:kept] + ids[rest], learnt=passage.learnt[:kept] + passage.learnt[rest])
+    return [
+        each._replace(ids=each.ids[:kept] + each.ids[rest], learnt=each.learnt[:kept] + each.learnt[rest])
+        for each in passages
+    ]

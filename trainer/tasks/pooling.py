@@ -46,3 +46,26 @@ def mean_of_tokens(hidden: tf.Tensor, batch: Batch) -> tf.Tensor:
     slots = tf.reshape(batch["tokens/slots"], [-1])
     sums = tf.math.unsorted_segment_sum(tf.cast(hidden, tf.float32), slots, tf.shape(first)[0])
     return sums / tf.cast(batch["examples/last"] - first + 1, tf.float32)[:, None]
+
+
+def pooled(mode: str, hidden: tf.Tensor, batch: Batch, unpooled: tf.Tensor) -> tf.Tensor:
+    """One of sentence-transformers' poolings, in float32. It skips each text's first `unpooled` tokens."""
+    hidden = tf.cast(hidden, tf.float32)
+    first = batch["examples/first"]
+    last = batch["examples/last"]
+    unpooled = tf.minimum(unpooled, last - first)  # a token must be left
+    if mode in ("first", "last"):
+        return tf.gather(hidden, last if mode == "last" else first + unpooled)
+    count = tf.shape(first)[0]
+    slots = tf.reshape(batch["tokens/slots"], [-1])
+    positions = tf.reshape(batch["tokens/positions"], [-1])
+    slots = tf.where(positions >= tf.gather(unpooled, tf.maximum(slots, 0)), slots, -1)
+    weights = tf.cast(positions + 1 if mode == "weightedmean" else tf.ones_like(positions), tf.float32)[
+        :, None
+    ]
+    totals = tf.math.unsorted_segment_sum(weights, slots, count)
+    if mode == "max":
+        return tf.where(totals > 0, tf.math.unsorted_segment_max(hidden, slots, count), 0.0)
+    totals = tf.maximum(totals, 1)
+    sums = tf.math.unsorted_segment_sum(hidden * weights, slots, count)
+    return sums / (tf.sqrt(totals) if mode == "mean_sqrt_len_tokens" else totals)

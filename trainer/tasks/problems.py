@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.tasks.labels import Labels
-from trainer.tasks.metrics import Decisions
+from trainer.tasks.metrics import Decisions, correlations
 
 LARGEST_CONFUSION = 200  # classes; beyond this the matrix would dwarf the rest of eval.json
 
@@ -113,15 +113,9 @@ class Regression(SingleLabel):
         return scores[:, 0]
 
     def metrics(self, true: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
-        from scipy import stats  # slow to import, and needed only here
-
-        varied = np.ptp(true) > 0 and np.ptp(predicted) > 0
-        return {
-            "mse": float(np.mean((true - predicted) ** 2)),
-            "mae": float(np.mean(np.abs(true - predicted))),
-            "pearson": float(stats.pearsonr(true, predicted)[0]) if varied else 0.0,
-            "spearman": float(stats.spearmanr(true, predicted)[0]) if varied else 0.0,
-        }
+        errors = true - predicted
+        sizes = {"mse": float(np.mean(errors**2)), "mae": float(np.mean(np.abs(errors)))}
+        return sizes | correlations(true, predicted)
 
 
 PROBLEMS = {problem.name: problem for problem in (SingleLabel, MultiLabel, Regression)}

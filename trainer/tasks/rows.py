@@ -31,7 +31,7 @@ def rows_of(
     split.read_as = f"{table.description}; {description}"
     if used is not None:
         split.read_as += readers.not_used(table, used)
-    yield from table.rows(keep_blank=not split.labelled)
+    yield from table.rows(keep_blank=split.keeps_blank_rows)
     split.remarks.update({f"skipped: {reason}": count for reason, count in table.skipped.items()})
 
 

@@ -39,7 +39,7 @@ def survey_tags(split: Split, data: config.Data) -> TagSurvey:
 
 def sentences(split: Split, data: config.Data) -> Iterator[readers.Sentence]:
     """A word that is marked as having no tag gets `NO_TAG`. Blank rows, too, get a prediction."""
-    for sentence in readers.read_tagged(split.path, data, keep_blank=not split.labelled):
+    for sentence in readers.read_tagged(split.path, data, keep_blank=split.keeps_blank_rows):
         if not split.read_as or sentence.read_as:
             split.read_as = "; ".join(filter(None, ["sentences of words", sentence.read_as]))
         if not split.labelled:

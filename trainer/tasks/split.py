@@ -21,10 +21,16 @@ class Split:
     columns: dict[str, Any] | None = None  # those that were chosen, by role
     beginning: Beginning = field(default_factory=Beginning)  # the task's, for code that has only the split
     header: list[str] = field(default_factory=list)  # the names of all columns, where the file gives them
+    ignores_labels: bool = False  # a training file whose texts are all that is needed
 
     @property
     def labelled(self) -> bool:
-        return self.name != "predict"
+        return self.name != "predict" and not self.ignores_labels
+
+    @property
+    def keeps_blank_rows(self) -> bool:
+        """Each row of a file gets a prediction."""
+        return self.name == "predict"
 
     def notice(self, message: str) -> None:
         if message not in self.notices:

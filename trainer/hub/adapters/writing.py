@@ -65,6 +65,8 @@ def write_adapter(
         for name, path in export.known.items()
         if name.endswith("weight")
     }
+    if not model.heads:  # AutoModel's modules have no prefix
+        modules = {path: export.architecture.bare(module) for path, module in modules.items()}
     adapted = {path: module for path, module in modules.items() if f"{path}lora_a" in model.parameters}
     others = [module for path, module in modules.items() if path not in adapted]
     saved_modules, tensors = _heads(export)

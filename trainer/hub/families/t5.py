@@ -104,6 +104,9 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
     stores_no_decoder = stored_class.endswith(("EncoderModel", "ForTokenClassification"))
     if request.kind == "tagging" or (request.kind == "none" and stores_no_decoder):
         spec = replace(spec, decoder=None)
+        heads = replace(
+            heads, class_name=heads.class_name.replace("ForConditionalGeneration", "EncoderModel")
+        )
     elif request.kind in ("classification", "question_answering"):
         start_id = getattr(config, "decoder_start_token_id", None)
         spec = replace(

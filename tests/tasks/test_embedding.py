@@ -1,0 +1,211 @@
+"""Embeddings against sentence-transformers: its losses, its modules, its scores and its loader."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import evaluation, losses, modules
+
+from tests import jobs, reference
+from tests.zoo import write_jsonl
+from trainer.errors import UserError
+from trainer.runs.job import Job
+from trainer.tasks import likeness
+from trainer.tasks.text_groups import TextGroup
+
+PROMPTS = {"query": "w1 w2 ", "document": "w3 "}
+
+
+def checkpoint(zoo, folder, pooling="mean", *later, family="bert", include_prompt=True, **options):
+    """As that library saves one."""
+    body = modules.Transformer(zoo.model(family, "features"), max_seq_length=20)
+    body.tokenizer.chat_template = None
+    del body.modality_config["message"]
+    pool = modules.Pooling(16, pooling, include_prompt=include_prompt)
+    SentenceTransformer(modules=[body, pool, *later], **options).save(str(folder), create_model_card=False)
+    return str(folder)
+
+
+def their_loss(model, loss, records, prompts=("", "")):
+    columns = [name for name in records[0] if name != "score"]
+    features = [
+        model.preprocess([record[name] for record in records], prompt=prompts[name != "anchor"] or None)
+        for name in columns
+    ]
+    return loss(features, torch.tensor([record.get("score", 0.0) for record in records]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss"), [("embedding", losses.MultipleNegativesRankingLoss), ("scored", losses.CoSENTLoss)]
+)
+def test_three_steps_equal_sentence_transformers(zoo, tmp_path, kind, loss):
+    start = checkpoint(zoo, tmp_path / "start", prompts=PROMPTS, include_prompt=False)
+    settings = zoo.job(kind, Model_name=start, Data_max_length=None, **reference.THREE_STEPS)
+    ours = jobs.run(tmp_path / "run", settings, Training_micro_batch_size=2)
+    theirs = SentenceTransformer(start).eval()
+    records = zoo.records(kind)
+    prompts = ("", "") if kind == "scored" else tuple(PROMPTS.values())
+    wanted = reference.three_steps(
+        theirs, lambda places: their_loss(theirs, loss(theirs), [records[i] for i in places], prompts), 21
+    )
+    reference.assert_same_training(ours, theirs[0].auto_model, wanted)
+
+    exported = SentenceTransformer(ours.model)
+    texts = [" ".join(map(str, record.values())) for record in records]
+    np.testing.assert_allclose(exported.encode_query(texts), theirs.encode_query(texts), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "pooling", "normalised", "include_prompt"),
+    [
+        ("bert", ("lasttoken", "max", "cls", "weightedmean", "mean_sqrt_len_tokens", "mean"), True, False),
+        pytest.param("bert", "cls", False, True, marks=pytest.mark.slow),
+        pytest.param("qwen3", "lasttoken", True, True, marks=pytest.mark.slow),
+    ],
+)
+def test_a_checkpoints_modules_are_followed_exported_and_served(
+    zoo, tmp_path, family, pooling, normalised, include_prompt
+):
+    later = [modules.Normalize()] * normalised
+    start = checkpoint(
+        zoo,
+        tmp_path / "start",
+        pooling,
+        *later,
+        family=family,
+        prompts=PROMPTS,
+        include_prompt=include_prompt,
+    )
+    texts = [record["text"] * 2 for record in zoo.records("classification", 5)]
+    settings = zoo.job("embedding", Model_name=start, Data_max_length=None, Training_steps=1)
+    output = jobs.run(tmp_path / "run", settings)
+    wanted = SentenceTransformer(output.model).encode_query(texts)
+    assert np.allclose(np.linalg.norm(wanted, axis=1), 1) == normalised
+    assert np.abs(wanted - SentenceTransformer(start).encode_query(texts)).max() < 0.3
+
+    file = write_jsonl(tmp_path / "texts.jsonl", [{"text": text} for text in texts])
+    settings |= {"Model_name": output.model, "Data_predict": file, "Embedding_prompt": "query"}
+    found = [line["embedding"] for line in jobs.run(output.folder, settings, "predict").predictions]
+    np.testing.assert_allclose(found, wanted, atol=2e-5)
+    jobs.run(output.folder, settings, "export")
+    served = tf.saved_model.load(output.path("saved_model/1"))
+    np.testing.assert_allclose(
+        served.signatures["serving_default"](text=tf.constant(texts))["embedding"], wanted, atol=2e-5
+    )
+
+
+def test_a_plain_checkpoint_gets_the_mean_and_its_prefix_becomes_the_prompt(zoo, tmp_path):
+    settings = zoo.job(
+        "embedding", Model_name=zoo.model("bert", "masked_lm"), Data_prefix="w7 ", Training_steps=1
+    )
+    output = jobs.run(tmp_path, settings)
+    exported = SentenceTransformer(output.model)
+    tokens = exported.tokenizer("w7 w8 w9", return_tensors="pt")
+    mean = exported[0].auto_model.eval()(**tokens).last_hidden_state.mean(1)
+    np.testing.assert_allclose(exported.encode(["w8 w9"]), mean.detach(), atol=1e-5)
+
+
+def test_the_scores_equal_that_librarys_evaluators(zoo, tmp_path):
+    start = checkpoint(zoo, tmp_path / "start")
+    theirs = SentenceTransformer(start).eval()
+    records = zoo.records("embedding", 30)
+    records[7]["anchor"] = records[3]["anchor"]  # which then has two positives
+    settings = zoo.job("embedding", Model_name=start, Data_max_length=None)
+    file = write_jsonl(tmp_path / "search.jsonl", records)
+    ours = jobs.run(tmp_path / "search", settings, "eval", Data_eval=file).json("eval.json")
+    relevant = {}
+    for record in records:
+        relevant.setdefault(record["anchor"], set()).add(record["positive"])
+    corpus = {text: text for record in records for name, text in record.items() if name != "anchor"}
+    wanted = evaluation.InformationRetrievalEvaluator({query: query for query in relevant}, corpus, relevant)(
+        theirs
+    )
+    for name in ("accuracy_at_1", "mrr_at_10", "ndcg_at_10"):
+        assert 0 < ours[name] == pytest.approx(wanted["cosine_" + name.replace("_at_", "@")])
+    loss = losses.MultipleNegativesRankingLoss(theirs)
+    steps = [records[start : start + 8] for start in range(0, 30, 8)]
+    total = sum(their_loss(theirs, loss, step).item() * len(step) for step in steps)
+    assert (ours["examples"], ours["loss"]) == (30, pytest.approx(total / 30, rel=1e-5))
+
+    ours = jobs.run(tmp_path / "pairs", settings, "eval", Data_eval=zoo.data("scored")).json("eval.json")
+    columns = zip(*(record.values() for record in zoo.records("scored")), strict=True)
+    wanted = evaluation.EmbeddingSimilarityEvaluator(*map(list, columns))(theirs)
+    assert ours["spearman"] == pytest.approx(wanted["spearman_cosine"], abs=1e-6)
+
+
+def test_a_model_that_gives_every_text_one_vector_finds_nothing():
+    groups = [TextGroup([f"q{number}", f"d{number}"], None, "") for number in range(12)]
+    scores = likeness.retrieval_scores(groups, [np.full([2, 4], 0.5)] * 12).metrics
+    assert set(scores.values()) == {0}
+
+
+def read(zoo, tmp_path, records, **settings):
+    file = write_jsonl(tmp_path / "rows.jsonl", records)
+    job = Job(jobs.config(zoo.job("embedding", Data_train=file, **settings)), "train")
+    return list(job.task.read(job.files.split("train"))), job.files.dataset("train").describe()
+
+
+def test_negatives_may_be_lists_or_missing_and_repeats_are_counted(zoo, tmp_path):
+    records = [
+        {"query": "w1", "pos": ["w2"], "neg": ["w3", "w4"], "negative_id": 7, "negative_b": ""},
+        {"query": "w5", "pos": ["w2"], "neg": [], "negative_id": 8, "negative_b": "w6"},
+    ]
+    groups, summary = read(zoo, tmp_path, records)
+    assert [group.texts for group in groups] == [["w1", "w2", "w3", "w4"], ["w5", "w2", "w6"]]
+    assert 'not used: "negative_id"' in summary
+    assert "1 texts that repeat an earlier one" in summary
+
+
+def test_rows_with_fewer_negatives_add_no_empty_candidates():
+    vectors = tf.math.l2_normalize(np.random.default_rng(0).normal(size=(3, 3, 4)).astype(np.float32), -1)
+    present = np.array([[1, 1, 1], [1, 1, 0], [0, 0, 0]], bool)
+    candidates = torch.tensor(vectors.numpy()[[0, 1, 0], [1, 1, 2]])
+    logits = 20 * torch.tensor(vectors.numpy()[:2, 0]) @ candidates.T
+    wanted = torch.nn.functional.cross_entropy(logits, torch.arange(2), reduction="sum")
+    assert float(likeness.ranking_loss(vectors, tf.constant(present), 20)) == pytest.approx(
+        wanted.item(), rel=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "message"),
+    [
+        (lambda n: {"sentence1": f"w{n} w1", "sentence2": f"w2 w{n}"}, {}, "no pairs to embed"),
+        (lambda n: {"premise": f"w{n} w1", "hypothesis": f"w2 w{n}", "label": n % 3}, {}, "may hold classes"),
+        (lambda n: {"anchor": f"w{n}", "positive": "w2", "score": 1}, {}, "same score"),
+        (lambda n: {"anchor": f"w{n}", "positive": "w2" * (n != 4)}, {}, 'line 5: "positive" is empty'),
+        (lambda n: {"anchor": f"w{n}", "positive": ["w2", "w3"]}, {}, "holds 2 values"),
+        (
+            lambda n: {"anchor": f"w{n}", "positive": "w2", "negatives": "['w3', 'w4']"},
+            {},
+            "not a text or a list",
+        ),
+        (
+            lambda n: {"anchor": f"w{n}", "positive": "w2"},
+            {"Training_batch_size": 1},
+            "nothing to be compared",
+        ),
+        (lambda n: {"anchor": f"w{n}", "positive": "w2"}, {"Embedding_prompt": "query"}, "no such prompt"),
+    ],
+)
+def test_data_that_would_teach_the_wrong_thing_is_refused(zoo, tmp_path, row, settings, message):
+    with pytest.raises(UserError, match=message):
+        read(zoo, tmp_path, [row(number) for number in range(9)], **settings)
+
+
+def test_modules_and_settings_that_we_lack_are_refused_by_name(zoo, tmp_path):
+    dense = checkpoint(zoo, tmp_path / "dense", "mean", modules.Dense(16, 4))
+    with pytest.raises(UserError, match="the module Dense"):
+        Job(jobs.config(zoo.job("embedding", Model_name=dense)), "train")
+    lower = shutil.copytree(checkpoint(zoo, tmp_path / "plain"), tmp_path / "lower")
+    Path(lower / "sentence_bert_config.json").write_text(json.dumps({"do_lower_case": True}))
+    with pytest.raises(UserError, match="the setting do_lower_case"):
+        Job(jobs.config(zoo.job("embedding", Model_name=str(lower))), "train")
+    Path(lower / "modules.json").write_text("[1]")
+    with pytest.raises(UserError, match="not valid"):
+        Job(jobs.config(zoo.job("embedding", Model_name=str(lower))), "train")

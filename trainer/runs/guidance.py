@@ -1,0 +1,112 @@
+"""Has a frozen model score a file once, and keeps its scores beside the tokens. It is then let go."""
+
+import dataclasses
+import gc
+import logging
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainer.data import cache
+from trainer.data.cache import TokenCache
+from trainer.data.examples import Examples
+from trainer.datasets.dataset import Dataset
+from trainer.engine.inference import Inference, Inferred
+from trainer.errors import UserError
+from trainer.models.stack import Batch
+from trainer.monitoring import console
+from trainer.planning.kernel_choice import choose_kernels
+from trainer.planning.planner import Planner, Target, row_widths
+from trainer.runs.job import Job
+from trainer.runtime.devices import Runtime
+from trainer.storage.scratch import scratch_folder
+
+logger = logging.getLogger("trainer")
+
+_OWN_STREAMS = {"tokens": "tokens", "examples": "examples"}
+_GUIDES_STREAMS = {"guide": "tokens", "examples": "examples"}
+
+
+class _Guiding(Inference):
+    def infer(self, batch: Batch) -> Inferred:
+        outputs = self.task.guide_outputs(self.model, batch)
+        self.new_fields = list(outputs)
+        return Inferred(outputs, {})
+
+    def scores(self, streams: TokenCache) -> Iterator[Examples]:
+        """The new fields, laid out as in the cache that they will join."""
+        for examples in self.batches():
+            fields = {name: examples[name] for name in self.new_fields}
+            if not all(np.isfinite(values).all() for values in fields.values()):
+                raise UserError(
+                    f"The frozen model's scores for {self.dataset.split.path} are not finite. "
+                    'Check its weights, or use Hardware.precision="bfloat16" or "float32".'
+                )
+            yield Examples(fields, streams.take(examples["examples/index"]).lengths)
+
+
+def _score(job: Job, guide: Job, dataset: Dataset, runtime: Runtime, folder: Path) -> dict[str, Any]:
+    whole = dataset.examples.only(None)
+    read = whole.with_streams(_GUIDES_STREAMS if "guide" in whole.streams else _OWN_STREAMS)
+    dataset = dataclasses.replace(
+        dataset, examples=read, split=dataclasses.replace(dataset.split, name="eval")
+    )
+    outline = guide.outline(runtime.precision)
+    choice = choose_kernels(job.config, outline.spec, runtime)
+    target = Target.of(runtime, job.config)
+    plan = Planner(
+        job.task, outline, dataset.split, row_widths(job.task, dataset), target, choice.kernels
+    ).plan()
+    model, _ = guide.on_devices(runtime, plan)
+    model.operations = choice.operations()
+    inference = _Guiding(job.task, model, dataset, runtime, plan)
+    logger.info("Scoring %s with %s", dataset.split.path, guide.source.name)
+    with console.Progress("Scoring", 0, inference.feeder.order.steps_per_epoch) as progress:
+        inference.after_batch = progress.count
+        return cache.write_examples(folder, inference.scores(whole.with_streams(_OWN_STREAMS)))
+
+
+def _is_cached_everywhere(root: Path, key: list[Any], runtime: Runtime) -> bool:
+    own = [cache.is_cached(root, key), int(cache.digest(key)[:15], 16)]
+    cached, keys = runtime.gather(np.array(own, np.int64)).T
+    if len(set(keys)) > 1:
+        raise UserError(
+            "The workers differ in their data or frozen model. Give all the same command and files."
+        )
+    return bool(cached.all())
+
+
+def with_guidance(job: Job, dataset: Dataset, runtime: Runtime) -> Dataset:
+    """Every worker must call it."""
+    guide = job.guide
+    if guide is None or job.teacher or not job.task.is_guided(dataset.split):
+        return dataset
+    root = job.files.cache_root
+    key = [
+        "guidance",
+        dataset.examples.folder.name,
+        guide.source.fingerprint(),
+        guide.frozen,
+        runtime.precision,
+    ]
+    with scratch_folder(root) as scratch:
+        layout = None
+        # Scored outside the cache's lock, which a peer on this host would wait for.
+        if not _is_cached_everywhere(root, key, runtime):
+            layout = _score(job, guide, dataset, runtime, scratch)
+            gc.collect()  # traced functions hold the model in a cycle
+
+        def build(folder: Path) -> dict[str, Any]:
+            if layout is None:
+                raise UserError(
+                    f"The token cache in {root} was emptied meanwhile. Run the same command again."
+                )
+            for file in scratch.iterdir():
+                shutil.move(file, folder)
+            return layout
+
+        scores = TokenCache(*cache.cached(root, key, build))
+    return dataclasses.replace(dataset, examples=dataset.examples.with_streams(_OWN_STREAMS).joined(scores))

@@ -1,0 +1,212 @@
+"""Direct preference optimisation: a chosen reply gains on a rejected one, measured against a reference.
+
+A pair is one example, so that no layout can part its replies. In its row they lie end to end, each after
+its own copy of the prompt, and neither sees the other.
+"""
+
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.config import Model
+from trainer.data import readers
+from trainer.data.examples import Examples
+from trainer.errors import UserError
+from trainer.hub.architecture import HeadRequest
+from trainer.layers import vocabulary_loss
+from trainer.layers.noise import Noise
+from trainer.models.stack import Batch
+from trainer.models.transformer import Transformer
+from trainer.tasks import passages, preference_pairs, preview, rows, unwritable
+from trainer.tasks.agreeing import check_same_tokens
+from trainer.tasks.base import MEASURE, Task
+from trainer.tasks.causal_lm import CausalLM
+from trainer.tasks.passages import Passage
+from trainer.tasks.preference_pairs import Pair, PairFields, Reading, uncounted
+from trainer.tasks.split import Split
+
+logger = logging.getLogger("trainer")
+
+_IDENTICAL = "with identical replies"
+_IDENTICAL_WHEN_CUT = "with replies that are identical once cut"
+_MARGIN = f"{MEASURE}reward_margin"
+_ACCURACY = f"{MEASURE}reward_accuracy"
+
+
+def _from_first_difference(sides: list[Passage]) -> list[Passage]:
+    """The tokens before it add the same to both scores, so they would bring only dropout's noise."""
+    shared = len(os.path.commonprefix([side.ids for side in sides]))
+    return [side._replace(learnt=[False] * shared + side.learnt[shared:]) for side in sides]
+
+
+class Preference(CausalLM):
+    name = "preference"
+    texts_an_example = 2
+
+    def head(self) -> HeadRequest:
+        return HeadRequest(CausalLM.name)
+
+    # The reference.
+
+    def guide_model(self, training: bool) -> Model:
+        model = self.config.model
+        if self.config.preference.reference:
+            return Model(name=self.config.preference.reference)
+        if training and model.random_weights:
+            raise UserError(
+                "With Model.random_weights there is no reference. Name one in Preference.reference."
+            )
+        if training:
+            return Model(name=model.name, revision=model.revision, adapter=model.adapter)
+        if recorded := self.source.notes.get("reference"):
+            return Model(name=recorded["name"], revision=recorded["revision"], adapter=recorded["adapter"])
+        if not model.adapter:
+            logger.warning(
+                "%s is its own reference, so every reward is 0. Name the model that it was tuned from in "
+                "Preference.reference.",
+                model.name,
+            )
+        return Model(name=model.name, revision=model.revision)
+
+    def settle(self, survey: Any, training: bool) -> None:
+        super().settle(survey, training)
+        if self.guide:
+            check_same_tokens(self, self.guide, "Preference.reference")
+
+    def is_guided(self, split: Split) -> bool:
+        return split.labelled
+
+    def guide_outputs(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
+        return {
+            "examples/reference": self._log_likelihoods(model, self.forward(model, batch, Noise()), batch)
+        }
+
+    def exported_notes(self) -> dict[str, Any]:
+        model = self.guide_model(training=True)
+        reference = {"name": model.name, "revision": model.revision, "adapter": model.adapter}
+        return super().exported_notes() | {"reference": reference}
+
+    # Reading. Prompts to answer are read as causal_lm reads them.
+
+    def _pair_fields(self, table: readers.Table, split: Split) -> PairFields:
+        data = self.config.data
+        return preference_pairs.pair_fields(table, split, data, self.as_chat or bool(data.as_chat))
+
+    def _surveyed(self, table: readers.Table, split: Split) -> Reading | None:
+        readings = self._pair_fields(table, split).readings
+        return readings and readings[0]
+
+    def read(self, split: Split) -> Iterator[Any]:
+        return self._pairs(split) if split.labelled else super().read(split)
+
+    def _pairs(self, split: Split) -> Iterator[Pair]:
+        if split.target_path:
+            raise UserError(f"Preferences are read from one table. Unset Data.{split.name}_target.")
+        table = readers.open_table(split.path, self.config.data)
+        found = self._pair_fields(table, split)
+        if found.readings is None:
+            yield from preference_pairs.of_whole_texts(table, split, self.config.data, found)
+        else:
+            chosen = self._rows(table, split, found.readings[0])
+            rejected = self._rows(table, uncounted(split), found.readings[1])
+            for sides in zip(chosen, rejected, strict=True):
+                yield preference_pairs.after_shared_turns(Pair(*sides))
+        split.read_as = found.describe(table)
+
+    def text_of(self, record: Any) -> str:
+        return super().text_of(record.chosen if isinstance(record, Pair) else record)
+
+    # Encoding.
+
+    def chunks(self, split: Split) -> Iterator[Examples]:
+        yield from Task.chunks(self, split)  # there is no running text to cut into blocks
+        if split.rows and split.remarks[_IDENTICAL] + split.remarks[_IDENTICAL_WHEN_CUT] == split.rows:
+            cause = "once cut. Raise Data.max_length" if split.remarks[_IDENTICAL_WHEN_CUT] else "as written"
+            raise UserError(f"{split.path} has nothing to learn: each pair's replies are identical {cause}.")
+
+    def _cut(self, whole: list[Passage], split: Split) -> list[Passage]:
+        size = self.encoder.max_length
+        cut = passages.cut_alike(self.encoder, whole, size)
+        split.remarks[rows.CUT] += any(len(side.ids) > size for side in whole)
+        if cut[0].ids == cut[1].ids:
+            split.remarks[_IDENTICAL if whole[0].ids == whole[1].ids else _IDENTICAL_WHEN_CUT] += 1
+        return _from_first_difference(cut)
+
+    def encode(self, records: list[Any], split: Split) -> Examples:
+        if not split.labelled:
+            return super().encode(records, split)
+        chosen = self._passages([pair.chosen for pair in records], split)
+        rejected = self._passages([pair.rejected for pair in records], uncounted(split))
+        targets = [
+            unwritable.Target(passage.target, passage.learnt_ids(), pair.chosen.where)
+            for passage, pair in zip(chosen, records, strict=True)
+        ]
+        unwritable.count(self.encoder, targets, split)
+        columns: dict[str, list[Any]] = defaultdict(list)
+        for whole in zip(chosen, rejected, strict=True):
+            first, second = self._cut(list(whole), split)
+            columns["tokens/ids"].append(first.ids + second.ids)
+            # Nothing predicts a text's first token, least of all the end of the text before it.
+            columns["tokens/learnt"].append([False, *first.learnt[1:], False, *second.learnt[1:]])
+            columns["examples/chosen_length"].append(len(first.ids))
+        return Examples.of(columns)
+
+    def describe_example(self, example: dict[str, np.ndarray]) -> str:
+        if "examples/chosen_length" not in example:
+            return super().describe_example(example)
+        ids, learnt = (
+            np.split(example[name], [example["examples/chosen_length"]])
+            for name in ("tokens/ids", "tokens/learnt")
+        )
+        sides = zip(("chosen", "rejected"), ids, learnt, strict=True)
+        return "\n".join(
+            f"{side}: {preview.marked(self.encoder, own, marks > 0)}" for side, own, marks in sides
+        )
+
+    # The loss.
+
+    def weights(self, examples: Examples) -> dict[str, float]:
+        return dict.fromkeys(("loss", _MARGIN, _ACCURACY), len(examples))
+
+    @staticmethod
+    def _starts(batch: Batch) -> tf.Tensor:
+        """For each token, where its own text starts within the pair: at 0, unless it is the rejected one."""
+        chosen_length = tf.gather(batch["examples/chosen_length"], tf.maximum(batch["tokens/slots"], 0))
+        return tf.where(batch["tokens/positions"] >= chosen_length, chosen_length, 0)
+
+    def forward(self, model: Transformer, batch: Batch, noise: Noise) -> Any:
+        if "picks/cells" not in batch:
+            return None
+        starts = self._starts(batch)
+        pairs = batch["tokens/examples"]
+        texts = tf.where(pairs >= 0, 2 * pairs + tf.sign(starts), -1)
+        parted = {"tokens/examples": texts, "tokens/positions": batch["tokens/positions"] - starts}
+        return model(batch={**batch, **parted}, noise=noise)
+
+    def _log_likelihoods(self, model: Transformer, hidden: tf.Tensor, batch: Batch) -> tf.Tensor:
+        """[slots, 2]: of each pair's chosen and rejected reply."""
+        scoring = model.heads["language"].scoring(self.picked(hidden, batch))
+        losses = vocabulary_loss.token_losses(scoring, batch["picks/labels"], model.operations)
+        replies = tf.reshape(2 * batch["tokens/slots"] + tf.sign(self._starts(batch)), [-1])
+        reply_of_pick = tf.where(batch["picks/labels"] >= 0, tf.gather(replies, batch["picks/cells"]), -1)
+        sums = tf.math.unsorted_segment_sum(losses, reply_of_pick, 2 * tf.size(batch["examples/real"]))
+        return -tf.reshape(sums, [-1, 2])
+
+    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
+        gains = self._log_likelihoods(model, hidden, batch) - batch["examples/reference"]
+        rewards = self.config.preference.beta * gains
+        margins = rewards[:, 0] - rewards[:, 1]
+        each = {
+            "loss": tf.nn.softplus(-margins),
+            _MARGIN: margins,
+            _ACCURACY: tf.cast(margins > 0, tf.float32),
+        }
+        return {term: tf.reduce_sum(values * batch["examples/real"]) for term, values in each.items()}
+
+    def from_losses(self, losses: dict[str, float]) -> dict[str, float]:
+        return {}
