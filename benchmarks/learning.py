@@ -26,18 +26,36 @@ def run(file: str, folder: Path, settings: dict[str, Any], mode: str = "train") 
     )
 
 
+def over_seeds(scores: list[float]) -> str:
+    return f"{statistics.fmean(scores):.4f} ({min(scores):.4f} to {max(scores):.4f})"
+
+
 def embedding(data: Path, folder: Path) -> str:
-    settings = {
-        "Model.name": TINY_BERT,
-        "Data.train": pairs.written(folder / "pairs.jsonl", pairs.paraphrases(data)),
-        "Data.eval": str(data / "stsb/dev.tsv"),
-        "Training.epochs": 3,
-        "Optimizer.learning_rate": 3e-4,
+    header, *lines = (data / "stsb/dev.tsv").read_text().splitlines(keepends=True)
+    for name, half in (("first", lines[::2]), ("second", lines[1::2])):
+        (folder / f"{name}.tsv").write_text("".join([header, *half]))
+    paraphrases = pairs.written(folder / "pairs.jsonl", pairs.paraphrases(data))
+    files = {
+        "paraphrases, on STS-B dev": (paraphrases, data / "stsb/dev.tsv"),
+        "half of STS-B dev, on the other": (folder / "first.tsv", folder / "second.tsv"),
     }
-    before, after = (
-        run("gin/tasks/embedding.gin", folder / mode, settings, mode) for mode in ("eval", "train")
-    )
-    return f"Spearman on STS-B dev: {before['spearman']:.4f} before, {after['spearman']:.4f} after"
+    results = []
+    for name, (train, evaluation) in files.items():
+        settings: dict[str, Any] = {
+            "Model.name": TINY_BERT,
+            "Data.train": str(train),
+            "Data.eval": str(evaluation),
+        }
+        settings |= {"Training.epochs": 3, "Optimizer.learning_rate": 3e-4}
+        before = run("gin/tasks/embedding.gin", folder / name, settings, "eval")["spearman"]
+        after = [
+            run("gin/tasks/embedding.gin", folder / f"{name} {seed}", settings | {"Run.seed": seed})[
+                "spearman"
+            ]
+            for seed in SEEDS
+        ]
+        results.append(f"{name}: {before:.4f} to {over_seeds(after)}")
+    return f"Spearman after {'; '.join(results)}"
 
 
 def distillation(data: Path, folder: Path) -> str:
@@ -59,7 +77,7 @@ def distillation(data: Path, folder: Path) -> str:
             )["accuracy"]
             for seed in SEEDS
         ]
-        results.append(f"{name} {statistics.fmean(scores):.4f} ({min(scores):.4f} to {max(scores):.4f})")
+        results.append(f"{name} {over_seeds(scores)}")
     return f"Accuracy on SST-2 dev: {', '.join(results)}"
 
 

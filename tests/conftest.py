@@ -9,6 +9,7 @@ os.environ.update(NO_GCE_CHECK="true", TPU_LOAD_LIBRARY="0", TPU_SKIP_MDS_QUERY=
 # Tiny models gain nothing from threads, which would spin against the other test process.
 os.environ.update(OMP_NUM_THREADS="1", TF_NUM_INTRAOP_THREADS="1")
 os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported, as by PEFT
 
 from trainer.runtime.environment import prepare  # noqa: E402

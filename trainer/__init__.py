@@ -1,9 +1,10 @@
-"""Fine-tune Hugging Face checkpoints with TensorFlow. docs/extending.md describes this interface."""
+"""Fine-tune Hugging Face checkpoints with TensorFlow. docs/python.md describes this interface."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from trainer.commands import run
+from trainer.callbacks import Callback, MLflow, RunInfo
+from trainer.commands import load, run
 from trainer.config import Config
 from trainer.data.examples import Examples
 from trainer.errors import Interrupted, TrainerError, UserError
@@ -13,14 +14,18 @@ if TYPE_CHECKING:
     from trainer.tasks.base import Scores, Split, Task
 
 __all__ = [
+    "Callback",
     "Config",
     "Examples",
     "Interrupted",
+    "MLflow",
+    "RunInfo",
     "Scores",
     "Split",
     "Task",
     "TrainerError",
     "UserError",
+    "load",
     "load_config",
     "run",
 ]

@@ -12,29 +12,23 @@ from absl import app, flags
 from absl import logging as absl_logging
 
 from trainer import commands
+from trainer.commands import usage
+from trainer.commands.terminal import Console
 from trainer.errors import Interrupted, TrainerError, UserError, printable
 from trainer.gin_config import load_config
 from trainer.runtime import environment, streams
 
 GIN_FILES = flags.DEFINE_multi_string("gin_file", [], "A gin file: local, on gs:// or under gin/. Repeats.")
 GIN_PARAMS = flags.DEFINE_multi_string("gin_param", [], "A binding, such as Training.epochs=5. Repeats.")
-MODE = flags.DEFINE_string("mode", "train", f"One of {', '.join(commands.MODES)}.")
-
-
-class _Console(logging.Handler):
-    """Looks its stream up at each line, since the progress bar redirects both."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        warns = record.levelno >= logging.WARNING
-        text = f"{record.levelname.capitalize()}: " * warns + printable(record.getMessage())
-        print(text, file=sys.stderr if warns else sys.stdout, flush=True)
+MODE = flags.DEFINE_string("mode", "train", f"One of {', '.join([*commands.MODES, commands.COMPARE])}.")
+_HELP_FLAGS = ("--help", "-help", "-h", "-?", "--helpshort")
 
 
 def _set_up_output() -> None:
     streams.outlive_readers()
     logger = logging.getLogger("trainer")
     logger.setLevel(logging.INFO)
-    logger.addHandler(_Console())
+    logger.addHandler(Console())
     logger.propagate = False
     absl_logging.set_verbosity(absl_logging.WARNING)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -58,20 +52,26 @@ def _stop_now(*_: object) -> NoReturn:
     raise Interrupted("Stopped. Run the same command again.")
 
 
+def _run(folders: list[str]) -> None:
+    if MODE.value == commands.COMPARE:
+        runs = [f"Compare.runs={ascii(folders)}"] if folders else []
+        commands.run(load_config(GIN_FILES.value, [*GIN_PARAMS.value, *runs]), MODE.value)
+        return
+    if folders:
+        raise UserError(f"Unexpected argument {folders[0]!r}. Settings go in --gin_param='Scope.name=value'.")
+    if not (GIN_FILES.value or GIN_PARAMS.value):
+        raise UserError("Nothing to run. Try --gin_file=gin/quickstart.gin, or --help.")
+    config = load_config(GIN_FILES.value, GIN_PARAMS.value, environment.prepare)
+    _import_transformers_without_torch()
+    commands.run(config, MODE.value)
+
+
 def main(arguments: list[str]) -> int:
     _set_up_output()
     gc.set_threshold(100_000)  # importing and tracing make millions of objects that all stay alive
     signal.signal(signal.SIGTERM, _stop_now)
     try:
-        if arguments[1:]:
-            raise UserError(
-                f"Unexpected argument {arguments[1]!r}. Settings go in --gin_param='Scope.name=value'."
-            )
-        if not (GIN_FILES.value or GIN_PARAMS.value):
-            raise UserError("Nothing to run. Try --gin_file=gin/quickstart.gin, or --help.")
-        config = load_config(GIN_FILES.value, GIN_PARAMS.value, environment.prepare)
-        _import_transformers_without_torch()
-        commands.run(config, MODE.value)
+        _run(arguments[1:])
     except TrainerError as error:
         print(printable(f"{'' if isinstance(error, Interrupted) else 'Error: '}{error}"), file=sys.stderr)
         return error.exit_code
@@ -85,6 +85,11 @@ def main(arguments: list[str]) -> int:
 
 
 def _parse_flags(arguments: list[str]) -> list[str]:
+    for asking, text in ((_HELP_FLAGS, usage.help_text), (("--version",), usage.version_text)):
+        if set(asking) & set(arguments):
+            streams.outlive_readers()
+            print(text())
+            sys.exit(0)
     try:
         return flags.FLAGS(arguments)
     except flags.Error as error:  # absl would exit with 1

@@ -34,7 +34,13 @@ Seed = Annotated[int, Range("a whole number from 0 to below 2**64", lambda value
 Column = str | Whole | None
 
 _LARGEST_FLOAT32 = 3.4e38
-_WORDING = {str: "a quoted string", bool: "True or False", int: "a whole number", float: "a number"}
+_WORDING = {
+    object: "an @reference",
+    str: "a quoted string",
+    bool: "True or False",
+    int: "a whole number",
+    float: "a number",
+}
 
 
 def _is_too_large(value: Any) -> bool:
@@ -98,6 +104,7 @@ class Run(Scope):
     task: str | Callable[..., Any] = "classification"
     seed: Seed = 0
     profile_steps: list[Count] | None = None
+    callbacks: list[object] | None = None
 
 
 @dataclass(frozen=True)
@@ -147,6 +154,11 @@ class Data(Scope):
     header: bool | None = None
     sheet: str | None = None
     as_chat: bool | None = None
+    mixture: dict[str, Positive] | None = None
+
+    @property
+    def has_training_data(self) -> bool:
+        return bool(self.train or self.mixture)
 
 
 class ReleasedData(Data):
@@ -269,6 +281,16 @@ class Distillation(Scope):
 
 
 @dataclass(frozen=True)
+class Export(Scope):
+    version: Steps = 1
+
+
+@dataclass(frozen=True)
+class Compare(Scope):
+    runs: list[str] | None = None
+
+
+@dataclass(frozen=True)
 class Config:
     run: Run = Run()
     model: Model = Model()
@@ -289,6 +311,8 @@ class Config:
     embedding: Embedding = Embedding()
     preference: Preference = Preference()
     distillation: Distillation = Distillation()
+    export: Export = Export()
+    compare: Compare = Compare()
 
     def parameters(self) -> dict[str, Any]:
         """Every value, under its gin name."""

@@ -13,6 +13,7 @@ import gin
 from gin import config_parser
 
 from trainer import storage
+from trainer.callbacks import Callback, MLflow
 from trainer.config import Config, Hardware, Scope
 from trainer.errors import UserError, suggestion
 
@@ -23,6 +24,7 @@ _SCOPES: dict[str, tuple[str, type[Scope]]] = {
 }
 for _, _scope in _SCOPES.values():
     gin.register(_scope, module="trainer")
+gin.register(MLflow, module="trainer")
 _PACKAGE = Path(__file__).parent
 _in_force: tuple[str, ...] | None = None  # the `own_statements` of the config that gin holds now
 
@@ -54,6 +56,11 @@ def shipped(path: str) -> str:
     return path
 
 
+def shipped_files() -> list[str]:
+    root = Path(shipped("gin/quickstart.gin")).parent
+    return [f"gin/{file.relative_to(root)}" for file in sorted(root.rglob("*.gin"))]
+
+
 class _Unresolved(config_parser.ParserDelegate):
     """Lets names be checked before any reference is looked up."""
 
@@ -73,9 +80,7 @@ def _read(path: str, beside: str | None) -> tuple[str, str]:
             continue
         except (OSError, UnicodeDecodeError) as error:
             raise UserError(f"Cannot read the gin file {candidate}: {error}") from error
-    root = Path(shipped("gin/quickstart.gin")).parent
-    known = [f"gin/{file.relative_to(root)}" for file in sorted(root.rglob("*.gin"))]
-    raise UserError(f"The gin file {path} does not exist. {suggestion(path, known)}")
+    raise UserError(f"The gin file {path} does not exist. {suggestion(path, shipped_files())}")
 
 
 def _check_name(statement: config_parser.BindingStatement, where: str) -> None:
@@ -204,6 +209,12 @@ def _own_value(name: str) -> str:
 
 def spelled(value: Any) -> str:
     """A value as gin reads it."""
+    if isinstance(value, Callback):
+        return f"@{type(value).__name__}()"
+    if isinstance(value, list | tuple) and any(
+        callable(each) or isinstance(each, Callback) for each in value
+    ):
+        return f"[{', '.join(map(spelled, value))}]"
     if callable(value):
         return f"@{getattr(value, '__name__', value)}"
     if isinstance(value, str):
@@ -211,12 +222,22 @@ def spelled(value: Any) -> str:
     return repr(list(value) if isinstance(value, tuple) else value)
 
 
+def spelled_settings(config: Config) -> dict[str, str]:
+    """Our parameters, defaults included, and then the user's own."""
+    return {name: spelled(value) for name, value in config.parameters().items()} | dict(config.own_bindings)
+
+
+def bindings_of_the_job(config: Config) -> dict[str, str]:
+    """The user's own bindings, but for those of callbacks, which change nothing that is learnt."""
+    callbacks = {spelled(each).strip("@()") for each in config.run.callbacks or ()} | {MLflow.__name__}
+    return {name: value for name, value in config.own_bindings if re.split("[./]", name)[-2] not in callbacks}
+
+
 def resolved_text(config: Config) -> str:
-    """A gin file that gives this config again, defaults included."""
-    bindings = [(name, spelled(value)) for name, value in config.parameters().items()]
+    """A gin file that gives this config again."""
     lines = list(config.imports)
     previous = None
-    for name, text in [*bindings, *config.own_bindings]:
+    for name, text in spelled_settings(config).items():
         if (scope := name.partition(".")[0]) != previous and lines:
             lines.append("")
         lines.append(f"{name} = {text}")

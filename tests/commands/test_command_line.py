@@ -1,7 +1,9 @@
 """The program as a user meets it: what it prints, what it leaves, and how it exits."""
 
+import ast
 import os
 import pty
+import re
 import subprocess
 import sys
 import zipfile
@@ -113,8 +115,9 @@ def test_find_lr_suggests_a_rate_that_trains(zoo, tmp_path):
     assert suggested([1e-4, 1e-3, 1e-2, 1e-1], [1.0, 0.8, 0.5, 3.0]) == pytest.approx(1e-3)
 
 
-@pytest.mark.slow
-def test_the_quick_start_learns_from_a_wheel_outside_the_checkout(tmp_path):
+@pytest.fixture
+def from_wheel(tmp_path):
+    """The options that run a command outside the checkout, on a wheel that holds every file."""
     source = tmp_path / "source"
     finished(
         ["cp", "-r", "trainer", "gin", "pyproject.toml", "README.md", source.mkdir() or source], check=True
@@ -130,9 +133,24 @@ def test_the_quick_start_learns_from_a_wheel_outside_the_checkout(tmp_path):
         for path in (jobs.ROOT / part).rglob(pattern)
     ]
     assert {str(path.relative_to(jobs.ROOT)) for path in wanted} <= shipped
+    return {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "installed")}}
 
+
+@pytest.mark.slow
+def test_the_readmes_python_example_runs_as_written_from_a_wheel(from_wheel):
+    (example,) = re.findall(r"(?s)```python\n(.*?)```", (jobs.ROOT / "README.md").read_text())
+    assert len(example.splitlines()) <= 10
+    result = finished([sys.executable, "-c", example + "print(trainer.__file__)"], **from_wheel)
+    assert result.returncode == 0, result.stderr
+    printed, package = result.stdout.splitlines()
+    assert [line["label"] for line in ast.literal_eval(printed)] == ["good", "bad"]
+    assert "installed/trainer" in package
+
+
+@pytest.mark.slow
+def test_the_quick_start_learns_from_a_wheel_outside_the_checkout(from_wheel, tmp_path):
     arguments = [sys.executable, "-m", "trainer", "--gin_file=gin/quickstart.gin"]
-    result = finished(arguments, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "installed")})
+    result = finished(arguments, **from_wheel)
     assert (result.returncode, result.stderr) == (0, "")
     for said in (
         "installed/trainer/gin_files",

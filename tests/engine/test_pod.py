@@ -93,6 +93,23 @@ def test_the_real_tpu_strategy_traces_the_step_and_the_evaluation(zoo, task):
     assert not {"PyFunc", "EagerPyFunc", "CollectiveReduceV2"} & {*step, *scoring}
 
 
+@pytest.mark.parametrize("task", ["embedding", "preference", "causal_lm"])
+def test_the_real_tpu_strategy_traces_the_jobs_that_span_a_step_or_have_a_frozen_model(zoo, task):
+    teacher = zoo.model("llama", task, shallow=True) if task == "causal_lm" else None
+    settings = zoo.job(task, shallow=True, Distillation_teacher=teacher, Hardware_precision="bfloat16")
+    jobs.session(settings)  # which scores the reference, as a strategy that only traces cannot
+    job = Job(jobs.config(settings, Training_micro_batch_size=1, Hardware_xla=None), "train")
+    strategy = pod.tpu_strategy_that_only_traces(2)
+    runtime = dataclasses.replace(
+        connect(job.config.hardware), strategy=strategy, name="tpu", kind="TPU", replicas=2
+    )
+    session = Session(job, runtime, *job.files.for_training())
+    step = operations(session.runner.program, jobs.first_call(session, 2).steps, NO_REQUESTS)
+    assert step.count("TPUReplicateMetadata") == 1
+    assert step.count("CrossReplicaSum") == len(session.updater.weights) + 1 + (task == "embedding")
+    assert not {"PyFunc", "EagerPyFunc", "CollectiveReduceV2"} & set(step)
+
+
 def test_the_whole_replica_function_compiles_as_one_program(zoo):
     """As on a TPU, where XLA also gets the loop over micro-batches."""
     session = jobs.session(job(zoo), Hardware_static_shapes=True, Training_micro_batch_size=1)

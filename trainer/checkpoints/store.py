@@ -77,20 +77,20 @@ class CheckpointStore:
 
     def steps(self) -> list[int]:
         """The committed steps, newest first. Only loading one shows that it is still whole."""
-        return [step for step in self._begun() if storage.exists(storage.join(self._path(step), MARKER))]
+        return [step for step in self._begun() if storage.exists(storage.join(self.path(step), MARKER))]
 
     def load(self, step: int) -> Checkpoint:
         try:
-            return checkpoint_format.read(self._path(step), step)
+            return checkpoint_format.read(self.path(step), step)
         except OSError as error:
             # Not damage: falling back would lose a checkpoint that may be fine.
-            raise TrainerError(f"Cannot read the checkpoint {self._path(step)}: {error}") from error
+            raise TrainerError(f"Cannot read the checkpoint {self.path(step)}: {error}") from error
 
     def latest(self, accept: Callable[[Checkpoint], bool] | None = None) -> Checkpoint | None:
         """The newest checkpoint that is whole and accepted."""
         for step in self._begun():
             if self._is_another_programs(step):
-                logger.warning("%s is not this trainer's, and is left alone.", self._path(step))
+                logger.warning("%s is not this trainer's, and is left alone.", self.path(step))
                 continue
             try:
                 checkpoint = self.load(step)
@@ -106,10 +106,10 @@ class CheckpointStore:
         """The record of the newest checkpoint whose marker is whole. Reads no arrays."""
         for step in self.steps():
             with contextlib.suppress(DamagedCheckpoint):
-                return checkpoint_format.read_record(self._path(step), step)
+                return checkpoint_format.read_record(self.path(step), step)
         return None
 
-    def _path(self, step: int) -> str:
+    def path(self, step: int) -> str:
         return storage.join(self.folder, f"step-{step}")
 
     def _begun(self) -> list[int]:
@@ -119,7 +119,7 @@ class CheckpointStore:
     def _save(
         self, step: int, arrays: dict[str, np.ndarray], record: dict[str, Any], pinned: int | None
     ) -> None:
-        folder = self._path(step)
+        folder = self.path(step)
         doing = f"Saving the checkpoint {folder}"
         try:
             self._make_way(step)
@@ -138,16 +138,16 @@ class CheckpointStore:
             self._failure = failure
 
     def _is_another_programs(self, step: int) -> bool:
-        folder = self._path(step)
+        folder = self.path(step)
         if os.path.isfile(folder):
             return True
         return bool(storage.list_names(folder)) and not checkpoint_format.own_files(folder, step)
 
     def _may_remove(self, step: int) -> bool:
-        if os.path.islink(self._path(step)):  # We make no links, and what it leads to lies elsewhere.
+        if os.path.islink(self.path(step)):  # We make no links, and what it leads to lies elsewhere.
             return False
         try:
-            return self._is_this_job(checkpoint_format.read_record(self._path(step), step))
+            return self._is_this_job(checkpoint_format.read_record(self.path(step), step))
         except NewerCheckpoint:
             return False
         except DamagedCheckpoint:
@@ -168,7 +168,7 @@ class CheckpointStore:
         spared = set()
         for step in filter(self._may_remove, self._begun()):
             try:
-                needed, pinned = checkpoint_format.verify(self._path(step), step)
+                needed, pinned = checkpoint_format.verify(self.path(step), step)
             except DamagedCheckpoint:
                 if step == saved:  # It does not read back, so the older ones are all there is.
                     raise
@@ -180,7 +180,7 @@ class CheckpointStore:
             self._remove(step, but=needed if whole <= self._keep or step in spared else ())
 
     def _remove(self, step: int, but: Collection[str] = ()) -> None:
-        folder = self._path(step)
+        folder = self.path(step)
         # The marker goes first, so that a half-removed checkpoint is not listed.
         for name in checkpoint_format.own_files(folder, step):
             if name not in but:

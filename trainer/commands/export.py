@@ -2,38 +2,81 @@
 
 import dataclasses
 import logging
+import shutil
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
-from trainer.commands.outputs import SAVED_MODEL
+from trainer.commands import outputs
 from trainer.commands.workspace import workspace
 from trainer.config import Config, Hardware
+from trainer.errors import TrainerError
+from trainer.models.transformer import Transformer
 from trainer.runs.job import Job
-from trainer.serving.checks import check_saved
-from trainer.serving.saved_model import Served
+from trainer.serving.checks import Mismatch, check_saved
+from trainer.serving.saved_model import TEXT, Served
+from trainer.serving.text_checks import check_text_signature
+from trainer.serving.tokenizer_strings import Unsupported
+from trainer.tasks.base import Task
+from trainer.tasks.split import Split
 
 logger = logging.getLogger("trainer")
+
+
+def _saved(folder: Path, task: Task, model: Transformer, own: Split | None, with_text: bool) -> Served:
+    served = Served(task, model, with_text)
+    served.save(str(folder))
+    loaded = tf.saved_model.load(str(folder))
+    check_saved(loaded.signatures, task, model, own)
+    if served.on_text:
+        check_text_signature(loaded.signatures[TEXT], served.on_text, task, model, own)
+    return served
+
+
+def _written(folder: Path, task: Task, model: Transformer, own: Split | None) -> Served:
+    """A model that takes token ids is of use without `serving_text`, so a fault there costs only that."""
+    try:
+        return _saved(folder, task, model, own, with_text=True)
+    except (Unsupported, Mismatch) as error:
+        if task.text_inputs:
+            raise
+        cause = error
+    shutil.rmtree(folder)
+    folder.mkdir()
+    served = _saved(folder, task, model, own, with_text=False)
+    logger.warning("The signature %s is left out. %s", TEXT, cause)
+    return served
+
+
+def _names(signature: Any) -> dict[str, list[str]]:
+    inputs = [spec.name for spec in tf.nest.flatten(signature.structured_input_signature) if spec]
+    return {"inputs": inputs, "outputs": list(signature.structured_outputs)}
 
 
 def run(config: Config) -> dict[str, Any]:
     # In float32 on one CPU, whatever trained it: the graph must run wherever it is served.
     config = dataclasses.replace(config, hardware=Hardware(strategy="one_device", cpu_replicas=1))
+    name = outputs.saved_model(config.export.version)
     with workspace(config, "export") as space, tf.device("/device:CPU:0"):
         job = Job(config, None)
         model = job.build("float32")
         job.load(model)
         named = next((name for name in ("predict", "eval") if getattr(config.data, name)), None)
         own = dataclasses.replace(job.files.split(named), name="predict") if named else None
-        path = space.path(SAVED_MODEL)
-        with space.publishing(SAVED_MODEL, last="saved_model.pb") as folder:
-            served = Served(job.task, model)
-            served.save(str(folder))
-            check_saved(str(folder), job.task, model, own)
-        signature = served.traced["serving_default"]
-        inputs = [spec.name for spec in tf.nest.flatten(signature.structured_input_signature) if spec]
-        outputs = list(signature.structured_outputs)
-        logger.info(
-            "Checked and wrote %s\nserving_default: %s -> %s", path, ", ".join(inputs), ", ".join(outputs)
+        with space.publishing(name, last="saved_model.pb") as folder:
+            try:
+                served = _written(folder, job.task, model, own)
+            except Mismatch as error:
+                raise TrainerError(f"Nothing was exported. {error}") from error
+        logger.info("Checked and wrote %s", space.path(name))
+        for signature in ("serving_default", TEXT):
+            if signature in served.traced:
+                logger.info(
+                    "%s: %s -> %s", signature, *map(", ".join, _names(served.traced[signature]).values())
+                )
+        return (
+            {"path": space.path(name)}
+            | _names(served.traced["serving_default"])
+            | {"signatures": list(served.traced)}
         )
-        return {"path": path, "inputs": inputs, "outputs": outputs}

@@ -14,7 +14,8 @@ PLAN = "plan.json"
 PREDICTIONS = "predictions.jsonl"
 MODEL = "model"
 ADAPTER = "adapter"  # of a LoRA run alone
-SAVED_MODEL = "saved_model/1"
+SAVED_MODELS = "saved_model"  # a folder for each version
+SAVED_MODEL = f"{SAVED_MODELS}/1"  # in the lists below, it stands for the job's own version
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
 LEDGER = ".trainer-wrote.json"
@@ -30,6 +31,18 @@ _RESULTS = {
     "plan": (PLAN,),
     "find_lr": ("find_lr.json", "find_lr.svg"),
 }
+
+
+def saved_model(version: int) -> str:
+    return f"{SAVED_MODELS}/{version}"
+
+
+def is_saved_model(name: str) -> bool:
+    return name.startswith(f"{SAVED_MODELS}/")
+
+
+def is_folder(name: str) -> bool:
+    return name in FOLDERS or is_saved_model(name)
 
 
 def config_of(mode: str) -> str:

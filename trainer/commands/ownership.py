@@ -62,6 +62,8 @@ class Ownership:
             names = outputs.written_by(mode)
         else:
             names = [name for name in outputs.NAMES if mode == "train" or not self._holds_the_model(name)]
+        version = outputs.saved_model(self.config.export.version)
+        names = [version if name == outputs.SAVED_MODEL else name for name in names]
         if mode == "train" and self.config.model.uses_lora:
             names = [*names, outputs.ADAPTER]
         self.refuse_strangers_under(names)
@@ -84,7 +86,8 @@ class Ownership:
     def record(self, written: dict[str, ledger.Files]) -> None:
         """Call this before the outputs appear, or a kill would leave them looking like someone else's."""
         self._names = self._listed()
-        standing = [name for name in _IN_THE_LEDGER if self._exists(name) and not self._strangers(name)]
+        known = dict.fromkeys([*_IN_THE_LEDGER, *filter(outputs.is_saved_model, self._recorded or ())])
+        standing = [name for name in known if self._exists(name) and not self._strangers(name)]
         entries = {name: self.files_of(name) for name in standing} | written
         if entries != self._recorded:
             ledger.write(self.folder, entries)
@@ -128,19 +131,21 @@ class Ownership:
     def _holds_the_model(self, name: str) -> bool:
         """Whether the job reads its model from under this name, as with Model.name="model"."""
         model = PurePosixPath(os.path.realpath(os.path.expanduser(self.config.model.name or "")))
-        return name in outputs.FOLDERS and model.is_relative_to(os.path.realpath(self._path(name)))
+        return outputs.is_folder(name) and model.is_relative_to(os.path.realpath(self._path(name)))
 
     def _was_recorded(self, name: str) -> bool:
         if self._recorded is not None:
             return name in self._recorded
-        # A folder that the first release wrote is ours. Only its training wrote a model, and no adapter.
-        return self.is_training_run if name == outputs.MODEL else self.is_ours and name != outputs.ADAPTER
+        # A folder that the first release wrote is ours. Only its training wrote a model.
+        if name == outputs.MODEL:
+            return self.is_training_run
+        return self.is_ours and name in (outputs.SAVED_MODEL, outputs.PREDICTIONS)
 
     def _strangers(self, name: str) -> list[str]:
         parent = name.partition("/")[0]
         if not self._exists(parent):
             return []
-        if name not in outputs.FOLDERS:
+        if not outputs.is_folder(name):
             return [] if self._is_own_file(name) else [name]
         for folder in dict.fromkeys([parent, name]):
             if self._exists(folder) and not storage.is_folder(self._path(folder)):

@@ -100,7 +100,7 @@ def run(config: Config) -> dict[str, Any]:
     is_here = (
         runtime and runtime.kind == "GPU" and runtime.workers == 1 and runtime.replicas == target.replicas
     )
-    if runtime and is_here and plan.xla and plan.sharding == "none" and config.data.train:
+    if runtime and is_here and plan.xla and plan.sharding == "none" and config.data.has_training_data:
         plan, widths, peak = _by_compiler(config, runtime)
         method = "compiler"
     result = {

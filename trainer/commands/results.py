@@ -12,6 +12,7 @@ import numpy as np
 from trainer import reports, storage
 from trainer.commands import outputs
 from trainer.commands.workspace import Workspace
+from trainer.config import Config
 from trainer.gin_config import resolved_text, spelled
 from trainer.hub.adapters.applying import MERGED
 from trainer.hub.adapters.reading import CONFIG as ADAPTER_CONFIG
@@ -24,11 +25,29 @@ from trainer.tasks.base import Scores
 
 logger = logging.getLogger("trainer")
 
+_BEAR_ON_PREDICTIONS = (
+    "Data.text_column",
+    "Data.pair_column",
+    "QuestionAnswering.",
+    "Embedding.prompt",
+    "Run.seed",
+)
+
 
 def _keep(space: Workspace, name: str, folder: Path, edited: Mapping[str, Sequence[str]]) -> None:
     for file in edited.get(name, ()):
         with storage.reading(storage.join(space.path(name), file)) as found:
             shutil.copyfile(found, folder / file)
+
+
+def _for_predicting(config: Config) -> dict[str, Any]:
+    """The settings that the user changed and that `trainer.load` needs, since it has no gin file."""
+    defaults = Config().parameters()
+    return {
+        name: value
+        for name, value in config.parameters().items()
+        if name.startswith(_BEAR_ON_PREDICTIONS) and value != defaults[name]
+    }
 
 
 def export_model(
@@ -47,6 +66,7 @@ def export_model(
         "prefix": config.data.prefix,
         "head_hidden_size": job.head_hidden_size,
         "keras_model": bool(config.model.keras_model),
+        "settings": _for_predicting(config),
     }
     settings = {
         name: spelled(value) if callable(value) else value

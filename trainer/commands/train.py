@@ -4,26 +4,30 @@ import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from trainer import storage
+from trainer.callbacks import Callback, RunInfo
 from trainer.checkpoints.store import CheckpointStore
 from trainer.commands import ledger, results, revisions
 from trainer.commands.export_damage import changes_in
-from trainer.commands.outputs import ADAPTER, JOB_FILE, MODEL
+from trainer.commands.outputs import ADAPTER, JOB_FILE, METRICS, MODEL
 from trainer.commands.workspace import Workspace, workspace
 from trainer.config import Config
 from trainer.errors import Interrupted, TrainerError, UserError
+from trainer.gin_config import spelled_settings
 from trainer.monitoring import console
-from trainer.monitoring.journal import FORMAT, read_json
+from trainer.monitoring.journal import FORMAT, read_json, read_lines
 from trainer.runs import beginning, summary
 from trainer.runs.best import value_of
 from trainer.runs.identity import identity, refuse_changes
 from trainer.runs.job import training_job
+from trainer.runs.listeners import Listeners, callbacks_of
 from trainer.runs.position import Position
 from trainer.runs.resuming import agree_on_job, resume
 from trainer.runs.session import Session
@@ -34,10 +38,28 @@ from trainer.tasks.beginning import Beginning
 
 logger = logging.getLogger("trainer")
 
+RUN_ID = "id"  # in job.json, and in each checkpoint's record
 
-def run(config: Config) -> dict[str, Any]:
+
+def run(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
+    listeners = Listeners(callbacks_of(config, callbacks))
+    try:
+        scores = _run(config, listeners)
+    except (Interrupted, KeyboardInterrupt):
+        listeners.end("failed" if listeners.failure else "preempted", {})
+        raise
+    except BaseException:
+        listeners.end("failed", {})
+        raise
+    listeners.end("finished", scores)
+    listeners.raise_any_failure()  # one that came too late to stop the run
+    return scores
+
+
+def _run(config: Config, listeners: Listeners) -> dict[str, Any]:
     training = config.training
-    config.required("Data.train")
+    if not config.data.mixture:
+        config.required("Data.train")
     if training.patience and not training.best_metric:
         raise UserError('Training.patience needs a score to watch. Set Training.best_metric, such as "loss".')
     if training.best_metric and not (config.data.eval or config.data.eval_share):
@@ -51,7 +73,7 @@ def run(config: Config) -> dict[str, Any]:
         with space.together():
             job, train_data, evaluation = training_job(pinned.config, began)
             record = beginning.to_record(job, train_data) | pinned.record()
-            run = Run(space, identity(job, train_data, evaluation), record)
+            run = Run(space, identity(job, train_data, evaluation), record, listeners)
             run.refuse_foreign_folder()
         session = Session(job, space.runtime, train_data, evaluation)
         agree_on_job(session, run.identity)
@@ -70,16 +92,20 @@ def _stored_beginning(space: Workspace) -> Beginning:
 
 
 class Run:
-    def __init__(self, space: Workspace, identity: dict[str, Any], began: dict[str, Any]) -> None:
+    def __init__(
+        self, space: Workspace, identity: dict[str, Any], began: dict[str, Any], listeners: Listeners
+    ) -> None:
+        self.listeners = listeners
         self.space = space
         self.identity = identity
-        self.began = began
         self.store = CheckpointStore(
             space.path("checkpoints"), space.config.checkpoints.keep, self._before_commit, self._is_this_job
         )
         self.stored = read_json(space.local / JOB_FILE) if space.local else {}
         if space.local and not self.stored:  # damaged or deleted
             self.stored = self.store.newest_record() or {}
+        is_same_run = RUN_ID in self.stored and self._is_this_job(self.stored)
+        self.began = began | {RUN_ID: self.stored[RUN_ID] if is_same_run else uuid.uuid4().hex}
         self.edited: dict[str, list[str]] = {}  # the files of each exported folder
 
     def _is_this_job(self, record: dict[str, Any]) -> bool:
@@ -138,6 +164,9 @@ class Run:
             job = {"identity": self.identity, "total_steps": session.total_steps}
             record = position.record() | job | self.began
             self.store.save(position.step, arrays, record, pinned=position.best.step)
+            if self.listeners.want_checkpoints:
+                self.store.wait()
+                self.listeners.tell("on_checkpoint", position.step, self.store.path(position.step))
 
     def _check(self) -> None:
         self.store.check()
@@ -150,6 +179,7 @@ class Run:
             yield
         except Interrupted:
             self.store.wait()  # "stopped and saved" is only true if this does not raise
+            self.listeners.raise_any_failure()
             raise
         except Exception:
             with contextlib.suppress(TrainerError):
@@ -170,9 +200,25 @@ class Run:
         space.write(JOB_FILE, {"format": FORMAT, "identity": self.identity} | self.began)
         if (metric := space.config.training.best_metric) and session.inference and not position.step:
             value_of(metric, session.inference.evaluate(batches=1).metrics)  # a misspelling fails now
-        surroundings = Surroundings(functools.partial(self._save, session), self._check, space.status, stop)
+        if first:
+            self.listeners.start(self._info(position.step, session.total_steps), stop, space.runtime)
+        save = functools.partial(self._save, session)
         with self._saves_completed():
-            return train(session, position, surroundings)
+            return train(
+                session, position, Surroundings(save, self._check, space.status, stop, self.listeners)
+            )
+
+    def _info(self, step: int, total_steps: int) -> RunInfo:
+        space = self.space
+        lines = read_lines(space.local / METRICS) if space.local else []
+        return RunInfo(
+            id=self.began[RUN_ID],
+            output_dir=space.config.required("Run.output_dir"),
+            step=step,
+            total_steps=total_steps,
+            settings=spelled_settings(space.config),
+            lines=[line for line in lines if line["step"] <= step],
+        )
 
     def _train(self, session: Session, stop: threading.Event) -> Trained:
         """Layout never changes the update, so after running out of memory a smaller one goes on exactly."""

@@ -8,6 +8,7 @@ from trainer.data.cache import TokenCache
 from trainer.data.spool import Spool
 from trainer.tasks.split import Split
 
+SOURCE = "examples/source"  # in a mixture: the place of an example's file among the sources
 _DIGESTS_AT_ONCE = 2**20
 
 
@@ -18,8 +19,11 @@ class Dataset:
     fingerprint: str  # of the files' content
     file_split: Split  # how the file was read; not `split` for a share held out from training
     records: Spool | None = None  # pairs of a place and a record, where the examples are scored or predicted
+    sources: tuple["Dataset", ...] = ()  # of a mixture
 
     def describe(self) -> str:
+        if self.sources and self.split.name == "train":
+            return "\n".join(source.describe() for source in self.sources)
         read = self.file_split
         tokens = self.examples.streams["tokens"]
         mean = tokens["total"] / self.examples.layout["count"]

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from trainer import storage
-from trainer.data import cache, versions
+from trainer.data import cache, readers, versions
 from trainer.data.cache import TokenCache
 from trainer.data.examples import Examples
 from trainer.data.order import held_out
 from trainer.data.spool import Spool
 from trainer.datasets.dataset import Dataset
+from trainer.datasets.mixing import joined_chunks
 from trainer.datasets.task_code import code_digest
 from trainer.errors import UserError
 from trainer.gin_config import shipped, spelled
@@ -28,7 +29,16 @@ from trainer.tasks.split import Split
 
 logger = logging.getLogger("trainer")
 
-_NOT_ABOUT_ENCODING = ("train", "eval", "predict", "train_target", "eval_target", "eval_share", "pack")
+_NOT_ABOUT_ENCODING = (
+    "train",
+    "eval",
+    "predict",
+    "train_target",
+    "eval_target",
+    "eval_share",
+    "pack",
+    "mixture",
+)
 _TASK_OPTIONS = (
     "Classification.label_separator",
     "MaskedLM.sentence_objective",
@@ -38,12 +48,12 @@ _TASK_OPTIONS = (
 
 
 class Files:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, cache_root: Path | None = None) -> None:
         self.task = task
         self.data = task.config.data
         self._seen: dict[str, versions.Version] = {}
         self._code = code_digest(task)
-        self.cache_root = storage.cache_folder() / "tokens"
+        self.cache_root = cache_root or storage.cache_folder() / "tokens"
         if self._code is None:
             # Nothing would show that the task has changed, so its cache lasts only as long as this job.
             cleanup = contextlib.ExitStack()
@@ -53,8 +63,13 @@ class Files:
     def _cached(self, key: list[Any], build: Callable[[Path], Any]) -> tuple[Path, Any]:
         return cache.cached(self.cache_root, key, build)
 
-    def split(self, name: str) -> Split:
-        path = self.task.config.required(f"Data.{name}")
+    def _mixed(self, name: str) -> list[Split]:
+        """The sources, if that split is a mixture."""
+        paths = self.data.mixture if name == "train" else None
+        return [self.split(name, readers.split_folder(path, name)) for path in paths or ()]
+
+    def split(self, name: str, path: str | None = None) -> Split:
+        path = path or self.task.config.required(f"Data.{name}")
         targets = getattr(self.data, f"{name}_target", None)
         if targets and not self.task.reads_target_files:
             raise UserError(f"Data.{name}_target is set, but {self.task.name} generates no text. Unset it.")
@@ -89,8 +104,11 @@ class Files:
         ]
 
     def survey(self, name: str) -> Any:
-        split = self.split(name)
+        if sources := self._mixed(name):
+            return self.task.merged_survey({split.path: self._survey(split) for split in sources})
+        return self._survey(self.split(name))
 
+    def _survey(self, split: Split) -> Any:
         def build(_: Path) -> Any:
             with versions.unchanged(self._versions(split)):
                 return self.task.survey(split)
@@ -111,7 +129,21 @@ class Files:
             yield chunk
 
     def dataset(self, name: str) -> Dataset:
-        split = self.split(name)
+        if sources := self._mixed(name):
+            return self._mixture([self._dataset(split) for split in sources])
+        dataset = self._dataset(self.split(name))
+        return dataset if name == "train" else self._with_records(dataset)
+
+    def _mixture(self, sources: list[Dataset]) -> Dataset:
+        key = ["mixture", [source.examples.folder.name for source in sources]]
+        examples = TokenCache(
+            *self._cached(key, lambda folder: cache.write_examples(folder, joined_chunks(sources)))
+        )
+        split = dataclasses.replace(self.split("train"), rows=sum(source.split.rows for source in sources))
+        fingerprint = cache.digest([source.fingerprint for source in sources])
+        return Dataset(split, examples, fingerprint, split, sources=tuple(sources))
+
+    def _dataset(self, split: Split) -> Dataset:
         task = self.task
 
         def build(folder: Path) -> dict[str, Any]:
@@ -119,7 +151,7 @@ class Files:
             with versions.unchanged(self._versions(split)):
                 layout = cache.write_examples(folder, self._checked(split))
             if not layout["count"]:
-                raise UserError(f"{split.path} holds no examples. Check Data.{name}.")
+                raise UserError(f"{split.path} holds no examples. Check Data.{split.name}.")
             learnt = ("read_as", "rows", "remarks", "notices", "columns", "header")
             return {"layout": layout} | {name: getattr(split, name) for name in learnt}
 
@@ -130,19 +162,21 @@ class Files:
         split = dataclasses.replace(split, **found)
         for notice in split.notices:
             logger.warning("%s", notice)
-        dataset = Dataset(split, examples, self._fingerprint(split), split)
-        return dataset if name == "train" else self._with_records(dataset)
+        return Dataset(split, examples, self._fingerprint(split), split)
 
     def _with_records(self, dataset: Dataset) -> Dataset:
         """Sets the examples' records aside now, since the file may be edited before they are needed."""
         if "examples/record" not in dataset.examples.fields:
             return dataset
-        split = dataclasses.replace(dataset.file_split, remarks=Counter())
+        splits = [
+            dataclasses.replace(each.file_split, remarks=Counter()) for each in dataset.sources or [dataset]
+        ]
         places = dataset.examples.column("examples/record")
         wanted = np.zeros(places.max() + 1, bool)
         wanted[places] = True
-        with versions.unchanged(self._versions(split)):
-            numbered = zip(range(len(wanted)), self.task.read(split), strict=False)
+        with versions.unchanged([version for split in splits for version in self._versions(split)]):
+            read = (record for split in splits for record in self.task.read(split))
+            numbered = zip(range(len(wanted)), read, strict=False)
             records = Spool(in_chunks((place, record) for place, record in numbered if wanted[place]))
         return dataclasses.replace(dataset, records=records)
 

@@ -8,15 +8,18 @@ import numpy as np
 from trainer.data import layout
 from trainer.data.examples import Examples, spans
 from trainer.data.layout import Layout, Limits
+from trainer.data.mixture import MixedOrder
 from trainer.data.order import Order, hashed
 from trainer.data.packing import Placement
-from trainer.datasets.dataset import Dataset
+from trainer.datasets.dataset import SOURCE, Dataset
 from trainer.engine.step import Step
+from trainer.errors import UserError
 from trainer.planning.planner import Plan, row_widths
 from trainer.tasks.base import Task
 
 SAMPLED_STEPS = 48
-_HOST_ONLY = ("examples/record", "examples/digest")
+_HOST_ONLY = ("examples/record", "examples/digest", SOURCE)
+_MOST_INDICES = 2**30  # a task may double them
 
 
 @dataclass(frozen=True)
@@ -56,9 +59,13 @@ class Feeder:
             self._starts = np.flatnonzero(np.diff(records, prepend=-1, append=-1))
             count = len(self._starts) - 1
             most *= int(np.diff(self._starts).max())
-        self.order = Order(count, plan.batch_size, task.config.run.seed)
+        self.order: Order | MixedOrder = Order(count, plan.batch_size, task.config.run.seed)
+        if self.shuffled and dataset.sources:
+            self.order = self._mixed_order()
+        else:
+            most = min(most, len(dataset.examples))
         limits = Limits(
-            batch_size=min(most, len(dataset.examples)),
+            batch_size=most,
             replicas=plan.replicas,
             micro_batch_size=plan.micro_batch_size,
             packed=plan.packed and task.packs(dataset.split),
@@ -72,26 +79,50 @@ class Feeder:
         self.sample = [self.examples(step) for step in sampled]
         self.layout = Layout(limits, self.sample)
 
-    def _drawn(self, step: int) -> np.ndarray:
-        if self.shuffled:
-            return self.order.examples(step)
+    def _mixed_order(self) -> MixedOrder:
+        sources = self.dataset.examples.column(SOURCE)
+        firsts = sources if self._starts is None else sources[self._starts[:-1]]
+        counts = np.bincount(firsts, minlength=len(self.dataset.sources))
+        if not counts.all():
+            path = self.dataset.sources[counts.argmin()].split.path
+            raise UserError(f"Data.eval_share leaves nothing of {path} to train on. Set Data.eval instead.")
+        weights = list((self.task.config.data.mixture or {}).values())
+        return MixedOrder(counts.tolist(), weights, self.plan.batch_size, self.task.config.run.seed)
+
+    def _drawn(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """The step's examples, or its records where those count; and in a mixture the pass of each."""
+        if isinstance(self.order, MixedOrder):
+            return self.order.draws(step)
         size = self.order.batch_size
-        return np.arange((step - 1) * size, min(step * size, self.order.count))
+        in_order = np.arange((step - 1) * size, min(step * size, self.order.count))
+        which = self.order.examples(step) if self.shuffled else in_order
+        return which, np.zeros_like(which)
+
+    def _examples(self, step: int) -> tuple[Examples, int]:
+        which, passes = self._drawn(step)
+        size = len(which)
+        if self._starts is not None:
+            lengths = self._starts[which + 1] - self._starts[which]
+            which = spans(self._starts[which], lengths)
+            passes = np.repeat(passes, lengths)
+        examples = self.dataset.examples.take(which)
+        if passes.any():
+            # A small source can give an example twice in a step. With one index, they would see each other.
+            total = self.dataset.examples.layout["count"]
+            shift = total * (passes % max(1, _MOST_INDICES // total))
+            examples = examples.updated({"examples/index": examples["examples/index"] + shift})
+        return self.task.augment(examples, self.dataset.split, self.order.epoch(step)), size
 
     def examples(self, step: int) -> Examples:
-        which = self._drawn(step)
-        if self._starts is not None:
-            which = spans(self._starts[which], self._starts[which + 1] - self._starts[which])
-        examples = self.dataset.examples.take(which)
-        return self.task.augment(examples, self.dataset.split, self.order.epoch(step))
+        return self._examples(step)[0]
 
     def feed(self, step: int) -> Feed:
-        examples = self.examples(step)
+        examples, size = self._examples(step)
         placement = self.layout.place(examples)
         arrays = {name: array for name, array in placement.arrays().items() if name not in _HOST_ONLY}
         has_loss = self.shuffled or self.dataset.split.labelled
         weights = self.task.weights(examples) if has_loss else {}
-        return Feed(step, placement, arrays, weights, len(self._drawn(step)))
+        return Feed(step, placement, arrays, weights, size)
 
     def most_rows(self) -> int:
         """The tallest micro-batch among the sampled steps."""

@@ -67,6 +67,11 @@ class Inference:
         self.program = Program(self._on_replicas, self._specs_of, model, runtime)
         self.after_batch: Callable[[int, int], None] = lambda done, total: None
 
+    def turn_to(self, dataset: Dataset) -> None:
+        """Another dataset of the same split. What has been traced is kept."""
+        self.dataset = dataset
+        self.feeder = Feeder(self.task, dataset, self.plan)
+
     def infer(self, batch: Batch) -> Inferred:
         split = self.dataset.split
         hidden = self.task.forward(self.model, batch, Noise())

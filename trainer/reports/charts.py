@@ -1,15 +1,17 @@
 """The geometry of a line chart; chart.jinja draws it."""
 
 import math
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trainer.reports.rendering import brief
+from trainer.reports.rendering import brief, is_finite
 
 # More points than the chart has pixels would only grow the file.
 _MOST_POINTS = 600
 _MOST_DOTS = 40
+_SMOOTH_FROM = 100
 _LARGEST = 1e300  # Differences between larger values overflow.
 
 
@@ -66,6 +68,30 @@ class Chart:
     x: Axis
     y: Axis
     lines: list[Line]
+
+
+def logged_series(metrics: list[dict]) -> dict[str, Series]:
+    """Each logged name's finite values by step."""
+    points = defaultdict(list)
+    for line in metrics:
+        for name, value in line.items():
+            if name != "step" and is_finite(value):
+                points[name].append((line["step"], value))
+    return {name: Series(name, *np.array(pairs, dtype=float).T) for name, pairs in points.items()}
+
+
+def with_trend(series: Series) -> list[Series]:
+    """A noisy line drawn faintly under its running mean."""
+    if len(series.y) < _SMOOTH_FROM:
+        return [series]
+    sums = np.concatenate([[0], np.cumsum(series.y)])
+    index = np.arange(len(series.y))
+    # The window narrows at the start, where a loss falls fastest and a wide one would flatten it.
+    reach = np.minimum(index, len(index) // 50)
+    first = index - reach
+    last = np.minimum(index + reach + 1, len(index))
+    mean = (sums[last] - sums[first]) / (last - first)
+    return [replace(series, faint=True), replace(series, name=f"{series.name} (smoothed)", y=mean)]
 
 
 def line_chart(

@@ -1,17 +1,15 @@
 """report.html: what happened in a run, in one file that needs nothing else."""
 
-from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
 
-from trainer.reports.charts import Chart, Series, line_chart
+from trainer.reports.charts import Chart, line_chart, logged_series, with_trend
 from trainer.reports.confusion import heatmap
-from trainer.reports.rendering import flat_scores, is_finite, render
+from trainer.reports.rendering import flat_scores, render
 
 _MOST_CLASS_ROWS = 100
 _MOST_MISTAKES = 100
-_SMOOTH_FROM = 100
 
 
 def run_report(
@@ -47,32 +45,8 @@ def _weakness(entry: tuple[str, dict]) -> tuple[bool, float]:
     return not entry[1].get("support"), entry[1].get("f1") or 0
 
 
-def _columns(metrics: list[dict]) -> dict[str, Series]:
-    """Each logged name's finite values by step."""
-    points = defaultdict(list)
-    for line in metrics:
-        for name, value in line.items():
-            if name != "step" and is_finite(value):
-                points[name].append((line["step"], value))
-    return {name: Series(name, *np.array(pairs, dtype=float).T) for name, pairs in points.items()}
-
-
-def _with_trend(series: Series) -> list[Series]:
-    """A noisy line drawn faintly under its running mean."""
-    if len(series.y) < _SMOOTH_FROM:
-        return [series]
-    sums = np.concatenate([[0], np.cumsum(series.y)])
-    index = np.arange(len(series.y))
-    # The window narrows at the start, where a loss falls fastest and a wide one would flatten it.
-    reach = np.minimum(index, len(index) // 50)
-    first = index - reach
-    last = np.minimum(index + reach + 1, len(index))
-    mean = (sums[last] - sums[first]) / (last - first)
-    return [replace(series, faint=True), replace(series, name=f"{series.name} (smoothed)", y=mean)]
-
-
 def _charts(metrics: list[dict]) -> list[Chart]:
-    columns = _columns(metrics)
+    columns = logged_series(metrics)
     steps = 0, max((line["step"] for line in metrics), default=1)
     charts = []
 
@@ -80,12 +54,15 @@ def _charts(metrics: list[dict]) -> list[Chart]:
         series = []
         for colour, name in enumerate(name for name in names if name in columns):
             one = replace(columns[name], colour=colour)
-            series += _with_trend(one) if noisy and not name.startswith("eval_") else [one]
+            series += with_trend(one) if noisy and not name.startswith("eval_") else [one]
         if series:
             charts.append(line_chart(title, series, x_range=steps, from_zero=from_zero))
 
     terms = [name for name in columns if name.endswith("_loss") and name != "eval_loss"]
     add("Loss", ["loss", "eval_loss", *terms], noisy=True, from_zero=False)
+
+    add("Reward margin", ["reward_margin"], noisy=True, from_zero=False)
+    add("Reward accuracy", ["reward_accuracy"], noisy=True, from_zero=False)
 
     # Shares have a common scale; perplexity, BLEU and the like each need their own.
     evals = [

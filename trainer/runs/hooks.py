@@ -1,5 +1,6 @@
 """What happens between steps, in the order in which it happens."""
 
+import json
 import logging
 import math
 from collections.abc import Callable
@@ -7,9 +8,10 @@ from collections.abc import Callable
 from trainer.engine.inference import Inference
 from trainer.errors import Interrupted, TrainerError
 from trainer.monitoring import console
-from trainer.monitoring.journal import Journal, Status
+from trainer.monitoring.journal import Journal, Status, json_line
 from trainer.monitoring.meter import Meter
 from trainer.runs.best import Best
+from trainer.runs.listeners import Listeners
 from trainer.runs.loop import Hook, Moment
 from trainer.runs.position import Position
 from trainer.runs.requests import RequestPoll
@@ -54,7 +56,13 @@ class Scoring(Hook):
 
 class Logging(Hook):
     def __init__(
-        self, session: Session, meter: Meter, journal: Journal, status: Status, progress: console.Progress
+        self,
+        session: Session,
+        meter: Meter,
+        journal: Journal,
+        status: Status,
+        progress: console.Progress,
+        listeners: Listeners,
     ) -> None:
         self.period = session.config.training.log_every
         self.session = session
@@ -62,6 +70,7 @@ class Logging(Hook):
         self.journal = journal
         self.status = status
         self.progress = progress
+        self.listeners = listeners
 
     def __call__(self, moment: Moment) -> None:
         if not (self.is_due(moment) or moment.scores):
@@ -75,6 +84,20 @@ class Logging(Hook):
             console.show_scores(moment.scores.metrics, f"Step {step}", classes=False)
         self.journal.write(line)
         self.status.update(step=step)
+        self.listeners.tell("on_log", json.loads(json_line(line)))
+        if moment.scores:
+            self.listeners.tell("on_evaluation", step, moment.scores.metrics)
+
+
+class StopAtOnce(Hook):
+    """A lone worker has no peer to tell, so what a callback has just asked for holds for this step."""
+
+    def __init__(self, poll: RequestPoll) -> None:
+        self.poll = poll
+
+    def __call__(self, moment: Moment) -> None:
+        if self.poll.runtime.workers == 1 and self.poll.stop.is_set():
+            moment.requests = moment.requests._replace(stop=True)
 
 
 class DivergenceCheck(Hook):
@@ -135,13 +158,18 @@ class Saving(Hook):
 
 
 class Stopping(Hook):
-    def __init__(self, patience: int | None) -> None:
-        self.patience = patience
+    def __init__(self, session: Session, listeners: Listeners) -> None:
+        self.patience = session.config.training.patience
+        self.runtime = session.runtime
+        self.listeners = listeners
 
     def __call__(self, moment: Moment) -> None:
         if moment.requests.stop and not moment.is_last:
-            raise Interrupted(
-                f"Stopped and saved at step {moment.step}. Run the same command again to resume."
-            )
-        if moment.ends_early:
+            if not self.listeners.agree_to_finish(self.runtime):
+                raise Interrupted(
+                    f"Stopped and saved at step {moment.step}. Run the same command again to resume."
+                )
+            logger.info("Stopping early at step %d, as a callback asked.", moment.step)
+            moment.ends_early = True
+        elif moment.ends_early:
             logger.info("Stopping early: no better score in %d evaluations.", self.patience)

@@ -6,7 +6,7 @@ from typing import Any
 from trainer.data.cache import digest
 from trainer.datasets.dataset import Dataset
 from trainer.errors import UserError
-from trainer.gin_config import spelled
+from trainer.gin_config import bindings_of_the_job, spelled
 from trainer.runs.job import Job
 
 _FIXED_SCOPES = ("Optimizer", "Classification", "MaskedLM", "QuestionAnswering", "Data", "Model")
@@ -35,11 +35,12 @@ def identity(job: Job, train: Dataset, evaluation: Dataset | None) -> dict[str, 
         "Model.adapter": digest([job.adapter.digest, job.adapter.settings]) if job.adapter else "",
         _GUIDE: job.guide.source.fingerprint() if job.guide else "",
         "Data.train": train.fingerprint,
+        "Data.mixture": spelled(list(config.data.mixture.values()) if config.data.mixture else None),
         "Data.max_length": spelled(job.task.encoder.max_length),
         # Scores on another file could not be compared with the best so far.
         "Data.eval": evaluation.fingerprint if evaluation and config.training.best_metric else "",
     }
-    return json.loads(json.dumps(values | dict(config.own_bindings)))
+    return json.loads(json.dumps(values | bindings_of_the_job(config)))
 
 
 def _same(first: str, second: str) -> bool:

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import keras
 
-from trainer.config import Classification, Config, Distillation, ReleasedData
+from trainer.config import Classification, Config, Data, Distillation, ReleasedData
+from trainer.data import readers
 from trainer.data.versions import again_if_edited
 from trainer.datasets.dataset import Dataset
 from trainer.datasets.files import Files
@@ -26,6 +28,15 @@ from trainer.sharding.lending import BlockLender, ShardLender
 from trainer.sharding.shards import Shards
 from trainer.tasks import task_class
 from trainer.tasks.beginning import Beginning
+
+
+def _with_paths_settled(data: Data) -> Data:
+    """A folder of several splits stands for one of them. A mixture gets a name, for messages."""
+    paths: dict[str, Any] = {role: getattr(data, role) for role in ("train", "eval", "predict")}
+    paths = {role: path and readers.split_folder(path, role) for role, path in paths.items()}
+    if data.mixture:
+        paths["train"] = " + ".join(data.mixture)
+    return dataclasses.replace(data, **paths)
 
 
 class Job:
@@ -59,7 +70,7 @@ class Job:
             self.source = with_adapter(self.source, self.adapter, self.training)
         prefix = config.data.prefix or ("" if self.training else self.source.notes.get("prefix", ""))
         self.config = config = dataclasses.replace(
-            config, model=model, data=dataclasses.replace(config.data, prefix=prefix)
+            config, model=model, data=dataclasses.replace(_with_paths_settled(config.data), prefix=prefix)
         )
         if beginning and beginning.as_released:
             config = dataclasses.replace(config, data=ReleasedData(**vars(config.data)))

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from trainer.data.mixture import MixedOrder
 from trainer.datasets.dataset import Dataset, count_seen_in_training
 from trainer.engine.feeds import Feeder
 from trainer.models.transformer import Transformer
@@ -61,6 +62,14 @@ def _first_example(job: Job, dataset: Dataset) -> str:
     return "\n".join(map(task.describe_example, of_first_record))
 
 
+def _mixture(session: Session, order: MixedOrder) -> str:
+    drawn = order.drawn_by(session.total_steps)
+    return "\n".join(
+        f"{source.split.path}: {given / sum(drawn):.1%} of the examples, {given / count:,.2f} passes"
+        for source, given, count in zip(session.train.sources, drawn, order.counts, strict=True)
+    )
+
+
 def _batches(feeder: Feeder) -> str:
     plan = feeder.plan
     usual, share = feeder.usual()
@@ -95,7 +104,11 @@ def of_training(session: Session) -> dict[str, str]:
         role = "runs in each step" if job.teacher else "has scored the data once"
         summary["Frozen"] = f"{job.guide.source.name}, which {role}"
     summary |= {"Devices": _devices(session.runtime, plan), "Train": session.train.describe()}
-    summary["Example"] = _first_example(job, session.train)
+    if isinstance(session.feeder.order, MixedOrder):
+        summary["Mixture"] = _mixture(session, session.feeder.order)
+    summary["Example"] = "\n".join(
+        _first_example(job, each) for each in session.train.sources or [session.train]
+    )
     if labels := job.task.describe_labels():
         summary["Labels"] = labels
     if session.evaluation:

@@ -11,7 +11,16 @@ from trainer.monitoring.meter import Meter, peak_flops
 from trainer.monitoring.profiling import Profiler
 from trainer.planning.flops import FlopCounter
 from trainer.runs.best import Best
-from trainer.runs.hooks import BackgroundCheck, DivergenceCheck, Logging, Saving, Scoring, Stopping
+from trainer.runs.hooks import (
+    BackgroundCheck,
+    DivergenceCheck,
+    Logging,
+    Saving,
+    Scoring,
+    StopAtOnce,
+    Stopping,
+)
+from trainer.runs.listeners import Listeners
 from trainer.runs.loop import Hook, Loop
 from trainer.runs.position import Position
 from trainer.runs.requests import RequestPoll
@@ -27,6 +36,7 @@ class Surroundings:
     check: Callable[[], None]  # raises if something failed in the background
     status: Status
     stop: threading.Event
+    listeners: Listeners
 
 
 @dataclass(frozen=True)
@@ -51,10 +61,11 @@ def train(session: Session, start: Position, surroundings: Surroundings) -> Trai
     hooks: list[Hook | None] = [
         BackgroundCheck(surroundings.check),
         scoring,
-        Logging(session, meter, journal, status, progress),
+        Logging(session, meter, journal, status, progress, surroundings.listeners),
+        StopAtOnce(poll),
         DivergenceCheck(meter, session.runtime.precision),
         Saving(config.checkpoints.every_steps, surroundings.save, meter, start.best, poll),
-        Stopping(config.training.patience),
+        Stopping(session, surroundings.listeners),
     ]
     with progress, Profiler(config.run.profile_steps, status.folder) as profiler:
         loop = Loop(session, [hook for hook in hooks if hook], poll, meter, progress, profiler)

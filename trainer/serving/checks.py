@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from trainer.data.examples import Examples
 from trainer.data.packing import Placement, Shape
 from trainer.errors import TrainerError
 from trainer.layers.noise import Noise
 from trainer.models.transformer import Transformer
-from trainer.serving.saved_model import unpacked_batch
+from trainer.serving.batches import unpacked_batch
 from trainer.serving.tokenizer import HARD_TEXTS
 from trainer.tasks.base import Task, in_chunks
 from trainer.tasks.rows import TextRow
@@ -21,21 +20,29 @@ TOLERANCE = 1e-3
 OWN_ROWS = 64  # of the user's data, where the config names some
 
 
-def _refuse(what: str, text: Any) -> TrainerError:
-    return TrainerError(f"Nothing was exported: the SavedModel's {what} for the text {str(text)[:200]!r}.")
+class Mismatch(TrainerError):
+    def __init__(self, what: str, text: Any) -> None:
+        super().__init__(f"The SavedModel's {what} for the text {str(text)[:200]!r}.")
 
 
-def _predicted(task: Task, model: Transformer, examples: Examples, records: list[TextRow]) -> list[dict]:
+def predicted(task: Task, model: Transformer, records: list[Any]) -> list[dict]:
     """As --mode=predict computes them."""
     split = Split("predict", "")
-    count = len(records)
+    examples = task.encode(records, split)
+    count = len(examples)
+    owners = examples.fields.get("examples/record", np.arange(count))
     examples = task.augment(examples.updated({"examples/index": np.arange(count)}), split, 0)
     shape = Shape(1, 1, count, {"tokens": int(examples.lengths["tokens"].max())})
     placement = Placement(examples, np.arange(count), shape)
     batch = {name: tf.constant(array[0, 0]) for name, array in placement.arrays().items()}
     outputs = task.outputs(model, task.forward(model, batch, Noise()), batch, split)
-    results = placement.collect({name: value.numpy()[None, None] for name, value in outputs.items()})
-    return [task.predict(record, [one]) for record, one in zip(records, results.one_by_one(), strict=True)]
+    results = list(
+        placement.collect({name: value.numpy()[None, None] for name, value in outputs.items()}).one_by_one()
+    )
+    return [
+        task.predict(record, [results[each] for each in np.flatnonzero(owners == place)])
+        for place, record in enumerate(records)
+    ]
 
 
 def _probes(task: Task, own: Split | None) -> list[TextRow]:
@@ -55,17 +62,17 @@ def _check_texts(signatures: Any, task: Task, model: Transformer, records: list[
     served = signatures["serving_default"](**inputs)
     encoder = task.encoder
     wanted = encoder.tokenizer(*columns, truncation=True, max_length=encoder.max_length)["input_ids"]
-    predictions = _predicted(task, model, task.encode(records, Split("predict", "")), records)
+    predictions = predicted(task, model, records)
     for row, (record, prediction) in enumerate(zip(records, predictions, strict=True)):
         real = tokens["attention_mask"][row].numpy() > 0
         if tokens["input_ids"][row].numpy()[real].tolist() != (wanted[row] or [encoder.end_id]):
-            raise _refuse("token ids differ from the Hugging Face tokenizer's", record.text)
+            raise Mismatch("token ids differ from the Hugging Face tokenizer's", record.text)
         name = "scores" if "scores" in prediction else "embedding"
         values = served[name][row].numpy()
         if not np.allclose(
             values[real] if values.ndim > 1 else values, prediction[name], TOLERANCE, TOLERANCE
         ):
-            raise _refuse(f"{name} differ from predict's", record.text)
+            raise Mismatch(f"{name} differ from predict's", record.text)
 
 
 def _check_ids(signature: Any, task: Task, model: Transformer) -> None:
@@ -77,11 +84,10 @@ def _check_ids(signature: Any, task: Task, model: Transformer) -> None:
     served = signature(input_ids=ids, attention_mask=mask, **types)
     for name, wanted in task.serve(model, unpacked_batch(ids, mask, None)).items():
         if wanted.dtype != tf.string and not np.allclose(served[name], wanted, TOLERANCE, TOLERANCE):
-            raise _refuse(f"{name} differ from the model's", texts)
+            raise Mismatch(f"{name} differ from the model's", texts)
 
 
-def check_saved(folder: str, task: Task, model: Transformer, own: Split | None) -> None:
-    loaded = tf.saved_model.load(folder)
-    _check_ids(loaded.signatures["token_ids" if task.text_inputs else "serving_default"], task, model)
+def check_saved(signatures: Any, task: Task, model: Transformer, own: Split | None) -> None:
+    _check_ids(signatures["token_ids" if task.text_inputs else "serving_default"], task, model)
     for records in in_chunks(_probes(task, own), 8) if task.text_inputs else ():
-        _check_texts(loaded.signatures, task, model, records)
+        _check_texts(signatures, task, model, records)

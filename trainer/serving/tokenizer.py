@@ -21,7 +21,7 @@ from trainer.serving.tokenizer_words import flattened, word_steps
 __all__ = ["HARD_TEXTS", "graph_tokenizer"]
 
 
-def graph_tokenizer(tokenizer: Any, max_length: int) -> tf.Module:
+def graph_tokenizer(tokenizer: Any, max_length: int) -> "GraphTokenizer":
     """A module that maps `text` and an optional `pair`, strings [batch], to ragged `(ids, type_ids)`.
 
     They equal those of `tokenizer(text, pair, truncation=True, max_length=max_length)` on a batch.
@@ -121,19 +121,21 @@ class GraphTokenizer(tf.Module):
                 f"Set it to {self.max_length - room + 1} or more."
             )
         rows = tf.size(text)
-        encoded = self._encode(text if pair is None else tf.concat([text, pair], 0))
+        encoded = self.encode(text if pair is None else tf.concat([text, pair], 0))
         lengths = encoded.row_lengths()
         kept = (
             tf.minimum(lengths, room)
             if pair is None
             else _longest_first(lengths[:rows], lengths[rows:], room)
         )
-        places = strings.positions(encoded)
-        if self.truncate_left:
-            places = tf.gather(lengths, encoded.value_rowids()) - 1 - places
+        places = strings.positions_from_end(encoded) if self.truncate_left else strings.positions(encoded)
         encoded = strings.keep(encoded, places < tf.gather(kept, encoded.value_rowids()))
+        return self.framed(encoded) if pair is None else self.framed(encoded[:rows], encoded[rows:])
 
-        texts = encoded[:rows], encoded[rows:]
+    def framed(self, *texts: tf.RaggedTensor) -> tuple[tf.RaggedTensor, tf.RaggedTensor]:
+        """The ids of texts, or of pairs, with the special tokens round them; and their type ids."""
+        template = self.templates[len(texts) > 1]
+        rows = texts[0].nrows(tf.int32)
         parts = [
             tf.RaggedTensor.from_row_lengths(
                 tf.fill([rows], slot.value), tf.ones([rows], tf.int64), validate=False
@@ -145,23 +147,32 @@ class GraphTokenizer(tf.Module):
         types = [tf.zeros_like(part) + slot.type_id for part, slot in zip(parts, template, strict=True)]
         return tf.concat(parts, 1), tf.concat(types, 1)
 
-    def _encode(self, texts: tf.Tensor) -> tf.RaggedTensor:
-        # Malformed bytes become U+FFFD, which also frees the byte that marks cuts.
-        valid = tf.strings.unicode_transcode(tf.ensure_shape(texts, [None]), "UTF-8", "UTF-8")
-        return self.raw_tokens(valid, self._encode_raw)
+    def encode(
+        self, texts: tf.Tensor, subwords: Callable[[tf.Tensor], tf.RaggedTensor] | None = None
+    ) -> tf.RaggedTensor:
+        """Uncut ids, without special tokens. `subwords` takes the place of the model."""
 
-    def _encode_raw(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        def of_normalized(texts: tf.Tensor) -> tf.RaggedTensor:
+            words = self.words(texts)
+            distinct, index = tf.unique(words.values)
+            return strings.regroup(words, tf.gather((subwords or self.subwords)(distinct), index))
+
+        with tf.device("CPU"):
+            return self.raw_tokens(
+                strings.valid(texts), lambda raw: self.normalized_tokens(self.normalized(raw), of_normalized)
+            )
+
+    def normalized(self, texts: tf.Tensor) -> tf.Tensor:
         for step in self.normalizer_steps:
             texts = step(texts)
-        return self.normalized_tokens(texts, self._encode_normalized)
+        return texts
 
-    def _encode_normalized(self, texts: tf.Tensor) -> tf.RaggedTensor:
+    def words(self, texts: tf.Tensor) -> tf.RaggedTensor:
         present = texts != b""
         words = tf.RaggedTensor.from_row_lengths(texts[present], tf.cast(present, tf.int64), validate=False)
         for step in self.word_steps:
             words = strings.regroup(words, step(words.values))
-        distinct, index = tf.unique(words.values)
-        return strings.regroup(words, tf.gather(self.subwords(distinct), index))
+        return words
 
 
 def _longest_first(first: tf.Tensor, second: tf.Tensor, room: int) -> tf.Tensor:

@@ -114,7 +114,7 @@ class Precompiled(CharacterMap):
 
     def __init__(self, blob: bytes) -> None:
         super().__init__(_short_rules(blob))
-        marks = _members(r"\p{GCB=Extend}\p{GCB=ZWJ}\p{GCB=SpacingMark}")
+        marks = members(r"\p{GCB=Extend}\p{GCB=ZWJ}\p{GCB=SpacingMark}")
         normalize = normalizers.Precompiled(blob).normalize_str
         if normalize("ª") == "a":
             # Only a mark that the library knows makes this grapheme long enough to keep its accent.
@@ -154,7 +154,7 @@ def _short_rules(blob: bytes) -> dict[bytes, bytes]:
     return rules
 
 
-def _members(properties: str) -> str:
+def members(properties: str) -> str:
     return "".join(regex.findall(f"[{properties}]+", strings.all_characters()))
 
 
@@ -163,7 +163,7 @@ def _grapheme_pattern(marks: str) -> str:
     """An extended grapheme cluster, after table 1b of Unicode's annex 29."""
 
     def spelled(properties: str) -> str:
-        return f"[{strings.ranges(_members(properties))}]"
+        return f"[{strings.ranges(members(properties))}]"
 
     lead, vowel, trail, open_syllable, closed_syllable, flag, before, extend = (
         spelled(rf"\p{{GCB={name}}}") for name in ("L", "V", "T", "LV", "LVT", "RI", "Prepend", "Extend")

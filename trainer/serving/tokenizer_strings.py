@@ -18,8 +18,12 @@ from trainer.errors import UserError
 MARK = b"\xff"
 
 
-def unsupported(piece: str) -> UserError:
-    return UserError(
+class Unsupported(UserError):
+    """A tokenizer that cannot be copied exactly."""
+
+
+def unsupported(piece: str) -> Unsupported:
+    return Unsupported(
         f"The tokenizer cannot go into a SavedModel: its {piece} has no exact counterpart in TensorFlow. "
         "Tokenize in the client and send token ids instead."
     )
@@ -64,6 +68,27 @@ def strip_right(texts: tf.Tensor) -> tf.Tensor:
     return tf.strings.regex_replace(texts, "[" + library_ranges(r"\s") + "]+$", "")
 
 
+@functools.cache
+def _python_spaces() -> str:
+    return f"[{ranges(filter(str.isspace, all_characters()))}]+"
+
+
+def python_strip(texts: tf.Tensor, right: bool = True) -> tf.Tensor:
+    """As `str.strip`, or `str.lstrip`."""
+    texts = tf.strings.regex_replace(texts, f"^{_python_spaces()}", "", replace_global=False)
+    return tf.strings.regex_replace(texts, f"{_python_spaces()}$", "") if right else texts
+
+
+def split_words(texts: tf.Tensor) -> tf.RaggedTensor:
+    """As `str.split`."""
+    return cut(texts, _python_spaces(), MARK)
+
+
+def valid(texts: tf.Tensor) -> tf.Tensor:
+    """Malformed bytes become U+FFFD, which also frees the byte that marks cuts."""
+    return tf.strings.unicode_transcode(tf.ensure_shape(texts, [None]), "UTF-8", "UTF-8")
+
+
 def cut(texts: tf.Tensor, pattern: str, rewrite: bytes = MARK + rb"\0" + MARK) -> tf.RaggedTensor:
     """Rewrites each match and splits at the marks, leaving no empty piece. By default, isolates matches."""
     pieces = tf.strings.split(tf.strings.regex_replace(texts, pattern, rewrite), MARK)
@@ -88,6 +113,10 @@ def join(pieces: tf.RaggedTensor) -> tf.Tensor:
 def positions(rows: tf.RaggedTensor) -> tf.Tensor:
     """Each flat value's index within its row."""
     return tf.ragged.range(rows.row_lengths()).values
+
+
+def positions_from_end(rows: tf.RaggedTensor) -> tf.Tensor:
+    return tf.gather(rows.row_lengths(), rows.value_rowids()) - 1 - positions(rows)
 
 
 def keep(rows: tf.RaggedTensor, wanted: tf.Tensor) -> tf.RaggedTensor:

@@ -71,14 +71,21 @@ class Unigram(tf.Module):
 
     def __call__(self, words: tf.Tensor) -> tf.RaggedTensor:
         letters = strings.characters(words)
+        ids, ends_a_token = self.split(letters)
+        return strings.keep(letters.with_values(ids), ends_a_token)
+
+    def split(self, letters: tf.RaggedTensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """For each letter of the words: an id, and whether a token with that id ends there."""
         options = self._pieces_ending_at(letters.values)
         choices = self._choose(letters, tf.gather(self.scores, options))
         ids = tf.gather(options, choices, batch_dims=1)
-        ids = letters.with_values(tf.where(ids > self.absent, self.unknown, ids))
-        ids = strings.keep(ids, self._on_best_path(self.longest - choices))
-        unknown = ids.values == self.unknown
-        repeated = unknown & tf.roll(unknown, 1, 0) & (strings.positions(ids) > 0)
-        return strings.keep(ids, ~repeated)
+        ids = tf.where(ids > self.absent, self.unknown, ids)
+        places = strings.keep(
+            letters.with_values(tf.range(tf.size(ids))), self._on_best_path(self.longest - choices)
+        )
+        unknown = tf.gather(ids, places.values) == self.unknown
+        goes_on = unknown & tf.roll(unknown, -1, 0) & (strings.positions_from_end(places) > 0)
+        return ids, tf.scatter_nd(places.values[:, None], tf.cast(~goes_on, tf.int32), tf.shape(ids)) > 0
 
     def _pieces_ending_at(self, letters: tf.Tensor) -> tf.Tensor:
         """Ids [letters, longest], the longest piece first since it wins a tie."""
@@ -143,7 +150,7 @@ class BytePairs(tf.Module):
     def __init__(self, spec: dict) -> None:
         super().__init__()
         vocabulary = spec["vocab"]
-        byte_ids = [vocabulary.get(letter, -1) for letter in _byte_letters()]
+        byte_ids = [vocabulary.get(letter, -1) for letter in byte_letters()]
         if spec["unk_token"] is not None and -1 in byte_ids:
             raise strings.unsupported("BPE model with an unknown token for missing bytes")
         merges = [(vocabulary[a], vocabulary[b], vocabulary[a + b]) for a, b in spec["merges"]]
@@ -195,7 +202,7 @@ class BytePairs(tf.Module):
         return tf.gather(ids, left), tf.gather(owners, left), tf.reduce_any(chosen)
 
 
-def _byte_letters() -> list[str]:
+def byte_letters() -> list[str]:
     """How a byte-level vocabulary spells each byte: as itself if visible in Latin-1, else from U+0100 on."""
     spare = itertools.count(256)
     return [chr(byte if chr(byte).isprintable() and byte != 32 else next(spare)) for byte in range(256)]

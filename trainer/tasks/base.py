@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.config import Config
+from trainer.data import readers
 from trainer.data.examples import Examples
 from trainer.errors import UserError
 from trainer.hub.pretrained import Pretrained
@@ -106,6 +107,12 @@ class Task(Preparing, Batching, Spanning, Guided, Describing, Exporting):
 
     def score(self, results: Iterator[tuple[Any, Outputs]]) -> Scores:
         return Scores({})
+
+    def records_of(self, split: Split) -> Iterator[dict[str, Any]]:
+        """For `read`: the rows of a table in any of our formats, or in memory, by column name."""
+        table = readers.open_table(split.path, self.config.data)
+        for row in table.rows(keep_blank=split.keeps_blank_rows):
+            yield dict(zip(table.columns, row.values, strict=True))
 
     # These follow from the methods above.
 

@@ -19,6 +19,7 @@ from trainer.tasks.base import in_chunks
 from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, GeneratingTask, blocks, notice_released_blocks
 from trainer.tasks.passages import Passage
 from trainer.tasks.split import Split
+from trainer.tasks.surveys import added
 from trainer.tasks.turns import Conversation
 
 _NOTHING_LEARNT = "with nothing to learn"
@@ -40,6 +41,9 @@ class CausalLM(GeneratingTask):
             "headed": isinstance(found, fields.TextFields) and found.needs_headings,
         }
 
+    def merged_survey(self, surveys: dict[str, Any]) -> Any:
+        return added(surveys)
+
     def settle(self, survey: Any, training: bool) -> None:
         super().settle(survey, training)
         # The other modes write a prompt as the export's training did.
@@ -58,7 +62,7 @@ class CausalLM(GeneratingTask):
             )
 
     def settings(self) -> dict[str, Any]:
-        room = {"prompt_room": self._prompt_room} if self.config.data.predict else {}
+        room = {"prompt_room": self.prompt_room} if self.config.data.predict else {}
         forms = {"as_chat": self.as_chat, "headed": self.headed, "expects_chats": self._expects_chats}
         return room | forms | {"end": self.encoder.end_id}
 
@@ -75,7 +79,7 @@ class CausalLM(GeneratingTask):
         return [self.encoder.end_id]
 
     @property
-    def _prompt_room(self) -> int:
+    def prompt_room(self) -> int:
         limit = self.encoder.spec.body.max_length or 2**30
         return min(self.encoder.max_length, max(limit - self.search.max_new_tokens, limit // 2))
 
@@ -131,6 +135,21 @@ class CausalLM(GeneratingTask):
                 yield rows.TextRow("", prompt.as_conversation(target if split.labelled else None), where)
             else:
                 yield rows.TextRow(prompt.under_headings() if headed else prompt.as_written(), target, where)
+
+    def prompt_row(self, text: str) -> rows.TextRow:
+        """As a line of a file to predict is read."""
+        return next(
+            self._written([forms.PromptRow(forms.Prompt(text), None, "")], Split("predict", ""), self.headed)
+        )
+
+    def written_prompt(self, text: str) -> str:
+        """That row as the tokenizer gets it."""
+        row = self.prompt_row(text)
+        return (
+            self.template.prompt_text(row.target, "", Split("predict", ""))
+            if self.as_chat
+            else rows.shown(row.text)
+        )
 
     def chunks(self, split: Split) -> Iterator[Examples]:
         texts = self.read(split)
@@ -212,7 +231,7 @@ class CausalLM(GeneratingTask):
     def encode(self, records: list[rows.TextRow], split: Split) -> Examples:
         if not split.labelled:
             prompts = self._prompts(records, split)
-            room = self._prompt_room
+            room = self.prompt_room
             split.remarks[f"cut to their last {room} tokens"] += sum(len(ids) > room for ids in prompts)
             return Examples.of(
                 {"tokens/ids": [passages.cut_prompt(self.encoder, ids, room) for ids in prompts]}

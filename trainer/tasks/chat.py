@@ -134,11 +134,14 @@ class Template:
             split.remarks[f"with fields that the chat template leaves out ({', '.join(left_out)})"] += 1
         return text
 
-    def prompt(self, conversation: Conversation, where: str, split: Split) -> list[int]:
+    def prompt_text(self, conversation: Conversation, where: str, split: Split) -> str:
         """The conversation up to the assistant's next turn. A final reply is left out."""
         if conversation.messages[-1]["role"] == "assistant":
             conversation = conversation.first(len(conversation.messages) - 1)
-        return self.encoder.ids([self._whole(self._adapted(conversation), where, split)])[0]
+        return self._whole(self._adapted(conversation), where, split)
+
+    def prompt(self, conversation: Conversation, where: str, split: Split) -> list[int]:
+        return self.encoder.ids([self.prompt_text(conversation, where, split)])[0]
 
     def _reply(self, conversation: Conversation, place: int, whole: str, where: str) -> tuple[int, int]:
         """Where in the whole text this reply starts and ends."""

@@ -24,6 +24,7 @@ from trainer.tasks.labels import Labels, describe_counts, trained_labels
 from trainer.tasks.metrics import Worst
 from trainer.tasks.problems import PROBLEMS, MultiLabel, Regression, SingleLabel
 from trainer.tasks.split import Split
+from trainer.tasks.surveys import added, by_class_name, check_alike, check_labels_alike
 
 
 class Classification(Task):
@@ -52,6 +53,20 @@ class Classification(Task):
             return None  # the checkpoint's labels count
         table, columns = self._open(split)
         return dataclasses.asdict(survey_labels(table, columns, self.config.classification))
+
+    def merged_survey(self, surveys: dict[str, Any]) -> Any:
+        check_alike(
+            {path: "pairs of texts" if survey["pairs"] else "one text" for path, survey in surveys.items()}
+        )
+        if not self.needs_labels("train"):
+            return added(surveys)
+        if len({str(survey["class_names"]) for survey in surveys.values()}) > 1:
+            surveys = {
+                path: by_class_name(survey, label_choice.usable_names(self, survey["class_names"]), path)
+                for path, survey in surveys.items()
+            }
+        check_labels_alike(surveys)
+        return added(surveys)
 
     def settle(self, survey: Any, training: bool) -> None:
         wanted = self.config.classification.problem

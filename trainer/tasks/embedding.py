@@ -23,6 +23,7 @@ from trainer.tasks import likeness, pooling, preview, rows
 from trainer.tasks.base import Outputs, Scores, Task, in_chunks
 from trainer.tasks.encoding import Encoder
 from trainer.tasks.split import Split
+from trainer.tasks.surveys import added, check_alike
 from trainer.tasks.text_groups import TextGroup, text_groups
 
 _PLACE = "examples/place"  # a text's line in the table. Only a training step has it.
@@ -67,6 +68,10 @@ class Embedding(Task):
             if len(scores) < 2:
                 scores.add(group.score)
         return {"texts": most, "scored": None not in scores, "varied": len(scores) > 1}
+
+    def merged_survey(self, surveys: dict[str, Any]) -> Any:
+        check_alike({path: "scores" if survey["scored"] else "no scores" for path, survey in surveys.items()})
+        return added(surveys) | {"texts": max(survey["texts"] for survey in surveys.values())}
 
     def settle(self, survey: Any, training: bool) -> None:
         if training:

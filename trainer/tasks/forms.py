@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from trainer.config import Data
 from trainer.data import readers
-from trainer.data.readers.cells import shorten
+from trainer.data.readers.cells import shorten, without_nulls
 from trainer.errors import UserError
 from trainer.tasks import fields, rows, turns
 from trainer.tasks.columns import Columns
@@ -116,7 +116,7 @@ def _not_in(prompt: str, row: readers.Row, columns: list[Column]) -> str:
 
 def _nested(row: readers.Row, column: Column) -> Any:
     cell = turns.parsed(row.values[column.index])
-    return turns.without_nulls(cell) if "Parquet" in column.table.description else cell
+    return without_nulls(cell) if column.table.fills_with_nulls else cell
 
 
 def _variables(row: readers.Row, columns: dict[str, Column]) -> dict[str, Any]:

@@ -102,14 +102,15 @@ class GeneratingTask(LanguageTask):
 
     def predict(self, record: Any, outputs: Outputs) -> dict[str, Any]:
         ids = [each for each in outputs[0]["examples/generated"].tolist() if each >= 0]
-        # Decoding skips special tokens, but a chat template's end token need not be one.
-        if ids and ids[-1] in self.search.end_ids and ids[-1] in self._added_ids:
+        if ids and ids[-1] in self.unwritten_end_ids:
             ids.pop()
         return {"text": self.encoder.decode(ids)}
 
     @functools.cached_property
-    def _added_ids(self) -> set[int]:
-        return set(self.encoder.backend.get_added_tokens_decoder())
+    def unwritten_end_ids(self) -> list[int]:
+        """Decoding skips special tokens, but a chat template's end token need not be one."""
+        added = self.encoder.backend.get_added_tokens_decoder()
+        return [each for each in self.search.end_ids if each in added]
 
     def exported_config(self) -> dict[str, Any]:
         return generation_config.config_ids(self.source, self.generation, self.taught_end_ids()[0])

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from trainer.config import Config, Model
 from trainer.data.examples import Examples
+from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
 from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
@@ -27,6 +28,15 @@ class Preparing:
 
     def survey(self, split: Split) -> Any:
         """What must be known of a whole file before encoding it, such as its labels. Cached as JSON."""
+
+    def merged_survey(self, surveys: dict[str, Any]) -> Any:
+        """One survey for a mixture, from those of its sources, by path."""
+        first, *others = surveys.values()
+        if any(other != first for other in others):
+            raise UserError(
+                "The sources of Data.mixture differ in their surveys, and this task has no merged_survey."
+            )
+        return first
 
     def settle(self, survey: Any, training: bool) -> None:
         """Takes in the survey of the training or evaluation file, or None when there is neither."""

@@ -19,6 +19,7 @@ from trainer.tasks import preview, squad
 from trainer.tasks.base import Outputs, Scores, Task, by_row
 from trainer.tasks.metrics import Worst
 from trainer.tasks.split import Split
+from trainer.tasks.surveys import added
 
 USUAL_STRIDE = 128
 
@@ -36,6 +37,9 @@ class QuestionAnswering(Task):
 
     def survey(self, split: Split) -> Any:
         return {"unanswerable": sum(not question.answers for question in self.read(split))}
+
+    def merged_survey(self, surveys: dict[str, Any]) -> Any:
+        return added(surveys)
 
     def settle(self, survey: Any, training: bool) -> None:
         source = self.source
@@ -63,6 +67,10 @@ class QuestionAnswering(Task):
             [(record.question.lstrip(), record.context) for record in records], special=True
         )
 
+    @property
+    def longest_question(self) -> int:
+        return min(self.config.question_answering.max_question_length, self.encoder.max_length // 2 - 2)
+
     def _windows(self, encoding: Any, split: Split | None = None) -> list[Window]:
         options = self.config.question_answering
         max_length = self.encoder.max_length
@@ -71,7 +79,7 @@ class QuestionAnswering(Task):
         types = encoding.type_ids
         offsets = encoding.offsets
         question, context = ([i for i, part in enumerate(parts) if part == which] for which in (0, 1))
-        dropped = set(question[min(options.max_question_length, max_length // 2 - 2) :])
+        dropped = set(question[self.longest_question :])
         first, after = (context[0], context[-1] + 1) if context else (len(ids) - 1, len(ids) - 1)
         head = [i for i in range(first) if i not in dropped]
         tail = list(range(after, len(ids)))

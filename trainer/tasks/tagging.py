@@ -27,6 +27,7 @@ from trainer.tasks.labels import (
 from trainer.tasks.metrics import Worst
 from trainer.tasks.sentences import NO_TAG, TagSurvey, in_models_names, sentences, survey_tags
 from trainer.tasks.split import Split
+from trainer.tasks.surveys import added, check_labels_alike
 from trainer.tasks.words import expect_split_words
 
 
@@ -35,6 +36,11 @@ class Tagging(Task):
 
     def survey(self, split: Split) -> Any:
         return dataclasses.asdict(survey_tags(split, self.config.data))
+
+    def merged_survey(self, surveys: dict[str, Any]) -> Any:
+        check_labels_alike(surveys)
+        is_declared_alike = len({str(survey["names"]) for survey in surveys.values()}) == 1
+        return added(surveys) | ({} if is_declared_alike else {"names": None})
 
     def settle(self, survey: Any, training: bool) -> None:
         found = TagSurvey(**survey or {})
@@ -151,11 +157,15 @@ class Tagging(Task):
         tags = self._tag_ids(record)
         return [place for place, pieces in enumerate(words) if pieces and tags[place] >= 0]
 
+    @property
+    def outside(self) -> str:
+        """The tag of a word that has no token."""
+        return "O" if "O" in self.labels.names else self.labels.names[0]
+
     def predict(self, record: readers.Sentence, outputs: Outputs) -> dict[str, Any]:
         found = self._tags(outputs, "tokens/tags")
         by_place = dict(zip(self._tagged_places(record, len(found)), found, strict=True))
-        outside = "O" if "O" in self.labels.names else self.labels.names[0]  # for a word with no token
-        tags = [by_place.get(place, outside) for place in range(len(record.words))]
+        tags = [by_place.get(place, self.outside) for place in range(len(record.words))]
         return {"words": record.words, "tags": tags}
 
     def _new_counts(self) -> EntityCounts | WordCounts:

@@ -77,15 +77,6 @@ def has_request(cell: Any) -> bool:
     return any(_ROLES.get(str(speaker).lower()) == "user" for speaker in speakers)
 
 
-def without_nulls(value: Any) -> Any:
-    """Parquet gives every record the keys of all the others, with nulls."""
-    if isinstance(value, list):
-        return [without_nulls(item) for item in value]
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return value
-
-
 def _taken(turn: Message, keys: tuple[str, ...]) -> Any:
     """Removes the first of these keys that the turn has, and gives its value."""
     return next((turn.pop(key) for key in keys if key in turn), None)

@@ -3,6 +3,7 @@
 from trainer.data.readers.cells import Row, label_of, number_of, text_of
 from trainer.data.readers.columns import find_column, not_used
 from trainer.data.readers.questions import Question, read_questions
+from trainer.data.readers.saved_datasets import split_folder
 from trainer.data.readers.sources import source_files
 from trainer.data.readers.table import Table, holds_records, open_table
 from trainer.data.readers.tagged import Sentence, read_tagged
@@ -23,5 +24,6 @@ __all__ = [
     "read_questions",
     "read_tagged",
     "source_files",
+    "split_folder",
     "text_of",
 ]

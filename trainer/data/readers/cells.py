@@ -60,6 +60,15 @@ def as_text(value: Any) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
+def without_nulls(value: Any) -> Any:
+    """Parquet gives every record the keys of all the others, with nulls."""
+    if isinstance(value, list):
+        return [without_nulls(item) for item in value]
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return value
+
+
 def text_of(row: Row, index: int) -> str:
     value = row.values[index]
     if isinstance(value, list | tuple | dict):

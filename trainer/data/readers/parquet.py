@@ -1,13 +1,12 @@
 """Parquet files."""
 
 import contextlib
-import itertools
-import json
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from trainer.data.readers.arrow import class_names_in, located, rows_in
 from trainer.data.readers.part import Located, Part
 from trainer.data.readers.sources import open_bytes
 from trainer.errors import UserError
@@ -15,6 +14,7 @@ from trainer.errors import UserError
 
 class Parquet(Part):
     description = "Parquet"
+    fills_with_nulls = True
 
     def __init__(self, file: Path) -> None:
         self.name = file.name
@@ -22,13 +22,7 @@ class Parquet(Part):
         with self._open() as parquet:
             schema = parquet.schema_arrow
         self.columns = schema.names
-        self.class_names = {}
-        for column in self.columns:  # Hugging Face datasets store the names behind a column's integers.
-            with contextlib.suppress(LookupError, ValueError, TypeError, AttributeError):
-                feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]
-                feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-                if feature["names"] and isinstance(feature["names"], list):
-                    self.class_names[column] = [str(name) for name in feature["names"]]
+        self.class_names = class_names_in(schema)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[Any]:
@@ -43,6 +37,4 @@ class Parquet(Part):
     def rows(self, skipped: Counter[str]) -> Iterator[Located]:
         with self._open() as parquet:
             batches = parquet.iter_batches(batch_size=2048, use_threads=False)
-            rows = (zip(*(column.to_pylist() for column in batch.columns), strict=True) for batch in batches)
-            for number, values in enumerate(itertools.chain.from_iterable(rows), 1):
-                yield None if values.count(None) == len(values) else values, f"{self.name} row {number}"
+            yield from located(rows_in(batches), self.name)

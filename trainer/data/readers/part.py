@@ -20,6 +20,7 @@ class Part:
     description: str
     has_header = True
     decimal_commas = False
+    fills_with_nulls = False  # whether a nested record has every key that any other has
     class_names: Mapping[str, list[str]] = {}
 
     def rows(self, skipped: Counter[str]) -> Iterator[Located]:

@@ -6,11 +6,16 @@ import gzip
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Literal
+from types import MappingProxyType
+from typing import Any
+
+import google_crc32c
 
 from trainer import storage
+from trainer.data.readers import saved_datasets
 from trainer.errors import UserError, suggestion
 
 _CLUTTER = re.compile(r"\..*|~\$.*|_SUCCESS|__MACOSX|Thumbs\.db|desktop\.ini")
@@ -18,9 +23,20 @@ _UNSUPPORTED = {
     rb"\xd0\xcf\x11\xe0": "an old or password-protected Office file. Save it as a plain .xlsx or as CSV",
     rb"%PDF-|\{\\rtf": "a PDF or rich text. Save it as plain text",
     rb"BZh\d1AY&SY|\xfd7zXZ|\x28\xb5\x2f\xfd|.{257}ustar[ \0]": "an archive other than gzip. Unpack it",
-    rb"ARROW1|\xff\xff\xff\xff": "an Arrow file. Save it as Parquet",
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
+
+SPOOLED_KEY = "rows from Python, format"
+_SIGNATURES = {
+    "parquet": (b"PAR1\x15",),
+    "xlsx": (b"PK\x03\x04",),
+    "arrow": (b"ARROW1", b"\xff\xff\xff\xff"),
+    "spooled": (f'{{"{SPOOLED_KEY}"'.encode(),),
+}
+_GZIP = b"\x1f\x8b"
+
+# While a job runs on data in memory: the file for each of its names.
+stand_ins: ContextVar[Mapping[str, Path]] = ContextVar("stand_ins", default=MappingProxyType({}))
 
 
 def source_files(path: str) -> list[Path]:
@@ -33,6 +49,10 @@ def source_files(path: str) -> list[Path]:
 
 def locate(path: str) -> list[Path]:
     """What a path or glob names, as local files and folders. A name that exists is no pattern."""
+    if path in stand_ins.get():
+        return [stand_ins.get()[path]]
+    if re.fullmatch(r'data\[".+"\]', path):
+        raise UserError(f"{path} stands for data in memory. Pass that to trainer.run again, or name a file.")
     local = os.path.expanduser(path)
     if storage.is_remote(path):
         names = sorted(storage.glob(path)) if glob.has_magic(path) else []
@@ -56,6 +76,8 @@ def _files_under(path: Path) -> list[Path]:
         raise UserError(f"{path} is not a regular file. Data is read more than once: save it to a file.")
     if not os.access(path, os.R_OK | os.X_OK):
         raise UserError(f"{path} cannot be read. Check its permissions.")
+    if (saved := saved_datasets.data_files(path)) is not None:
+        return saved
     children = sorted(name for name in os.listdir(path) if not _CLUTTER.fullmatch(name))
     return [file for name in children for file in _files_under(path / name)]
 
@@ -69,19 +91,36 @@ def open_bytes(file: Path) -> Iterator[Any]:
     """The file's content, unpacked when it is gzip, whatever its name."""
     try:
         with file.open("rb") as stream:
-            yield gzip.GzipFile(fileobj=stream) if stream.peek(2).startswith(b"\x1f\x8b") else stream
+            yield gzip.GzipFile(fileobj=stream) if stream.peek(2).startswith(_GZIP) else stream
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(f"{file} is a damaged or cut-off gzip file ({error}). Copy it again.") from error
     except OSError as error:
         raise UserError(f"{file} cannot be read ({error}). Check its permissions, or copy it.") from error
 
 
-def container(file: Path) -> Literal["parquet", "xlsx", "text"]:
+def is_gzip(file: Path) -> bool:
+    with open_bytes(file) as stream:
+        return isinstance(stream, gzip.GzipFile)
+
+
+def _starts_a_tfrecord(start: bytes) -> bool:
+    """The format has no signature, but starts with a length and its masked checksum."""
+    checksum = google_crc32c.value(start[:8])
+    masked = ((checksum >> 15 | checksum << 17) + 0xA282EAD8) % 2**32
+    return start[8:12] == masked.to_bytes(4, "little")
+
+
+def container(file: Path) -> str:
+    """The kind of file, or "text". A damaged start leaves only its name to go by."""
     with open_bytes(file) as stream:
         start = stream.read(512)
+    if _starts_a_tfrecord(start):
+        return "tfrecord"
     for signature, problem in _UNSUPPORTED.items():
         if re.match(signature, start, re.DOTALL):
             raise UserError(f"{file} is {problem}.")
-    if start.startswith(b"PAR1\x15"):
-        return "parquet"
-    return "xlsx" if start.startswith(b"PK\x03\x04") else "text"
+    for kind, signatures in _SIGNATURES.items():
+        if start.startswith(signatures):
+            return kind
+    by_name = re.match(r"\.(tfrecord|arrow)", extension(file))
+    return by_name[1] if by_name and start else "text"

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from trainer.config import Data
 from trainer.data.readers import names
+from trainer.data.readers.arrow import Arrow
 from trainer.data.readers.cells import Row
 from trainer.data.readers.class_folders import ClassFolders
 from trainer.data.readers.delimited import Delimited
@@ -16,9 +17,18 @@ from trainer.data.readers.json_table import JsonTable, is_json
 from trainer.data.readers.parquet import Parquet
 from trainer.data.readers.part import Part, first_few, refuse
 from trainer.data.readers.sources import container, locate, source_files
+from trainer.data.readers.spooled import Spooled
 from trainer.data.readers.text import TextFile
+from trainer.data.readers.tfrecord import TFRecord
 from trainer.data.readers.workbook import Workbook
 from trainer.errors import UserError
+
+_READERS: dict[str, Callable[[Path], Part]] = {
+    "parquet": Parquet,
+    "arrow": Arrow,
+    "tfrecord": TFRecord,
+    "spooled": Spooled,
+}
 
 
 class Table:
@@ -26,12 +36,13 @@ class Table:
         self.path = path
         self.parts = parts
         self.has_header = parts[0].has_header
+        self.fills_with_nulls = any(part.fills_with_nulls for part in parts)
         self.skipped: Counter[str] = Counter()
         kinds = "; ".join(dict.fromkeys(part.description for part in parts))
         self.description = kinds if len(parts) == 1 else f"{len(parts)} files: {kinds}"
         self.columns = list(parts[0].columns)
         self._indices = [self._match(part) for part in parts]
-        self.class_names: dict[int, list[str]] = {}  # Of Parquet's ClassLabel columns, by their index.
+        self.class_names: dict[int, list[str]] = {}  # Of ClassLabel columns, by their index.
         for part, indices in zip(parts, self._indices, strict=True):
             for column, stored in part.class_names.items():
                 if self.class_names.setdefault(indices[part.columns.index(column)], stored) != stored:
@@ -51,7 +62,7 @@ class Table:
                 indices[position] = free.index(names.fold(name))
                 free[indices[position]] = None
             differing = [self.columns[index] for index in set(indices) ^ set(range(len(first.columns)))]
-            if isinstance(part, JsonTable):  # It may leave out any key but the text.
+            if isinstance(part, JsonTable | TFRecord):  # It may leave out any key but the text.
                 fits = names.ANY_TEXT.isdisjoint(map(names.key, differing))
             else:
                 fits = all(map(names.is_identifier, differing))
@@ -92,8 +103,10 @@ class Table:
 def open_part(file: Path, data: Data) -> Part | None:
     """The reader that a file's content calls for. None when it holds nothing."""
     kind = container(file)
+    if kind == "xlsx":
+        return Workbook(file, data)
     if kind != "text":
-        return Parquet(file) if kind == "parquet" else Workbook(file, data)
+        return _READERS[kind](file)
     text = TextFile(file, data)
     if is_json(text):
         return part if (part := JsonTable(text)).columns else None

@@ -41,7 +41,10 @@ class Sentence(NamedTuple):
 def read_tagged(path: str, data: Data, keep_blank: bool = False) -> Iterator[Sentence]:
     if isinstance(data.label_column, list | tuple):
         raise UserError("Data.label_column is a list, but tagging takes one column of tags. Name that one.")
-    sentences = (sentence for file in source_files(path) for sentence in _read_file(file, data))
+    files = source_files(path)
+    sentences = (
+        each for file in files for each in _read_file(file, path if len(files) == 1 else str(file), data)
+    )
     found = False
     for place, sentence in enumerate(sentences, 1):
         found = found or not sentence.blank
@@ -51,11 +54,11 @@ def read_tagged(path: str, data: Data, keep_blank: bool = False) -> Iterator[Sen
         raise UserError(f"{path} holds no sentences. Save or export it again.")
 
 
-def _read_file(file: Path, data: Data) -> Iterator[Sentence]:
+def _read_file(file: Path, name: str, data: Data) -> Iterator[Sentence]:
     text = TextFile(file, data) if container(file) == "text" else None
     if text is None or is_json(text) or _is_table(text, data):
         if part := open_part(file, data):
-            yield from _read_records(Table(str(file), [part], data), data)
+            yield from _read_records(Table(name, [part], data), data)
     elif layout := _layout(text, data):
         yield from _read_columns(text, data, layout.delimiter, layout.width)
     else:

@@ -1,0 +1,149 @@
+"""Records, DataFrames, Arrow tables and Datasets as a job's files, so that they are read as files are."""
+
+import contextlib
+import datetime
+import decimal
+import json
+import math
+import sys
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainer import storage
+from trainer.data.readers import sources
+from trainer.data.readers.arrow import class_names_in, rows_in
+from trainer.data.readers.cells import shorten, without_nulls
+from trainer.errors import UserError
+from trainer.storage.scratch import scratch_folder
+
+_ROWS_AT_ONCE = 2048
+_KINDS = "a list of records or of strings, a DataFrame, an Arrow table or a datasets Dataset"
+
+
+@dataclass(frozen=True)
+class Rows:
+    columns: list[Any]
+    values: Iterable[Sequence[Any]]
+    class_names: dict[str, list[str]] = field(default_factory=dict)
+
+
+def _is_a(value: Any, module: str, name: str) -> bool:
+    """Whoever holds such an object has imported its library, so we need not."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _of_frame(frame: Any) -> Rows:
+    if any(name is not None and name not in frame.columns for name in frame.index.names):
+        frame = frame.reset_index(allow_duplicates=True)
+    chunks = (frame.iloc[start : start + _ROWS_AT_ONCE] for start in range(0, len(frame), _ROWS_AT_ONCE))
+    filled = (chunk.astype(object).where(chunk.notna(), None) for chunk in chunks)
+    return Rows(
+        list(frame.columns), (row for chunk in filled for row in chunk.itertuples(index=False, name=None))
+    )
+
+
+def _of_arrow(schema: Any, batches: Iterable[Any]) -> Rows:
+    rows = ([without_nulls(cell) for cell in row] for row in rows_in(batches))
+    return Rows(schema.names, rows, class_names_in(schema))
+
+
+def _of_columns(columns: Mapping[str, Any], name: str) -> Rows:
+    are_lists = all(
+        hasattr(each, "__len__") and not isinstance(each, str | Mapping) for each in columns.values()
+    )
+    if _is_a(columns, "datasets", "DatasetDict"):
+        raise UserError(f"{name} is a DatasetDict. Give one of its splits: {', '.join(columns)}.")
+    if not are_lists or len({len(each) for each in columns.values()}) > 1:
+        raise UserError(f"{name} is a dict, but not of lists of one length. Put a single record in a list.")
+    return Rows(list(columns), zip(*columns.values(), strict=True))
+
+
+def _of_items(items: list[Any], name: str, text_column: Any) -> Rows:
+    """A tuple is a row with no column names. Anything else but a record is a row's one text."""
+    first = items[0] if items else {}
+    kind = Mapping if isinstance(first, Mapping) else tuple if isinstance(first, tuple) else str | list | None
+    for number, item in enumerate(items, 1):
+        if not isinstance(item, kind) or (kind is tuple and len(item) != len(first)):
+            raise UserError(
+                f"{name} row {number} is {shorten(item)}. Give rows of one kind: records or strings."
+            )
+    if kind is Mapping:
+        columns = list(dict.fromkeys(key for record in items for key in record))
+        return Rows(columns, (list(map(record.get, columns)) for record in items))
+    if kind is tuple:
+        return Rows(list(getattr(first, "_fields", range(len(first)))), items)
+    return Rows([text_column if isinstance(text_column, str) else "text"], ([item] for item in items))
+
+
+def rows_of(held: Any, name: str, text_column: Any = None) -> Rows:
+    """`name` is for messages. Bare strings become the column `text_column`."""
+    if _is_a(held, "pandas", "DataFrame"):
+        return _of_frame(held)
+    if _is_a(held, "datasets", "Dataset") and held.format["type"] != "custom":
+        return _of_arrow(held.features.arrow_schema, held.with_format("arrow").iter(_ROWS_AT_ONCE))
+    if _is_a(held, "pyarrow", "Table"):
+        return _of_arrow(held.schema, held.to_batches(_ROWS_AT_ONCE))
+    if isinstance(held, Mapping):
+        return _of_columns(held, name)
+    # A set has no order, so the job would not be the same twice.
+    if isinstance(held, str | bytes | set | frozenset) or not isinstance(held, Iterable):
+        raise UserError(f"{name} is {shorten(held)}, but must be {_KINDS}.")
+    return _of_items(list(held), name, text_column)
+
+
+def _plain(cell: Any) -> Any:
+    if isinstance(cell, np.floating):
+        cell = float(str(cell))  # float32's 4.2 stays 4.2
+    if isinstance(cell, float) and math.isnan(cell):
+        return None
+    if isinstance(cell, str | int | float | None):
+        return cell
+    if isinstance(cell, Mapping):
+        return {str(key): _plain(value) for key, value in cell.items()}
+    if isinstance(cell, list | tuple):
+        return list(map(_plain, cell))
+    if isinstance(
+        cell, datetime.date | datetime.time | datetime.timedelta | decimal.Decimal | uuid.UUID | Path
+    ):
+        return str(cell)
+    if hasattr(cell, "tolist"):  # NumPy's values and arrays, and tensors
+        return _plain(cell.tolist())
+    if isinstance(cell, bytes):
+        with contextlib.suppress(UnicodeDecodeError):
+            return cell.decode()
+    return {"a Python object": type(cell).__name__}  # such as an image: refused only if its column is used
+
+
+def _line(value: Any) -> bytes:
+    text = json.dumps(value, ensure_ascii=False)
+    # Half an emoji becomes U+FFFD, as in a JSON file.
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode() + b"\n"
+
+
+def _write(rows: Rows, file: Path) -> None:
+    has_header = rows.columns != list(range(len(rows.columns)))
+    header = {
+        "columns": list(map(str, rows.columns)),
+        "has_header": has_header,
+        "class_names": rows.class_names,
+    }
+    with storage.naming(str(file)), file.open("wb") as lines:
+        lines.write(_line({sources.SPOOLED_KEY: 1} | header))
+        lines.writelines(_line(list(map(_plain, row))) for row in rows.values)
+
+
+@contextlib.contextmanager
+def as_files(tables: Mapping[str, Rows]) -> Iterator[None]:
+    """Within the block, each name is a path to its rows."""
+    with contextlib.ExitStack() as stack:
+        files = {}
+        for name, rows in tables.items():
+            files[name] = stack.enter_context(scratch_folder()) / name.replace("/", "_")
+            _write(rows, files[name])
+        stack.callback(sources.stand_ins.reset, sources.stand_ins.set(files))
+        yield

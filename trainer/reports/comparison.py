@@ -1,0 +1,84 @@
+"""compare.html: several runs side by side."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trainer.reports.charts import Chart, line_chart, logged_series, with_trend
+from trainer.reports.rendering import flat_scores, number, render
+
+SIGNATURE = '<meta name="generator" content="tf-trainer compare">'
+_ALWAYS_DIFFERENT = ("Run.output_dir",)
+_MOST_CLASS_ROWS = 100
+_ABSENT = "-"
+_TITLES = {"learning_rate": "Learning rate", "grad_norm": "Gradient norm", "tokens_per_second": "Speed"}
+
+Table = dict[str, list[str]]  # by its heading, a row with a cell for each run
+
+
+@dataclass(frozen=True)
+class Compared:
+    name: str
+    state: str
+    step: int | None
+    scores: dict[str, Any]
+    settings: dict[str, str]
+    lines: list[dict[str, Any]]  # of metrics.jsonl
+
+
+def _table(columns: Sequence[dict[str, str]]) -> Table:
+    headings = dict.fromkeys(heading for column in columns for heading in column)
+    return {heading: [column.get(heading, _ABSENT) for column in columns] for heading in headings}
+
+
+def score_table(runs: Sequence[Compared]) -> Table:
+    return _table(
+        [
+            {"state": run.state, "step": number(run.step)}
+            | {name: number(value) for name, value in flat_scores(run.scores).items()}
+            for run in runs
+        ]
+    )
+
+
+def differing_settings(runs: Sequence[Compared]) -> Table:
+    rows = _table([run.settings for run in runs]).items()
+    return {name: cells for name, cells in rows if len(set(cells)) > 1 and name not in _ALWAYS_DIFFERENT}
+
+
+def _class_table(runs: Sequence[Compared]) -> Table:
+    classes = [run.scores.get("per_class") or {} for run in runs]
+    return _table([{label: number(row.get("f1")) for label, row in each.items()} for each in classes])
+
+
+def _charts(runs: Sequence[Compared]) -> list[Chart]:
+    logged = [logged_series(run.lines) for run in runs]
+    steps = 0, max((line["step"] for run in runs for line in run.lines), default=1)
+    evaluated = [
+        name for each in logged for name in each if name.startswith("eval_") and name != "eval_examples"
+    ]
+    titles = {"loss": "Training loss"} | {
+        name: f"Evaluation {name.removeprefix('eval_')}" for name in evaluated
+    }
+    charts = []
+    for name, title in (titles | _TITLES).items():
+        series = []
+        for colour, (run, own) in enumerate(zip(runs, logged, strict=True)):
+            if name in own:
+                series += with_trend(replace(own[name], name=run.name, colour=colour))
+        if series:
+            charts.append(line_chart(title, series, x_range=steps, from_zero=name in _TITLES))
+    return charts
+
+
+def comparison_page(runs: Sequence[Compared]) -> str:
+    classes = _class_table(runs)
+    return render(
+        "comparison.jinja",
+        names=[run.name for run in runs],
+        scores=score_table(runs),
+        settings=differing_settings(runs),
+        charts=_charts(runs),
+        classes=dict(list(classes.items())[:_MOST_CLASS_ROWS]),
+        class_count=len(classes),
+    )

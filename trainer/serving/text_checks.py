@@ -1,0 +1,97 @@
+"""Holds `serving_text` to predict, for the tasks whose `serving_default` takes token ids."""
+
+import itertools
+from typing import Any
+
+import tensorflow as tf
+
+from trainer.data import readers
+from trainer.models.transformer import Transformer
+from trainer.serving.batches import padded
+from trainer.serving.checks import OWN_ROWS, Mismatch, predicted
+from trainer.serving.text_language import GeneratedText
+from trainer.serving.tokenizer import HARD_TEXTS
+from trainer.tasks.base import Task, in_chunks
+from trainer.tasks.causal_lm import CausalLM
+from trainer.tasks.masked_lm import MaskedLM
+from trainer.tasks.question_answering import QuestionAnswering
+from trainer.tasks.rows import TextRow
+from trainer.tasks.split import Split
+from trainer.tasks.tagging import Tagging
+
+_GENERATED = ["Crème brûlée 😀 is", "The parcel didn't arrive, so"]  # few, since generating is slow
+_LONGEST_PROBE = 3000  # characters, which fill several windows
+
+Request = tuple[str, ...]
+
+
+def _own_requests(task: Task, own: Split | None) -> list[Request]:
+    records = list(itertools.islice(task.read(own), OWN_ROWS)) if own else []
+    if isinstance(task, QuestionAnswering):
+        return [(record.question, record.context) for record in records]
+    if isinstance(task, Tagging):
+        return [(" ".join(record.words),) for record in records]
+    return [
+        (record.text.removeprefix(task.served_prefix),) for record in records if isinstance(record.text, str)
+    ]
+
+
+def _requests(task: Task) -> list[Request]:
+    texts = [text[:_LONGEST_PROBE] for text in HARD_TEXTS]
+    if isinstance(task, QuestionAnswering):
+        return list(zip(reversed(texts), texts, strict=True))
+    if isinstance(task, MaskedLM):
+        mask = task.encoder.tokenizer.mask_token
+        return [(f"The {mask} {text} {mask}.",) for text in texts]
+    return [(text,) for text in texts]
+
+
+def _records(task: Task, requests: list[Request]) -> list[Any]:
+    """As predict reads them."""
+    if isinstance(task, QuestionAnswering):
+        return [readers.Question("", question, context, None, "") for question, context in requests]
+    if isinstance(task, Tagging):
+        return [readers.Sentence(text.split(), None, "") for (text,) in requests]
+    if isinstance(task, CausalLM):
+        return [task.prompt_row(task.served_prefix + text) for (text,) in requests]
+    return [TextRow(task.served_prefix + text, None, "") for (text,) in requests]
+
+
+def _check_outputs(
+    signature: Any, names: Request, task: Task, model: Transformer, requests: list[Request]
+) -> None:
+    columns = map(tf.constant, zip(*requests, strict=True))
+    served = signature(**dict(zip(names, columns, strict=True)))
+    name = next(name for name in ("tags", "answer", "text") if name in served)
+    for request, found, wanted in zip(
+        requests, served[name].numpy(), predicted(task, model, _records(task, requests)), strict=True
+    ):
+        own = [tag.decode() for tag in found if tag] if name == "tags" else found.decode()
+        if own != wanted[name]:
+            raise Mismatch(f"{name} differs from predict's", request[-1])
+
+
+def _check_both_ends(generator: GeneratedText, task: Any, requests: list[Request]) -> None:
+    """The prompts' tokens, and the text that such tokens are decoded to."""
+    examples = task.encode(_records(task, requests), Split("predict", ""))
+    wanted = [example["tokens/ids"].tolist() for example in examples.one_by_one()]
+    tokens = padded(task.encoder, generator.prompts(task, tf.constant([text for (text,) in requests])))
+    ids = tf.ragged.boolean_mask(tokens["input_ids"], tokens["attention_mask"] > 0)
+    for (text,), own, decoded, theirs in zip(
+        requests, ids.to_list(), generator.detokenizer(ids).numpy(), wanted, strict=True
+    ):
+        if own != theirs:
+            raise Mismatch("token ids differ from predict's", text)
+        if decoded.decode() != task.encoder.decode(theirs):
+            raise Mismatch("decoding differs from the Hugging Face tokenizer's", text)
+
+
+def check_text_signature(
+    signature: Any, on_text: Any, task: Task, model: Transformer, own: Split | None
+) -> None:
+    requests = _requests(task) + _own_requests(task, own)
+    if isinstance(on_text, GeneratedText):
+        _check_both_ends(on_text, task, requests)
+        requests = [(text,) for text in _GENERATED]
+    for chunk in in_chunks(requests, 8):
+        _check_outputs(signature, on_text.inputs, task, model, chunk)

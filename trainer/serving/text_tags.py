@@ -1,0 +1,49 @@
+"""`serving_text` for tagging: a text's words, in windows, as tasks/tagging.py has them."""
+
+import tensorflow as tf
+
+from trainer.models.transformer import Transformer
+from trainer.serving import tokenizer_strings as strings
+from trainer.serving.batches import batch_of
+from trainer.serving.tokenizer import GraphTokenizer
+from trainer.tasks.tagging import Tagging
+
+
+def _places_in_windows(sizes: tf.Tensor, starts_a_text: tf.Tensor, room: int) -> tf.Tensor:
+    """Where each word starts within its window. A word that does not fit opens the next."""
+
+    def after(used: tf.Tensor, word: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
+        size, is_first = word
+        return tf.where(is_first | (used + size > room), size, used + size)
+
+    return tf.scan(after, (sizes, starts_a_text), tf.constant(0, tf.int64)) - sizes
+
+
+class TagsOfText(tf.Module):
+    inputs = ("text",)
+
+    def __init__(self, _: Tagging, tokenizer: GraphTokenizer) -> None:
+        super().__init__()
+        self.tokenizer = tokenizer
+
+    def __call__(self, task: Tagging, model: Transformer, text: tf.Tensor) -> dict[str, tf.Tensor]:
+        before, after = task.encoder.frame
+        room = task.encoder.max_length - len(before) - len(after)
+        # One more text is added, since a request of empty ones would leave the model no row.
+        words = strings.split_words(strings.valid(tf.concat([text, ["a"]], 0)))
+        pieces = self.tokenizer.encode(words.values)
+        pieces = strings.keep(pieces, strings.positions(pieces) < room)
+        has_tokens = pieces.row_lengths() > 0
+        sizes = strings.keep(words.with_values(pieces.row_lengths()), has_tokens)
+        places = _places_in_windows(sizes.values, strings.positions(sizes) == 0, room)
+        window_of = tf.cumsum(tf.cast(places == 0, tf.int64)) - 1
+        windows = tf.RaggedTensor.from_value_rowids(
+            pieces.values, tf.repeat(window_of, sizes.values), validate=False
+        )
+        ids, _ = self.tokenizer.framed(windows)
+        tags = task.serve(model, batch_of(task.encoder, ids))["tags"]
+        found = tf.gather_nd(tags, tf.stack([window_of, len(before) + places], 1))
+        every = tf.tensor_scatter_nd_update(
+            tf.fill(tf.shape(words.values), task.outside), tf.where(has_tokens), found
+        )
+        return {"tags": words.with_values(every)[:-1].to_tensor(""), "words": words[:-1].to_tensor("")}
