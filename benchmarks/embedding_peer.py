@@ -23,13 +23,14 @@ def main(name: str, file: str, variant: str, batch_size: int, warm_up: int, time
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
     records = json_lines(Path(file))
     order = Order(len(records), batch_size, seed=0)
-    steps = [
-        [
-            model.preprocess([records[place][side] for place in order.examples(step)])
-            for side in ("anchor", "positive")
-        ]
-        for step in range(1, warm_up + timed + 1)
-    ]
+    steps = []
+    for step in range(1, warm_up + timed + 1):
+        # The loss ignores the order within a step, and the cached one then pads its mini-batches less.
+        own = sorted(
+            (records[place] for place in order.examples(step)),
+            key=lambda pair: len(pair["anchor"] + pair["positive"]),
+        )
+        steps.append([model.preprocess([pair[side] for pair in own]) for side in ("anchor", "positive")])
     for step, features in enumerate(steps):
         if step == warm_up:
             started = time.perf_counter()

@@ -52,7 +52,7 @@ def _read(name: str) -> Compared:
     status = _record(folder, outputs.STATUS)
     scores = _record(folder, outputs.TRAINING_SCORES) or _record(folder, outputs.SCORES)
     if not scores:  # a run that has not finished may have been evaluated on the way
-        latest = next((line for line in reversed(lines) if "eval_loss" in line), {})
+        latest: dict[str, Any] = next((line for line in reversed(lines) if "eval_loss" in line), {})
         scores = {
             key.removeprefix("eval_"): value for key, value in latest.items() if key.startswith("eval_")
         }

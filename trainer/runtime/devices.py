@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import logging
 
 import numpy as np
@@ -54,6 +55,8 @@ def connect(hardware: Hardware) -> Runtime:
     # Grappler takes longer than the rest of start-up together, and XLA and oneDNN do their own rewriting.
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     runtime = _on_tpu(hardware) if machine.wants_tpu(hardware) else _on_cpus_or_gpus(hardware)
+    if runtime.kind != "CPU":
+        gc.collect()  # an earlier job's weights lie in a cycle, and the plan counts on their room
     # Left on, this rounds the factors of a float32 product to TF32 on a GPU, and to bfloat16 on a TPU.
     tf.config.experimental.enable_tensor_float_32_execution(runtime.precision != "float32")
     return runtime
