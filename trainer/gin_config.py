@@ -22,11 +22,27 @@ _SCOPES: dict[str, tuple[str, type[Scope]]] = {
     for field in dataclasses.fields(Config)
     if isinstance(field.default, Scope)
 }
-for _, _scope in _SCOPES.values():
-    gin.register(_scope, module="trainer")
+# The first release lacked these, so a user's own class may have such a name. It keeps the name and its
+# bindings, and ours is then reached as `trainer.Embedding`. Hence gin knows ours by another.
+_YIELDING = ("Embedding", "Preference", "Distillation", "Export", "Compare")
+_GIN_NAMES = {name: f"{name}Scope" if name in _YIELDING else name for name in _SCOPES}
+for _name, (_, _scope) in _SCOPES.items():
+    gin.register(_GIN_NAMES[_name], module="trainer")(_scope)
 gin.register(MLflow, module="trainer")
 _PACKAGE = Path(__file__).parent
 _in_force: tuple[str, ...] | None = None  # the `own_statements` of the config that gin holds now
+
+
+def _is_configurable(selector: str) -> bool:
+    try:
+        gin.get_configurable(selector)
+    except (ValueError, KeyError):
+        return False
+    return True
+
+
+def _is_users_own(selector: str) -> bool:
+    return selector in _YIELDING and _is_configurable(selector)
 
 
 class _Statement(NamedTuple):
@@ -41,7 +57,7 @@ class _Statement(NamedTuple):
     @property
     def scope(self) -> str | None:
         """Which of our scopes it binds a parameter of, if any."""
-        if self.is_import or not self.parsed.arg_name:
+        if self.is_import or not self.parsed.arg_name or _is_users_own(self.parsed.selector):
             return None
         name = self.parsed.selector.removeprefix("trainer.")
         return name if name in _SCOPES else None
@@ -87,16 +103,11 @@ def _check_name(statement: config_parser.BindingStatement, where: str) -> None:
     scope = statement.selector.removeprefix("trainer.")
     name = statement.arg_name
     every = list(Config().parameters())
-    if scope in _SCOPES and statement.scope:
+    is_ours = scope in _SCOPES and not _is_users_own(statement.selector)
+    if is_ours and statement.scope:
         raise UserError(f"{where}: {scope}.{name} takes no scope. Remove '{statement.scope}/'.")
-    if scope in _SCOPES and f"{scope}.{name}" in every:
+    if f"{scope}.{name}" in every if is_ours else _is_configurable(statement.selector):
         return
-    if scope not in _SCOPES:
-        try:
-            gin.get_configurable(statement.selector)
-            return
-        except (ValueError, KeyError):
-            pass
     elsewhere = [each for each in every if each.endswith(f".{name}")]
     siblings = [each for each in every if each.startswith(f"{scope}.")]
     hint = f"Did you mean {elsewhere[0]}?" if elsewhere else suggestion(f"{scope}.{name}", siblings or every)
@@ -182,15 +193,19 @@ def _parse(statement: _Statement) -> None:
             sys.path.append("")  # a user's module beside the command, as with python -m
     elif statement.parsed.arg_name:
         _check_name(statement.parsed, statement.where)
+    scope = statement.scope
     try:
-        gin.parse_config(statement.text)
+        gin.parse_config(statement.text.replace(scope, _GIN_NAMES[scope], 1) if scope else statement.text)
     except (ValueError, ImportError, SyntaxError) as error:
         raise UserError(f"{statement.where}: {str(error).strip().splitlines()[0]}") from error
 
 
 def _bound_scopes() -> dict[str, Any]:
     try:
-        return {field: kind(**gin.get_bindings(f"trainer.{name}")) for name, (field, kind) in _SCOPES.items()}
+        return {
+            field: kind(**gin.get_bindings(f"trainer.{_GIN_NAMES[name]}"))
+            for name, (field, kind) in _SCOPES.items()
+        }
     except (ValueError, TypeError) as error:
         macro = re.search(r"in scope '(.+?)'", str(error))
         raise UserError(f"The macro %{macro[1]} has no value." if macro else str(error)) from error
@@ -224,7 +239,11 @@ def spelled(value: Any) -> str:
 
 def spelled_settings(config: Config) -> dict[str, str]:
     """Our parameters, defaults included, and then the user's own."""
-    return {name: spelled(value) for name, value in config.parameters().items()} | dict(config.own_bindings)
+    ours = {
+        "trainer." * _is_users_own(name.partition(".")[0]) + name: spelled(value)
+        for name, value in config.parameters().items()
+    }
+    return ours | dict(config.own_bindings)
 
 
 def bindings_of_the_job(config: Config) -> dict[str, str]:
@@ -238,7 +257,7 @@ def resolved_text(config: Config) -> str:
     lines = list(config.imports)
     previous = None
     for name, text in spelled_settings(config).items():
-        if (scope := name.partition(".")[0]) != previous and lines:
+        if (scope := name.rpartition(".")[0]) != previous and lines:
             lines.append("")
         lines.append(f"{name} = {text}")
         previous = scope

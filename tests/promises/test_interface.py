@@ -67,3 +67,25 @@ def test_it_does_so_when_pasted_into_python_c_with_the_first_of_two_configs(rele
     )
     subprocess.run([sys.executable, "-c", program], check=True)
     assert_logged_as_released(release)
+
+
+OWN_CLASSES = """
+import gin, trainer
+from trainer.gin_config import resolved_text
+
+@gin.configurable
+class Distillation:
+    def __init__(self, temperature=1, weight=0, rounds=1):
+        self.given = (temperature, weight, rounds)
+
+own = ["Run.task=@Distillation", "Distillation.temperature=9", "Distillation.rounds=2"]
+config = trainer.load_config([], own)
+for each in (config, trainer.load_config([], [resolved_text(config)])):
+    assert each.run.task().given == (9, 0, 2)
+    assert each.distillation == trainer.Config().distillation
+assert trainer.load_config([], ["trainer.Distillation.weight=1"]).distillation.weight == 1
+"""
+
+
+def test_a_users_class_keeps_a_name_that_a_newer_scope_has():
+    subprocess.run([sys.executable, "-c", OWN_CLASSES], check=True)

@@ -39,7 +39,7 @@ def assert_serves_as_it_predicts(folder, task, model, parameters=()):
         [*jobs.bindings({"Run_task": task, "Model_name": model, "Run_output_dir": str(folder)}), *parameters],
     )
     loaded = tf.saved_model.load(trainer.run(config, "export")["path"])
-    predictor = trainer.load(model, parameters)
+    predictor = trainer.load(model, [*parameters, f"Run.task={task!r}"])
     if task == "question_answering":
         questions, contexts = zip(*QUESTIONS, strict=True)
         served = loaded.signatures["serving_text"](text=tf.constant(questions), pair=tf.constant(contexts))

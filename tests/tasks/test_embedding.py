@@ -4,15 +4,20 @@ import json
 import shutil
 from pathlib import Path
 
+import datasets
 import numpy as np
+import peft
 import pytest
 import tensorflow as tf
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import evaluation, losses, modules
 
+import trainer
 from tests import jobs, reference
+from tests.storage.fixtures import *  # noqa: F403
 from tests.zoo import write_jsonl
+from trainer import storage
 from trainer.errors import UserError
 from trainer.runs.job import Job
 from trainer.tasks import likeness
@@ -97,6 +102,15 @@ def test_a_checkpoints_modules_are_followed_exported_and_served(
     np.testing.assert_allclose(
         served.signatures["serving_default"](text=tf.constant(texts))["embedding"], wanted, atol=2e-5
     )
+
+
+@pytest.mark.slow
+def test_the_gin_file_that_trains_also_exports_and_predicts(zoo, tmp_path):
+    settings = zoo.job("embedding", shallow=True, Data_eval=zoo.data("scored"))
+    assert tf.saved_model.contains_saved_model(jobs.run(tmp_path, settings, "export").path("saved_model/1"))
+    lines = jobs.run(tmp_path, settings, "predict", Data_predict=zoo.data("embedding")).predictions
+    anchors = [record["anchor"] for record in zoo.records("embedding")]
+    assert lines == trainer.load(settings["Model_name"], ["Run.task='embedding'"]).predict(anchors)
 
 
 def test_a_plain_checkpoint_gets_the_mean_and_its_prefix_becomes_the_prompt(zoo, tmp_path):
@@ -209,3 +223,22 @@ def test_modules_and_settings_that_we_lack_are_refused_by_name(zoo, tmp_path):
     Path(lower / "modules.json").write_text("[1]")
     with pytest.raises(UserError, match="not valid"):
         Job(jobs.config(zoo.job("embedding", Model_name=str(lower))), "train")
+
+
+@pytest.mark.slow
+def test_an_adapter_and_its_modules_go_through_a_bucket(zoo, tmp_path, remote):
+    start = checkpoint(zoo, tmp_path / "start", "cls", modules.Normalize())
+    datasets.DatasetDict({"train": datasets.Dataset.from_list(zoo.records("embedding"))}).save_to_disk(
+        tmp_path / "saved"
+    )
+    for name in storage.list_files(str(tmp_path / "saved")):
+        storage.write_bytes(f"{remote}/data/{name}", (tmp_path / "saved" / name).read_bytes())
+    settings = zoo.job("embedding", Model_name=start, Model_lora_rank=2, Data_train=f"{remote}/data")
+    output = jobs.run(f"{remote}/run", settings, Optimizer_learning_rate=0.05)
+    (found,) = trainer.load(output.folder).predict(["w1 w2"])
+    theirs = SentenceTransformer(start)
+    assert np.abs(theirs.encode("w1 w2") - found["embedding"]).max() > 1e-2
+    peft.PeftModel.from_pretrained(
+        theirs[0].auto_model, storage.local_copy(output.path("adapter"))
+    ).merge_and_unload()
+    np.testing.assert_allclose(found["embedding"], theirs.encode("w1 w2"), atol=1e-5)

@@ -110,6 +110,25 @@ def test_a_step_that_is_one_micro_batch_runs_the_model_once(zoo, monkeypatch, si
 
 
 @slow
+@pytest.mark.parametrize("kind", ["preference", "classification"])
+def test_a_held_out_share_keeps_its_own_frozen_scores(job, tmp_path, kind):
+    settings, _ = job(kind)
+    settings = settings | {
+        "Data_eval": None,
+        "Data_eval_share": 0.3,
+        "Model_dropout": 0.0,
+        "Optimizer_learning_rate": 0.0,
+    }
+    if kind == "classification":  # a teacher that equals its student has nothing to teach
+        settings |= {"Distillation_teacher": settings["Model_name"], "Distillation_weight": 1.0}
+    output = jobs.run(tmp_path, settings)
+    if kind == "classification":
+        np.testing.assert_allclose(output.losses, 0, atol=1e-5)
+    else:
+        np.testing.assert_allclose([*output.losses, output.json("eval.json")["loss"]], np.log(2), atol=1e-5)
+
+
+@slow
 def test_a_resume_refuses_another_teacher(job, zoo):
     settings, wanted = job("tagging")
     with pytest.raises(UserError, match="Distillation.teacher .* has other content"):

@@ -11,13 +11,12 @@ import tensorflow as tf
 from trainer.commands import outputs
 from trainer.commands.workspace import workspace
 from trainer.config import Config, Hardware
-from trainer.errors import TrainerError
+from trainer.errors import TrainerError, UserError
 from trainer.models.transformer import Transformer
 from trainer.runs.job import Job
 from trainer.serving.checks import Mismatch, check_saved
 from trainer.serving.saved_model import TEXT, Served
 from trainer.serving.text_checks import check_text_signature
-from trainer.serving.tokenizer_strings import Unsupported
 from trainer.tasks.base import Task
 from trainer.tasks.split import Split
 
@@ -38,7 +37,7 @@ def _written(folder: Path, task: Task, model: Transformer, own: Split | None) ->
     """A model that takes token ids is of use without `serving_text`, so a fault there costs only that."""
     try:
         return _saved(folder, task, model, own, with_text=True)
-    except (Unsupported, Mismatch) as error:
+    except (UserError, Mismatch, tf.errors.OpError) as error:
         if task.text_inputs:
             raise
         cause = error

@@ -63,12 +63,16 @@ def _of_columns(columns: Mapping[str, Any], name: str) -> Rows:
     return Rows(list(columns), zip(*columns.values(), strict=True))
 
 
+def _kind_of(item: Any) -> type:
+    return next((kind for kind in (Mapping, tuple) if isinstance(item, kind)), str)
+
+
 def _of_items(items: list[Any], name: str, text_column: Any) -> Rows:
     """A tuple is a row with no column names. Anything else but a record is a row's one text."""
     first = items[0] if items else {}
-    kind = Mapping if isinstance(first, Mapping) else tuple if isinstance(first, tuple) else str | list | None
+    kind = _kind_of(first)
     for number, item in enumerate(items, 1):
-        if not isinstance(item, kind) or (kind is tuple and len(item) != len(first)):
+        if _kind_of(item) is not kind or (kind is tuple and len(item) != len(first)):
             raise UserError(
                 f"{name} row {number} is {shorten(item)}. Give rows of one kind: records or strings."
             )

@@ -82,6 +82,8 @@ def _is_cached_everywhere(root: Path, key: list[Any], runtime: Runtime) -> bool:
 def with_guidance(job: Job, dataset: Dataset, runtime: Runtime) -> Dataset:
     """Every worker must call it."""
     guide = job.guide
+    if "guide" in dataset.examples.streams and not job.task.is_guided(dataset.split):  # a held-out share
+        return dataclasses.replace(dataset, examples=dataset.examples.with_streams(_OWN_STREAMS))
     if guide is None or job.teacher or not job.task.is_guided(dataset.split):
         return dataset
     root = job.files.cache_root

@@ -1,11 +1,13 @@
 """Holds `serving_text` to predict, for the tasks whose `serving_default` takes token ids."""
 
 import itertools
+import logging
 from typing import Any
 
 import tensorflow as tf
 
 from trainer.data import readers
+from trainer.errors import UserError
 from trainer.models.transformer import Transformer
 from trainer.serving.batches import padded
 from trainer.serving.checks import OWN_ROWS, Mismatch, predicted
@@ -19,6 +21,8 @@ from trainer.tasks.rows import TextRow
 from trainer.tasks.split import Split
 from trainer.tasks.tagging import Tagging
 
+logger = logging.getLogger("trainer")
+
 _GENERATED = ["Crème brûlée 😀 is", "The parcel didn't arrive, so"]  # few, since generating is slow
 _LONGEST_PROBE = 3000  # characters, which fill several windows
 
@@ -26,7 +30,11 @@ Request = tuple[str, ...]
 
 
 def _own_requests(task: Task, own: Split | None) -> list[Request]:
-    records = list(itertools.islice(task.read(own), OWN_ROWS)) if own else []
+    try:
+        records = list(itertools.islice(task.read(own), OWN_ROWS)) if own else []
+    except UserError as error:
+        logger.warning("serving_text is checked without your rows, which cannot be read: %s", error)
+        return []
     if isinstance(task, QuestionAnswering):
         return [(record.question, record.context) for record in records]
     if isinstance(task, Tagging):

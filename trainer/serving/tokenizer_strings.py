@@ -18,12 +18,8 @@ from trainer.errors import UserError
 MARK = b"\xff"
 
 
-class Unsupported(UserError):
-    """A tokenizer that cannot be copied exactly."""
-
-
-def unsupported(piece: str) -> Unsupported:
-    return Unsupported(
+def unsupported(piece: str) -> UserError:
+    return UserError(
         f"The tokenizer cannot go into a SavedModel: its {piece} has no exact counterpart in TensorFlow. "
         "Tokenize in the client and send token ids instead."
     )

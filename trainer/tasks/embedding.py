@@ -24,7 +24,7 @@ from trainer.tasks.base import Outputs, Scores, Task, in_chunks
 from trainer.tasks.encoding import Encoder
 from trainer.tasks.split import Split
 from trainer.tasks.surveys import added, check_alike
-from trainer.tasks.text_groups import TextGroup, text_groups
+from trainer.tasks.text_groups import TextGroup, column_to_embed, text_groups
 
 _PLACE = "examples/place"  # a text's line in the table. Only a training step has it.
 _FACTS = 2  # the columns of the table that follow the vector
@@ -103,10 +103,15 @@ class Embedding(Task):
         return self.modules.prompts[wanted] if wanted else self.modules.prompt()
 
     def read(self, split: Split) -> Iterator[Any]:
+        data = self.config.data
         if split.labelled:
-            return text_groups(split, self.config.data)
+            return text_groups(split, data)
+        if split.path == data.eval and not data.predict:  # an export checks itself on these
+            groups = text_groups(split, data)
+            return (rows.TextRow(self.served_prefix + each.texts[0], None, each.where) for each in groups)
+        column = column_to_embed(split, data)
         return rows.texts(
-            split, dataclasses.replace(self.config.data, prefix=self.served_prefix, pair_column=None)
+            split, dataclasses.replace(data, prefix=self.served_prefix, text_column=column, pair_column=None)
         )
 
     def text_of(self, record: Any) -> str:

@@ -54,6 +54,7 @@ class Preference(CausalLM):
     # The reference.
 
     def guide_model(self, training: bool) -> Model:
+        self.source.architecture(self.head())  # a family with no such head is no fault of the reference
         model = self.config.model
         if self.config.preference.reference:
             return Model(name=self.config.preference.reference)

@@ -100,6 +100,14 @@ def group_columns(table: readers.Table, split: Split, data: Data) -> GroupColumn
     return GroupColumns(anchor, partner, negatives, score)
 
 
+def column_to_embed(split: Split, data: Data) -> str | int | None:
+    """For predicting. None leaves the choice to the usual rules."""
+    if data.text_column is not None or not readers.holds_records(split.path, data):
+        return data.text_column
+    columns = readers.open_table(split.path, data).columns
+    return next((name for name in columns if names.key(name) == "anchor"), None)
+
+
 def _texts_in(row: readers.Row, column: Column) -> list[str]:
     cell = row.values[column.index]
     items = cell if isinstance(cell, list | tuple) else [cell]
