@@ -59,6 +59,7 @@ def test_it_loads_and_traces_once_and_leaves_no_file(zoo, tmp_path, monkeypatch)
         model.predict("w1 w2")
 
 
+@pytest.mark.slow
 def test_it_remembers_the_column_that_training_was_told_to_use(zoo, tmp_path):
     records = [
         {"text": "w9 w9", "body": each["text"], "label": each["label"]}

@@ -107,6 +107,7 @@ def test_a_folder_of_splits_gives_the_csvs_run(zoo, from_csv, tmp_path):
     assert list(output.json("model/config.json")["id2label"].values()) == LABELS["classification"]
 
 
+@pytest.mark.slow
 def test_tfrecord_files_give_the_csvs_run(zoo, from_csv, tmp_path):
     settings, wanted = from_csv
     train = write_tfrecord(tmp_path / "train-00000-of-00001", zoo.records("classification"))

@@ -107,6 +107,7 @@ def test_with_a_weight_of_one_the_file_needs_no_labels(zoo, tmp_path, task, labe
     assert again.json("eval.json")["loss"] == pytest.approx(ours.json("eval.json")["loss"])
 
 
+@pytest.mark.slow
 def test_a_teacher_of_several_labels_teaches_each_as_a_choice_of_two(zoo, tmp_path):
     kind = {"problem_type": "multi_label_classification"}
     teacher = relabelled(zoo.model("distilbert"), tmp_path / "teacher", LABELS["classification"], **kind)

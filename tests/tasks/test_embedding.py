@@ -113,6 +113,7 @@ def test_the_gin_file_that_trains_also_exports_and_predicts(zoo, tmp_path):
     assert lines == trainer.load(settings["Model_name"], ["Run.task='embedding'"]).predict(anchors)
 
 
+@pytest.mark.slow
 def test_a_plain_checkpoint_gets_the_mean_and_its_prefix_becomes_the_prompt(zoo, tmp_path):
     settings = zoo.job(
         "embedding", Model_name=zoo.model("bert", "masked_lm"), Data_prefix="w7 ", Training_steps=1

@@ -59,6 +59,7 @@ def test_three_steps_equal_trls(zoo, tmp_path, family, form):
     )
 
 
+@pytest.mark.slow
 def test_the_reference_is_scored_once_and_an_export_remembers_it(zoo, tmp_path, monkeypatch):
     settings = zoo.job("preference", shallow=True, Data_eval=zoo.data("preference"), Model_lora_rank=2)
     trained = jobs.run(tmp_path / "run", settings, Training_steps=9, Optimizer_learning_rate=1e-2)
