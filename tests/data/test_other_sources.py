@@ -32,6 +32,7 @@ def example_of(record):
             features[name] = {
                 "float_list" if isinstance(values[0], float) else "int64_list": {"value": values}
             }
+    features = {name: tf.train.Feature(**kind) for name, kind in features.items()}
     return tf.train.Example(features={"feature": features}).SerializeToString()
 
 
@@ -250,7 +251,9 @@ def test_every_cut_or_changed_byte_of_a_tfrecord_is_noticed_or_between_records(t
 
 
 def test_tfrecords_that_hold_no_text_examples_are_refused(zoo, tmp_path):
-    sequence = tf.train.SequenceExample(feature_lists={"feature_list": {"words": {}}}).SerializeToString()
+    sequence = tf.train.SequenceExample(
+        feature_lists={"feature_list": {"words": tf.train.FeatureList()}}
+    ).SerializeToString()
     for content, message in [
         ([b"plain words"], "record 1 is no tf.train.Example"),
         ([sequence], "SequenceExample"),
