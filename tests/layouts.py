@@ -18,9 +18,8 @@ def plain_runs(zoo, tmp_path_factory):
                 family,
                 shallow=task != "classification" and not family,
                 Model_dropout=0.2,
-                Data_eval=zoo.data(task, 7),
                 Training_eval_every=100,
-                **more,
+                **{"Data_eval": zoo.data(task, 7)} | more,
             )
             runs[key] = settings, jobs.run(tmp_path_factory.mktemp(task), settings, Data_pack=False)
         return runs[key]

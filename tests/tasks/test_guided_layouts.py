@@ -30,6 +30,8 @@ def job(zoo, plain):
             if kind in TEACHERS
             else {}
         )
+        if kind == "preference":  # on unseen random pairs the margin is near 0, and mostly rounding
+            more["Data_eval"] = zoo.data(kind)
         # Some biases cancel in these losses, and AdamW would magnify their rounding errors.
         return plain(kind, Optimizer_epsilon=1e-5, **teacher, **more)
 
@@ -71,7 +73,11 @@ def test_two_workers_go_on_from_a_stop(job, forks, tmp_path, monkeypatch, kind):
             {"Hardware_xla": True, "Hardware_static_shapes": True, "Training_micro_batch_size": 2},
         ),
         ("embedding", {"Model_lora_rank": 2}, {"Model_recompute": True, "Training_micro_batch_size": 2}),
-        ("preference", {"Model_lora_rank": 2}, THREE | {"Hardware_sharding": "full"}),
+        (
+            "preference",
+            {"Model_lora_rank": 2, "Optimizer_learning_rate": 1e-2},
+            THREE | {"Hardware_sharding": "full"},
+        ),
         ("preference", {}, {"Hardware_xla": True, "Hardware_static_shapes": True}),
         ("causal_lm", {}, THREE | {"Hardware_sharding": "full"}),
         (
