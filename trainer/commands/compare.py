@@ -1,6 +1,5 @@
 """--mode=compare: several runs' scores, the settings that differ, and a page with their curves."""
 
-import contextlib
 import json
 import logging
 import os
@@ -13,6 +12,7 @@ from trainer.config import Config
 from trainer.errors import UserError
 from trainer.gin_config import spelled
 from trainer.monitoring import console
+from trainer.monitoring.journal import parsed_lines
 from trainer.reports.comparison import SIGNATURE, Compared, differing_settings, score_table
 from trainer.reports.rendering import shorten
 
@@ -45,10 +45,7 @@ def _read(name: str) -> Compared:
     settings = {found[1]: found[2] for found in bindings if found}
     if "Run.task" not in settings:
         raise UserError(f"{name} is no run's folder: it has no {outputs.CONFIG} of this trainer's.")
-    lines: list[dict[str, Any]] = []
-    for line in _text(folder, outputs.METRICS).splitlines():
-        with contextlib.suppress(ValueError):  # a live run's last may be half written
-            lines.append(json.loads(line))
+    lines = parsed_lines(_text(folder, outputs.METRICS).encode())
     status = _record(folder, outputs.STATUS)
     scores = _record(folder, outputs.TRAINING_SCORES) or _record(folder, outputs.SCORES)
     if not scores:  # a run that has not finished may have been evaluated on the way

@@ -93,9 +93,11 @@ class Feeder:
         """The step's examples, or its records where those count; and in a mixture the pass of each."""
         if isinstance(self.order, MixedOrder):
             return self.order.draws(step)
-        size = self.order.batch_size
-        in_order = np.arange((step - 1) * size, min(step * size, self.order.count))
-        which = self.order.examples(step) if self.shuffled else in_order
+        if self.shuffled:
+            which = self.order.examples(step)
+        else:
+            size = self.order.batch_size
+            which = np.arange((step - 1) * size, min(step * size, self.order.count))
         return which, np.zeros_like(which)
 
     def _examples(self, step: int) -> tuple[Examples, int]:

@@ -46,8 +46,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
+    return parsed_lines(path.read_bytes()) if path.exists() else []
+
+
+def parsed_lines(data: bytes) -> list[dict[str, Any]]:
     lines = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    for line in data.splitlines():
         with contextlib.suppress(ValueError):  # cut short by a kill or a full disk
             lines.append(json.loads(line))
     return lines
