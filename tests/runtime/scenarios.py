@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import time
+import tracemalloc
 
 import keras
 import numpy as np
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 from tests.runtime.worker import say
 from trainer.errors import Interrupted, UserError
+from trainer.runtime import collectives
 
 
 def train(job):
@@ -41,6 +43,33 @@ def exchange(job):
         assert job.gather([[index, 0.1]], np.float32).shape == (3, 1, 2)
         assert job.gather([]).shape == (3, 0)
     say("index", index)
+
+
+def exchange_in_slices(job):
+    collectives.SLICE_BYTES = 1000
+    reduce, sent = tf.raw_ops.CollectiveReduceV2, []
+
+    def recorded(**arguments):
+        sent.append(arguments["input"].nbytes)
+        return reduce(**arguments)
+
+    tf.raw_ops.CollectiveReduceV2 = recorded
+    # Sizes that fill their last slice, and that do not. The transpose is not contiguous.
+    for shape in [(), (0, 3), (250,), (37, 29), (2, 2**19)]:
+        arrays = np.random.default_rng(0).normal(size=(2, *shape)).astype(np.float32)
+        arrays = np.stack([each.T for each in arrays])
+        own = np.asarray(arrays[job.runtime.worker_index], order="F")
+        if own.nbytes > 2**20:
+            assert max(sent) == 1000
+            collectives.SLICE_BYTES = 2**16
+        tracemalloc.start()
+        gathered = job.runtime.gather(own)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < gathered.nbytes + 2**20 + own.nbytes * (not own.flags.c_contiguous)
+        np.testing.assert_array_equal(gathered, arrays, strict=True)
+        np.testing.assert_array_equal(job.runtime.broadcast(own), arrays[0], strict=True)
+    say("exchanged")
 
 
 def finish_apart(last, job):

@@ -58,6 +58,12 @@ def test_slurm_tasks_exchange_values(start):
         assert_ends(worker, 0, f"index {index}")
 
 
+def test_large_arrays_travel_in_slices(start):
+    for worker in start(scenarios.exchange_in_slices, timeout=30):
+        worker.wait_for("exchanged")
+        assert_ends(worker, 0)
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_the_loss_of_either_worker_interrupts_the_other(start, number):
     pairs = [start(scenarios.train) for _ in range(2)]

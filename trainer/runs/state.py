@@ -60,7 +60,7 @@ class State:
 
         def from_chief(name: str, shape: Shape) -> np.ndarray:
             own = arrays[name] if self.runtime.is_chief else np.zeros(shape, np.float32)
-            return self.runtime.gather(own)[0]
+            return self.runtime.broadcast(own)
 
         self._write(from_chief, lambda name: name.startswith("weights/"))
 

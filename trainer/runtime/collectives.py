@@ -1,4 +1,4 @@
-"""Joins worker processes into one strategy, and lets their hosts exchange small arrays."""
+"""Joins worker processes into one strategy, and lets their hosts exchange arrays."""
 
 import contextlib
 import ctypes
@@ -19,6 +19,9 @@ from trainer.runtime.cluster import Cluster
 # in a thread and in no fixed order with the job's exchanges.
 JOB_GROUP = 1_000_000
 HEARTBEAT_GROUP = 1_000_001
+
+# A gRPC message over 2 GiB ends the worker that receives it. Small slices also keep the copies small.
+SLICE_BYTES = 64 * 2**20
 
 # All workers meet each kind of array in the same order, so they number them alike.
 _instances: dict[int, dict[tuple[tuple[int, ...], str], int]] = {JOB_GROUP: {}, HEARTBEAT_GROUP: {}}
@@ -121,14 +124,39 @@ def gather(
     values: np.ndarray, index: int, workers: int, timeout: float, group: int = JOB_GROUP
 ) -> np.ndarray:
     """Every worker's values, stacked in worker order. Returns once all have called it."""
-    # A sum of rows, as an all-gather orders them by device name. The spare cell lets values be empty.
-    rows = np.zeros((workers, values.size + 1), values.dtype)
-    rows[index, 1:] = values.ravel()
+    flat = values.reshape(-1)
+    gathered = np.empty((workers, flat.size), values.dtype)
+    for cells in _slices(flat.size, workers * values.itemsize):
+        # A sum of rows, as an all-gather orders them by device name.
+        rows = np.zeros_like(gathered[:, cells])
+        rows[index] = flat[cells]
+        gathered[:, cells] = _sum_over_workers(rows, workers, timeout, group)
+    return gathered.reshape(workers, *values.shape)
+
+
+def broadcast(values: np.ndarray, index: int, workers: int, timeout: float) -> np.ndarray:
+    """The chief's values. Of the other workers' arrays, only the shape and type are read."""
+    flat = values.reshape(-1) if index == 0 else np.zeros(values.size, values.dtype)
+    for cells in _slices(flat.size, values.itemsize):
+        received = _sum_over_workers(flat[cells], workers, timeout, JOB_GROUP)
+        if index != 0:
+            flat[cells] = received
+    return flat.reshape(values.shape)
+
+
+def _slices(size: int, cell_bytes: int) -> list[slice]:
+    """An empty array has one slice too, so that the workers still meet."""
+    step = max(1, SLICE_BYTES // cell_bytes)
+    return [slice(start, start + step) for start in range(0, max(1, size), step)]
+
+
+def _sum_over_workers(values: np.ndarray, workers: int, timeout: float, group: int) -> np.ndarray:
     kinds = _instances[group]
     instance = kinds.setdefault((values.shape, values.dtype.name), len(kinds))
     with waiting(), tf.device("/device:CPU:0"):
         total = tf.raw_ops.CollectiveReduceV2(
-            input=rows,
+            # The op cannot take an empty array.
+            input=values if values.size else np.zeros(1, values.dtype),
             group_size=workers,
             group_key=group,
             # Instance keys, too, must differ between groups.
@@ -139,7 +167,7 @@ def gather(
             communication_hint="ring",
             timeout_seconds=timeout,
         )
-    return total.numpy()[:, 1:].reshape(workers, *values.shape)
+    return total.numpy() if values.size else values
 
 
 def has_died(index: int, seconds: float) -> bool:

@@ -50,6 +50,13 @@ class Runtime:
             return values[np.newaxis].copy()
         return collectives.gather(values, self.worker_index, self.workers, self.communication.timeout_seconds)
 
+    def broadcast(self, values: np.ndarray) -> np.ndarray:
+        """The chief's int64 or float32 array. The other workers pass any of the same shape and type."""
+        if self.workers == 1:
+            return values
+        timeout = self.communication.timeout_seconds
+        return collectives.broadcast(values, self.worker_index, self.workers, timeout)
+
 
 def connect(hardware: Hardware) -> Runtime:
     # Grappler takes longer than the rest of start-up together, and XLA and oneDNN do their own rewriting.
