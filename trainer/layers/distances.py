@@ -8,6 +8,7 @@ import tensorflow as tf
 from trainer.layers.basic import Dense, Norm, Table, normalised, take_rows
 from trainer.layers.noise import Noise
 from trainer.layers.parameters import Part, Site
+from trainer.layers.scores import distance_scores
 from trainer.layers.spec import BlockSpec, DistanceSpec
 
 
@@ -82,10 +83,10 @@ class DistanceScores(Part):
         noise = noise.taken(distances.rows)
 
         def by_head(projection: Dense) -> tf.Tensor:
-            return scale * tf.reshape(projection(vectors, noise=noise), [-1, *self.head_shape])
+            return tf.reshape(projection(vectors, noise=noise), [-1, *self.head_shape])
 
         def scored(tokens: tf.Tensor, against: tf.Tensor) -> tf.Tensor:
-            return tf.cast(_by_partner(tf.einsum("rhnd,mhd->rhnm", tokens, against[:-1])), tf.float32)
+            return _by_partner(distance_scores(tokens, against[:-1], scale))
 
         terms = tf.zeros([])
         if self.key:

@@ -12,6 +12,7 @@ from trainer.kernels.dropout import Dropout
 from trainer.kernels.loss import Scored
 from trainer.kernels.norm import Branch, Normalisation
 from trainer.layers.basic import ACTIVATIONS, Product, normalised, soft_capped, with_bias
+from trainer.layers.scores import attention_scores
 from trainer.layers.view import HIDDEN, KeysValues, View
 
 
@@ -50,10 +51,8 @@ class Operations:
                 return tensor
             return tf.reshape(tensor, [rows, count, -1, tf.shape(tensor)[3]])
 
-        if scale != 1:
-            queries *= scale
-        scores = regroup(tf.matmul(regroup(queries, key_heads), keys, transpose_b=True), heads)
-        scores = soft_capped(tf.cast(scores, tf.float32), view.cap)
+        scores = regroup(attention_scores(regroup(queries, key_heads), keys, scale), heads)
+        scores = soft_capped(scores, view.cap)
         weights = tf.cast(tf.nn.softmax(scores + view.bias), values.dtype)
         if dropout:
             weights *= tf.cast(attention_mask(dropout, rows), weights.dtype)
