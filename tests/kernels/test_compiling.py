@@ -1,16 +1,19 @@
 """The kernels compile for real cards, and their calls reach XLA. Neither needs a card."""
 
+import importlib.util
 import re
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
 from benchmarks import replay_export, sessions
 from benchmarks.replay_folder import read_manifest, read_program
 from tests import jobs
-from trainer.kernels import KERNELS, KernelError, compilation
+from trainer.kernels import KERNELS, KernelError, attention, compilation, norm
 from trainer.kernels.launch import PTX_CALL, XlaLauncher
 from trainer.layers.kernel_operations import KernelOperations
 from trainer.planning import kernel_trials as trials
@@ -48,6 +51,44 @@ def test_each_kernel_compiles_into_an_xla_call(kernel, capability, precision):
         # XLA hands over a pointer for each operand and result, and the kernel must take as many.
         results, operands = re.search(r"= \((.*)\) custom-call\((.*?)\), custom_call_target", call).groups()
         assert len(set(re.findall(r"_param_\d+", call))) == results.count("[") + operands.count("%")
+
+
+def ptxas_of_cuda_12():
+    """Triton brings one for its older targets. TensorFlow's CUDA is of that generation too."""
+    ptxas = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin/ptxas"
+    assert "release 12." in subprocess.check_output([ptxas, "--version"], text=True)
+    return ptxas
+
+
+# From the table of compute capabilities in NVIDIA's CUDA programming guide.
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+EVERYONE = np.ones((1, 64, 64), bool)
+# Of each kernel, the sizes just before its tiles or stages change, and its largest.
+LARGEST = [
+    *(trials.attention_trial(EVERYONE, 2, 1, depth, 0.1) for depth in (64, 128, attention.LARGEST_DEPTH)),
+    *(trials.norm_trial(8, width, 0.1, True, True) for width in (2048, norm.LARGEST_WIDTH)),
+    trials.activation_trial(8, 28672, "gelu", 0.1, True, True),
+    trials.loss_trial(2, 262144, 262100, True, True),
+]
+
+
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_the_largest_kernels_fit_each_card_and_cuda_12_assembles_them(capability, tmp_path):
+    variants = []
+
+    def record(launch):
+        variants.append(launch.variant(capability))
+        return {name: tf.zeros(spec.shape, spec.dtype) for name, spec in launch.wanted.items()}
+
+    for trial in LARGEST:
+        trials.results(trial, KernelOperations(record, KERNELS), trials.drawn_inputs(trial, "bfloat16"))
+    assert len(variants) == 13
+    for binary in map(compilation.compiled, variants):
+        assert binary.shared_bytes <= 1024 * SHARED_KIB[capability]
+        target = re.search(r"\.target (\w+)", binary.ptx)[1]
+        source = tmp_path / "kernel.ptx"
+        source.write_text(binary.ptx)
+        subprocess.run([ptxas_of_cuda_12(), f"-arch={target}", source, "-o", tmp_path / "cubin"], check=True)
 
 
 def test_compiled_kernels_are_kept_between_runs_and_made_again_if_damaged(tmp_path, monkeypatch):

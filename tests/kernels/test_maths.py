@@ -1,11 +1,14 @@
 """Each kernel against the plain maths, forward and backward, in Triton's interpreter."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import tensorflow as tf
 import torch
 
 from tests.kernels.interpreter import interpreted
+from tests.layers.test_scores import assert_attends_as_pytorch
 from trainer.kernels.activation import FUNCTIONS
 from trainer.kernels.norm import Branch, Normalisation
 from trainer.layers.basic import Product
@@ -50,6 +53,24 @@ ATTENTION = {
 @pytest.mark.parametrize("form", ATTENTION)
 def test_attention(form, precision):
     check(ATTENTION[form], precision)
+
+
+def test_attention_keeps_large_scores_in_float32():
+    assert_attends_as_pytorch(interpreted(), "float16", xla=False)
+
+
+def test_the_deepest_heads_with_the_tiles_of_a_card_with_little_shared_memory():
+    operations = interpreted()
+    tiles = []
+
+    def as_on_an_a10(launch):
+        constants = {name: launch.variant(86).constants[name] for name in launch.constants}
+        tiles.append(constants["partner_tile"])
+        return operations.launcher(dataclasses.replace(launch, constants=constants))
+
+    trial = trials.attention_trial(CAUSAL, 2, 1, 256, 0.1)
+    trials.check(trial, dataclasses.replace(operations, launcher=as_on_an_a10), "float16", xla=False)
+    assert tiles == [32, 16]
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -8,6 +8,17 @@ KERNELS = (ATTENTION, NORM, ACTIVATION, LOSS)
 
 # Triton has no tensor-core products for cards before the A100.
 LEAST_CAPABILITY = 80
+# The shared memory that a program may have: 99 KiB, but for these compute capabilities.
+_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
+_LEAST_SHARED_KIB = 99
+
+
+def shared_memory_bytes(capability: int) -> int:
+    return 1024 * _SHARED_KIB.get(capability, _LEAST_SHARED_KIB)
+
+
+def has_little_shared_memory(capability: int) -> bool:
+    return capability not in _SHARED_KIB
 
 
 class KernelError(Exception):

@@ -15,6 +15,8 @@ _LEAST_DEPTH = 16  # of a product on the tensor cores
 # The fastest on an H100 for heads of 64.
 _OWN_TILE = 64
 _PARTNER_TILE = 32
+# With the usual tile, the backward pass of the deepest heads needs 112 KiB of shared memory.
+_SMALL_PARTNER_TILE = 16
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ def attend(
     # Deeper heads have more to hold in registers and in shared memory.
     warps = 4 if padded_depth <= 128 else 8
     stages = {128: 2, 256: 1}.get(padded_depth, 3)
+    small_tiles = {"partner_tile": _SMALL_PARTNER_TILE} if padded_depth == LARGEST_DEPTH else {}
 
     @tf.custom_gradient
     def mix(queries: tf.Tensor, keys_values: tf.Tensor | None = None) -> Any:
@@ -110,7 +113,9 @@ def attend(
             }
             results = {"d_queries": like(queries), "d_keys_values": like(keys_values)}
             grid = (tiles(max(query_count, key_count), _OWN_TILE), heads.key_count + heads.count)
-            launch = Launch(ATTENTION, "backward", operands, results, constants, grid, warps, stages)
+            launch = Launch(
+                ATTENTION, "backward", operands, results, constants, grid, warps, stages, small_tiles
+            )
             return list(launcher(launch).values())
 
         return found["mixed"], backward

@@ -10,15 +10,21 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from trainer.kernels import shared_memory_bytes
 from trainer.kernels.compilation import Binary, Variant
 
 _ALIGNMENT = 16  # bytes; XLA's buffers have at least this
-# The driver compiles PTX, and refuses a version newer than itself. Every CUDA 12 driver reads 8.0,
-# which has all that cards up to the H100 need.
-_PORTABLE_PTX = 80
-_NEWEST_PORTABLE_CAPABILITY = 90
-# The shared memory that a program may have: 99 KiB, but for these.
-_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227}
+_TENSOR_MEMORY_COLUMNS = 512  # of a B200, where products accumulate
+
+
+def _ptx_version(capability: int) -> int:
+    """The oldest that serves the card, since ptxas and the driver refuse a version newer than their own.
+
+    Every CUDA 12 reads 8.0. Blackwell cards came with CUDA 12.8 (8.7), and their later kinds with 12.9 (8.8).
+    """
+    if capability <= 90:
+        return 80
+    return 87 if capability in (100, 101, 120) else 88
 
 
 def _without_debug_lines(ptx: str) -> str:
@@ -37,16 +43,20 @@ def compile_variant(variant: Variant) -> Binary:
         name: f"*{variant.pointers[name]}" if name in variant.pointers else "constexpr" for name in names
     }
     aligned = {(names.index(name),): [["tt.divisibility", _ALIGNMENT]] for name in variant.pointers}
-    options = {"num_warps": variant.warps, "num_stages": variant.stages}
-    if variant.capability <= _NEWEST_PORTABLE_CAPABILITY:
-        options["ptx_version"] = _PORTABLE_PTX
+    options = {
+        "num_warps": variant.warps,
+        "num_stages": variant.stages,
+        "ptx_version": _ptx_version(variant.capability),
+    }
     built = triton.compile(
         ASTSource(function, signature, variant.constants, aligned),
         target=GPUTarget("cuda", variant.capability, 32),
         options=options,
     )
-    if built.metadata.shared > 1024 * _SHARED_KIB.get(variant.capability, 99):
+    if built.metadata.shared > shared_memory_bytes(variant.capability):
         raise ValueError(f"it needs {built.metadata.shared} bytes of shared memory, more than the card has")
+    if (built.metadata.tmem_size or 0) > _TENSOR_MEMORY_COLUMNS:
+        raise ValueError("it needs more tensor memory than the card has")
     if built.metadata.global_scratch_size:
         raise ValueError("it needs scratch memory, which XLA's call does not give")
 

@@ -3,14 +3,14 @@
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.ops import control_flow_util
 
-from trainer.kernels import KernelError
+from trainer.kernels import KernelError, has_little_shared_memory
 from trainer.kernels.compilation import Binary, Variant, compiled
 
 PTX_CALL = "__gpu$xla.gpu.ptx"
@@ -37,6 +37,7 @@ class Launch:
     grid: tuple[int, int]
     warps: int = 4
     stages: int = 1
+    small_tiles: dict[str, int] = field(default_factory=dict)  # constants for little shared memory
 
     @property
     def given(self) -> dict[str, tf.Tensor]:
@@ -50,6 +51,8 @@ class Launch:
         pointers = {name: _TRITON_TYPES[each.dtype] for name, each in (self.given | self.wanted).items()}
         left_out = {name: None for name in self.operands | self.results if name not in pointers}
         constants = self.constants | left_out
+        if has_little_shared_memory(capability):
+            constants |= self.small_tiles
         return Variant(self.kernel, self.function, pointers, constants, self.warps, self.stages, capability)
 
 
