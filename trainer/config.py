@@ -200,7 +200,7 @@ class Hardware(Scope):
     static_shapes: bool | None = None
     kernels: Literal["auto", "off"] = "auto"
     fused_attention: Literal["auto", "off", "with_dropout"] = "auto"
-    compilation_cache: bool = False
+    compilation_cache: bool | None = None
     memory_gb: Positive | None = None
     device: str | None = None
     peer_timeout_seconds: Positive = 600
@@ -210,6 +210,7 @@ class Hardware(Scope):
     tpu_wait_minutes: Positive = 20
     sharding: Literal["auto", "none", "optimizer", "full"] = "auto"
     devices: Size | None = None
+    compilation_cache_gb: Positive = 5
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """What is attached to this machine, found without TensorFlow and without the network."""
 
+import ctypes
+import functools
 import importlib.metadata
 import importlib.util
 import os
+import subprocess
 from pathlib import Path
 
 from trainer.config import Hardware
@@ -10,6 +13,7 @@ from trainer.config import Hardware
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 # The driver's files, on Linux and under WSL2. A container has them only when it was given a card.
 NVIDIA_FILES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))
+NVIDIA_DRIVER = Path("/proc/driver/nvidia")
 
 _GOOGLE = "0x1ae0"
 _NVIDIA = "0x10de"
@@ -78,6 +82,42 @@ def has_tpu_build() -> bool:
     except importlib.metadata.PackageNotFoundError:
         return False
     return True
+
+
+def has_cuda_driver() -> bool:
+    """Loading the driver's library, as TensorFlow will, touches no card."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+@functools.cache
+def gpu_models() -> frozenset[str]:
+    """Each model of NVIDIA card on this machine, with its driver's version."""
+    driver = " ".join(_lines_of(NVIDIA_DRIVER / "version", "NVRM"))
+    cards = NVIDIA_DRIVER.glob("gpus/*/information")
+    if models := {f"{model} {driver}" for card in cards for model in _lines_of(card, "Model:")}:
+        return frozenset(models)
+    # WSL2 and some container sandboxes lack those files. This command can take seconds, so it comes last.
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        listed = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30)
+    except (OSError, subprocess.SubprocessError):
+        return frozenset()
+    return frozenset(listed.stdout.splitlines())
+
+
+def cpu_features() -> set[str]:
+    return _lines_of(Path("/proc/cpuinfo"), "flags")
+
+
+def _lines_of(file: Path, start: str) -> set[str]:
+    try:
+        return {line for line in file.read_text().splitlines() if line.startswith(start)}
+    except OSError:
+        return set()
 
 
 def idle_accelerator_warning() -> str | None:

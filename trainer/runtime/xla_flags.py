@@ -6,76 +6,110 @@ import hashlib
 import importlib.metadata
 import logging
 import os
+import re
 from pathlib import Path
+from typing import IO
 
 from trainer import storage
 from trainer.config import Hardware
+from trainer.errors import UserError
+from trainer.runtime import compilation_cache, machine
 
 logger = logging.getLogger("trainer")
 
-_CACHE = "--tf_xla_persistent_cache_directory"
-_DRIVER = Path("/proc/driver/nvidia")
+_DIRECTORY = "--tf_xla_persistent_cache_directory"
+_DEVICE_TYPES = "--tf_xla_persistent_cache_device_types"
+_READ_ONLY = "--tf_xla_persistent_cache_read_only"
+_PACKAGES = (
+    *("tensorflow", "tensorflow-cpu", "tensorflow-tpu", "libtpu"),
+    *("nvidia-cudnn-cu12", "nvidia-cublas-cu12", "nvidia-cuda-nvcc-cu12"),
+)
+_GIB = 2**30
 
 
 def set_flags(hardware: Hardware) -> None:
     """Call before TensorFlow is imported. A flag that the user has set is left alone."""
-    if hardware.compilation_cache and _CACHE not in os.environ.get("TF_XLA_FLAGS", ""):
-        folder = storage.cache_folder() / "xla" / toolchain()
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            drop_unsound(folder)
-            if not os.access(folder, os.W_OK):
-                raise PermissionError(f"{folder} cannot be written")
-        except OSError as error:
-            logger.warning("The compilation cache is off: %s.", error)
-            return
-        _add("TF_XLA_FLAGS", f'{_CACHE}="{folder}"')
-        atexit.register(seal, folder)
+    for_gpus_only = hardware.compilation_cache is None
+    wanted = _will_use_gpus(hardware) if for_gpus_only else hardware.compilation_cache
+    if not wanted or _flag(_DIRECTORY) is not None:
+        return
+    if _may_use_unlike_cards():
+        logger.warning("The compilation cache is off, as one card's programs may not suit the others.")
+        return
+    try:
+        folder = storage.cache_folder() / "xla" / toolchain(with_cpu=not for_gpus_only)
+        has_room = _prepare_folder(folder, int(hardware.compilation_cache_gb * _GIB))
+    except (OSError, UserError) as error:
+        logger.warning("The compilation cache is off: %s.", str(error).rstrip("."))
+        return
+    _add_flag(_DIRECTORY, f'"{folder}"')
+    if for_gpus_only:
+        _add_flag(_DEVICE_TYPES, "GPU")
+    if not has_room:
+        logger.warning("The disk of %s is nearly full, so newly compiled programs are not kept.", folder)
+        _add_flag(_READ_ONLY, "true")
 
 
-def _add(variable: str, flag: str) -> None:
-    present = os.environ.get(variable, "")
-    if flag.partition("=")[0] not in present:
-        os.environ[variable] = f"{present} {flag}".strip()
+def cache_is_on() -> bool:
+    """Whether this process writes the GPU programs that it compiles to a cache, ours or the user's."""
+    device_types = _flag(_DEVICE_TYPES)
+    covers_gpus = not device_types or "GPU" in device_types.split(",")
+    is_read_only = _flag(_READ_ONLY) not in (None, "false", "0")
+    return bool(_flag(_DIRECTORY)) and covers_gpus and not is_read_only
 
 
-def toolchain() -> str:
+def _flag(name: str) -> str | None:
+    """Its last value in TF_XLA_FLAGS, which is empty if it has none."""
+    pattern = rf"""(?<!\S){name}(?:=("[^"]*"|'[^']*'|\S*))?(?!\S)"""
+    values = re.findall(pattern, os.environ.get("TF_XLA_FLAGS", ""))
+    return values[-1].strip("\"'") if values else None
+
+
+def _add_flag(name: str, value: str) -> None:
+    if _flag(name) is None:
+        os.environ["TF_XLA_FLAGS"] = f"{os.environ.get('TF_XLA_FLAGS', '')} {name}={value}".strip()
+
+
+def _will_use_gpus(hardware: Hardware) -> bool:
+    return not hardware.cpu_replicas and not machine.wants_tpu(hardware) and machine.has_cuda_driver()
+
+
+def _may_use_unlike_cards() -> bool:
+    """TensorFlow would load one card's entry on every other."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return len(machine.gpu_models()) > 1 and (visible is None or "," in visible)
+
+
+def _prepare_folder(folder: Path, most_bytes: int) -> bool:
+    """Returns whether the disk has room for new entries."""
+    compilation_cache.make_private(folder.parent)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise PermissionError(f"{folder} cannot be written")
+    compilation_cache.evict(folder.parent, most_bytes)
+    mark = compilation_cache.mark_in_use(folder)
+    atexit.register(_release_folder, folder, mark, most_bytes)
+    compilation_cache.verify_entries(folder)
+    return compilation_cache.has_room(folder)
+
+
+def _release_folder(folder: Path, mark: IO, most_bytes: int) -> None:
+    mark.close()
+    with contextlib.suppress(OSError):  # The next start does the same.
+        compilation_cache.verify_entries(folder)
+        compilation_cache.evict(folder.parent, most_bytes)
+
+
+def toolchain(with_cpu: bool = False) -> str:
     """TensorFlow keys an entry by its program alone, but machine code suits one compiler and device."""
-    parts = [
-        os.environ.get(name, "") for name in ("XLA_FLAGS", "TPU_ACCELERATOR_TYPE", "CUDA_VISIBLE_DEVICES")
-    ]
-    for package in ("tensorflow", "tensorflow-cpu", "tensorflow-tpu", "libtpu", "nvidia-cudnn-cu12"):
+    models = machine.gpu_models()
+    parts = [os.environ.get(name, "") for name in ("XLA_FLAGS", "TPU_ACCELERATOR_TYPE")] + sorted(models)
+    # Among cards of one model it does not matter which a restarted job is given.
+    if len(models) != 1:
+        parts.append(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             parts.append(f"{package} {importlib.metadata.version(package)}")
-    for file in [Path("/proc/cpuinfo"), _DRIVER / "version", *sorted(_DRIVER.glob("gpus/*/information"))]:
-        with contextlib.suppress(OSError):
-            lines = file.read_text().splitlines()
-            parts += sorted({line for line in lines if line.startswith(("flags", "NVRM", "Model:"))})
+    if with_cpu:
+        parts += sorted(machine.cpu_features())
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
-
-
-def _checksum(entry: Path) -> bytes:
-    with entry.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest().encode()
-
-
-def seal(folder: Path) -> None:
-    """Records the checksum of each new entry."""
-    for entry in folder.glob("*.pb"):
-        with contextlib.suppress(OSError):  # an entry left unsealed is only compiled again
-            if not (record := entry.with_suffix(".sha256")).exists():
-                record.write_bytes(_checksum(entry))
-
-
-def drop_unsound(folder: Path) -> None:
-    """TensorFlow raises on a damaged entry, so those that no checksum vouches for are removed."""
-    for record in folder.glob("*.sha256"):
-        if not record.with_suffix(".pb").exists():
-            record.unlink(missing_ok=True)
-    for entry in folder.glob("*.pb"):
-        record = entry.with_suffix(".sha256")
-        with contextlib.suppress(OSError):
-            if record.read_bytes() == _checksum(entry):
-                continue
-        entry.unlink(missing_ok=True)
-        record.unlink(missing_ok=True)
