@@ -12,11 +12,11 @@ prepare()
 
 import trainer  # noqa: E402
 from benchmarks.step_check import MOST_OVERFLOWS  # noqa: E402
-from trainer.planning.kernel_check import Verdict, verdict  # noqa: E402
+from trainer.commands.connecting import connect_job  # noqa: E402
+from trainer.planning.kernel_check import Verdict  # noqa: E402
 from trainer.planning.kernel_choice import kernels_for  # noqa: E402
 from trainer.runs.job import Job  # noqa: E402
 from trainer.runs.session import Session  # noqa: E402
-from trainer.runtime.devices import connect  # noqa: E402
 
 
 def bindings(settings: dict[str, Any]) -> list[str]:
@@ -25,8 +25,7 @@ def bindings(settings: dict[str, Any]) -> list[str]:
 
 def open_session(parameters: Sequence[str], files: Sequence[str] = ()) -> Session:
     job = Job(trainer.load_config(files, parameters), "train")
-    verdict(job.config.hardware)  # the kernels' check needs the card's memory first
-    return Session(job, connect(job.config.hardware), *job.files.for_training())
+    return Session(job, connect_job(job.config, "train"), *job.files.for_training())
 
 
 def use_kernels(session: Session, capability: int, without: Sequence[str] = ()) -> None:

@@ -109,15 +109,15 @@ def test_a_kernel_that_does_not_compile_for_this_model_is_given_up(plain, card, 
 
 
 def test_only_a_pass_is_remembered_and_only_for_its_card_and_versions(card, monkeypatch):
-    def fails_with(trials, hardware=None):
+    def fails_with(trials, precision="float16"):
         monkeypatch.setattr(kernel_check, "TRIALS", python(trials))
         kernel_check.verdict.cache_clear()
-        return bool(kernel_check.verdict(hardware or Hardware()).failures)
+        return bool(kernel_check.verdict(Hardware(), precision).failures)
 
     assert fails_with("exit(1)")
     assert not fails_with("print({})")
     assert not fails_with("exit(1)")
-    assert fails_with("exit(1)", Hardware(precision="bfloat16"))
+    assert fails_with("exit(1)", "bfloat16")
     for where, name, other in [
         (kernel_check, "visible_cards", [Card("NVIDIA H200", 90)]),
         (kernel_check.xla_flags, "toolchain", "another driver or TensorFlow"),
@@ -135,7 +135,7 @@ def test_the_check_runs_before_the_devices_are_taken(card, settings, tmp_path, m
     class Connecting(BaseException):
         pass
 
-    def connect(hardware):
+    def connect(hardware, need):
         assert mark.exists()
         raise Connecting
 
@@ -146,7 +146,7 @@ def test_the_check_runs_before_the_devices_are_taken(card, settings, tmp_path, m
 
 def choice_for(settings, **more):
     job = Job(jobs.config(settings, **more), "train")
-    checked = kernel_check.verdict(job.config.hardware)
+    checked = kernel_check.verdict(job.config.hardware, job.config.hardware.precision)
     return kernel_choice.kernels_for(job.config, job.outline("float16").spec, checked)
 
 
@@ -172,7 +172,7 @@ def test_settings(card, settings, setting, kernels, words):
 
 
 def test_t5s_learnt_bias_and_an_old_card_are_named(card, zoo, settings, monkeypatch):
-    described = choice_for(zoo.job("seq2seq", Hardware_xla=None)).describe()
+    described = choice_for(zoo.job("seq2seq", Hardware_xla=None, Hardware_precision="float16")).describe()
     assert "the plain path for self-attention: this model learns a bias" in described
     monkeypatch.setattr(kernel_check, "visible_cards", lambda: [Card("Tesla T4", 75)])
     assert "compute capability 8.0" in choice_for(settings).describe()
@@ -189,13 +189,20 @@ def test_workers_take_only_the_kernels_that_all_can_use(settings, monkeypatch, c
         sent.append(own)
         return np.stack(sent)
 
+    runtime = types.SimpleNamespace(gather=gather, capability=90, precision="float16")
     # The second round sees what every worker sent in the first.
     for _ in range(2):
         choices = []
         for own in verdicts:
-            monkeypatch.setattr(kernel_choice, "verdict", lambda hardware, own=own: own)
-            choices.append(
-                kernel_choice.choose_kernels(job.config, spec, types.SimpleNamespace(gather=gather))
-            )
+            monkeypatch.setattr(kernel_choice, "verdict", lambda *_, own=own: own)
+            choices.append(kernel_choice.choose_kernels(job.config, spec, runtime))
     assert [choice.kernels for choice in choices] == [("attention", "activation")] * 2
     assert "another worker cannot use it" in caplog.text
+
+
+def test_another_workers_old_card_rules_the_kernels_out_with_no_late_check(card, settings, monkeypatch):
+    job = Job(jobs.config(settings), "train")
+    monkeypatch.setattr(kernel_check, "_run_trials", lambda *_: pytest.fail("the devices are taken by now"))
+    runtime = types.SimpleNamespace(gather=lambda own: own[None], capability=75, precision="float16")
+    choice = kernel_choice.choose_kernels(job.config, job.outline("float16").spec, runtime)
+    assert not choice.kernels and "compute capability 8.0" in choice.describe()

@@ -156,7 +156,9 @@ def test_every_task_plans_with_and_without_its_data(zoo, task):
 def test_a_present_cards_compiler_gives_the_peak(zoo, monkeypatch):
     """The CPU's compiler stands in for a card's."""
     monkeypatch.setattr(
-        plan_command, "connect", lambda wanted: dataclasses.replace(connect(wanted), kind="GPU")
+        plan_command,
+        "connect_job",
+        lambda config, _: dataclasses.replace(connect(config.hardware), kind="GPU"),
     )
     plan = plan_of(**zoo.job(Hardware_xla=None, Model_trainable_layers=0))
     assert plan["method"] == "compiler"

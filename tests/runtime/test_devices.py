@@ -1,13 +1,17 @@
+import types
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.runtime.worker import tf_config
 from trainer.config import Hardware
 from trainer.errors import UserError
 from trainer.runtime import devices, machine
 from trainer.runtime.collectives import BACKSTOP_SECONDS
 from trainer.runtime.devices import connect
 from trainer.runtime.peers import watching_peers
+from trainer.runtime.precision import RangeNeed
 
 
 @pytest.fixture(autouse=True)
@@ -57,6 +61,34 @@ def test_cards_are_chosen_over_the_cpu(monkeypatch, cards, name):
     assert (runtime.name, runtime.kind, runtime.device_name) == (name, "GPU", "H100")
     assert (runtime.precision, runtime.memory_bytes) == ("float16", 2**36)
     assert connect(Hardware(cpu_replicas=1)).kind == "CPU"
+
+
+@pytest.mark.parametrize(
+    ("own_cards", "others_oldest", "others_need", "precision"),
+    [
+        ([(9, 0), (8, 0)], 86, RangeNeed.NONE, "bfloat16"),
+        ([(9, 0), (7, 5)], 86, RangeNeed.NONE, "float16"),
+        ([(9, 0), (9, 0)], 75, RangeNeed.NONE, "float16"),
+        ([(9, 0), (9, 0)], 70, RangeNeed.OVERFLOWS_FLOAT16, "float32"),
+    ],
+)
+def test_the_oldest_card_of_any_worker_decides_on_bfloat16(
+    monkeypatch, own_cards, others_oldest, others_need, precision
+):
+    strategy = types.SimpleNamespace(
+        num_replicas_in_sync=4, extended=types.SimpleNamespace(worker_devices=own_cards)
+    )
+    other = [2, 2**36, others_oldest, others_need]
+    monkeypatch.setenv("TF_CONFIG", tf_config([1, 2], 0)["TF_CONFIG"])
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: own_cards)
+    monkeypatch.setattr(
+        tf.config.experimental, "get_device_details", lambda card: {"compute_capability": card}
+    )
+    monkeypatch.setattr(devices, "_gpu_memory", lambda: 2**36)
+    monkeypatch.setattr(devices.collectives, "join", lambda *_: strategy)
+    monkeypatch.setattr(devices.collectives, "gather", lambda own, *_: np.stack([own, other]))
+    assert connect(Hardware(), RangeNeed.STORED_IN_BFLOAT16).precision == precision
+    assert tf.config.experimental.tensor_float_32_execution_enabled() == (precision != "float32")
 
 
 @pytest.mark.parametrize(

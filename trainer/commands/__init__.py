@@ -10,7 +10,7 @@ from trainer.callbacks import Callback
 from trainer.commands.given_data import with_data
 from trainer.commands.home import with_home_expanded
 from trainer.commands.terminal import shown_in_notebook
-from trainer.config import Config, Hardware
+from trainer.config import Config
 from trainer.errors import UserError, suggestion
 from trainer.gin_config import load_config
 from trainer.runtime import environment
@@ -27,13 +27,6 @@ _MODULES = {"eval": "evaluate"}
 _FOR_A_PROGRAM = ("Hardware.strategy='one_device'", "Hardware.xla=False")
 
 
-def _check_kernels(hardware: Hardware) -> None:
-    """Before anything else takes the cards' memory."""
-    from trainer.planning import kernel_check
-
-    kernel_check.verdict(hardware)
-
-
 def _check_required(config: Config, mode: str) -> None:
     if config.model.adapter and not config.model.name:
         raise UserError("Model.adapter needs its base model. Set Model.name too.")
@@ -46,11 +39,7 @@ def _check_required(config: Config, mode: str) -> None:
 
 def _run_model(config: Config, mode: str, callbacks: Sequence[Callback]) -> dict[str, Any]:
     _check_required(config, mode)
-    hardware = config.hardware
-    environment.prepare(hardware)
-    plans_for_absent_card = mode == "plan" and (hardware.device or hardware.memory_gb)
-    if mode != "export" and not plans_for_absent_card:
-        _check_kernels(hardware)
+    environment.prepare(config.hardware)
     command = importlib.import_module(f"{__name__}.{_MODULES.get(mode, mode)}")
     return command.run(config, callbacks) if mode == "train" else command.run(config)
 
@@ -81,7 +70,6 @@ def load(folder: str | os.PathLike[str], parameters: Sequence[str] = ()) -> "Pre
     """A run's folder, its model/ or a hub id, ready to predict. `parameters` are gin bindings."""
     config = load_config([], [*_FOR_A_PROGRAM, *parameters], environment.prepare)
     environment.prepare(config.hardware)
-    _check_kernels(config.hardware)
     from trainer.commands.predictor import Predictor
 
     return Predictor(os.fspath(folder), config)

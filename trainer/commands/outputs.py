@@ -4,6 +4,7 @@ from trainer.commands import MODES
 from trainer.monitoring.journal import OWN_EVENTS
 
 JOB_FILE = "job.json"  # marks a training run's folder
+COMMITS = "commits"  # in that file: the commit of each hub model, by its `commit_key`
 STATUS = "status.json"
 CONFIG = "config.gin"
 SCORES = "eval.json"  # the latest evaluation, by any mode
@@ -31,6 +32,10 @@ _RESULTS = {
     "plan": (PLAN,),
     "find_lr": ("find_lr.json", "find_lr.svg"),
 }
+
+
+def commit_key(name: str | None, revision: str | None) -> str:
+    return f"{name}@{revision}" if revision else str(name)
 
 
 def saved_model(version: int) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from trainer.commands import outputs
+from trainer.commands.connecting import connect_job, job_range_need
 from trainer.commands.ownership import Ownership
 from trainer.commands.workspace import claimed_folder
 from trainer.config import Config, Hardware
@@ -25,13 +26,20 @@ from trainer.runs.job import Job
 from trainer.runs.session import Session
 from trainer.runs.summary import sharding_line
 from trainer.runtime import catalogue
-from trainer.runtime.devices import AUTO_PRECISION, Runtime, connect
+from trainer.runtime.devices import Runtime
+from trainer.runtime.precision import Precision, choose_precision
 from trainer.tasks.split import Split
 
 logger = logging.getLogger("trainer")
 
 
-def _absent_target(hardware: Hardware) -> Target:
+def _absent_capability(name: str | None) -> int:
+    """A GPU with no name is taken to be recent enough for bfloat16 and for our kernels."""
+    return catalogue.DEVICES[name].capability if name in catalogue.DEVICES else LEAST_CAPABILITY
+
+
+def _absent_target(config: Config) -> tuple[Target, Precision]:
+    hardware = config.hardware
     name = catalogue.known_name(hardware.device or "")
     if hardware.device and not name and not hardware.memory_gb:
         hint = suggestion(hardware.device, catalogue.DEVICES)
@@ -40,16 +48,16 @@ def _absent_target(hardware: Hardware) -> Target:
         )
     kind = catalogue.DEVICES[name].kind if name else "TPU" if hardware.strategy == "tpu" else "GPU"
     memory = hardware.memory_gb or catalogue.DEVICES[str(name)].usable_gib
-    precision = AUTO_PRECISION[kind] if hardware.precision == "auto" else hardware.precision
+    precision = choose_precision(hardware, kind, _absent_capability(name), job_range_need(config, "plan"))
     title = name or hardware.device or f"a {memory:g} GiB {kind}"
-    return Target(kind, title, hardware.cpu_replicas or 1, precision, int(memory * GIB))
+    return Target(kind, title, hardware.cpu_replicas or 1, precision.name, int(memory * GIB)), precision
 
 
 def _hoped_verdict(hardware: Hardware, target: Target) -> Verdict:
-    """An absent GPU is taken to pass the start-up check, and one with no name to be recent enough."""
-    known = catalogue.DEVICES.get(target.name)
-    capability = known.capability if known else LEAST_CAPABILITY
-    return Verdict(capability, obstacle(hardware, {capability} if target.kind == "GPU" else set()))
+    """An absent GPU is taken to pass the start-up check."""
+    capability = _absent_capability(target.name)
+    capabilities = {capability} if target.kind == "GPU" else set()
+    return Verdict(capability, obstacle(hardware, target.precision, capabilities))
 
 
 def _widths(job: Job) -> Widths:
@@ -83,8 +91,12 @@ def run(config: Config) -> dict[str, Any]:
     if config.run.output_dir:
         Ownership(config).refuse_strangers("plan")
     hardware = config.hardware
-    runtime = None if hardware.device or hardware.memory_gb else connect(hardware)
-    target = Target.of(runtime, config) if runtime else _absent_target(hardware)
+    runtime = None if hardware.device or hardware.memory_gb else connect_job(config, "plan")
+    if runtime:
+        target = Target.of(runtime, config)
+        precision = Precision(runtime.precision, runtime.precision_reason)
+    else:
+        target, precision = _absent_target(config)
     target = dataclasses.replace(target, replicas=hardware.devices or target.replicas)
     job = Job(config, "train", with_weights=False)
     model = job.outline(target.precision)
@@ -127,7 +139,7 @@ def run(config: Config) -> dict[str, Any]:
         job.source.name,
         f"{result['parameters']:,}",
         target.name,
-        target.precision,
+        f"{precision.name}: {precision.reason}" if precision.reason else precision.name,
     )
     sizes = dataclasses.asdict(plan.footprint) | {
         f"peak, by {method}": peak,

@@ -7,6 +7,7 @@ import threading
 from typing import Any
 
 from trainer import storage
+from trainer.commands.connecting import connect_job
 from trainer.config import Config, Run, Scope
 from trainer.data import in_memory, readers
 from trainer.datasets.files import Files
@@ -19,7 +20,6 @@ from trainer.monitoring.journal import json_line
 from trainer.planning.kernel_choice import choose_kernels
 from trainer.planning.planner import Planner, Target
 from trainer.runs.job import Job
-from trainer.runtime.devices import connect
 from trainer.storage.scratch import scratch_folder
 from trainer.tasks import TASKS
 from trainer.tasks.split import Split
@@ -92,7 +92,7 @@ class Predictor:
             embedding=_with_defaults(config.embedding, self._remembered),
         )
         self._job = job = Job(config, "predict")
-        self._runtime = runtime = connect(config.hardware)
+        self._runtime = runtime = connect_job(config, "predict")
         outline = job.outline(runtime.precision)
         choice = choose_kernels(config, outline.spec, runtime)
         widths = {"tokens": job.task.encoder.max_length}

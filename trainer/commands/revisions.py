@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from trainer.commands.outputs import COMMITS, commit_key
 from trainer.commands.workspace import Workspace
 from trainer.config import Config
 from trainer.hub import files
 
-KEY = "commits"  # in job.json
 _REVISION_FIELDS = {"name": "revision", "decoder_name": "decoder_revision"}
 _COMMIT_CHARACTERS = 64  # room for SHA-256 as well as SHA-1
 
@@ -21,19 +21,19 @@ class Pinned:
     commits: dict[str, str]  # by "hub id", or "hub id@revision" where the user named one
 
     def record(self) -> dict[str, Any]:
-        return {KEY: self.commits}
+        return {COMMITS: self.commits}
 
 
 def pin(space: Workspace, stored_job: dict[str, Any] | None = None) -> Pinned:
     """Every worker must call it. The chief takes the commits in `stored_job`, or else asks the hub."""
-    recorded = (stored_job or {}).get(KEY, {})
+    recorded = (stored_job or {}).get(COMMITS, {})
     model = space.config.model
     commits = {}
     revisions: dict[str, Any] = {}
     for name_field, revision_field in _REVISION_FIELDS.items():
         name = getattr(model, name_field)
         revision = getattr(model, revision_field)
-        wanted = f"{name}@{revision}" if revision else name
+        wanted = commit_key(name, revision)
         commit = None
         with space.together():
             if name and space.runtime.is_chief:

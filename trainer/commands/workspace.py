@@ -10,12 +10,13 @@ import numpy as np
 
 from trainer import storage
 from trainer.commands import ledger, outputs
+from trainer.commands.connecting import connect_job
 from trainer.commands.ownership import Ownership
 from trainer.config import Config
 from trainer.errors import Interrupted, TrainerError, UserError
 from trainer.gin_config import resolved_text
 from trainer.monitoring.journal import Status, json_line, write_text
-from trainer.runtime.devices import Runtime, connect
+from trainer.runtime.devices import Runtime
 from trainer.runtime.peers import watching_peers
 
 
@@ -99,7 +100,7 @@ def _record_failure(status: Status, error: BaseException) -> None:
 
 @contextlib.contextmanager
 def workspace(config: Config, mode: str) -> Iterator[Workspace]:
-    runtime = connect(config.hardware)
+    runtime = connect_job(config, mode)
     status = Status(None)
     logger = logging.getLogger("trainer")
     with contextlib.ExitStack() as stack:

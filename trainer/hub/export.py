@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trainer.hub.files import EXTRA_WEIGHTS
-from trainer.hub.pretrained import EXPORT_FORMAT, NOTES_KEY
+from trainer.hub.pretrained import EXPORT_FORMAT, FROM_BFLOAT16, NOTES_KEY
 from trainer.hub.weight_files import Pending, write_file, write_weights
 from trainer.hub.weights import StartingWeights
 from trainer.layers.parameters import snapshot
@@ -69,10 +69,11 @@ class Export:
 
     def own_config(self, task_config: dict[str, Any], notes: dict[str, Any]) -> dict[str, Any]:
         """What the export's config.json has beyond the source's."""
+        origin = {FROM_BFLOAT16: True} if self.weights.source.from_bfloat16 else {}
         return task_config | {
             "architectures": [] if self.own_body else [self.class_name],
             "dtype": "float32",
-            NOTES_KEY: {"format": EXPORT_FORMAT} | notes,
+            NOTES_KEY: {"format": EXPORT_FORMAT} | notes | origin,
         }
 
     def write_tokenizer(self, folder: Path) -> None:

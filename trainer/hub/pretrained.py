@@ -16,10 +16,11 @@ from trainer.errors import UserError
 from trainer.hub import files
 from trainer.hub.architecture import Architecture, HeadRequest, supported
 from trainer.hub.families import FAMILIES, encoder_decoder
-from trainer.hub.tensors import Tensors, open_tensors
+from trainer.hub.tensors import Tensors, holds_bfloat16, open_tensors
 
 EXPORT_FORMAT = 1
 NOTES_KEY = "tf_trainer"  # in config.json: what only this trainer reads
+FROM_BFLOAT16 = "from_bfloat16"  # in the notes of an export, whose own weights are float32
 _CLASS_ENDINGS = {
     "classification": "ForSequenceClassification",
     "tagging": "ForTokenClassification",
@@ -39,6 +40,7 @@ class Pretrained:
     folder: Path | None = None  # where its files are, on this machine
     lora_targets: frozenset[str] | None = None  # with an adapter on it: the paths of its projections
     adapted_heads: frozenset[str] = frozenset()  # and the names of the whole tensors that it brought
+    from_bfloat16: bool = False
 
     @functools.cached_property
     def config(self) -> Any:
@@ -142,6 +144,18 @@ class Pretrained:
         return bool(self.find(architecture, output)) and not (is_shared and classes[0].endswith(others))
 
 
+def came_in_bfloat16(config: dict[str, Any], weight_files: list[Path]) -> bool:
+    return _declares_bfloat16(config) or any(map(holds_bfloat16, weight_files))
+
+
+def _declares_bfloat16(config: dict[str, Any]) -> bool:
+    # transformers 4 wrote `torch_dtype`, and each half of an encoder-decoder has a config of its own.
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    if dtype == "bfloat16" or config.get(NOTES_KEY, {}).get(FROM_BFLOAT16):
+        return True
+    return any(_declares_bfloat16(part) for part in config.values() if isinstance(part, dict))
+
+
 def open_tokenizer(name: str, folder: Path, config: Any) -> Any:
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
@@ -170,7 +184,12 @@ def _open(name: str, revision: str | None, with_weights: bool) -> Pretrained:
     )
     tokenizer = open_tokenizer(name, folder, bare.config)
     return replace(
-        bare, tokenizer=tokenizer, weight_files=weights, tensors=open_tensors(weights), folder=folder
+        bare,
+        tokenizer=tokenizer,
+        weight_files=weights,
+        tensors=open_tensors(weights),
+        folder=folder,
+        from_bfloat16=came_in_bfloat16(stored, weights),
     )
 
 
@@ -197,7 +216,8 @@ def _joined(encoder: Pretrained, decoder: Pretrained) -> Pretrained:
         "decoder": decoder.stored_config | {"is_decoder": True, "add_cross_attention": True},
     }
     weights = encoder.weight_files + decoder.weight_files
-    return Pretrained(encoder.name, stored, ids, tokenizer, weights, tensors, may_lack="crossattention")
+    joined = Pretrained(encoder.name, stored, ids, tokenizer, weights, tensors, may_lack="crossattention")
+    return replace(joined, from_bfloat16=encoder.from_bfloat16 or decoder.from_bfloat16)
 
 
 def open_pretrained(model: settings.Model, with_weights: bool = True) -> Pretrained:

@@ -30,6 +30,17 @@ def open_tensors(files: list[Path]) -> Tensors:
     return tensors
 
 
+def holds_bfloat16(path: Path) -> bool:
+    """Reads only the file's header."""
+    if path.suffix != ".safetensors":
+        return False
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            return any(file.get_slice(name).get_dtype() == "BF16" for name in file.offset_keys())
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"Cannot read {path}: {error}. Download or copy the model again.") from error
+
+
 def _version(path: Path) -> tuple[int, int]:
     stat = path.stat()
     return stat.st_size, stat.st_mtime_ns

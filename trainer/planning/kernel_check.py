@@ -14,7 +14,7 @@ from trainer.kernels import KERNELS, LEAST_CAPABILITY, compilation
 from trainer.kernels.records import read_record, write_record
 from trainer.runtime import machine, xla_flags
 from trainer.runtime.cluster import find_cluster
-from trainer.runtime.devices import AUTO_PRECISION
+from trainer.runtime.devices import gpu_capability, gpu_name
 
 logger = logging.getLogger("trainer")
 
@@ -37,19 +37,14 @@ class Verdict:
 
 def visible_cards() -> list[Card]:
     """Takes none of their memory."""
-    details = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
-    cards = []
-    for detail in details:
-        major, minor = detail.get("compute_capability", (0, 0))
-        cards.append(Card(detail.get("device_name", "GPU"), 10 * major + minor))
-    return cards
+    return [Card(gpu_name(gpu), gpu_capability(gpu)) for gpu in tf.config.get_visible_devices("GPU")]
 
 
-def _precision(hardware: Hardware) -> str:
-    return AUTO_PRECISION["GPU"] if hardware.precision == "auto" else hardware.precision
+def usable_cards(hardware: Hardware) -> list[Card]:
+    return [] if hardware.cpu_replicas or machine.wants_tpu(hardware) else visible_cards()
 
 
-def obstacle(hardware: Hardware, capabilities: set[int]) -> str | None:
+def obstacle(hardware: Hardware, precision: str, capabilities: set[int]) -> str | None:
     """Why a job with these settings, on cards of these capabilities, uses no kernel."""
     if not capabilities:
         return "our kernels are for NVIDIA GPUs"
@@ -57,20 +52,20 @@ def obstacle(hardware: Hardware, capabilities: set[int]) -> str | None:
         return 'Hardware.kernels is "off"'
     if hardware.xla is False:
         return "our kernels need XLA"
-    if _precision(hardware) == "float32":
-        return "our kernels need half precision"
     if min(capabilities) < LEAST_CAPABILITY:
         return "our kernels need a card of compute capability 8.0 or later"
+    if precision == "float32":
+        return "our kernels need half precision"
     if len(capabilities) > 1:
         return "our kernels need cards of one generation"
     return None
 
 
 @functools.cache
-def verdict(hardware: Hardware) -> Verdict:
+def verdict(hardware: Hardware, precision: str) -> Verdict:
     """Call this before connecting to the devices, as TensorFlow then takes their memory."""
-    cards = [] if hardware.cpu_replicas or machine.wants_tpu(hardware) else visible_cards()
-    if reason := obstacle(hardware, {card.capability for card in cards}):
+    cards = usable_cards(hardware)
+    if reason := obstacle(hardware, precision, {card.capability for card in cards}):
         return Verdict(obstacle=reason)
     card = cards[0]
     if compilation.triton_version() is None:
@@ -78,7 +73,6 @@ def verdict(hardware: Hardware) -> Verdict:
         return Verdict(card.capability, failures=dict.fromkeys(KERNELS, reason))
 
     # The card, the driver, TensorFlow, Triton and our sources. A failure may pass, so it is not kept.
-    precision = _precision(hardware)
     key = json.dumps(["check", card.name, precision, xla_flags.toolchain(), compilation.toolchain()])
     if read_record(key):
         return Verdict(card.capability)

@@ -6,12 +6,22 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trainer.config import Config
-from trainer.kernels import ACTIVATION, ATTENTION, KERNELS, LOSS, NORM, activation, attention, norm
+from trainer.kernels import (
+    ACTIVATION,
+    ATTENTION,
+    KERNELS,
+    LEAST_CAPABILITY,
+    LOSS,
+    NORM,
+    activation,
+    attention,
+    norm,
+)
 from trainer.kernels.launch import XlaLauncher
 from trainer.layers.kernel_operations import KernelOperations
 from trainer.layers.operations import PLAIN, Operations
 from trainer.models.spec import ModelSpec
-from trainer.planning.kernel_check import Verdict, verdict
+from trainer.planning.kernel_check import Verdict, obstacle, verdict
 from trainer.runtime.devices import Runtime
 
 logger = logging.getLogger("trainer")
@@ -75,7 +85,11 @@ def kernels_for(config: Config, spec: ModelSpec, checked: Verdict) -> KernelChoi
 
 def choose_kernels(config: Config, spec: ModelSpec, runtime: Runtime) -> KernelChoice:
     """All workers must call this. The choice changes the micro-batch size, so they take the same one."""
-    own = verdict(config.hardware)
+    if 0 < runtime.capability < LEAST_CAPABILITY:
+        # Another worker's old card may have changed the precision, which it is now too late to check.
+        own = Verdict(obstacle=obstacle(config.hardware, runtime.precision, {runtime.capability}))
+    else:
+        own = verdict(config.hardware, runtime.precision)
     usable = [own.obstacle is None and kernel not in own.failures for kernel in KERNELS]
     everywhere = runtime.gather(np.array(usable, np.int64)).min(0)
     elsewhere = {

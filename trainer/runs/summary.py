@@ -41,7 +41,8 @@ def _devices(runtime: Runtime, plan: Plan) -> str:
     hosts = f" on {runtime.workers} hosts" if runtime.workers > 1 else ""
     compiler = "XLA" if plan.xla else "oneDNN" if runtime.kind == "CPU" else "no XLA"
     devices = f"{runtime.replicas} x {runtime.device_name}{hosts} ({runtime.name})"
-    return f"{devices}, {runtime.precision}{scaling}, {compiler}"
+    reason = f"\n{runtime.precision}: {runtime.precision_reason}" if runtime.precision_reason else ""
+    return f"{devices}, {runtime.precision}{scaling}, {compiler}{reason}"
 
 
 def _model(job: Job, model: Transformer) -> str:

@@ -14,10 +14,9 @@ from trainer.config import Hardware
 from trainer.errors import Interrupted, UserError
 from trainer.runtime import collectives, machine, tpu
 from trainer.runtime.cluster import Cluster, find_cluster
+from trainer.runtime.precision import RangeNeed, choose_precision
 
 logger = logging.getLogger("trainer")
-
-AUTO_PRECISION = {"CPU": "float32", "GPU": "float16", "TPU": "bfloat16"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +34,8 @@ class Runtime:
     host_device: str | None  # For a pod, where the outer tf.function must run.
     communication: tf.distribute.experimental.CommunicationOptions
     pod: tpu.Pod | None = None
+    capability: int = 0  # Of the oldest GPU of any worker: 90 for compute capability 9.0.
+    precision_reason: str | None = None
 
     @property
     def is_chief(self) -> bool:
@@ -58,10 +59,11 @@ class Runtime:
         return collectives.broadcast(values, self.worker_index, self.workers, timeout)
 
 
-def connect(hardware: Hardware) -> Runtime:
+def connect(hardware: Hardware, need: RangeNeed = RangeNeed.NONE) -> Runtime:
+    """`need` is that of the job's models, which commands/connecting.py finds out."""
     # Grappler takes longer than the rest of start-up together, and XLA and oneDNN do their own rewriting.
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
-    runtime = _on_tpu(hardware) if machine.wants_tpu(hardware) else _on_cpus_or_gpus(hardware)
+    runtime = _on_tpu(hardware) if machine.wants_tpu(hardware) else _on_cpus_or_gpus(hardware, need)
     if runtime.kind != "CPU":
         gc.collect()  # an earlier job's weights lie in a cycle, and the plan counts on their room
     # Left on, this rounds the factors of a float32 product to TF32 on a GPU, and to bfloat16 on a TPU.
@@ -69,7 +71,7 @@ def connect(hardware: Hardware) -> Runtime:
     return runtime
 
 
-def _on_cpus_or_gpus(hardware: Hardware) -> Runtime:
+def _on_cpus_or_gpus(hardware: Hardware, need: RangeNeed) -> Runtime:
     cluster = _chosen_cluster(hardware)
     # Setting cpu_replicas asks for the CPU, even beside a card.
     gpus = [] if hardware.cpu_replicas else tf.config.get_visible_devices("GPU")
@@ -84,23 +86,27 @@ def _on_cpus_or_gpus(hardware: Hardware) -> Runtime:
         name, strategy = _on_one_host(hardware, kind, count)
     if name == "mirrored":
         collectives.warm_up(strategy, communication)
+    capability = min(map(gpu_capability, gpus), default=0)
+    precision = choose_precision(hardware, kind, capability, need)
     runtime = Runtime(
         strategy=strategy,
         name=name,
         kind=kind,
-        device_name=_gpu_name(gpus[0]) if gpus else "CPU",
+        device_name=gpu_name(gpus[0]) if gpus else "CPU",
         replicas=strategy.num_replicas_in_sync,
         workers=len(cluster.addresses) if cluster else 1,
         worker_index=cluster.index if cluster else 0,
-        precision=_precision(hardware, kind),
+        precision=precision.name,
         memory_bytes=_gpu_memory() if gpus else None,
         has_xla=bool(gpus) or not machine.has_tpu_build(),
         host_device=None,
         communication=communication,
+        capability=capability,
+        precision_reason=precision.reason,
     )
     if hardware.xla and not runtime.has_xla:
         raise UserError("Hardware.xla is True, but tensorflow-tpu has no XLA for CPUs. Leave it at None.")
-    return _meet(runtime, cluster) if cluster else runtime
+    return _meet(runtime, cluster, hardware, need) if cluster else runtime
 
 
 def _on_tpu(hardware: Hardware) -> Runtime:
@@ -120,7 +126,7 @@ def _on_tpu(hardware: Hardware) -> Runtime:
         replicas=found.strategy.num_replicas_in_sync,
         workers=1,
         worker_index=0,
-        precision=_precision(hardware, "TPU"),
+        precision=choose_precision(hardware, "TPU", 0, RangeNeed.NONE).name,
         memory_bytes=found.memory_bytes,
         has_xla=True,
         host_device=found.host_device,
@@ -146,13 +152,14 @@ def _chosen_cluster(hardware: Hardware) -> Cluster | None:
     return cluster
 
 
-def _meet(runtime: Runtime, cluster: Cluster) -> Runtime:
-    """Waits for every worker, and checks that they are alike."""
+def _meet(runtime: Runtime, cluster: Cluster, hardware: Hardware, need: RangeNeed) -> Runtime:
+    """Waits for every worker, checks that they are alike, and settles on what suits them all."""
     if runtime.workers > 1:
         logger.info("Worker %d of %d is waiting for the others.", runtime.worker_index, runtime.workers)
     gpus = len(runtime.strategy.extended.worker_devices) if runtime.kind == "GPU" else 0
+    own = np.array([gpus, runtime.memory_bytes or 0, runtime.capability, need], np.int64)
     try:
-        counts, memory = runtime.gather(np.array([gpus, runtime.memory_bytes or 0], np.int64)).T
+        counts, memory, capabilities, needs = runtime.gather(own).T
     except tf.errors.OpError as error:
         limit = runtime.communication.timeout_seconds - collectives.BACKSTOP_SECONDS
         raise Interrupted(
@@ -163,8 +170,16 @@ def _meet(runtime: Runtime, cluster: Cluster) -> Runtime:
     if len(set(counts)) > 1:
         found = ", ".join(f"{address} has {n}" for address, n in zip(cluster.addresses, counts, strict=True))
         raise UserError(f"Every worker needs the same number of usable GPUs, but {found}.")
-    # Each worker works out the layout alone, so all must plan for the same, smallest, card.
-    return dataclasses.replace(runtime, memory_bytes=int(memory.min()) or None)
+    capability = int(capabilities.min())
+    precision = choose_precision(hardware, runtime.kind, capability, RangeNeed(needs.max()))
+    return dataclasses.replace(
+        runtime,
+        # Each worker works out the layout alone, so all must plan for the same, smallest, card.
+        memory_bytes=int(memory.min()) or None,
+        capability=capability,
+        precision=precision.name,
+        precision_reason=precision.reason,
+    )
 
 
 def _on_one_host(hardware: Hardware, kind: str, count: int) -> tuple[str, tf.distribute.Strategy]:
@@ -215,11 +230,12 @@ def _communication(hardware: Hardware, kind: str) -> tf.distribute.experimental.
     )
 
 
-def _precision(hardware: Hardware, kind: str) -> str:
-    return AUTO_PRECISION[kind] if hardware.precision == "auto" else hardware.precision
+def gpu_capability(gpu: tf.config.PhysicalDevice) -> int:
+    major, minor = tf.config.experimental.get_device_details(gpu).get("compute_capability", (0, 0))
+    return 10 * major + minor
 
 
-def _gpu_name(gpu: tf.config.PhysicalDevice) -> str:
+def gpu_name(gpu: tf.config.PhysicalDevice) -> str:
     return tf.config.experimental.get_device_details(gpu).get("device_name", "GPU")
 
 
