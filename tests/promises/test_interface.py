@@ -12,6 +12,8 @@ import trainer
 from tests import jobs
 
 RELEASED = json.loads((Path(__file__).parent / "release_1/gin_files.json").read_text())
+CHANGED_DEFAULTS = {"Hardware.compilation_cache": None}
+DEFAULTS = RELEASED["defaults"] | CHANGED_DEFAULTS
 RATINGS = [
     'Model.name="start"',
     "Model.dropout=0.2",
@@ -29,9 +31,17 @@ def released_values(config):
 
 
 def test_every_parameter_is_accepted_and_keeps_its_default():
-    assert released_values(trainer.Config()) == RELEASED["defaults"]
+    assert released_values(trainer.Config()) == DEFAULTS
     bindings = [f"{name}={value!r}" for name, value in RELEASED["defaults"].items()]
-    assert trainer.load_config([], bindings) == trainer.Config()
+    assert released_values(trainer.load_config([], bindings)) == RELEASED["defaults"]
+    changes = [f"{name}={value!r}" for name, value in CHANGED_DEFAULTS.items()]
+    assert trainer.load_config([], bindings + changes) == trainer.Config()
+
+
+def test_the_changelog_names_each_changed_default():
+    changelog = (jobs.ROOT / "CHANGELOG.md").read_text()
+    for name, value in CHANGED_DEFAULTS.items():
+        assert f"`{name}` is now `{value!r}`" in changelog
 
 
 @pytest.mark.parametrize("path", RELEASED["files"])
@@ -40,7 +50,7 @@ def test_a_gin_file_means_the_same_by_its_name_and_as_a_users_copy(tmp_path, pat
     copy = tmp_path / "copy.gin"
     copy.write_text(file["text"])
     for given in (path, str(copy)):
-        assert released_values(trainer.load_config([given])) == RELEASED["defaults"] | file["sets"]
+        assert released_values(trainer.load_config([given])) == DEFAULTS | file["sets"]
 
 
 def assert_logged_as_released(release):
