@@ -130,12 +130,15 @@ def wnut(data: Path, count: int) -> Result:
 def masked(model: str, *_: Any, copies: int = 1) -> Result:
     import tensorflow as tf
 
+    from trainer.config import Hardware
     from trainer.runs.job import Job
+    from trainer.runs.placement import load_whole
+    from trainer.runtime.devices import connect
     from trainer.serving.saved_model import unpacked_batch
 
     job = Job(trainer.load_config([], [f"Model.name={model!r}", "Run.task='masked_lm'"]), None)
-    network, tokenizer = job.build("float32"), job.source.tokenizer
-    job.load(network)
+    network, _ = load_whole(job, connect(Hardware(cpu_replicas=1)))
+    tokenizer = job.source.tokenizer
     ids = tokenizer(copies * ARTICLE.replace("river", tokenizer.mask_token))["input_ids"]
     logits = job.task.serve(
         network, unpacked_batch(tf.constant([ids]), tf.ones([1, len(ids)], tf.int32), None)

@@ -28,7 +28,7 @@ def row(size: str, lora_rank: int | None, root: Path) -> str:
     name = synthetic.model(f"llama-{size}", root)
     settings = {"Run.task": "causal_lm", "Model.name": name, "Model.lora_rank": lora_rank}
     job = Job(load_config([], bindings(settings | {"Training.batch_size": 256})), "train", with_weights=False)
-    model = job.outline("bfloat16")
+    model = job.build("bfloat16")
     cards = " | ".join(fewest(job, model, memory) for memory in MEMORIES)
     trained = f"LoRA, rank {lora_rank}" if lora_rank else "all weights"
     return f"| {size.upper()} | {trained} | {cards} | {host_bytes(model) / GIB:.1f} |"

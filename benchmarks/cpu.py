@@ -3,16 +3,14 @@
 import argparse
 import json
 import multiprocessing
-import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import synthetic
-from benchmarks.product import command, json_lines, measured, spread
+from benchmarks.product import checked_out, command, json_lines, measured, spread
 
 
 class Case(NamedTuple):
@@ -74,14 +72,6 @@ def write_examples(case: Case, data: Path, path: Path) -> None:
     ]
     chosen = {"steps": steps[: case.warm_up + case.timed], "pool": [each for step in steps for each in step]}
     path.write_text(json.dumps(case._asdict() | chosen))
-
-
-def checked_out(commit: str, folder: Path) -> dict[str, str]:
-    """Unpacks a commit. Returns the environment in which `python -m trainer` runs it, and not this tree."""
-    archive = folder / "commit.tar"
-    subprocess.run(["git", "archive", "--output", str(archive), commit], check=True)
-    shutil.unpack_archive(archive, folder / "commit")
-    return {"PYTHONPATH": str(folder / "commit"), "PYTHONSAFEPATH": "1"}
 
 
 def run_product(case: Case, data: Path, **environment: str) -> dict[str, float]:
@@ -157,8 +147,29 @@ def replicas_start(rounds: int) -> None:
     )
 
 
+def depth_start(rounds: int) -> None:
+    seconds: dict[str, list[float]] = {"narrow-bert-2": [], "narrow-bert-32": []}
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(folder)
+        for number in range(rounds):
+            for model, times in seconds.items():
+                job = synthetic.full_rows(model, "classification", root, rows=8, length=16)
+                job |= {
+                    "Training.log_every": 1,
+                    "Training.steps": 1,
+                    "Run.output_dir": f"{root}/{number}-{model}",
+                }
+                times.append(measured(command(job)).first("step 1/"))
+    shallow, deep = seconds.values()
+    ratios = [one / other for one, other in zip(deep, shallow, strict=True)]
+    print(
+        f"A narrow BERT's first step ends after {spread(shallow)} s with 2 layers, "
+        f"and {spread(deep)} s with 32: {spread(ratios)}x"
+    )
+
+
 def main() -> None:
-    starts = {"start": first_step, "replicas": replicas_start}
+    starts = {"start": first_step, "replicas": replicas_start, "depth": depth_start}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds sst2/train.tsv and wikitext2/wiki.valid.raw")
     parser.add_argument("--cases", nargs="+", default=[*CASES, *starts], choices=[*CASES, *starts])

@@ -37,7 +37,7 @@ def table() -> list[str]:
         for name, published in GOOGLE.items():
             config = load_config([], bindings({"Model.name": synthetic.model(name, Path(root))}))
             job = Job(config, "train", with_weights=False)
-            model = job.outline("float16")
+            model = job.build("float16")
             for length, theirs in zip(LENGTHS, published, strict=True):
                 ours = (
                     " / ".join(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -36,6 +37,15 @@ def measured(arguments: list[str], **environment: str) -> Finished:
 def command(settings: dict[str, Any], *flags: str) -> list[str]:
     bindings = [f"--gin_param={name}={value!r}" for name, value in settings.items()]
     return [sys.executable, "-m", "trainer", *flags, *bindings]
+
+
+def checked_out(commit: str, folder: Path) -> dict[str, str]:
+    """Unpacks a commit's package. Returns the environment in which `trainer` is that, and not this tree's."""
+    archive = folder / "commit.tar"
+    subprocess.run(["git", "archive", "--output", str(archive), commit, "trainer", "gin"], check=True)
+    shutil.unpack_archive(archive, folder / "commit")
+    paths = [folder / "commit", Path(__file__).parents[1]]
+    return {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONSAFEPATH": "1"}
 
 
 def json_lines(path: Path) -> list[dict[str, Any]]:

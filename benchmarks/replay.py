@@ -49,14 +49,14 @@ class Replay:
         self.manifest = read_manifest(folder)
         self.programs = programs
         self.state = {
-            name: jax.device_put(initial_value(name, each, self.manifest["seed"]).astype(each["dtype"]))
+            name: jax.device_put(initial_value(each, self.manifest["seed"]).astype(each["dtype"]))
             for name, each in self.manifest["variables"].items()
         }
         with np.load(folder / INPUTS) as stored:
             self.inputs = dict(stored)
 
     def step(self, step: dict[str, Any]) -> Any:
-        """A table with one row of figures. Returns once the step is queued."""
+        """A row of figures. Returns once the step is queued."""
         names = self.manifest["programs"][step["program"]]
         self.state["batch"] = jax.device_put(self.inputs[str(step["step"])])
         results = self.programs[step["program"]].execute([self.state[name] for name in names["arguments"]])
@@ -66,7 +66,7 @@ class Replay:
     def first_step(self) -> dict[str, float]:
         columns = self.manifest["columns"]
         for _ in range(MOST_OVERFLOWS):
-            (row,) = np.asarray(self.step(self.manifest["steps"][0]))
+            row = np.asarray(self.step(self.manifest["steps"][0]))
             if np.isfinite(row[columns["grad_norm"]]):
                 break
         return {"loss": float(row[columns["losses"]].sum()), "grad_norm": float(row[columns["grad_norm"]])}

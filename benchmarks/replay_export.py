@@ -19,6 +19,7 @@ from benchmarks import sessions  # before TensorFlow, whose environment it prepa
 import tensorflow as tf
 
 from benchmarks.replay_folder import INPUTS, MANIFEST, PROGRAM_SUFFIX
+from trainer.engine.packed import Field, pack
 from trainer.engine.step import Figures
 from trainer.runs.session import Session
 
@@ -51,11 +52,11 @@ class Export:
         folder.mkdir(parents=True, exist_ok=True)
         self.session = session
         self.folder = folder
-        self.parameters = {f"weights/{path}": each for path, each in session.model.parameters.items()}
-        self.variables = {name: parameter.variable for name, parameter in self.parameters.items()}
+        self.flats = {f"weights/{flat.name}": flat for flat in session.store.flats}
+        self.variables = {name: session.store.variables[flat] for name, flat in self.flats.items()}
         self.variables |= {"loss_scale/scale": session.updater.loss_scale.scale} | session.updater.state
         self.programs: dict[str, dict[str, list[str]]] = {}
-        self.program_names: dict[tuple[tuple[int, ...], ...], str] = {}
+        self.program_names: dict[tuple[Field, ...], str] = {}
         self.columns: dict[str, Any] = {}  # where a step's figures are in its row
         self.steps: list[dict[str, Any]] = []
         self.inputs: dict[str, Any] = {}
@@ -71,22 +72,27 @@ class Export:
         self.programs[name] = {"arguments": arguments, "results": outputs + updated}
 
     def add_step(self, step: int) -> None:
-        program = self.session.runner.single_program
-        feed = self.session.feeder.feed(step)
-        if program is None or feed.placement.used_micro_batches > 1:
+        session = self.session
+        feed = session.feeder.feed(step)
+        if not session.plan.xla or session.runtime.replicas > 1 or feed.placement.used_micro_batches > 1:
             raise SystemExit("A replay needs Hardware.xla=True, one replica and one micro-batch a step.")
-        sent = program.send(self.session.step_of(feed))
-        if sent.shapes not in self.program_names:
-            rows, length = sent.original.examples["tokens/ids"].shape
+        packed = pack(session.step_of(feed).fields(), 2, static=True).row(np.s_[0, :1])
+
+        def single_program(words: tf.Tensor) -> tf.Tensor:
+            return session.train_step.single_program(dataclasses.replace(packed, words=words))
+
+        if packed.fields not in self.program_names:
+            rows, length = feed.arrays["tokens/ids"].shape[2:]
             name = f"step-{len(self.programs) + 1}-{rows}x{length}"
-            self.add_program(name, program.function(sent.original), sent.words, ["batch"])
-            self.program_names[sent.shapes] = name
+            function = tf.function(single_program, jit_compile=True, autograph=False)
+            self.add_program(name, function, tf.constant(packed.words), ["batch"])
+            self.program_names[packed.fields] = name
         terms = list(feed.weights)
         places = Figures.from_row(terms, range(Figures.row_length(terms)))
         self.columns = {"losses": list(places.losses.values()), "grad_norm": places.update.grad_norm}
-        self.inputs[str(step)] = sent.words.numpy()
+        self.inputs[str(step)] = packed.words
         examples = len(feed.placement.examples)
-        self.steps.append({"step": step, "program": self.program_names[sent.shapes], "examples": examples})
+        self.steps.append({"step": step, "program": self.program_names[packed.fields], "examples": examples})
 
     def add_evaluation(self) -> None:
         """Scoring, and generation where the task has it."""
@@ -99,10 +105,13 @@ class Export:
     def described(self, name: str) -> dict[str, Any]:
         """A variable before step 1. Moments start at zero, and scalars at their present value."""
         variable = self.variables[name]
-        record = {"shape": list(variable.shape), "dtype": variable.dtype.name, "mean": 0.0, "std": 0.0}
-        if parameter := self.parameters.get(name):
-            return record | {"mean": parameter.mean, "std": parameter.std}
-        return record if variable.shape.rank else record | {"mean": float(variable)}
+        record: dict[str, Any] = {"shape": list(variable.shape), "dtype": variable.dtype.name, "weights": []}
+        if flat := self.flats.get(name):
+            record["weights"] = [
+                {"path": each.path, "offset": offset, "size": each.size, "mean": each.mean, "std": each.std}
+                for each, offset in zip(flat.parameters, flat.offsets, strict=True)
+            ]
+        return record | {"fill": 0.0 if variable.shape.rank else float(variable)}
 
     def save(self, expected: dict[str, float] | None) -> None:
         np.savez_compressed(self.folder / INPUTS, **self.inputs)

@@ -21,10 +21,11 @@ def read_program(folder: Path, name: str) -> str:
     return lzma.decompress((folder / f"{name}{PROGRAM_SUFFIX}").read_bytes()).decode()
 
 
-def initial_value(name: str, variable: dict[str, Any], seed: int) -> np.ndarray:
-    """In float32, as the product draws a new weight."""
-    value = np.full(variable["shape"], variable["mean"], np.float32)
-    if variable["std"]:
-        generator = np.random.default_rng([seed, zlib.crc32(name.removeprefix("weights/").encode())])
-        value += variable["std"] * generator.standard_normal(variable["shape"], dtype=np.float32)
+def initial_value(variable: dict[str, Any], seed: int) -> np.ndarray:
+    """In float32. A flat buffer's weights are drawn as the product draws new ones."""
+    value = np.full(variable["shape"], variable["fill"], np.float32)
+    for weight in variable["weights"]:
+        generator = np.random.default_rng([seed, zlib.crc32(weight["path"].encode())])
+        drawn = weight["mean"] + weight["std"] * generator.standard_normal(weight["size"], dtype=np.float32)
+        value.reshape(-1)[weight["offset"] : weight["offset"] + weight["size"]] = drawn
     return value

@@ -40,6 +40,8 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "bert-large": ("bert", _sizes(24, 1024, 16, 4096)),
     "bert-small": ("bert", _sizes(4, 512, 8, 2048)),
     "narrow-bert": ("bert", _sizes(12, 128, 2, 512, vocab_size=256)),
+    "narrow-bert-2": ("bert", _sizes(2, 128, 2, 512, vocab_size=256)),
+    "narrow-bert-32": ("bert", _sizes(32, 128, 2, 512, vocab_size=256)),
     "xlm-roberta-large": ("xlm-roberta", _sizes(24, 1024, 16, 4096, **_XLM_R)),
     "gpt2": ("gpt2", {}),
     "llama-small": ("llama", _sizes(12, 768, 12, 2048, **_LLAMA)),  # 113 million weights

@@ -14,7 +14,9 @@ import tensorflow as tf
 
 import trainer
 from trainer import storage
+from trainer.config import Hardware
 from trainer.runs.job import Job
+from trainer.runs.placement import load_whole
 from trainer.runs.session import Session
 from trainer.runtime.devices import connect
 
@@ -46,10 +48,36 @@ def session(settings, **more):
 
 def micro_batches(session, feed):
     """The first replica's, as its gradient program gets them."""
-    step = session.step_of(feed).of_replica(0)
-    return [
-        tf.nest.map_structure(tf.constant, step.micro_batch(index)) for index in range(step.micro_batches)
-    ]
+    step = session.step_of(feed)
+    used = range(step.micro_batches)
+    return [tf.nest.map_structure(tf.constant, step.micro_batch(0, index)) for index in used]
+
+
+def gradients(session, micro_batch):
+    """An unsharded session's gradients by path, and its losses."""
+    by_flat, losses = session.train_step.gradients_of(micro_batch)
+    found = {}
+    for flat, gradient in by_flat.items():
+        for parameter, piece in zip(flat.parameters, flat.split(gradient), strict=True):
+            found[parameter.path] = tf.reshape(piece, parameter.shape)
+    return found, losses
+
+
+def draw_adapters(session):
+    """An adapter's second matrix starts at zero, where it would hide the first one's gradient."""
+    state = session.state()
+    for name, weight in state.items():
+        if name.startswith("weights/") and name.endswith("lora_b"):
+            state[name] = np.random.default_rng(0).normal(0, 0.1, weight.shape)
+    session.restore(state)
+
+
+def loaded_model(job, precision="float32"):
+    return load_whole(job, connect(Hardware(strategy="one_device", precision=precision)))[0]
+
+
+def values_of(model):
+    return {path: tf.convert_to_tensor(parameter).numpy() for path, parameter in model.parameters.items()}
 
 
 def first_call(session, steps=1, rate_at=None):

@@ -7,6 +7,7 @@ import sys
 import tensorflow as tf
 
 from trainer.engine.runner import StepRunner
+from trainer.parallel.collectives import _TpuCollectives
 from trainer.runtime import machine
 
 _HOSTS = """
@@ -42,6 +43,10 @@ def coordinate():
     machine.has_tpu_build = lambda: True
     tf.tpu.experimental.initialize_tpu_system = lambda resolver: None
     tf.distribute.TPUStrategy = strategy
+    # A CPU has no CrossReplicaSum.
+    _TpuCollectives.all_reduce = lambda self, values: tf.distribute.get_replica_context().all_reduce(
+        "SUM", values
+    )
 
 
 def coordinate_with_little_memory():
@@ -49,10 +54,10 @@ def coordinate_with_little_memory():
     coordinate()
     run_steps = StepRunner._run_steps
 
-    def greedy(self, steps, requests):
+    def greedy(self, run, steps, counts, requests):
         if self.plan.micro_batch_size == 1:
-            return run_steps(self, steps, requests)
-        size = tf.cast(steps.micro_batches[:1], tf.int64) * 2**50
+            return run_steps(self, run, steps, counts, requests)
+        size = tf.cast(tf.shape(steps[0].words)[:1], tf.int64) * 2**50
         return tf.fill(size, 1.0)[None, :1]
 
     StepRunner._run_steps = greedy

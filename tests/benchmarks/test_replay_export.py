@@ -10,7 +10,8 @@ from tests import jobs
 
 
 def test_the_manifest_names_each_argument_and_result(zoo, tmp_path):
-    replay_export.export(jobs.session(zoo.job(Hardware_xla=True, Model_recompute=True)), tmp_path)
+    session = jobs.session(zoo.job(Hardware_xla=True, Model_recompute=True))
+    replay_export.export(session, tmp_path)
     ((name, program),) = read_manifest(tmp_path)["programs"].items()
     text = read_program(tmp_path, name)
     given, returned = re.search(r"@main\((.*)\) -> \((.*)\)", text).groups()
@@ -18,14 +19,15 @@ def test_the_manifest_names_each_argument_and_result(zoo, tmp_path):
     assert returned.count("tensor<") == len(program["results"])
     assert not re.search(r"(?<!stable)mhlo\.(copy|input_output_alias)", text)
     assert given.count("tf.aliasing_output") == len(set(program["results"]) & set(program["arguments"])) > 0
-    # Without one a layer, the GPU's compiler undoes recomputation.
-    assert text.count("optimization_barrier ") == 2
+    # Without one a layer, the GPU's compiler undoes recomputation. Each shared buffer of weights has one too.
+    shared = sum(not flat.keeps_shape for flat in session.store.flats)
+    assert text.count("optimization_barrier ") == 2 + shared
 
 
 def test_a_replay_draws_the_sessions_own_weights(zoo, tmp_path):
     session = jobs.session(zoo.job(Hardware_xla=True, Model_random_weights=True, Run_seed=3))
     replay_export.export(session, tmp_path)
     manifest = read_manifest(tmp_path)
-    for name, value in session.state().items():
-        drawn = initial_value(name, manifest["variables"][name], manifest["seed"])
+    for name, value in session.updater.state.items():
+        drawn = initial_value(manifest["variables"][name], manifest["seed"])
         np.testing.assert_array_equal(drawn, value, err_msg=name)

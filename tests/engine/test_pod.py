@@ -13,7 +13,9 @@ from tests.forks import fork_server
 from tests.runtime.worker import free_ports
 from tests.traps import Trap
 from tests.unbroken import assert_unbroken, job
-from trainer.engine.step import Requests
+from trainer.engine.packed import pack
+from trainer.engine.runner import NO_REQUESTS
+from trainer.engine.step import Figures
 from trainer.runs.job import Job
 from trainer.runs.session import Session
 from trainer.runtime.devices import connect
@@ -61,13 +63,22 @@ def test_a_pod_trains_stops_resumes_and_scores_like_one_device(zoo, tmp_path):
         assert output.json("status.json")["state"] == "preempted"
 
 
-NO_REQUESTS = Requests(np.float32(0), np.float32(0))
-
-
 def operations(program, *arguments):
-    graph = program.graph_for(*arguments).graph.as_graph_def()
+    graph = program.trace(*arguments).concrete.graph.as_graph_def()
     nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
     return [node.op for node in nodes]
+
+
+def step_operations(session):
+    call = jobs.first_call(session, 2)
+    return operations(
+        session.runner.program, call.inputs, call.micro_batches, session.runner.on_devices(NO_REQUESTS)
+    )
+
+
+def scoring_operations(session):
+    _, (inputs, *_) = session.inference.prepare(1)
+    return operations(session.inference.program, inputs)
 
 
 @pytest.mark.parametrize("task", ["classification", "causal_lm"])
@@ -82,13 +93,10 @@ def test_the_real_tpu_strategy_traces_the_step_and_the_evaluation(zoo, task):
     session.restore({name: array + 1 for name, array in before.items()})
     assert all((array == before[name] + 1).all() for name, array in session.state().items())
 
-    step = operations(session.runner.program, jobs.first_call(session, 2).steps, NO_REQUESTS)
+    step = step_operations(session)
     assert step.count("TPUReplicateMetadata") == 1
     assert step.count("CrossReplicaSum") == len(session.updater.weights) + 1
-    feed = session.inference.feeder.feed(1)
-    scoring = operations(
-        session.inference.program, {name: array[:, 0] for name, array in feed.arrays.items()}
-    )
+    scoring = scoring_operations(session)
     assert scoring.count("TPUReplicateMetadata") == 1
     assert not {"PyFunc", "EagerPyFunc", "CollectiveReduceV2"} & {*step, *scoring}
 
@@ -104,7 +112,7 @@ def test_the_real_tpu_strategy_traces_the_jobs_that_span_a_step_or_have_a_frozen
         connect(job.config.hardware), strategy=strategy, name="tpu", kind="TPU", replicas=2
     )
     session = Session(job, runtime, *job.files.for_training())
-    step = operations(session.runner.program, jobs.first_call(session, 2).steps, NO_REQUESTS)
+    step = step_operations(session)
     assert step.count("TPUReplicateMetadata") == 1
     assert step.count("CrossReplicaSum") == len(session.updater.weights) + 1 + (task == "embedding")
     assert not {"PyFunc", "EagerPyFunc", "CollectiveReduceV2"} & set(step)
@@ -116,8 +124,13 @@ def test_the_whole_replica_function_compiles_as_one_program(zoo):
     start = session.state()
     (wanted,) = session.runner(jobs.first_call(session)).figures()
     session.restore(start)
-    step = session.step_of(session.feeder.feed(1)).of_replica(0)
+    step = session.step_of(session.feeder.feed(1))
     assert step.micro_batches > 1
-    whole = tf.function(session.train_step.__call__, jit_compile=True, autograph=False)
-    found = whole(*tf.nest.map_structure(tf.constant, (step, NO_REQUESTS)))
+    packed = pack(step.fields(), 2, static=True).row(0)
+
+    @tf.function(jit_compile=True, autograph=False)
+    def whole(words, count):
+        return session.train_step.run(dataclasses.replace(packed, words=words), count, tf.zeros([2]))
+
+    found = Figures.from_row(step.share_of, whole(packed.words, tf.constant(step.micro_batches)))
     np.testing.assert_allclose(tf.nest.flatten(found), tf.nest.flatten(wanted), rtol=1e-5)

@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 
 from tests import jobs
-from trainer.engine.buckets import Buckets
 from trainer.engine.train_step import TrainStep
 from trainer.layers.noise import Noise
+from trainer.parallel.buckets import Buckets
 from trainer.tasks.classification import Classification
 
 
@@ -15,7 +15,7 @@ from trainer.tasks.classification import Classification
 def test_one_replica_without_accumulation_runs_one_program(zoo, tmp_path, monkeypatch):
     settings = zoo.job(shallow=True, Model_dropout=0.2, Hardware_static_shapes=True)
     uncompiled = jobs.run(tmp_path / "uncompiled", settings)
-    monkeypatch.delattr(TrainStep, "accumulate")
+    monkeypatch.setattr(TrainStep, "run", None)
     jobs.assert_same_run(jobs.run(tmp_path / "single", settings, Hardware_xla=True), uncompiled)
 
 
@@ -40,11 +40,11 @@ def test_the_model_is_traced_as_often_for_four_replicas_as_for_one(zoo, monkeypa
 @pytest.mark.parametrize("seed", range(10))
 def test_buckets_give_every_gradient_back_and_keep_to_their_size(seed):
     rng = np.random.default_rng(seed)
-    most = int(rng.choice([0, 8, 30, 1000]))
+    most = int(rng.choice([1, 8, 30, 1000]))
     gradients = [
         tf.constant(rng.normal(size=rng.integers(1, 6, rng.integers(3))), tf.float32) for _ in range(12)
     ]
-    buckets = Buckets([each.shape for each in gradients], most)
+    buckets = Buckets([tuple(each.shape) for each in gradients], most)
     packed = buckets.pack(gradients)
     assert [each.shape for each in packed] == buckets.shapes
     assert all(tf.size(each) <= most or any(each is alone for alone in gradients) for each in packed)
@@ -55,7 +55,7 @@ def test_buckets_give_every_gradient_back_and_keep_to_their_size(seed):
 @pytest.mark.slow
 def test_many_buckets_give_one_devices_run(zoo, tmp_path, monkeypatch):
     settings = zoo.job(shallow=True, Model_dropout=0.2)
-    monkeypatch.setattr("trainer.engine.buckets.BUCKET_VALUES", 300)
+    monkeypatch.setattr("trainer.parallel.buckets.BUCKET_VALUES", 300)
     spread = jobs.run(tmp_path / "two", settings, Hardware_cpu_replicas=2, Training_micro_batch_size=1)
     jobs.assert_same_run(spread, jobs.run(tmp_path / "one", settings))
 
@@ -79,10 +79,12 @@ def test_reading_a_few_positions_equals_taking_them_from_all(zoo, family, task, 
     read = tf.constant([3, 0, 1, 3])
 
     def with_gradients(vectors_of):
-        with tf.GradientTape() as tape:
+        with session.gatherer.unsharded([]) as sources, tf.GradientTape() as tape:
+            weights = tf.nest.flatten(list(sources.values()))
+            tape.watch(weights)
             vectors = vectors_of()
             total = tf.reduce_sum(tf.sin(vectors))
-        gradients = tape.gradient(total, list(session.updater.weights.values()))
+        gradients = tape.gradient(total, weights)
         return [vectors, *(tf.convert_to_tensor(each) for each in gradients if each is not None)]
 
     few = tf.function(lambda: with_gradients(lambda: model(batch=batch, noise=noise, read=read)))()

@@ -104,8 +104,7 @@ def test_we_load_pefts_adapter_and_get_its_logits(zoo, tmp_path, family, stored,
     np.testing.assert_allclose(our_logits(session, feed, batch.examples), wanted, atol=2e-5)
 
     session.job = Job(jobs.config(settings), None)  # as for scoring, with the adapter merged
-    session.model = session.job.build("float32")
-    session.job.load(session.model)
+    session.model = jobs.loaded_model(session.job)
     np.testing.assert_allclose(our_logits(session, feed, batch.examples), wanted, atol=2e-5)
 
 

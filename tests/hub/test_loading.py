@@ -16,9 +16,7 @@ from trainer.runs.job import Job
 
 def loaded(folder, task="classification", **settings):
     job = Job(jobs.config({"Model_name": str(folder), "Run_task": task} | settings), None)
-    model = job.build("float32")
-    job.load(model)
-    return {path: parameter.variable.numpy() for path, parameter in model.parameters.items()}
+    return jobs.values_of(jobs.loaded_model(job))
 
 
 def assert_same(first, second):

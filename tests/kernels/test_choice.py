@@ -147,7 +147,7 @@ def test_the_check_runs_before_the_devices_are_taken(card, settings, tmp_path, m
 def choice_for(settings, **more):
     job = Job(jobs.config(settings, **more), "train")
     checked = kernel_check.verdict(job.config.hardware, job.config.hardware.precision)
-    return kernel_choice.kernels_for(job.config, job.outline("float16").spec, checked)
+    return kernel_choice.kernels_for(job.config, job.build("float16").spec, checked)
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,7 @@ def test_t5s_learnt_bias_and_an_old_card_are_named(card, zoo, settings, monkeypa
 
 def test_workers_take_only_the_kernels_that_all_can_use(settings, monkeypatch, caplog):
     job = Job(jobs.config(settings), "train")
-    spec = job.outline("float16").spec
+    spec = job.build("float16").spec
     sound = Verdict(90)
     verdicts = [sound, dataclasses.replace(sound, failures={"norm": "it does not run"})]
     sent = []
@@ -204,5 +204,5 @@ def test_another_workers_old_card_rules_the_kernels_out_with_no_late_check(card,
     job = Job(jobs.config(settings), "train")
     monkeypatch.setattr(kernel_check, "_run_trials", lambda *_: pytest.fail("the devices are taken by now"))
     runtime = types.SimpleNamespace(gather=lambda own: own[None], capability=75, precision="float16")
-    choice = kernel_choice.choose_kernels(job.config, job.outline("float16").spec, runtime)
+    choice = kernel_choice.choose_kernels(job.config, job.build("float16").spec, runtime)
     assert not choice.kernels and "compute capability 8.0" in choice.describe()

@@ -1,5 +1,7 @@
 """A tiny model's step through the interpreted kernels against the plain step, which tests the wiring."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -50,11 +52,9 @@ def assert_close(ours, plain, tolerance):
 def test_gradients_and_losses(zoo, family, task, settings, attention_calls):
     session = jobs.session(zoo.job(task, family, **TINY | settings))
     session.updater.loss_scale.scale.assign(16.0)
-    for path, weight in session.updater.weights.items():
-        if path.endswith("lora_b"):  # at zero, it would hide the other half's gradient
-            weight.assign(np.random.default_rng(0).normal(0, 0.1, weight.shape))
+    jobs.draw_adapters(session)
     batch = jobs.micro_batches(session, session.feeder.feed(1))[0]
-    plain, ours, launched = on_both_paths(session, session.train_step.sums_of, batch)
+    plain, ours, launched = on_both_paths(session, functools.partial(jobs.gradients, session), batch)
 
     tolerance = 1e-2 if "Hardware_precision" in settings else 1e-5
     assert_close(ours[0], plain[0], tolerance)

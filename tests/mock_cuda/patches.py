@@ -7,17 +7,30 @@ import functools
 import os
 import sys
 import time
-import types
+from collections.abc import Callable
 from unittest import mock
 
 from tests.mock_cuda.counters import counts
 
 
-def apply() -> None:
-    """Call this before running the trainer, in a process that was started with `build.environment()`."""
+def apply(also: Callable[[], None] = lambda: None) -> None:
+    """Call this before running the trainer, in a process that was started with `build.environment()`.
+
+    `also` is called with the patches, once TensorFlow has been imported.
+    """
     counts()  # This raises off the mock, where the patches would falsify a real run.
+
+    @functools.cache
+    def patch_trainer() -> None:
+        _pass_kernel_check()
+        _zero_step_figures()
+        _zero_inference_results()
+        if os.environ.get("MOCK_CUDA_SHOW", "0") not in ("", "0"):
+            _print_step_counts()
+        also()
+
     if "tensorflow" in sys.modules:
-        _patch_trainer()
+        patch_trainer()
         return
 
     # The patches import TensorFlow, which must wait until the job's Hardware has set its flags.
@@ -27,19 +40,9 @@ def apply() -> None:
 
     def prepare_and_patch(*args, **kwargs):
         prepare(*args, **kwargs)
-        _patch_trainer()
+        patch_trainer()
 
     _replace(environment, "prepare", prepare_and_patch)
-
-
-@functools.cache
-def _patch_trainer() -> None:
-    _pass_kernel_check()
-    _zero_step_figures()
-    _number_ranks_in_order()
-    _size_all_reduces_on_host()
-    if os.environ.get("MOCK_CUDA_SHOW", "0") not in ("", "0"):
-        _print_step_counts()
 
 
 def _replace(owner, name, replacement) -> None:
@@ -62,31 +65,20 @@ def _zero_step_figures() -> None:
     _replace(Figures, "from_row", staticmethod(lambda terms, row: from_row(terms, [0.0] * len(row))))
 
 
-def _number_ranks_in_order() -> None:
-    """A replica finds its rank with an argmin on its card, and the host picks shards by that rank."""
-    from trainer.runtime.exchange import _OnCpusOrGpus
-
-    connect = _OnCpusOrGpus.__init__
-
-    def connect_in_order(exchange, runtime):
-        connect(exchange, runtime)
-        exchange.places = list(range(exchange.replicas))
-
-    _replace(_OnCpusOrGpus, "__init__", connect_in_order)
-
-
-def _size_all_reduces_on_host() -> None:
-    """tf.distribute's all-reduce multiplies each tensor's dimensions on the card, to split the result."""
+def _zero_inference_results() -> None:
+    """Stale memory could read as a token id beyond the vocabulary, or as a frozen model's NaN score."""
+    import numpy as np
     import tensorflow as tf
-    from tensorflow.python.distribute import cross_device_utils
 
-    def reduce_prod(shape):
-        # A product of one element needs no kernel, and keeps the copies to the card and back.
-        known = tf.get_static_value(shape)
-        return tf.reduce_prod(shape if known is None else tf.constant([known.prod()], tf.int32))
+    from trainer.engine.inference import Inference
 
-    math_ops = vars(cross_device_utils.math_ops) | {"reduce_prod": reduce_prod}
-    _replace(cross_device_utils, "math_ops", types.SimpleNamespace(**math_ops))
+    run = Inference._run
+
+    def run_and_zero(inference, *args):
+        results = run(inference, *args)
+        return tf.nest.map_structure(np.zeros_like, results) if inference.runtime.kind == "GPU" else results
+
+    _replace(Inference, "_run", run_and_zero)
 
 
 def _print_step_counts() -> None:

@@ -23,10 +23,8 @@ def gradients_of(settings, **layout):
     """Of the first step, with the loss last."""
     session = jobs.session(settings, **layout)
     session.updater.loss_scale.scale.assign(1.0)
-    for path, weight in session.updater.weights.items():
-        if path.endswith("lora_b"):  # at zero, it would hide the other half's gradient
-            weight.assign(np.random.default_rng(0).normal(0, 0.1, weight.shape))
-    sums = [session.train_step.sums_of(each) for each in jobs.micro_batches(session, session.feeder.feed(1))]
+    jobs.draw_adapters(session)
+    sums = [jobs.gradients(session, each) for each in jobs.micro_batches(session, session.feeder.feed(1))]
     flat = [tf.concat([tf.reshape(each, [-1]) for each in tf.nest.flatten(found)], 0) for found in sums]
     return tf.add_n(flat).numpy()
 

@@ -34,8 +34,7 @@ def with_generation(source, folder, options):
 
 def generated(folder, task, precision="float32", xla=False):
     job = Job(jobs.config({"Model_name": folder, "Run_task": task}), None)
-    model = job.build(precision)
-    job.load(model)
+    model = jobs.loaded_model(job, precision)
     prompts = tf.ragged.constant(PROMPTS)
     serve = tf.function(
         lambda ids, mask: job.task.serve(model, unpacked_batch(ids, mask, None)),

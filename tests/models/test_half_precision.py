@@ -11,7 +11,7 @@ from tests import jobs
 from tests import zoo as tiny
 from trainer.layers import vocabulary_loss
 from trainer.layers.basic import Norm
-from trainer.layers.parameters import Site
+from trainer.layers.parameters import Site, bound
 from trainer.layers.spec import NormSpec
 
 TOLERANCES = {"float16": 0.01, "bfloat16": 0.05}
@@ -94,7 +94,7 @@ def test_the_causal_loss_never_holds_all_its_logits(zoo):
         "Training_micro_batch_size": 512,
     }
     session = jobs.session(settings)
-    function = tf.function(session.train_step.sums_of, jit_compile=True, autograph=False)
+    function = tf.function(lambda batch: jobs.gradients(session, batch), jit_compile=True, autograph=False)
     (batch,) = jobs.micro_batches(session, session.feeder.feed(1))
     assert batch.examples["tokens/ids"].shape == (512, 32)
     compiled = function.experimental_get_compiler_ir(batch)(stage="optimized_hlo_proto_serialized")
@@ -108,8 +108,8 @@ def test_the_causal_loss_never_holds_all_its_logits(zoo):
 @pytest.mark.slow
 def test_rows_of_padding_and_constant_vectors_stay_finite_in_float16(zoo, tmp_path):
     norm = Norm(Site("float16"), 16, NormSpec(1e-12))
-    norm.weight.assign(tf.ones(16))
-    np.testing.assert_array_equal(norm(tf.fill([2, 16], tf.constant(300, tf.float16))), 0)
+    with bound({norm.weight: tf.ones(16), norm.bias: tf.zeros(16)}):
+        np.testing.assert_array_equal(norm(tf.fill([2, 16], tf.constant(300, tf.float16))), 0)
     settings = zoo.job(
         "seq2seq", rows=3, Data_pack=False, Hardware_static_shapes=True, Training_micro_batch_size=2
     )
@@ -152,4 +152,4 @@ def test_a_checkpoint_stored_in_half_precision_gets_float32_masters(zoo, tmp_pat
     assert {variable.dtype for name, variable in session.updater.state.items() if name != "applied"} == {
         tf.float32
     }
-    np.testing.assert_array_equal(session.updater.weights["heads.labels.output.weight"], stored.float())
+    np.testing.assert_array_equal(session.state()["weights/heads.labels.output.weight"], stored.float())

@@ -71,16 +71,18 @@ def test_family_and_head_match_pytorch(zoo, tmp_path, family, task):
     np.testing.assert_allclose(
         our_logits(session, feed, batch.examples), torch.cat(logits).detach(), atol=2e-5
     )
-    gradients, losses = session.train_step.sums_of(batch)
+    gradients, losses = jobs.gradients(session, batch)
     assert float(tf.add_n(list(losses.values()))) == pytest.approx(loss.item(), abs=1e-5)
     named = dict(theirs.named_parameters(remove_duplicate=False))
-    for path, gradient in zip(session.updater.weights, gradients, strict=True):
+    for path, gradient in gradients.items():
         name = architecture.name_of(path)
         wanted = named[name].grad.T if architecture.is_transposed(name) else named[name].grad
         np.testing.assert_allclose(gradient, wanted, atol=1e-5, rtol=1e-4, err_msg=name)
     assert len(gradients) == sum(weight.grad is not None for weight in theirs.parameters())
 
-    write_model(tmp_path, session.weights, session.job.task.exported_config(), {})
+    write_model(
+        tmp_path, session.weights, session.job.task.exported_config(), {}, session.store.exact_weights()
+    )
     exported = reference.load(tmp_path, head)
     again, _ = reference.step_loss(exported, head, feed.placement.examples)
     assert torch.equal(torch.cat(again), torch.cat(logits))

@@ -12,7 +12,6 @@ import trainer
 from tests import jobs, reference
 from tests import zoo as tiny
 from trainer import config
-from trainer.engine.train_step import Sums
 from trainer.optim.loss_scale import GROWTH_INTERVAL, LossScale
 from trainer.optim.schedules import learning_rate
 from trainer.optim.updater import Updater
@@ -37,13 +36,16 @@ def test_schedules_equal_pytorchs(schedule):
 def with_gradients(session, per_replica):
     """Takes one step in which every gradient of replica i is per_replica[i]."""
 
-    def sums(micro_batch):
-        value = tf.gather(per_replica, tf.distribute.get_replica_context().replica_id_in_sync_group)
-        gradients = [tf.fill(weight.shape, value) for weight in session.updater.weights.values()]
-        return Sums(session.train_step.buckets.pack(gradients), {"loss": 0.0})
+    def gradients_of(micro_batch, wholes):
+        value = tf.gather(per_replica, tf.convert_to_tensor(session.store.collectives.rank))
+        gradients = {}
+        for flat in session.train_step.trained:
+            pieces = flat.split(tf.fill(flat.shape, value))
+            gradients[flat] = flat.join(pieces)  # which leaves the padding at zero
+        return gradients, {"loss": 0.0}
 
     session.adopt(session.plan)
-    session.train_step.traced_sums = sums
+    session.train_step.gradients_of = gradients_of
     (figures,) = session.runner(jobs.first_call(session, rate_at=lambda _: 0.1)).figures()
     return figures.update
 
@@ -61,7 +63,7 @@ def test_an_overflow_on_the_last_replica_is_skipped_by_all(zoo, xla):
     settings = zoo.job(Hardware_cpu_replicas=3, Hardware_precision="float16", Model_trainable_layers=0)
     session = jobs.session(settings, Hardware_xla=xla)
     with_gradients(session, [1.0, 1.0, 1.0])
-    before = session.state()
+    before = {name: variable.numpy() for name, variable in session.updater.state.items()}
     assert with_gradients(session, [1.0, 1.0, np.inf]).skipped_in_a_row == 1
     changed = {"loss_scale/scale": before["loss_scale/scale"] / 2, "loss_scale/quiet": 0, "skipped": 1}
     for name, variable in session.updater.state.items():
@@ -75,7 +77,7 @@ def test_steps_that_are_not_finite_leave_pytorchs_run_without_them(compiled, cli
     random = np.random.default_rng(0)
     start, first, second = random.normal(size=(3, 5, 37)).astype(np.float32)
     weight = tf.Variable(start)
-    updater = Updater({"weight": weight}, config.Optimizer(clip_norm=clip_norm), scaled=False)
+    updater = Updater({"weight": weight}, {"weight"}, config.Optimizer(clip_norm=clip_norm), scaled=False)
     apply = tf.function(lambda gradient: updater.apply([gradient], tf.constant(0.1), compiled))
     theirs = torch.tensor(start, requires_grad=True)
     optimizer = torch.optim.AdamW([theirs], lr=0.1)
@@ -106,7 +108,9 @@ def test_decay_shrinks_matrices_and_spares_norms_and_biases(zoo, family):
     session = jobs.session(zoo.job(task, family, Optimizer_weight_decay=5.0))
     before = session.state()
     session.updater.apply([tf.zeros(weight.shape) for weight in session.updater.weights.values()], 0.1, False)
-    for path, weight in session.updater.weights.items():
+    after = session.state()
+    for path in (parameter.path for parameter in session.model.trained):
+        weight = after[f"weights/{path}"]
         name = session.job.architecture.name_of(path).lower()
         spared = name.endswith(".bias") or any(norm in name for norm in ("norm", ".ln_"))
         np.testing.assert_allclose(

@@ -28,7 +28,7 @@ def gib_of(folder_of):
     def outline(name):
         task = "causal_lm" if name == "gpt2" else "classification"
         job = Job(jobs.config({"Model_name": folder_of(name), "Run_task": task}), "train", with_weights=False)
-        return job.outline("float16"), job.config.optimizer
+        return job.build("float16"), job.config.optimizer
 
     return lambda name, work: footprint(*outline(name), work).total / GIB
 

@@ -27,11 +27,11 @@ from trainer.engine.runner import StepRunner
 def test_recomputation_gives_the_same_gradients_with_heavy_dropout(zoo, family, task):
     session = jobs.session(zoo.job(task, family, Model_dropout=0.5))
     (batch,) = jobs.micro_batches(session, session.feeder.feed(1))
-    kept, _ = session.train_step.sums_of(batch)
+    kept, _ = jobs.gradients(session, batch)
     session.model.recompute = True
-    recomputed, _ = session.train_step.sums_of(batch)
-    for path, first, second in zip(session.updater.weights, kept, recomputed, strict=True):
-        np.testing.assert_allclose(second, first, atol=1e-6, err_msg=path)
+    recomputed, _ = jobs.gradients(session, batch)
+    for path, gradient in kept.items():
+        np.testing.assert_allclose(recomputed[path], gradient, atol=1e-6, err_msg=path)
 
 
 def stored(folder):
@@ -68,7 +68,9 @@ def test_a_head_with_a_hidden_layer_loads_here_and_says_that_pytorch_gets_the_bo
 def test_a_lora_export_gives_the_adapted_models_logits_in_pytorch(zoo, tmp_path, family, task):
     settings = zoo.job(task, family, Model_lora_rank=2, Model_lora_alpha=6, Optimizer_learning_rate=0.02)
     output, session = jobs.run(tmp_path, settings), jobs.session(settings)
-    assert all(".lora_" in path or path.startswith("heads.labels") for path in session.updater.weights)
+    assert all(
+        ".lora_" in each.path or each.path.startswith("heads.labels") for each in session.model.trained
+    )
     feed = session.feeder.feed(1)
     (batch,) = jobs.micro_batches(session, feed)
     base = our_logits(session, feed, batch.examples)
@@ -83,7 +85,7 @@ def test_a_lora_export_gives_the_adapted_models_logits_in_pytorch(zoo, tmp_path,
 def test_lora_holds_its_base_in_half_precision_and_merges_into_the_float32_original(zoo, tmp_path):
     settings = zoo.job(Model_lora_rank=2, Hardware_precision="bfloat16")
     query = "body.blocks.0.attention.query."
-    assert jobs.session(settings).model.parameters[query + "weight"].variable.dtype == tf.bfloat16
+    assert jobs.session(settings).model.parameters[query + "weight"].dtype == tf.bfloat16
     output, before = jobs.run(tmp_path, settings), stored(settings["Model_name"])
     arrays, name = output.checkpoints().latest().arrays, "bert.encoder.layer.0.attention.self.query.weight"
     change = arrays[f"weights/{query}lora_b"] @ arrays[f"weights/{query}lora_a"]
@@ -99,7 +101,7 @@ def failing(monkeypatch, fails, error):
     def call(self, prepared, requests):
         calls.append(None)
         figures = original(self, prepared, requests)
-        if fails(self, len(calls), prepared.steps.examples):
+        if fails(self, len(calls), prepared.steps[0].examples):
             raise error
         return figures
 
@@ -140,7 +142,7 @@ def test_after_running_out_of_memory_the_run_goes_on_smaller_with_nothing_lost(
     unbroken = jobs.run(tmp_path / "unbroken", settings)
     failing(
         monkeypatch,
-        lambda step, call, arrays: call >= first_failure and arrays["tokens/ids"].shape[3] > 4,
+        lambda step, call, arrays: call >= first_failure and arrays["tokens/ids"].shape[2] > 4,
         OUT_OF_MEMORY,
     )
     with caplog.at_level(logging.WARNING):

@@ -6,7 +6,7 @@ import pytest
 from tests import jobs
 from tests.forks import fork_server
 from tests.layouts import assert_same_figures, assert_same_with
-from tests.sharding.test_sharded_workers import two_workers
+from tests.parallel.test_sharded_workers import two_workers
 from tests.traps import Trap
 from trainer.errors import Interrupted, UserError
 

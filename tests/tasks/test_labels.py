@@ -105,12 +105,11 @@ def test_names_that_the_model_lacks_are_not_matched_by_position_unasked(zoo, tmp
 def test_classes_that_a_checkpoint_has_keep_their_head_rows(zoo, tmp_path, task, typed, names, kept):
     rows = [{"tokens": ["w1"] * len(typed), "tags": typed}] if task == "tagging" else records(typed)
     job = job_on(zoo, write_jsonl(tmp_path / "rows.jsonl", rows), task=task)
-    model = job.build("float32")
-    job.load(model)
+    loaded = jobs.values_of(jobs.loaded_model(job))
     before = safetensors.numpy.load_file(f"{job.source.name}/model.safetensors")
     assert job.task.classes() == names
     for part in ("weight", "bias"):
-        after = model.parameters[f"heads.labels.output.{part}"].variable.numpy()
+        after = loaded[f"heads.labels.output.{part}"]
         assert len(after) == len(names)
         for row, source in enumerate(kept):
             if source is not None:

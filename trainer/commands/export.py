@@ -14,6 +14,7 @@ from trainer.config import Config, Hardware
 from trainer.errors import TrainerError, UserError
 from trainer.models.transformer import Transformer
 from trainer.runs.job import Job
+from trainer.runs.placement import load_whole
 from trainer.serving.checks import Mismatch, check_saved
 from trainer.serving.saved_model import TEXT, Served
 from trainer.serving.text_checks import check_text_signature
@@ -59,8 +60,7 @@ def run(config: Config) -> dict[str, Any]:
     name = outputs.saved_model(config.export.version)
     with workspace(config, "export") as space, tf.device("/device:CPU:0"):
         job = Job(config, None)
-        model = job.build("float32")
-        job.load(model)
+        model, _ = load_whole(job, space.runtime)
         named = next((name for name in ("predict", "eval") if getattr(config.data, name)), None)
         own = dataclasses.replace(job.files.split(named), name="predict") if named else None
         with space.publishing(name, last="saved_model.pb") as folder:

@@ -74,7 +74,7 @@ def run(config: Config) -> dict[str, Any]:
         console.show_summary(
             summary.of_training(session) | {"Steps": f"up to {STEPS}, from rate {LOWEST:g} up"}
         )
-        rates, losses = _sweep(session)
+        rates, losses = session.retrying(lambda _: _sweep(session))
         result = {"learning_rate": suggested(rates, losses), "rates": rates, "losses": losses}
         space.refuse_strangers("find_lr.json", "find_lr.svg")
         space.write("find_lr.json", result)

@@ -13,7 +13,6 @@ from trainer.commands.workspace import claimed_folder
 from trainer.config import Config, Hardware
 from trainer.data.layout import Widths
 from trainer.engine.compiled_memory import working_bytes
-from trainer.engine.train_step import TrainStep
 from trainer.errors import UserError, suggestion
 from trainer.kernels import ATTENTION, LEAST_CAPABILITY
 from trainer.monitoring import console
@@ -78,10 +77,9 @@ def _by_compiler(config: Config, runtime: Runtime) -> tuple[Plan, Widths, int]:
     session = Session(job, runtime, job.files.for_training()[0])
     feeds = map(session.feeder.feed, range(1, len(session.feeder.sample) + 1))
     largest = max(feeds, key=lambda feed: feed.arrays["tokens/ids"][0, 0].size)
-    held = sum(each.size * each.variable.dtype.size for each in session.model.held)
+    held = sum(each.size * each.dtype.size for each in session.model.held)
     plan = session.plan
     second_gradients = plan.footprint.gradients - sum(4 * each.size for each in session.model.trained)
-    assert isinstance(session.train_step, TrainStep)  # only an unsharded step is one compiled program
     with tf.device(runtime.strategy.extended.worker_devices[0]):
         working = working_bytes(session.train_step, session.step_of(largest))
     return plan, session.planner.widths, held + plan.footprint.moments + second_gradients + working
@@ -99,7 +97,7 @@ def run(config: Config) -> dict[str, Any]:
         target, precision = _absent_target(config)
     target = dataclasses.replace(target, replicas=hardware.devices or target.replicas)
     job = Job(config, "train", with_weights=False)
-    model = job.outline(target.precision)
+    model = job.build(target.precision)
     widths = _widths(job)
     if runtime:
         choice = choose_kernels(config, model.spec, runtime)

@@ -11,15 +11,13 @@ from trainer.commands.connecting import connect_job
 from trainer.config import Config, Run, Scope
 from trainer.data import in_memory, readers
 from trainer.datasets.files import Files
-from trainer.engine.inference import Inference
 from trainer.errors import UserError
 from trainer.gin_config import put_in_force
 from trainer.hub import files
 from trainer.hub.pretrained import NOTES_KEY
 from trainer.monitoring.journal import json_line
-from trainer.planning.kernel_choice import choose_kernels
-from trainer.planning.planner import Planner, Target
 from trainer.runs.job import Job
+from trainer.runs.placement import PlacedModel
 from trainer.storage.scratch import scratch_folder
 from trainer.tasks import TASKS
 from trainer.tasks.split import Split
@@ -92,15 +90,8 @@ class Predictor:
             embedding=_with_defaults(config.embedding, self._remembered),
         )
         self._job = job = Job(config, "predict")
-        self._runtime = runtime = connect_job(config, "predict")
-        outline = job.outline(runtime.precision)
-        choice = choose_kernels(config, outline.spec, runtime)
         widths = {"tokens": job.task.encoder.max_length}
-        target = Target.of(runtime, config)
-        self._plan = Planner(job.task, outline, Split("predict", ""), widths, target, choice.kernels).plan()
-        self._model, _ = job.on_devices(runtime, self._plan)
-        self._model.operations = choice.operations()
-        self._inference: Inference | None = None
+        self._placed = PlacedModel(job, connect_job(config, "predict"), Split("predict", ""), widths)
         self._lock = threading.Lock()
 
     @property
@@ -137,8 +128,5 @@ class Predictor:
             put_in_force(config)
             self._job.task.config = dataclasses.replace(config, data=_with_defaults(data, present))
             dataset = Files(self._job.task, cache).dataset("predict")
-            if self._inference:
-                self._inference.turn_to(dataset)
-            else:
-                self._inference = Inference(self._job.task, self._model, dataset, self._runtime, self._plan)
-            return [json.loads(json_line(line)) for line in self._inference.predictions()]
+            lines = self._placed.retrying(lambda _: list(self._placed.inference_on(dataset).predictions()))
+            return [json.loads(json_line(line)) for line in lines]

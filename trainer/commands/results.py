@@ -55,9 +55,9 @@ def export_model(
     session: Session,
     scores: Scores | None,
     edited: Mapping[str, Sequence[str]],
-    gathered: Mapping[str, np.ndarray] | None = None,
+    exact: Mapping[str, np.ndarray],
 ) -> None:
-    """Each folder's `edited` files stay as the user has made them. `gathered` has a sharded run's weights."""
+    """Each folder's `edited` files stay as the user has made them. `exact` has the weights by path."""
     job = session.job
     config = space.config
     notes = job.task.exported_notes() | {
@@ -76,14 +76,14 @@ def export_model(
     merged = job.source.notes.get(MERGED, [])
     if session.model.tuning.lora:
         with space.publishing(outputs.ADAPTER, last=ADAPTER_CONFIG) as folder:
-            export = Export(session.weights, gathered)
+            export = Export(session.weights, exact)
             own_config = export.own_config(job.task.exported_config(), notes)
             merged = [*merged, write_adapter(folder, export, own_config, job.task.generation_config())]
             _keep(space, outputs.ADAPTER, folder, edited)
     if merged:
         notes[MERGED] = merged
     with space.publishing(outputs.MODEL, last="config.json") as folder:
-        remarks = write_model(folder, session.weights, job.task.exported_config(), notes, gathered)
+        remarks = write_model(folder, session.weights, job.task.exported_config(), notes, exact)
         if generation := job.task.generation_config():
             write_json(folder / "generation_config.json", generation)
         for name, content in job.task.exported_files().items():

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from trainer import storage
 from trainer.callbacks import Callback, RunInfo
@@ -107,6 +106,7 @@ class Run:
         is_same_run = RUN_ID in self.stored and self._is_this_job(self.stored)
         self.began = began | {RUN_ID: self.stored[RUN_ID] if is_same_run else uuid.uuid4().hex}
         self.edited: dict[str, list[str]] = {}  # the files of each exported folder
+        self._has_started = False  # a run that is tried again starts its callbacks once
 
     def _is_this_job(self, record: dict[str, Any]) -> bool:
         try:
@@ -187,20 +187,19 @@ class Run:
             raise
         self.store.wait()
 
-    def _attempt(self, session: Session, stop: threading.Event, first: bool) -> Trained:
+    def _attempt(self, session: Session, stop: threading.Event, is_retry: bool) -> Trained:
         space = self.space
         position = resume(session, self.store, self.identity)
-        if not first and not position.step:
-            session.reset()
         space.begin()
         layout = summary.layout_status(space.runtime, session.plan)
         space.status.update(step=position.step, total_steps=session.total_steps, **layout)
-        if first:
+        if not is_retry:
             space.status.update(resumed_from=position.step or None)
         space.write(JOB_FILE, {"format": FORMAT, "identity": self.identity} | self.began)
         if (metric := space.config.training.best_metric) and session.inference and not position.step:
             value_of(metric, session.inference.evaluate(batches=1).metrics)  # a misspelling fails now
-        if first:
+        if not self._has_started:
+            self._has_started = True
             self.listeners.start(self._info(position.step, session.total_steps), stop, space.runtime)
         save = functools.partial(self._save, session)
         with self._saves_completed():
@@ -220,34 +219,13 @@ class Run:
             lines=[line for line in lines if line["step"] <= step],
         )
 
-    def _train(self, session: Session, stop: threading.Event) -> Trained:
-        """Layout never changes the update, so after running out of memory a smaller one goes on exactly."""
-        first = True
-        while True:
-            try:
-                return self._attempt(session, stop, first)
-            except tf.errors.ResourceExhaustedError as error:
-                if self.space.runtime.workers > 1:
-                    raise UserError(
-                        f"A device ran out of memory with up to {session.plan.micro_batch_size} rows at "
-                        "once. Lower Training.micro_batch_size on all workers; the run then resumes."
-                    ) from error
-            first = False
-            plan = session.planner.smaller(session.plan, session.feeder.most_rows())
-            logger.warning(
-                "The device ran out of memory. "
-                "Going on from the last checkpoint with at most %d rows at once%s.",
-                plan.micro_batch_size,
-                " and recomputation" if plan.recompute else "",
-            )
-            session.adopt(plan)
-
-    def _final_scores(self, session: Session, trained: Trained) -> Scores | None:
+    def _final_scores(self, session: Session, trained: Trained, is_retry: bool) -> Scores | None:
         """Puts the weights to export in the model, and scores them."""
         step = trained.best.step or trained.last_step
         self.space.runtime.gather(np.zeros(1, np.int64))  # the chief's last save is committed
         if step != trained.last_step:
             logger.info("The best %s was at step %d.", session.config.training.best_metric, step)
+        if step != trained.last_step or is_retry:
             session.take_chiefs_weights(self.store.load(step).arrays if self.space.folder else {})
         if step in trained.scores:
             return trained.scores[step]
@@ -257,11 +235,11 @@ class Run:
         overview = summary.of_training(session)
         console.show_summary(overview)
         with stop_requests() as stop:
-            trained = self._train(session, stop)
-            scores = self._final_scores(session, trained)
-            gathered = session.shards.exact_weights() if session.shards else None
+            trained = session.retrying(functools.partial(self._attempt, session, stop))
+            scores = session.retrying(functools.partial(self._final_scores, session, trained))
+            exact = session.store.exact_weights()
             if self.space.folder:
-                results.export_model(self.space, session, scores, self.edited, gathered)
+                results.export_model(self.space, session, scores, self.edited, exact)
                 results.write_training_scores(self.space, scores)
                 results.report(self.space, overview, trained.lines, scores)
                 logger.info(

@@ -15,15 +15,16 @@ from trainer.data.examples import Examples
 from trainer.data.prefetch import ahead
 from trainer.datasets.dataset import Dataset
 from trainer.engine.feeds import Feed, Feeder
-from trainer.engine.programs import Program, field_spec
-from trainer.engine.replicas import ReplicaFunction, dealt
-from trainer.engine.sharded_step import with_lent_weights
+from trainer.engine.packed import Packed, pack
+from trainer.engine.programs import Program, Run
+from trainer.engine.replicas import ReplicaFunction, compiled_pass
+from trainer.engine.transfer import Inputs, Transfer
 from trainer.layers.noise import Noise
 from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
+from trainer.parallel.data_parallel import DataParallel
 from trainer.planning.planner import Plan
 from trainer.runtime.devices import Runtime
-from trainer.sharding.lending import ShardLender
 from trainer.tasks.base import MEASURE, Outputs, Scores, Task, total_loss
 
 
@@ -58,13 +59,17 @@ class Inference:
         self.runtime = runtime
         self.plan = plan
         self.feeder = Feeder(task, dataset, plan)
-        if isinstance(model.lender, ShardLender):
-            self.traced_infer = ReplicaFunction(
-                with_lent_weights(self.infer, model.lender), runtime, xla=False
-            )
-        else:
-            self.traced_infer = ReplicaFunction(self.infer, runtime, plan.xla)
-        self.program = Program(self._on_replicas, self._specs_of, model, runtime)
+        assert isinstance(model.gatherer, DataParallel)
+        self.gatherer = gatherer = model.gatherer
+        self._compiled_pass = compiled_pass(
+            self._pass, runtime, gatherer.collectives, plan.xla, gatherer.by_block
+        )
+        self._traced_replica = ReplicaFunction(self._on_replica, runtime, False, gatherer.collectives)
+        title = "prediction" if dataset.split.name == "predict" else "evaluation"
+        self.program = Program(
+            title, self._on_replicas, model, runtime, plan.xla, gatherer.collectives.detached
+        )
+        self.transfer = Transfer(runtime)
         self.after_batch: Callable[[int, int], None] = lambda done, total: None
 
     def turn_to(self, dataset: Dataset) -> None:
@@ -78,30 +83,31 @@ class Inference:
         losses = self.task.losses(self.model, hidden, batch, Noise()) if split.labelled else {}
         return Inferred(self.task.outputs(self.model, hidden, batch, split), losses)
 
-    def _specs_of(self, arrays: dict[str, np.ndarray]) -> tuple[dict[str, tf.TensorSpec]]:
-        leading = [self.runtime.replicas]
-        static = self.plan.traces_each_shape
-        return ({name: field_spec(name, array, leading, static) for name, array in arrays.items()},)
+    def _pass(self, wholes: list[tf.Tensor], micro_batch: Packed) -> Inferred:
+        with self.gatherer.unsharded(wholes):
+            return self.infer(micro_batch.unpack())
 
-    def _on_replicas(self, arrays: Batch) -> Inferred:
+    def _on_replica(self, micro_batch: Packed) -> Inferred:
+        return self._compiled_pass(self.gatherer.all_gather(self.gatherer.gathered), micro_batch)
+
+    def _on_replicas(self, run: Run, micro_batches: list[Packed]) -> Inferred:
         """One micro-batch on each local replica. The results are [local replicas, ...]."""
-        strategy = self.runtime.strategy
-        batches = dealt(
-            self.runtime, lambda replica: {name: array[replica] for name, array in arrays.items()}
-        )
-        inferred = strategy.run(lambda batch: self.traced_infer(batch), [batches])
-        return tf.nest.map_structure(
-            lambda value: tf.stack(strategy.experimental_local_results(value)), inferred
-        )
+        inferred = run(self._traced_replica, [(each,) for each in micro_batches])
+        return tf.nest.map_structure(lambda *values: tf.stack(values), *inferred)
 
-    def _run(self, feed: Feed) -> Inferred:
+    def prepare(self, number: int) -> tuple[Feed, list[Inputs]]:
+        """For the input thread: a batch, and each of its micro-batches on the devices."""
+        feed = self.feeder.feed(number)
+        static = self.plan.traces_each_shape
+        packed = pack(feed.arrays, 2, static)
+        shape = (packed.words.shape[-1] if static else None,)
+        used = range(feed.placement.used_micro_batches)
+        return feed, [self.transfer.send(packed.row(np.s_[:, index]), shape) for index in used]
+
+    def _run(self, feed: Feed, micro_batches: list[Inputs]) -> Inferred:
         """The results as [replicas, micro-batches, ...], from all workers."""
-        used = feed.placement.used_micro_batches
-        unused = feed.placement.shape.micro_batches - used
-        calls = [
-            self.program({name: array[:, index] for name, array in feed.arrays.items()})
-            for index in range(used)
-        ]
+        unused = feed.placement.shape.micro_batches - len(micro_batches)
+        calls = [self.program(inputs) for inputs in micro_batches]
 
         def gathered(*results: tf.Tensor) -> np.ndarray:
             local = np.stack([result.numpy() for result in results], 1)
@@ -114,9 +120,9 @@ class Inference:
     def batches(self, totals: _LossTotals | None = None, batches: int | None = None) -> Iterator[Examples]:
         """With the outputs as new fields."""
         count = batches or self.feeder.order.steps_per_epoch
-        with contextlib.closing(ahead(self.feeder.feed, range(1, count + 1))) as feeds:
-            for feed in feeds:
-                inferred = self._run(feed)
+        with contextlib.closing(ahead(self.prepare, range(1, count + 1))) as prepared:
+            for feed, micro_batches in prepared:
+                inferred = self._run(feed, micro_batches)
                 if totals:
                     totals.add(feed, inferred)
                 yield feed.placement.collect(inferred.outputs)

@@ -1,73 +1,168 @@
-"""Tracing a function of the host's arrays, and running it on a strategy."""
+"""Tracing a function of the replicas' inputs, compiling it, and running it."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.data.examples import stream_of
+from trainer.engine.packed import Packed
+from trainer.engine.replicas import run_on_first_replica, run_on_replicas
+from trainer.engine.stable_names import StablyNamed
+from trainer.engine.transfer import Inputs
 from trainer.kernels import KernelError
 from trainer.models.transformer import Transformer
-from trainer.runtime import collectives
+from trainer.runtime import collectives, out_of_memory, xla_flags
 from trainer.runtime.devices import Runtime
+from trainer.runtime.tracing import tensors_in, with_tensors
 
 logger = logging.getLogger("trainer")
 
-_VARYING_AXES = {"tokens": 2, "targets": 2, "examples": 1, "picks": 1}
+PROGRESS_SECONDS = 30
 
-
-def field_spec(name: str, array: np.ndarray, leading: Sequence[int | None], static: bool) -> tf.TensorSpec:
-    """Unless `static`, one graph serves every shape of a micro-batch. XLA still compiles each that it meets.
-
-    `leading` gives the axes before the micro-batch's own.
-    """
-    own = array.shape[len(leading) :]
-    varying = 0 if static else _VARYING_AXES.get(stream_of(name), 0)
-    return tf.TensorSpec([*leading, *[None] * varying, *own[varying:]], array.dtype)
-
-
-def traced_with_fallback(function: Any, arguments: Sequence[Any], model: Transformer) -> Any:
-    """The function's graph. A kernel that cannot serve this model is given up, and never ends the run."""
-    while True:
-        try:
-            return function.get_concrete_function(*arguments)
-        except KernelError as error:
-            logger.warning(
-                "Going on without our GPU kernel for %s, which is slower: %s.", error.kernel, error
-            )
-            model.operations = model.operations.without(error.kernel)
+# Calls a replica's function on the replicas, given each one's arguments, and gives their results.
+Run = Callable[[Callable[..., Any], Sequence[tuple[Any, ...]]], list[Any]]
 
 
 class Program:
-    """A function that is traced once for each of its `specs_of`, and run where the devices' host is."""
+    """Runs `function(run, packed, *more)` where the devices' host is. It gets a `Packed` for each replica.
+
+    `rehearsal` opens a scope in which the first replica can run alone, with no lasting effect.
+    """
 
     def __init__(
         self,
+        title: str,
         function: Callable[..., Any],
-        specs_of: Callable[..., tuple[Any, ...]],
         model: Transformer,
         runtime: Runtime,
+        xla: bool,
+        rehearsal: Callable[[], contextlib.AbstractContextManager[None]],
     ) -> None:
+        self.title = title
         self.function = function
-        self.specs_of = specs_of
         self.model = model
         self.runtime = runtime
-        self._graphs: dict[tuple[tf.TensorSpec, ...], Any] = {}
+        self.xla = xla
+        self.rehearsal = rehearsal
+        self._graphs: dict[tuple[Any, ...], _Graph] = {}
+        self._compiled: set[tuple[Any, ...]] = set()
 
-    def graph_for(self, *arguments: Any) -> Any:
-        specs = self.specs_of(*arguments)
-        key = tuple(tf.nest.flatten(specs))
-        if key not in self._graphs:
-            function = tf.function(self.function, autograph=False)
-            self._graphs[key] = traced_with_fallback(function, specs, self.model)
-        return self._graphs[key]
+    def __call__(self, inputs: Inputs, *more: Any) -> Any:
+        """Each of `more` is None, a NumPy array or a list of tensors."""
+        key = (inputs.fields, inputs.shape, *(each is None for each in more))
+        tensors = self._flat_tensors(inputs, more)
+        if key in self._graphs:
+            return self._graphs[key](tensors)
+        # Another count of micro-batches takes another graph, but that calls the same compiled programs.
+        programs = (inputs.fields, inputs.shape[-2:-1] == (1,))
+        is_compiling = self.xla and programs not in self._compiled
+        self._compiled.add(programs)
+        with _reporting_progress(self._describe(inputs)) if is_compiling else contextlib.nullcontext():
+            if is_compiling:
+                self._rehearse(inputs, more, tensors)
+            self._graphs[key] = self.trace(inputs, *more)
+            return self._graphs[key](tensors)
 
-    def __call__(self, *arguments: Any) -> Any:
-        with tf.device(self.runtime.host_device):
-            graph = self.graph_for(*arguments)
-            with tf.device(self.runtime.host_device or "/device:CPU:0"):
-                tensors = tf.nest.map_structure(tf.constant, arguments)
-            with collectives.waiting():
-                return graph(*tensors)
+    def _rehearse(self, inputs: Inputs, more: Sequence[Any], tensors: list[tf.Tensor]) -> None:
+        """Runs a new program with no collectives, where that saves compiling it or saves the run."""
+        runtime = self.runtime
+        runs = []
+        # Each card compiles for itself, unless it finds in the cache what the first has compiled.
+        if runtime.kind == "GPU" and len(runtime.local_replicas) > 1 and xla_flags.cache_is_on():
+            runs.append(run_on_first_replica)
+        # Workers can go on in a smaller layout only if none has failed inside a collective.
+        if runtime.workers > 1:
+            runs.append(run_on_replicas)
+        for run in runs:
+            with out_of_memory.shared_with_workers(runtime), self.rehearsal():
+                self.trace(inputs, *more, run=run)(tensors)
+
+    def _flat_tensors(self, inputs: Inputs, more: Sequence[Any]) -> list[tf.Tensor]:
+        tensors = []
+        for argument in (inputs.words, inputs.dimensions, *more):
+            if argument is not None:
+                tensors += argument if isinstance(argument, list) else [argument]
+        return [each if isinstance(each, tf.Tensor) else self._on_host(each) for each in tensors]
+
+    def _on_host(self, array: np.ndarray) -> tf.Tensor:
+        with tf.device(self.runtime.host_device or "/device:CPU:0"):
+            return tf.constant(array)
+
+    def trace(self, inputs: Inputs, *more: Any, run: Callable[..., list[Any]] = run_on_replicas) -> "_Graph":
+        """A kernel that cannot serve this model is given up, and never ends the run."""
+        runtime = self.runtime
+        on_tpu = runtime.kind == "TPU"
+        shape = (runtime.replicas, *inputs.shape) if on_tpu else inputs.shape
+        specs = (
+            [tf.TensorSpec(shape, tf.uint32)] * len(inputs.words),
+            *map(_specs, (inputs.dimensions, *more)),
+        )
+
+        def program(*tensors: tf.Tensor) -> Any:
+            words, dimensions, *others = with_tensors(specs, tensors)
+            packed = [
+                Packed(inputs.fields, each, dimensions)
+                for each in (tf.unstack(words[0]) if on_tpu else words)
+            ]
+            return self.function(lambda *given: run(runtime, *given), packed, *others)
+
+        while True:
+            try:
+                with tf.device(runtime.host_device):
+                    graph = tf.function(program, autograph=False).get_concrete_function(*tensors_in(specs))
+                return _Graph(graph, runtime.host_device, has_stable_names=self.xla and not on_tpu)
+            except KernelError as error:
+                logger.warning(
+                    "Going on without our GPU kernel for %s, which is slower: %s.", error.kernel, error
+                )
+                self.model.operations = self.model.operations.without(error.kernel)
+
+    def _describe(self, inputs: Inputs) -> str:
+        rows, length = next(field.shape for field in inputs.fields if field.name == "tokens/ids")
+        return f"{self.title} for {rows} x {length} tokens"
+
+
+def _specs(argument: Any) -> Any:
+    return (
+        argument
+        if argument is None
+        else tf.nest.map_structure(lambda each: tf.TensorSpec(each.shape, each.dtype), argument)
+    )
+
+
+class _Graph:
+    def __init__(self, concrete: Any, device: str | None, has_stable_names: bool) -> None:
+        self.concrete = concrete
+        self.device = device
+        self._stably_named = StablyNamed(concrete) if has_stable_names else None
+
+    def __call__(self, tensors: list[tf.Tensor]) -> Any:
+        with collectives.waiting():
+            if not self._stably_named:
+                with tf.device(self.device):
+                    return self.concrete(*tensors)
+            outputs = self._stably_named(tensors)
+        results = self.concrete.structured_outputs
+        return outputs[0] if tf.is_tensor(results) else tf.nest.pack_sequence_as(results, outputs)
+
+
+@contextlib.contextmanager
+def _reporting_progress(work: str) -> Iterator[None]:
+    started = time.monotonic()
+    ended = threading.Event()
+
+    def report() -> None:
+        while not ended.wait(PROGRESS_SECONDS):
+            logger.info("Still compiling, after %.0f s", time.monotonic() - started)
+
+    logger.info("Compiling %s", work)
+    threading.Thread(target=report, name="compiling", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()

@@ -1,72 +1,93 @@
-"""Running one function on every replica, and summing over them."""
+"""Running one function on every replica."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
+from trainer.engine.segments import SegmentedFunction
+from trainer.parallel.collectives import Collectives
 from trainer.runtime.devices import Runtime
+from trainer.runtime.tracing import TraceCache, TracedFunction, specs_of, tensors_in, with_tensors
 
-Scalars = TypeVar("Scalars")
 
-
-def dealt(runtime: Runtime, part_of: Callable[[int], Any]) -> Any:
-    """An argument for `strategy.run`, in which each local replica finds `part_of` its number."""
-    return runtime.strategy.experimental_distribute_values_from_function(
-        lambda context: part_of(context.replica_id_in_sync_group)
+def run_on_replicas(
+    runtime: Runtime, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]
+) -> list[Any]:
+    """Each of this process's replicas calls `function` with its own arguments. All are of one structure."""
+    strategy = runtime.strategy
+    first = runtime.local_replicas.start
+    distributed = strategy.experimental_distribute_values_from_function(
+        lambda context: tensors_in(arguments[context.replica_id_in_sync_group - first])
     )
+    results = strategy.run(lambda tensors: function(*with_tensors(arguments[0], tensors)), [distributed])
+    return list(strategy.experimental_local_results(results))
 
 
-def summed_over_replicas(
-    runtime: Runtime, arrays: list[tf.Tensor], scalars: Scalars
-) -> tuple[list[tf.Tensor], Scalars]:
-    """A collective for each array, and one for all the scalars. It cannot sit inside a ReplicaFunction."""
-    if runtime.replicas == 1:
-        return arrays, scalars
-    # The arrays are large already. With any more room, TensorFlow would copy them together.
-    apart = runtime.communication.merge(tf.distribute.experimental.CommunicationOptions(bytes_per_pack=1))
-    cells = tf.nest.flatten(scalars)
-    *arrays, totals = tf.distribute.get_replica_context().all_reduce("SUM", [*arrays, tf.stack(cells)], apart)
-    return arrays, tf.nest.pack_sequence_as(scalars, tf.unstack(totals, len(cells)))
+def run_on_first_replica(
+    runtime: Runtime, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]
+) -> list[Any]:
+    results = []
+
+    def if_first() -> None:
+        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+        if tf.get_static_value(replica) == runtime.local_replicas.start:
+            results.append(function(*arguments[0]))
+
+    runtime.strategy.run(if_first)
+    return results
 
 
 class ReplicaFunction:
     """What each replica runs. It is traced for the first replica, and the others call that graph."""
 
-    def __init__(self, function: Callable[..., Any], runtime: Runtime, xla: bool) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        runtime: Runtime,
+        xla: bool,
+        collectives: Collectives,
+        inlined: bool = True,
+    ) -> None:
+        self.collectives = collectives
         self.function = function
         self.extended = runtime.strategy.extended
-        # TPUStrategy traces one replica anyway, and must be left free to compile all of it.
-        on_tpu = runtime.kind == "TPU"
-        self.jit_compile = None if on_tpu else xla
-        self.is_shared = not on_tpu and len(self.extended.worker_devices) > 1
-        self.unshared = tf.function(function, jit_compile=self.jit_compile, autograph=False)
-        self.traced: dict[tuple[tf.TensorSpec, ...], Any] = {}
+        self.on_tpu = runtime.kind == "TPU"
+        self.xla = xla
+        self.inlined = inlined and len(runtime.local_replicas) == 1
+        self._traces: TraceCache[TracedFunction] = TraceCache()
 
     def __call__(self, *arguments: Any) -> Any:
-        if not self.is_shared:
-            return self.unshared(*arguments)
-        tensors = tf.nest.flatten(arguments)
-        specs = tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors)
-        if specs not in self.traced:
-            self.traced[specs] = self._trace(arguments, specs)
-        graph = self.traced[specs]
-        # No public call takes other variables than those that the graph was traced with.
-        return graph._call_flat(tensors, [self._own_copy(each) for each in graph.captured_inputs])
-
-    def _trace(self, structure: Any, specs: tuple[tf.TensorSpec, ...]) -> Any:
-        def on_any_device(*tensors: tf.Tensor) -> Any:
-            with tf.device(None):
-                return self.function(*tf.nest.pack_sequence_as(structure, tensors))
-
-        # Inlined, every replica's copy would go through TensorFlow's passes as part of one huge graph.
-        apart = {"_noinline": True}
-        function = tf.function(
-            on_any_device, jit_compile=self.jit_compile, autograph=False, experimental_attributes=apart
+        if self.on_tpu:  # TPUStrategy traces one replica anyway, and must be left free to compile all of it
+            return self.function(*arguments)
+        specs = specs_of(arguments)
+        holds_collectives = not self.xla
+        signature = (specs, holds_collectives and self.collectives.is_detached)
+        traced = self._traces.get(
+            signature, lambda: TracedFunction(self.function, specs, self.xla, self.inlined)
         )
-        return function.get_concrete_function(*specs)
+        # No public call takes other variables than those that the graph was traced with.
+        variables = [self._own_copy(each) for each in traced.graph.captured_inputs]
+        return with_tensors(traced.results, traced.graph._call_flat(tensors_in(arguments), variables))
 
     def _own_copy(self, captured: tf.Tensor) -> tf.Tensor:
         """For the handle of one replica's variable, the calling replica's."""
         container = self.extended.value_container(captured)
         return captured if container is captured else container.handle
+
+
+def compiled_pass(
+    function: Callable[..., Any],
+    runtime: Runtime,
+    collectives: Collectives,
+    xla: bool,
+    holds_collectives: bool,
+) -> Callable[..., Any]:
+    """For use inside a replica. A TPU compiles the whole step anyway, collectives and all."""
+    if not xla or runtime.kind == "TPU":
+        return function
+    return (
+        SegmentedFunction(function)
+        if holds_collectives
+        else ReplicaFunction(function, runtime, True, collectives)
+    )

@@ -1,17 +1,18 @@
 """Gets steps to the devices. A call holds one step, or on a TPU several."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.engine.programs import Program, field_spec
-from trainer.engine.replicas import dealt
-from trainer.engine.sharded_step import ShardedStep
-from trainer.engine.single_program import SentStep, SingleProgram
-from trainer.engine.step import Figures, Requests, Step, stacked
+from trainer.engine.packed import Packed, pack
+from trainer.engine.programs import Program, Run
+from trainer.engine.step import Figures, Requests, Step, terms_of
 from trainer.engine.train_step import TrainStep
+from trainer.engine.transfer import Inputs, Transfer
 from trainer.planning.planner import Plan
 
 NO_REQUESTS = Requests()
@@ -21,8 +22,9 @@ NO_REQUESTS = Requests()
 class Call:
     """Steps that are ready to run."""
 
-    steps: Step  # stacked
-    sent: list[SentStep]  # the same on the device, if each is a single program
+    steps: Sequence[Step]
+    inputs: Inputs  # a replica's words are [steps, micro-batches, words]
+    micro_batches: np.ndarray | None  # how many each step uses, unless all use all
 
 
 @dataclass(frozen=True)
@@ -30,68 +32,88 @@ class Queued:
     """A call that the devices may still be working on."""
 
     terms: list[str]
-    tables: list[tf.Tensor]
+    table: tf.Tensor
 
     def figures(self) -> list[Figures]:
         """Each step's, as Python numbers. Waits for the devices."""
-        return [Figures.from_row(self.terms, row) for table in self.tables for row in table.numpy().tolist()]
+        return [Figures.from_row(self.terms, row) for row in np.atleast_2d(self.table.numpy()).tolist()]
 
 
 class StepRunner:
-    def __init__(self, train_step: TrainStep | ShardedStep, plan: Plan) -> None:
+    def __init__(self, train_step: TrainStep, plan: Plan) -> None:
         self.train_step = train_step
         self.plan = plan
         self.runtime = runtime = train_step.runtime
-        self.program = Program(self._run_steps, self._specs_of, train_step.model, runtime)
-        self.single_program = None
-        if isinstance(train_step, TrainStep) and plan.xla and runtime.replicas == 1 and runtime.kind != "TPU":
-            self.single_program = SingleProgram(train_step, runtime.strategy.extended.worker_devices[0])
+        self.program = Program(
+            "the step", self._run_steps, train_step.model, runtime, plan.xla, self._rehearsal
+        )
+        self.transfer = Transfer(runtime)
+        self._sent_requests: dict[Requests, list[Any]] = {}
 
     def prepare(self, steps: Sequence[Step]) -> Call:
         """For the input thread."""
-        sent = []
-        if self.single_program and all(step.micro_batches == 1 for step in steps):
-            sent = [self.single_program.send(step) for step in steps]
-        return Call(stacked(steps), sent)
+        plan = self.plan
+        packed = [pack(step.fields(), 2, static=plan.traces_each_shape) for step in steps]
+        words = np.stack([each.words for each in packed], 1)
+        # Filled up to a fixed length, so that one graph serves a shorter call too.
+        counts = np.zeros(plan.steps_per_call, np.int32)
+        counts[: len(steps)] = [step.micro_batches for step in steps]
+        on_tpu = self.runtime.kind == "TPU"
+        room = words.shape[2] if on_tpu else int(counts.max())
+        # A loop's condition would make the host wait for a GPU, so there each count has a graph of its own.
+        is_unrolled = room == 1 or (self.runtime.kind == "GPU" and plan.steps_per_call == 1)
+        shape = (
+            1 if plan.steps_per_call == 1 else None,
+            room if on_tpu or is_unrolled else None,
+            words.shape[3] if plan.traces_each_shape else None,
+        )
+        inputs = self.transfer.send(replace(packed[0], words=words[:, :, :room]), shape)
+        return Call(steps, inputs, None if is_unrolled else counts)
 
     def __call__(self, call: Call, requests: Requests = NO_REQUESTS) -> Queued:
-        terms = list(call.steps.share_of)
-        if self.single_program and call.sent:
-            return Queued(terms, [self.single_program(step) for step in call.sent])
-        return Queued(terms, [self.program(call.steps, tf.nest.map_structure(np.float32, requests))])
+        table = self.program(call.inputs, call.micro_batches, self.on_devices(requests))
+        return Queued(list(call.steps[0].share_of), table)
 
-    def _specs_of(self, steps: Step, requests: Requests) -> tuple[Step, Requests]:
-        """A call's number of steps may vary, even where every other dimension is static."""
-        static = self.plan.traces_each_shape
-        _, replicas, micro_batches = steps.examples["tokens/ids"].shape[:3]
-        # The usual step, of one micro-batch, gets a graph with no loop.
-        leading = [None, replicas, micro_batches if static or micro_batches == 1 else None]
-        examples = {name: field_spec(name, array, leading, static) for name, array in steps.examples.items()}
-        one_a_step = tf.nest.map_structure(
-            lambda values: tf.TensorSpec([None], values.dtype), steps._replace(examples={})
-        )
-        return one_a_step._replace(examples=examples), Requests(tf.TensorSpec([]), tf.TensorSpec([]))
+    def on_devices(self, requests: Requests) -> list[Any]:
+        """There are only four kinds, so each is copied to the devices once."""
+        if requests not in self._sent_requests:
+            flags = np.tile(np.float32(requests), (self.runtime.replicas, 1))
+            self._sent_requests[requests] = self.transfer.copy(flags.view(np.uint32))
+        return self._sent_requests[requests]
 
-    def _run_steps(self, steps: Step, requests: Requests) -> tf.Tensor:
-        """A table with a row of figures for each step."""
+    @contextlib.contextmanager
+    def _rehearsal(self) -> Iterator[None]:
+        """Its sums are NaN, so the update is skipped. Only the count of skips and the loss scale move."""
+        scalars = self.train_step.updater.scalars.values()
+        before = [scalar.numpy() for scalar in scalars]
+        with self.train_step.collectives.detached():
+            yield
+        for scalar, value in zip(scalars, before, strict=True):
+            scalar.assign(value)
+
+    def _run_steps(
+        self, run: Run, steps: list[Packed], counts: tf.Tensor | None, requests: list[tf.Tensor]
+    ) -> tf.Tensor:
+        """A row of figures for each step."""
+        if self.runtime.kind == "TPU":
+            requests = tf.unstack(requests[0])
+
+        def run_step(index: tf.Tensor | int) -> tf.Tensor:
+            count = None if counts is None else counts[index]
+
+            def on_replica(
+                packed: Packed, flags: tf.Tensor, index: Any, count: tf.Tensor | None
+            ) -> tf.Tensor:
+                return self.train_step(packed.row(index), count, tf.bitcast(flags, tf.float32))
+
+            return run(on_replica, [(*each, index, count) for each in zip(steps, requests, strict=True)])[0]
+
         if self.plan.steps_per_call == 1:
-            return self._run_step(steps, 0, requests)[None]
-        count = tf.shape(steps.dropout_key)[0]
+            return run_step(0)
+        length = tf.shape(steps[0].words)[0]
 
         def run_next(index: tf.Tensor, table: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            row = self._run_step(steps, index, requests)
-            return index + 1, tf.tensor_scatter_nd_update(table, [[index]], [row])
+            return index + 1, tf.tensor_scatter_nd_update(table, [[index]], [run_step(index)])
 
-        start = (tf.constant(0), tf.zeros([count, Figures.row_length(list(steps.share_of))]))
-        _, table = tf.while_loop(lambda index, _: index < count, run_next, start, parallel_iterations=1)
-        return table
-
-    def _run_step(self, steps: Step, index: tf.Tensor | int, requests: Requests) -> tf.Tensor:
-        step = tf.nest.map_structure(lambda values: values[index], steps)
-
-        def on_replica(part: Step, requests: Requests) -> tf.Tensor:
-            return self.train_step(part, requests).as_row()
-
-        strategy = self.runtime.strategy
-        rows = strategy.run(on_replica, [dealt(self.runtime, step.of_replica), requests])
-        return strategy.experimental_local_results(rows)[0]
+        start = (tf.constant(0), tf.zeros([length, Figures.row_length(terms_of(steps[0]))]))
+        return tf.while_loop(lambda index, _: index < length, run_next, start, parallel_iterations=1)[1]

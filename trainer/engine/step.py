@@ -4,13 +4,19 @@ These are named tuples, which TensorFlow passes through its functions field by f
 NumPy value on the host and a tensor in a program.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from trainer.engine.packed import Packed
 from trainer.optim.updater import Outcome
+
+_SCALAR = "step/"
+_LEARNING_RATE = f"{_SCALAR}learning_rate"
+_DROPOUT_KEY = f"{_SCALAR}dropout_key"
+_SHARE = f"{_SCALAR}share/"
 
 
 class Step(NamedTuple):
@@ -21,20 +27,38 @@ class Step(NamedTuple):
     share_of: dict[str, Any]  # by loss term: one over its weight in the whole step
     pull: Any = ()  # in the second pass of a loss that spans the step: the gradient of its table
 
-    def of_replica(self, replica: int) -> "Step":
-        return self._at(replica)
+    def micro_batch(self, replica: int, index: int) -> "Step":
+        return self._replace(examples={name: array[replica, index] for name, array in self.examples.items()})
 
-    def micro_batch(self, index: Any) -> "Step":
-        """Of one replica's part."""
-        return self._at(index)
+    def fields(self) -> dict[str, np.ndarray]:
+        """On the host: every array as [replicas, micro-batches, ...], the scalars included."""
+        scalars = {_LEARNING_RATE: self.learning_rate, _DROPOUT_KEY: self.dropout_key}
+        scalars |= {_SHARE + term: share for term, share in self.share_of.items()}
+        leading = self.examples["tokens/ids"].shape[:2]
+        return {name: np.full(leading, value) for name, value in scalars.items()} | self.examples
 
-    def _at(self, index: Any) -> "Step":
-        return self._replace(examples={name: array[index] for name, array in self.examples.items()})
+    @classmethod
+    def of_fields(cls, fields: Mapping[str, Any]) -> "Step":
+        """One micro-batch, from its part of `fields`."""
+        return cls(
+            examples={name: array for name, array in fields.items() if not name.startswith(_SCALAR)},
+            micro_batches=1,
+            dropout_key=fields[_DROPOUT_KEY],
+            learning_rate=fields[_LEARNING_RATE],
+            share_of={
+                name.removeprefix(_SHARE): share for name, share in fields.items() if name.startswith(_SHARE)
+            },
+        )
 
 
-def stacked(steps: Sequence[Step]) -> Step:
-    """Steps of one shape, with a new first axis in every field."""
-    return tf.nest.map_structure(lambda *values: np.stack(values), *steps)
+def terms_of(packed: Packed) -> list[str]:
+    """The loss terms of a packed step."""
+    return [field.name.removeprefix(_SHARE) for field in packed.fields if field.name.startswith(_SHARE)]
+
+
+def learning_rate_of(packed: Packed) -> tf.Tensor:
+    """From a replica's [micro-batches, words]. The rate comes first, so nothing else need be unpacked."""
+    return tf.bitcast(packed.words[0, 0], tf.float32)
 
 
 class Requests(NamedTuple):

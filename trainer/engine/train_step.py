@@ -1,80 +1,221 @@
-"""What each replica does in a step: accumulate in float32, all-reduce once, then update."""
+"""What each replica does in a step: gather, accumulate in float32, reduce once, then update.
+
+The levels of sharding differ only in which flat parameters are gathered and reduce-scattered. The others
+are all-reduced. TensorFlow's collectives cannot be compiled, so the compiled programs lie between them.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from trainer.engine.buckets import Buckets
-from trainer.engine.objective import (
-    Losses,
-    Objective,
-    SpanningObjective,
-    is_one_micro_batch,
-    summed_over_micro_batches,
-)
-from trainer.engine.replicas import ReplicaFunction, summed_over_replicas
-from trainer.engine.step import Figures, Requests, Step
+from trainer.engine.objective import Losses, Objective, SpanningObjective
+from trainer.engine.packed import Packed
+from trainer.engine.replicas import ReplicaFunction, compiled_pass
+from trainer.engine.step import Figures, Requests, Step, learning_rate_of, terms_of
 from trainer.models.transformer import Transformer
-from trainer.optim.updater import Outcome, Updater, dense_gradients
+from trainer.optim.updater import Updater
+from trainer.parallel import buckets
+from trainer.parallel.data_parallel import DataParallel, flat_gradient
+from trainer.parallel.flat_params import FlatParameter
 from trainer.runtime.devices import Runtime
-from trainer.runtime.exchange import exchange_for
 from trainer.tasks.base import Task
+
+Total = TypeVar("Total")
 
 
 class Sums(NamedTuple):
-    """Some examples' part of the step's gradients, times the loss scale, and of each loss term."""
+    """Some examples' part of the step's gradients, times the loss scale."""
 
-    gradients: list[tf.Tensor]  # in buckets
-    losses: Losses
-
-    def plus(self, losses: Losses) -> "Sums":
-        return self._replace(losses=self.losses | {term: self.losses[term] + losses[term] for term in losses})
-
-
-def accumulated(sums_of: Callable[[Step], Sums], step: Step, shapes: Sequence[Sequence[int]]) -> Sums:
-    """The total over a replica's micro-batches. `shapes` are those of the gradients."""
-    if is_one_micro_batch(step):
-        return sums_of(step.micro_batch(0))
-    nothing = Sums([tf.zeros(shape) for shape in shapes], {term: tf.zeros([]) for term in step.share_of})
-    return summed_over_micro_batches(sums_of, step, nothing)
+    sharded: list[tf.Tensor]  # a gradient for each sharded flat parameter
+    replicated: list[tf.Tensor]  # the other gradients in buckets, with the losses and requests among them
 
 
 class TrainStep:
-    def __init__(self, task: Task, model: Transformer, updater: Updater, runtime: Runtime, xla: bool) -> None:
+    def __init__(
+        self,
+        task: Task,
+        model: Transformer,
+        gatherer: DataParallel,
+        updater: Updater,
+        runtime: Runtime,
+        xla: bool,
+    ) -> None:
         self.task = task
         self.model = model
+        self.gatherer = gatherer
+        self.collectives = gatherer.collectives
         self.updater = updater
         self.runtime = runtime
         self.xla = xla
-        self.weights = list(updater.weights.values())
-        self.buckets = Buckets.for_all_reduce(self.weights, runtime)
+        self.trained = [flat for flat in gatherer.store.flats if flat.trains]
+        self.sharded = [flat for flat in self.trained if flat.is_sharded]
+        self.replicated = [flat for flat in self.trained if not flat.is_sharded]
         self.objective = Objective(task, model, updater.loss_scale)
         if task.spans_steps:
-            exchange = exchange_for(runtime) if runtime.replicas > 1 else None
-            compiled = xla and runtime.kind != "TPU"
-            self.objective = SpanningObjective(task, model, updater.loss_scale, exchange, compiled)
-        self.traced_part = ReplicaFunction(self.objective.table_part, runtime, xla)
-        self.exchanging_sums = ReplicaFunction(self.sums_of, runtime, xla=False)
-        self.traced_sums = ReplicaFunction(self.sums_of, runtime, xla)
-        self.traced_update = ReplicaFunction(self.update, runtime, xla)
+            self.objective = SpanningObjective(task, model, updater.loss_scale, self.collectives)
 
-    def __call__(self, step: Step, requests: Requests) -> Figures:
-        gradients, losses = self.accumulate(step)
-        gradients, (losses, requests) = summed_over_replicas(self.runtime, gradients, (losses, requests))
-        outcome = self.traced_update(gradients, step.learning_rate)
-        return Figures(losses, requests, outcome)
+        def compiled(function: Callable[..., Any], holds_collectives: bool = False) -> Callable[..., Any]:
+            return compiled_pass(function, runtime, self.collectives, xla, holds_collectives)
 
-    def accumulate(self, step: Step) -> Sums:
-        sums_of = self.exchanging_sums if self.objective.exchanges_within(step) else self.traced_sums
-        step, losses = self.objective.prepared(step, self.traced_part)
-        return accumulated(sums_of, step, self.buckets.shapes).plus(losses)
+        self._compiled_single_program = compiled(self.single_program)
+        self._compiled_table_part = compiled(self._table_part, gatherer.by_block)
+        self._compiled_table_gradient = compiled(self._table_gradient)
+        self._compiled_sums = compiled(self._sums_of, gatherer.by_block)
+        self._compiled_exchanging_sums = compiled(self._sums_of, holds_collectives=True)
+        self._compiled_update = compiled(self._update)
+        # One function holds every collective. TensorFlow matches those in a loop by the loop's name,
+        # so replicas that each traced their own loop would wait for each other for ever.
+        self._traced_step = ReplicaFunction(self.run, runtime, False, self.collectives)
 
-    def sums_of(self, micro_batch: Step) -> Sums:
-        with tf.GradientTape() as tape:
+    def __call__(self, step: Packed, micro_batches: tf.Tensor | None, requests: tf.Tensor) -> tf.Tensor:
+        """A row of figures, from [micro-batches, words]. Unless `micro_batches` counts fewer, all are used."""
+        if self.xla and self.runtime.replicas == 1 and _is_one_micro_batch(step):
+            return self._compiled_single_program(step)
+        return self._traced_step(step, micro_batches, requests)
+
+    def single_program(self, step: Packed) -> tf.Tensor:
+        """With no collective and no accumulation, no gradient need become a buffer of TensorFlow's."""
+        no_requests = tf.zeros([len(Requests._fields)])  # there is no other worker to tell
+        sums = self._sums_of([], step.row(0), (), no_requests)
+        return self._update(sums, None, {}, learning_rate_of(step), terms_of(step))
+
+    def run(self, step: Packed, micro_batches: tf.Tensor | None, requests: tf.Tensor) -> tf.Tensor:
+        gatherer = self.gatherer
+        by_block = gatherer.by_block
+        terms = terms_of(step)
+        # Under FSDP, no whole weight or gradient outlives a micro-batch.
+        for_the_step = [] if by_block else gatherer.all_gather(gatherer.gathered)
+
+        def wholes_for(micro_batch: Packed) -> list[tf.Tensor]:
+            return (
+                gatherer.all_gather(gatherer.gathered, after=micro_batch.words) if by_block else for_the_step
+            )
+
+        pull: Any = ()
+        known_losses: Losses = {}
+        sums_of: Callable[..., Sums] = self._compiled_sums
+        if isinstance(self.objective, SpanningObjective) and not _is_one_micro_batch(step):
+            table = self._accumulate(
+                lambda micro_batch: self._compiled_table_part(wholes_for(micro_batch), micro_batch),
+                step,
+                micro_batches,
+                tf.TensorSpec(self.task.table_shape(self.model.width)),
+            )
+            pull, known_losses = self._compiled_table_gradient(
+                self.collectives.all_reduce(table), step.row(0)
+            )
+        elif isinstance(self.objective, SpanningObjective):
+            sums_of = self._compiled_exchanging_sums  # a collective lies between its two passes
+
+        def of_micro_batch(micro_batch: Packed) -> Sums:
+            sums = sums_of(wholes_for(micro_batch), micro_batch, pull, requests)
+            return self._reduce_scatter(sums) if by_block else sums
+
+        specs = Sums(
+            [tf.TensorSpec(flat.shard_shape if by_block else flat.shape) for flat in self.sharded],
+            [tf.TensorSpec(shape) for shape in self._buckets(terms).shapes],
+        )
+        sums = self._accumulate(of_micro_batch, step, micro_batches, specs)
+        if not by_block:
+            sums = self._reduce_scatter(sums)
+        sums = sums._replace(replicated=[self.collectives.all_reduce(bucket) for bucket in sums.replicated])
+        squares = self.collectives.all_reduce(_sum_of_squares(sums.sharded)[None]) if self.sharded else None
+        return self._compiled_update(sums, squares, known_losses, learning_rate_of(step), terms)
+
+    def _accumulate(
+        self, part_of: Callable[[Packed], Total], step: Packed, count: tf.Tensor | None, specs: Any
+    ) -> Total:
+        """The total over a replica's micro-batches."""
+        if _is_one_micro_batch(step):
+            return part_of(step.row(0))
+        if count is not None:
+            return _sum_in_a_loop(part_of, step, count, specs)
+        traced = ReplicaFunction(part_of, self.runtime, False, self.collectives, inlined=False)
+        total = traced(step.row(0))
+        for index in range(1, step.words.shape[0]):
+            with tf.control_dependencies(tf.nest.flatten(total)):  # or else all would need memory at once
+                total = tf.nest.map_structure(tf.add, total, traced(step.row(index)))
+        return total
+
+    def gradients_of(
+        self, micro_batch: Step, wholes: Sequence[tf.Tensor] = ()
+    ) -> tuple[dict[FlatParameter, tf.Tensor], Losses]:
+        """A gradient is whole, except that under FSDP a block's is this replica's shard of the sum."""
+        with self.gatherer.unsharded(wholes) as sources, tf.GradientTape() as tape:
+            tape.watch(list(sources.values()))
             objective, losses = self.objective(micro_batch)
-        gradients = dense_gradients(tape.gradient(objective, self.weights), self.weights)
-        return Sums(self.buckets.pack(gradients), losses)
+        found = tape.gradient(objective, list(sources.values()))
+        gradients = {}
+        for (flat, pieces), of_pieces in zip(sources.items(), found, strict=True):
+            gradients[flat] = of_pieces[0] if flat.block else flat_gradient(flat, of_pieces, pieces)
+        return gradients, losses
 
-    def update(self, gradients: list[tf.Tensor], learning_rate: tf.Tensor) -> Outcome:
-        return self.updater.apply(self.buckets.unpack(gradients), learning_rate, compiled=self.xla)
+    def _buckets(self, terms: Sequence[str]) -> buckets.Buckets:
+        """One replica has nothing to reduce, and a TPU's compiler joins its collectives itself."""
+        joins = self.runtime.replicas > 1 and self.runtime.kind != "TPU"
+        shapes = [*(flat.shape for flat in self.replicated), (len(terms) + len(Requests._fields),)]
+        return buckets.Buckets(shapes, buckets.BUCKET_VALUES if joins else 1)
+
+    def _table_part(self, wholes: list[tf.Tensor], micro_batch: Packed) -> tf.Tensor:
+        assert isinstance(self.objective, SpanningObjective)
+        with self.gatherer.unsharded(wholes):
+            return self.objective.table_part(_unpack(micro_batch))
+
+    def _table_gradient(self, table: tf.Tensor, micro_batch: Packed) -> tuple[tf.Tensor, Losses]:
+        assert isinstance(self.objective, SpanningObjective)
+        return self.objective.table_gradient(table, _unpack(micro_batch))
+
+    def _sums_of(self, wholes: list[tf.Tensor], micro_batch: Packed, pull: Any, requests: tf.Tensor) -> Sums:
+        gradients, losses = self.gradients_of(_unpack(micro_batch)._replace(pull=pull), wholes)
+        terms = terms_of(micro_batch)
+        scalars = tf.concat([tf.stack([losses[term] for term in terms]), requests], 0)
+        replicated = self._buckets(terms).pack([*(gradients[flat] for flat in self.replicated), scalars])
+        return Sums([gradients[flat] for flat in self.sharded], replicated)
+
+    def _reduce_scatter(self, sums: Sums) -> Sums:
+        shards = [
+            gradient if flat.block else self.collectives.reduce_scatter(gradient)
+            for flat, gradient in zip(self.sharded, sums.sharded, strict=True)
+        ]
+        return sums._replace(sharded=shards)
+
+    def _update(
+        self,
+        sums: Sums,
+        sharded_squares: tf.Tensor | None,
+        known_losses: Losses,
+        learning_rate: tf.Tensor,
+        terms: list[str],
+    ) -> tf.Tensor:
+        *replicated, scalars = self._buckets(terms).unpack(sums.replicated)
+        gradients = dict(zip([*self.sharded, *self.replicated], [*sums.sharded, *replicated], strict=True))
+        squares = None if sharded_squares is None else sharded_squares[0] + _sum_of_squares(replicated)
+        outcome = self.updater.apply(
+            [gradients[flat] for flat in self.trained], learning_rate, self.xla, squares
+        )
+        cells = tf.unstack(scalars)
+        losses = {term: loss + known_losses.get(term, 0.0) for term, loss in zip(terms, cells, strict=False)}
+        return Figures(losses, Requests(*cells[len(terms) :]), outcome).as_row()
+
+
+def _unpack(micro_batch: Packed) -> Step:
+    return Step.of_fields(micro_batch.unpack())
+
+
+def _is_one_micro_batch(step: Packed) -> bool:
+    return step.words.shape[0] == 1
+
+
+def _sum_in_a_loop(part_of: Callable[[Packed], Total], step: Packed, count: tf.Tensor, specs: Any) -> Total:
+    def add_next(index: tf.Tensor, total: Total) -> tuple[tf.Tensor, Total]:
+        return index + 1, tf.nest.map_structure(tf.add, total, part_of(step.row(index)))
+
+    with tf.control_dependencies([count]):  # or else the zeros would be kept as constants of the graph
+        zeros = tf.nest.map_structure(lambda spec: tf.fill(spec.shape, 0.0), specs)
+    start = (tf.constant(0), zeros)
+    return tf.while_loop(lambda index, _: index < count, add_next, start, parallel_iterations=1)[1]
+
+
+def _sum_of_squares(gradients: Sequence[tf.Tensor]) -> tf.Tensor:
+    return 2 * tf.add_n([tf.zeros([]), *map(tf.nn.l2_loss, gradients)])

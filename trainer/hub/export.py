@@ -12,18 +12,17 @@ from trainer.hub.files import EXTRA_WEIGHTS
 from trainer.hub.pretrained import EXPORT_FORMAT, FROM_BFLOAT16, NOTES_KEY
 from trainer.hub.weight_files import Pending, write_file, write_weights
 from trainer.hub.weights import StartingWeights
-from trainer.layers.parameters import snapshot
 
 _STALE_KEYS = ("torch_dtype", "_name_or_path", "_num_labels", "num_labels", "auto_map", "problem_type")
 
 
 class Export:
-    """A model's weights as they are now. `gathered` has a sharded run's, by path."""
+    """A model's weights as they are now. `exact` has them by path, but for those frozen in half precision."""
 
-    def __init__(self, weights: StartingWeights, gathered: Mapping[str, np.ndarray] | None = None) -> None:
+    def __init__(self, weights: StartingWeights, exact: Mapping[str, np.ndarray]) -> None:
         self.weights = weights
         self.architecture = architecture = weights.architecture
-        self.gathered = gathered
+        self.exact = exact
         self.own_body = "body" in weights.model.own
         own_head = any(head.hidden for head in architecture.spec.heads.values())
         self.class_name = (
@@ -45,12 +44,9 @@ class Export:
 
     def _exact(self, path: str) -> np.ndarray:
         """In float32. A weight that is frozen in half precision comes from the source, unrounded."""
-        weights = self.weights
-        parameter = weights.model.parameters[path]
-        if self.gathered and path in self.gathered:
-            return self.gathered[path]
-        is_exact = path in weights.stored and parameter.variable.dtype.name == "float32"
-        return snapshot(parameter.variable) if parameter.trains or is_exact else weights.value(parameter)
+        if path in self.exact:
+            return self.exact[path]
+        return self.weights.value(self.weights.model.parameters[path])
 
     def _merged(self, path: str, name: str | None) -> np.ndarray:
         model = self.weights.model
@@ -87,14 +83,14 @@ def write_model(
     weights: StartingWeights,
     task_config: dict[str, Any],
     notes: dict[str, Any],
-    gathered: Mapping[str, np.ndarray] | None = None,
+    exact: Mapping[str, np.ndarray],
 ) -> list[str]:
     """Returns what a user should know about the export."""
-    export = Export(weights, gathered)
+    export = Export(weights, exact)
     known = {name: export.pending(path, name) for name, path in export.known.items()}
     known |= {name: Pending(value.nbytes, value.view) for name, value in weights.carried.items()}
     if known:
-        write_weights(folder, known, may_split=gathered is not None)
+        write_weights(folder, known)
     config = {key: value for key, value in weights.source.stored_config.items() if key not in _STALE_KEYS}
     write_json(folder / "config.json", config | export.own_config(task_config, notes))
     export.write_tokenizer(folder)

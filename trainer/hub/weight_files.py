@@ -25,14 +25,14 @@ def write_file(file: Path, tensors: Mapping[str, Pending]) -> None:
     save_tensors(contiguous, file, metadata={"format": "pt"})
 
 
-def write_weights(folder: Path, tensors: Mapping[str, Pending], may_split: bool) -> None:
-    """With `may_split`, a file holds up to FILE_BYTES, or one tensor that is larger."""
+def write_weights(folder: Path, tensors: Mapping[str, Pending]) -> None:
+    """A file holds up to FILE_BYTES, or one tensor that is larger."""
     groups = list(
         more_itertools.constrained_batches(
             tensors, FILE_BYTES, get_len=lambda name: tensors[name].bytes, strict=False
         )
     )
-    if not may_split or len(groups) == 1:
+    if len(groups) == 1:
         write_file(folder / "model.safetensors", tensors)
         return
     file_of: dict[str, str] = {}

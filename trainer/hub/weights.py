@@ -9,7 +9,7 @@ from trainer.errors import UserError
 from trainer.hub.architecture import Architecture
 from trainer.hub.pretrained import Pretrained
 from trainer.layers.parameters import Parameter
-from trainer.models.transformer import OWN_PREFIX, TEACHER_PREFIX, Transformer
+from trainer.models.transformer import TEACHER_PREFIX, Transformer
 
 # Tensors that a checkpoint may hold and a task may leave: other heads, and buffers that we compute.
 _SPARE = (
@@ -33,6 +33,7 @@ class StartingWeights:
         self.source = source
         self.architecture = architecture
         self.seed = seed
+        self.teacher: StartingWeights | None = None
         self.stored: dict[str, str] = {}
         self._kept_rows: dict[str, dict[int, int]] = {}
         for path in model.parameters:
@@ -42,8 +43,11 @@ class StartingWeights:
             if found:
                 self.stored[path] = found
         # The user's own layers were drawn by Keras, and are kept so that a run can start over.
-        own = (parameter for path, parameter in model.parameters.items() if path.startswith(OWN_PREFIX))
-        self._own = {parameter.path: parameter.variable.numpy() for parameter in own}
+        self._own = {
+            path: parameter.variable.numpy()
+            for path, parameter in model.parameters.items()
+            if parameter.variable is not None
+        }
         # Only the export needs these, but the file may have changed by then.
         self.carried = {}
         for name, shape in architecture.carried.items():
@@ -119,3 +123,5 @@ class StartingWeights:
 
     def load(self) -> None:
         self.model.load(self.value)
+        if self.teacher:
+            self.teacher.load()

@@ -8,14 +8,17 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
-from tensorflow.python.ops import control_flow_util
 
 from trainer.kernels import KernelError, has_little_shared_memory
 from trainer.kernels.compilation import Binary, Variant, compiled
+from trainer.runtime.tracing import in_xla_context
 
 PTX_CALL = "__gpu$xla.gpu.ptx"
 _WARP_THREADS = 32
 _MOST_CELLS = 2**31  # the kernels count cells in 32 bits
+# No kernel uses its scratch. But XLA would put a smaller one into the step's row of figures, whose address
+# changes, and then update every kernel's node in its CUDA graph at each step.
+_SCRATCH_BYTES = 512
 _TRITON_TYPES = {
     tf.float16: "fp16",
     tf.bfloat16: "bf16",
@@ -90,15 +93,14 @@ class XlaLauncher:
             if math.prod(each.shape) >= _MOST_CELLS:
                 raise KernelError(launch.kernel, f"an array of shape {each.shape} is too large for it")
         binary = compiled(launch.variant(self.capability))
-        scratch = [tf.TensorSpec([16], tf.uint8)] * binary.scratch_pointers
+        scratch = [tf.TensorSpec([_SCRATCH_BYTES], tf.uint8)] * binary.scratch_pointers
         specs = [*launch.wanted.values(), *scratch]
 
         def call(*operands: tf.Tensor) -> list[tf.Tensor]:
             return xla.custom_call_v2(PTX_CALL, list(operands), specs, _call_settings(launch, binary))
 
         # A fully sharded step compiles only its blocks, and the call exists nowhere but in XLA.
-        is_compiled = control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
-        run = call if is_compiled else tf.function(call, jit_compile=True, autograph=False)
+        run = call if in_xla_context() else tf.function(call, jit_compile=True, autograph=False)
         return dict(zip(launch.wanted, run(*launch.given.values()), strict=False))
 
 

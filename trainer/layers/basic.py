@@ -167,5 +167,4 @@ class Table(Part):
         self.weight = self.weight_named("weight", (entries, width), std=site.init_std or std)
 
     def call(self, ids: tf.Tensor) -> tf.Tensor:
-        # Gathering from the variable itself would switch it to a copy on every later read.
         return tf.cast(tf.gather(tf.convert_to_tensor(self.weight), ids), tf.float32)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from trainer.kernels.norm import Branch
+from trainer.kernels.norm import Branch, Normalisation
 from trainer.layers.attention import Attention
 from trainer.layers.basic import Dense, Norm, Product, products_together, take_rows
 from trainer.layers.noise import Noise
@@ -19,13 +19,12 @@ class Context:
     """What a block is given beside its input."""
 
     view: View
-    noise: Noise
     operations: Operations = PLAIN
     memory: KeysValues | None = None  # an encoder's, for cross-attention
     memory_view: View | None = None
     cache: KeysValues | None = None
     read: tf.Tensor | None = None  # the only tokens whose output is wanted; not with a memory
-    next_norm: Norm | None = None  # of a pre-norm model: applied to the output, in one pass with the sum
+    next_norm: Normalisation | None = None  # of a pre-norm model, applied in one pass with the last sum
 
 
 class FeedForward(Part):
@@ -71,10 +70,9 @@ class Block(Part):
         normed_branches = ("attention_output", "output") if spec.branch_norms else ()
         self.branch_norms = {name: norm(f"{name}_norm") for name in normed_branches}
 
-    def run(self, residual: Residual, context: Context) -> tuple[Residual, KeysValues]:
+    def run(self, residual: Residual, context: Context, noise: Noise) -> tuple[Residual, KeysValues]:
         """The layer's output, and the keys and values of its self-attention."""
         spec = self.spec
-        noise = context.noise
         operations = context.operations
         stream = residual.stream
         mixed, seen = self.attention(
@@ -97,7 +95,7 @@ class Block(Part):
             norm = self._norm_after(site, context)
             if norm is None:
                 return Residual(operations.add(stream, branch))
-            return operations.add_then_normalise(stream, branch, norm.normalisation, keeps_sum=spec.pre_norm)
+            return operations.add_then_normalise(stream, branch, norm, keeps_sum=spec.pre_norm)
 
         product = self.attention.out.product(mixed, noise)
         residual = join(stream, product, "attention_output", spec.attention_output_dropout)
@@ -121,13 +119,16 @@ class Block(Part):
             return operations.normalise(residual.stream, self.attention_norm.normalisation)
         return residual.normed
 
-    def _norm_after(self, site: str, context: Context) -> Norm | None:
+    def _norm_after(self, site: str, context: Context) -> Normalisation | None:
         """After a branch's sum comes its own norm, or in a pre-norm model the next branch's."""
         norms = {"attention_output": self.attention_norm}
         if context.memory is not None:
             norms["cross_output"] = self.cross_norm
         norms["output"] = self.feed_forward_norm
-        if not self.spec.pre_norm:
-            return norms[site]
-        following = [*list(norms.values())[1:], context.next_norm]
-        return dict(zip(norms, following, strict=True))[site]
+        if self.spec.pre_norm:
+            if site == "output":
+                return context.next_norm
+            sites = list(norms)
+            site = sites[sites.index(site) + 1]
+        norm = norms[site]
+        return norm.normalisation if norm else None

@@ -1,6 +1,7 @@
 """Stateless dropout. A draw depends on what is dropped, never on where it lies in a batch."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,6 +26,10 @@ def _odd(keys: tf.Tensor) -> tf.Tensor:
     return tf.bitwise.bitwise_or(keys, _word(1))
 
 
+def hash_site(site: str) -> int:
+    return zlib.crc32(site.encode())
+
+
 @dataclass(frozen=True)
 class Noise:
     """The randomness of one step at one site. With no `key`, as in evaluation, nothing is dropped."""
@@ -32,6 +37,7 @@ class Noise:
     key: tf.Tensor | None = None
     row_keys: tf.Tensor | None = None
     site: str = ""
+    site_key: Callable[[str], int | tf.Tensor] = hash_site  # a graph that layers share takes it as an input
 
     @property
     def training(self) -> bool:
@@ -71,10 +77,10 @@ class Noise:
         return Dropout(_odd(row_keys), self._column_keys(tf.reshape(key_positions, [-1])), rate)
 
     def _row_keys_here(self) -> tf.Tensor:
-        return mix(self.row_keys, zlib.crc32(self.site.encode()))
+        return mix(self.row_keys, self.site_key(self.site))
 
     def _column_keys(self, columns: tf.Tensor) -> tf.Tensor:
-        return _odd(mix(_word(zlib.crc32(self.site.encode())), columns))
+        return _odd(mix(_word(self.site_key(self.site)), columns))
 
 
 QUIET = Noise()

@@ -1,8 +1,10 @@
 """How blocks make their weights: where each is filed, whether it trains, and in which type."""
 
 import contextlib
+import contextvars
+import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import keras
@@ -12,75 +14,66 @@ import tensorflow as tf
 from trainer.errors import UserError
 
 
-def snapshot(variable: tf.Variable) -> np.ndarray:
-    """A variable's value. On a CPU it shares the buffer, which TensorFlow copies before its next write."""
-    with tf.device("/device:CPU:0"):
-        value = tf.identity(tf.convert_to_tensor(variable))
-    return np.asarray(memoryview(value)) if value.shape.rank and value.dtype == tf.float32 else value.numpy()
+class Parameter:
+    """A weight, which ops read like a tensor. A new one is `mean` plus normal noise of deviation `std`.
 
+    It has no storage of its own: its values lie in a flat buffer, which may be sharded over the replicas.
+    """
 
-def is_sharded(level: str, trains: bool) -> bool:
-    """Whether a weight of ours is cut into parts at a level of `Hardware.sharding`."""
-    return level == "full" or (level == "optimizer" and trains)
-
-
-class Borrowed:
-    """In the place of a sharded weight's variable. Ops read it as the tensor that it stands for just now."""
-
-    def __init__(self, path: str, shape: tuple[int, ...], dtype: str, trainable: bool) -> None:
+    def __init__(
+        self,
+        path: str,
+        shape: tuple[int, ...],
+        dtype: str | tf.DType = "float32",
+        trains: bool = True,
+        mean: float = 0.0,
+        std: float = 0.0,
+        used_as: str = "float32",
+        variable: tf.Variable | None = None,
+    ) -> None:
         self.path = path
-        self.shape = tf.TensorShape(shape)
+        self.shape = shape
+        self.size = math.prod(shape)
         self.dtype = tf.as_dtype(dtype)
-        self.trainable = trainable
-        self._tensor: tf.Tensor | None = None
+        self.trains = trains
+        self.mean = mean
+        self.std = std
+        self.used_as = tf.as_dtype(used_as)  # the type that it is cast to wherever it is read
+        self.variable = variable  # only for a user's own Keras layer, which reads it directly
+        self.read: Callable[[], tf.Tensor] | None = None  # for use outside `bound`, unless it is sharded
 
-    @contextlib.contextmanager
-    def standing_for(self, tensor: tf.Tensor) -> Iterator[None]:
-        before = self._tensor
-        self._tensor = tensor
-        try:
-            yield
-        finally:
-            self._tensor = before
-
-    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
-        if self._tensor is None:
+    def values(self) -> tf.Tensor:
+        """In its own shape, or flat if they were cut from a buffer."""
+        tensors = _bound.get({})
+        if self in tensors:
+            return tensors[self]
+        if self.read is None:
             raise UserError(
                 f"The weight {self.path} is sharded, and was read where it has not been gathered. "
                 'Reach it by calling the model inside the task, or set Hardware.sharding="none".'
             )
-        return self._tensor
+        return self.read()
 
-
-@dataclass(frozen=True)
-class Parameter:
-    """A weight. A new one is `mean` plus normal noise of deviation `std`."""
-
-    path: str
-    variable: tf.Variable  # or, for a sharded weight, a Borrowed
-    trains: bool
-    mean: float = 0.0
-    std: float = 0.0
-    used_as: str = "float32"  # the type that it is cast to wherever it is read
-
-    @property
-    def is_sharded(self) -> bool:
-        return isinstance(self.variable, Borrowed)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.variable.shape)
-
-    @property
-    def size(self) -> int:
-        return int(np.prod(self.shape))
+    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
+        values = self.values()
+        return values if values.shape == self.shape else tf.reshape(values, self.shape)
 
     def draw(self, seed: int) -> np.ndarray:
         generator = np.random.default_rng([seed, zlib.crc32(self.path.encode())])
         return self.mean + self.std * generator.standard_normal(self.shape, dtype=np.float32)
 
-    def assign(self, value: np.ndarray) -> None:
-        self.variable.assign(value.astype(self.variable.dtype.as_numpy_dtype, copy=False))
+
+_bound: contextvars.ContextVar[Mapping[Parameter, tf.Tensor]] = contextvars.ContextVar("bound")
+
+
+@contextlib.contextmanager
+def bound(tensors: Mapping[Parameter, tf.Tensor]) -> Iterator[None]:
+    """While it is open, this thread reads each of these parameters as its tensor."""
+    token = _bound.set({**_bound.get({}), **tensors})
+    try:
+        yield
+    finally:
+        _bound.reset(token)
 
 
 @dataclass(frozen=True)
@@ -105,7 +98,6 @@ class Site:
     trains: bool = True
     lora: Lora | None = None
     frozen: bool = False  # the whole model, as a teacher is
-    sharding: str = "none"
     path: str = ""
     parameters: dict[str, Parameter] = field(default_factory=dict)
 
@@ -117,10 +109,10 @@ class Site:
 
 
 class Part(keras.layers.Layer):
-    """A layer that makes its weights at once and does its own casts."""
+    """A layer that declares its weights at once and does its own casts."""
 
     def __init__(self, site: Site) -> None:
-        # Numbered names would have TensorFlow build a kernel for each variable on each replica.
+        # Numbered names would differ from one start to the next, and so miss the compilation cache.
         super().__init__(name=type(self).__name__.lower(), dtype="float32", autocast=False)
         self.site = site
         self.built = True
@@ -134,17 +126,11 @@ class Part(keras.layers.Layer):
         std: float = 0.0,
         adapter: bool = False,
         used_as: str = "float32",
-    ) -> tf.Variable | Borrowed:
+    ) -> Parameter:
         site = self.site
         path = site.path + name
         frozen_base = site.frozen or (site.lora is not None and not adapter)
         trains = site.trains and not frozen_base
         dtype = site.dtype if frozen_base and len(shape) == 2 else "float32"
-        if is_sharded(site.sharding, trains):
-            weight = Borrowed(path, shape, dtype, trains)
-        else:
-            weight = self.add_weight(
-                name=name, shape=shape, initializer="zeros", dtype=dtype, trainable=trains, autocast=False
-            ).value
-        site.parameters[path] = Parameter(path, weight, trains, mean, std, used_as)
-        return weight
+        site.parameters[path] = Parameter(path, shape, dtype, trains, mean, std, used_as)
+        return site.parameters[path]

@@ -1,33 +1,46 @@
-"""Keeps only a function's inputs for the backward pass, and runs it again there."""
+"""Differentiating a block's graph: from what its forward pass saved, or by running that pass again."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager import record
-from tensorflow.python.ops import control_flow_util
+
+from trainer.layers.backward_graph import ForwardAndBackward
+from trainer.runtime.tracing import in_xla_context
 
 
-def recomputed(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
-    """As tf.recompute_grad, whose second pass XLA can recognise and merge with the first, saving nothing."""
-    if not control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
-        return tf.recompute_grad(function)
+def optimization_barrier(*tensors: tf.Tensor) -> list[tf.Tensor]:
+    """The same tensors, none of which can be used before all are there. XLA sees through anything less."""
+    return list(xla.optimization_barrier(*tensors) if in_xla_context() else tf.identity_n(tensors))
+
+
+def recompute_gradients(
+    passes: ForwardAndBackward, inputs: Sequence[tf.Tensor], upstream: Sequence[tf.Tensor]
+) -> list[tf.Tensor | None]:
+    _, saved = passes.forward(inputs)
+    return passes.backward(inputs, saved, upstream)
+
+
+def run_with_gradient(
+    passes: ForwardAndBackward, weights: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], recompute: bool
+) -> Sequence[tf.Tensor]:
+    """With `recompute`, only the inputs are kept for the backward pass."""
 
     @tf.custom_gradient
-    def run(*inputs: tf.Tensor) -> Any:
+    def forward(*tensors: tf.Tensor) -> Any:
         with record.stop_recording():
-            result = function(*inputs)
+            outputs, saved = passes.forward(tensors)
 
-        def backward(upstream: tf.Tensor, variables: list[tf.Variable] | None = None) -> Any:
-            # Behind the barrier the inputs are new values, which exist only once the gradient does.
-            upstream, *held = xla.optimization_barrier(tf.convert_to_tensor(upstream), *inputs)
-            with tf.GradientTape() as tape:
-                tape.watch(held)
-                again = function(*held)
-            gradients = tape.gradient(again, (held, list(variables or ())), upstream, "zero")
-            return gradients if variables else gradients[0]
+        def backward(*gradients: tf.Tensor) -> list[tf.Tensor | None]:
+            upstream = [tf.convert_to_tensor(each) for each in gradients]
+            if not recompute:
+                return passes.backward(tensors, saved, upstream)
+            # Behind the barrier the inputs are new values, so the second pass is not merged with the first.
+            held = optimization_barrier(*inputs, *upstream)
+            return recompute_gradients(passes, [*weights, *held[: len(inputs)]], held[len(inputs) :])
 
-        return result, backward
+        return outputs, backward
 
-    return run
+    return forward(*weights, *inputs)

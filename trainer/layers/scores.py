@@ -7,7 +7,8 @@ differences of less than 1.
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops import control_flow_util
+
+from trainer.runtime.tracing import in_xla_context
 
 
 def attention_scores(queries: tf.Tensor, keys: tf.Tensor, scale: float) -> tf.Tensor:
@@ -46,6 +47,6 @@ def distance_scores(tokens: tf.Tensor, vectors: tf.Tensor, scale: float) -> tf.T
 def _float32_product(queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
     # Only XLA has a half-precision product with a float32 result. It does not make one out of the
     # casts below, which give the same numbers but leave a T4's tensor cores idle.
-    if control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
+    if in_xla_context():
         return tf.raw_ops.BatchMatMulV3(x=queries, y=keys, Tout=tf.float32, adj_y=True)
     return tf.matmul(tf.cast(queries, tf.float32), tf.cast(keys, tf.float32), transpose_b=True)

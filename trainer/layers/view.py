@@ -46,7 +46,7 @@ def bias_for(visible: tf.Tensor) -> tf.Tensor:
 
 @dataclass(frozen=True)
 class View:
-    bias: tf.Tensor  # float32 [rows, 1 or heads, queries, keys], added to the scores
+    bias: tf.Tensor  # float32 [rows, 1 or heads, queries, keys], added to the scores; None with intervals
     key_positions: tf.Tensor  # [rows, keys]
     rotation: Rotation | None = None
     slot: tf.Tensor | None = None  # while generating, where the new token goes in the cache

@@ -46,7 +46,7 @@ class Decoder:
             self.history = copy(tf.where(real, ids, -1))
         else:
             memory = model.body.states(prompts, Noise())[-1]
-            self.memories = copy(self.stack.memories(memory, rows))
+            self.memories = copy(self.stack.memories(memory, prompts))
             first = tf.zeros([rows * copies, 1], tf.int32)
             sources = Places(copy(_one_example_a_row(prompts.examples >= 0)), copy(prompts.positions))
             self.memory_view = view_across(Places(examples=first, positions=first), sources)

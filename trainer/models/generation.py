@@ -24,7 +24,7 @@ def _loop(decoder: Decoder, going: Any, body: Any, state: Any) -> Any:
     """A further turn changes nothing for rows that have ended, so a replica can keep others company."""
 
     def going_anywhere(state: Any) -> tf.Tensor:
-        return decoder.stack.lender.anywhere(going(state))
+        return decoder.stack.gatherer.anywhere(going(state))
 
     def keeping_shapes(old: Any) -> list[Any]:
         return [tf.nest.map_structure(lambda new, like: tf.ensure_shape(new, like.shape), body(old), old)]

@@ -57,7 +57,10 @@ class Head(Part):
         """For the losses that never hold all logits at once."""
         table = self.table.weight
         features = self.features(hidden, Noise())
-        return vocabulary_loss.Scoring(features, table, self.bias, self.spec.cap, table.trainable)
+        bias = None if self.bias is None else tf.convert_to_tensor(self.bias)
+        return vocabulary_loss.Scoring(
+            features, tf.convert_to_tensor(table), bias, self.spec.cap, table.trains
+        )
 
     def summed_loss(
         self, hidden: tf.Tensor, labels: tf.Tensor, factor: tf.Tensor, operations: Operations

@@ -1,21 +1,23 @@
 """Embeddings and a stack of blocks: an encoder or a decoder."""
 
-import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import tensorflow as tf
 
 from trainer.layers.basic import Dense, Norm, Table
 from trainer.layers.block import Block, Context
+from trainer.layers.block_graphs import BlockCall, BlockGraph
 from trainer.layers.convolution import Convolution
 from trainer.layers.noise import Noise
 from trainer.layers.operations import PLAIN, Operations, Residual
 from trainer.layers.parameters import Part, Site
 from trainer.layers.view import KeysValues, Places, Sight, View
-from trainer.models.lender import Lender
+from trainer.models.gatherer import ParamGatherer
 from trainer.models.spec import StackSpec
 from trainer.models.views import Views, view_across
+from trainer.runtime.tracing import TraceCache
 
 Batch = Mapping[str, tf.Tensor]
 
@@ -56,7 +58,8 @@ class Stack(Part):
     ) -> None:
         super().__init__(site)
         self.spec = spec
-        self.lender = Lender()
+        self.gatherer = ParamGatherer()
+        self.graphs: TraceCache[BlockGraph] = TraceCache()
         block = spec.block
         width = spec.embedding_width
         frozen_layers = 0 if trainable_layers is None else spec.layers - trainable_layers
@@ -129,62 +132,53 @@ class Stack(Part):
         With `read`, places among the rows x length, the last layer's output is of those tokens alone.
         """
         noise = noise.over(tokens.examples, tokens.positions)
-        views = {
-            sight: self.views.own(sight, tokens, operations) for sight in dict.fromkeys(self.spec.sights)
-        }
         memory_view = None if encoded is None else view_across(tokens, encoded.tokens, operations)
+        views = self._views_by_layer(lambda sight: self.views.own(sight, tokens, operations))
+        contexts = [Context(view, operations, memory_view=memory_view) for view in views]
+        if read is not None:
+            last_view = self.views.own(self.spec.sight_of(len(views) - 1), tokens, operations, read)
+            contexts[-1] = replace(contexts[-1], view=last_view, read=read)
         passes = self.passes
+        recompute = recompute or self.gatherer.by_block
+        # A recomputed block keeps one input, so it leaves the next block's norm to that block.
+        fuses_norms = self.spec.block.pre_norm and not recompute
         next_norms: list[Norm | None] = [block.attention_norm for block in passes[1:]]
         next_norms.append(self.final_norm if self.spec.final_norm else None)
 
         residual = Residual(self.embed(tokens, noise, operations))
         states = []
-        for index, block in enumerate(passes):
+        for index, (block, context, next_norm) in enumerate(zip(passes, contexts, next_norms, strict=True)):
             states.append(residual.stream)
-            sight = self.spec.sight_of(index)
-            context = Context(views[sight], noise.at(index), operations, memory_view=memory_view)
-            if read is not None and index == len(passes) - 1:
-                context = replace(context, view=self.views.own(sight, tokens, operations, read), read=read)
-            if recompute or self.lender.by_block:
-                residual = Residual(self._recomputed(block, residual.stream, context, encoded))
-            else:
-                context = _with_memory(replace(context, next_norm=next_norms[index]), block, encoded)
-                residual, _ = block.run(residual, context)
+            if fuses_norms and next_norm:
+                context = replace(context, next_norm=next_norm.normalisation)
+            residual = self._call(block, _forward, noise.at(index), (residual, context, encoded), recompute)
             if self.spec.convolution and index == 0:
                 given = {"examples": tokens.examples, "noise": noise, "read": context.read}
                 residual = Residual(self.convolution(states[0], residual.stream, **given))
         final_noise = noise if read is None else noise.taken(read)
         return [*states, self.finish(residual, final_noise, operations)]
 
-    def _recomputed(
-        self, block: Block, stream: tf.Tensor, context: Context, encoded: Encoded | None
-    ) -> tf.Tensor:
-        """Recomputation sends gradients to arguments only, so whatever needs one is passed in."""
-        view = context.view
-        inputs = {"stream": stream}
-        if self.spec.relative_buckets:
-            inputs["bias"] = view.bias
-        if view.distances is not None:
-            inputs["distances"] = view.distances.vectors
-        if encoded is not None:
-            inputs["encoded"] = encoded.hidden
+    def _views_by_layer(self, view_for: Callable[[Sight], View]) -> list[View]:
+        views = {sight: view_for(sight) for sight in dict.fromkeys(self.spec.sights)}
+        return [views[self.spec.sight_of(layer)] for layer in range(self.spec.layers)]
 
-        def run(*tensors: tf.Tensor) -> tf.Tensor:
-            given = dict(zip(inputs, tensors, strict=True))
-            distances = view.distances and replace(view.distances, vectors=given["distances"])
-            own = replace(context, view=replace(view, bias=given.get("bias", view.bias), distances=distances))
-            if encoded is not None:
-                own = _with_memory(own, block, replace(encoded, hidden=given["encoded"]))
-            return block.run(Residual(given["stream"]), own)[0].stream
+    def _call(
+        self,
+        block: Block,
+        method: Callable[..., Any],
+        noise: Noise,
+        arguments: tuple[Any, ...],
+        recompute: bool = False,
+    ) -> Any:
+        return self.gatherer.run(BlockCall(self.graphs, block, method, noise, arguments), recompute)
 
-        return self.lender.run_with_gradient(block.site.path, run, list(inputs.values()))
-
-    def memories(self, encoded: tf.Tensor, rows: tf.Tensor) -> list[KeysValues]:
+    def memories(self, encoded: tf.Tensor, sources: Tokens) -> list[KeysValues]:
         """For generation: each layer's keys and values of an encoder's output."""
         found: list[KeysValues] = []
         for block in self.passes:
-            remember = functools.partial(block.cross.remember, encoded, rows)
-            found.append(self.lender.run(block.site.path, remember, after=found[-1][0] if found else encoded))
+            # Each layer waits for the one before, so that sharded weights are not all gathered at once.
+            with tf.control_dependencies(found[-1] if found else []):
+                found.append(self._call(block, _remember, Noise(), (tf.identity(encoded), sources)))
         return found
 
     def advance(
@@ -197,30 +191,33 @@ class Stack(Part):
     ) -> tuple[tf.Tensor, list[KeysValues]]:
         """For generation: the output for new tokens, and each layer's keys and values with them."""
         stream = self.embed(tokens, Noise())
-        views = {sight: view_for(sight) for sight in dict.fromkeys(self.spec.sights)}
         seen = []
-        for index, block in enumerate(self.passes):
+        for index, (block, view) in enumerate(zip(self.passes, self._views_by_layer(view_for), strict=True)):
             context = Context(
-                views[self.spec.sight_of(index)],
-                Noise(),
+                view,
                 memory=memories[index] if memories else None,
                 memory_view=memory_view,
                 cache=caches[index] if caches else None,
             )
-            advance = functools.partial(_advanced, block, stream, context)
-            stream, keys_values = self.lender.run(block.site.path, advance, after=stream)
+            stream, keys_values = self._call(block, _advance, Noise(), (stream, context))
             seen.append(keys_values)
         return self.finish(Residual(stream), Noise()), seen
 
 
-def _advanced(block: Block, stream: tf.Tensor, context: Context) -> tuple[tf.Tensor, KeysValues]:
-    residual, seen = block.run(Residual(stream), context)
+def _forward(
+    block: Block, noise: Noise, residual: Residual, context: Context, encoded: Encoded | None
+) -> Residual:
+    if encoded is not None:
+        of_sources = noise.over(encoded.tokens.examples, encoded.tokens.positions)
+        context = replace(context, memory=_remember(block, of_sources, encoded.hidden, encoded.tokens))
+    residual, _ = block.run(residual, context, noise)
+    return residual if block.spec.pre_norm else Residual(residual.stream)
+
+
+def _remember(block: Block, noise: Noise, encoded: tf.Tensor, sources: Tokens) -> KeysValues:
+    return block.cross.remember(encoded, tf.shape(sources.ids)[0], noise)
+
+
+def _advance(block: Block, noise: Noise, stream: tf.Tensor, context: Context) -> tuple[tf.Tensor, KeysValues]:
+    residual, seen = block.run(Residual(stream), context, noise)
     return residual.stream, seen
-
-
-def _with_memory(context: Context, block: Block, encoded: Encoded | None) -> Context:
-    if encoded is None:
-        return context
-    rows = tf.shape(encoded.tokens.ids)[0]
-    noise = context.noise.over(encoded.tokens.examples, encoded.tokens.positions)
-    return replace(context, memory=block.cross.remember(encoded.hidden, rows, noise))

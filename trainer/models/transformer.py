@@ -11,8 +11,8 @@ from trainer.layers.basic import take_rows
 from trainer.layers.noise import Noise
 from trainer.layers.operations import PLAIN, Operations
 from trainer.layers.parameters import Parameter, Part, Site
+from trainer.models.gatherer import ParamGatherer
 from trainer.models.heads import Head
-from trainer.models.lender import Lender
 from trainer.models.spec import ModelSpec, Tuning
 from trainer.models.stack import Batch, Encoded, Stack, Tokens
 
@@ -28,24 +28,16 @@ class Transformer(Part):
         spec: ModelSpec,
         tuning: Tuning,
         keras_model: Callable[[], keras.Model] | None = None,
-        sharding: str = "none",
         prefix: str = "",
     ) -> None:
-        site = Site(
-            tuning.precision,
-            spec.init_std,
-            lora=tuning.lora,
-            frozen=tuning.frozen,
-            sharding=sharding,
-            path=prefix,
-        )
+        site = Site(tuning.precision, spec.init_std, lora=tuning.lora, frozen=tuning.frozen, path=prefix)
         super().__init__(site)
         self.spec = spec
         self.tuning = tuning
         # Layout, which the engine chooses. Neither changes a result.
         self.recompute = False
         self.operations: Operations = PLAIN
-        self.lender = Lender()
+        self.gatherer = ParamGatherer()
         self.own: dict[str, keras.Layer] = {}
         self.teacher: Transformer | None = None  # a frozen model that the step runs too
         self.decoder = None
@@ -87,25 +79,24 @@ class Transformer(Part):
             [] if "body" in self.own else [stack for stack in (self.body, self.decoder) if stack is not None]
         )
 
-    def borrow_from(self, lender: Lender) -> None:
-        self.lender = lender
+    def use_gatherer(self, gatherer: ParamGatherer) -> None:
+        self.gatherer = gatherer
         for stack in self.stacks:
-            stack.lender = lender
+            stack.gatherer = gatherer
         if self.teacher:
-            self.teacher.borrow_from(lender)
+            self.teacher.use_gatherer(gatherer)
 
     def load(self, value_of: Callable[[Parameter], np.ndarray]) -> None:
-        for parameter in self.parameters.values():
-            if not parameter.is_sharded:
-                parameter.assign(value_of(parameter))
-        self.lender.load(value_of, self.parameters)
+        self.gatherer.load(value_of, self.parameters)
 
     def adopt(self, name: str, layer: keras.Layer) -> None:
         """Takes in a user's built Keras layer, so that it is trained, saved and exported."""
         self.own[name] = layer
         for index, weight in enumerate(layer.weights):
             path = f"{OWN_PREFIX}{name}.{index}.{weight.name}"
-            self.parameters[path] = Parameter(path, weight.value, weight.trainable)
+            self.parameters[path] = Parameter(
+                path, tuple(weight.shape), weight.dtype, weight.trainable, variable=weight.value
+            )
 
     def call(self, *, batch: Batch, noise: Noise, read: tf.Tensor | None = None) -> tf.Tensor:
         """The last layer's [tokens, width] output: the decoder's, if there is one.

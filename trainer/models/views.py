@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from trainer.kernels.attention import Intervals
 from trainer.layers.distances import DistanceTable
 from trainer.layers.operations import PLAIN, Operations
 from trainer.layers.parameters import Part, Site
@@ -13,16 +12,17 @@ from trainer.layers.view import Places, Sight, View, bias_for, visibility
 from trainer.models.spec import StackSpec
 
 
-def _intervals(visible: tf.Tensor, asking: tf.Tensor, operations: Operations) -> Intervals | None:
+def _masked(view: View, visible: tf.Tensor, asking: tf.Tensor, operations: Operations) -> View:
     """The kernel skips the queries that are not `asking`, a [rows, length] mask, and gives them zeros."""
-    return operations.intervals(visible & asking[:, :, None])
+    intervals = operations.intervals(visible & asking[:, :, None])
+    return view if intervals is None else replace(view, bias=None, intervals=intervals)
 
 
 def view_across(queries: Places, keys: Places, operations: Operations = PLAIN) -> View:
     """For a decoder's attention to its encoder."""
     visible = visibility(queries, keys, causal=False)
-    intervals = _intervals(visible, queries.examples >= 0, operations)
-    return View(bias_for(visible), keys.positions, intervals=intervals, across=True)
+    view = View(bias_for(visible), keys.positions, across=True)
+    return _masked(view, visible, queries.examples >= 0, operations)
 
 
 def _is_read(tokens: Places, read: tf.Tensor) -> tf.Tensor:
@@ -62,7 +62,7 @@ class Views(Part):
         asking = tokens.examples >= 0
         if read is not None and operations.kernels:
             asking &= _is_read(tokens, read)
-        return replace(view, intervals=_intervals(visible, asking, operations))
+        return _masked(view, visible, asking, operations)
 
     def of_cache(self, sight: Sight, newest: Places, cached: Places, slot: tf.Tensor) -> View:
         """For generation: what a new token sees, once it is at `slot` in the cache."""

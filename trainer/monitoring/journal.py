@@ -17,6 +17,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from trainer import storage
 
 FORMAT = 1
+STATUS_SECONDS = 1.0
 # The time in nanoseconds and the process id. Other programs put seconds and a host's name there.
 OWN_EVENTS = re.compile(r"events\.out\.tfevents\.\d{19}\.\d+")
 
@@ -76,6 +77,7 @@ class Status:
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
+        self._written_at = -math.inf
         self.fields: dict[str, Any] = {"format": FORMAT, "state": "running", "step": 0}
         self.fields |= dict.fromkeys(
             ("error", "resumed_from", "strategy", "replicas", "precision", "packed", "recompute")
@@ -83,8 +85,15 @@ class Status:
 
     def update(self, **fields: Any) -> None:
         self.fields |= fields
+        self._written_at = time.monotonic()
         if self.folder:
             write_text(self.folder / "status.json", json_line(self.fields, indent=2))
+
+    def advance(self, step: int) -> None:
+        """Writes at most once a second, since the devices wait while a file is synced to the disk."""
+        self.fields["step"] = step
+        if time.monotonic() - self._written_at >= STATUS_SECONDS:
+            self.update()
 
     def end(self, state: str, error: str) -> None:
         """A full disk has no room for a new file, but the old one's block has some to spare."""

@@ -7,6 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from trainer.data.examples import Examples
 from trainer.data.layout import computed_tokens, real_tokens
 from trainer.engine.feeds import Feed
 from trainer.engine.inference import named_losses
@@ -81,20 +84,31 @@ class Meter:
         self.longest_skip = 0
         self._latest: Figures | None = None
         self._unread: list[Queued] = []
+        self._uncounted: list[Feed] = []
         self._work = _Work()
 
     def add(self, feeds: Sequence[Feed], queued: Queued, waited: float) -> None:
         self._unread.append(queued)
+        self._uncounted += feeds
         self._work.waited += waited
-        for feed in feeds:
-            examples = feed.placement.examples
-            self._work.examples += feed.size
-            self._work.real_tokens += real_tokens(examples)
-            self._work.computed_tokens += computed_tokens(feed.placement)
-            self._work.flops += self.count_flops(examples)
+
+    def _count_work(self) -> None:
+        """For many steps at once, since NumPy's time goes by the call."""
+        feeds, self._uncounted = self._uncounted, []
+        if not feeds:
+            return
+        lengths = [feed.placement.examples.lengths for feed in feeds]
+        examples = Examples(
+            {}, {stream: np.concatenate([each[stream] for each in lengths]) for stream in lengths[0]}
+        )
+        self._work.examples += sum(feed.size for feed in feeds)
+        self._work.real_tokens += real_tokens(examples)
+        self._work.computed_tokens += sum(computed_tokens(feed.placement) for feed in feeds)
+        self._work.flops += self.count_flops(examples)
 
     def catch_up(self) -> None:
         """Waits for every step that has been added, and takes in its figures."""
+        self._count_work()
         for queued in self._unread:
             for figures in queued.figures():
                 self.window.add(figures)

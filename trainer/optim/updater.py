@@ -1,6 +1,6 @@
 """The update after the all-reduce: unscale, check finite, clip, apply."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -18,19 +18,6 @@ class Outcome(NamedTuple):
     skipped_in_a_row: Any
 
 
-def dense_gradients(gradients: Sequence[Any], weights: Sequence[tf.Variable]) -> list[tf.Tensor]:
-    """A tape gives None for a weight that was not used, and only some rows for a table."""
-    dense = []
-    for gradient, weight in zip(gradients, weights, strict=True):
-        if gradient is None:
-            gradient = tf.zeros(weight.shape)
-        elif isinstance(gradient, tf.IndexedSlices):
-            gradient = tf.math.unsorted_segment_sum(gradient.values, gradient.indices, weight.shape[0])
-        gradient.set_shape(weight.shape)
-        dense.append(gradient)
-    return dense
-
-
 def _scale_in_place(weight: tf.Variable, factor: tf.Tensor, spare: tf.Tensor) -> None:
     """With no second copy: while the variable holds `spare`, the product can reuse its own buffer."""
     value = tf.raw_ops.ReadVariableOp(resource=weight.handle, dtype=weight.dtype)
@@ -38,16 +25,32 @@ def _scale_in_place(weight: tf.Variable, factor: tf.Tensor, spare: tf.Tensor) ->
         tf.raw_ops.AssignVariableOp(resource=weight.handle, value=value * factor)
 
 
-class Updater:
-    """Owns the optimizer's state. Every replica applies the same reduced gradients to its own copy."""
+def _zeros(name: str, shape: tuple[int, ...]) -> tf.Variable:
+    return tf.Variable(tf.zeros(shape), trainable=False)
 
-    def __init__(self, weights: Mapping[str, tf.Variable], settings: config.Optimizer, scaled: bool) -> None:
+
+class Updater:
+    """Owns the optimizer's state. Every replica applies reduced gradients to its own copy or shard.
+
+    AdamW treats each value alone, so a flat buffer or a shard of one is updated like any weight, and its
+    padding stays zero. `matrices` names the weights that decay. `new_moment` makes a weight's moment.
+    """
+
+    def __init__(
+        self,
+        weights: Mapping[str, tf.Variable],
+        matrices: Container[str],
+        settings: config.Optimizer,
+        scaled: bool,
+        new_moment: Callable[[str, tuple[int, ...]], tf.Variable] = _zeros,
+    ) -> None:
         self.weights = dict(weights)
+        self.matrices = matrices
         self.settings = settings
         self.rule = rule_for(settings)
         self.moments = {
             path: {
-                name: self._new_moment(path, shape)
+                name: new_moment(path, shape)
                 for name, shape in self.rule.moment_shapes(tuple(weight.shape)).items()
             }
             for path, weight in weights.items()
@@ -57,16 +60,18 @@ class Updater:
         self.applied = tf.Variable(0, trainable=False, dtype=tf.int64)
         self.skipped_in_a_row = tf.Variable(0.0, trainable=False)
 
-    def _new_moment(self, path: str, shape: tuple[int, ...]) -> tf.Variable:
-        return tf.Variable(tf.zeros(shape), trainable=False)
+    @property
+    def scalars(self) -> dict[str, tf.Variable]:
+        """What a checkpoint must hold beside the weights and moments, by its stored name."""
+        return {"applied": self.applied, "skipped": self.skipped_in_a_row} | self.loss_scale.state
 
     @property
     def state(self) -> dict[str, tf.Variable]:
-        """Everything that a checkpoint must hold, by its stored name."""
+        """Every variable that an update writes."""
         state = {f"weights/{path}": weight for path, weight in self.weights.items()}
         for path, moments in self.moments.items():
             state |= {f"{name}/{path}": moment for name, moment in moments.items()}
-        return state | {"applied": self.applied, "skipped": self.skipped_in_a_row} | self.loss_scale.state
+        return state | self.scalars
 
     def apply(
         self,
@@ -77,7 +82,7 @@ class Updater:
     ) -> Outcome:
         """Updates the weights, or leaves them and the moments alone if a gradient is not finite.
 
-        Where `gradients` are a part of the whole, `squares` is the whole's sum of squares, still scaled.
+        Where some `gradients` are shards, `squares` is the sum of squares of all whole ones, still scaled.
         """
         scale = tf.identity(self.loss_scale.scale)
         if self.loss_scale.dynamic:
@@ -102,12 +107,9 @@ class Updater:
         self.loss_scale.adjust(finite)
         return Outcome(norm, scale, skipped)
 
-    def _is_matrix(self, path: str) -> bool:
-        return self.weights[path].shape.rank > 1
-
     def _decays(self, path: str) -> bool:
         """Biases and norms are the vectors, in every family; only matrices decay."""
-        return bool(self.settings.weight_decay) and self._is_matrix(path)
+        return bool(self.settings.weight_decay) and path in self.matrices
 
     def _apply_by_selection(
         self, gradients: Sequence[tf.Tensor], rate: tf.Tensor, count: tf.Tensor, finite: tf.Tensor

@@ -6,16 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import more_itertools
-
 from trainer import config
 from trainer.kernels import ATTENTION, LOSS, NORM
-from trainer.layers.parameters import Parameter, is_sharded
+from trainer.layers.parameters import Parameter
 from trainer.layers.vocabulary_loss import CHUNK_TOKENS, KERNEL_CHUNK_TOKENS
 from trainer.models.spec import StackSpec
-from trainer.models.transformer import OWN_PREFIX, Transformer
+from trainer.models.transformer import Transformer
 from trainer.optim.rules import rule_for
-from trainer.sharding.bundles import Bundle, bundles_of
+from trainer.parallel.flat_params import FlatParameter, flatten_parameters
 
 GIB = 2**30
 
@@ -62,6 +60,7 @@ class Work:
     sharding: str = "none"
     replicas: int = 1
     compiled: bool = True
+    keeps_shapes: bool = False
     table_bytes: int = 0  # of a loss that spans the step
 
 
@@ -135,12 +134,12 @@ def _whole_footprint(
 ) -> Footprint:
     """Of the weights that every device holds."""
     trained = [parameter for parameter in parameters if parameter.trains and optimizer]
-    stored = sum(parameter.size * parameter.variable.dtype.size for parameter in parameters)
+    stored = sum(parameter.size * parameter.dtype.size for parameter in parameters)
     # Matrices are cast to the compute type for the products, and the copies live until the backward pass.
     cast = sum(
         parameter.size * value_bytes
         for parameter in parameters
-        if ".blocks." in parameter.path and parameter.variable.dtype.size != value_bytes
+        if ".blocks." in parameter.path and parameter.dtype.size != value_bytes
     )
     moments = sum(
         4 * math.prod(shape)
@@ -151,22 +150,21 @@ def _whole_footprint(
     return Footprint(stored + cast, moments, gradients * (1 + work.second_gradients), 0)
 
 
-def _sharded_footprint(parameters: list[Parameter], training: bool, work: Work) -> tuple[Footprint, int]:
+def _sharded_footprint(flats: list[FlatParameter], training: bool, work: Work) -> tuple[Footprint, int]:
     """A device's parts with the whole weights and gradients beside them; and how much of that accumulates."""
-    bundles = bundles_of(parameters, work.replicas)
-    trained = [bundle for bundle in bundles if bundle.trains and training]
-    parts = sum(bundle.part_size * bundle.stored_as.size for bundle in bundles)
-    trained_parts = sum(4 * bundle.part_size for bundle in trained)
+    trained = [flat for flat in flats if flat.trains and training]
+    parts = sum(flat.shard_size * flat.dtype.size for flat in flats)
+    trained_parts = sum(4 * flat.shard_size for flat in trained)
 
-    def at_once(among: list[Bundle], bytes_of: Callable[[Bundle], int]) -> int:
+    def at_once(among: list[FlatParameter], bytes_of: Callable[[FlatParameter], int]) -> int:
         """Under "full", all that lies outside the blocks and the largest block."""
         by_block: Counter[str | None] = Counter()
-        for bundle in among:
-            by_block[bundle.block if work.sharding == "full" else None] += bytes_of(bundle)
+        for flat in among:
+            by_block[flat.block if work.sharding == "full" else None] += bytes_of(flat)
         return by_block.pop(None, 0) + max(by_block.values(), default=0)
 
-    gathered = at_once(bundles, lambda bundle: bundle.size * bundle.sent_as.size)
-    whole_gradients = at_once(trained, lambda bundle: 4 * bundle.size)
+    gathered = at_once(flats, lambda flat: flat.size * flat.gathered_as.size)
+    whole_gradients = at_once(trained, lambda flat: 4 * flat.size)
     sums = 0
     if work.sharding == "full":
         sums = trained_parts * work.second_gradients
@@ -176,19 +174,19 @@ def _sharded_footprint(parameters: list[Parameter], training: bool, work: Work) 
         fresh = whole_gradients + trained_parts
     else:
         # Op by op, a gathered weight is freed as its gradient is made, and that as soon as it is scattered.
-        fresh = whole_gradients - gathered + max((4 * bundle.size for bundle in trained), default=0)
+        fresh = whole_gradients - gathered + max((4 * flat.size for flat in trained), default=0)
     return Footprint(parts + gathered, 2 * trained_parts, sums + fresh, 0), sums
 
 
 def footprint(model: Transformer, optimizer: config.Optimizer | None, work: Work) -> Footprint:
     """With no optimizer, the footprint of evaluating."""
     value_bytes = 4 if model.tuning.precision == "float32" else 2
-    whole, sharded = more_itertools.partition(
-        lambda each: is_sharded(work.sharding, each.trains) and not each.path.startswith(OWN_PREFIX),
-        model.held,
+    flats = flatten_parameters(model.held, work.sharding, work.replicas, work.keeps_shapes)
+    whole = [parameter for flat in flats if not flat.is_sharded for parameter in flat.parameters]
+    of_whole = _whole_footprint(whole, optimizer, work, value_bytes)
+    of_sharded, sums = _sharded_footprint(
+        [flat for flat in flats if flat.is_sharded], optimizer is not None, work
     )
-    of_whole = _whole_footprint(list(whole), optimizer, work, value_bytes)
-    of_sharded, sums = _sharded_footprint(list(sharded), optimizer is not None, work)
     gradients = of_whole.gradients + of_sharded.gradients
     one_set = sum(4 * parameter.size for parameter in model.trained)
     activations = _activation_bytes(

@@ -60,8 +60,8 @@ class Plan:
 
     @property
     def traces_each_shape(self) -> bool:
-        """A kernel's call spells out its grid. Without kernels, one graph serves every shape."""
-        return self.shapes == "one" or bool(self.kernels)
+        """XLA compiles each shape anyway. Without it, one graph serves them all."""
+        return self.shapes != "exact"
 
 
 def packs(config: Config) -> bool:
@@ -99,6 +99,11 @@ class Planner:
         self.sharding = "none"
         self.levels = allowed_levels(self.config, target.replicas, self.training)
 
+    @property
+    def keeps_shapes(self) -> bool:
+        """Adafactor needs whole matrices, and a TPU would tile each anew as it was cut from a buffer."""
+        return self.target.kind == "TPU" or (self.training and self.config.optimizer.name == "adafactor")
+
     def at(self, sharding: str, replicas: int | None = None) -> "Planner":
         """The planner for a level of sharding, and perhaps for another number of devices."""
         planner = copy.copy(self)
@@ -123,6 +128,7 @@ class Planner:
             sharding=self.sharding,
             replicas=self.target.replicas,
             compiled=self.xla,
+            keeps_shapes=self.keeps_shapes,
             table_bytes=self.task.table_bytes(self.model.width) if self.training else 0,
         )
         return footprint(self.model, self.config.optimizer if self.training else None, work)
@@ -203,16 +209,18 @@ class Planner:
         )
 
     def smaller(self, plan: Plan, rows_in_use: int) -> Plan:
-        """The next plan to try after the device ran out of memory."""
+        """The next plan after a device ran out of memory. With no rows in use, the state did not fit."""
         planner = self.at(plan.sharding)
         rows = min(plan.micro_batch_size, rows_in_use)
         if rows > 1:
-            return replace(
-                plan, micro_batch_size=rows // 2, footprint=planner.footprint(rows // 2, plan.recompute)
-            )
-        if not plan.recompute and planner.recompute is None:
-            return replace(plan, micro_batch_size=1, recompute=True, footprint=planner.footprint(1, True))
-        raise UserError(f"The device ran out of memory. {planner.too_large(1, plan.recompute)}")
+            return planner._with(rows // 2, plan.recompute)
+        if rows and not plan.recompute and planner.recompute is None:
+            return planner._with(1, True)
+        if plan.sharding == self.levels[-1]:
+            raise UserError(f"The device ran out of memory. {planner.too_large(1, plan.recompute)}")
+        planner = self.at(self.levels[self.levels.index(plan.sharding) + 1])
+        rows, _, recompute = planner._fitting()
+        return planner._with(max(rows, 1), recompute)
 
     def fewest_devices(self) -> int | None:
         """On which the job fits under "full", if any number will do."""

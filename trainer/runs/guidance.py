@@ -18,9 +18,9 @@ from trainer.engine.inference import Inference, Inferred
 from trainer.errors import UserError
 from trainer.models.stack import Batch
 from trainer.monitoring import console
-from trainer.planning.kernel_choice import choose_kernels
-from trainer.planning.planner import Planner, Target, row_widths
+from trainer.planning.planner import row_widths
 from trainer.runs.job import Job
+from trainer.runs.placement import PlacedModel
 from trainer.runtime.devices import Runtime
 from trainer.storage.scratch import scratch_folder
 
@@ -54,19 +54,17 @@ def _score(job: Job, guide: Job, dataset: Dataset, runtime: Runtime, folder: Pat
     dataset = dataclasses.replace(
         dataset, examples=read, split=dataclasses.replace(dataset.split, name="eval")
     )
-    outline = guide.outline(runtime.precision)
-    choice = choose_kernels(job.config, outline.spec, runtime)
-    target = Target.of(runtime, job.config)
-    plan = Planner(
-        job.task, outline, dataset.split, row_widths(job.task, dataset), target, choice.kernels
-    ).plan()
-    model, _ = guide.on_devices(runtime, plan)
-    model.operations = choice.operations()
-    inference = _Guiding(job.task, model, dataset, runtime, plan)
+    placed = PlacedModel(guide, runtime, dataset.split, row_widths(job.task, dataset), job.task)
     logger.info("Scoring %s with %s", dataset.split.path, guide.source.name)
-    with console.Progress("Scoring", 0, inference.feeder.order.steps_per_epoch) as progress:
-        inference.after_batch = progress.count
-        return cache.write_examples(folder, inference.scores(whole.with_streams(_OWN_STREAMS)))
+
+    def attempt(is_retry: bool) -> dict[str, Any]:
+        inference = placed.inference_on(dataset, _Guiding)
+        assert isinstance(inference, _Guiding)
+        with console.Progress("Scoring", 0, inference.feeder.order.steps_per_epoch) as progress:
+            inference.after_batch = progress.count
+            return cache.write_examples(folder, inference.scores(whole.with_streams(_OWN_STREAMS)))
+
+    return placed.retrying(attempt)
 
 
 def _is_cached_everywhere(root: Path, key: list[Any], runtime: Runtime) -> bool:

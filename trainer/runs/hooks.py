@@ -83,7 +83,7 @@ class Logging(Hook):
             line |= {f"eval_{name}": value for name, value in console.flat(moment.scores.metrics).items()}
             console.show_scores(moment.scores.metrics, f"Step {step}", classes=False)
         self.journal.write(line)
-        self.status.update(step=step)
+        self.status.advance(step)
         self.listeners.tell("on_log", json.loads(json_line(line)))
         if moment.scores:
             self.listeners.tell("on_evaluation", step, moment.scores.metrics)

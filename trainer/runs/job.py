@@ -21,11 +21,7 @@ from trainer.hub.weights import StartingWeights
 from trainer.layers.parameters import Lora
 from trainer.models.spec import Tuning, with_dropout
 from trainer.models.transformer import TEACHER_PREFIX, Transformer, check_tuning
-from trainer.planning.planner import Plan
 from trainer.runs.lora import continued_lora, new_lora
-from trainer.runtime.devices import Runtime
-from trainer.sharding.lending import BlockLender, ShardLender
-from trainer.sharding.shards import Shards
 from trainer.tasks import task_class
 from trainer.tasks.beginning import Beginning
 
@@ -165,14 +161,14 @@ class Job:
         check_tuning(self.architecture.spec, tuning)
         return tuning
 
-    def build(self, precision: str, sharding: str = "none", prefix: str = "") -> Transformer:
-        """The model, with no values in its weights yet."""
+    def build(self, precision: str, prefix: str = "") -> Transformer:
+        """The model, with no storage behind its weights yet."""
         keras.utils.set_random_seed(self.config.run.seed % 2**32)  # for the user's own layers
         make = self.config.model.keras_model
         body = functools.partial(make, self.architecture.spec.body.vocabulary) if make else None
-        model = Transformer(self.architecture.spec, self.tuning(precision), body, sharding, prefix)
+        model = Transformer(self.architecture.spec, self.tuning(precision), body, prefix)
         if self.teacher:
-            model.teacher = self.teacher.build(precision, sharding, TEACHER_PREFIX)
+            model.teacher = self.teacher.build(precision, TEACHER_PREFIX)
         for name, layer in self.task.own_layers(model.width).items():
             if not layer.built:
                 raise UserError(
@@ -186,23 +182,7 @@ class Job:
             )
         return model
 
-    def outline(self, precision: str) -> Transformer:
-        """The model with its weights' shapes and no storage behind them, for planning."""
-        return self.build(precision, sharding="full")
-
-    def on_devices(self, runtime: Runtime, plan: Plan) -> tuple[Transformer, StartingWeights]:
-        """The model with its starting weights, whole on each replica or sharded as the plan has it."""
-        with runtime.strategy.scope():
-            model = self.build(runtime.precision, plan.sharding)
-        if plan.sharding != "none":
-            # A TPU compiles the whole step, collectives and all.
-            compiled = plan.xla and runtime.kind != "TPU"
-            lender = BlockLender if plan.sharding == "full" else ShardLender
-            model.borrow_from(lender(Shards(model, runtime), compiled))
-        with runtime.strategy.scope():
-            return model, self.load(model)
-
-    def load(self, model: Transformer) -> StartingWeights:
+    def starting_weights(self, model: Transformer) -> StartingWeights:
         reshaped = self.head_hidden_size != self.source.notes.get("head_hidden_size")
         weights = StartingWeights(model, self.source, self.architecture, self.config.run.seed)
         if reshaped and (self.task.new_output or self.head_hidden_size):
@@ -217,9 +197,8 @@ class Job:
                 f"{self.source.name} has no trained weights for {', '.join(weights.new_modules())}, so its "
                 "answers would be random. Train it first, then set Model.name to the run's model/ folder."
             )
-        weights.load()
         if self.teacher and model.teacher:
-            self.teacher.load(model.teacher)
+            weights.teacher = self.teacher.starting_weights(model.teacher)
         return weights
 
 

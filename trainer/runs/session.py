@@ -1,31 +1,31 @@
 """A model on its devices with its optimizer, ready to take steps."""
 
 import contextlib
+import gc
 import math
 import time
 from collections.abc import Callable, Generator, Iterable
 from typing import NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from trainer.data.prefetch import ahead
 from trainer.datasets.dataset import Dataset
 from trainer.engine.feeds import Feed, Feeder
-from trainer.engine.inference import Inference
 from trainer.engine.runner import Call, StepRunner
-from trainer.engine.sharded_step import ShardedStep
 from trainer.engine.step import Step
 from trainer.engine.train_step import TrainStep
 from trainer.optim.schedules import learning_rate
 from trainer.optim.updater import Updater
-from trainer.planning.kernel_choice import choose_kernels
-from trainer.planning.planner import Plan, Planner, Target, row_widths
+from trainer.planning.planner import Plan, row_widths
 from trainer.runs.guidance import with_guidance
 from trainer.runs.job import Job
+from trainer.runs.placement import PlacedModel
 from trainer.runs.state import State
+from trainer.runtime.collectives import without_broadcast
 from trainer.runtime.devices import Runtime
-from trainer.sharding.lending import ShardLender
-from trainer.sharding.updater import ShardUpdater
+from trainer.runtime.out_of_memory import DonatedVariables
 
 
 class Prepared(NamedTuple):
@@ -34,55 +34,58 @@ class Prepared(NamedTuple):
     waited: float  # the seconds for which the input thread kept the loop waiting
 
 
-class Session:
+class Session(PlacedModel):
     def __init__(self, job: Job, runtime: Runtime, train: Dataset, evaluation: Dataset | None = None) -> None:
-        self.job = job
-        self.config = job.config
-        self.runtime = runtime
         self.train = with_guidance(job, train, runtime)
         self.evaluation = evaluation and with_guidance(job, evaluation, runtime)
-        # Planned on a model with no storage, so that one too large is refused before it is allocated.
-        outline = job.outline(runtime.precision)
-        self.kernel_choice = choose_kernels(job.config, outline.spec, runtime)
-        widths = row_widths(job.task, train)
-        target = Target.of(runtime, job.config)
-        self.planner = Planner(job.task, outline, train.split, widths, target, self.kernel_choice.kernels)
-        plan = self.planner.plan()
-        self.model, self.weights = job.on_devices(runtime, plan)
-        lender = self.model.lender
-        self.shards = lender.shards if isinstance(lender, ShardLender) else None
-        with runtime.strategy.scope():
-            self.updater = self._new_updater()
-        self._state = State(self.updater, self.shards, runtime)
-        self.model.operations = self.kernel_choice.operations()
-        self.adopt(plan)
+        self._donated: list[DonatedVariables] = []
+        super().__init__(job, runtime, train.split, row_widths(job.task, train))
         training = job.config.training
         self.total_steps = training.steps or math.ceil(training.epochs * self.feeder.order.steps_per_epoch)
 
-    def _new_updater(self) -> Updater:
-        scaled = self.runtime.precision == "float16"
-        if self.shards:
-            return ShardUpdater(self.model, self.shards, self.config.optimizer, scaled)
-        trained = {parameter.path: parameter.variable for parameter in self.model.trained}
-        return Updater(trained, self.config.optimizer, scaled)
+    def _allocate(self) -> None:
+        super()._allocate()
+        store = self.store
+        trained = {flat.name: flat for flat in store.flats if flat.trains}
+        with self.runtime.strategy.scope(), without_broadcast():
+            self.updater = Updater(
+                {name: store.variables[flat] for name, flat in trained.items()},
+                {name for name, flat in trained.items() if flat.holds_matrices},
+                self.config.optimizer,
+                scaled=self.runtime.precision == "float16",
+                new_moment=lambda name, shape: store.zeros(trained[name], shape),
+            )
+        self._state = State(self.updater, store)
+        if self.plan.xla and "GPU" in self.runtime.local_devices[0]:
+            by_card = zip(*map(store.copies_of, self.updater.state.values()), strict=True)
+            self._donated = [DonatedVariables(copies) for copies in by_card]
+        self.adopt(self.plan)
 
-    def _new_step(self, xla: bool) -> TrainStep | ShardedStep:
-        task = self.job.task
-        lender = self.model.lender
-        if isinstance(lender, ShardLender) and isinstance(self.updater, ShardUpdater):
-            return ShardedStep(task, self.model, self.updater, lender, self.runtime, xla)
-        return TrainStep(task, self.model, self.updater, self.runtime, xla)
+    def _free(self) -> None:
+        if self._donated:
+            del self.runner, self.train_step
+            self.inference = None
+            gc.collect()  # what the programs hold must not be taken for the state
+            tf.test.experimental.sync_devices()
+            while self._donated:
+                self._donated.pop().forget_freed_buffers()
+        super()._free()
+
+    def _rows_in_use(self) -> int:
+        return max(each.feeder.most_rows() for each in (self, self.inference) if each)
 
     def adopt(self, plan: Plan) -> None:
-        task = self.job.task
+        """Takes up a plan with the same level of sharding."""
         self.plan = plan
         self.model.recompute = plan.recompute
-        self.feeder = Feeder(task, self.train, plan)
-        self.train_step = self._new_step(plan.xla)
+        self.feeder = Feeder(self.task, self.train, plan)
+        self.train_step = TrainStep(
+            self.task, self.model, self.gatherer, self.updater, self.runtime, plan.xla
+        )
         self.runner = StepRunner(self.train_step, plan)
         self.inference = None
         if self.evaluation:
-            self.inference = Inference(task, self.model, self.evaluation, self.runtime, plan)
+            self.inference_on(self.evaluation)
 
     def learning_rate(self, step: int) -> float:
         return learning_rate(self.config.optimizer, step, self.total_steps)
@@ -115,8 +118,3 @@ class Session:
 
     def take_chiefs_weights(self, arrays: dict[str, np.ndarray]) -> None:
         self._state.take_chiefs_weights(arrays)
-
-    def reset(self) -> None:
-        """Back to before step 1."""
-        self.weights.load()
-        self._state.forget_updates()

@@ -1,6 +1,7 @@
 """Joins worker processes into one strategy, and lets their hosts exchange arrays."""
 
 import contextlib
+import contextvars
 import ctypes
 import threading
 import time
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.distribute import collective_all_reduce_strategy
+from tensorflow.python.distribute import collective_all_reduce_strategy, mirrored_strategy
 from tensorflow.python.eager import context
 
 from trainer.errors import UserError
@@ -30,6 +31,7 @@ _instances: dict[int, dict[tuple[tuple[int, ...], str], int]] = {JOB_GROUP: {}, 
 # process. So peers.py aborts long waits first, and that timeout comes this much later, as a backstop.
 BACKSTOP_SECONDS = 2.0
 _waiting_since: dict[int, float] = {}  # by thread
+_broadcasts = contextvars.ContextVar("broadcasts", default=True)
 
 
 @contextlib.contextmanager
@@ -76,18 +78,32 @@ def join(
         raise UserError(
             f"Several workers must connect before TensorFlow runs anything. Start a new process. ({error})"
         ) from error
-    _broadcast_bfloat16_as_bits(strategy.extended)
+    _adapt_broadcast(strategy.extended)
     return strategy
 
 
-def _broadcast_bfloat16_as_bits(extended: Any) -> None:
-    """A new variable's value is broadcast from the chief, by an op that takes float16 but no bfloat16."""
-    initial_value_of = extended._get_variable_creator_initial_value
+@contextlib.contextmanager
+def without_broadcast() -> Iterator[None]:
+    """For variables that every worker fills itself.
 
-    def with_bfloat16(replica_id: int, **arguments: Any) -> Any:
+    A new variable's value otherwise comes from the chief in one gRPC message, which holds under 2 GiB.
+    """
+    token = _broadcasts.set(False)
+    try:
+        yield
+    finally:
+        _broadcasts.reset(token)
+
+
+def _adapt_broadcast(extended: Any) -> None:
+    """Makes it optional, and lets it take bfloat16, which its op does not."""
+    from_chief = extended._get_variable_creator_initial_value
+    from_first_replica = mirrored_strategy.MirroredExtended._get_variable_creator_initial_value
+
+    def initial_value(replica_id: int, **arguments: Any) -> Any:
         # Only a worker's first replica takes part. The others copy its value.
-        if replica_id != 0:
-            return initial_value_of(replica_id=replica_id, **arguments)
+        if replica_id != 0 or not _broadcasts.get():
+            return from_first_replica(extended, replica_id=replica_id, **arguments)
 
         def broadcast() -> tf.Tensor:
             own = arguments["initial_value"]
@@ -95,29 +111,12 @@ def _broadcast_bfloat16_as_bits(extended: Any) -> None:
                 value = tf.convert_to_tensor(own() if callable(own) else own, arguments.get("dtype"))
                 sent = tf.bitcast(value, tf.float16) if value.dtype == tf.bfloat16 else value
                 as_sent = arguments | {"initial_value": sent, "dtype": sent.dtype}
-                received = initial_value_of(replica_id=replica_id, **as_sent)()
+                received = from_chief(replica_id=replica_id, **as_sent)()
                 return tf.bitcast(received, tf.bfloat16) if value.dtype == tf.bfloat16 else received
 
         return broadcast
 
-    extended._get_variable_creator_initial_value = with_bfloat16
-
-
-def warm_up(
-    strategy: tf.distribute.Strategy, communication: tf.distribute.experimental.CommunicationOptions
-) -> None:
-    """Forms the replicas' group with an all-reduce that cannot fail.
-
-    A group forms in its first collective. If a replica ran out of memory before it got there, the
-    group would stay cancelled for the life of the process, and a smaller step could not be tried.
-    """
-
-    def count_replicas() -> tf.Tensor:
-        return tf.distribute.get_replica_context().all_reduce("SUM", tf.ones([1]), communication)
-
-    counts = tf.function(lambda: strategy.run(count_replicas), autograph=False)()
-    for count in strategy.experimental_local_results(counts):
-        count.numpy()  # Waits for the device.
+    extended._get_variable_creator_initial_value = initial_value
 
 
 def gather(

@@ -41,6 +41,16 @@ class Runtime:
     def is_chief(self) -> bool:
         return self.worker_index == 0
 
+    @property
+    def local_replicas(self) -> range:
+        """The numbers of those that this process runs."""
+        count = self.replicas // self.workers
+        return range(self.worker_index * count, (self.worker_index + 1) * count)
+
+    @property
+    def local_devices(self) -> tuple[str, ...]:
+        return self.strategy.extended.worker_devices
+
     def gather(self, values: np.ndarray) -> np.ndarray:
         """Every worker's int64 or float32 array, as [workers, ...]. Also a barrier.
 
@@ -84,8 +94,6 @@ def _on_cpus_or_gpus(hardware: Hardware, need: RangeNeed) -> Runtime:
         strategy = collectives.join(cluster, len(gpus), communication)
     else:
         name, strategy = _on_one_host(hardware, kind, count)
-    if name == "mirrored":
-        collectives.warm_up(strategy, communication)
     capability = min(map(gpu_capability, gpus), default=0)
     precision = choose_precision(hardware, kind, capability, need)
     runtime = Runtime(

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from trainer.models.transformer import Transformer
+from trainer.parallel.data_parallel import DataParallel
 from trainer.serving.batches import padded, unpacked_batch
 from trainer.serving.text_answers import AnswersOfText
 from trainer.serving.text_language import FilledText, GeneratedText
@@ -37,7 +38,8 @@ class Served(tf.Module):
 
     def __init__(self, task: Task, model: Transformer, with_text: bool = True) -> None:
         super().__init__()
-        self.weights = [parameter.variable for parameter in model.parameters.values()]
+        assert isinstance(model.gatherer, DataParallel)
+        self.weights = list(model.gatherer.store.variables.values())
         self.on_text: Any = None
         limit = task.encoder.max_length
 

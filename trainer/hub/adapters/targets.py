@@ -21,7 +21,7 @@ class Projection:
 
 def projections_of(architecture: Architecture) -> list[Projection]:
     body = replace(architecture.spec, heads={})
-    parameters = Transformer(body, Tuning(lora=Lora(rank=1)), sharding="full").parameters  # with no storage
+    parameters = Transformer(body, Tuning(lora=Lora(rank=1))).parameters
     paths = [path.removesuffix("lora_a") for path in parameters if path.endswith("lora_a")]
     return [
         Projection(

@@ -7,13 +7,13 @@ import pytest
 import tensorflow as tf
 
 from tests import jobs, pod
-from tests.engine.test_pod import NO_REQUESTS, operations
+from tests.engine.test_pod import scoring_operations, step_operations
 from trainer.kernels import launch
 from trainer.kernels.compilation import Binary
+from trainer.parallel.collectives import collectives_for
 from trainer.runs.job import Job
 from trainer.runs.session import Session
 from trainer.runtime.devices import connect
-from trainer.runtime.exchange import exchange_for
 
 TPU = {"name": "tpu", "kind": "TPU", "replicas": 2, "precision": "bfloat16"}
 
@@ -33,21 +33,18 @@ def test_the_real_tpu_strategy_traces_the_step_and_generation(zoo, level):
     session.restore({name: array + 1 for name, array in before.items()})
     assert all((array == before[name] + 1).all() for name, array in session.state().items())
 
-    step = operations(session.runner.program, jobs.first_call(session, 2).steps, NO_REQUESTS)
+    step = step_operations(session)
     assert step.count("TPUReplicateMetadata") == 1
-    assert step.count("XlaReduceScatter") == len(session.shards.bundles)
-    feed = session.inference.feeder.feed(1)
-    scoring = operations(
-        session.inference.program, {name: array[:, 0] for name, array in feed.arrays.items()}
-    )
+    assert step.count("XlaReduceScatter") == len(session.store.flats)
+    scoring = scoring_operations(session)
     assert "CrossReplicaSum" in scoring
     assert not [name for name in (*step, *scoring) if name.startswith("Collective")]
 
 
 def test_gpus_use_nccls_reduce_scatter():
-    exchange = exchange_for(connect(jobs.config({"Hardware_cpu_replicas": 2}).hardware))
-    exchange.on_gpus = True
-    graph = tf.function(exchange.own_part_of_sum).get_concrete_function(tf.TensorSpec([256])).graph
+    collectives = collectives_for(connect(jobs.config({"Hardware_cpu_replicas": 2}).hardware))
+    collectives.on_gpus = True
+    graph = tf.function(collectives.reduce_scatter).get_concrete_function(tf.TensorSpec([256])).graph
     (scatter,) = [each for each in graph.get_operations() if each.type.startswith("Collective")]
     assert (scatter.type, scatter.get_attr("communication_hint")) == ("CollectiveReduceScatterV2", b"nccl")
     assert graph.outputs[0].shape == [128]

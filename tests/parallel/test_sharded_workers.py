@@ -9,7 +9,7 @@ from tests import jobs
 from tests.forks import fork_server
 from tests.layouts import assert_same_figures
 from tests.runtime.worker import free_ports, tf_config
-from tests.sharding.test_same_update import LEVELS, MODELS, UPDATE
+from tests.parallel.test_same_update import LEVELS, MODELS, UPDATE
 from tests.traps import Trap
 from tests.unbroken import assert_unbroken, job
 

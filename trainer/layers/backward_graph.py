@@ -1,0 +1,83 @@
+"""A function's forward and backward pass as two graphs, which any number of callers can share.
+
+TensorFlow derives such a pair for any tf.function, but its backward graph takes shapes and axes from the
+forward one. XLA needs those at compile time. It would therefore take every input of the forward graph for a
+constant, the weights included, and compile again at each step.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from trainer.runtime.subgraphs import ancestors, is_integer, subgraph
+from trainer.runtime.tracing import TracedFunction, specs_of, tensors_in, with_tensors
+
+
+def _saved_tensors(
+    inputs: Sequence[tf.Tensor], upstream: Sequence[tf.Tensor], gradients: Sequence[tf.Tensor], compiled: bool
+) -> list[tf.Tensor]:
+    """Those of the forward pass from which the gradients are made."""
+    backward_ops = {tensor.op for tensor in upstream}
+    for op in inputs[0].graph.get_operations():  # a graph lists each op after its inputs
+        if not backward_ops.isdisjoint([*(tensor.op for tensor in op.inputs), *op.control_inputs]):
+            backward_ops.add(op)
+    arguments = {tensor.ref() for tensor in (*inputs, *upstream)}
+
+    def is_saved(tensor: tf.Tensor) -> bool:
+        # Under XLA the backward graph works its integers out again, and so knows them at compile time.
+        is_repeated = tensor.op.type == "Const" or (compiled and is_integer(tensor))
+        return not (is_repeated or tensor.op in backward_ops or tensor.ref() in arguments)
+
+    return list(
+        filter(is_saved, ancestors(gradients, lambda each: is_saved(each) or each.ref() in arguments))
+    )
+
+
+class ForwardAndBackward:
+    """Both passes are traced together and then cut apart. The tensors that cross the cut are saved.
+
+    `differentiated` says which of the flat inputs get a gradient.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        specs: tuple[Any, ...],
+        differentiated: Sequence[bool],
+        compiled: bool,
+    ) -> None:
+        def both_passes(*inputs: tf.Tensor) -> None:
+            with tf.GradientTape() as tape:
+                tape.watch(list(itertools.compress(inputs, differentiated)))
+                results = function(*with_tensors(specs, inputs))
+            outputs = tensors_in(results)
+            upstream = [tf.raw_ops.ZerosLike(x=output) for output in outputs]  # arguments take their place
+            sources = [each if wanted else None for each, wanted in zip(inputs, differentiated, strict=True)]
+            found = tape.gradient(outputs, tensors_in(sources), upstream)
+            gradients = with_tensors(
+                sources, (None if each is None else tf.convert_to_tensor(each) for each in found)
+            )
+            saved = _saved_tensors(inputs, upstream, tensors_in(gradients), compiled)
+            self.results = specs_of(results)
+            self._gradients = specs_of(gradients)
+            self._forward = subgraph("forward", inputs, [*outputs, *saved], inlined=compiled)
+            self._backward = subgraph(
+                "backward", [*inputs, *saved, *upstream], tensors_in(gradients), inlined=compiled
+            )
+
+        # It is kept for the sake of the functions and Python callbacks that its ops refer to.
+        self._both_passes = TracedFunction(both_passes, tuple(tensors_in(specs)))
+
+    def forward(self, inputs: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+        """The outputs, and what the backward pass needs."""
+        tensors = self._forward.graph(*inputs)
+        count = len(tensors_in(self.results))
+        return tensors[:count], tensors[count:]
+
+    def backward(
+        self, inputs: Sequence[tf.Tensor], saved: Sequence[tf.Tensor], upstream: Sequence[tf.Tensor]
+    ) -> list[tf.Tensor | None]:
+        """Each input's gradient, or None."""
+        return with_tensors(self._gradients, self._backward.graph(*inputs, *saved, *upstream))

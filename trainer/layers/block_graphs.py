@@ -1,0 +1,94 @@
+"""Traces each kind of block once. Its layers call that graph with their own weights and dropout keys."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import record
+
+from trainer.layers.backward_graph import ForwardAndBackward
+from trainer.layers.block import Block
+from trainer.layers.noise import Noise, hash_site
+from trainer.layers.parameters import Parameter, bound
+from trainer.runtime.tracing import TraceCache, TracedFunction, specs_of, tensors_in, traced_for_xla
+
+
+def needs_gradient(tensor: tf.Tensor) -> bool:
+    """Whether a tape is recording what is done with it."""
+    return tensor.dtype.is_floating and record.should_record_backprop([tensor])
+
+
+class BlockGraph:
+    """A method of a block, as a graph. Its flat inputs are the block's weights, and then `inputs_of`.
+
+    `passes` is None where nothing gets a gradient.
+    """
+
+    def __init__(
+        self, call: "BlockCall", weights: list[tf.TensorSpec], differentiated: list[bool], compiled: bool
+    ) -> None:
+        self._path = call.block.site.path
+        self._sites: list[str] = []
+
+        def block(tensors: list[tf.Tensor], inputs: tuple[Noise, Any], site_keys: tf.Tensor) -> Any:
+            def site_key(site: str) -> tf.Tensor:
+                if site not in self._sites:
+                    self._sites.append(site)
+                return site_keys[self._sites.index(site)]
+
+            noise, arguments = inputs
+            with bound(dict(zip(call.parameters, tensors, strict=True))):
+                return call.method(call.block, replace(noise, site_key=site_key), *arguments)
+
+        specs = (weights, specs_of(call.inputs), tf.TensorSpec([None], tf.uint32))
+        self.passes: ForwardAndBackward | None = None
+        with traced_for_xla() if compiled else contextlib.nullcontext():
+            if any(differentiated):
+                self.passes = ForwardAndBackward(block, specs, [*differentiated, False], compiled)
+                self.results = self.passes.results
+            else:
+                self._inference = TracedFunction(block, specs, inlined=compiled)
+                self.results = self._inference.results
+
+    def inputs_of(self, call: "BlockCall") -> list[tf.Tensor]:
+        """A site is named after its layer, and an adapter's after the path of its projection too."""
+        sites = (call.noise.site + site.replace(self._path, call.block.site.path) for site in self._sites)
+        return [*call.tensors, tf.constant([hash_site(site) for site in sites], tf.uint32)]
+
+    def outputs(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """With nothing saved for a backward pass."""
+        return self.passes.forward(inputs)[0] if self.passes else self._inference.graph(*inputs)
+
+
+@dataclass(frozen=True)
+class BlockCall:
+    """Stands for `method(block, noise, *arguments)`. The arguments begin with the block's input."""
+
+    graphs: TraceCache[BlockGraph]  # of the block's stack
+    block: Block
+    method: Callable[..., Any]
+    noise: Noise
+    arguments: tuple[Any, ...]
+
+    @cached_property
+    def parameters(self) -> list[Parameter]:
+        site = self.block.site
+        return [parameter for path, parameter in site.parameters.items() if path.startswith(site.path)]
+
+    @property
+    def inputs(self) -> tuple[Noise, tuple[Any, ...]]:
+        return replace(self.noise, site=""), self.arguments
+
+    @cached_property
+    def tensors(self) -> list[tf.Tensor]:
+        return [tf.convert_to_tensor(each) for each in tensors_in(self.inputs)]
+
+    def graph(self, weights: list[tf.TensorSpec], trained: list[bool], compiled: bool) -> BlockGraph:
+        """`trained` says which of the weights get a gradient."""
+        names = [each.path.removeprefix(self.block.site.path) for each in self.parameters]
+        differentiated = [*trained, *map(needs_gradient, self.tensors)]
+        kind = (self.method, self.block.spec, compiled, names, differentiated, weights, specs_of(self.inputs))
+        return self.graphs.get(kind, lambda: BlockGraph(self, weights, differentiated, compiled))

@@ -1,0 +1,34 @@
+"""What a model asks of whoever holds its weights."""
+
+from collections.abc import Callable, Container
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.layers.block_graphs import BlockCall, needs_gradient
+from trainer.layers.parameters import Parameter
+from trainer.layers.recomputation import run_with_gradient
+from trainer.runtime.tracing import in_xla_context, specs_of, with_tensors
+
+
+class ParamGatherer:
+    """These methods suit a model whose weights are all at hand while it runs."""
+
+    by_block = False  # whether a block has its weights only inside `run`
+
+    def load(self, value_of: Callable[[Parameter], np.ndarray], paths: Container[str]) -> None:
+        """Gives the weights among `paths` their values."""
+        raise NotImplementedError("This model has not been placed on a device.")
+
+    def run(self, call: BlockCall, recompute: bool) -> Any:
+        weights = [parameter.values() for parameter in call.parameters]
+        graph = call.graph(specs_of(weights), list(map(needs_gradient, weights)), in_xla_context())
+        inputs = graph.inputs_of(call)
+        if graph.passes:
+            return with_tensors(graph.results, run_with_gradient(graph.passes, weights, inputs, recompute))
+        return with_tensors(graph.results, graph.outputs([*weights, *inputs]))
+
+    def anywhere(self, flag: tf.Tensor) -> tf.Tensor:
+        """For the condition of a loop over blocks: replicas that share weights must all go on, or none."""
+        return flag

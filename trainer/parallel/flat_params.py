@@ -1,0 +1,182 @@
+"""Weights laid end to end in a few buffers.
+
+The host pays for every variable and collective of a step, whatever its size. With a variable for each
+weight and moment, that takes longer than a GPU needs for the step itself.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import more_itertools
+import numpy as np
+import tensorflow as tf
+
+from trainer.layers.parameters import Parameter
+from trainer.models.transformer import TEACHER_PREFIX
+
+# A buffer's gradient exists twice while it is laid end to end, so buffers are kept to 128 MiB.
+MOST_VALUES = 2**25
+# A product would have to copy its matrix out of a shared buffer. So unless a cast copies it anyway, a matrix
+# has a buffer to itself. In a narrow model's blocks, below this size, the many variables would cost more.
+LARGE_MATRIX = 2**18
+
+_BLOCK = re.compile(r"\w+\.blocks\.\d+\.")
+_WEIGHT_ALIGNMENT = 32  # values; TensorFlow cuts a buffer without copying only at multiples of 64 bytes
+_SHARD_ALIGNMENT = 128  # values, for vector units and a TPU's tiles
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+@dataclass(frozen=True, eq=False)
+class FlatParameter:
+    """Weights of one kind in one vector, padded with zeros. An unsharded weight alone keeps its shape."""
+
+    parameters: tuple[Parameter, ...]
+    shards: int = 1
+    block: str | None = None  # under FSDP, the path of the block for which it is gathered
+
+    @property
+    def name(self) -> str:
+        return self.parameters[0].path
+
+    @property
+    def trains(self) -> bool:
+        return self.parameters[0].trains
+
+    @property
+    def holds_matrices(self) -> bool:
+        return len(self.parameters[0].shape) > 1
+
+    @property
+    def dtype(self) -> tf.DType:
+        return self.parameters[0].dtype
+
+    @property
+    def gathered_as(self) -> tf.DType:
+        return _narrowest_type(self.parameters[0])
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.shards > 1
+
+    @property
+    def keeps_shape(self) -> bool:
+        return len(self.parameters) == 1 and not self.is_sharded
+
+    @cached_property
+    def size(self) -> int:
+        if self.keeps_shape:
+            return self.parameters[0].size
+        total = sum(_round_up(parameter.size, _WEIGHT_ALIGNMENT) for parameter in self.parameters)
+        return _round_up(total, self.shards * _SHARD_ALIGNMENT)
+
+    @property
+    def shard_size(self) -> int:
+        return self.size // self.shards
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.parameters[0].shape if self.keeps_shape else (self.size,)
+
+    @property
+    def shard_shape(self) -> tuple[int, ...]:
+        return (self.shard_size,) if self.is_sharded else self.shape
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        padded = [_round_up(parameter.size, _WEIGHT_ALIGNMENT) for parameter in self.parameters]
+        return np.cumsum([0, *padded[:-1]]).tolist()
+
+    @cached_property
+    def _segments(self) -> list[tuple[int, bool]]:
+        """The size of each run of values in order, and whether it is a weight or padding."""
+        segments = []
+        ends = [*self.offsets[1:], self.size]
+        for parameter, start, end in zip(self.parameters, self.offsets, ends, strict=True):
+            segments.append((parameter.size, True))
+            if padding := end - start - parameter.size:
+                segments.append((padding, False))
+        return segments
+
+    def split(self, whole: tf.Tensor) -> list[tf.Tensor]:
+        """Each weight's values. They stay flat, so that the reshape is traced once for all blocks."""
+        if self.keeps_shape:
+            return [whole]
+        pieces = tf.split(whole, [size for size, _ in self._segments])
+        return [piece for piece, (_, is_weight) in zip(pieces, self._segments, strict=True) if is_weight]
+
+    def join(self, pieces: Sequence[tf.Tensor]) -> tf.Tensor:
+        """The inverse of `split`, for float32 gradients."""
+        if self.keeps_shape:
+            return pieces[0]
+        remaining = iter(pieces)
+        return tf.concat(
+            [next(remaining) if is_weight else tf.zeros([size]) for size, is_weight in self._segments], 0
+        )
+
+    def split_on_host(self, whole: np.ndarray) -> dict[str, np.ndarray]:
+        """Views of `whole`, by path."""
+        if self.keeps_shape:
+            return {self.name: whole}
+        return {
+            parameter.path: whole[start : start + parameter.size].reshape(parameter.shape)
+            for parameter, start in zip(self.parameters, self.offsets, strict=True)
+        }
+
+    def join_on_host(self, value_of: Callable[[Parameter], np.ndarray]) -> np.ndarray:
+        if self.keeps_shape:
+            return np.asarray(value_of(self.parameters[0]), self.dtype.as_numpy_dtype)
+        whole = np.zeros(self.size, self.dtype.as_numpy_dtype)
+        for parameter, view in zip(self.parameters, self.split_on_host(whole).values(), strict=True):
+            view[...] = value_of(parameter)
+        return whole
+
+
+def _narrowest_type(parameter: Parameter) -> tf.DType:
+    """A weight that is only ever rounded to half precision can be rounded before it is sent."""
+    return min(parameter.dtype, parameter.used_as, key=lambda dtype: dtype.size)
+
+
+def _is_sharded(parameter: Parameter, sharding: str) -> bool:
+    if parameter.variable is not None:
+        return False  # a user's layer reads its own variable
+    return sharding == "full" or (sharding == "optimizer" and parameter.trains)
+
+
+def flatten_parameters(
+    parameters: Iterable[Parameter], sharding: str = "none", replicas: int = 1, keep_shapes: bool = False
+) -> list[FlatParameter]:
+    """Matrices and vectors never share a buffer, so weight decay needs no mask.
+
+    With `keep_shapes`, each weight that is not sharded has a buffer to itself.
+    """
+    kinds: dict[tuple[Any, ...], list[Parameter]] = defaultdict(list)
+    for parameter in parameters:
+        is_sharded = _is_sharded(parameter, sharding)
+        in_block = _BLOCK.match(parameter.path)
+        block = in_block[0] if in_block and is_sharded and sharding == "full" else None
+        is_matrix = len(parameter.shape) > 1
+        is_read_in_place = is_matrix and parameter.dtype == parameter.used_as and not block
+        is_alone = (
+            (is_read_in_place and (parameter.size >= LARGE_MATRIX or not (in_block or is_sharded)))
+            or (keep_shapes and not is_sharded)
+            or parameter.variable is not None
+        )
+        owner = parameter.path if is_alone else parameter.path.startswith(TEACHER_PREFIX)
+        types = (parameter.dtype, _narrowest_type(parameter))
+        kinds[replicas if is_sharded else 1, block, owner, is_matrix, parameter.trains, types].append(
+            parameter
+        )
+    return [
+        FlatParameter(tuple(members), shards, block)
+        for (shards, block, *_), kind in kinds.items()
+        for members in more_itertools.constrained_batches(
+            kind, MOST_VALUES, get_len=lambda parameter: parameter.size, strict=False
+        )
+    ]

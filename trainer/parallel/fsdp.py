@@ -1,0 +1,115 @@
+"""FSDP: a block's weights are gathered when it runs, and again for its backward pass."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import record
+
+from trainer.layers.block_graphs import BlockCall, BlockGraph, needs_gradient
+from trainer.layers.recomputation import optimization_barrier, recompute_gradients
+from trainer.parallel.data_parallel import DataParallel, Sources, flat_gradient, unflatten
+from trainer.parallel.flat_params import FlatParameter
+from trainer.parallel.store import ParameterStore
+from trainer.runtime.tracing import in_xla_context, tensors_in, uncompiled, with_tensors
+
+
+class _BlockPrograms:
+    """The two passes of one kind of block, on gathered buffers. All its layers share the two programs."""
+
+    def __init__(
+        self, call: BlockCall, graph: BlockGraph, flats: list[FlatParameter], compiled: bool
+    ) -> None:
+        self.graph = graph
+        self.flats = flats
+        self.parameters = call.parameters
+        self.forward = tf.function(self._forward, jit_compile=compiled or None, autograph=False)
+        self.backward = tf.function(self._backward, jit_compile=compiled or None, autograph=False)
+
+    def _weights(self, wholes: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        values = {}
+        for flat, whole in zip(self.flats, wholes, strict=True):
+            values |= zip(flat.parameters, unflatten(flat, whole), strict=True)
+        return [values[parameter] for parameter in self.parameters]
+
+    def _forward(self, wholes: list[tf.Tensor], inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        with tf.device(None):
+            return self.graph.outputs([*self._weights(wholes), *inputs])
+
+    def _backward(
+        self, wholes: list[tf.Tensor], inputs: list[tf.Tensor], upstream: list[tf.Tensor]
+    ) -> tuple[list[tf.Tensor], list[tf.Tensor | None]]:
+        """The whole gradient of each buffer that trains, and the gradient of each input that has one."""
+        with tf.device(None):
+            weights = self._weights(wholes)
+            assert self.graph.passes
+            gradients = recompute_gradients(self.graph.passes, [*weights, *inputs], upstream)
+            of_weights = []
+            for flat in self.flats:
+                if flat.trains:
+                    places = [self.parameters.index(parameter) for parameter in flat.parameters]
+                    of_weights.append(
+                        flat_gradient(flat, [gradients[at] for at in places], [weights[at] for at in places])
+                    )
+        return of_weights, gradients[len(weights) :]
+
+
+class FullyShardedDataParallel(DataParallel):
+    by_block = True
+
+    def __init__(self, store: ParameterStore, compiled: bool) -> None:
+        super().__init__(store)
+        self.compiled = compiled
+        self._programs: dict[BlockGraph, _BlockPrograms] = {}
+        self._shards: dict[FlatParameter, tf.Tensor] = {}
+
+    @contextlib.contextmanager
+    def unsharded(self, wholes: Sequence[tf.Tensor]) -> Iterator[Sources]:
+        """A block's source is this replica's shard, whose gradient comes summed over all replicas."""
+        variables = self.store.variables
+        self._shards = {flat: variables[flat].value() for flat in variables if flat.block and flat.trains}
+        try:
+            with super().unsharded(wholes) as sources:
+                yield sources | {flat: [shard] for flat, shard in self._shards.items()}
+        finally:
+            self._shards = {}
+
+    def run(self, call: BlockCall, recompute: bool) -> Any:
+        """It always recomputes, since a block's activations would keep its gathered weights alive."""
+        flats = [flat for flat in self.store.flats if flat.block == call.block.site.path]
+        weights = [tf.TensorSpec([parameter.size], parameter.dtype) for parameter in call.parameters]
+        shards = [self._shards[flat] for flat in flats if flat.trains]
+        is_recorded = any(map(needs_gradient, shards))
+        trained = [is_recorded and parameter.trains for parameter in call.parameters]
+        graph = call.graph(weights, trained, in_xla_context())
+        if graph not in self._programs:
+            self._programs[graph] = _BlockPrograms(call, graph, flats, self.compiled)
+        programs = self._programs[graph]
+        # These ops stay apart from those round them, so that every layer runs the same two programs.
+        scope = uncompiled if self.compiled else contextlib.nullcontext
+        with scope():
+            inputs = graph.inputs_of(call)
+
+        def forward() -> list[tf.Tensor]:
+            with record.stop_recording():
+                return programs.forward(self.all_gather(flats, after=tensors_in(call.arguments)[0]), inputs)
+
+        def backward(*gradients: tf.Tensor) -> list[tf.Tensor | None]:
+            upstream = [tf.convert_to_tensor(each) for each in gradients]
+            with scope():
+                # Without the barrier, the second pass could start early and hold its activations meanwhile.
+                held = optimization_barrier(*inputs, *upstream)
+                wholes = self.all_gather(flats, after=held[-1])
+                of_wholes, of_inputs = programs.backward(wholes, held[: len(inputs)], held[len(inputs) :])
+                found = [*map(self.collectives.reduce_scatter, of_wholes), *of_inputs]
+                # The block below starts only once this one's whole gradients are gone.
+                return with_tensors(found, optimization_barrier(*tensors_in(found)))
+
+        differentiable = tf.custom_gradient(lambda *_: (forward(), backward))
+        with scope():
+            outputs = differentiable(*shards, *inputs) if graph.passes else forward()
+        return with_tensors(graph.results, outputs)
+
+    def anywhere(self, flag: tf.Tensor) -> tf.Tensor:
+        return self.collectives.all_reduce(tf.cast(flag, tf.float32)[None])[0] > 0

@@ -1,0 +1,97 @@
+"""The variables behind a model's flat parameters, and how whole tensors get there and back."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.layers.parameters import Parameter
+from trainer.models.transformer import TEACHER_PREFIX, Transformer
+from trainer.parallel.collectives import collectives_for, per_replica_variable
+from trainer.parallel.flat_params import FlatParameter, flatten_parameters
+from trainer.runtime import out_of_memory
+from trainer.runtime.collectives import without_broadcast
+from trainer.runtime.devices import Runtime
+
+
+def snapshot(variable: tf.Variable) -> np.ndarray:
+    """A variable's value. On a CPU it shares the buffer, which TensorFlow copies before its next write."""
+    with tf.device("/device:CPU:0"):
+        value = tf.identity(tf.convert_to_tensor(variable))
+    is_shareable = value.shape.rank and value.dtype == tf.float32
+    return np.asarray(memoryview(value) if is_shareable else value.numpy())
+
+
+class ParameterStore:
+    """Sharded weights are whole only on the host, and there one buffer at a time."""
+
+    def __init__(self, model: Transformer, runtime: Runtime, sharding: str, keep_shapes: bool) -> None:
+        self.runtime = runtime
+        self.collectives = collectives_for(runtime)
+        self.flats = flatten_parameters(model.held, sharding, runtime.replicas, keep_shapes)
+        self.variables: dict[FlatParameter, tf.Variable] = {}
+        self._allocated: list[tf.Variable] = []
+        ranks = runtime.gather(np.array(self.collectives.ranks, np.int64))
+        self._by_rank = np.argsort(ranks.ravel())  # for each rank, a replica in the workers' order
+
+    def allocate(self) -> None:
+        """Apart from the constructor, so that what was allocated can be freed if the rest does not fit."""
+        for flat in self.flats:
+            own = flat.parameters[0].variable
+            self.variables[flat] = self.zeros(flat, flat.shard_shape, flat.dtype) if own is None else own
+            for index, parameter in enumerate(flat.parameters):
+                parameter.read = None if flat.is_sharded else functools.partial(self._read_one, flat, index)
+
+    def zeros(self, flat: FlatParameter, shape: tuple[int, ...], dtype: tf.DType = tf.float32) -> tf.Variable:
+        """A new variable that is sharded or replicated as `flat` is."""
+        initial = functools.partial(tf.zeros, shape, dtype)
+        with self.runtime.strategy.scope(), without_broadcast():
+            variable = (
+                per_replica_variable(initial) if flat.is_sharded else tf.Variable(initial, trainable=False)
+            )
+        self._allocated.append(variable)
+        return variable
+
+    def free(self) -> None:
+        """Gives the devices back the memory of every variable that was made here."""
+        while self._allocated:
+            for copy in self.copies_of(self._allocated.pop()):
+                out_of_memory.free(copy)
+
+    def _read_one(self, flat: FlatParameter, index: int) -> tf.Tensor:
+        return flat.split(tf.convert_to_tensor(self.variables[flat]))[index]
+
+    def copies_of(self, variable: tf.Variable) -> tuple[tf.Variable, ...]:
+        """One for each of this process's replicas."""
+        return self.runtime.strategy.experimental_local_results(variable)
+
+    def write(
+        self, flat: FlatParameter, variable: tf.Variable, value_of: Callable[[Parameter], np.ndarray]
+    ) -> None:
+        """`variable` holds the flat parameter's weights, or one of their moments."""
+        whole = flat.join_on_host(value_of)
+        if not flat.is_sharded:
+            variable.assign(whole)
+            return
+        shards = whole.reshape(flat.shards, -1)
+        for rank, copy in zip(self.collectives.ranks, self.copies_of(variable), strict=True):
+            with tf.device(copy.device):
+                copy.assign(shards[rank].copy())  # a CPU would adopt the view, and keep every shard alive
+
+    def read(self, flat: FlatParameter, variable: tf.Variable) -> dict[str, np.ndarray]:
+        """On the chief, whole tensors by path. Every worker must call it."""
+        copies = self.copies_of(variable)
+        if not flat.is_sharded:
+            return flat.split_on_host(snapshot(copies[0])) if self.runtime.is_chief else {}
+        shards = self.runtime.gather(np.stack([snapshot(copy) for copy in copies])).reshape(flat.shards, -1)
+        return flat.split_on_host(shards[self._by_rank].ravel()) if self.runtime.is_chief else {}
+
+    def exact_weights(self) -> dict[str, np.ndarray]:
+        """On the chief, all weights but those frozen in half precision. Every worker must call it."""
+        weights: dict[str, np.ndarray] = {}
+        for flat, variable in self.variables.items():
+            is_rounded = flat.dtype != tf.float32 and not flat.trains
+            if not is_rounded and not flat.name.startswith(TEACHER_PREFIX):
+                weights |= self.read(flat, variable)
+        return weights

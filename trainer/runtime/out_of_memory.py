@@ -1,0 +1,72 @@
+"""Recognising that a device ran out of memory, and getting its memory back afterwards."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.runtime.devices import Runtime
+
+# More than a run's constants and inputs take on a card, and little enough to lose.
+_UNCERTAIN_BYTES = 8 * 2**20
+
+
+class OutOfMemoryOnAllWorkers(tf.errors.ResourceExhaustedError):
+    """Every worker raises it at the same point, with no collective under way. So all can go on."""
+
+
+@contextlib.contextmanager
+def shared_with_workers(runtime: Runtime) -> Iterator[None]:
+    """For a block with no collective in it. If one worker runs out of memory there, all do."""
+    message = None
+    try:
+        yield
+    except tf.errors.ResourceExhaustedError as error:
+        message = error.message
+    if runtime.gather(np.array([message is not None], np.int64)).any():
+        raise OutOfMemoryOnAllWorkers(None, None, message or "Another worker ran out of memory.")
+
+
+def is_out_of_memory(error: tf.errors.OpError, runtime: Runtime) -> bool:
+    if isinstance(error, tf.errors.ResourceExhaustedError):
+        return True
+    # When one card runs out, the error that arrives may be that of another card's NCCL call, which was
+    # cancelled. Within one process, nothing else cancels a step without raising an error of its own.
+    shares_nccl = runtime.kind == "GPU" and runtime.replicas > runtime.workers == 1
+    return shares_nccl and isinstance(error, tf.errors.CancelledError)
+
+
+def free(variable: tf.Variable) -> None:
+    """At once, however many graphs and tracebacks still refer to the variable. It cannot be read again."""
+    with tf.device(variable.device):
+        tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.zeros([0], variable.dtype))
+
+
+class DonatedVariables:
+    """The variables of one card that XLA updates in place.
+
+    A program that cannot get its memory frees their buffers, though the variables still point to them.
+    TensorFlow would later free them a second time, which aborts the process.
+    """
+
+    def __init__(self, variables: Iterable[tf.Variable]) -> None:
+        self.variables = list(variables)
+        self.device = self.variables[0].device
+        self._bytes_at_rest = self._bytes_in_use()
+
+    def _bytes_in_use(self) -> int:
+        return tf.config.experimental.get_memory_info(self.device)["current"]
+
+    def forget_freed_buffers(self) -> None:
+        """Call it once the card is idle. No call tells which buffers were freed, but it is all or none."""
+        size = sum(variable.shape.num_elements() * variable.dtype.size for variable in self.variables)
+        returned = self._bytes_at_rest - self._bytes_in_use()
+        if returned + _UNCERTAIN_BYTES < size / 2:
+            return
+        with tf.device(self.device):
+            dangling = [
+                tf.raw_ops.ReadVariableOp(resource=each.handle, dtype=each.dtype) for each in self.variables
+            ]
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(dangling))  # never released, not even as Python exits

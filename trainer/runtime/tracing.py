@@ -1,0 +1,119 @@
+"""Tracing functions of dataclasses that mix tensors and settings, which tf.function cannot take."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+import tensorflow as tf
+from tensorflow.python.ops import control_flow_util
+from tensorflow.python.ops.control_flow_ops import XLAControlFlowContext
+
+Value = TypeVar("Value")
+_UNCOMPILED = "outside_xla_segments"
+
+
+def in_xla_context() -> bool:
+    """Whether XLA will compile what is being traced."""
+    if _UNCOMPILED in tf.get_current_name_scope():
+        return False
+    return control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
+
+
+@contextlib.contextmanager
+def traced_for_xla() -> Iterator[None]:
+    """For ops that will be compiled, though the function that is being traced is not."""
+    context = XLAControlFlowContext()
+    context.Enter()
+    try:
+        yield
+    finally:
+        context.Exit()
+
+
+def uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Marks ops that are to stay outside the programs of a function that is compiled in segments."""
+    return tf.name_scope(_UNCOMPILED)
+
+
+def is_marked_uncompiled(op: tf.Operation) -> bool:
+    return _UNCOMPILED in op.name
+
+
+def _is_leaf(value: Any) -> bool:
+    return isinstance(value, tf.TensorSpec) or hasattr(value, "__tf_tensor__")
+
+
+def map_tensors(function: Callable[[Any], Any], value: Value) -> Value:
+    """Applies `function` to each tensor or spec. A part that holds none is returned as the same object."""
+    if _is_leaf(value):
+        return function(value)
+    if not tensors_in(value):
+        return value
+    mapped = functools.partial(map_tensors, function)
+    if dataclasses.is_dataclass(value):
+        fields = {name: mapped(field) for name, field in vars(value).items()}
+        return dataclasses.replace(value, **fields)  # type: ignore[type-var]
+    return tf.nest.map_structure(mapped, value)
+
+
+def tensors_in(value: Any) -> list[Any]:
+    """The tensors or specs, in the order in which `map_tensors` visits them."""
+    if _is_leaf(value):
+        return [value]
+    if dataclasses.is_dataclass(value):
+        parts = list(vars(value).values())
+    else:
+        parts = tf.nest.flatten(value) if tf.nest.is_nested(value) else []
+    return [tensor for part in parts for tensor in tensors_in(part)]
+
+
+def with_tensors(structure: Value, tensors: Iterable[Any]) -> Value:
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), structure)
+
+
+def specs_of(value: Value) -> Value:
+    return map_tensors(lambda tensor: tf.TensorSpec(tensor.shape, tensor.dtype), value)
+
+
+class TraceCache(Generic[Value]):
+    """Traces by their signature. A signature may hold lists and dicts, so it is compared and not hashed."""
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[Any, Value]] = []
+
+    def get(self, signature: Any, trace: Callable[[], Value]) -> Value:
+        for known, traced in self._entries:
+            if known == signature:
+                return traced
+        traced = trace()
+        self._entries.append((signature, traced))
+        return traced
+
+
+class TracedFunction:
+    """A graph with flat inputs and outputs, for a function of any structures. It names no device.
+
+    TensorFlow copies an `inlined` graph into each caller, and then takes every copy through all its passes.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], specs: tuple[Any, ...], xla: bool = False, inlined: bool = True
+    ) -> None:
+        def of_flat_tensors(*tensors: tf.Tensor) -> list[tf.Tensor]:
+            with tf.device(None):
+                results = map_tensors(tf.convert_to_tensor, function(*with_tensors(specs, tensors)))
+            self.results = specs_of(results)
+            return tensors_in(results)
+
+        of_flat_tensors.__name__ = getattr(function, "__name__", "function").strip("_<>")
+        attributes = None if inlined else {"_noinline": True}
+        self.function = tf.function(
+            of_flat_tensors, jit_compile=xla or None, autograph=False, experimental_attributes=attributes
+        )
+        self.graph = self.function.get_concrete_function(*tensors_in(specs))
+
+    def __call__(self, *arguments: Any) -> Any:
+        return with_tensors(self.results, self.graph(*tensors_in(arguments)))
