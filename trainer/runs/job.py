@@ -13,6 +13,7 @@ from trainer.datasets.dataset import Dataset
 from trainer.datasets.files import Files
 from trainer.errors import UserError
 from trainer.gin_config import put_in_force
+from trainer.hub import truncation
 from trainer.hub.adapters.applying import with_adapter
 from trainer.hub.adapters.reading import open_adapter
 from trainer.hub.architecture import Architecture
@@ -36,7 +37,10 @@ def _with_paths_settled(data: Data) -> Data:
 
 
 class Job:
-    """Everything that needs no device. `purpose` names the split that settles the labels."""
+    """Everything that needs no device. `purpose` names the split that settles the labels.
+
+    With `layers`, the model and any teacher or reference keep only about that many of theirs.
+    """
 
     def __init__(
         self,
@@ -45,10 +49,12 @@ class Job:
         with_weights: bool = True,
         beginning: Beginning | None = None,
         frozen: bool = False,
+        layers: int | None = None,
     ) -> None:
         put_in_force(config)
         self.training = purpose == "train"
         self.frozen = frozen
+        self.layers = layers
         if not self.training:  # one gin file serves every mode
             config = dataclasses.replace(config, distillation=Distillation())
         make_task = task_class(config)
@@ -79,7 +85,9 @@ class Job:
         self.files = Files(self.task)
         surveyed = purpose in ("train", "eval") and (with_weights or config.data.train)
         self.task.settle(self.files.survey(str(purpose)) if surveyed else None, self.training)
-        self.architecture = self._architecture()
+        self.architecture = self._full_architecture = self._architecture()
+        if layers:
+            self.architecture = truncation.truncate_architecture(self._full_architecture, layers)
 
     def _guide(self, with_weights: bool) -> "Job | None":
         """The job of a frozen model that this one learns from."""
@@ -94,8 +102,9 @@ class Job:
         is_teacher = model.name == self.config.distillation.teacher
         # A teacher's labels show only in its weights. A reference must round as the trained model does.
         needs_weights = with_weights or (is_teacher and not self.task.guide_runs_each_step)
+        frozen = is_teacher or self.config.model.uses_lora
         try:
-            return Job(config, None, needs_weights, frozen=is_teacher or self.config.model.uses_lora)
+            return Job(config, None, needs_weights, frozen=frozen, layers=self.layers)
         except UserError as error:
             parameter = "Distillation.teacher" if is_teacher else "Preference.reference"
             raise UserError(f"The frozen model ({parameter}) cannot be used: {error}") from error
@@ -141,9 +150,21 @@ class Job:
 
     @functools.cached_property
     def lora(self) -> Lora | None:
+        lora: Lora | None
         if self.adapter:
-            return continued_lora(self.config.model, self.architecture, self.source, self.adapter)
-        return new_lora(self.config.model, self.architecture)
+            lora = continued_lora(self.config.model, self._full_architecture, self.source, self.adapter)
+        else:
+            lora = new_lora(self.config.model, self._full_architecture)
+        return truncation.truncate_lora(lora, self.architecture.spec) if lora and self.layers else lora
+
+    @property
+    def trainable_layers(self) -> int | None:
+        wanted = self.config.model.trainable_layers
+        if not self.layers:
+            return wanted
+        return truncation.truncate_trainable_layers(
+            wanted, self._full_architecture.spec, self.architecture.spec
+        )
 
     def tuning(self, precision: str) -> Tuning:
         options = self.config.model
@@ -154,7 +175,7 @@ class Job:
                 "Model.keras_model bring new ones that must train. Train in full first."
             )
         tuning = (
-            Tuning(precision, options.trainable_layers, self.lora)
+            Tuning(precision, self.trainable_layers, self.lora)
             if self.training
             else Tuning(precision, frozen=self.frozen)
         )

@@ -1,0 +1,51 @@
+"""A checkpoint's architecture with its first few layers alone, and the tuning that goes with them."""
+
+import re
+from dataclasses import replace
+
+from trainer.hub.architecture import Architecture
+from trainer.layers.parameters import Lora
+from trainer.models.spec import ModelSpec, StackSpec
+
+
+def count_layers(spec: ModelSpec) -> int:
+    """Of the deeper stack."""
+    return max(stack.layers for stack in spec.stacks)
+
+
+def _truncate_stack(stack: StackSpec, layers: int) -> StackSpec:
+    # A pattern's first global layer may be its sixth, so each type of layer moves to the front.
+    layer_types = tuple(dict.fromkeys(stack.sights))
+    kept = max(layers, len(layer_types))
+    return stack if stack.layers <= kept else replace(stack, layers=kept, sights=layer_types)
+
+
+def truncate_architecture(architecture: Architecture, layers: int) -> Architecture:
+    """Each stack keeps `layers`, or one of each type of layer if those are more."""
+    spec = architecture.spec
+    body = _truncate_stack(spec.body, layers)
+    decoder = spec.decoder and _truncate_stack(spec.decoder, layers)
+    # The weights of the removed layers have no place now, and must not have the checkpoint refused.
+    return replace(architecture, spec=replace(spec, body=body, decoder=decoder), spare=".")
+
+
+def truncate_trainable_layers(trainable: int | None, full: ModelSpec, truncated: ModelSpec) -> int | None:
+    """A frozen layer remains wherever the full model has one."""
+    if trainable is None:
+        return None
+    kept = count_layers(truncated)
+    return kept if trainable >= count_layers(full) else min(trainable, kept - 1)
+
+
+def truncate_lora(lora: Lora, truncated: ModelSpec) -> Lora:
+    """A target in a removed layer moves to the last one that is kept, so that it is still trained."""
+    if lora.targets is None:
+        return lora
+    stacks = dict(zip(("body", "decoder"), truncated.stacks, strict=False))
+
+    def move_target(found: re.Match[str]) -> str:
+        layer = min(int(found[2]), stacks[found[1]].layers - 1)
+        return f"{found[1]}.blocks.{layer}."
+
+    targets = (re.sub(r"^(body|decoder)\.blocks\.(\d+)\.", move_target, path) for path in lora.targets)
+    return replace(lora, targets=frozenset(targets))
