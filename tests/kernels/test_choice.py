@@ -33,8 +33,10 @@ def card(monkeypatch, tmp_path):
     monkeypatch.setattr(kernel_check, "TRIALS", python("print({})"))
     monkeypatch.setattr(kernel_choice, "XlaLauncher", lambda capability: launcher)
     kernel_check.verdict.cache_clear()
+    kernel_check._run_trials.cache_clear()
     yield launcher
     kernel_check.verdict.cache_clear()
+    kernel_check._run_trials.cache_clear()
 
 
 @pytest.fixture(scope="module")
@@ -112,6 +114,7 @@ def test_only_a_pass_is_remembered_and_only_for_its_card_and_versions(card, monk
     def fails_with(trials, precision="float16"):
         monkeypatch.setattr(kernel_check, "TRIALS", python(trials))
         kernel_check.verdict.cache_clear()
+        kernel_check._run_trials.cache_clear()
         return bool(kernel_check.verdict(Hardware(), precision).failures)
 
     assert fails_with("exit(1)")

@@ -85,6 +85,7 @@ def verdict(hardware: Hardware, precision: str) -> Verdict:
     return Verdict(card.capability, failures=failures)
 
 
+@functools.cache  # Once TensorFlow holds the cards' memory, a second trial could not start.
 def _run_trials(capability: int, precision: str, seconds: float) -> dict[str, str]:
     """In a process of their own, since a bad kernel aborts its process or spoils its use of the card."""
     try:
