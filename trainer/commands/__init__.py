@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("trainer")
 
-MODES = ("train", "eval", "predict", "export", "plan", "find_lr")  # those that run a model
+MODES = ("train", "eval", "predict", "export", "plan", "find_lr", "check")  # those that run a model
 COMPARE = "compare"
 _MODULES = {"eval": "evaluate"}
 # A program's calls come in every shape, and XLA would compile each. Nor may one wait for other hosts.

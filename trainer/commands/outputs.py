@@ -12,6 +12,7 @@ TRAINING_SCORES = "training_scores.json"
 METRICS = "metrics.jsonl"
 REPORT = "report.html"
 PLAN = "plan.json"
+CHECK = "check.json"
 PREDICTIONS = "predictions.jsonl"
 MODEL = "model"
 ADAPTER = "adapter"  # of a LoRA run alone
@@ -31,6 +32,7 @@ _RESULTS = {
     "export": (SAVED_MODEL,),
     "plan": (PLAN,),
     "find_lr": ("find_lr.json", "find_lr.svg"),
+    "check": (CHECK,),
 }
 
 
@@ -76,6 +78,7 @@ SIGNATURES = {
     REPORT: (b"<!DOCTYPE html>", b"content=\"default-src 'none'; style-src 'unsafe-inline'\"", b"--page: "),
     "find_lr.json": (b'{\n  "learning_rate": ', b'"rates"'),
     "find_lr.svg": (b"<title>Loss by learning rate</title>",),
+    CHECK: (b'"format"', b'"first_disagreement"', b'"tolerances"'),
     LEDGER: (b'"format"', b'"wrote"'),
     LEASE: (b'"token"', b'"holder"', b'"seconds"'),
 } | {config_of(mode): _CONFIG_WORDS for mode in MODES}

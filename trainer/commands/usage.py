@@ -24,6 +24,7 @@ Modes:
   export    write Model.name as a SavedModel, for TensorFlow Serving
   plan      work out memory and layout, without training
   find_lr   try learning rates, and suggest one
+  check     test that these devices give the results of float32 on a CPU
   compare   show several runs' scores and settings, and write compare.html
 
 Shipped gin files:

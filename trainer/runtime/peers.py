@@ -23,7 +23,7 @@ _BEAT_SECONDS = 0.5
 _GRACE_SECONDS = 10.0
 _RESUME = "Run the same command again to resume."
 _CONNECTION_LOST = f"The connection to another worker was lost. {_RESUME}"
-_CONNECTION_ERRORS = (
+CONNECTION_ERRORS = (
     tf.errors.UnavailableError,
     tf.errors.DeadlineExceededError,
     tf.errors.AbortedError,
@@ -65,7 +65,7 @@ def watching_peers(
 def _means_lost_peer(error: tf.errors.OpError) -> bool:
     # Under other codes: a peer that came back as a new process, and NCCL's words for a dead one.
     signs = ("incarnation", "remote process exited")
-    return isinstance(error, _CONNECTION_ERRORS) or any(sign in error.message.lower() for sign in signs)
+    return isinstance(error, CONNECTION_ERRORS) or any(sign in error.message.lower() for sign in signs)
 
 
 class _Watch:

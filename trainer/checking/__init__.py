@@ -1,0 +1,1 @@
+"""What --mode=check does: a few steps on these devices, against float32 on one CPU replica."""

@@ -1,0 +1,159 @@
+"""A layout as a value, the settings that ask for it, and the way from the reference's to the planned one."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import tensorflow as tf
+
+from trainer.config import Config
+from trainer.datasets.dataset import Dataset
+from trainer.planning.kernel_choice import choose_kernels
+from trainer.planning.planner import Plan, Planner, Target, row_widths
+from trainer.runs.job import Job
+from trainer.runtime.devices import Runtime
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The defaults are the reference's."""
+
+    device: str = "CPU"
+    xla: bool = False
+    static_shapes: bool = False
+    steps_per_call: int = 1
+    packed: bool = False
+    replicas: int = 1
+    micro_batch_size: int | None = None  # None takes a replica's rows at once
+    recompute: bool = False
+    sharding: str = "none"
+    precision: str = "float32"
+    kernels: tuple[str, ...] = ()
+
+    @classmethod
+    def from_plan(cls, plan: Plan, runtime: Runtime) -> "Layout":
+        return cls(
+            device=runtime.kind,
+            xla=plan.xla,
+            static_shapes=plan.shapes == "one",
+            steps_per_call=plan.steps_per_call,
+            packed=plan.packed,
+            replicas=plan.replicas,
+            micro_batch_size=plan.micro_batch_size,
+            recompute=plan.recompute,
+            sharding=plan.sharding,
+            precision=runtime.precision,
+            kernels=plan.kernels,
+        )
+
+
+REFERENCE = Layout()
+
+# Each feature's fields, in the order of switching on. Half precision comes late, so that all before
+# it are held to float32's tolerances. Only the kernels need it.
+FEATURES = {
+    "device": ("device",),
+    "XLA": ("xla",),
+    "static shapes": ("static_shapes", "steps_per_call"),
+    "packing": ("packed",),
+    "replicas": ("replicas",),
+    "accumulation": ("micro_batch_size",),
+    "recomputation": ("recompute",),
+    "sharding": ("sharding",),
+    "precision": ("precision",),
+    "kernels": ("kernels",),
+}
+# A TPU runs nothing without these, so they come on with the device.
+_PART_OF_A_TPU = ("XLA", "static shapes", "replicas")
+
+
+def plan_layout(job: Job, train: Dataset, runtime: Runtime) -> Layout:
+    """That of the full model, since a few layers would need no sharding. Every worker must call it."""
+    outline = job.outline(runtime.precision)
+    kernels = choose_kernels(job.config, outline.spec, runtime).kernels
+    target = Target.of(runtime, job.config)
+    plan = Planner(job.task, outline, train.split, row_widths(job.task, train), target, kernels).plan()
+    return replace(Layout.from_plan(plan, runtime), packed=plan.packed and job.task.packs(train.split))
+
+
+def switch_on_features(planned: Layout) -> Iterator[tuple[tuple[str, ...], Layout]]:
+    """Each stage's new features and its layout. The last layout is the planned one."""
+    groups: list[tuple[str, ...]] = [(feature,) for feature in FEATURES]
+    if planned.device == "TPU":
+        others = [group for group in groups[1:] if group[0] not in _PART_OF_A_TPU]
+        groups = [("device", *_PART_OF_A_TPU), *others]
+    layout = REFERENCE
+    for group in groups:
+        used = tuple(feature for feature in group if uses_feature(planned, feature))
+        if used:
+            fields = {field: getattr(planned, field) for feature in used for field in FEATURES[feature]}
+            layout = replace(layout, **fields)
+            yield used, layout
+
+
+def uses_feature(layout: Layout, feature: str) -> bool:
+    return any(getattr(layout, field) != getattr(REFERENCE, field) for field in FEATURES[feature])
+
+
+def configure_layout(config: Config, layout: Layout, most_rows: int) -> Config:
+    """Settings that leave the planner no choice. `most_rows` is enough rows for a whole step."""
+    hardware = replace(
+        config.hardware,
+        xla=layout.xla,
+        static_shapes=layout.static_shapes,
+        sharding=layout.sharding,  # type: ignore[arg-type]
+        precision=layout.precision,  # type: ignore[arg-type]
+        kernels="auto" if layout.kernels else "off",
+        memory_gb=None,
+    )
+    training = replace(
+        config.training,
+        micro_batch_size=layout.micro_batch_size or most_rows,
+        steps_per_call=layout.steps_per_call,
+    )
+    return replace(
+        config,
+        hardware=hardware,
+        training=training,
+        model=replace(config.model, recompute=layout.recompute),
+        data=replace(config.data, pack=layout.packed),
+    )
+
+
+def needs_all_devices(layout: Layout, runtime: Runtime) -> bool:
+    return (layout.device, layout.replicas) == (runtime.kind, runtime.replicas)
+
+
+@contextlib.contextmanager
+def enter_runtime(layout: Layout, runtime: Runtime) -> Iterator[Runtime]:
+    """The job's devices in the layout's precision, or one device of this process with no peers."""
+    runtime = replace(runtime, precision=layout.precision)
+    with contextlib.ExitStack() as stack:
+        # Left on, this would round the factors of a float32 product, and it holds for the whole process.
+        allow_rounding = tf.config.experimental.enable_tensor_float_32_execution
+        stack.callback(allow_rounding, tf.config.experimental.tensor_float_32_execution_enabled())
+        allow_rounding(layout.precision != "float32")
+        if not needs_all_devices(layout, runtime):
+            runtime = _keep_one_device(runtime, layout.device)
+            # TensorFlow would otherwise put whatever names no device on a card, or on a pod's host.
+            stack.enter_context(tf.device(runtime.host_device))
+        yield runtime
+
+
+def _keep_one_device(runtime: Runtime, kind: str) -> Runtime:
+    # In a cluster a bare "CPU:0" may be another host's. The list begins with this process's devices.
+    device = tf.config.list_logical_devices(kind)[0].name
+    on_cpu = kind == "CPU"
+    return replace(
+        runtime,
+        strategy=tf.distribute.OneDeviceStrategy(device),
+        name="one_device",
+        kind=kind,
+        device_name="CPU" if on_cpu else runtime.device_name,
+        replicas=1,
+        workers=1,
+        worker_index=0,
+        memory_bytes=None if on_cpu else runtime.memory_bytes,
+        host_device=device if on_cpu else None,
+        pod=None,
+    )

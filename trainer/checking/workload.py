@@ -1,0 +1,130 @@
+"""What every stage trains: the job with a few layers, on one batch that a CPU can get through."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from trainer.checking.layouts import Layout
+from trainer.config import Config
+from trainer.data import cache
+from trainer.data.examples import Examples, spans
+from trainer.data.order import Order
+from trainer.data.packing import ROW_STREAMS, pack
+from trainer.datasets.dataset import Dataset
+from trainer.planning.planner import row_widths
+from trainer.runs.job import Job, training_job
+
+LAYERS = 2  # so that one block feeds another
+STEPS = 3
+LEARNING_RATE = 1e-4
+
+# A step of the reference is held to this much work, within the bounds on its tokens, padding included.
+_STEP_FLOPS = 3e12
+_FEWEST_TOKENS = 1024
+_MOST_TOKENS = 4096
+# Plain attention's memory grows with the square of a text's length.
+_LONGEST_TEXT = 1024
+_LOWEST_LENGTH_LIMIT = 256
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: Config
+    batch: Dataset  # one step's examples. Every step takes them again, so one shape is compiled.
+    parameters: int  # of the truncated model, and of a teacher that runs in each step
+    layers: list[int]  # of each of its stacks
+
+
+def build_job(config: Config) -> Job:
+    return Job(config, "train", layers=LAYERS)
+
+
+def remove_dropout(workload: Workload) -> Workload:
+    model = replace(workload.config.model, dropout=0.0, attention_dropout=0.0, lora_dropout=0.0)
+    return replace(workload, config=replace(workload.config, model=model))
+
+
+def _count_longest_text(job: Job, train: Dataset) -> int:
+    streams = train.examples.streams
+    longest = max(streams[name]["longest"] for name in ROW_STREAMS if name in streams)
+    return longest // job.task.texts_an_example
+
+
+def _limit_lengths(job: Job, limit: int) -> Config:
+    config = job.config
+    data = replace(config.data, max_length=min(limit, job.task.encoder.max_length))
+    if target_length := getattr(job.task, "max_target_length", None):
+        data = replace(data, max_target_length=min(limit, target_length))
+    # The user's overlap of two windows may not fit in a shorter one.
+    questions = replace(config.question_answering, stride=None)
+    return replace(config, data=data, question_answering=questions)
+
+
+def _draw_records(job: Job, train: Dataset) -> list[np.ndarray]:
+    """The examples of each record in a batch. A record is one example, unless the task compares several."""
+    if job.task.examples_a_record > 1:
+        records = train.examples.column("examples/record")
+        starts = np.flatnonzero(np.diff(records, prepend=-1, append=-1))
+    else:
+        starts = np.arange(len(train.examples) + 1)
+    drawn = Order(len(starts) - 1, job.config.training.batch_size, job.config.run.seed).examples(1)
+    return [spans(starts[[record]], starts[[record + 1]] - starts[[record]]) for record in drawn]
+
+
+def _count_fitting_records(train: Dataset, records: list[np.ndarray], tokens: int) -> int:
+    """How many of the first records fit in `tokens`, with each example padded to the longest."""
+    rows = 0
+    widths: dict[str, int] = {}
+    for count, record in enumerate(records):
+        rows += len(record)
+        for stream, lengths in train.examples.take(record).lengths.items():
+            if stream in ROW_STREAMS:
+                widths[stream] = max(widths.get(stream, 0), int(lengths.max()))
+        if rows * sum(widths.values()) > tokens:
+            return count
+    return len(records)
+
+
+def _write_batch(train: Dataset, records: list[np.ndarray], folder: Path) -> Dataset:
+    """A token cache of its own, so that a teacher or a reference scores these examples and no others."""
+    taken = train.examples.take(np.concatenate(records))
+    fields = {name: values for name, values in taken.fields.items() if name != "examples/index"}
+    folder.mkdir()
+    layout = cache.write_examples(folder, [Examples(fields, taken.lengths)])
+    return replace(train, examples=cache.TokenCache(folder, layout), sources=())
+
+
+def prepare_workload(job: Job, train: Dataset, replicas: int, scratch: Path) -> Workload:
+    """From the full job and its data. It has no collective, and every worker comes to the same result."""
+    truncated = build_job(job.config)
+    parameters = sum(parameter.size for parameter in truncated.outline("float32").held)
+    tokens = int(np.clip(_STEP_FLOPS / (6 * parameters), _FEWEST_TOKENS, _MOST_TOKENS))
+    # With two records for each replica, all of them can have work, and can accumulate.
+    fewest_records = min(2 * replicas, job.config.training.batch_size)
+    texts = fewest_records * job.task.examples_a_record * job.task.texts_an_example
+    length_limit = int(np.clip(tokens // texts, _LOWEST_LENGTH_LIMIT, _LONGEST_TEXT))
+    if _count_longest_text(job, train) > length_limit:
+        job, train, _ = training_job(_limit_lengths(job, length_limit))
+
+    records = _draw_records(job, train)
+    records = records[: max(fewest_records, _count_fitting_records(train, records, tokens))]
+    config = replace(job.config, training=replace(job.config.training, batch_size=len(records), steps=STEPS))
+    layers = [stack.layers for stack in truncated.architecture.spec.stacks]
+    return Workload(config, _write_batch(train, records, scratch / "batch"), parameters, layers)
+
+
+def _count_rows_a_replica(job: Job, dataset: Dataset, which: np.ndarray, layout: Layout) -> int:
+    rows = len(which)
+    if layout.packed:
+        rows = int(pack(dataset.examples.take(which), row_widths(job.task, dataset)).max()) + 1
+    return -(-rows // layout.replicas)
+
+
+def scale_micro_batch(job: Job, train: Dataset, workload: Workload, planned: Layout) -> int | None:
+    """A size at which the workload accumulates gradients, or None if the full job's batch needs none."""
+    full_rows = _count_rows_a_replica(job, train, np.concatenate(_draw_records(job, train)), planned)
+    if planned.micro_batch_size is None or full_rows <= planned.micro_batch_size:
+        return None
+    rows = _count_rows_a_replica(job, workload.batch, np.arange(len(workload.batch.examples)), planned)
+    return min(planned.micro_batch_size, -(-rows // 2))

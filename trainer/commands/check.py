@@ -1,0 +1,96 @@
+"""--mode=check: whether these devices, in the job's layout, give the results of float32 on a CPU."""
+
+import contextlib
+import logging
+import os
+import uuid
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from trainer import storage
+from trainer.checking import report
+from trainer.checking.chief import broadcast_from_chief
+from trainer.checking.layouts import plan_layout
+from trainer.checking.procedure import Procedure
+from trainer.checking.workload import STEPS, Workload, prepare_workload, scale_micro_batch
+from trainer.checkpoints.store import CheckpointStore
+from trainer.commands import revisions
+from trainer.commands.outputs import CHECK
+from trainer.commands.workspace import Workspace, workspace
+from trainer.config import Config
+from trainer.errors import TrainerError
+from trainer.monitoring import console
+from trainer.runs.job import Job, training_job
+from trainer.runtime.devices import Runtime
+from trainer.storage.scratch import PREFIX, scratch_folder
+
+logger = logging.getLogger("trainer")
+
+
+@contextlib.contextmanager
+def _open_temporary_store(space: Workspace) -> Iterator[CheckpointStore]:
+    """In the output folder, where a real resume reads, but apart from a training run's checkpoints."""
+    with contextlib.ExitStack() as cleanup:
+
+        def make_folder() -> str:
+            if storage.is_remote(space.config.required("Run.output_dir")):
+                name = PREFIX + uuid.uuid4().hex
+                cleanup.callback(storage.remove, space.path(name))
+                return name
+            return os.path.relpath(cleanup.enter_context(scratch_folder(space.local)), space.local)
+
+        yield CheckpointStore(space.path(broadcast_from_chief(space.runtime, make_folder)), keep=1)
+
+
+def _show_overview(job: Job, workload: Workload, runtime: Runtime) -> None:
+    kept = " + ".join(map(str, workload.layers))
+    layers = " + ".join(str(stack.layers) for stack in job.architecture.spec.stacks)
+    cut = "your Keras model, whole" if job.config.model.keras_model else f"{kept} of its {layers} layers"
+    longest = workload.batch.examples.streams["tokens"]["longest"]
+    batch = f"{workload.config.training.batch_size} of the job's {job.config.training.batch_size}"
+    console.show_summary(
+        {
+            "Model": f"{job.source.name}, {cut}",
+            "Devices": f"{runtime.replicas} x {runtime.device_name} ({runtime.name}), {runtime.precision}",
+            "Steps": f"{STEPS}, on a batch of {batch}, with up to {longest} tokens an example",
+        }
+    )
+
+
+def _check_devices(space: Workspace) -> dict[str, Any]:
+    runtime = space.runtime
+    pinned = revisions.pin(space)
+    with scratch_folder() as scratch, _open_temporary_store(space) as store:
+        with space.together():
+            job, train, _ = training_job(pinned.config)
+            workload = prepare_workload(job, train, runtime.replicas, scratch)
+        planned = plan_layout(job, train, runtime)
+        scaled = replace(planned, micro_batch_size=scale_micro_batch(job, train, workload, planned))
+        _show_overview(job, workload, runtime)
+        findings = Procedure(workload, scaled, runtime, store, scratch).run()
+    report.show_findings(findings)
+    if findings.step_seconds and findings.first_step_seconds:
+        logger.info(
+            "A step of this smaller job took %.3g s, and the first %.3g s.",
+            findings.step_seconds,
+            findings.first_step_seconds,
+        )
+    return report.build_report(job, workload, planned, findings, runtime)
+
+
+def run(config: Config) -> dict[str, Any]:
+    if not config.data.mixture:
+        config.required("Data.train")
+    with workspace(config, "check") as space:
+        result = _check_devices(space)
+        space.refuse_strangers(CHECK)
+        space.write(CHECK, result)
+    # Raised inside the workspace, it would look to the other workers like the loss of a peer.
+    if not result["passed"]:
+        raise TrainerError(
+            f"The check failed, first at: {result['first_disagreement']}. "
+            f"Attach {space.path(CHECK)} to a bug report."
+        )
+    logger.info("These devices give the reference's results. The figures are in %s", space.path(CHECK))
+    return result
