@@ -10,7 +10,7 @@ from tensorflow.compiler.xla.service import hlo_pb2
 from tests import jobs
 from tests import zoo as tiny
 from trainer.layers import vocabulary_loss
-from trainer.layers.basic import Norm
+from trainer.layers.basic import Norm, with_bias
 from trainer.layers.parameters import Site, bound
 from trainer.layers.spec import NormSpec
 
@@ -153,3 +153,16 @@ def test_a_checkpoint_stored_in_half_precision_gets_float32_masters(zoo, tmp_pat
         tf.float32
     }
     np.testing.assert_array_equal(session.state()["weights/heads.labels.output.weight"], stored.float())
+
+
+@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16])
+def test_a_bias_gradient_over_many_tokens_is_summed_in_float32(dtype, xla):
+    def gradient(values, bias):
+        with tf.GradientTape() as tape:
+            tape.watch(bias)
+            total = tf.reduce_sum(tf.cast(with_bias(values, bias), tf.float32))
+        return tape.gradient(total, bias)
+
+    found = tf.function(gradient, jit_compile=xla)(tf.zeros([8192, 768], dtype), tf.zeros([768]))
+    np.testing.assert_array_equal(found, 8192)

@@ -10,6 +10,7 @@ from trainer.kernels.norm import Normalisation
 from trainer.layers.noise import QUIET, Noise
 from trainer.layers.parameters import Part, Site
 from trainer.layers.spec import NormSpec
+from trainer.runtime.tracing import in_xla_context
 
 
 def _gelu_tanh(values: tf.Tensor) -> tf.Tensor:
@@ -42,7 +43,12 @@ def soft_capped(values: tf.Tensor, cap: float | None) -> tf.Tensor:
 
 
 def with_bias(values: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
-    return values if bias is None else tf.nn.bias_add(values, tf.cast(bias, values.dtype))
+    if bias is None:
+        return values
+    if values.dtype == tf.bfloat16 and not in_xla_context():
+        # TensorFlow's own kernel would sum the bias's gradient over the tokens in bfloat16.
+        return tf.cast(with_bias(tf.cast(values, tf.float32), bias), tf.bfloat16)
+    return tf.nn.bias_add(values, tf.cast(bias, values.dtype))
 
 
 def take_rows(values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
