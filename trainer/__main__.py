@@ -16,7 +16,7 @@ from trainer.commands import usage
 from trainer.commands.terminal import Console
 from trainer.errors import Interrupted, TrainerError, UserError, printable
 from trainer.gin_config import load_config
-from trainer.runtime import environment, streams
+from trainer.runtime import environment, restart, streams
 
 GIN_FILES = flags.DEFINE_multi_string("gin_file", [], "A gin file: local, on gs:// or under gin/. Repeats.")
 GIN_PARAMS = flags.DEFINE_multi_string("gin_param", [], "A binding, such as Training.epochs=5. Repeats.")
@@ -67,11 +67,15 @@ def _run(folders: list[str]) -> None:
 
 
 def main(arguments: list[str]) -> int:
+    restart.allow()
     _set_up_output()
     gc.set_threshold(100_000)  # importing and tracing make millions of objects that all stay alive
     signal.signal(signal.SIGTERM, _stop_now)
     try:
         _run(arguments[1:])
+    except restart.RestartNeeded as needed:
+        print(needed, file=sys.stderr)
+        restart.start_again(needed)
     except TrainerError as error:
         print(printable(f"{'' if isinstance(error, Interrupted) else 'Error: '}{error}"), file=sys.stderr)
         return error.exit_code

@@ -116,7 +116,7 @@ def test_a_few_layers_get_the_sharding_that_the_full_model_needs(zoo, tmp_path):
     job = Job(jobs.config(settings, Hardware_sharding="full"), "train")
     train = job.files.for_training()[0]
     target = Target("CPU", "CPU", 2, "float32", 2**40)
-    planner = Planner(job.task, job.outline("float32"), train.split, row_widths(job.task, train), target)
+    planner = Planner(job.task, job.build("float32"), train.split, row_widths(job.task, train), target)
     needed = planner.at("full").footprint(1, True).total
 
     report = check(tmp_path, settings, Hardware_memory_gb=(needed + 1) / 2**30)

@@ -1,13 +1,19 @@
 """How the step is cut into programs, and what it leaves out. None of it may change a result."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from tests import jobs
+from trainer.engine.packed import pack
+from trainer.engine.stable_names import StablyNamed
 from trainer.engine.train_step import TrainStep
 from trainer.layers.noise import Noise
 from trainer.parallel.buckets import Buckets
+from trainer.parallel.collectives import Collectives
+from trainer.runtime import xla_flags
 from trainer.tasks.classification import Classification
 
 
@@ -91,3 +97,54 @@ def test_reading_a_few_positions_equals_taking_them_from_all(zoo, family, task, 
     taken = tf.function(lambda: with_gradients(lambda: tf.gather(model(batch=batch, noise=noise), read)))()
     for found, wanted in zip(few, taken, strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sharding", ["none", "optimizer", "full"])
+def test_a_cards_rehearsal_and_unrolled_accumulation_change_no_result(zoo, sharding, monkeypatch):
+    """CPU replicas are told that they are GPUs, after their collectives have been chosen."""
+    settings = zoo.job(shallow=True, Model_dropout=0.2, Data_pack=False, Hardware_precision="float16")
+    settings |= {"Hardware_xla": True, "Hardware_static_shapes": True, "Training_micro_batch_size": 2}
+    monkeypatch.setattr(xla_flags, "cache_is_on", lambda: True)
+    detach = Collectives.detached
+    rehearsals = []
+    monkeypatch.setattr(Collectives, "detached", lambda self: rehearsals.append(1) or detach(self))
+    states = []
+    for kind in ("CPU", "GPU"):
+        session = jobs.session(settings, Hardware_cpu_replicas=2, Hardware_sharding=sharding)
+        session.runtime = dataclasses.replace(session.runtime, kind=kind)
+        session.adopt(session.plan)
+        session.updater.loss_scale.scale.assign(64.0)
+        for prepared in session.calls([range(1, 2), range(2, 3)]):
+            assert (prepared.call.micro_batches is None) == (kind == "GPU")
+            session.runner(prepared.call)
+        states.append(session.state())
+    assert len(rehearsals) == 2 and states[0]["applied"] == 2
+    for name, wanted in states[0].items():
+        np.testing.assert_array_equal(states[1][name], wanted, err_msg=name)
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_every_array_comes_back_from_the_one_buffer(seed, static):
+    rng = np.random.default_rng(seed)
+    rows, length, slots = rng.integers(1, 9, 3)
+    arrays = {
+        "tokens/ids": rng.integers(-(2**31), 2**31, (2, 3, rows, length), np.int32),
+        "examples/labels": rng.normal(size=(2, 3, slots, 5)).astype(np.float32),
+        "step/rate": np.full((2, 3), np.nan, np.float32),
+    }
+    packed = pack(arrays, 2, static).row((1, 2))
+    for name, found in packed.unpack().items():
+        np.testing.assert_array_equal(found, arrays[name][1, 2], strict=True)
+
+
+def test_a_programs_name_depends_on_its_content_alone():
+    def name_of(factor):
+        inner = tf.function(lambda values: values * factor, jit_compile=True)
+        outer = tf.function(lambda values: inner(values) + 1).get_concrete_function(tf.TensorSpec([2]))
+        program = StablyNamed(outer)
+        np.testing.assert_array_equal(program([tf.ones(2)])[0], [factor + 1] * 2)
+        return program.name
+
+    assert name_of(2.0) == name_of(2.0) != name_of(3.0)

@@ -4,12 +4,13 @@ import shutil
 import signal
 
 import pytest
+from tensorflow.python.ops import collective_ops
 
 from tests import jobs
 from tests.forks import fork_server
 from tests.layouts import assert_same_figures
-from tests.runtime.worker import free_ports, tf_config
 from tests.parallel.test_same_update import LEVELS, MODELS, UPDATE
+from tests.runtime.worker import free_ports, tf_config
 from tests.traps import Trap
 from tests.unbroken import assert_unbroken, job
 
@@ -73,3 +74,23 @@ def test_a_frozen_base_in_bfloat16_is_sharded(forks, zoo, tmp_path):
     for worker in two_workers(forks, tmp_path / "two", settings | {"Hardware_sharding": "full"}):
         worker.assert_ends(0)
     jobs.assert_same_run(jobs.Output(tmp_path / "two"), jobs.run(tmp_path / "one", settings), 1e-2)
+
+
+def refuse_large_broadcasts():
+    """gRPC's limit is 2 GiB. Here it is one value, which is what a step count or a rank needs."""
+    send = collective_ops.broadcast_send
+
+    def send_small(tensor, shape, *more, **options):
+        assert shape.num_elements() == 1
+        return send(tensor, shape, *more, **options)
+
+    collective_ops.broadcast_send = send_small
+
+
+def test_no_weight_or_moment_is_broadcast(forks, plain, tmp_path):
+    settings, wanted = plain("classification", "bert", **UPDATE)
+    ports = free_ports(2)
+    first = refuse_large_broadcasts
+    for worker in [forks.start(tmp_path, settings, None, tf_config(ports, n), first=first) for n in range(2)]:
+        worker.assert_ends(0)
+    jobs.assert_same_run(jobs.Output(tmp_path), wanted)

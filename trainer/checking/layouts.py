@@ -69,7 +69,7 @@ _PART_OF_A_TPU = ("XLA", "static shapes", "replicas")
 
 def plan_layout(job: Job, train: Dataset, runtime: Runtime) -> Layout:
     """That of the full model, since a few layers would need no sharding. Every worker must call it."""
-    outline = job.outline(runtime.precision)
+    outline = job.build(runtime.precision)
     kernels = choose_kernels(job.config, outline.spec, runtime).kernels
     target = Target.of(runtime, job.config)
     plan = Planner(job.task, outline, train.split, row_widths(job.task, train), target, kernels).plan()

@@ -98,7 +98,7 @@ def _write_batch(train: Dataset, records: list[np.ndarray], folder: Path) -> Dat
 def prepare_workload(job: Job, train: Dataset, replicas: int, scratch: Path) -> Workload:
     """From the full job and its data. It has no collective, and every worker comes to the same result."""
     truncated = build_job(job.config)
-    parameters = sum(parameter.size for parameter in truncated.outline("float32").held)
+    parameters = sum(parameter.size for parameter in truncated.build("float32").held)
     tokens = int(np.clip(_STEP_FLOPS / (6 * parameters), _FEWEST_TOKENS, _MOST_TOKENS))
     # With two records for each replica, all of them can have work, and can accumulate.
     fewest_records = min(2 * replicas, job.config.training.batch_size)

@@ -82,7 +82,8 @@ def _by_compiler(config: Config, runtime: Runtime) -> tuple[Plan, Widths, int]:
     second_gradients = plan.footprint.gradients - sum(4 * each.size for each in session.model.trained)
     with tf.device(runtime.strategy.extended.worker_devices[0]):
         working = working_bytes(session.train_step, session.step_of(largest))
-    return plan, session.planner.widths, held + plan.footprint.moments + second_gradients + working
+    beside = plan.footprint.moments + second_gradients + plan.footprint.workspace
+    return plan, session.planner.widths, held + beside + working
 
 
 def run(config: Config) -> dict[str, Any]:

@@ -72,11 +72,12 @@ class Program:
         """Runs a new program with no collectives, where that saves compiling it or saves the run."""
         runtime = self.runtime
         runs = []
+        has_several_cards = runtime.kind == "GPU" and len(runtime.local_replicas) > 1
         # Each card compiles for itself, unless it finds in the cache what the first has compiled.
-        if runtime.kind == "GPU" and len(runtime.local_replicas) > 1 and xla_flags.cache_is_on():
+        if has_several_cards and xla_flags.cache_is_on():
             runs.append(run_on_first_replica)
-        # Workers can go on in a smaller layout only if none has failed inside a collective.
-        if runtime.workers > 1:
+        # A failure inside a collective hides its cause on other cards, and ends other workers for good.
+        if has_several_cards or runtime.workers > 1:
             runs.append(run_on_replicas)
         for run in runs:
             with out_of_memory.shared_with_workers(runtime), self.rehearsal():

@@ -30,7 +30,7 @@ class StablyNamed:
         self._captured = list(original.captured_inputs)
         self._output_count = len(original.outputs)
         self._copies: dict[str, AtomicFunction] = {}  # TensorFlow drops a function with its last such object
-        self._name = self._copy(original.name.decode())
+        self.name = self._copy(original.name.decode())
 
     def _copy(self, name: str) -> bytes:
         if name in self._copies:
@@ -53,4 +53,4 @@ class StablyNamed:
         return self._copies[name].name
 
     def __call__(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return context.context().call_function(self._name, [*tensors, *self._captured], self._output_count)
+        return context.context().call_function(self.name, [*tensors, *self._captured], self._output_count)

@@ -69,7 +69,7 @@ class TrainStep:
         self._traced_step = ReplicaFunction(self.run, runtime, False, self.collectives)
 
     def __call__(self, step: Packed, micro_batches: tf.Tensor | None, requests: tf.Tensor) -> tf.Tensor:
-        """A row of figures, from [micro-batches, words]. Unless `micro_batches` counts fewer, all are used."""
+        """A row of figures, from [micro-batches, words]. All are used, unless `micro_batches` is given."""
         if self.xla and self.runtime.replicas == 1 and _is_one_micro_batch(step):
             return self._compiled_single_program(step)
         return self._traced_step(step, micro_batches, requests)

@@ -19,6 +19,10 @@ class LossScale:
     def state(self) -> dict[str, tf.Variable]:
         return {"loss_scale/scale": self.scale, "loss_scale/quiet": self.quiet_steps} if self.dynamic else {}
 
+    def reset(self) -> None:
+        self.scale.assign(INITIAL_SCALE if self.dynamic else 1.0)
+        self.quiet_steps.assign(0.0)
+
     def adjust(self, finite: tf.Tensor) -> None:
         if not self.dynamic:
             return

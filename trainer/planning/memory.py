@@ -16,6 +16,8 @@ from trainer.optim.rules import rule_for
 from trainer.parallel.flat_params import FlatParameter, flatten_parameters
 
 GIB = 2**30
+# On a GPU, XLA gives cuBLAS 32 MiB, and takes about 140 MiB more while it tunes its kernels.
+GPU_WORKSPACE = 192 * 2**20
 
 # Upper estimates of what XLA keeps on a GPU. docs/memory.md compares them with the compiler's figures.
 _PER_WIDTH = 15.0  # values that a layer keeps for the backward pass, for each unit of width
@@ -40,10 +42,11 @@ class Footprint:
     moments: int
     gradients: int
     activations: int
+    workspace: int = 0
 
     @property
     def total(self) -> int:
-        return self.weights + self.moments + self.gradients + self.activations
+        return self.weights + self.moments + self.gradients + self.activations + self.workspace
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Work:
     sharding: str = "none"
     replicas: int = 1
     compiled: bool = True
+    on_gpu: bool = False
     keeps_shapes: bool = False
     table_bytes: int = 0  # of a loss that spans the step
 
@@ -200,6 +204,7 @@ def footprint(model: Transformer, optimizer: config.Optimizer | None, work: Work
         moments=of_whole.moments + of_sharded.moments,
         gradients=gradients,
         activations=math.ceil(activations) + work.table_bytes,
+        workspace=GPU_WORKSPACE * work.on_gpu,
     )
 
 

@@ -128,6 +128,7 @@ class Planner:
             sharding=self.sharding,
             replicas=self.target.replicas,
             compiled=self.xla,
+            on_gpu=self.target.kind == "GPU",
             keeps_shapes=self.keeps_shapes,
             table_bytes=self.task.table_bytes(self.model.width) if self.training else 0,
         )
@@ -207,6 +208,10 @@ class Planner:
             kernels=self.kernels,
             sharding=self.sharding,
         )
+
+    def exactly(self, sharding: str, rows: int, recompute: bool) -> Plan:
+        """Whether or not the estimate says that it fits."""
+        return self.at(sharding)._with(rows, recompute)
 
     def smaller(self, plan: Plan, rows_in_use: int) -> Plan:
         """The next plan after a device ran out of memory. With no rows in use, the state did not fit."""

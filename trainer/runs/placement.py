@@ -19,13 +19,15 @@ from trainer.parallel.store import ParameterStore
 from trainer.planning.kernel_choice import choose_kernels
 from trainer.planning.planner import Planner, Target
 from trainer.runs.job import Job
-from trainer.runtime import out_of_memory
+from trainer.runtime import out_of_memory, restart
 from trainer.runtime.devices import Runtime
 from trainer.tasks.base import Task
 from trainer.tasks.split import Split
 
 logger = logging.getLogger("trainer")
 Result = TypeVar("Result")
+
+_TOLERATED_LOSS = 0.01  # of a card's memory
 
 
 def load_whole(job: Job, runtime: Runtime) -> tuple[Transformer, StartingWeights]:
@@ -56,9 +58,12 @@ class PlacedModel:
         self.model.operations = self.kernel_choice.operations()
         target = Target.of(runtime, self.config)
         self.planner = Planner(self.task, self.model, split, widths, target, self.kernel_choice.kernels)
-        self.plan = self.planner.plan()
+        self._name = f"the layout of {job.source.name} for {split.name}"
+        after_restart = restart.notes().get(self._name)
+        self.plan = self.planner.exactly(*after_restart) if after_restart else self.planner.plan()
         self.weights = job.starting_weights(self.model)
         self.inference: Inference | None = None
+        self._bytes_before = out_of_memory.bytes_in_use(runtime)
         self._place()
 
     def inference_on(self, dataset: Dataset, kind: type[Inference] = Inference) -> Inference:
@@ -91,6 +96,7 @@ class PlacedModel:
                     "Lower Training.micro_batch_size on all workers, and run the same command again."
                 )
             self._shrink(rows)
+            self._restart_if_memory_is_lost()
             self._place()
             is_retry = True
 
@@ -135,3 +141,16 @@ class PlacedModel:
             ", recomputation" if plan.recompute else "",
             f', sharding "{plan.sharding}"' if plan.sharding != "none" else "",
         )
+
+    def _restart_if_memory_is_lost(self) -> None:
+        """XLA never frees the results of a program that could not get the rest of its memory.
+
+        They may be as large as the gradients, and only a new process gets that memory back.
+        """
+        lost = (out_of_memory.bytes_in_use(self.runtime) - self._bytes_before).max(initial=0)
+        matters = lost > _TOLERATED_LOSS * (self.runtime.memory_bytes or 0)
+        if matters and self.runtime.workers == 1 and restart.is_allowed():
+            layout = [self.plan.sharding, self.plan.micro_batch_size, self.plan.recompute]
+            raise restart.RestartNeeded(
+                "Starting again, to get the cards' memory back.", {self._name: layout}
+            )

@@ -118,3 +118,8 @@ class Session(PlacedModel):
 
     def take_chiefs_weights(self, arrays: dict[str, np.ndarray]) -> None:
         self._state.take_chiefs_weights(arrays)
+
+    def reset(self) -> None:
+        """Back to before step 1."""
+        self.weights.load()
+        self._state.forget_updates()

@@ -73,3 +73,12 @@ class State:
             return value_of(f"{kind}/{parameter.path}", shape)
 
         self.store.write(flat, variable, of_parameter)
+
+    def forget_updates(self) -> None:
+        """Puts everything but the weights back to before step 1."""
+        moments = [variable for kind, _, variable in self._buffers() if kind != _WEIGHTS]
+        for variable in (*moments, *self.updater.scalars.values()):
+            for copy in self.store.copies_of(variable):
+                with tf.device(copy.device):
+                    copy.assign(tf.zeros(copy.shape, copy.dtype))
+        self.updater.loss_scale.reset()

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import errno
+import os
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -24,18 +26,32 @@ def shared_with_workers(runtime: Runtime) -> Iterator[None]:
     try:
         yield
     except tf.errors.ResourceExhaustedError as error:
+        if not _is_exhausted_device(error):
+            raise
         message = error.message
     if runtime.gather(np.array([message is not None], np.int64)).any():
         raise OutOfMemoryOnAllWorkers(None, None, message or "Another worker ran out of memory.")
 
 
+def _is_exhausted_device(error: tf.errors.OpError) -> bool:
+    """TensorFlow raises the same error when the disk of its compilation cache is full."""
+    is_of_a_disk = any(os.strerror(code) in error.message for code in (errno.ENOSPC, errno.EDQUOT))
+    return isinstance(error, tf.errors.ResourceExhaustedError) and not is_of_a_disk
+
+
 def is_out_of_memory(error: tf.errors.OpError, runtime: Runtime) -> bool:
-    if isinstance(error, tf.errors.ResourceExhaustedError):
+    if _is_exhausted_device(error):
         return True
     # When one card runs out, the error that arrives may be that of another card's NCCL call, which was
     # cancelled. Within one process, nothing else cancels a step without raising an error of its own.
     shares_nccl = runtime.kind == "GPU" and runtime.replicas > runtime.workers == 1
     return shares_nccl and isinstance(error, tf.errors.CancelledError)
+
+
+def bytes_in_use(runtime: Runtime) -> np.ndarray:
+    """On each of this process's cards. Empty if it has none."""
+    cards = [device for device in runtime.local_devices if "GPU" in device]
+    return np.array([tf.config.experimental.get_memory_info(card)["current"] for card in cards], np.int64)
 
 
 def free(variable: tf.Variable) -> None:
