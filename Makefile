@@ -1,16 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test test-slow lint
+.PHONY: quickstart test test-slow test-gpu lint
 
 quickstart: .venv/.trainer
 	$(BIN)/python -m trainer --gin_file=gin/quickstart.gin
 
 test: .venv/.test
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow and not gpu"
 
 test-slow: .venv/.test
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow
+
+# TensorFlow's GPU runtime on mock cards. It needs gcc, and no GPU.
+test-gpu: .venv/.test
+	$(BIN)/python -m pytest -n 2 tests/gpu
 
 lint: .venv/.test
 	$(BIN)/ruff check .

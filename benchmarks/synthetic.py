@@ -45,6 +45,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "xlm-roberta-large": ("xlm-roberta", _sizes(24, 1024, 16, 4096, **_XLM_R)),
     "gpt2": ("gpt2", {}),
     "llama-small": ("llama", _sizes(12, 768, 12, 2048, **_LLAMA)),  # 113 million weights
+    "llama-narrow": _llama(4, 1024, 16, 4, 2816),
     "llama-1b": _llama(22, 2048, 32, 4, 5632),  # TinyLlama's sizes, and then Llama 2's
     "llama-7b": _llama(32, 4096, 32, 32, 11008),
     "llama-13b": _llama(40, 5120, 40, 40, 13824),

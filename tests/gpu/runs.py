@@ -14,17 +14,17 @@ from tests.gpu.probe import STEP_BEGINS, STEP_ENDS
 from tests.mock_cuda import build
 from tests.mock_cuda.counters import read_counts
 
-SECONDS = 900
+SECONDS = 600
 # Each shape takes seconds to compile, so there is one.
 ON_CARDS = {"Hardware_xla": None, "Hardware_static_shapes": True, "Data_pack": False, "Training_steps": 4}
 ON_CARDS |= {"Training_eval_every": 100}
 
 
 class MockRun(jobs.Output):
-    def __init__(self, folder, settings, mode="train", cards=1, code=0, **variables):
+    def __init__(self, folder, settings, mode="train", cards=1, code=0, flags=(), **variables):
         """`variables` go into the environment. The run must end with `code`, and the mock refuse nothing."""
         super().__init__(folder)
-        command = [sys.executable, "-m", "tests.gpu.probe", *jobs.command(folder, settings, mode)[3:]]
+        command = [sys.executable, "-m", "tests.gpu.probe", *flags, *jobs.command(folder, settings, mode)[3:]]
         with tempfile.TemporaryDirectory() as scratch:
             record = Path(scratch, "steps.jsonl")
             record.touch()

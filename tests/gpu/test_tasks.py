@@ -9,9 +9,10 @@ from tests.gpu.runs import ON_CARDS, MockRun
 pytestmark = pytest.mark.gpu
 
 ACCUMULATING = {"Training_micro_batch_size": 2}
+FSDP = {"Hardware_sharding": "full"}
 BFLOAT16 = {"Hardware_precision": "bfloat16"}
-# The batch is cut into each card's part, and the count of micro-batches is picked.
-EXPECTED_ON_HOST = {"_Arg", "_Retval", "Const", "Identity", "Unpack", "NoOp", "_EagerConst"}
+# The batch arrives on the host, and is cut there into each card's part.
+EXPECTED_ON_HOST = {"_Arg", "Unpack"}
 
 
 class Case(NamedTuple):
@@ -19,21 +20,26 @@ class Case(NamedTuple):
     family: str
     cards: int
     settings: dict
-    collectives: int = 0  # in a step
+    collectives: int  # in a step
     capability: int = 90
 
 
 CASES = {
-    "classification": Case("classification", "bert", 1, {}),
+    "classification": Case("classification", "bert", 1, {}, 0),
     "tagging, accumulating": Case("tagging", "bert", 2, ACCUMULATING, 1),
-    "answers, Adafactor": Case("question_answering", "bert", 1, {"Optimizer_name": "adafactor"} | ACCUMULATING),
-    "masked LM, ZeRO-1": Case("masked_lm", "bert", 2, {"Hardware_sharding": "optimizer"}, 99),
-    "causal LM, FSDP": Case("causal_lm", "llama", 2, {"Hardware_sharding": "full"} | BFLOAT16, 99),
-    "classification, FSDP": Case("classification", "bert", 2, {"Hardware_sharding": "full"} | ACCUMULATING, 99),
+    "answers, Adafactor": Case(
+        "question_answering", "bert", 1, {"Optimizer_name": "adafactor"} | ACCUMULATING, 0
+    ),
+    # Each of three buffers is gathered and scattered. The losses and the norm are all-reduced.
+    "masked LM, ZeRO-1": Case("masked_lm", "bert", 2, {"Hardware_sharding": "optimizer"}, 2 * 3 + 2),
+    # In each micro-batch, two buffers outside the block take two collectives, and its own two take three.
+    "causal LM, FSDP": Case("causal_lm", "llama", 2, FSDP | BFLOAT16, 10 + 2),
+    "classification, FSDP": Case("classification", "bert", 2, FSDP | ACCUMULATING, 2 * 10 + 2),
     "seq2seq on T4s": Case("seq2seq", "t5", 2, {"Model_recompute": True}, 1, capability=75),
     "embedding": Case("embedding", "bert", 2, {}, 2),
-    "embedding, two passes": Case("embedding", "bert", 2, ACCUMULATING, 2),
+    "embedding, two passes": Case("embedding", "bert", 2, {"Training_micro_batch_size": 8}, 2),
     "DPO, LoRA": Case("preference", "llama", 2, {"Model_lora_rank": 2} | BFLOAT16, 1),
+    "distillation": Case("causal_lm", "llama", 1, {"Distillation_teacher": "itself"} | BFLOAT16, 0),
 }
 
 
@@ -42,6 +48,20 @@ def test_a_job_trains_scores_saves_and_exports(zoo, tmp_path, name):
     case = CASES[name]
     settings = zoo.job(case.task, case.family, rows=32, shallow=True, Data_eval=zoo.data(case.task, 8))
     settings |= ON_CARDS | case.settings
+    if "Distillation_teacher" in settings:
+        settings["Distillation_teacher"] = settings["Model_name"]
     run = MockRun(tmp_path, settings, cards=case.cards, MOCK_CUDA_CAPABILITY=str(case.capability))
-    import json
-    open("/tmp/seen.txt","a").write(name+" "+json.dumps([run.steps[-1]["micro_batches"], sorted(run.host_ops), {k:v for k,v in run.last_step.items() if "stub" not in k}, [s["counts"].get("cuGraphInstantiateWithFlags") for s in run.steps], run.steps[-1]["peak"]>>20, run.steps[-1]["plan"]>>20])+"\n")
+
+    status = run.status
+    assert (status["state"], status["replicas"]) == ("finished", case.cards)
+    assert status["precision"] == settings.get("Hardware_precision", "float16")
+    assert ("attention" in status["kernels"]) == (case.capability >= 80)
+    assert run.checkpoints().steps() == [4] and run.weights and run.json("eval.json")["examples"]
+
+    assert run.host_ops <= EXPECTED_ON_HOST
+    step = run.last_step
+    assert step["copies to card"] == case.cards
+    assert step["copies to host"] == step["copies between cards"] == step["synchronizations"] == 0
+    assert step["collectives"] == case.collectives
+    assert step["cuModuleLoadData"] == 0  # which a program that was compiled again would need
+    assert run.steps[-1]["peak"] <= run.steps[-1]["plan"]

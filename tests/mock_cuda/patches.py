@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 import time
+import types
 from collections.abc import Callable
 from unittest import mock
 
@@ -59,10 +60,21 @@ def _pass_kernel_check() -> None:
 
 def _zero_step_figures() -> None:
     """Stale memory could read as a NaN loss, or as a request to stop or save. The copy still happens."""
+    from trainer.engine.runner import StepRunner
     from trainer.engine.step import Figures
 
-    from_row = Figures.from_row
-    _replace(Figures, "from_row", staticmethod(lambda terms, row: from_row(terms, [0.0] * len(row))))
+    run_steps = StepRunner.__call__
+
+    def zeroed(queued):
+        zeros = Figures.from_row(queued.terms, [0.0] * Figures.row_length(queued.terms))
+        return [zeros for _ in queued.figures()]
+
+    def run_and_zero(runner, *args):
+        queued = run_steps(runner, *args)
+        on_cards = runner.runtime.kind == "GPU"  # The reference of --mode=check keeps its figures.
+        return types.SimpleNamespace(figures=functools.partial(zeroed, queued)) if on_cards else queued
+
+    _replace(StepRunner, "__call__", run_and_zero)
 
 
 def _zero_inference_results() -> None:

@@ -1,0 +1,20 @@
+"""A gin file imports this, so that the first layout's update program needs more memory than a card has."""
+
+import tensorflow as tf
+
+from trainer.layers.recomputation import optimization_barrier
+from trainer.optim.updater import Updater
+
+apply = Updater.apply
+updaters = []
+
+
+def apply_hungrily(updater, gradients, learning_rate, *more):
+    updaters.append(id(updater))
+    if len(updaters) == 1:
+        (hoard,) = optimization_barrier(tf.fill([2**20, 2**12], learning_rate))
+        learning_rate = tf.reduce_max(hoard)
+    return apply(updater, gradients, learning_rate, *more)
+
+
+Updater.apply = apply_hungrily
