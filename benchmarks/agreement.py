@@ -137,7 +137,7 @@ def masked(model: str, *_: Any, copies: int = 1) -> Result:
     from trainer.serving.saved_model import unpacked_batch
 
     job = Job(trainer.load_config([], [f"Model.name={model!r}", "Run.task='masked_lm'"]), None)
-    network, _ = load_whole(job, connect(Hardware(cpu_replicas=1)))
+    network = load_whole(job, connect(Hardware(cpu_replicas=1)))[0]
     tokenizer = job.source.tokenizer
     ids = tokenizer(copies * ARTICLE.replace("river", tokenizer.mask_token))["input_ids"]
     logits = job.task.serve(

@@ -3,6 +3,7 @@
 import dataclasses
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -70,10 +71,15 @@ def operations(program, *arguments):
 
 
 def step_operations(session):
+    """A TPU pads an input of unknown size, and compiles again when that grows. So none may be."""
     call = jobs.first_call(session, 2)
-    return operations(
-        session.runner.program, call.inputs, call.micro_batches, session.runner.on_devices(NO_REQUESTS)
-    )
+    strategy = session.runtime.strategy
+    with mock.patch.object(strategy, "run", wraps=strategy.run) as run:
+        requests = session.runner.on_devices(NO_REQUESTS)
+        found = operations(session.runner.program, call.inputs, call.micro_batches, requests)
+    given = tf.nest.flatten(strategy.experimental_local_results(run.call_args.args[1]))
+    assert given and all(tensor.shape.is_fully_defined() for tensor in given)
+    return found
 
 
 def scoring_operations(session):

@@ -31,7 +31,7 @@ Run = Callable[[Callable[..., Any], Sequence[tuple[Any, ...]]], list[Any]]
 class Program:
     """Runs `function(run, packed, *more)` where the devices' host is. It gets a `Packed` for each replica.
 
-    `rehearsal` opens a scope in which the first replica can run alone, with no lasting effect.
+    `rehearsal` opens a scope in which each replica can run alone, with no lasting effect.
     """
 
     def __init__(
@@ -84,7 +84,7 @@ class Program:
                 self.trace(inputs, *more, run=run)(tensors)
 
     def _flat_tensors(self, inputs: Inputs, more: Sequence[Any]) -> list[tf.Tensor]:
-        tensors = []
+        tensors: list[Any] = []
         for argument in (inputs.words, inputs.dimensions, *more):
             if argument is not None:
                 tensors += argument if isinstance(argument, list) else [argument]
@@ -106,10 +106,8 @@ class Program:
 
         def program(*tensors: tf.Tensor) -> Any:
             words, dimensions, *others = with_tensors(specs, tensors)
-            packed = [
-                Packed(inputs.fields, each, dimensions)
-                for each in (tf.unstack(words[0]) if on_tpu else words)
-            ]
+            by_replica = tf.unstack(words[0]) if on_tpu else words
+            packed = [Packed(inputs.fields, each, dimensions) for each in by_replica]
             return self.function(lambda *given: run(runtime, *given), packed, *others)
 
         while True:
@@ -129,11 +127,9 @@ class Program:
 
 
 def _specs(argument: Any) -> Any:
-    return (
-        argument
-        if argument is None
-        else tf.nest.map_structure(lambda each: tf.TensorSpec(each.shape, each.dtype), argument)
-    )
+    if isinstance(argument, list):
+        return [_specs(each) for each in argument]
+    return None if argument is None else tf.TensorSpec(argument.shape, argument.dtype)
 
 
 class _Graph:

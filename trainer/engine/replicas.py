@@ -86,8 +86,6 @@ def compiled_pass(
     """For use inside a replica. A TPU compiles the whole step anyway, collectives and all."""
     if not xla or runtime.kind == "TPU":
         return function
-    return (
-        SegmentedFunction(function)
-        if holds_collectives
-        else ReplicaFunction(function, runtime, True, collectives)
-    )
+    if holds_collectives:
+        return SegmentedFunction(function)
+    return ReplicaFunction(function, runtime, True, collectives)

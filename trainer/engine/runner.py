@@ -77,7 +77,7 @@ class StepRunner:
     def on_devices(self, requests: Requests) -> list[Any]:
         """There are only four kinds, so each is copied to the devices once."""
         if requests not in self._sent_requests:
-            flags = np.tile(np.float32(requests), (self.runtime.replicas, 1))
+            flags = np.tile(np.array(requests, np.float32), (self.runtime.replicas, 1))
             self._sent_requests[requests] = self.transfer.copy(flags.view(np.uint32))
         return self._sent_requests[requests]
 
@@ -95,18 +95,19 @@ class StepRunner:
         self, run: Run, steps: list[Packed], counts: tf.Tensor | None, requests: list[tf.Tensor]
     ) -> tf.Tensor:
         """A row of figures for each step."""
+        devices: Sequence[str | None] = self.runtime.local_devices
         if self.runtime.kind == "TPU":
+            # The host picks out each step, so that a core is given one step of a static shape.
+            devices = [self.runtime.host_device] * len(steps)
             requests = tf.unstack(requests[0])
 
         def run_step(index: tf.Tensor | int) -> tf.Tensor:
             count = None if counts is None else counts[index]
-
-            def on_replica(
-                packed: Packed, flags: tf.Tensor, index: Any, count: tf.Tensor | None
-            ) -> tf.Tensor:
-                return self.train_step(packed.row(index), count, tf.bitcast(flags, tf.float32))
-
-            return run(on_replica, [(*each, index, count) for each in zip(steps, requests, strict=True)])[0]
+            arguments = []
+            for device, packed, flags in zip(devices, steps, requests, strict=True):
+                with tf.device(device):
+                    arguments.append((packed.row(index), count, tf.bitcast(flags, tf.float32)))
+            return run(self.train_step, arguments)[0]
 
         if self.plan.steps_per_call == 1:
             return run_step(0)

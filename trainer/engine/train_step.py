@@ -88,9 +88,9 @@ class TrainStep:
         for_the_step = [] if by_block else gatherer.all_gather(gatherer.gathered)
 
         def wholes_for(micro_batch: Packed) -> list[tf.Tensor]:
-            return (
-                gatherer.all_gather(gatherer.gathered, after=micro_batch.words) if by_block else for_the_step
-            )
+            if by_block:
+                return gatherer.all_gather(gatherer.gathered, after=micro_batch.words)
+            return for_the_step
 
         pull: Any = ()
         known_losses: Losses = {}
@@ -126,7 +126,7 @@ class TrainStep:
     def _accumulate(
         self, part_of: Callable[[Packed], Total], step: Packed, count: tf.Tensor | None, specs: Any
     ) -> Total:
-        """The total over a replica's micro-batches."""
+        """The total over a replica's micro-batches. With no `count`, the loop over them is unrolled."""
         if _is_one_micro_batch(step):
             return part_of(step.row(0))
         if count is not None:

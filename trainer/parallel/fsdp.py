@@ -8,6 +8,7 @@ import tensorflow as tf
 from tensorflow.python.eager import record
 
 from trainer.layers.block_graphs import BlockCall, BlockGraph, needs_gradient
+from trainer.layers.parameters import Parameter
 from trainer.layers.recomputation import optimization_barrier, recompute_gradients
 from trainer.parallel.data_parallel import DataParallel, Sources, flat_gradient, unflatten
 from trainer.parallel.flat_params import FlatParameter
@@ -28,7 +29,7 @@ class _BlockPrograms:
         self.backward = tf.function(self._backward, jit_compile=compiled or None, autograph=False)
 
     def _weights(self, wholes: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        values = {}
+        values: dict[Parameter, tf.Tensor] = {}
         for flat, whole in zip(self.flats, wholes, strict=True):
             values |= zip(flat.parameters, unflatten(flat, whole), strict=True)
         return [values[parameter] for parameter in self.parameters]
