@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import zlib
 
 import tokenizers
 import torch
@@ -231,7 +232,7 @@ class Zoo:
 
     def model(self, family="bert", head="classification", **changes):
         folder = self.folder / "-".join(
-            [family, head, *(f"{name}{len(str(value))}" for name, value in changes.items())]
+            [family, head, *(f"{name}{zlib.crc32(str(value).encode()):x}" for name, value in changes.items())]
         )
         if not folder.exists():
             torch.manual_seed(0)

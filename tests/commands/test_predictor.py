@@ -52,7 +52,7 @@ def test_it_loads_and_traces_once_and_leaves_no_file(zoo, tmp_path, monkeypatch)
     model = trainer.load(zoo.model("gpt2", "causal_lm", shallow=True), ["Generation.max_new_tokens=3"])
     first = model.predict(["w1 w2"])
     monkeypatch.setattr(StartingWeights, "load", None)
-    monkeypatch.setattr("trainer.engine.programs.traced_with_fallback", None)
+    monkeypatch.setattr("trainer.engine.programs.Program.trace", None)
     assert model.predict(["w1 w2", "w3 " * 20, "w4"] * 20)[:1] == first
     assert model.task == "causal_lm" and not [path for path in tmp_path.rglob("*") if path.is_file()]
     with pytest.raises(trainer.UserError, match="must be a list"):

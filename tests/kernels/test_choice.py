@@ -205,7 +205,7 @@ def test_workers_take_only_the_kernels_that_all_can_use(settings, monkeypatch, c
 
 def test_another_workers_old_card_rules_the_kernels_out_with_no_late_check(card, settings, monkeypatch):
     job = Job(jobs.config(settings), "train")
-    monkeypatch.setattr(kernel_check, "_run_trials", lambda *_: pytest.fail("the devices are taken by now"))
+    monkeypatch.setattr(kernel_check.subprocess, "run", lambda *_, **__: pytest.fail("the devices are taken"))
     runtime = types.SimpleNamespace(gather=lambda own: own[None], capability=75, precision="float16")
     choice = kernel_choice.choose_kernels(job.config, job.build("float16").spec, runtime)
     assert not choice.kernels and "compute capability 8.0" in choice.describe()
