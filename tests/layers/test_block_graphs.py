@@ -38,6 +38,29 @@ def test_gradients_are_those_of_the_function_itself(xla, recompute):
         assert np.all(plain != 0)
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("xla", [False, True])
+def test_a_gradient_penalty_has_the_gradient_of_the_function_itself(xla, recompute):
+    weight, values, bias = tf.constant([[0.5, -1.0], [0.25, 2.0]]), tf.eye(2), tf.ones(2)
+    passes = ForwardAndBackward(layer, specs_of((weight, values, bias)), [True] * 3, xla)
+
+    def gradient(run):
+        def of_the_penalty(weight, values):
+            with tf.GradientTape() as outer:
+                outer.watch(weight)
+                with tf.GradientTape() as inner:
+                    inner.watch(values)
+                    total = tf.reduce_sum(tf.sin(run(weight, *run(weight, values, bias), bias)))
+                penalty = tf.nn.l2_loss(inner.gradient(total, values))
+            return outer.gradient(penalty, weight)
+
+        return tf.function(of_the_penalty, jit_compile=xla, autograph=False)(weight, values)
+
+    shared = gradient(lambda weight, *inputs: run_with_gradient(passes, [weight], inputs, recompute))
+    np.testing.assert_allclose(shared, gradient(layer), rtol=1e-5)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "task"), [("bert", "classification"), ("llama", "causal_lm")])
 def test_a_deeper_model_traces_no_more_blocks(zoo, monkeypatch, family, task):
     run = Block.run

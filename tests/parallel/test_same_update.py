@@ -10,6 +10,7 @@ import transformers
 from tests import jobs
 from tests.kernels.interpreter import interpreted
 from tests.layouts import assert_same_with
+from trainer import UserError
 from trainer.tasks.classification import Classification
 
 pytestmark = pytest.mark.slow
@@ -154,3 +155,34 @@ def test_a_large_sharded_export_is_split_and_generates_the_same_sharded(plain, z
     ours = jobs.run(tmp_path / "ours", predict, "predict", **sharded("full"))
     assert ours.json("status.json")["sharding"] == "full"
     assert ours.predictions == jobs.run(tmp_path / "one", predict, "predict").predictions
+
+
+def test_a_loop_in_the_head_under_xla(zoo, tmp_path, monkeypatch):
+    """Its gradient keeps lists of tensors, as an LSTM's does."""
+    forward = Classification.forward
+
+    def with_a_loop(task, model, batch, noise):
+        start = (0, forward(task, model, batch, noise))
+        return tf.while_loop(
+            lambda turn, _: turn < 2, lambda turn, x: (turn + 1, x + tf.tanh(x)), start, maximum_iterations=2
+        )[1]
+
+    monkeypatch.setattr(Classification, "forward", with_a_loop)
+    settings = zoo.job(shallow=True, Hardware_static_shapes=True)
+    ours = jobs.run(
+        tmp_path / "full", settings, **sharded("full", Hardware_cpu_replicas=2, Hardware_xla=True)
+    )
+    jobs.assert_same_run(ours, jobs.run(tmp_path / "one", settings))
+
+
+def test_a_gradient_penalty_is_refused_under_full(zoo, tmp_path, monkeypatch):
+    def with_a_penalty(task, model, batch, noise):
+        with tf.GradientTape() as tape:
+            weight = model.body.words.weight.values()
+            tape.watch(weight)
+            total = tf.reduce_sum(model(batch=batch, noise=noise))
+        return tf.nn.l2_loss(tape.gradient(total, weight))
+
+    monkeypatch.setattr(Classification, "forward", with_a_penalty)
+    with pytest.raises(UserError, match="holds a gradient of the model"):
+        jobs.run(tmp_path, zoo.job(shallow=True), **sharded("full"))

@@ -3,6 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from trainer.errors import Interrupted
+from trainer.runtime.restart import RestartNeeded
 from trainer.runtime.signals import stop_requests
 
 
@@ -36,3 +38,12 @@ def test_harmless_off_the_main_thread():
 
     with ThreadPoolExecutor() as pool:
         assert pool.submit(job).result() is False
+
+
+@pytest.mark.parametrize("signalled", [False, True])
+def test_a_job_that_was_told_to_stop_does_not_start_again(signalled):
+    with pytest.raises(Interrupted) as raised, stop_requests():
+        if signalled:
+            signal.raise_signal(signal.SIGTERM)
+        raise RestartNeeded("Starting again.", {})
+    assert isinstance(raised.value, RestartNeeded) == (not signalled)

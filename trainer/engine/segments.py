@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer.runtime.subgraphs import GraphCopy, ancestors, is_integer, subgraph
+from trainer.runtime.subgraphs import GraphCopy, ancestors, dependencies, is_integer, ops_in_order, subgraph
 from trainer.runtime.tracing import (
     TracedFunction,
     is_marked_uncompiled,
@@ -31,8 +31,12 @@ class _Segment:
 
 
 def _stays_outside(op: tf.Operation) -> bool:
-    """Collectives and reads of variables are stateful. A constant is also copied into each segment."""
-    return op.op_def.is_stateful or op.type == "Const" or is_marked_uncompiled(op)
+    """Collectives and reads of variables are stateful. A constant is also copied into each segment.
+
+    A program can neither take nor give the lists that a loop keeps for its gradient.
+    """
+    has_lists = any(tensor.dtype == tf.variant for tensor in (*op.inputs, *op.outputs))
+    return op.op_def.is_stateful or op.type == "Const" or has_lists or is_marked_uncompiled(op)
 
 
 def _in_order(graph: Any) -> list[tf.Operation | _Segment]:
@@ -40,13 +44,13 @@ def _in_order(graph: Any) -> list[tf.Operation | _Segment]:
     arguments = {tensor.op for tensor in graph.inputs}
     order: list[tf.Operation | _Segment] = []
     segment = _Segment()
-    for op in graph.get_operations():
+    for op in ops_in_order(graph):
         if op in arguments:
             continue
         if not _stays_outside(op):
             segment.ops.add(op)
             continue
-        if not segment.ops.isdisjoint([*(tensor.op for tensor in op.inputs), *op.control_inputs]):
+        if not segment.ops.isdisjoint(dependencies(op)):
             order.append(segment)
             segment = _Segment()
         order.append(op)

@@ -5,13 +5,12 @@ forward one. XLA needs those at compile time. It would therefore take every inpu
 constant, the weights included, and compile again at each step.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from trainer.runtime.subgraphs import ancestors, is_integer, subgraph
+from trainer.runtime.subgraphs import ancestors, dependencies, is_integer, ops_in_order, subgraph
 from trainer.runtime.tracing import TracedFunction, specs_of, tensors_in, with_tensors
 
 
@@ -20,8 +19,8 @@ def _saved_tensors(
 ) -> list[tf.Tensor]:
     """Those of the forward pass from which the gradients are made."""
     backward_ops = {tensor.op for tensor in upstream}
-    for op in inputs[0].graph.get_operations():  # a graph lists each op after its inputs
-        if not backward_ops.isdisjoint([*(tensor.op for tensor in op.inputs), *op.control_inputs]):
+    for op in ops_in_order(inputs[0].graph):
+        if not backward_ops.isdisjoint(dependencies(op)):
             backward_ops.add(op)
     arguments = {tensor.ref() for tensor in (*inputs, *upstream)}
 
@@ -48,17 +47,13 @@ class ForwardAndBackward:
         differentiated: Sequence[bool],
         compiled: bool,
     ) -> None:
+        self._function = function
+        self._specs = specs
+        self._differentiated = differentiated
+
         def both_passes(*inputs: tf.Tensor) -> None:
-            with tf.GradientTape() as tape:
-                tape.watch(list(itertools.compress(inputs, differentiated)))
-                results = function(*with_tensors(specs, inputs))
+            results, upstream, gradients = self._trace(inputs)
             outputs = tensors_in(results)
-            upstream = [tf.raw_ops.ZerosLike(x=output) for output in outputs]  # arguments take their place
-            sources = [each if wanted else None for each, wanted in zip(inputs, differentiated, strict=True)]
-            found = tape.gradient(outputs, tensors_in(sources), upstream)
-            gradients = with_tensors(
-                sources, (None if each is None else tf.convert_to_tensor(each) for each in found)
-            )
             saved = _saved_tensors(inputs, upstream, tensors_in(gradients), compiled)
             self.results = specs_of(results)
             self._gradients = specs_of(gradients)
@@ -69,6 +64,29 @@ class ForwardAndBackward:
 
         # It is kept for the sake of the functions and Python callbacks that its ops refer to.
         self._both_passes = TracedFunction(both_passes, tuple(tensors_in(specs)))
+
+    def _trace(
+        self, inputs: Sequence[tf.Tensor], upstream: Sequence[tf.Tensor] | None = None
+    ) -> tuple[Any, Sequence[tf.Tensor], list[tf.Tensor | None]]:
+        """The results, the gradients that come from above, and those of the inputs."""
+        sources = [
+            each if wanted else None for each, wanted in zip(inputs, self._differentiated, strict=True)
+        ]
+        with tf.GradientTape() as tape:
+            tape.watch(tensors_in(sources))
+            results = self._function(*with_tensors(self._specs, inputs))
+        outputs = tensors_in(results)
+        if upstream is None:
+            upstream = [tf.raw_ops.ZerosLike(x=output) for output in outputs]  # arguments take their place
+        found = tape.gradient(outputs, tensors_in(sources), list(upstream))
+        dense = (None if each is None else tf.convert_to_tensor(each) for each in found)
+        return results, upstream, with_tensors(sources, dense)
+
+    def differentiable_backward(
+        self, inputs: Sequence[tf.Tensor], upstream: Sequence[tf.Tensor]
+    ) -> list[tf.Tensor | None]:
+        """For a loss that holds a gradient. Both passes are traced again, where a tape sees each op."""
+        return self._trace(inputs, upstream)[2]
 
     def forward(self, inputs: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
         """The outputs, and what the backward pass needs."""

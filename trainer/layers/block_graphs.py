@@ -7,18 +7,19 @@ from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import record
 
 from trainer.layers.backward_graph import ForwardAndBackward
 from trainer.layers.block import Block
 from trainer.layers.noise import Noise, hash_site
 from trainer.layers.parameters import Parameter, bound
-from trainer.runtime.tracing import TraceCache, TracedFunction, specs_of, tensors_in, traced_for_xla
-
-
-def needs_gradient(tensor: tf.Tensor) -> bool:
-    """Whether a tape is recording what is done with it."""
-    return tensor.dtype.is_floating and record.should_record_backprop([tensor])
+from trainer.runtime.tracing import (
+    TraceCache,
+    TracedFunction,
+    needs_gradient,
+    specs_of,
+    tensors_in,
+    traced_for_xla,
+)
 
 
 class BlockGraph:

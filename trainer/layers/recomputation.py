@@ -8,7 +8,7 @@ from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager import record
 
 from trainer.layers.backward_graph import ForwardAndBackward
-from trainer.runtime.tracing import in_xla_context
+from trainer.runtime.tracing import in_xla_context, needs_gradient
 
 
 def optimization_barrier(*tensors: tf.Tensor) -> list[tf.Tensor]:
@@ -35,6 +35,8 @@ def run_with_gradient(
 
         def backward(*gradients: tf.Tensor) -> list[tf.Tensor | None]:
             upstream = [tf.convert_to_tensor(each) for each in gradients]
+            if any(map(needs_gradient, tensors)):  # to another tape, the saved tensors would be constants
+                return passes.differentiable_backward(tensors, upstream)
             if not recompute:
                 return passes.backward(tensors, saved, upstream)
             # Behind the barrier the inputs are new values, so the second pass is not merged with the first.

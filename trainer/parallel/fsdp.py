@@ -7,13 +7,14 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import record
 
-from trainer.layers.block_graphs import BlockCall, BlockGraph, needs_gradient
+from trainer.errors import UserError
+from trainer.layers.block_graphs import BlockCall, BlockGraph
 from trainer.layers.parameters import Parameter
 from trainer.layers.recomputation import optimization_barrier, recompute_gradients
 from trainer.parallel.data_parallel import DataParallel, Sources, flat_gradient, unflatten
 from trainer.parallel.flat_params import FlatParameter
 from trainer.parallel.store import ParameterStore
-from trainer.runtime.tracing import in_xla_context, tensors_in, uncompiled, with_tensors
+from trainer.runtime.tracing import in_xla_context, needs_gradient, tensors_in, uncompiled, with_tensors
 
 
 class _BlockPrograms:
@@ -97,6 +98,11 @@ class FullyShardedDataParallel(DataParallel):
                 return programs.forward(self.all_gather(flats, after=tensors_in(call.arguments)[0]), inputs)
 
         def backward(*gradients: tf.Tensor) -> list[tf.Tensor | None]:
+            if any(map(needs_gradient, [*shards, *inputs])):
+                raise UserError(
+                    'This loss holds a gradient of the model, which sharding "full" cannot differentiate. '
+                    'Set Hardware.sharding="optimizer" or "none".'
+                )
             upstream = [tf.convert_to_tensor(each) for each in gradients]
             with scope():
                 # Without the barrier, the second pass could start early and hold its activations meanwhile.

@@ -6,6 +6,9 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
+from trainer.errors import Interrupted
+from trainer.runtime.restart import RestartNeeded
+
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[threading.Event]:
@@ -28,6 +31,10 @@ def stop_requests() -> Iterator[threading.Event]:
     previous = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT)}
     try:
         yield requested
+    except RestartNeeded as needed:
+        if requested.is_set():  # which the new start would not know
+            raise Interrupted("Stopped. Run the same command again to resume.") from needed
+        raise
     finally:
         for number, handler in previous.items():
             # None stands for a handler that was installed outside Python.

@@ -13,6 +13,24 @@ def is_integer(tensor: tf.Tensor) -> bool:
     return tensor.dtype in (tf.int32, tf.int64)
 
 
+def ops_in_order(graph: tf.Graph) -> list[tf.Operation]:
+    """In the order of their tracing, but each after its inputs. A loop's gradient gives it later ones."""
+    ordered: dict[tf.Operation, None] = {}
+    pending = graph.get_operations()[::-1]
+    while pending:
+        op = pending[-1]
+        missing = [each for each in dependencies(op) if each not in ordered]
+        if missing:
+            pending += missing
+        else:
+            ordered[pending.pop()] = None
+    return list(ordered)
+
+
+def dependencies(op: tf.Operation) -> list[tf.Operation]:
+    return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+
+
 def ancestors(tensors: Iterable[tf.Tensor], is_given: Callable[[tf.Tensor], bool]) -> list[tf.Tensor]:
     """The tensors and all that they are made from, back to those that are given and including them."""
     found = {}
@@ -66,7 +84,7 @@ def subgraph(
 
     def copy_ops(*tensors: tf.Tensor) -> list[tf.Tensor]:
         copy = GraphCopy(feeds, tensors)
-        for op in fetches[0].graph.get_operations():  # a graph lists each op after its inputs
+        for op in ops_in_order(fetches[0].graph):
             if op in needed:
                 copy.add(op)
         return [copy[tensor] for tensor in fetches]

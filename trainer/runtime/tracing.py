@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 import tensorflow as tf
+from tensorflow.python.eager import record
 from tensorflow.python.ops import control_flow_util
 from tensorflow.python.ops.control_flow_ops import XLAControlFlowContext
 
@@ -39,6 +40,11 @@ def uncompiled() -> contextlib.AbstractContextManager[Any]:
 
 def is_marked_uncompiled(op: tf.Operation) -> bool:
     return _UNCOMPILED in op.name
+
+
+def needs_gradient(tensor: tf.Tensor) -> bool:
+    """Whether a tape is recording what is done with it."""
+    return tensor.dtype.is_floating and record.should_record_backprop([tensor])
 
 
 def _is_leaf(value: Any) -> bool:
