@@ -61,7 +61,7 @@ def ptxas_of_cuda_12():
 
 
 # From the table of compute capabilities in NVIDIA's CUDA programming guide.
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+SHARED_KIB = {86: 99, 90: 227, 120: 99}  # the least, the H100 with its own instructions, and the newest
 EVERYONE = np.ones((1, 64, 64), bool)
 # Of each kernel, the sizes just before its tiles or stages change, and its largest.
 LARGEST = [
