@@ -1,6 +1,7 @@
 """How the step is cut into programs, and what it leaves out. None of it may change a result."""
 
 import dataclasses
+import weakref
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from trainer.layers.noise import Noise
 from trainer.parallel.buckets import Buckets
 from trainer.parallel.collectives import Collectives
 from trainer.runtime import xla_flags
+from trainer.runtime.gradient_registry import collect_models
 from trainer.tasks.classification import Classification
 
 
@@ -148,3 +150,14 @@ def test_a_programs_name_depends_on_its_content_alone():
         return program.name
 
     assert name_of(2.0) == name_of(2.0) != name_of(3.0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [{}, {"Hardware_cpu_replicas": 2, "Hardware_sharding": "full"}], ids=str)
+def test_a_finished_session_leaves_no_weights_behind(zoo, layout):
+    session = jobs.session(zoo.job("causal_lm", shallow=True), **layout)
+    session.runner(jobs.first_call(session))
+    store = weakref.ref(session.store)
+    del session
+    collect_models()
+    assert store() is None

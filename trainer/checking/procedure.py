@@ -1,6 +1,5 @@
 """The order of the stages: the reference, the planned layout, and one feature at a time if they differ."""
 
-import gc
 import logging
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
@@ -32,6 +31,7 @@ from trainer.checkpoints.store import CheckpointStore
 from trainer.errors import UserError
 from trainer.runtime import machine
 from trainer.runtime.devices import Runtime
+from trainer.runtime.gradient_registry import collect_models
 from trainer.runtime.peers import CONNECTION_ERRORS
 from trainer.storage.scratch import scratch_folder
 
@@ -183,7 +183,7 @@ class Procedure:
             logger.warning("TensorFlow failed: %s", error.message)
             return Failure(DISAGREES, f"TensorFlow raised {type(error).__name__}")
         finally:
-            gc.collect()  # Traced functions hold the model in a cycle, and the next stage needs its room.
+            collect_models()  # The next stage needs the room.
 
     def _compute_reference(self) -> Row:
         found = self._run_stage(REFERENCE)

@@ -18,6 +18,7 @@ from trainer.kernels import KernelError
 from trainer.models.transformer import Transformer
 from trainer.runtime import collectives, out_of_memory, xla_flags
 from trainer.runtime.devices import Runtime
+from trainer.runtime.gradient_registry import gradients_owned_by
 from trainer.runtime.tracing import tensors_in, with_tensors
 
 logger = logging.getLogger("trainer")
@@ -112,7 +113,7 @@ class Program:
 
         while True:
             try:
-                with tf.device(runtime.host_device):
+                with tf.device(runtime.host_device), gradients_owned_by(self):
                     graph = tf.function(program, autograph=False).get_concrete_function(*tensors_in(specs))
                 return _Graph(graph, runtime.host_device, has_stable_names=self.xla and not on_tpu)
             except KernelError as error:

@@ -1,7 +1,6 @@
 """Has a frozen model score a file once, and keeps its scores beside the tokens. It is then let go."""
 
 import dataclasses
-import gc
 import logging
 import shutil
 from collections.abc import Iterator
@@ -22,6 +21,7 @@ from trainer.planning.planner import row_widths
 from trainer.runs.job import Job
 from trainer.runs.placement import PlacedModel
 from trainer.runtime.devices import Runtime
+from trainer.runtime.gradient_registry import collect_models
 from trainer.storage.scratch import scratch_folder
 
 logger = logging.getLogger("trainer")
@@ -97,7 +97,7 @@ def with_guidance(job: Job, dataset: Dataset, runtime: Runtime) -> Dataset:
         # Scored outside the cache's lock, which a peer on this host would wait for.
         if not _is_cached_everywhere(root, key, runtime):
             layout = _score(job, guide, dataset, runtime, scratch)
-            gc.collect()  # traced functions hold the model in a cycle
+            collect_models()
 
         def build(folder: Path) -> dict[str, Any]:
             if layout is None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import gc
 import logging
 
 import numpy as np
@@ -14,6 +13,7 @@ from trainer.config import Hardware
 from trainer.errors import Interrupted, UserError
 from trainer.runtime import collectives, machine, tpu
 from trainer.runtime.cluster import Cluster, find_cluster
+from trainer.runtime.gradient_registry import collect_models
 from trainer.runtime.precision import RangeNeed, choose_precision
 
 logger = logging.getLogger("trainer")
@@ -75,7 +75,7 @@ def connect(hardware: Hardware, need: RangeNeed = RangeNeed.NONE) -> Runtime:
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     runtime = _on_tpu(hardware) if machine.wants_tpu(hardware) else _on_cpus_or_gpus(hardware, need)
     if runtime.kind != "CPU":
-        gc.collect()  # an earlier job's weights lie in a cycle, and the plan counts on their room
+        collect_models()  # the plan counts on the room of an earlier job's weights
     # Left on, this rounds the factors of a float32 product to TF32 on a GPU, and to bfloat16 on a TPU.
     tf.config.experimental.enable_tensor_float_32_execution(runtime.precision != "float32")
     return runtime
