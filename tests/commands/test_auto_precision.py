@@ -136,7 +136,7 @@ def test_exports_of_a_bfloat16_checkpoint_stay_out_of_float16(zoo, plug_in, tmp_
     adapted = jobs.run(tmp_path / "adapted", settings, "eval", Model_adapter=first.path("adapter"))
     for output in (first, second, scored, adapted):
         assert output.json("status.json")["precision"] == "bfloat16"
-    assert trainer.load(second.folder)._runtime.precision == "bfloat16"
+    assert trainer.load(second.folder)._placed.runtime.precision == "bfloat16"
 
 
 @pytest.mark.slow

@@ -16,14 +16,13 @@ ONE_AT_A_TIME = threading.Lock()
 
 
 class Interpreter:
-    """A launcher. `launched` counts the calls that were traced, and `spoil` may change their results."""
+    """A launcher. `launched` counts the calls that have run, and `spoil` may change their results."""
 
     def __init__(self, spoil=None):
         self.launched = collections.Counter()
         self.spoil = spoil
 
     def __call__(self, launch):
-        self.launched[launch.kernel, launch.function] += 1
         function = getattr(
             importlib.import_module(f"trainer.kernels.sources.{launch.kernel}"), launch.function
         )
@@ -47,6 +46,7 @@ class Interpreter:
             }
             pointers = dict.fromkeys(launch.operands | launch.results) | given | made
             with ONE_AT_A_TIME, np.errstate(all="ignore"):
+                self.launched[launch.kernel, launch.function] += 1
                 function[launch.grid](**pointers, **launch.constants)
             return [each.numpy() for each in made.values()]
 
