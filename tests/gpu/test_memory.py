@@ -32,7 +32,8 @@ def test_the_plan_covers_the_allocators_peak(tmp_path, case):
 def test_the_plan_covers_the_scratch_of_autotuning(zoo, tmp_path):
     settings = zoo.job(shallow=True) | ON_CARDS
     step = MockRun(tmp_path, settings, XLA_FLAGS="--xla_gpu_autotune_level=4").steps[-1]
-    assert step["plan"] / 2 < step["peak"] <= step["plan"]
+    without_autotuning = 33 * 2**20  # which is nearly all cuBLAS's workspace
+    assert without_autotuning < step["peak"] <= step["plan"]
 
 
 def test_plan_mode_takes_the_peak_from_the_cards_compiler(zoo, tmp_path):
