@@ -126,6 +126,7 @@ def test_every_modes_files_are_known_again_with_or_without_the_ledger(folder, se
         ["checkpoints/"],
     ],
 )
+@pytest.mark.slow
 def test_what_a_killed_job_of_the_first_release_left_is_ours(settings, every_mode, tmp_path, left):
     files = {name: data for name, data in contents(every_mode).items() if name.startswith(tuple(left))}
     put(tmp_path, files)

@@ -48,6 +48,7 @@ def mixed(zoo, task, **more):
     "task",
     ["classification", *(pytest.param(each, marks=pytest.mark.slow) for each in ("causal_lm", "embedding"))],
 )
+@pytest.mark.slow
 def test_a_mixture_is_the_same_on_three_replicas_and_across_a_stop(zoo, tmp_path, monkeypatch, caplog, task):
     settings = mixed(zoo, task, Data_eval_share=0.1, Optimizer_epsilon=1e-5)
     with caplog.at_level(logging.INFO, "trainer"):

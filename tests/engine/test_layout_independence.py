@@ -57,6 +57,7 @@ def test_dropout_is_really_on(plain, tmp_path):
     assert abs(jobs.run(tmp_path, settings, Model_dropout=0.0).losses[0] - wanted.losses[0]) > 1e-3
 
 
+@pytest.mark.slow
 def test_an_empty_replica_is_harmless(zoo, tmp_path):
     settings = zoo.job(rows=5, shallow=True, Training_steps=2)
     jobs.assert_same_run(

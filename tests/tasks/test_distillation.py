@@ -93,6 +93,7 @@ def test_three_steps_equal_a_plain_loops(zoo, tmp_path, task, family, changes):
 @pytest.mark.parametrize(
     ("task", "label"), [("classification", "label"), pytest.param("tagging", "tags", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_with_a_weight_of_one_the_file_needs_no_labels(zoo, tmp_path, task, label):
     bare = [{name: value for name, value in record.items() if name != label} for record in zoo.records(task)]
     settings = zoo.job(
