@@ -116,7 +116,10 @@ class Program:
                 with tf.device(runtime.host_device), gradients_owned_by(self):
                     graph = tf.function(program, autograph=False).get_concrete_function(*tensors_in(specs))
                 return _Graph(graph, runtime.host_device, has_stable_names=self.xla and not on_tpu)
-            except KernelError as error:
+            except (KernelError, RuntimeError) as raised:
+                error = _kernel_error_behind(raised)
+                if error is None:
+                    raise
                 logger.warning(
                     "Going on without our GPU kernel for %s, which is slower: %s.", error.kernel, error
                 )
@@ -125,6 +128,13 @@ class Program:
     def _describe(self, inputs: Inputs) -> str:
         rows, length = next(field.shape for field in inputs.fields if field.name == "tokens/ids")
         return f"{self.title} for {rows} x {length} tokens"
+
+
+def _kernel_error_behind(error: BaseException | None) -> KernelError | None:
+    """Keras replaces an error that leaves a layer with a RuntimeError, whose context is the original."""
+    while error is not None and not isinstance(error, KernelError):
+        error = error.__context__
+    return error
 
 
 def _specs(argument: Any) -> Any:
