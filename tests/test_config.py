@@ -70,7 +70,7 @@ def test_the_reference_lists_every_parameter_with_its_default():
 def test_the_docs_name_only_parameters_and_files_that_exist():
     known = trainer.Config().parameters()
     scopes = "|".join({name.partition(".")[0] for name in known})
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
         text = page.read_text()
         assert set(re.findall(rf"(?<![\w.])(?:{scopes})\.[a-z_0-9]+", text)) <= known.keys(), page
         for link in re.findall(r"\]\((?!http)([^)#]+)", re.sub(r"(?s)```.*?```", "", text)):
