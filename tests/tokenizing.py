@@ -98,9 +98,9 @@ def checkpoint(folder, task, kind="byte_level", template=TEMPLATE, **changes):
 class Encoded:
     """A file as the model will get it."""
 
-    def __init__(self, settings, path, split="train", beginning=None, **more):
+    def __init__(self, settings, path, split="train", schema=None, **more):
         config = jobs.config(settings | {"Data_train": str(path), f"Data_{split}": str(path)}, **more)
-        self.job = Job(config, "train", beginning=beginning)
+        self.job = Job(config, "train", schema=schema)
         self.dataset = self.job.files.dataset(split)
         self.cached = self.dataset.examples.take(np.arange(len(self.dataset.examples)))
         self.examples = list(self.job.task.augment(self.cached, self.dataset.split, 0).one_by_one())

@@ -161,10 +161,6 @@ class Data(Scope):
         return bool(self.train or self.mixture)
 
 
-class ReleasedData(Data):
-    """The settings of a run that the first release began, whose files are read as they were then."""
-
-
 @dataclass(frozen=True)
 class Training(Scope):
     batch_size: Count = 32
@@ -199,7 +195,7 @@ class Hardware(Scope):
     xla: bool | None = None
     static_shapes: bool | None = None
     kernels: Literal["auto", "off"] = "auto"
-    fused_attention: Literal["auto", "off", "with_dropout"] = "auto"
+    fused_attention: Literal["auto", "off"] = "auto"
     compilation_cache: bool | None = None
     memory_gb: Positive | None = None
     device: str | None = None

@@ -163,7 +163,7 @@ def choice_for(settings, **more):
             "the plain path for attention: Hardware",
         ),
         ({"Hardware_fused_attention": "auto"}, FOR_A_CLASSIFIER, "ours for attention"),
-        ({"Hardware_fused_attention": "with_dropout", "Model_recompute": True}, FOR_A_CLASSIFIER, "ours for"),
+        ({"Model_recompute": True}, FOR_A_CLASSIFIER, "ours for"),
         ({"Hardware_precision": "float32"}, [], "need half precision"),
         ({"Hardware_xla": False}, [], "need XLA"),
     ],

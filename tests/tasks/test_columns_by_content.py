@@ -10,8 +10,8 @@ from trainer import UserError
 from trainer.config import Data
 from trainer.data.readers import open_table
 from trainer.runs.job import Job
-from trainer.tasks.beginning import FIRST_RULES, Beginning
 from trainer.tasks.columns import Needs, choose_columns
+from trainer.tasks.schema import DataSchema
 from trainer.tasks.split import Split
 
 CELLS = {
@@ -41,10 +41,10 @@ def save(folder, columns, file="rows.jsonl"):
     return write_jsonl(folder / file, records)
 
 
-def chosen(path, needs=CLASSIFICATION, beginning=None, **settings):
+def chosen(path, needs=CLASSIFICATION, schema=None, **settings):
     data = Data(**settings)
     table = open_table(path, data)
-    split = Split("train", path, beginning=beginning or Beginning())
+    split = Split("train", path, schema=schema or DataSchema())
     return " ".join(table.columns[index] for index in choose_columns(table, split, Needs(data, **needs)).used)
 
 
@@ -104,21 +104,9 @@ def test_numbers_may_be_the_source_of_a_text_to_generate(tmp_path):
     assert chosen(save(tmp_path, "input:counts spelt:sentences"), {"target": "required"}) == "input spelt"
 
 
-@pytest.mark.parametrize(
-    ("columns", "wanted", "notice"),
-    [
-        ("rating:stars verbatim:sentences feedback:bits", "feedback rating", 'text: "verbatim"'),
-        ("question:sentences context:sentences label:bits", "question label", "would be refused"),
-    ],
-)
-def test_a_run_of_the_first_release_keeps_its_columns(tmp_path, caplog, columns, wanted, notice):
-    assert chosen(save(tmp_path, columns), beginning=Beginning(FIRST_RULES)) == wanted
-    assert notice in caplog.text
-
-
 def test_recorded_columns_win_over_todays_choice(tmp_path):
     path = save(tmp_path, "title:sentences text:sentences label:bits")
-    assert chosen(path, beginning=Beginning(columns={"text": ["title"], "label": [2]})) == "title label"
+    assert chosen(path, schema=DataSchema(columns={"text": ["title"], "label": [2]})) == "title label"
 
 
 @pytest.mark.parametrize("columns", ["text:sentences ticket:codes", "text:sentences order:counts"])
@@ -129,9 +117,9 @@ def test_a_different_id_in_each_row_is_not_taken_for_labels(zoo, tmp_path, colum
     assert len(Job(jobs.config(settings, Data_label_column=1), "train").task.classes()) == 24
 
 
-def both_files(zoo, folder, train, evaluation, beginning=None):
+def both_files(zoo, folder, train, evaluation):
     settings = zoo.job(Data_train=save(folder, train), Data_eval=save(folder, evaluation, "eval.jsonl"))
-    return Job(jobs.config(settings), "train", beginning=beginning).files.for_training()
+    return Job(jobs.config(settings), "train").files.for_training()
 
 
 @pytest.mark.parametrize(
@@ -147,7 +135,6 @@ def test_evaluation_never_scores_another_column_than_training_reads(
 ):
     with pytest.raises(UserError, match=message):
         both_files(zoo, tmp_path, train, evaluation)
-    assert len(both_files(zoo, tmp_path, train, evaluation, Beginning(FIRST_RULES))[1].examples) == 24
 
 
 def test_two_files_may_name_their_columns_differently(zoo, tmp_path):

@@ -13,7 +13,7 @@ from tests import jobs
 from tests.zoo import write_jsonl
 from trainer import UserError
 from trainer.runs.job import Job
-from trainer.tasks.beginning import FIRST_RULES, Beginning
+from trainer.tasks.schema import DataSchema
 
 NLI = ["entailment", "neutral", "contradiction"]
 
@@ -32,9 +32,9 @@ def parquet(path, rows, names, column="label"):
     return str(path)
 
 
-def job_on(zoo, path, purpose="train", beginning=None, task="classification", **settings):
+def job_on(zoo, path, purpose="train", schema=None, task="classification", **settings):
     settings = zoo.job(task, **{f"Data_{purpose}": path} | settings)
-    return Job(jobs.config(settings), purpose, beginning=beginning)
+    return Job(jobs.config(settings), purpose, schema=schema)
 
 
 def labels_of(job, split="train"):
@@ -176,7 +176,6 @@ def test_a_collection_that_was_saved_as_text_is_not_taken_for_a_class(zoo, tmp_p
     path = labelled(tmp_path, "label", cells)
     with pytest.raises(UserError, match="several values in a cell"):
         job_on(zoo, path)
-    assert job_on(zoo, path, beginning=Beginning(FIRST_RULES)).task.classes() == sorted(cells)
 
 
 @pytest.mark.parametrize(
@@ -220,8 +219,6 @@ def test_tag_names_are_the_files_in_its_order_even_those_that_no_row_has(zoo, tm
     path = tagged(tmp_path / "tags.parquet", [[1, 2, 0]], names)
     job = job_on(zoo, path, task="tagging")
     assert (job.task.classes(), tags_of(job)) == (names, ["B-PER", "I-PER", "O"])
-    earlier = job_on(zoo, path, task="tagging", beginning=Beginning(FIRST_RULES))
-    assert earlier.task.classes() == ["B-PER", "I-PER", "O"]
 
 
 @pytest.mark.parametrize("purpose", ["train", "eval"])
@@ -244,19 +241,9 @@ def test_a_word_marked_as_having_no_tag_is_neither_learnt_nor_scored(zoo, tmp_pa
     outputs = {"tokens/labels": labels, "tokens/tags": labels * 0, "tokens/loss": np.ones(len(labels))}
     scores = job.task.score(iter([(record._replace(words=["w1", "w2", "w3"]), [outputs])]))
     assert (scores.metrics["accuracy"], scores.mistakes[0]["expected"]) == (0.5, "w3: O")
-    assert str(mark) in job_on(zoo, path, task="tagging", beginning=Beginning(FIRST_RULES)).task.classes()
-
-
-def test_a_run_of_the_first_release_keeps_its_classes_and_their_order(zoo, tmp_path, caplog):
-    earlier = Beginning(FIRST_RULES)
-    path = parquet(tmp_path / "nli.parquet", records([2, 0, -1, 1]), NLI)
-    assert labels_of(job_on(zoo, path, beginning=earlier)) == ["2", "0", "-1", "1"]
-    assert "goes on with the integers" in caplog.text
-    path = write_jsonl(tmp_path / "four.jsonl", records(["red", "green", "blue", "amber"]))
-    assert job_on(zoo, path, beginning=earlier).task.classes() == ["amber", "blue", "green", "red"]
 
 
 def test_recorded_classes_win_over_todays_order(zoo, tmp_path):
     path = write_jsonl(tmp_path / "rows.jsonl", records(["a", "b"]))
-    job = job_on(zoo, path, beginning=Beginning(classes=["b", "a"]))
+    job = job_on(zoo, path, schema=DataSchema(classes=["b", "a"]))
     assert job.files.dataset("train").examples.column("examples/labels").tolist() == [1, 0]

@@ -11,7 +11,6 @@ from tests import jobs, tokenizing
 from tests.tokenizing import TEMPLATE, Encoded, checkpoint
 from tests.zoo import write_jsonl
 from trainer import UserError
-from trainer.tasks.beginning import FIRST_RULES, Beginning
 
 ASK = {"role": "user", "content": "When is high tide?"}
 REPLY = {"role": "assistant", "content": "At noon."}
@@ -295,23 +294,3 @@ def test_an_export_writes_prompts_as_its_training_did(tmp_path, caplog, options,
             Data_predict=str(tmp_path / "asks.txt"),
         )
     assert f"Example  {wanted}\n" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("record", "wanted", "named"),
-    [
-        (DOLLY, "<s>Name the port.⟦Leith</s>⟧", '"context"'),
-        (PREFERENCE, "<s>⟦When is high tide?</s><s>", '"chosen" and "rejected"'),
-        ({"source": "a web forum", "conversations": SHARED}, "<s>⟦a web forum</s><s>", '"conversations"'),
-        ({"messages": [ASK, REPLY], "tools": TOOLS}, "<s><|turn|>user", '"tools"'),
-    ],
-)
-def test_a_run_of_the_first_release_keeps_its_columns_with_a_notice(encode, caplog, record, wanted, named):
-    assert encode(record, record, beginning=Beginning(FIRST_RULES)).shown[0].startswith(wanted)
-    assert named in caplog.text
-
-
-def test_a_run_of_the_first_release_keeps_its_turns_as_they_stand(encode):
-    messages = [ASK, {"role": "function_call", "content": "tides(Leith)"}, RESULT, REPLY]
-    encoded = encode({"messages": messages}, beginning=Beginning(FIRST_RULES))
-    assert encoded.column("tokens/ids") == [written(messages)]

@@ -15,7 +15,6 @@ from tests.tokenizing import KINDS, Encoded, checkpoint, prose
 from tests.zoo import write_jsonl
 from trainer.runs.job import Job
 from trainer.tasks import running_text
-from trainer.tasks.beginning import FIRST_RULES, Beginning
 
 START, PAD, END, UNKNOWN = range(4)
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -184,15 +183,6 @@ def test_texts_written_with_start_and_end_tokens_get_no_second_pair(tmp_path, ki
         if task == "seq2seq":
             assert encoded.column("targets/labels") == [bare(kind, record.pop("target"))]
         assert encoded.column("tokens/ids") == [bare(kind, "".join(record.values()))]
-
-
-def test_a_run_of_the_first_release_keeps_its_blocks(tmp_path, caplog):
-    lines = ["the tide\n", "is high\n", "\n", "at noon\n"]
-    (tmp_path / "a.txt").write_text("".join(lines))
-    settings = checkpoint(tmp_path, "causal_lm", "sentencepiece")
-    encoded = Encoded(settings, tmp_path / "a.txt", beginning=Beginning(FIRST_RULES))
-    assert encoded.column("tokens/ids") == [flat(bare("sentencepiece", line) for line in lines)]
-    assert "keep the tokens that this run began with" in caplog.text
 
 
 def test_a_token_across_prompt_and_target_is_learnt_and_reported(tmp_path, caplog):

@@ -22,7 +22,7 @@ from trainer.errors import Interrupted, TrainerError, UserError
 from trainer.gin_config import spelled_settings
 from trainer.monitoring import console
 from trainer.monitoring.journal import FORMAT, read_json, read_lines
-from trainer.runs import beginning, summary
+from trainer.runs import schema, summary
 from trainer.runs.best import value_of
 from trainer.runs.identity import identity, refuse_changes
 from trainer.runs.job import training_job
@@ -33,7 +33,7 @@ from trainer.runs.session import Session
 from trainer.runs.training import Surroundings, Trained, train
 from trainer.runtime.signals import stop_requests
 from trainer.tasks.base import Scores
-from trainer.tasks.beginning import Beginning
+from trainer.tasks.schema import DataSchema
 
 logger = logging.getLogger("trainer")
 
@@ -68,10 +68,10 @@ def _run(config: Config, listeners: Listeners) -> dict[str, Any]:
             began = _stored_beginning(space)
             stored_job = read_json(space.local / JOB_FILE) if space.local else {}
         pinned = revisions.pin(space, stored_job)
-        began = beginning.from_chief(began, space.runtime)
+        began = schema.from_chief(began, space.runtime)
         with space.together():
             job, train_data, evaluation = training_job(pinned.config, began)
-            record = beginning.to_record(job, train_data) | pinned.record()
+            record = schema.to_record(job, train_data) | pinned.record()
             run = Run(space, identity(job, train_data, evaluation), record, listeners)
             run.refuse_foreign_folder()
         session = Session(job, space.runtime, train_data, evaluation)
@@ -82,12 +82,12 @@ def _run(config: Config, listeners: Listeners) -> dict[str, Any]:
         return run.to_the_end(session)
 
 
-def _stored_beginning(space: Workspace) -> Beginning:
+def _stored_beginning(space: Workspace) -> DataSchema:
     if not space.local:
-        return Beginning()
+        return DataSchema()
     store = CheckpointStore(space.path("checkpoints"), space.config.checkpoints.keep)
     has_model = storage.exists(space.path("model/config.json"))
-    return beginning.stored_beginning(store, read_json(space.local / JOB_FILE) if has_model else {})
+    return schema.stored_beginning(store, read_json(space.local / JOB_FILE) if has_model else {})
 
 
 class Run:

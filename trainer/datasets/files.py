@@ -74,9 +74,7 @@ class Files:
         if targets and not self.task.reads_target_files:
             raise UserError(f"Data.{name}_target is set, but {self.task.name} generates no text. Unset it.")
         ignores_labels = not self.task.needs_labels(name)
-        return Split(
-            name, shipped(path), targets, beginning=self.task.beginning, ignores_labels=ignores_labels
-        )
+        return Split(name, shipped(path), targets, schema=self.task.schema, ignores_labels=ignores_labels)
 
     def _version(self, path: str) -> versions.Version:
         if path not in self._seen:
@@ -96,7 +94,6 @@ class Files:
             self._code,
             spelled(self.task.config.run.task),
             self.task.config.own_statements if self.task.config.own_bindings else None,
-            self.task.beginning.rules,
             [split.name, split.labelled, Path(split.path).suffixes, self._fingerprint(split)],
             [[file.suffixes for file in version.digests] for version in self._versions(split)],
             {name: value for name, value in vars(self.data).items() if name not in _NOT_ABOUT_ENCODING},

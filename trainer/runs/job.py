@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from trainer.config import Classification, Config, Data, Distillation, ReleasedData
+from trainer.config import Classification, Config, Data, Distillation
 from trainer.data import readers
 from trainer.data.versions import again_if_edited
 from trainer.datasets.dataset import Dataset
@@ -24,7 +24,7 @@ from trainer.models.spec import Tuning, with_dropout
 from trainer.models.transformer import TEACHER_PREFIX, Transformer, check_tuning
 from trainer.runs.lora import continued_lora, new_lora
 from trainer.tasks import task_class
-from trainer.tasks.beginning import Beginning
+from trainer.tasks.schema import DataSchema
 
 
 def _with_paths_settled(data: Data) -> Data:
@@ -47,7 +47,7 @@ class Job:
         config: Config,
         purpose: str | None,
         with_weights: bool = True,
-        beginning: Beginning | None = None,
+        schema: DataSchema | None = None,
         frozen: bool = False,
         layers: int | None = None,
     ) -> None:
@@ -74,10 +74,8 @@ class Job:
         self.config = config = dataclasses.replace(
             config, model=model, data=dataclasses.replace(_with_paths_settled(config.data), prefix=prefix)
         )
-        if beginning and beginning.as_released:
-            config = dataclasses.replace(config, data=ReleasedData(**vars(config.data)))
         self.task = make_task(config, self.source)
-        self.task.beginning = beginning or Beginning()
+        self.task.schema = schema or DataSchema()
         if purpose in ("train", "eval") and not self.task.trains:
             raise UserError(f"The task {self.task.name} has no loss or score. Run it with --mode=predict.")
         self.guide = self._guide(with_weights) if purpose in ("train", "eval") else None
@@ -224,9 +222,9 @@ class Job:
 
 
 @again_if_edited
-def training_job(config: Config, beginning: Beginning | None = None) -> tuple[Job, Dataset, Dataset | None]:
+def training_job(config: Config, schema: DataSchema | None = None) -> tuple[Job, Dataset, Dataset | None]:
     """The job, its training data and its evaluation data. No data file is read after this."""
-    job = Job(config, "train", beginning=beginning)
+    job = Job(config, "train", schema=schema)
     return job, *job.files.for_training()
 
 

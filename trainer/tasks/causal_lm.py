@@ -16,7 +16,7 @@ from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks import chat, fields, forms, passages, preview, rows, running_text, unwritable
 from trainer.tasks.base import in_chunks
-from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, GeneratingTask, blocks, notice_released_blocks
+from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, GeneratingTask, blocks
 from trainer.tasks.passages import Passage
 from trainer.tasks.split import Split
 from trainer.tasks.surveys import added
@@ -52,14 +52,9 @@ class CausalLM(GeneratingTask):
         wanted = self.config.data.as_chat
         self.as_chat = remembered.get("as_chat", False) if wanted is None else wanted
         self.headed = remembered.get("headed", False) or found.get("headed", False)
-        # The first release did not note whether an export had learnt chats.
         self.learns_chats = self.as_chat or remembered.get("chats", not training or found.get("chats", False))
         if self.as_chat and not self.encoder.tokenizer.chat_template:
             raise UserError(f"Data.as_chat is True, but {self.source.name} has no chat template. Unset it.")
-        if self.as_chat and self.as_released:
-            raise UserError(
-                "This run began without Data.as_chat. Unset it, or choose another Run.output_dir."
-            )
 
     def settings(self) -> dict[str, Any]:
         room = {"prompt_room": self.prompt_room} if self.config.data.predict else {}
@@ -157,7 +152,7 @@ class CausalLM(GeneratingTask):
         if first is None or not split.labelled or first.target is not None:
             yield from super().chunks(split)
             if split.rows and split.remarks[_NOTHING_LEARNT] == split.rows:
-                self.refuse(
+                raise UserError(
                     f'{split.path} has nothing to learn: every reply is empty, or has a "weight" of 0.'
                 )
             return
@@ -179,24 +174,17 @@ class CausalLM(GeneratingTask):
     def _running(self, texts: Iterable[str], split: Split) -> Iterator[list[int]]:
         """Plain text is one text, line breaks and all. A table's rows are documents, each with its end."""
         encoder = self.encoder
-        if self.as_released:
-            notice_released_blocks(split)
         if split.read_as != "plain text":
             for chunk in in_chunks(texts):
                 yield from map(self._document, chunk, encoder.ids(chunk))
             return
         lines = (f"{text}\n" for text in texts)
-        if self.as_released:
-            yield from (ids for chunk in in_chunks(lines) for ids in encoder.ids(chunk))
-            return
         whole = running_text.ids_of(encoder, lines)
         opening = next(whole)
         yield passages.missing_start(encoder, opening) + opening
         yield from whole
 
     def _document(self, text: str, ids: list[int]) -> list[int]:
-        if self.as_released:
-            return [*self.encoder.frame[0], *ids, self.encoder.end_id]
         return passages.missing_start(self.encoder, ids) + ids + passages.missing_end(self.encoder, text)
 
     @property

@@ -126,7 +126,7 @@ class Template:
         left_out = self._left_out(conversation, text, prompting)
         essential = (*conversation.variables, *(_ESSENTIAL if prompting else _ESSENTIAL_TO_LEARN))
         if lost := [words for key, words in left_out.items() if key in essential]:
-            split.beginning.refuse(
+            raise UserError(
                 f"{where}: the model's chat template leaves out {' and '.join(lost)}. "
                 "Use a checkpoint whose template has a place for that, or remove it from the file."
             )

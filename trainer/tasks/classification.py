@@ -114,7 +114,7 @@ class Classification(Task):
     def read(self, split: Split) -> Iterator[rows.TextRow]:
         table, columns = self._open(split)
         stored_names = table.class_names.get(columns.labels[0]) if len(columns.labels) == 1 else None
-        marks_no_label = bool(stored_names) and not self.as_released
+        marks_no_label = bool(stored_names)
         translation = None
         names = label_choice.usable_names(self, stored_names)
         if names and not isinstance(self.problem, Regression):
@@ -160,20 +160,11 @@ class Classification(Task):
         split.remarks["with an empty text"] += sum(
             not rows.shown(record.text).strip(" |") for record in records
         )
-        if self.as_released and self.encoder.spec.pools_last:
-            self._notice_new_pooling(columns["tokens/ids"])
         if split.labelled:
             columns["examples/labels"] = [
                 self.problem.target(record.target, record.where) for record in records
             ]
         return Examples.of(columns)
-
-    def _notice_new_pooling(self, texts: list[list[int]]) -> None:
-        if any(len(ids) > 1 and ids[-1] == self.pad_id for ids in texts):
-            self.beginning.notice(
-                "Some texts end in the pad token. From here on this run classifies them by the token "
-                "before it, as PyTorch will."
-            )
 
     def text_of(self, record: rows.TextRow) -> str:
         return rows.shown(record.text)

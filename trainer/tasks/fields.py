@@ -125,7 +125,7 @@ def refuse_judgements(table: Table, split: Split, data: Data) -> None:
     if rivals := [
         column for column in _named(columns, _PREFERENCES) if column.values and not column.yes_or_no
     ]:
-        split.beginning.refuse(
+        raise UserError(
             f"{table.path} has {_titles(rivals)}, which compare replies, but this task learns one text. "
             "To learn from the comparison, use gin/tasks/preference.gin. "
             f"To learn from {rivals[0].title} alone, name it in Data.target_column, or in Data.text_column "
@@ -133,7 +133,7 @@ def refuse_judgements(table: Table, split: Split, data: Data) -> None:
         )
     verdicts = [column for column in _named(columns, ["label"]) if "false" in map(str.lower, column.values)]
     if verdicts and _named(columns, ["prompt"]) and (replies := _named(columns, ["completion"])):
-        split.beginning.refuse(
+        raise UserError(
             f"{table.path}: {verdicts[0].title} marks some replies as bad, but all would be learnt. "
             f"Remove those rows, and set Data.target_column to {replies[0].title}."
         )
@@ -189,8 +189,6 @@ def _has_request(column: Column) -> bool:
 
 def of_chats(table: Table, split: Split, data: Data) -> ChatFields | None:
     """None if the records are not conversations."""
-    if split.beginning.as_released:
-        return _of_chats_as_released(table, split, data)
     chat = _chat_column(table, data)
     if chat is None:
         return None
@@ -211,17 +209,6 @@ def of_chats(table: Table, split: Split, data: Data) -> ChatFields | None:
     if split.labelled:
         unusable += _named(others, _WEIGHTS)
     return ChatFields(chat, next(iter(replies), None), _named(others, _SYSTEM), variables, unusable)
-
-
-def _of_chats_as_released(table: Table, split: Split, data: Data) -> ChatFields | None:
-    """The first release read one column, `messages` or the one that was named."""
-    wanted = "messages" if data.text_column is None else data.text_column
-    if wanted in table.columns or (data.text_column is not None and matches(table, wanted)):
-        chat = Column(table, find_column(table, wanted, "Data.text_column"))
-        if isinstance(_cells(chat)[0], list):
-            unusable = _named(_columns(table), (*_SYSTEM, *_VARIABLES, *_CONTEXTS, *_MORE_ASKED))
-            return ChatFields(chat, None, [], {}, unusable)
-    return None
 
 
 # Prompts and targets, or one text.
@@ -302,7 +289,7 @@ def _refuse_lone_request(request: Column, others: list[Column], split: Split) ->
     replies = [column for column in others if column.sentences or column.key in names.LABEL[0]]
     replies += _named_targets([column for column in others if column not in replies])
     if replies := [column for column in replies if not _restated(column, [request])]:
-        split.beginning.refuse(
+        raise UserError(
             f"{request.table.path}: only {request.title} would be learnt, without {_titles(replies[:10])}. "
             f"Name the target in Data.target_column, or set Data.text_column to {request.title} to learn "
             "it alone."
@@ -311,7 +298,7 @@ def _refuse_lone_request(request: Column, others: list[Column], split: Split) ->
 
 def of_texts(table: Table, split: Split, data: Data, target: Need, as_chat: bool = False) -> TextFields:
     text_is_set = data.text_column is not None or data.pair_column is not None
-    gathers = not text_is_set and not split.beginning.as_released
+    gathers = not text_is_set
     settings = _with_request_named(table, split, data) if gathers and target != "none" else data
     main = choose_columns(table, split, Needs(settings, target=target))
     request = Column(table, main.text)
@@ -333,7 +320,7 @@ def of_texts(table: Table, split: Split, data: Data, target: Need, as_chat: bool
         unusable_replies = _named(others, (*_MORE_ANSWERED, *(_SEVERAL_ANSWERS if not reply else ())))
         other_replies = [column for column in other_replies if column not in unusable_replies]
     if reply and split.labelled and data.target_column is None and reply.key in (*_SYSTEM, *_CONTEXTS):
-        split.beginning.refuse(
+        raise UserError(
             f"{table.path} has no column that looks like the target: {reply.title} sounds like part of the "
             "prompt. Set Data.target_column."
         )

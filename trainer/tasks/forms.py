@@ -89,7 +89,7 @@ def _name_left_out(
         for title in lost:
             split.notice(f"{split.path}: {title} is left out of the examples, since {setting} is set.")
     else:
-        split.beginning.refuse(
+        raise UserError(
             f"{row.where}: {' and '.join(lost)} would be left out of the example. Write that into the "
             f"text, remove it, or set {setting} to do without it."
         )

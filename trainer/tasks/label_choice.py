@@ -1,5 +1,6 @@
 """From the survey of a label column to what is trained: the problem, its classes and their weights."""
 
+import logging
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ from trainer.tasks.class_names import NO_LABEL, name_of, telling_names
 from trainer.tasks.label_survey import MOST_CLASSES, Survey
 from trainer.tasks.labels import Labels, is_number, labels_to_train, named_labels_to_train
 from trainer.tasks.problems import MultiLabel, Regression, SingleLabel
+
+logger = logging.getLogger("trainer")
 
 
 class Classes(NamedTuple):
@@ -26,7 +29,7 @@ def question_labels(task: Task, survey: Survey) -> None:
     """Stops where the column may mean something other than it would be trained as."""
     column = _column_of(task, survey)
     if survey.vector:
-        task.refuse(
+        raise UserError(
             f"{column} gives a number for each class, as in {survey.vector}. Soft and "
             "one-hot labels are not trained. Give each row its class, or a list of its classes, or "
             "set Data.label_column to a column that does."
@@ -35,12 +38,12 @@ def question_labels(task: Task, survey: Survey) -> None:
         return
     is_guessed = task.config.data.label_column is None and not survey.well_named
     if is_guessed and label_doubts.is_bookkeeping(survey.counts, survey.column):
-        task.refuse(
+        raise UserError(
             f"{column} looks like a note on each row, not its label. "
             "Set Data.label_column to the column of labels, even if it is this one."
         )
     if mark := label_doubts.missing_mark(survey.counts):
-        task.beginning.notice(
+        logger.warning(
             f"{column} has the label {mark!r}, which is trained like any other. If it means no label, "
             "empty those cells and set Data.skip_unlabelled=True."
         )
@@ -48,12 +51,12 @@ def question_labels(task: Task, survey: Survey) -> None:
         return
     otherwise = 'If each cell is one label, set Classification.problem to "single_label" or "regression".'
     if joined := label_doubts.joined_labels(survey.counts, survey.column):
-        task.refuse(
+        raise UserError(
             f"{column} seems to hold several labels in a cell, as in {joined[0]!r}. To train on each, "
             f'set Classification.label_separator="{joined[1]}". {otherwise}'
         )
-    elif collection := label_doubts.written_collection(survey.counts):
-        task.refuse(
+    if collection := label_doubts.written_collection(survey.counts):
+        raise UserError(
             f"{column} holds several values in a cell, as in {collection!r}. Give each row its class, "
             f'or a list of its classes such as ["a", "b"]. {otherwise}'
         )
@@ -63,12 +66,7 @@ def classes_to_train(task: Task, survey: Survey, fewest: int) -> Classes:
     column = _column_of(task, survey)
     counts = dict(survey.counts)
     names = usable_names(task, survey.class_names)
-    if survey.class_names and task.as_released:
-        task.beginning.notice(
-            f"{column} names its classes. This run goes on with the integers that it began with. "
-            "A new run would use the names, and take -1 for no label."
-        )
-    elif survey.class_names:
+    if survey.class_names:
         counts.pop(NO_LABEL, None)
     if not fewest <= len(counts) <= MOST_CLASSES:
         raise UserError(
@@ -76,29 +74,28 @@ def classes_to_train(task: Task, survey: Survey, fewest: int) -> Classes:
             f"{MOST_CLASSES:,}. Check Data.label_column."
         )
     if survey.textless:
-        task.beginning.notice(
+        logger.warning(
             f"The label {survey.textless} has no row with a text, yet it is trained as a class. "
             "If that row holds units, totals or a note, remove it."
         )
     if names:
         counts = {name_of(integer, names, column): count for integer, count in counts.items()}
-        labels = named_labels_to_train(task.source, task.name, list(dict.fromkeys(names)), task.beginning)
+        labels = named_labels_to_train(task.source, task.name, list(dict.fromkeys(names)), task.schema)
         return Classes(labels, counts)
-    labels = labels_to_train(task.source, task.name, counts, task.beginning)
+    labels = labels_to_train(task.source, task.name, counts, task.schema)
     if survey.looks_like_ids and not labels.from_checkpoint:
         doubt = f"{column} has {len(counts):,} distinct values in {survey.rows:,} rows, as ids do."
         if task.config.data.label_column is None:
-            task.refuse(
+            raise UserError(
                 f"{doubt} Set Data.label_column to the column of labels, even if it is this one. "
                 'For numbers to predict, set Classification.problem="regression".'
             )
-        else:
-            task.beginning.notice(f"{doubt} Each value is trained as a class.")
+        logger.warning(f"{doubt} Each value is trained as a class.")
     return Classes(labels, counts)
 
 
 def usable_names(task: Task, class_names: list[str] | None) -> list[str] | None:
-    if task.as_released or not task.config.classification.class_names:
+    if not task.config.classification.class_names:
         return None
     return telling_names(class_names)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from trainer.data.readers import label_of
 from trainer.errors import UserError, suggestion
 from trainer.hub.pretrained import Pretrained
-from trainer.tasks.beginning import Beginning
+from trainer.tasks.schema import DataSchema
 
 logger = logging.getLogger("trainer")
 
@@ -116,22 +116,22 @@ def trained_labels(source: Pretrained, kind: str) -> Labels:
     return stored
 
 
-def labels_to_train(source: Pretrained, kind: str, found: Collection[str], beginning: Beginning) -> Labels:
+def labels_to_train(source: Pretrained, kind: str, found: Collection[str], schema: DataSchema) -> Labels:
     """The checkpoint's labels if the data has just those. Else new ones, which keep the rows they share."""
     stored = Labels.stored(source, kind)
     if stored and sorted(stored.ids.get(label, -1) for label in found) == list(range(len(stored.names))):
-        return _as_begun(stored, beginning)
+        return _as_begun(stored, schema)
     names = _in_order(found)
     _warn_of_twins(names)
-    if stored is None or beginning.as_released:
-        return _as_begun(Labels.new(names), beginning)
+    if stored is None:
+        return _as_begun(Labels.new(names), schema)
     rows = match_names(names, stored.names)
     if not rows and stored.names[1:2] == ["LABEL_1"] and are_placeholders(names):
         rows = {name: stored.ids[name] for name in names if name in stored.ids}
-    return _as_begun(_beside(stored, names, rows, source), beginning)
+    return _as_begun(_beside(stored, names, rows, source), schema)
 
 
-def named_labels_to_train(source: Pretrained, kind: str, names: list[str], beginning: Beginning) -> Labels:
+def named_labels_to_train(source: Pretrained, kind: str, names: list[str], schema: DataSchema) -> Labels:
     """For classes that a file declares, in the order of its integers."""
     stored = Labels.stored(source, kind)
     if stored is None:
@@ -142,7 +142,7 @@ def named_labels_to_train(source: Pretrained, kind: str, names: list[str], begin
     others = {label_of(name) or name: labels.ids[name] for name in names}
     if not any(map(is_number, names)):
         others |= {str(index): labels.ids[name] for index, name in enumerate(names)}
-    return _as_begun(replace(labels, ids=others | labels.ids), beginning)
+    return _as_begun(replace(labels, ids=others | labels.ids), schema)
 
 
 def _beside(stored: Labels, names: list[str], rows: dict[str, int], source: Pretrained) -> Labels:
@@ -168,11 +168,11 @@ def _beside(stored: Labels, names: list[str], rows: dict[str, int], source: Pret
     return Labels(shown, ids, kept_rows=kept_rows)
 
 
-def _as_begun(labels: Labels, beginning: Beginning) -> Labels:
+def _as_begun(labels: Labels, schema: DataSchema) -> Labels:
     """A resumed run's head has its rows in the order that the run recorded."""
-    if beginning.classes is None or beginning.classes == labels.names:
+    if schema.classes is None or schema.classes == labels.names:
         return labels
-    return Labels.new(beginning.classes)
+    return Labels.new(schema.classes)
 
 
 def _warn_of_twins(names: list[str]) -> None:

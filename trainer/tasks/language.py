@@ -16,7 +16,6 @@ from trainer.models.sampling import Search
 from trainer.models.stack import Batch, Tokens
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Task
-from trainer.tasks.split import Split
 
 BLOCK_TOKENS_A_CHUNK = 2**18
 
@@ -31,14 +30,6 @@ def blocks(texts: Iterable[list[int]], size: int) -> Iterator[list[int]]:
         del pending[:whole]
     if pending:
         yield pending
-
-
-def notice_released_blocks(split: Split) -> None:
-    """Other tokens would make other blocks, and with them other steps and another held-out share."""
-    split.notice(
-        f"The blocks of {split.path} keep the tokens that this run began with. A new run may get others: "
-        "it tokenises lines together, and doubles no start or end token."
-    )
 
 
 class LanguageTask(Task):

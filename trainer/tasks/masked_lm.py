@@ -18,7 +18,7 @@ from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks import fields, forms, preview, rows, running_text, sentence_pairs, unwritable
 from trainer.tasks.base import Outputs, Scores, by_row, in_chunks
-from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, LanguageTask, blocks, notice_released_blocks
+from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, LanguageTask, blocks
 from trainer.tasks.split import Split
 
 _CHOOSE, _REPLACE, _RANDOM_ID = range(3)  # separate streams of draws
@@ -68,10 +68,10 @@ class MaskedLM(LanguageTask):
         lines = self._lines(split)
         opening = list(itertools.islice(lines, 1))  # only now is the file's form known
         lines = itertools.chain(opening, lines)
-        if split.read_as == "plain text" and not self.as_released:
+        if split.read_as == "plain text":
             return running_text.ids_of(encoder, (f"{line}\n" for line in lines))
         texts = (ids for chunk in in_chunks(lines) for ids in encoder.ids(chunk))
-        return texts if self.as_released else map(encoder.unframed, texts)
+        return map(encoder.unframed, texts)
 
     def chunks(self, split: Split) -> Iterator[Examples]:
         if not split.labelled:
@@ -82,15 +82,13 @@ class MaskedLM(LanguageTask):
         encoder = self.encoder
         (before, after) = self.encoder.frame
         count = max(2, BLOCK_TOKENS_A_CHUNK // encoder.max_length)
-        if self.as_released:
-            notice_released_blocks(split)
         if not self.objective:
             texts = self._running(split)
             for chunk in in_chunks(blocks(texts, encoder.max_length - len(before) - len(after)), count):
                 yield Examples.of({"tokens/ids": [before + block + after for block in chunk]})
             return
         size = max(1, (encoder.max_length - len(before) - 2 * len(after)) // 2)
-        neighbours = sentence_pairs.consecutive(encoder, self._lines(split), size, self.as_released)
+        neighbours = sentence_pairs.consecutive(encoder, self._lines(split), size)
         for number, pairs in enumerate(in_chunks(neighbours, count)):
             pairs, labels = sentence_pairs.falsified(pairs, self.objective, number * count)
             halves = [(before + first + after, second + after) for first, second in pairs]

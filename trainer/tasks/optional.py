@@ -13,8 +13,8 @@ from trainer.hub.architecture import HeadRequest
 from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks import preview
-from trainer.tasks.beginning import Beginning
 from trainer.tasks.encoding import Encoder
+from trainer.tasks.schema import DataSchema
 from trainer.tasks.split import Split
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class Preparing:
     """Before the model is built: for a task whose head or encoding depends on its data."""
 
-    beginning = Beginning()  # the job sets it before `survey`
+    schema = DataSchema()  # the job sets it before `survey`
 
     def survey(self, split: Split) -> Any:
         """What must be known of a whole file before encoding it, such as its labels. Cached as JSON."""
@@ -54,15 +54,6 @@ class Preparing:
     def settings(self) -> dict[str, Any]:
         """Whatever else decides how records are encoded. Part of the token cache's key."""
         return {}
-
-    @property
-    def as_released(self) -> bool:
-        """Whether this job resumes a run that the first release began. Known from `survey` on."""
-        return self.beginning.as_released
-
-    def refuse(self, message: str) -> None:
-        """Raises a UserError, or logs a notice once and returns if `as_released`."""
-        self.beginning.refuse(message)
 
 
 class Batching:

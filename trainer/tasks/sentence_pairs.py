@@ -29,21 +29,18 @@ def _segments(sentences: Iterable[list[int]], size: int) -> Iterator[list[int]]:
         yield segment
 
 
-def _sentences(encoder: Encoder, document: Iterable[str], as_released: bool) -> Iterator[list[int]]:
-    """The ids of the whole document, sentence by sentence. The first release tokenised each one apart."""
-    if as_released:
-        texts = (sentence for line in document for sentence in _SENTENCE_END.split(line))
-        return (ids for chunk in in_chunks(texts) for ids in encoder.ids(chunk))
+def _sentences(encoder: Encoder, document: Iterable[str]) -> Iterator[list[int]]:
+    """The ids of the whole document, sentence by sentence."""
     lines = (f"\n{line}" if number else line for number, line in enumerate(document))
     return running_text.ids_by_piece(encoder, (text for line in lines for text in _SENTENCE_END.split(line)))
 
 
-def consecutive(encoder: Encoder, lines: Iterable[str], size: int, as_released: bool) -> Iterator[Pair]:
+def consecutive(encoder: Encoder, lines: Iterable[str], size: int) -> Iterator[Pair]:
     """Neighbouring segments of one document. An empty line ends a document."""
     for has_text, document in itertools.groupby(lines, key=lambda line: bool(line.strip())):
         if not has_text:
             continue
-        sentences = _sentences(encoder, document, as_released)
+        sentences = _sentences(encoder, document)
         for first, *second in in_chunks(_segments(sentences, size), 2):
             middle = -(-len(first) // 2)
             yield (first, second[0]) if second else (first[:middle], first[middle:])

@@ -61,9 +61,6 @@ def _with_gaps(sentence: readers.Sentence, tags: list[str], split: Split, data: 
     if not found:
         return tags
     problem = f"{sentence.where} has the tag {min(found)}, which means that a word has no tag."
-    if split.beginning.as_released:
-        split.beginning.notice(f"{problem} This run goes on as it began, and takes it for a class.")
-        return tags
     if not data.skip_unlabelled:
         raise UserError(f"{problem} Fill it in, or set Data.skip_unlabelled=True.")
     return [NO_TAG if tag in marks else tag for tag in tags]

@@ -62,7 +62,7 @@ class Seq2Seq(GeneratingTask):
     def _prompts(self, table: readers.Table, split: Split) -> Iterator[forms.PromptRow]:
         data = self.config.data
         fields.refuse_judgements(table, split, data)
-        if not self.as_released and (chats := fields.of_chats(table, split, data)):
+        if chats := fields.of_chats(table, split, data):
             return forms.exchanges(table, split, data, chats)
         found = fields.of_texts(table, split, data, "required" if split.labelled else "optional")
         return forms.prompts(table, split, data, found)

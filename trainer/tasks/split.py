@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer.tasks.beginning import Beginning
+from trainer.tasks.schema import DataSchema
 
 
 @dataclass
@@ -19,7 +19,7 @@ class Split:
     remarks: Counter[str] = field(default_factory=Counter)  # what happened, to how many rows
     notices: list[str] = field(default_factory=list)  # warnings, given again whenever the cache is used
     columns: dict[str, Any] | None = None  # those that were chosen, by role
-    beginning: Beginning = field(default_factory=Beginning)  # the task's, for code that has only the split
+    schema: DataSchema = field(default_factory=DataSchema)  # the task's, for code that has only the split
     header: list[str] = field(default_factory=list)  # the names of all columns, where the file gives them
     ignores_labels: bool = False  # a training file whose texts are all that is needed
 

@@ -1,6 +1,7 @@
 """A tag for each word. A word's first piece carries it; a long sentence becomes several examples."""
 
 import dataclasses
+import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from trainer.data import readers
 from trainer.data.examples import Examples
+from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
 from trainer.layers.noise import Noise
 from trainer.models.stack import Batch
@@ -29,6 +31,8 @@ from trainer.tasks.sentences import NO_TAG, TagSurvey, in_models_names, sentence
 from trainer.tasks.split import Split
 from trainer.tasks.surveys import added, check_labels_alike
 from trainer.tasks.words import expect_split_words
+
+logger = logging.getLogger("trainer")
 
 
 class Tagging(Task):
@@ -58,12 +62,11 @@ class Tagging(Task):
                 "empty line after each sentence."
             )
             if self.config.data.text_column is None:
-                self.refuse(f"{doubt} If single words are meant, set Data.text_column.")
-            else:
-                self.beginning.notice(doubt)
-        if survey.names and not self.as_released:
-            return named_labels_to_train(self.source, self.name, survey.names, self.beginning)
-        return labels_to_train(self.source, self.name, survey.counts or ["O"], self.beginning)
+                raise UserError(f"{doubt} If single words are meant, set Data.text_column.")
+            logger.warning(doubt)
+        if survey.names:
+            return named_labels_to_train(self.source, self.name, survey.names, self.schema)
+        return labels_to_train(self.source, self.name, survey.counts or ["O"], self.schema)
 
     def head(self) -> HeadRequest:
         return HeadRequest(self.name, len(self.labels.names))
@@ -76,13 +79,12 @@ class Tagging(Task):
 
     def read(self, split: Split) -> Iterator[readers.Sentence]:
         found = sentences(split, self.config.data)
-        return found if self.as_released else in_models_names(found, self.labels)
+        return in_models_names(found, self.labels)
 
     def _pieces(self, records: list[readers.Sentence]) -> Iterator[list[list[int]]]:
         pieces = iter(self.encoder.ids([word for record in records for word in record.words]))
-        stand_in = [self.encoder.tokenizer.unk_token_id or 0] if self.as_released else []
         for record in records:
-            yield [next(pieces) or stand_in for _ in record.words]
+            yield [next(pieces) for _ in record.words]
 
     def _tag_ids(self, record: readers.Sentence) -> list[int]:
         if record.tags is None:
@@ -169,8 +171,6 @@ class Tagging(Task):
         return {"words": record.words, "tags": tags}
 
     def _new_counts(self) -> EntityCounts | WordCounts:
-        if self.as_released and self.config.training.best_metric in ("precision", "recall", "f1"):
-            return EntityCounts()  # as the first release scored any tags: its best score must stay comparable
         names = self.labels.names
         return EntityCounts(usual_spellings(names)) if are_entities(names) else WordCounts()
 

@@ -1,5 +1,6 @@
 """A student's labels and its teacher's, matched by name."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -7,12 +8,14 @@ from trainer.errors import UserError
 from trainer.tasks.base import Task
 from trainer.tasks.labels import Labels, match_names, named_labels_to_train, rows_of_classes
 
+logger = logging.getLogger("trainer")
+
 _MOST_NAMED = 20
 
 
 def taken_over(student: Task, teachers: Labels) -> Labels:
     """For a student whose file has no labels. An evaluation file may spell them as for the teacher."""
-    labels = named_labels_to_train(student.source, student.name, teachers.names, student.beginning)
+    labels = named_labels_to_train(student.source, student.name, teachers.names, student.schema)
     rows = match_names(teachers.names, labels.names)
     spellings = {
         spelling: rows[teachers.names[row]]
@@ -42,7 +45,7 @@ def rows_in_teacher(student: Task, labels: Labels, teacher: Task, teachers: Labe
         )
     if guessed := [name for name in labels.names if not match_names([name], [teachers.names[rows[name]]])]:
         matched = [f"{name} is its {teachers.names[rows[name]]}" for name in guessed]
-        student.beginning.notice(f"The teacher names its labels otherwise. Here {_listed(matched)}.")
+        logger.warning(f"The teacher names its labels otherwise. Here {_listed(matched)}.")
     return [rows[name] for name in labels.names]
 
 

@@ -123,7 +123,7 @@ def _is_learnt(turn: Message, role: str, where: str, split: Split) -> bool:
         return role == "assistant"
     weight = turn.pop(key)
     if split.labelled and weight not in (0, 1):
-        split.beginning.refuse(
+        raise UserError(
             f'{where}: a turn\'s "{key}" is {shorten(weight)}, but a turn is either learnt (1) or not (0).'
         )
     if split.labelled and weight == 1 and role != "assistant":
@@ -166,25 +166,13 @@ def _turn(stored: Any, where: str, split: Split) -> Conversation:
     return Conversation([{"role": role, "content": _text(content, role, where)} | turn], [is_learnt])
 
 
-def _turn_as_released(stored: Any, where: str, split: Split) -> Conversation:
-    """The first release handed each turn to the template as it stood, whatever its role and fields."""
-    if not (
-        isinstance(stored, dict) and all(isinstance(stored.get(key), str) for key in ("role", "content"))
-    ):
-        return _turn(stored, where, split)
-    turn = {key: value for key, value in stored.items() if value is not None}
-    is_learnt = _is_learnt(turn, turn["role"], where, split)
-    return Conversation([turn], [is_learnt])
-
-
 def conversation_in(cell: Any, where: str, split: Split) -> Conversation:
     stored = parsed(cell)
     if not (isinstance(stored, list) and stored):
         raise UserError(
             f'{where}: messages must be a list of {{"role": "...", "content": "..."}}, not {shorten(cell)}.'
         )
-    read = _turn_as_released if split.beginning.as_released else _turn
-    turns = [read(each, where, split) for each in stored]
+    turns = [_turn(each, where, split) for each in stored]
     messages = [message for turn in turns for message in turn.messages]
     if not messages:
         raise UserError(f"{where}: these messages are all empty. Fill them in, or remove the row.")

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from trainer.config import Data, ReleasedData
+from trainer.config import Data
 from trainer.data.readers import limits, names
 from trainer.data.readers.cells import is_categorical, is_numeric
 from trainer.data.readers.grid import Record
@@ -174,7 +174,6 @@ def _is_table(trial: _Trial, text: TextFile, data: Data) -> bool:
         or (len(split) >= len(rows) * 0.95 and (any(map(is_numeric, ends)) or (has_labels and is_csv)))
         or (is_tight and has_labels)
         or (is_tight and is_even and (is_csv or has_name or mark == "|" or not is_prose))
-        or (is_tight and is_even and isinstance(data, ReleasedData))
     )
 
 

@@ -10,7 +10,7 @@ from trainer.config import Data
 from trainer.data.readers import limits, names
 from trainer.data.readers.cells import as_text, is_categorical, is_number, is_numeric, shorten
 from trainer.data.readers.header import column, find_header
-from trainer.data.readers.part import Located, Part, first_few, refuse
+from trainer.data.readers.part import Located, Part, first_few
 from trainer.errors import UserError
 
 Record = tuple[int, list[Any]]  # The line or row number, and the cells.
@@ -106,7 +106,7 @@ class Grid(Part):
         folded = {names.fold(text[:300]) for text in texts if text}
         others = folded - {names.fold(name) for name in self._header}
         if len(others) < len(folded) > 1 and all(names.is_known(text, self._data) for text in others):
-            refuse(f"{where} is a second header, {shorten(texts)}. Give each table a file.", self._data)
+            raise UserError(f"{where} is a second header, {shorten(texts)}. Give each table a file.")
 
     def _is_totals(self, texts: list[str]) -> bool:
         others = zip(texts[1:], self.labels[1:], strict=False)

@@ -3,10 +3,10 @@
 import statistics
 from collections import Counter
 
-from trainer.config import Data, ReleasedData
+from trainer.config import Data
 from trainer.data.readers import names
 from trainer.data.readers.cells import is_categorical, is_number, is_numeric, shorten
-from trainer.data.readers.part import refuse
+from trainer.errors import UserError
 
 Rows = list[list[str]]  # A table's first rows that are not empty, as stripped texts.
 
@@ -56,11 +56,13 @@ def find_header(rows: Rows, numbers: list[int], data: Data, place: str) -> int |
     examples_above = any(
         _is_example(row, rows[start + 1 :]) for row in rows[:start] if filled(row) >= max(usual, 2)
     )
-    if examples_above and data.header and not isinstance(data, ReleasedData):
+    if examples_above and data.header:
         return first_wide
     if verdict is None or examples_above:
         problem = f"{place}{numbers[start]}: {shorten(rows[start])} could be column names or an example"
-        refuse(f"{problem}. Set Data.header=True if the table starts with names, or Data.header=False.", data)
+        raise UserError(
+            f"{problem}. Set Data.header=True if the table starts with names, or Data.header=False."
+        )
     return start if verdict else None
 
 

@@ -1,12 +1,8 @@
 """What the readers of all formats share."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
-
-from trainer.config import Data, ReleasedData
-from trainer.errors import UserError
 
 Item = TypeVar("Item")
 Located = tuple[Sequence[Any] | None, str]  # A row's cells, or None if it is blank, and where it is.
@@ -25,13 +21,6 @@ class Part:
 
     def rows(self, skipped: Counter[str]) -> Iterator[Located]:
         raise NotImplementedError
-
-
-def refuse(message: str, data: Data) -> None:
-    """Refuses a file that the first release took. A run that it began only gets a notice."""
-    if not isinstance(data, ReleasedData):
-        raise UserError(message)
-    logging.getLogger("trainer").warning("This run goes on, but a new one would be refused: %s", message)
 
 
 def first_few(items: Iterable[Item], length_of: Callable[[Item], int]) -> list[Item]:

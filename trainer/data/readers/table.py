@@ -15,7 +15,7 @@ from trainer.data.readers.delimited import Delimited
 from trainer.data.readers.dialect import ONE_COLUMN, detect_delimiter
 from trainer.data.readers.json_table import JsonTable, is_json
 from trainer.data.readers.parquet import Parquet
-from trainer.data.readers.part import Part, first_few, refuse
+from trainer.data.readers.part import Part, first_few
 from trainer.data.readers.sources import container, locate, source_files
 from trainer.data.readers.spooled import Spooled
 from trainer.data.readers.text import TextFile
@@ -46,7 +46,9 @@ class Table:
         for part, indices in zip(parts, self._indices, strict=True):
             for column, stored in part.class_names.items():
                 if self.class_names.setdefault(indices[part.columns.index(column)], stored) != stored:
-                    refuse(f'{part.name} names the classes of "{column}" unlike the files before it.', data)
+                    raise UserError(
+                        f'{part.name} names the classes of "{column}" unlike the files before it.'
+                    )
 
     def _match(self, part: Part) -> list[int]:
         """The table's index for each of a shard's columns. New ones are added."""

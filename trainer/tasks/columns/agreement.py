@@ -1,5 +1,6 @@
 """Whether the evaluation file is read by the columns that training reads."""
 
+from trainer.errors import UserError
 from trainer.tasks.split import Split
 
 
@@ -12,7 +13,7 @@ def check_same_columns(train: Split, evaluation: Split) -> None:
         if scored is None or set(scored) == set(trained):
             continue
         if set(trained) <= set(evaluation.header) or set(scored) <= set(train.header):
-            train.beginning.refuse(
+            raise UserError(
                 f'The {role} is "{trained[0]}" in {train.path}, but would be "{scored[0]}" in '
                 f"{evaluation.path}. Set Data.{role}_column to a column that both files have."
             )

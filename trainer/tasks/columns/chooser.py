@@ -19,17 +19,12 @@ def _named(tiers: Sequence[frozenset[str]], among: list[Column]) -> list[Column]
 
 
 class Chooser:
-    """Hands out each column once.
+    """Hands out each column once."""
 
-    With `trusts_names` it chooses as the first release did, which never held a name against the
-    column's content. Runs that it began depend on that staying as it is.
-    """
-
-    def __init__(self, table: Table, needs: Needs, trusts_names: bool = False) -> None:
+    def __init__(self, table: Table, needs: Needs) -> None:
         self.table = table
         self.needs = needs
         self.data = needs.data
-        self.trusts_names = trusts_names
         self.columns = [Column(table, index) for index in range(len(table.columns))]
         self.taken: dict[Column, str] = {}  # with the setting that names each
         self.text: Column | None = None
@@ -53,8 +48,7 @@ class Chooser:
         if self.seeks_label:
             self._take_label(self._label_candidates())
         self._refuse_empty(text)
-        if not self.trusts_names:
-            self._refuse_left_out(text)
+        self._refuse_left_out(text)
         return Columns(
             text.index,
             self.pair.index if self.pair else None,
@@ -133,19 +127,20 @@ class Chooser:
         if not named:
             return
         if all(column.numeric for column in named):
-            if not self.trusts_names:
-                # `target` may be a class beside the `summary` that is meant, or the answer to a sum.
-                written = _named(names.TARGET, [column for column in self._free() if column.sentences])
-                if written:
-                    self._one(named + written, "target")
+            self._refuse_written_rival(named)
             if self.needs.target == "optional":
                 return
         self.target = self._one(named, "target")
         self.seeks_target = False
 
+    def _refuse_written_rival(self, numeric: list[Column]) -> None:
+        """`target` may be a class beside the `summary` that is meant, or the answer to a sum."""
+        if written := _named(names.TARGET, [column for column in self._free() if column.sentences]):
+            self._one(numeric + written, "target")
+
     def _take_named_label(self) -> None:
         named = _named(names.LABEL, self._free()) if self.seeks_label else []
-        if len(named) == 1 and self.needs.label == "required" and not self.trusts_names:
+        if len(named) == 1 and self.needs.label == "required":
             named += self._rival_labels(named[0])
         if named:
             self._take_label(named)
@@ -181,10 +176,7 @@ class Chooser:
             return
         texts = self._texts()
         if self.table.has_header:
-            free = self._free()
-            if not self.trusts_names and any(column.phrases for column in free):
-                free = [column for column in free if not column.numeric]
-            pairs = partners.pairs_by_name(free, texts)
+            pairs = partners.pairs_by_name(self._pair_candidates(), texts)
         else:
             two_texts = len(texts) == 2 and all(column.wordy for column in texts)
             pairs = [texts] if two_texts and len(self.columns) > 2 else []
@@ -192,6 +184,12 @@ class Chooser:
             first, second = pairs[0]
             self.text = self._one([first], "text")
             self.pair = self._one([second], "pair")
+
+    def _pair_candidates(self) -> list[Column]:
+        free = self._free()
+        if any(column.phrases for column in free):
+            return [column for column in free if not column.numeric]
+        return free
 
     def _take_text(self) -> Column:
         candidates = self._named_texts() or self._unnamed_texts()
@@ -208,18 +206,17 @@ class Chooser:
         else:
             tiers = names.TEXT[:1] + names.SOURCE + names.TEXT[1:]
         among = [column for column in self._free() if column.values] if self._texts() else self._free()
-        if not self.trusts_names:
-            among = [column for column in among if not self._is_misnamed(column)]
+        among = [column for column in among if not self._is_misnamed(column)]
         named = _named(tiers, among)
         if len(named) > 1:  # Beside real texts, "source" says where they came from.
             named = [column for column in named if not column.categorical] or named
-        if len(named) == 1 and not self.trusts_names:
+        if len(named) == 1:
             return named + self._rival_texts(named[0])
         return named
 
     def _unnamed_texts(self) -> list[Column]:
         texts = self._texts()
-        if not self.trusts_names and self.table.has_header:
+        if self.table.has_header:
             texts = [column for column in texts if column.phrases] or texts
         return texts or [column for column in self._free() if not column.numeric]
 

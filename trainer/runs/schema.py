@@ -10,37 +10,32 @@ from trainer.checkpoints.store import CheckpointStore
 from trainer.datasets.dataset import Dataset
 from trainer.runs.job import Job
 from trainer.runtime.devices import Runtime
-from trainer.tasks.beginning import Beginning
+from trainer.tasks.schema import DataSchema
 
 logger = logging.getLogger("trainer")
 
 KEY = "beginning"  # in job.json, and in each checkpoint's record
 
 
-def stored_beginning(store: CheckpointStore, finished_job: dict[str, Any]) -> Beginning:
+def stored_beginning(store: CheckpointStore, finished_job: dict[str, Any]) -> DataSchema:
     """`finished_job` is job.json if the folder has a model, whose checkpoints may have been deleted."""
     record = store.newest_record() or finished_job
     if not record:
-        return Beginning()
-    beginning = Beginning.of(record.get(KEY, {}))
-    if beginning.as_released:
-        logger.warning(
-            "An earlier release began this run, so it keeps the columns and classes that it began with. "
-            "Where that release tokenised a text wrongly, the text is now tokenised rightly."
-        )
-    return beginning
+        return DataSchema()
+    stored = record.get(KEY, {})
+    return DataSchema(stored.get("columns"), stored.get("classes"))
 
 
 def to_record(job: Job, train: Dataset) -> dict[str, Any]:
     """What job.json and each checkpoint hold, so that a later release need not guess it."""
-    chosen = Beginning(job.task.beginning.rules, train.file_split.columns, job.task.classes())
-    return {KEY: chosen.record()}
+    chosen = DataSchema(train.file_split.columns, job.task.classes())
+    return {KEY: vars(chosen)}
 
 
-def from_chief(beginning: Beginning, runtime: Runtime) -> Beginning:
+def from_chief(schema: DataSchema, runtime: Runtime) -> DataSchema:
     """The chief's, on every worker. Only the chief is sure to see the output folder."""
-    text = json.dumps(beginning.record()).encode()
+    text = json.dumps(vars(schema)).encode()
     length = int(runtime.gather(np.array([len(text)], np.int64))[0, 0])
     whole_words = length + -length % 8
     words = np.frombuffer(text[:whole_words].ljust(whole_words), np.int64)
-    return Beginning.of(json.loads(runtime.gather(words)[0].tobytes()))
+    return DataSchema(**json.loads(runtime.gather(words)[0].tobytes()))
