@@ -6,7 +6,7 @@ docs/reference.md describes each one; a test holds it to this file.
 import types
 import typing
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from trainer.errors import UserError
@@ -172,6 +172,7 @@ class Training(Scope):
     best_metric: str | None = None
     patience: Count | None = None
     steps_per_call: Count | None = None
+    greater_is_better: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -315,6 +316,16 @@ class Config:
         """Every value, under its gin name."""
         scopes = (scope for scope in vars(self).values() if isinstance(scope, Scope))
         return {f"{scope.gin_name}.{name}": value for scope in scopes for name, value in vars(scope).items()}
+
+    def with_parameters(self, values: dict[str, Any]) -> "Config":
+        """A copy with these values, which go by their gin names."""
+        fields = {scope.gin_name: name for name, scope in vars(self).items() if isinstance(scope, Scope)}
+        config = self
+        for parameter, value in values.items():
+            scope, _, name = parameter.partition(".")
+            changed = replace(getattr(config, fields[scope]), **{name: value})
+            config = replace(config, **{fields[scope]: changed})
+        return config
 
     def required(self, parameter: str) -> str:
         value = self.parameters()[parameter]

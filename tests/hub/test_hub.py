@@ -1,6 +1,5 @@
 """Models from the hub: its outages, and branches that move under a run."""
 
-import json
 import shutil
 import time
 
@@ -109,11 +108,3 @@ def test_a_run_resumes_with_its_own_commit_after_the_branch_moves(hub, old, new,
     hub.push(new)
     use(hub.url, tmp_path / "another-hosts-cache", monkeypatch.setattr)
     assert jobs.run(folder, settings, Training_steps=2).json("status.json")["resumed_from"] == 1
-
-    # The first release recorded no commit. Its run gets main, unless the user names the commit.
-    del record["commits"]
-    (folder / "job.json").write_text(json.dumps(record))
-    with pytest.raises(UserError, match="Model.name has other content"):
-        jobs.run(folder, settings, Training_steps=3)
-    output = jobs.run(folder, settings, Training_steps=3, Model_revision=commit)
-    assert output.json("status.json")["resumed_from"] == 2

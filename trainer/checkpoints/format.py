@@ -149,6 +149,13 @@ def read_record(folder: str, step: int) -> dict[str, Any]:
     return _read_marker(folder, step)["record"]
 
 
+def replace_record(folder: str, step: int, record: dict[str, Any], pinned: int | None) -> None:
+    """Rewrites the marker alone, atomically."""
+    marker = _read_marker(folder, step)
+    files = {name: storage.Checksum(**checksum) for name, checksum in marker["files"].items()}
+    write_marker(folder, step, files, record, pinned)
+
+
 def read(folder: str, step: int) -> Checkpoint:
     marker = _read_marker(folder, step)
     arrays: dict[str, np.ndarray] = {}

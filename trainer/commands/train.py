@@ -1,10 +1,10 @@
 """--mode=train: starts or resumes a run, then exports its model, scores and report."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import threading
-import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,31 +13,29 @@ import numpy as np
 from trainer import storage
 from trainer.callbacks import Callback, RunInfo
 from trainer.checkpoints.store import CheckpointStore
-from trainer.commands import ledger, results, revisions
+from trainer.commands import ledger, results, revisions, stored_run
 from trainer.commands.export_damage import changes_in
 from trainer.commands.outputs import ADAPTER, JOB_FILE, METRICS, MODEL
 from trainer.commands.workspace import Workspace, workspace
 from trainer.config import Config
 from trainer.errors import Interrupted, TrainerError, UserError
-from trainer.gin_config import spelled_settings
+from trainer.gin_config import spelled, spelled_settings
 from trainer.monitoring import console
-from trainer.monitoring.journal import FORMAT, read_json, read_lines
-from trainer.runs import schema, summary
-from trainer.runs.best import value_of
-from trainer.runs.identity import identity, refuse_changes
+from trainer.monitoring.journal import read_json, read_lines
+from trainer.runs import summary
+from trainer.runs.best import require_direction, value_of
+from trainer.runs.identity import evaluation_digest, find_changes, identity, refuse_changes
 from trainer.runs.job import training_job
 from trainer.runs.listeners import Listeners, callbacks_of
 from trainer.runs.position import Position
+from trainer.runs.record import SCORED, RunRecord, settled_schema
 from trainer.runs.resuming import agree_on_job, resume
 from trainer.runs.session import Session
 from trainer.runs.training import Surroundings, Trained, train
 from trainer.runtime.signals import stop_requests
 from trainer.tasks.base import Scores
-from trainer.tasks.schema import DataSchema
 
 logger = logging.getLogger("trainer")
-
-RUN_ID = "id"  # in job.json, and in each checkpoint's record
 
 
 def run(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
@@ -64,77 +62,73 @@ def _run(config: Config, listeners: Listeners) -> dict[str, Any]:
     if training.best_metric and not (config.data.eval or config.data.eval_share):
         raise UserError("Training.best_metric needs evaluation data. Set Data.eval or Data.eval_share.")
     with workspace(config, "train") as space:
+        stored, recorded_commits = stored_run.read(space)
+        pinned = revisions.pin(space, recorded_commits)
         with space.together():
-            began = _stored_beginning(space)
-            stored_job = read_json(space.local / JOB_FILE) if space.local else {}
-        pinned = revisions.pin(space, stored_job)
-        began = schema.from_chief(began, space.runtime)
+            record = stored_run.record_to_go_on_with(space, stored, pinned.config)
         with space.together():
-            job, train_data, evaluation = training_job(pinned.config, began)
-            record = schema.to_record(job, train_data) | pinned.record()
-            run = Run(space, identity(job, train_data, evaluation), record, listeners)
-            run.refuse_foreign_folder()
+            job, train_data, evaluation = training_job(record.apply_to(pinned.config), record.schema)
+            current = identity(job, train_data, evaluation)
+            if stored:
+                refuse_changes(record.identity, current, config.required("Run.output_dir"))
+            schema = settled_schema(job, train_data)
+            record = dataclasses.replace(record, identity=current, schema=schema, commits=pinned.commits)
+            run = Run(space, record, evaluation_digest(config, evaluation), listeners)
+            run.refuse_foreign_model()
         session = Session(job, space.runtime, train_data, evaluation)
         agree_on_job(session, run.identity)
-        if space.runtime.gather(np.array([run.is_finished(session)], np.int64))[0, 0]:
+        with space.together():
+            is_done = run.is_finished(session) and run.has_scores()
+        if space.runtime.broadcast_json(is_done):
             logger.info("This job has already finished. Its model is in %s", space.path("model"))
-            return results.training_scores(space)
+            return results.training_scores(space) if evaluation else {}
         return run.to_the_end(session)
 
 
-def _stored_beginning(space: Workspace) -> DataSchema:
-    if not space.local:
-        return DataSchema()
-    store = CheckpointStore(space.path("checkpoints"), space.config.checkpoints.keep)
-    has_model = storage.exists(space.path("model/config.json"))
-    return schema.stored_beginning(store, read_json(space.local / JOB_FILE) if has_model else {})
-
-
 class Run:
-    def __init__(
-        self, space: Workspace, identity: dict[str, Any], began: dict[str, Any], listeners: Listeners
-    ) -> None:
+    def __init__(self, space: Workspace, record: RunRecord, to_score: str, listeners: Listeners) -> None:
         self.listeners = listeners
         self.space = space
-        self.identity = identity
+        self.identity = record.identity
+        self.to_score = to_score  # the digest of the evaluation that this command asks for
         self.store = CheckpointStore(
             space.path("checkpoints"), space.config.checkpoints.keep, self._before_commit, self._is_this_job
         )
-        self.stored = read_json(space.local / JOB_FILE) if space.local else {}
-        if space.local and not self.stored:  # damaged or deleted
-            self.stored = self.store.newest_record() or {}
-        is_same_run = RUN_ID in self.stored and self._is_this_job(self.stored)
-        self.began = began | {RUN_ID: self.stored[RUN_ID] if is_same_run else uuid.uuid4().hex}
+        self.job_file = read_json(space.local / JOB_FILE) if space.local else {}
+        if self._is_this_job(self.job_file):  # A run that was killed before its first save keeps its id.
+            record = dataclasses.replace(record, id=self.job_file["id"])
+        self.record = record
         self.edited: dict[str, list[str]] = {}  # the files of each exported folder
         self._has_started = False  # a run that is tried again starts its callbacks once
 
-    def _is_this_job(self, record: dict[str, Any]) -> bool:
-        try:
-            refuse_changes(record["identity"], self.identity, self.store.folder)
-        except (UserError, KeyError):
-            return False
-        return True
+    def _is_this_job(self, stored: dict[str, Any]) -> bool:
+        return "identity" in stored and not find_changes(stored["identity"], self.identity)
 
     def _before_commit(self) -> None:
         # A checkpoint must never be ahead of the metrics that a resume would keep.
         if self.space.folder:
             self.space.folder.sync()
 
-    def _has_model(self) -> bool:
-        return storage.exists(self.space.path("model/config.json"))
-
-    def refuse_foreign_folder(self) -> None:
-        folder = self.space.config.required("Run.output_dir")
-        if not self.space.folder:
+    def refuse_foreign_model(self) -> None:
+        if not self.space.folder or self.store.steps() or not storage.list_files(self.space.path("model")):
             return
-        if self.stored.get("format", FORMAT) > FORMAT:
-            raise UserError(f"{folder} was written by a newer trainer. Upgrade to resume it.")
-        if self.stored and (self.store.steps() or self._has_model()):
-            refuse_changes(self.stored["identity"], self.identity, folder)
-        elif storage.list_files(self.space.path("model")) and not self.store.steps():
+        if not (self._is_this_job(self.job_file) and storage.exists(self.space.path("model/config.json"))):
+            folder = self.space.config.required("Run.output_dir")
             raise UserError(
                 f"{folder} has a model/ that training would replace. Choose another Run.output_dir."
             )
+
+    def has_scores(self) -> bool:
+        """Whether a finished run's scores are of the evaluation data and settings that are given now."""
+        if not self.to_score or self.job_file.get(SCORED) == self.to_score:
+            return True
+        if not self.store.steps():
+            raise UserError(
+                "This run has finished with other evaluation data or settings, and has no checkpoint left. "
+                f"To score its model, use --mode=eval with Model.name={spelled(self.space.path(MODEL))}."
+            )
+        logger.info("This job has already finished. Its model is scored on the data that is given now.")
+        return False
 
     def is_finished(self, session: Session) -> bool:
         # Both facts come from one file, since a kill may part the uploads of two.
@@ -161,8 +155,7 @@ class Run:
         self.store.wait()  # before copying, or two copies of the state would be in memory
         arrays = session.state()
         if self.space.folder:
-            job = {"identity": self.identity, "total_steps": session.total_steps}
-            record = position.record() | job | self.began
+            record = position.record() | {"total_steps": session.total_steps} | self.record.to_json()
             self.store.save(position.step, arrays, record, pinned=position.best.step)
             if self.listeners.want_checkpoints:
                 self.store.wait()
@@ -195,9 +188,10 @@ class Run:
         space.status.update(step=position.step, total_steps=session.total_steps, **layout)
         if not is_retry:
             space.status.update(resumed_from=position.step or None)
-        space.write(JOB_FILE, {"format": FORMAT, "identity": self.identity} | self.began)
+        space.write(JOB_FILE, self.record.to_json())
         if (metric := space.config.training.best_metric) and session.inference and not position.step:
             value_of(metric, session.inference.evaluate(batches=1).metrics)  # a misspelling fails now
+            require_direction(session.task)
         if not self._has_started:
             self._has_started = True
             self.listeners.start(self._info(position.step, session.total_steps), stop, space.runtime)
@@ -211,7 +205,7 @@ class Run:
         space = self.space
         lines = read_lines(space.local / METRICS) if space.local else []
         return RunInfo(
-            id=self.began[RUN_ID],
+            id=self.record.id,
             output_dir=space.config.required("Run.output_dir"),
             step=step,
             total_steps=total_steps,
@@ -242,6 +236,7 @@ class Run:
                 results.export_model(self.space, session, scores, self.edited, exact)
                 results.write_training_scores(self.space, scores)
                 results.report(self.space, overview, trained.lines, scores)
+                self.space.write(JOB_FILE, self.record.to_json() | {SCORED: self.to_score})
                 logger.info(
                     "The model is in %s, and a report in %s", *map(self.space.path, ("model", "report.html"))
                 )

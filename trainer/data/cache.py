@@ -135,6 +135,14 @@ class TokenCache:
     def __len__(self) -> int:
         return self.layout["count"] if self.subset is None else len(self.subset)
 
+    def content_digest(self) -> str:
+        """Changes with any of these examples, and with which of them are in the subset."""
+        # The digests of the texts only serve to choose the subset.
+        names = [name for name in (*self.streams, *self.fields) if name != "examples/digest"]
+        checksums = {name: storage.file_checksum(self.folder / name.replace("/", ".")) for name in names}
+        subset = None if self.subset is None else hashlib.sha256(self.subset.tobytes()).hexdigest()
+        return digest([checksums, subset])
+
     def only(self, subset: np.ndarray | None) -> "TokenCache":
         view = copy.copy(self)
         view.subset = subset

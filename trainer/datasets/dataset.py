@@ -39,7 +39,7 @@ class Dataset:
 
 def count_seen_in_training(train: Dataset, evaluation: Dataset) -> int:
     """How many evaluation rows have a text that is also trained on."""
-    if "examples/digest" not in train.examples.fields or "examples/digest" not in evaluation.examples.fields:
+    if "examples/record" not in evaluation.examples.fields:
         return 0
     _, firsts = np.unique(evaluation.examples.column("examples/record"), return_index=True)
     wanted = evaluation.examples.column("examples/digest")[firsts].view(np.int64).ravel()

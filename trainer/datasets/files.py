@@ -15,15 +15,21 @@ from trainer import storage
 from trainer.data import cache, readers, versions
 from trainer.data.cache import TokenCache
 from trainer.data.examples import Examples
-from trainer.data.order import held_out
 from trainer.data.spool import Spool
 from trainer.datasets.dataset import Dataset
+from trainer.datasets.held_out import (
+    HELD_OUT,
+    decode_rows,
+    encode_rows,
+    hold_out_examples,
+    hold_out_running_text,
+)
 from trainer.datasets.mixing import joined_chunks
 from trainer.datasets.task_code import code_digest
 from trainer.errors import UserError
 from trainer.gin_config import shipped, spelled
 from trainer.storage.scratch import scratch_folder
-from trainer.tasks.base import Task, in_chunks
+from trainer.tasks.base import Task, in_chunks, text_digests, token_texts
 from trainer.tasks.columns import check_same_columns
 from trainer.tasks.split import Split
 
@@ -123,7 +129,20 @@ class Files:
                         f"The tokenizer gives the id {largest} for a text in {split.path}, but the model's "
                         f"vocab_size is {stack.vocabulary}. Use the tokenizer that belongs to the model."
                     )
+            if "examples/digest" not in chunk.fields:
+                chunk = chunk.updated({"examples/digest": text_digests(token_texts(chunk))})
             yield chunk
+
+    def _divided(self, split: Split, held: np.ndarray) -> Iterator[Examples]:
+        """The blocks of the rows to train on, and then those of the rows that are held out."""
+        evaluation = dataclasses.replace(split, remarks=Counter(), selected=held)
+        split.selected = ~held
+        for side, is_held in ((split, 0), (evaluation, 1)):
+            if side.selected is not None and side.selected.any():
+                for chunk in self._checked(side):
+                    yield chunk.updated({HELD_OUT: np.full(len(chunk), is_held)})
+        split.rows = len(held)
+        split.selected = None
 
     def dataset(self, name: str) -> Dataset:
         if sources := self._mixed(name):
@@ -140,13 +159,14 @@ class Files:
         fingerprint = cache.digest([source.fingerprint for source in sources])
         return Dataset(split, examples, fingerprint, split, sources=tuple(sources))
 
-    def _dataset(self, split: Split) -> Dataset:
+    def _dataset(self, split: Split, held: np.ndarray | None = None) -> Dataset:
         task = self.task
 
         def build(folder: Path) -> dict[str, Any]:
             logger.info("Tokenising %s", split.path)
             with versions.unchanged(self._versions(split)):
-                layout = cache.write_examples(folder, self._checked(split))
+                chunks = self._checked(split) if held is None else self._divided(split, held)
+                layout = cache.write_examples(folder, chunks)
             if not layout["count"]:
                 raise UserError(f"{split.path} holds no examples. Check Data.{split.name}.")
             learnt = ("read_as", "rows", "remarks", "notices", "columns", "header")
@@ -154,7 +174,9 @@ class Files:
 
         encoding = [task.source.tokenizer_digest, task.encoder.max_length, task.encoder.has_segments]
         sizes = [stack.vocabulary for stack in task.encoder.spec.stacks]
-        folder, found = self._cached(["examples", self._key(split), encoding, sizes, task.settings()], build)
+        division = None if held is None else encode_rows(held)
+        key = ["examples", self._key(split), encoding, sizes, task.settings(), division]
+        folder, found = self._cached(key, build)
         examples = TokenCache(folder, found.pop("layout"))
         split = dataclasses.replace(split, **found)
         for notice in split.notices:
@@ -177,26 +199,50 @@ class Files:
             records = Spool(in_chunks((place, record) for place, record in numbered if wanted[place]))
         return dataclasses.replace(dataset, records=records)
 
+    def _held_out_rows(self, splits: list[Split]) -> list[np.ndarray | None]:
+        """For each file of running text, if any of their rows has a copy."""
+
+        def build(_: Path) -> list[Any]:
+            unread = [dataclasses.replace(split, remarks=Counter(), notices=[]) for split in splits]
+            with versions.unchanged([version for split in splits for version in self._versions(split)]):
+                texts = {place: self.task.running_text(split) for place, split in enumerate(unread)}
+                running = {place: each for place, each in texts.items() if each is not None}
+                sources = [(each, unread[place].read_as == "plain text") for place, each in running.items()]
+                masks = hold_out_running_text(self.task, sources) if sources else None
+            found = dict(zip(running, masks or (), strict=False))
+            return [[len(found[at]), encode_rows(found[at])] if at in found else None for at in texts]
+
+        settings = [self.data.eval_share, self.task.encoder.max_length, self.task.settings()]
+        _, stored = self._cached(["held out", list(map(self._key, splits)), settings], build)
+        return [each and decode_rows(each[1], each[0]) for each in stored]
+
+    def _whole_to_divide(self) -> Dataset:
+        if self.task.schema.held_out is not None:
+            return self.dataset("train")
+        mixed = self._mixed("train")
+        splits = mixed or [self.split("train")]
+        sources = list(map(self._dataset, splits, self._held_out_rows(splits)))
+        return self._mixture(sources) if mixed else sources[0]
+
     def for_training(self) -> tuple[Dataset, Dataset | None]:
         if self.data.eval and self.data.eval_share:
             raise UserError("Data.eval and Data.eval_share are both set. Keep one.")
-        whole = self.dataset("train")
-        if self.data.eval:
-            evaluation = self.dataset("eval")
-            check_same_columns(whole.split, evaluation.split)
-            return whole, evaluation
-        if not self.data.eval_share:
-            return whole, None
+        if self.data.eval_share:
+            return self._divide(self._whole_to_divide())
+        train = self.dataset("train")
+        if not self.data.eval:
+            return train, None
+        evaluation = self.dataset("eval")
+        check_same_columns(train.split, evaluation.split)
+        return train, evaluation
+
+    def _divide(self, whole: Dataset) -> tuple[Dataset, Dataset]:
         examples = whole.examples
-        groups = examples.fields.get("examples/record", np.arange(len(examples)))
-        strata = self.task.strata(examples.column)
-        held = held_out(
-            groups, np.zeros(len(groups), int) if strata is None else strata, self.data.eval_share
-        )
+        held = hold_out_examples(self.task, examples)
         if held.all() or not held.any():
             raise UserError(
                 f"Data.eval_share={self.data.eval_share} holds out {held.sum()} of {len(held)} examples. "
-                "Both parts need at least one."
+                "Both parts need at least one, and the copies of a text stay together."
             )
         kept = dataclasses.replace(whole, examples=examples.only(np.flatnonzero(~held)))
         out = dataclasses.replace(

@@ -6,11 +6,12 @@ import numpy as np
 
 from trainer.data.examples import Examples, stream_of
 from trainer.datasets.dataset import SOURCE, Dataset
+from trainer.datasets.held_out import HELD_OUT
 from trainer.errors import UserError
 from trainer.tasks.base import RECORDS_A_CHUNK
 
-_OF_RECORDS = {"examples/record", "examples/digest"}  # blocks of running text have none
-_WHERE_ABSENT = {"tokens/learnt": 1, "tokens/types": 0}
+_OF_RECORDS = {"examples/record"}  # blocks of running text have none
+_WHERE_ABSENT = {"tokens/learnt": 1, "tokens/types": 0, HELD_OUT: -1}
 
 
 def _shared_fields(sources: Sequence[Dataset]) -> set[str]:
@@ -38,7 +39,8 @@ def joined_chunks(sources: Sequence[Dataset]) -> Iterator[Examples]:
             chunk = source.examples.take(np.arange(start, min(start + RECORDS_A_CHUNK, count)))
             fields = {name: chunk.fields[name] for name in wanted if name in chunk.fields}
             for name in set(wanted) - set(fields):
-                fields[name] = np.full(chunk.lengths[stream_of(name)].sum(), _WHERE_ABSENT[name], np.int32)
+                size = len(chunk) if name == HELD_OUT else chunk.lengths[stream_of(name)].sum()
+                fields[name] = np.full(size, _WHERE_ABSENT[name], np.int32)
             if "examples/record" in fields:
                 fields["examples/record"] = fields["examples/record"] + rows_before
             yield Examples(fields, chunk.lengths).updated({SOURCE: np.full(len(chunk), number)})

@@ -12,13 +12,14 @@ from trainer.data.mixture import MixedOrder
 from trainer.data.order import Order, hashed
 from trainer.data.packing import Placement
 from trainer.datasets.dataset import SOURCE, Dataset
+from trainer.datasets.held_out import HELD_OUT
 from trainer.engine.step import Step
 from trainer.errors import UserError
 from trainer.planning.planner import Plan, row_widths
 from trainer.tasks.base import Task
 
 SAMPLED_STEPS = 48
-_HOST_ONLY = ("examples/record", "examples/digest", SOURCE)
+_HOST_ONLY = ("examples/record", "examples/digest", SOURCE, HELD_OUT)
 _MOST_INDICES = 2**30  # a task may double them
 
 

@@ -12,6 +12,8 @@ def _glide(start: float, end: float, progress: float) -> float:
 def learning_rate(settings: config.Optimizer, step: int, total_steps: int) -> float:
     """The rate of `step`, counted from 1: transformers' warm-up schedules, and PyTorch's OneCycleLR."""
     peak = settings.learning_rate
+    if total_steps == 1:  # A warm-up starts from nothing, so the only step would learn nothing.
+        return peak
     done = step - 1
     if settings.schedule == "one_cycle":
         top = settings.warmup * total_steps - 1

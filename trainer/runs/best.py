@@ -6,8 +6,7 @@ from typing import Any
 
 from trainer.errors import UserError, suggestion
 from trainer.monitoring.console import flat
-
-_LOWER_IS_BETTER = ("loss", "perplexity", "mse", "mae", "error")
+from trainer.tasks.base import Task
 
 
 @dataclass
@@ -16,10 +15,9 @@ class Best:
     value: float | None = None
     evaluations_since: int = 0
 
-    def offer(self, metric: str, metrics: dict[str, Any], step: int) -> bool:
+    def offer(self, value: float, step: int, greater_is_better: bool) -> bool:
         """Whether this evaluation is the new best."""
-        value = value_of(metric, metrics)
-        sign = -1 if metric.endswith(_LOWER_IS_BETTER) else 1
+        sign = 1 if greater_is_better else -1
         improved = math.isfinite(value) and (self.value is None or sign * value > sign * self.value)
         self.evaluations_since = 0 if improved else self.evaluations_since + 1
         if improved:
@@ -29,6 +27,24 @@ class Best:
 
     def is_out_of(self, patience: int | None) -> bool:
         return patience is not None and self.evaluations_since >= patience
+
+
+def greater_is_better(task: Task) -> bool | None:
+    """For Training.best_metric. None if neither the settings nor the task say."""
+    training = task.config.training
+    if training.greater_is_better is not None or not training.best_metric:
+        return training.greater_is_better
+    return task.greater_is_better(training.best_metric)
+
+
+def require_direction(task: Task) -> bool:
+    direction = greater_is_better(task)
+    if direction is None:
+        raise UserError(
+            f"Training.best_metric is {task.config.training.best_metric!r}, and its name does not say "
+            "whether more is better. Set Training.greater_is_better to True or False."
+        )
+    return direction
 
 
 def value_of(metric: str, metrics: dict[str, Any]) -> float:

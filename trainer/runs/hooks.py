@@ -10,7 +10,7 @@ from trainer.errors import Interrupted, TrainerError
 from trainer.monitoring import console
 from trainer.monitoring.journal import Journal, Status, json_line
 from trainer.monitoring.meter import Meter
-from trainer.runs.best import Best
+from trainer.runs.best import Best, greater_is_better, value_of
 from trainer.runs.listeners import Listeners
 from trainer.runs.loop import Hook, Moment
 from trainer.runs.position import Position
@@ -37,6 +37,7 @@ class Scoring(Hook):
     def __init__(self, session: Session, inference: Inference, meter: Meter, best: Best) -> None:
         self.settings = session.config.training
         self.period = self.settings.eval_every or session.feeder.order.steps_per_epoch
+        self.greater_is_better = bool(greater_is_better(session.task))
         self.inference = inference
         self.meter = meter
         self.best = best
@@ -49,7 +50,8 @@ class Scoring(Hook):
             moment.scores = self.inference.evaluate()
         self.latest = {moment.step: moment.scores}
         if metric := self.settings.best_metric:
-            is_best = self.best.offer(metric, moment.scores.metrics, moment.step)
+            value = value_of(metric, moment.scores.metrics)
+            is_best = self.best.offer(value, moment.step, self.greater_is_better)
             moment.ends_early = self.best.is_out_of(self.settings.patience)
             moment.must_save = is_best or moment.ends_early
 
@@ -100,18 +102,41 @@ class StopAtOnce(Hook):
             moment.requests = moment.requests._replace(stop=True)
 
 
+class Finishing(Hook):
+    """Tells a callback's `finish` from a stop before the save, so that the checkpoint records it."""
+
+    def __init__(self, session: Session, listeners: Listeners) -> None:
+        self.session = session
+        self.listeners = listeners
+
+    def __call__(self, moment: Moment) -> None:
+        if not moment.requests.stop or moment.is_last:
+            return
+        if not self.listeners.agree_to_finish(self.session.runtime):
+            return
+        if moment.step <= self.session.idle_steps:  # The request still stands after the next step.
+            moment.requests = moment.requests._replace(stop=False)
+            return
+        moment.is_finished_by_callback = True
+        moment.ends_early = True
+
+
 class DivergenceCheck(Hook):
     """Ends a run whose steps are all skipped."""
 
-    def __init__(self, meter: Meter, precision: str) -> None:
+    def __init__(self, meter: Meter, session: Session) -> None:
         self.meter = meter
-        self.precision = precision
+        self.precision = session.runtime.precision
+        self.idle_steps = session.idle_steps
 
     def __call__(self, moment: Moment) -> None:
         if moment.step % MOST_SKIPS == 0:  # however rarely the run logs
             self.meter.catch_up()
+        learnt_nothing = False
+        if moment.is_last or moment.ends_early:
+            latest_skips = int(self.meter.latest().update.skipped_in_a_row)
+            learnt_nothing = latest_skips >= max(moment.step - self.idle_steps, 1)
         skips = self.meter.longest_skip
-        learnt_nothing = moment.is_last and skips >= moment.step
         if skips >= MOST_SKIPS or learnt_nothing:
             raise TrainerError(self._explained(skips, moment.step))
 
@@ -153,23 +178,20 @@ class Saving(Hook):
         if is_diverging and not (is_needed or moment.scores):
             return
         with self.meter.paused():
-            self.save(Position(moment.step, self.meter.window, self.best))
+            self.save(Position(moment.step, self.meter.window, self.best, moment.is_finished_by_callback))
         self.poll.note_save()
 
 
 class Stopping(Hook):
-    def __init__(self, session: Session, listeners: Listeners) -> None:
+    def __init__(self, session: Session) -> None:
         self.patience = session.config.training.patience
-        self.runtime = session.runtime
-        self.listeners = listeners
 
     def __call__(self, moment: Moment) -> None:
-        if moment.requests.stop and not moment.is_last:
-            if not self.listeners.agree_to_finish(self.runtime):
-                raise Interrupted(
-                    f"Stopped and saved at step {moment.step}. Run the same command again to resume."
-                )
+        if moment.is_finished_by_callback:
             logger.info("Stopping early at step %d, as a callback asked.", moment.step)
-            moment.ends_early = True
+        elif moment.requests.stop and not moment.is_last:
+            raise Interrupted(
+                f"Stopped and saved at step {moment.step}. Run the same command again to resume."
+            )
         elif moment.ends_early:
             logger.info("Stopping early: no better score in %d evaluations.", self.patience)

@@ -18,7 +18,7 @@ from trainer.tasks.base import Scores
 
 @dataclass
 class Moment:
-    """The run just after a step. A hook may fill in the last three for the hooks that follow it."""
+    """The run just after a step. A hook may fill in the last four for the hooks that follow it."""
 
     step: int
     is_last: bool
@@ -26,6 +26,7 @@ class Moment:
     scores: Scores | None = None
     must_save: bool = False
     ends_early: bool = False
+    is_finished_by_callback: bool = False
 
 
 class Hook:

@@ -12,10 +12,11 @@ class Position:
     step: int = 0
     window: Window = field(default_factory=Window)
     best: Best = field(default_factory=Best)
+    finished: bool = False  # a callback has ended the run here
 
     def record(self) -> dict[str, Any]:
-        return {"step": self.step, "window": self.window.record(), "best": asdict(self.best)}
+        return vars(self) | {"window": self.window.record(), "best": asdict(self.best)}
 
     @classmethod
     def of(cls, record: dict[str, Any]) -> "Position":
-        return cls(record["step"], Window.of(record["window"]), Best(**record["best"]))
+        return cls(record["step"], Window.of(record["window"]), Best(**record["best"]), record["finished"])

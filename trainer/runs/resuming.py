@@ -1,5 +1,6 @@
 """Where a run starts. The chief chooses, and every worker loads the same checkpoint."""
 
+import dataclasses
 import logging
 from typing import Any
 
@@ -77,10 +78,17 @@ def resume(session: Session, store: CheckpointStore, identity: dict[str, Any]) -
             f"The run has reached step {step}, past the {total} asked for. "
             "Raise Training.steps or Training.epochs."
         )
+    position = Position.of(checkpoint.record)
     if (before := checkpoint.record["total_steps"]) != total:
+        if position.best.is_out_of(session.config.training.patience):
+            raise UserError(
+                f"The run stopped early at step {step}, after {position.best.evaluations_since} evaluations "
+                "with no better score. To train on, also raise Training.patience or set it to None."
+            )
         logger.warning(
             "The run now has %d steps, not %d, so the learning-rate schedule changes.", total, before
         )
+        position = dataclasses.replace(position, finished=False)  # whoever asks for more steps wants them
     session.restore(checkpoint.arrays)
     logger.info("Resuming after step %d.", step)
-    return Position.of(checkpoint.record)
+    return position

@@ -90,6 +90,11 @@ class Session(PlacedModel):
     def learning_rate(self, step: int) -> float:
         return learning_rate(self.config.optimizer, step, self.total_steps)
 
+    @property
+    def idle_steps(self) -> int:
+        """1 if the first step changes no weight, since a warm-up starts from a rate of 0."""
+        return int(self.learning_rate(1) == 0 < self.config.optimizer.learning_rate)
+
     def step_of(self, feed: Feed, rate_at: Callable[[int], float] | None = None) -> Step:
         rate_at = rate_at or self.learning_rate
         return feed.as_step(self.config.run.seed, rate_at(feed.number))

@@ -14,6 +14,7 @@ from trainer.runs.best import Best
 from trainer.runs.hooks import (
     BackgroundCheck,
     DivergenceCheck,
+    Finishing,
     Logging,
     Saving,
     Scoring,
@@ -51,7 +52,7 @@ def train(session: Session, start: Position, surroundings: Surroundings) -> Trai
     config = session.config
     status = surroundings.status
     journal = Journal(status.folder, start.step)
-    if start.best.is_out_of(config.training.patience):
+    if start.finished or start.best.is_out_of(config.training.patience):
         return Trained(start.step, start.best, {}, journal.lines())
 
     meter = Meter(FlopCounter(session.model), peak_flops(session.runtime), start.window)
@@ -63,9 +64,10 @@ def train(session: Session, start: Position, surroundings: Surroundings) -> Trai
         scoring,
         Logging(session, meter, journal, status, progress, surroundings.listeners),
         StopAtOnce(poll),
-        DivergenceCheck(meter, session.runtime.precision),
+        Finishing(session, surroundings.listeners),
+        DivergenceCheck(meter, session),
         Saving(config.checkpoints.every_steps, surroundings.save, meter, start.best, poll),
-        Stopping(session, surroundings.listeners),
+        Stopping(session),
     ]
     with progress, Profiler(config.run.profile_steps, status.folder) as profiler:
         loop = Loop(session, [hook for hook in hooks if hook], poll, meter, progress, profiler)

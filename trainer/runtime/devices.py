@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import json
 import logging
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -67,6 +69,14 @@ class Runtime:
             return values
         timeout = self.communication.timeout_seconds
         return collectives.broadcast(values, self.worker_index, self.workers, timeout)
+
+    def broadcast_json(self, value: Any) -> Any:
+        """The chief's value, which must be JSON data. What the other workers pass is ignored."""
+        text = json.dumps(value).encode()
+        length = int(self.gather(np.array([len(text)], np.int64))[0, 0])
+        padded = length + -length % 8
+        words = np.frombuffer(text[:padded].ljust(padded), np.int64)
+        return json.loads(self.broadcast(words).tobytes())
 
 
 def connect(hardware: Hardware, need: RangeNeed = RangeNeed.NONE) -> Runtime:

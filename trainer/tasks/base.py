@@ -2,9 +2,10 @@
 
 import hashlib
 import itertools
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import keras
 import numpy as np
@@ -38,6 +39,21 @@ def in_chunks(items: Iterable[Item], size: int = RECORDS_A_CHUNK) -> Iterator[li
     iterator = iter(items)
     while chunk := list(itertools.islice(iterator, size)):
         yield chunk
+
+
+def text_digests(texts: Iterable[str]) -> np.ndarray:
+    """[texts, 2] of int32. Texts that differ only in case, spacing or Unicode form have the same digest."""
+    digests = bytearray()
+    for text in texts:
+        words = unicodedata.normalize("NFKC", text).casefold().split()
+        digests += hashlib.blake2b(" ".join(words).encode(errors="replace"), digest_size=8).digest()
+    return np.frombuffer(digests, np.int32).reshape(-1, 2)
+
+
+def token_texts(examples: Examples) -> list[str]:
+    """Each example's tokens, written out for `text_digests`."""
+    ends = np.cumsum(examples.lengths["tokens"])[:-1]
+    return [ids.tobytes().hex() for ids in np.split(examples["tokens/ids"], ends)]
 
 
 def total_loss(terms: dict[str, float]) -> float:
@@ -121,13 +137,20 @@ class Task(Preparing, Batching, Spanning, Guided, Describing, Exporting):
         for records in in_chunks(self.read(split)):
             examples = self.encode(records, split)
             places = examples.fields.get("examples/record", np.arange(len(records)))
-            texts = (self.text_of(record).encode(errors="replace") for record in records)
-            digests = b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in texts)
-            halves = np.frombuffer(digests, np.int32).reshape(-1, 2)
+            digests = text_digests(self._texts_of(records, examples, places))
             yield examples.updated(
-                {"examples/record": places + split.rows, "examples/digest": halves[places]}
+                {"examples/record": places + split.rows, "examples/digest": digests[places]}
             )
             split.rows += len(records)
+
+    def _texts_of(self, records: list[Any], examples: Examples, places: np.ndarray) -> list[str]:
+        texts = [self.text_of(record) for record in records]
+        if None not in texts:
+            return cast(list[str], texts)
+        by_tokens = [""] * len(records)
+        for place, tokens in zip(places, token_texts(examples), strict=True):
+            by_tokens[place] += tokens
+        return by_tokens
 
     def serve(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
         """A SavedModel's outputs for a batch of one example a row."""

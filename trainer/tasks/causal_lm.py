@@ -168,8 +168,15 @@ class CausalLM(GeneratingTask):
     @staticmethod
     def _counted(texts: Iterable[rows.TextRow], split: Split) -> Iterator[str]:
         for row in texts:
-            split.rows += 1
-            yield rows.shown(row.text)
+            if split.count_row():
+                yield rows.shown(row.text)
+
+    def running_text(self, split: Split) -> Iterator[str] | None:
+        texts = self.read(split)
+        first = next(texts, None)
+        if not isinstance(first, rows.TextRow) or first.target is not None:
+            return None
+        return (rows.shown(row.text) for row in itertools.chain([first], texts))
 
     def _running(self, texts: Iterable[str], split: Split) -> Iterator[list[int]]:
         """Plain text is one text, line breaks and all. A table's rows are documents, each with its end."""

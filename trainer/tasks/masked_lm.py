@@ -55,9 +55,13 @@ class MaskedLM(LanguageTask):
         split.remarks[rows.CUT] += cut
         return Examples.of({"tokens/ids": ids})
 
+    def running_text(self, split: Split) -> Iterator[str]:
+        return (rows.shown(record.text) for record in self.read(split))
+
     def _lines(self, split: Split) -> Iterator[str]:
         for record in self.read(split):
-            split.rows += 1
+            if not split.count_row():
+                continue
             yield rows.shown(record.text)
             if split.read_as != "plain text":
                 yield ""  # each row of a table is a document

@@ -1,6 +1,7 @@
 """The parts of `Task` that most tasks leave as they are, grouped by when they are asked."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +20,12 @@ from trainer.tasks.split import Split
 
 if TYPE_CHECKING:
     from trainer.tasks.base import Task
+
+_LOWER_IS_BETTER = re.compile(r"(loss|perplexity|mse|mae|error)$|(^|_)(wer|cer|ter|ppl|nll|error_rate)$")
+_GREATER_IS_BETTER = re.compile(
+    r"(^|[\W_])(accuracy|acc|f1|precision|recall|auc|mcc|matthews|kappa|pearson|spearman|r2|exact_match"
+    r"|bleu|chrf|rouge\w*|meteor|mrr|ndcg|map|reward)([\W_]|$)"
+)
 
 
 class Preparing:
@@ -55,6 +62,10 @@ class Preparing:
         """Whatever else decides how records are encoded. Part of the token cache's key."""
         return {}
 
+    def checkpoint_settings(self) -> dict[str, Any]:
+        """What the model's other files decide about the loss, such as its pooling. A resume compares it."""
+        return {}
+
 
 class Batching:
     """On the host, as examples are held out, drawn and packed."""
@@ -63,9 +74,13 @@ class Batching:
     examples_a_record = 1
     texts_an_example = 1  # each of up to Data.max_length tokens
 
-    def text_of(self, record: Any) -> str:
-        """What makes two records the same input."""
-        return repr(record)
+    def text_of(self, record: Any) -> str | None:
+        """What makes two records the same input. With None, their tokens do."""
+        return None
+
+    def running_text(self, split: Split) -> Iterator[str] | None:
+        """The text of each row, if the rows are joined and cut into blocks."""
+        return None
 
     def strata(self, column: Callable[[str], np.ndarray]) -> np.ndarray | None:
         """What a held-out share is balanced over; `column(field)` gives a field of all examples."""
@@ -135,6 +150,13 @@ class Describing:
 
     def describe_labels(self) -> str | None:
         return None
+
+    def greater_is_better(self, metric: str) -> bool | None:
+        """Which way a score improves. None if its name is not a usual one."""
+        name = metric.lower()
+        if _LOWER_IS_BETTER.search(name):
+            return False
+        return True if _GREATER_IS_BETTER.search(name) else None
 
     def from_losses(self, losses: dict[str, float]) -> dict[str, float]:
         """Metrics that follow from the mean of each loss term."""

@@ -14,7 +14,13 @@ _MOST_VALUES = 20
 # These would break the line, or be obeyed by a terminal.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _INPUTS = ("tokens/ids", "tokens/types", "targets/ids", "picks/positions")
-_BOOKKEEPING = ("examples/index", "examples/record", "examples/digest", "examples/source")
+_BOOKKEEPING = (
+    "examples/index",
+    "examples/record",
+    "examples/digest",
+    "examples/source",
+    "examples/held_out",
+)
 
 
 def _shortened(text: str) -> str:

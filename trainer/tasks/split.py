@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from trainer.tasks.schema import DataSchema
 
 
@@ -22,6 +24,12 @@ class Split:
     schema: DataSchema = field(default_factory=DataSchema)  # the task's, for code that has only the split
     header: list[str] = field(default_factory=list)  # the names of all columns, where the file gives them
     ignores_labels: bool = False  # a training file whose texts are all that is needed
+    selected: np.ndarray | None = None  # marks the rows of running text to use, if not all
+
+    def count_row(self) -> bool:
+        """Counts a row of running text, and says whether to use it."""
+        self.rows += 1
+        return self.selected is None or bool(self.selected[self.rows - 1])
 
     @property
     def labelled(self) -> bool:
