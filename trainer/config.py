@@ -151,7 +151,7 @@ class Data(Scope):
     encoding: str | None = None
     delimiter: str | None = None
     quoting: bool | None = None
-    header: bool | None = None
+    header: bool | Count | None = None
     sheet: str | None = None
     as_chat: bool | None = None
     mixture: dict[str, Positive] | None = None
