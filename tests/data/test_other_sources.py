@@ -250,6 +250,26 @@ def test_every_cut_or_changed_byte_of_a_tfrecord_is_noticed_or_between_records(t
             rows(tmp_path / "bad.tfrecord")
 
 
+def test_a_tfrecord_whose_length_starts_like_gzip_is_read(tmp_path):
+    record = {"text": "a" * 35_589}
+    record = {"text": "a" * (35_589 + 35_615 - len(example_of(record)))}
+    for compression in ("GZIP", ""):
+        assert rows(write_tfrecord(tmp_path / "data", [record], compression)) == [record]
+    assert (tmp_path / "data").read_bytes().startswith(b"\x1f\x8b")
+
+
+@pytest.mark.parametrize("length", [10**6, 2**40, 2**64 - 1])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_tfrecord_that_claims_more_bytes_than_it_has_is_refused(tmp_path, length, pack):
+    claimed = struct.pack("<Q", length)
+    write_tfrecord(tmp_path / "first", [{"text": "w1"}])
+    write_tfrecord(tmp_path / "claim", [claimed])  # TensorFlow puts the checksum after these bytes.
+    content = (tmp_path / "first").read_bytes() + (tmp_path / "claim").read_bytes()[12:] + b"a few bytes"
+    (tmp_path / "data").write_bytes(pack(content))
+    with pytest.raises(UserError, match="TFRecord.*record 2.*(ends early|past the limit)"):
+        rows(tmp_path / "data")
+
+
 def test_tfrecords_that_hold_no_text_examples_are_refused(zoo, tmp_path):
     sequence = tf.train.SequenceExample(
         feature_lists={"feature_list": {"words": tf.train.FeatureList()}}

@@ -8,9 +8,9 @@ import json
 import logging
 import mmap
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -59,56 +59,87 @@ def _folder_for(root: Path, key: Any) -> Path:
     return root / digest([FORMAT, key])[:32]
 
 
+@contextlib.contextmanager
+def _writing_to(root: Path) -> Iterator[None]:
+    """Only for the cache's own files. An error of the task that fills them is reported as itself."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the token cache in {root}: {error}. "
+            "Set the environment variable TRAINER_CACHE to a writable folder with room."
+        ) from error
+
+
 def cached(root: Path, key: Any, build: Callable[[Path], Any]) -> tuple[Path, Any]:
     """A folder that `build` filled, and the JSON value that it returned. Built once for all processes."""
     folder = _folder_for(root, key)
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with folder.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    with contextlib.ExitStack() as locked:
+        with _writing_to(root):
+            root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            fcntl.flock(locked.enter_context(folder.with_suffix(".lock").open("w")), fcntl.LOCK_EX)
             if contents := _whole_contents(folder):
                 return folder, contents["value"]
             shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            try:
-                value = json.loads(json.dumps(build(folder)))
+            folder.mkdir(mode=0o700)
+        try:
+            value = json.loads(json.dumps(build(folder)))
+            with _writing_to(root):
                 (folder / _MARKER).write_text(json.dumps({"value": value, "seal": _seal(folder, value)}))
-            except BaseException:
-                shutil.rmtree(folder, ignore_errors=True)  # it may be what fills the disk
-                raise
-            return folder, value
-    except OSError as error:
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)  # it may be what fills the disk
+            raise
+        return folder, value
+
+
+def _append(folder: Path, name: str, values: np.ndarray) -> None:
+    with _writing_to(folder.parent), (folder / name.replace("/", ".")).open("ab") as file:
+        file.write(values.tobytes())
+
+
+def _convert_to_floats(folder: Path, name: str, dtype: str) -> None:
+    file = folder / name.replace("/", ".")
+    converted = file.with_name(f"{file.name}.floats")
+    with _writing_to(folder.parent):
+        with file.open("rb") as source, converted.open("wb") as target:
+            while block := source.read(1 << 24):
+                target.write(np.frombuffer(block, dtype).astype(np.float32).tobytes())
+        converted.replace(file)
+
+
+def _check_same_fields(chunk: Examples, layout: dict[str, Any]) -> None:
+    shapes = {name: values.shape[1:] for name, values in chunk.fields.items()}
+    earlier = {name: shape for name, (_, shape) in layout["fields"].items()} or shapes
+    if differing := {name for name, _ in shapes.items() ^ earlier.items()}:
         raise UserError(
-            f"Cannot write the token cache in {folder.parent}: {error}. "
-            "Set the environment variable TRAINER_CACHE to a writable folder with room."
-        ) from error
+            f"The field {min(differing)} is missing or has another shape in some of a file's examples. "
+            "A task's encode must give the same fields each time."
+        )
 
 
 def write_examples(folder: Path, chunks: Iterable[Examples]) -> dict[str, Any]:
     """Appends the chunks to a file a field, and returns what `TokenCache` needs to open them."""
     layout: dict[str, Any] = {"count": 0, "fields": {}, "streams": {}}
-    with contextlib.ExitStack() as stack:
-        files: dict[str, BinaryIO] = {}
-
-        def append(name: str, values: np.ndarray) -> None:
-            if name not in files:
-                files[name] = stack.enter_context((folder / name.replace("/", ".")).open("wb"))
-            files[name].write(values.tobytes())
-
-        for chunk in filter(len, chunks):
-            layout["count"] += len(chunk)
-            for name, values in chunk.fields.items():
-                dtype, _ = layout["fields"].setdefault(name, (values.dtype.name, values.shape[1:]))
-                append(name, values.astype(dtype, casting="same_kind"))
-            for stream, lengths in chunk.lengths.items():
-                if stream not in layout["streams"]:
-                    layout["streams"][stream] = {"total": 0, "shortest": int(lengths[0]), "longest": 0}
-                    append(stream, np.zeros(1, np.int64))
-                sizes = layout["streams"][stream]
-                append(stream, sizes["total"] + np.cumsum(lengths, dtype=np.int64))
-                sizes["total"] += int(lengths.sum())
-                sizes["shortest"] = min(sizes["shortest"], int(lengths.min()))
-                sizes["longest"] = max(sizes["longest"], int(lengths.max()))
+    for chunk in filter(len, chunks):
+        chunk.check_lengths(chunk.fields)
+        _check_same_fields(chunk, layout)
+        layout["count"] += len(chunk)
+        for name, values in chunk.fields.items():
+            dtype, shape = layout["fields"].setdefault(name, (values.dtype.name, values.shape[1:]))
+            if values.dtype.kind == "f" and np.dtype(dtype).kind != "f":  # The first values were all whole.
+                _convert_to_floats(folder, name, dtype)
+                dtype = "float32"
+                layout["fields"][name] = (dtype, shape)
+            _append(folder, name, values.astype(dtype, casting="same_kind"))
+        for stream, lengths in chunk.lengths.items():
+            if stream not in layout["streams"]:
+                layout["streams"][stream] = {"total": 0, "shortest": int(lengths[0]), "longest": 0}
+                _append(folder, stream, np.zeros(1, np.int64))
+            sizes = layout["streams"][stream]
+            _append(folder, stream, sizes["total"] + np.cumsum(lengths, dtype=np.int64))
+            sizes["total"] += int(lengths.sum())
+            sizes["shortest"] = min(sizes["shortest"], int(lengths.min()))
+            sizes["longest"] = max(sizes["longest"], int(lengths.max()))
     return layout
 
 

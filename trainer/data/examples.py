@@ -5,11 +5,15 @@ vocabulary logits) an example has any number of entries; in `examples` it has ex
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+
+from trainer.errors import UserError
+
+_INT32 = np.iinfo(np.int32)
 
 
 def stream_of(field: str) -> str:
@@ -25,7 +29,14 @@ def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(starts - starts_of(lengths), lengths) + np.arange(lengths.sum())
 
 
-def _narrowed(values: np.ndarray) -> np.ndarray:
+def _narrowed(name: str, values: np.ndarray) -> np.ndarray:
+    # NumPy holds integers beyond 64 bits as objects.
+    may_overflow = values.dtype.kind in "iuO" and not np.can_cast(values.dtype, np.int32)
+    if may_overflow and values.size and (values.min() < _INT32.min or values.max() > _INT32.max):
+        raise UserError(
+            f"The field {name} holds {max(values.min(), values.max(), key=lambda each: abs(int(each)))}, but "
+            "integers are stored in 32 bits. Give it as a float, or keep it in the task's record."
+        )
     return values.astype(np.float32 if values.dtype.kind == "f" else np.int32)
 
 
@@ -41,12 +52,32 @@ class Examples:
         lengths = {}
         for name, column in columns.items():
             if stream_of(name) == "examples":
-                fields[name] = _narrowed(np.asarray(column))
+                fields[name] = _narrowed(name, np.asarray(column))
             else:
-                lengths[stream_of(name)] = np.fromiter(map(len, column), np.int64, len(column))
+                own = np.fromiter(map(len, column), np.int64, len(column))
+                if not np.array_equal(lengths.setdefault(stream_of(name), own), own):
+                    first = next(other for other in columns if stream_of(other) == stream_of(name))
+                    raise UserError(
+                        f"The fields {first} and {name} differ in length for some example. "
+                        "Give the fields of a stream equally many entries in each example."
+                    )
                 flat = list(itertools.chain.from_iterable(column))
-                fields[name] = _narrowed(np.array(flat, dtype=None if flat else np.int32))
+                fields[name] = _narrowed(name, np.array(flat, dtype=None if flat else np.int32))
+        if len({len(column) for column in columns.values()}) > 1:
+            counts = ", ".join(f"{name} has {len(column)}" for name, column in columns.items())
+            raise UserError(f"Each field needs one item for each example, but {counts}.")
         return cls(fields, lengths)
+
+    def check_lengths(self, names: Iterable[str]) -> None:
+        """A field with an entry too many or too few would hand its entries to the wrong examples."""
+        for name in names:
+            stream = stream_of(name)
+            wanted = self.lengths[stream].sum() if stream in self.lengths else len(self)
+            if len(self.fields[name]) != wanted:
+                raise UserError(
+                    f"The field {name} has {len(self.fields[name])} entries, but its stream has {wanted}. "
+                    "Give the fields of a stream equally many entries in each example."
+                )
 
     def __len__(self) -> int:
         return len(self.lengths["tokens"])
@@ -63,8 +94,10 @@ class Examples:
         return np.repeat(np.arange(len(self)), self.lengths[stream])
 
     def updated(self, fields: Mapping[str, np.ndarray], **lengths: np.ndarray) -> "Examples":
-        narrowed = {name: _narrowed(values) for name, values in fields.items()}
-        return replace(self, fields=self.fields | narrowed, lengths=self.lengths | lengths)
+        narrowed = {name: _narrowed(name, values) for name, values in fields.items()}
+        examples = replace(self, fields=self.fields | narrowed, lengths=self.lengths | lengths)
+        examples.check_lengths(fields)
+        return examples
 
     def with_picks(self, chosen: np.ndarray, labels: np.ndarray, stream: str = "tokens") -> "Examples":
         """Asks for vocabulary logits where `chosen`; both arrays run along `stream`."""

@@ -15,13 +15,15 @@ from typing import Any
 import numpy as np
 
 from trainer import storage
-from trainer.data.readers import sources
-from trainer.data.readers.arrow import class_names_in, rows_in
-from trainer.data.readers.cells import shorten, without_nulls
+from trainer.data.readers import limits, sources
+from trainer.data.readers.arrow import ROWS_AT_ONCE, rows_in
+from trainer.data.readers.arrow_types import class_names_in, row_converter
+from trainer.data.readers.cells import mark_as_json, shorten, without_nulls
+from trainer.data.readers.streams import SPOOLED_KEY
+from trainer.data.record_size import check_record_size
 from trainer.errors import UserError
 from trainer.storage.scratch import scratch_folder
 
-_ROWS_AT_ONCE = 2048
 _KINDS = "a list of records or of strings, a DataFrame, an Arrow table or a datasets Dataset"
 
 
@@ -40,23 +42,34 @@ def _is_a(value: Any, module: str, name: str) -> bool:
 def _of_frame(frame: Any) -> Rows:
     if any(name is not None and name not in frame.columns for name in frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
-    chunks = (frame.iloc[start : start + _ROWS_AT_ONCE] for start in range(0, len(frame), _ROWS_AT_ONCE))
+    chunks = (frame.iloc[start : start + ROWS_AT_ONCE] for start in range(0, len(frame), ROWS_AT_ONCE))
     filled = (chunk.astype(object).where(chunk.notna(), None) for chunk in chunks)
     return Rows(
         list(frame.columns), (row for chunk in filled for row in chunk.itertuples(index=False, name=None))
     )
 
 
-def _of_arrow(schema: Any, batches: Iterable[Any]) -> Rows:
-    rows = ([without_nulls(cell) for cell in row] for row in rows_in(batches))
-    return Rows(schema.names, rows, class_names_in(schema))
+def _of_typed_rows(schema: Any, rows: Iterable[Sequence[Any]]) -> Rows:
+    return Rows(schema.names, (list(map(without_nulls, row)) for row in rows), class_names_in(schema))
+
+
+def _of_arrow(schema: Any, batches: Iterable[Any], name: str) -> Rows:
+    return _of_typed_rows(schema, rows_in(schema, batches, name))
+
+
+def _of_stream(stream: Any, name: str) -> Rows:
+    """Asked for Arrow, a stream would add keys to its Json values. So it decodes them itself."""
+    schema = stream.features.arrow_schema
+    convert = row_converter(schema, mark_as_json, name)
+    records = stream.with_format(None)
+    return _of_typed_rows(schema, (convert(list(map(record.get, schema.names))) for record in records))
 
 
 def _of_columns(columns: Mapping[str, Any], name: str) -> Rows:
     are_lists = all(
         hasattr(each, "__len__") and not isinstance(each, str | Mapping) for each in columns.values()
     )
-    if _is_a(columns, "datasets", "DatasetDict"):
+    if _is_a(columns, "datasets", "DatasetDict") or _is_a(columns, "datasets", "IterableDatasetDict"):
         raise UserError(f"{name} is a DatasetDict. Give one of its splits: {', '.join(columns)}.")
     if not are_lists or len({len(each) for each in columns.values()}) > 1:
         raise UserError(f"{name} is a dict, but not of lists of one length. Put a single record in a list.")
@@ -73,6 +86,7 @@ def _of_items(items: list[Any], name: str, text_column: Any) -> Rows:
     kind = _kind_of(first)
     for number, item in enumerate(items, 1):
         if _kind_of(item) is not kind or (kind is tuple and len(item) != len(first)):
+            check_record_size(item, f"{name} row {number}")
             raise UserError(
                 f"{name} row {number} is {shorten(item)}. Give rows of one kind: records or strings."
             )
@@ -89,9 +103,13 @@ def rows_of(held: Any, name: str, text_column: Any = None) -> Rows:
     if _is_a(held, "pandas", "DataFrame"):
         return _of_frame(held)
     if _is_a(held, "datasets", "Dataset") and held.format["type"] != "custom":
-        return _of_arrow(held.features.arrow_schema, held.with_format("arrow").iter(_ROWS_AT_ONCE))
+        return _of_arrow(held.features.arrow_schema, held.with_format("arrow").iter(ROWS_AT_ONCE), name)
+    if _is_a(held, "datasets", "IterableDataset"):
+        if held.features:
+            return _of_stream(held, name)
+        held = held.with_format(None)
     if _is_a(held, "pyarrow", "Table"):
-        return _of_arrow(held.schema, held.to_batches(_ROWS_AT_ONCE))
+        return _of_arrow(held.schema, held.to_batches(ROWS_AT_ONCE), name)
     if isinstance(held, Mapping):
         return _of_columns(held, name)
     # A set has no order, so the job would not be the same twice.
@@ -129,7 +147,9 @@ def _line(value: Any) -> bytes:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode() + b"\n"
 
 
-def _write(rows: Rows, file: Path) -> None:
+def _write(rows: Rows, name: str, file: Path) -> None:
+    if len(rows.columns) > limits.COLUMNS:
+        raise limits.too_wide(name)
     has_header = rows.columns != list(range(len(rows.columns)))
     header = {
         "columns": list(map(str, rows.columns)),
@@ -137,8 +157,10 @@ def _write(rows: Rows, file: Path) -> None:
         "class_names": rows.class_names,
     }
     with storage.naming(str(file)), file.open("wb") as lines:
-        lines.write(_line({sources.SPOOLED_KEY: 1} | header))
-        lines.writelines(_line(list(map(_plain, row))) for row in rows.values)
+        lines.write(_line({SPOOLED_KEY: 1} | header))
+        for number, row in enumerate(rows.values, 1):
+            check_record_size(row, f"{name} row {number}")
+            lines.write(_line(list(map(_plain, row))))
 
 
 @contextlib.contextmanager
@@ -148,6 +170,6 @@ def as_files(tables: Mapping[str, Rows]) -> Iterator[None]:
         files = {}
         for name, rows in tables.items():
             files[name] = stack.enter_context(scratch_folder()) / name.replace("/", "_")
-            _write(rows, files[name])
+            _write(rows, name, files[name])
         stack.callback(sources.stand_ins.reset, sources.stand_ins.set(files))
         yield

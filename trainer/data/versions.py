@@ -51,6 +51,8 @@ class Version:
         self.path = path
         self._stamped_at = time.time_ns()
         self._stamps = _stamps(path)
+        # Beside their content, this is all that decides how the files are read.
+        self.layout = [[each.file.suffixes, *each[1:]] for each in readers.list_sources(path)]
         try:
             self.digests = {file: file_digest(file) for file in self._stamps}
         except FileNotFoundError:

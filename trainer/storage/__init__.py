@@ -1,6 +1,6 @@
 """Local and gs:// paths behind one small interface. Google's client is imported on first use."""
 
-from trainer.storage.cache import cache_folder, local_copy
+from trainer.storage.cache import cache_folder, cache_location, local_copy
 from trainer.storage.checksums import Checksum, file_checksum
 from trainer.storage.files import (
     checksum,
@@ -25,6 +25,7 @@ __all__ = [
     "Checksum",
     "RunFolder",
     "cache_folder",
+    "cache_location",
     "checksum",
     "exists",
     "file_checksum",

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from trainer.errors import UserError
@@ -14,43 +15,60 @@ from trainer.storage.write_errors import naming
 logger = logging.getLogger("trainer")
 
 
-def cache_folder() -> Path:
-    """Made if it is missing."""
+def cache_location() -> Path:
     if chosen := os.environ.get("TRAINER_CACHE"):
-        folder = Path(os.path.expanduser(chosen))
-    else:
-        folder = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")) / "tf-trainer"
+        return Path(os.path.expanduser(chosen))
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")) / "tf-trainer"
+
+
+def cache_folder(part: str | None = None) -> Path:
+    """The cache folder, or a part of it that only this user can enter. Made if it is missing.
+
+    An existing cache folder keeps its permissions, since it may be one that others use too, such as /tmp.
+    """
+    folder = cache_location()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if part is not None:
+            folder /= part
+            if folder.exists() and folder.stat().st_uid != os.getuid():
+                folder = folder.with_name(f"{part}-{os.getuid()}")
+            folder.mkdir(mode=0o700, exist_ok=True)
+            if folder.stat().st_mode & 0o077:
+                folder.chmod(0o700)
     except OSError as error:
         raise UserError(
-            f"Cannot make the cache folder {folder}: {error.strerror}. "
-            "Set TRAINER_CACHE to a folder that can be written."
+            f"Cannot make the private cache folder {folder}: {error.strerror}. "
+            "Set TRAINER_CACHE to a folder of your own that can be written."
         ) from error
     return folder
 
 
-def local_copy(path: str) -> Path:
-    """A local path as it is; a remote file or folder under its own name in the cache."""
+def local_copy(path: str, only: Collection[str] | None = None) -> Path:
+    """A local path as it is; a remote file or folder under its own name in the cache.
+
+    With `only`, a folder's other files are not downloaded.
+    """
     if not is_remote(path):
         return Path(path)
     from trainer.storage import gcs
 
-    return gcs.until_unchanged(lambda: _cached(path.rstrip("/")))
+    return gcs.until_unchanged(lambda: _cached(path.rstrip("/"), only))
 
 
-def _cached(path: str) -> Path:
+def _cached(path: str, only: Collection[str] | None) -> Path:
     from trainer.storage import gcs
 
     name = path.rpartition("/")[2]
     if entry := gcs.stat(path):
         entries = {name: entry}
     else:
-        entries = {join(name, relative): entry for relative, entry in gcs.entries(path).items()}
+        listed = gcs.entries(path)
+        entries = {join(name, file): entry for file, entry in listed.items() if only is None or file in only}
     if not entries:
         raise gcs.absent(path)
     versions = sorted((entry.path, entry.generation) for entry in entries.values())
-    downloads = cache_folder() / "downloads"
+    downloads = cache_folder("downloads")
     copy = downloads / hashlib.sha256(json.dumps([path, versions]).encode()).hexdigest()[:32]
     if _is_whole(copy):
         return copy / name

@@ -138,7 +138,7 @@ def test_a_zip_archive_is_no_workbook(tmp_path):
 
 
 def test_a_folder_for_each_class(save, tmp_path):
-    save("Très bon,\r\nvraiment\r\n", "pos/1.txt", "cp1252")
+    save("Très bon,\r\nvraiment\r\n", "pos/1.txt", "utf-16")
     for name, content in {"neg/1.txt": "Bad", "neg/2.txt": "", "neg/.DS_Store": "\0", "README": "Hi"}.items():
         save(content, name)
     table = open_table(str(tmp_path), Data())

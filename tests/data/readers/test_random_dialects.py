@@ -61,7 +61,7 @@ def random_file(rng):
         quoting = rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
         csv.writer(stream, delimiter=delimiter, quoting=quoting, lineterminator="\n").writerows(rows)
         text = stream.getvalue()
-    content = text.replace("\n", ending).encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
+    content = text.replace("\n", ending).encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
     return (gzip.compress(content) if rng.random() < 0.2 else content), expected, not bare
 
 

@@ -8,6 +8,7 @@ import pytest
 from tests.data.readers.reading import choose_columns, examples
 from trainer.config import Data
 from trainer.data import readers
+from trainer.errors import UserError
 
 FOLDER = Path(__file__).resolve().parents[3].parent / "shared/data"
 pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="../shared/data is absent")
@@ -15,6 +16,10 @@ pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="../shared/data is a
 
 def path(name):
     return str(FOLDER / name)
+
+
+def settings(name):
+    return {"encoding": "latin-1"} if "phrasebank" in name else {}
 
 
 @pytest.mark.parametrize(
@@ -35,18 +40,36 @@ def path(name):
     ],
 )
 def test_labelled_tables(name, count, chosen):
-    table = readers.open_table(path(name), Data())
+    table = readers.open_table(path(name), Data(**settings(name)))
     columns = choose_columns(table, Data(), label="required", pair=True)
     indices = [index for index in (columns.text, columns.pair, *columns.labels) if index is not None]
     assert [table.columns[index] for index in indices] == chosen
     assert sum(1 for _ in table.rows()) == count
     assert not table.skipped
-    assert readers.holds_records(path(name), Data())
+    assert readers.holds_records(path(name), Data(**settings(name)))
+
+
+def test_the_file_that_is_not_utf8_needs_its_setting():
+    with pytest.raises(UserError, match=r"line \d+ is not utf-8.*Data.encoding"):
+        examples(path("as_saved/phrasebank_semicolon_noheader.csv"))
+
+
+@pytest.mark.parametrize(
+    ("folder", "train", "evaluation"),
+    [
+        ("banking77", "train.csv", "test.csv"),
+        ("mrpc", "train.tsv", "dev.tsv"),
+        ("wnut17", "wnut17train.conll", "emerging.dev.conll"),
+    ],
+)
+def test_folders_give_their_splits(folder, train, evaluation):
+    for role, name in (("train", train), ("eval", evaluation)):
+        assert readers.source_files(readers.split_folder(path(folder), role)) == [FOLDER / folder / name]
 
 
 def test_class_counts():
     def classes(name):
-        return Counter(label for _, label in examples(path("as_saved/" + name)))
+        return Counter(label for _, label in examples(path("as_saved/" + name), **settings(name)))
 
     assert classes("imdb_unbalanced_quotes.txt") == {"0": 500, "1": 500}
     assert classes("phrasebank_semicolon_noheader.csv") == {"neutral": 722, "positive": 340, "negative": 150}

@@ -5,6 +5,7 @@ import pytest
 from tests.data.readers.reading import examples
 from tests.gcs import emulated_gcs
 from trainer import storage
+from trainer.data.readers import source_files, split_folder
 from trainer.errors import UserError
 
 
@@ -17,5 +18,13 @@ def test_remote_files_globs_and_folders(tmp_path, monkeypatch):
         expected = [("some words", "neg"), ("some words", "pos")]
         assert examples(f"{gcs.url}/neg.csv") == expected[:1]
         assert examples(f"{gcs.url}/*.csv") == examples(f"{gcs.url}/classes") == expected
+        for split in ("train", "test"):
+            storage.write_bytes(f"{gcs.url}/splits/{split}.csv", f"text,label\nsome words,{split}\n".encode())
+        assert examples(split_folder(f"{gcs.url}/splits", "train")) == [("some words", "train")]
+        assert not list(tmp_path.rglob("test.csv"))
+        storage.write_bytes(f"{gcs.url}/classes/run/status.json", b'{"resumed_from": null}')
+        storage.write_bytes(f"{gcs.url}/classes/run/checkpoints/step-1/notes.txt", b"no class")
+        assert examples(f"{gcs.url}/classes") == expected
+        assert len(source_files(f"{gcs.url}/classes/**/*.txt")) == 2
         with pytest.raises(UserError, match="does not exist"):
             examples(f"{gcs.url}/absent.csv")

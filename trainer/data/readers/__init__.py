@@ -3,8 +3,7 @@
 from trainer.data.readers.cells import Row, label_of, number_of, text_of
 from trainer.data.readers.columns import find_column, not_used
 from trainer.data.readers.questions import Question, read_questions
-from trainer.data.readers.saved_datasets import split_folder
-from trainer.data.readers.sources import source_files
+from trainer.data.readers.sources import check_not_trained_on, list_sources, source_files, split_folder
 from trainer.data.readers.table import Table, holds_records, open_table
 from trainer.data.readers.tagged import Sentence, read_tagged
 from trainer.data.readers.text import read_lines
@@ -14,9 +13,11 @@ __all__ = [
     "Row",
     "Sentence",
     "Table",
+    "check_not_trained_on",
     "find_column",
     "holds_records",
     "label_of",
+    "list_sources",
     "not_used",
     "number_of",
     "open_table",

@@ -1,39 +1,48 @@
 """Arrow files, as the datasets library's `save_to_disk` writes them, and what Parquet shares with them."""
 
 import contextlib
-import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from trainer.data.readers.part import Located, Part
-from trainer.data.readers.sources import open_bytes
+from trainer.data.readers import limits
+from trainer.data.readers.arrow_types import class_names_in, row_converter
+from trainer.data.readers.cells import mark_as_json
+from trainer.data.readers.json_table import parse_json_cell
+from trainer.data.readers.part import Located, Part, located
+from trainer.data.readers.streams import open_bytes
 from trainer.errors import UserError
 
+ROWS_AT_ONCE = 2048
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def class_names_in(schema: Any) -> dict[str, list[str]]:
-    """By column. The datasets library stores the names behind a ClassLabel's integers with the schema."""
-    found = {}
-    for column in schema.names:
-        with contextlib.suppress(LookupError, ValueError, TypeError, AttributeError):
-            feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]
-            feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-            if feature["names"] and isinstance(feature["names"], list):
-                found[column] = [str(name) for name in feature["names"]]
-    return found
+def _slices(batch: Any) -> Iterator[Any]:
+    """Pieces whose Python values fit in memory. A batch may hold a whole file."""
+    for start in range(0, batch.num_rows, ROWS_AT_ONCE):
+        piece = batch.slice(start, ROWS_AT_ONCE)
+        if piece.nbytes <= limits.RECORD_BYTES:
+            yield piece
+        else:
+            yield from (piece.slice(row, 1) for row in range(piece.num_rows))
 
 
-def rows_in(batches: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
+def rows_in(schema: Any, batches: Iterable[Any], name: str) -> Iterator[tuple[Any, ...]]:
+    """Each row's cells as Python values, with those of the type Json decoded."""
+    convert = row_converter(schema, lambda text: mark_as_json(parse_json_cell(text)), name)
+    number = 0
     for batch in batches:
-        yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
-
-
-def located(rows: Iterable[Any], name: str) -> Iterator[Located]:
-    for number, values in enumerate(rows, 1):
-        yield None if values.count(None) == len(values) else values, f"{name} row {number}"
+        for piece in _slices(batch):
+            if piece.num_rows == 1 and piece.nbytes > limits.RECORD_BYTES:
+                raise limits.too_long(f"{name} row {number + 1}")
+            for cells in zip(*(column.to_pylist() for column in piece.columns), strict=True):
+                number += 1
+                try:
+                    cells = convert(cells)
+                except UserError as error:
+                    raise UserError(f"{name} row {number}: {error}") from error
+                yield cells
 
 
 class Arrow(Part):
@@ -72,9 +81,9 @@ class Arrow(Part):
         if stream.read(len(_END_OF_STREAM) + 1) != _END_OF_STREAM:
             raise self._damaged("it lacks its end")
 
-    def rows(self, skipped: Counter[str]) -> Iterator[Located]:
-        with self._open() as (_, batches):
-            yield from located(rows_in(map(_validated, batches)), self.name)
+    def rows(self, skipped: Counter[str], keep_all: bool) -> Iterator[Located]:
+        with self._open() as (schema, batches):
+            yield from located(rows_in(schema, map(_validated, batches), self.name), self.name)
 
 
 def _validated(batch: Any) -> Any:

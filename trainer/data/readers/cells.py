@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from trainer.data.readers import limits
 from trainer.errors import UserError
 
 _STRAY_SPACES = re.compile(r"^[\s\u200b\u2060\ufeff]+|[\s\u200b\u2060\ufeff]+$")
@@ -60,8 +61,25 @@ def as_text(value: Any) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
+class _JsonObject(dict):
+    """The value of a Json cell. It has only the keys that it was given, so its nulls are meant."""
+
+
+class _JsonArray(list):
+    """The same for a list."""
+
+
+def mark_as_json(value: Any) -> Any:
+    """An equal value, which `without_nulls` leaves as it is."""
+    if isinstance(value, dict):
+        return _JsonObject(value)
+    return _JsonArray(value) if isinstance(value, list) else value
+
+
 def without_nulls(value: Any) -> Any:
     """Parquet gives every record the keys of all the others, with nulls."""
+    if isinstance(value, _JsonObject | _JsonArray):
+        return value
     if isinstance(value, list):
         return [without_nulls(item) for item in value]
     if isinstance(value, dict):
@@ -76,6 +94,13 @@ def text_of(row: Row, index: int) -> str:
             f"{row.where}: expected a text, but found {shorten(value)}. "
             "Store it as one string, or choose another column (Data.text_column, Data.target_column)."
         )
+    if isinstance(value, str | bytes) and len(value) > limits.RECORD_CHARACTERS:
+        raise limits.too_long(row.where)
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise UserError(f"{row.where}: {shorten(value)} is not UTF-8. Store it as a string.") from None
     return as_text(value)
 
 

@@ -30,10 +30,10 @@ class Delimited(Grid):
         if text.head[0].startswith("```") and data.delimiter != "":
             raise UserError(f"{self.name} starts with a Markdown code fence. Remove the lines with ```.")
         dialect = detect_delimiter(text, data)
-        named = names.is_known(text.head[0].strip('"'), data) and data.header is not False
+        named = data.header or (data.header is None and names.is_chosen(text.head[0].strip('"'), data))
         if dialect.delimiter == ONE_COLUMN and not named and not text.named_as_table:
             # Plain text: quotes are part of it, and its first line is a text like the others.
-            data = dataclasses.replace(data, header=bool(data.header), quoting=bool(data.quoting))
+            data = dataclasses.replace(data, header=False, quoting=bool(data.quoting))
         quoting = detect_quoting(text, dialect, data.quoting)
         self._dialect = dialect._replace(quoting=quoting)
         self._may_merge = False

@@ -117,6 +117,13 @@ def given_delimiter(setting: str) -> str:
     return delimiter
 
 
+def fits_given_delimiter(text: TextFile, data: Data) -> bool:
+    """Whether Data.delimiter is set and is meant for this file, rather than only for another of the job's."""
+    if data.delimiter is None:
+        return False
+    return not data.delimiter or any(given_delimiter(data.delimiter) in line for line in text.head[:1])
+
+
 def _try(delimiter: str, text: TextFile) -> _Trial:
     """Splits the lines in the way that makes them most even."""
     lines = [line for line in text.head if not SEPARATOR_HINT.fullmatch(line)]

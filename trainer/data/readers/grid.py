@@ -74,7 +74,7 @@ class Grid(Part):
     def records(self) -> Iterator[Record]:
         raise NotImplementedError
 
-    def rows(self, skipped: Counter[str]) -> Iterator[Located]:
+    def rows(self, skipped: Counter[str], keep_all: bool) -> Iterator[Located]:
         width = len(self.columns)
         # Only these first cells can begin a row that is no example, so the others take the quick path.
         special = {name.lower() for name in ("", *_TOTALS, *self._header, *names.ANY_TEXT)}
@@ -88,13 +88,15 @@ class Grid(Part):
                 yield None, where
             elif not any(texts) or number < self._header_number:
                 skipped["title lines" if any(texts) else "empty rows"] += 1
-            elif texts == self._header:
-                skipped.update(["repeated headers"] * (number > self._header_number))
+            elif number == self._header_number:
+                continue
+            elif texts == self._header and not keep_all:
+                skipped["repeated headers"] += 1
             else:
                 self._check(texts, where)
                 yield from held
                 held = [((cells + [self.filler] * width)[:width], where)]
-                if not self._is_totals(texts):
+                if keep_all or not self._is_totals(texts):
                     yield held.pop()
         skipped.update(["totals rows"] * len(held))
 
@@ -105,8 +107,12 @@ class Grid(Part):
             raise UserError(f"{where} {problem}: {shorten(texts)}. {self.remedy}")
         folded = {names.fold(text[:300]) for text in texts if text}
         others = folded - {names.fold(name) for name in self._header}
-        if len(others) < len(folded) > 1 and all(names.is_known(text, self._data) for text in others):
-            raise UserError(f"{where} is a second header, {shorten(texts)}. Give each table a file.")
+        has_names = len(others) < len(folded) > 1 and all(names.is_known(text, self._data) for text in others)
+        if has_names and texts != self._header and self._data.header is None:
+            raise UserError(
+                f"{where} is a second header, {shorten(texts)}. "
+                f"Give each table a file, or set Data.header={self._header_number} if this row is an example."
+            )
 
     def _is_totals(self, texts: list[str]) -> bool:
         others = zip(texts[1:], self.labels[1:], strict=False)

@@ -9,10 +9,12 @@ from typing import Any
 
 import more_itertools
 
+from trainer.config import Data
 from trainer.data.readers import limits, names
 from trainer.data.readers.cells import shorten
+from trainer.data.readers.dialect import fits_given_delimiter
 from trainer.data.readers.part import Located, Part
-from trainer.data.readers.sources import extension
+from trainer.data.readers.streams import extension
 from trainer.data.readers.text import TextFile
 from trainer.errors import UserError
 
@@ -24,10 +26,12 @@ _BETWEEN_RECORDS = re.compile(r"([\s,\ufeff]+|\]\s*\[)*+")  # Arrays may have be
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
-def is_json(text: TextFile) -> bool:
+def is_json(text: TextFile, data: Data) -> bool:
     start = text.start().strip()
     if extension(text.file) in (".json", ".jsonl", ".ndjson"):  # If broken, it must not pass as plain text.
         return start.startswith(("{", "[", '"', "//", "#", "/*", "```"))
+    if fits_given_delimiter(text, data):
+        return False
     return bool(_OBJECT_START.match(start) or _ARRAY_START.match(start))
 
 
@@ -51,7 +55,7 @@ def _decode(source: str, start: int, name: str, line: int) -> tuple[Any, int]:
         if openings > limits.JSON_DEPTH and _depth(value) > limits.JSON_DEPTH:
             raise RecursionError
     except RecursionError:
-        raise UserError(f"{name} line {line}: nested past the limit of {limits.JSON_DEPTH} levels.") from None
+        raise limits.too_deep(f"{name} line {line}") from None
     except ValueError as error:
         end = getattr(error, "pos", start)
         if (len(source) if "Unterminated" in str(error) else end) - start > limits.RECORD_CHARACTERS:
@@ -64,6 +68,15 @@ def _decode(source: str, start: int, name: str, line: int) -> tuple[Any, int]:
     if _SURROGATE.search(source, start, end):  # Tokenizers reject half an emoji, left when a text was cut.
         value = json.loads(re.sub("[\ud800-\udfff]", "\ufffd", json.dumps(value, ensure_ascii=False)))
     return value, end
+
+
+def parse_json_cell(source: str) -> Any:
+    """A cell's whole text as one value, within the limits of a record."""
+    source = source.strip()
+    value, end = _decode(source, 0, "its JSON", 1)
+    if end < len(source):
+        raise UserError(f"its JSON is followed by {shorten(source[end:])}. Correct it there.")
+    return value
 
 
 def _is_json_lines(text: TextFile) -> bool:
@@ -138,6 +151,8 @@ def _unfold(document: dict[str, Any], name: str) -> list[Any] | None:
 
 
 class JsonTable(Part):
+    may_omit_columns = True
+
     def __init__(self, text: TextFile) -> None:
         self.name = text.name
         self._text = text
@@ -175,7 +190,7 @@ class JsonTable(Part):
             return ((record, f"{self.name} record {number}") for number, record in enumerate(unfolded, 1))
         return records
 
-    def rows(self, skipped: Counter[str]) -> Iterator[Located]:
+    def rows(self, skipped: Counter[str], keep_all: bool) -> Iterator[Located]:
         has_aliases = len(self._column_of) > len(self.columns)
         for record, where in self._records():
             if record is None or record in ({}, []):

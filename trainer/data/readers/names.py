@@ -65,13 +65,19 @@ def pair_member(name: str) -> tuple[str, bool] | None:
     return (match[2] or match[3], (match[1] or match[4] or match[5]) in "1a") if match else None
 
 
+def is_chosen(cell: str, data: Data) -> bool:
+    """Whether a setting names a column so."""
+    labels = data.label_column if isinstance(data.label_column, list | tuple) else [data.label_column]
+    chosen = (data.text_column, data.pair_column, data.target_column, *labels)
+    spelled = (name for name in chosen if isinstance(name, str) and not name.isdigit())
+    return 0 < len(cell) < 300 and any(fold(name) == fold(cell) for name in spelled)
+
+
 def is_known(cell: str, data: Data) -> bool:
     """Whether a cell reads as a column name: a usual one, or one that the settings mention."""
     if not 0 < len(cell) < 300 or not cell.strip():
         return False
-    labels = data.label_column if isinstance(data.label_column, list | tuple) else [data.label_column]
-    chosen = (data.text_column, data.pair_column, data.target_column, *labels)
-    if any(isinstance(name, str) and not name.isdigit() and fold(name) == fold(cell) for name in chosen):
+    if is_chosen(cell, data):
         return True
     if cell.rstrip()[-1] in ".!?:" or cell.lstrip()[0] in "=*":
         return False

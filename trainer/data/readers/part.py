@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+from trainer.data.readers import limits
+
 Item = TypeVar("Item")
 Located = tuple[Sequence[Any] | None, str]  # A row's cells, or None if it is blank, and where it is.
 
@@ -17,10 +19,23 @@ class Part:
     has_header = True
     decimal_commas = False
     fills_with_nulls = False  # whether a nested record has every key that any other has
+    may_omit_columns = False  # whether a column is there only if some record has it
     class_names: Mapping[str, list[str]] = {}
 
-    def rows(self, skipped: Counter[str]) -> Iterator[Located]:
+    def rows(self, skipped: Counter[str], keep_all: bool) -> Iterator[Located]:
+        """With `keep_all`, as for predictions, no row below the header is left out."""
         raise NotImplementedError
+
+
+def located(rows: Iterable[Any], name: str) -> Iterator[Located]:
+    """For formats that number their rows from 1, and have no lines."""
+    last_filled = 0
+    for number, values in enumerate(rows, 1):
+        if values.count(None) < len(values):
+            last_filled = number
+        elif number - last_filled > limits.BLANK_LINES:
+            raise limits.too_blank(f"{name} row {last_filled + 1}")
+        yield values if last_filled == number else None, f"{name} row {number}"
 
 
 def first_few(items: Iterable[Item], length_of: Callable[[Item], int]) -> list[Item]:

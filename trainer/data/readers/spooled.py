@@ -9,8 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainer.data.readers.arrow import located
-from trainer.data.readers.part import Located, Part
+from trainer.data.readers.part import Located, Part, located
 
 
 class Spooled(Part):
@@ -25,7 +24,7 @@ class Spooled(Part):
         self.has_header = header["has_header"]
         self.class_names = header["class_names"]
 
-    def rows(self, skipped: Counter[str]) -> Iterator[Located]:
+    def rows(self, skipped: Counter[str], keep_all: bool) -> Iterator[Located]:
         with self._file.open("rb") as lines:
             next(lines)
             yield from located(map(json.loads, lines), self.name)

@@ -10,14 +10,16 @@ from trainer.config import Data
 from trainer.data.readers import names
 from trainer.data.readers.arrow import Arrow
 from trainer.data.readers.cells import Row
-from trainer.data.readers.class_folders import ClassFolders
+from trainer.data.readers.class_folders import ClassFolders, are_class_folders
 from trainer.data.readers.delimited import Delimited
-from trainer.data.readers.dialect import ONE_COLUMN, detect_delimiter
+from trainer.data.readers.dialect import ONE_COLUMN, detect_delimiter, fits_given_delimiter, given_delimiter
 from trainer.data.readers.json_table import JsonTable, is_json
 from trainer.data.readers.parquet import Parquet
 from trainer.data.readers.part import Part, first_few
-from trainer.data.readers.sources import container, locate, source_files
+from trainer.data.readers.partitions import Partition, parse_keys
+from trainer.data.readers.sources import list_sources, source_files
 from trainer.data.readers.spooled import Spooled
+from trainer.data.readers.streams import container
 from trainer.data.readers.text import TextFile
 from trainer.data.readers.tfrecord import TFRecord
 from trainer.data.readers.workbook import Workbook
@@ -44,8 +46,9 @@ class Table:
         self._indices = [self._match(part) for part in parts]
         self.class_names: dict[int, list[str]] = {}  # Of ClassLabel columns, by their index.
         for part, indices in zip(parts, self._indices, strict=True):
-            for column, stored in part.class_names.items():
-                if self.class_names.setdefault(indices[part.columns.index(column)], stored) != stored:
+            for column, index in zip(part.columns, indices, strict=True):
+                stored = part.class_names.get(column)
+                if stored and self.class_names.setdefault(index, stored) != stored:
                     raise UserError(
                         f'{part.name} names the classes of "{column}" unlike the files before it.'
                     )
@@ -64,7 +67,7 @@ class Table:
                 indices[position] = free.index(names.fold(name))
                 free[indices[position]] = None
             differing = [self.columns[index] for index in set(indices) ^ set(range(len(first.columns)))]
-            if isinstance(part, JsonTable | TFRecord):  # It may leave out any key but the text.
+            if part.may_omit_columns:  # It may leave out any key but the text.
                 fits = names.ANY_TEXT.isdisjoint(map(names.key, differing))
             else:
                 fits = all(map(names.is_identifier, differing))
@@ -76,12 +79,15 @@ class Table:
         return indices
 
     def rows(self, keep_blank: bool = False) -> Iterator[Row]:
-        """The data rows. Blank ones are counted in `skipped`, unless they are kept."""
+        """The data rows. Those that are no examples are counted in `skipped`.
+
+        Predictions need `keep_blank`. It keeps blank rows, and those that look like a header or a total too.
+        """
         skipped: Counter[str] = Counter()
         everywhere = list(range(len(self.columns)))
         place = 0
         for part, indices in zip(self.parts, self._indices, strict=True):
-            for values, where in part.rows(skipped):
+            for values, where in part.rows(skipped, keep_blank):
                 place += 1
                 if values is not None:
                     if indices != everywhere:
@@ -110,18 +116,20 @@ def open_part(file: Path, data: Data) -> Part | None:
     if kind != "text":
         return _READERS[kind](file)
     text = TextFile(file, data)
-    if is_json(text):
+    if is_json(text, data):
         return part if (part := JsonTable(text)).columns else None
     return Delimited(text, data) if text.head else None
 
 
 def open_table(path: str, data: Data) -> Table:
-    files = source_files(path)
-    folder, *others = locate(path)
-    if not others and folder.is_dir() and any(file.parent != folder for file in files):
-        parts: list[Part] = [ClassFolders(folder, files, data)]
+    sources = list_sources(path)
+    parts: list[Part] = []
+    if are_class_folders(sources):
+        parts.append(ClassFolders(Path(path).name, sources, data))
     else:
-        parts = [part for file in files if (part := open_part(file, data))]
+        for source, keys in zip(sources, parse_keys([each.partitions for each in sources]), strict=True):
+            if part := open_part(source.file, data):
+                parts.append(Partition(part, source.partitions, keys) if keys else part)
     if not parts or not (table := Table(path, parts, data)).sample():
         raise UserError(f"{path} holds no rows of data. Save or export it again.")
     return table
@@ -130,9 +138,12 @@ def open_table(path: str, data: Data) -> Table:
 def holds_records(path: str, data: Data) -> bool:
     """Whether the content is a table or JSON, rather than running prose."""
     file = next(file for file in source_files(path) if file.stat().st_size)
-    if container(file) != "text" or (text := TextFile(file, data)).named_as_table or is_json(text):
+    if container(file) != "text" or (text := TextFile(file, data)).named_as_table or is_json(text, data):
         return True
-    # The setting may be meant for another of the job's files, so it counts only where it fits.
-    if data.delimiter and not any(data.delimiter in line for line in text.head[:1]):
-        data = dataclasses.replace(data, delimiter=None)
-    return detect_delimiter(text, data).delimiter != ONE_COLUMN
+    if data.header or any(names.is_chosen(line.strip('"'), data) for line in text.head[:1]):
+        return True
+    if fits_given_delimiter(text, data):
+        return bool(data.delimiter)
+    # A setting that the first line does not fit may be meant for another of the job's files.
+    detected = detect_delimiter(text, dataclasses.replace(data, delimiter=None)).delimiter
+    return detected != ONE_COLUMN and (not data.delimiter or detected == given_delimiter(data.delimiter))

@@ -15,10 +15,11 @@ from trainer.config import Data
 from trainer.data.readers import names
 from trainer.data.readers.cells import as_text, label_of, shorten
 from trainer.data.readers.columns import named_column, needed_column, roles
-from trainer.data.readers.dialect import LOOSE, Dialect, given_delimiter
+from trainer.data.readers.dialect import BARE, LOOSE, Dialect, given_delimiter
 from trainer.data.readers.header import filled
 from trainer.data.readers.json_table import is_json
-from trainer.data.readers.sources import container, source_files
+from trainer.data.readers.sources import source_files
+from trainer.data.readers.streams import container
 from trainer.data.readers.table import Table, open_part
 from trainer.data.readers.text import TextFile
 from trainer.errors import UserError
@@ -42,8 +43,11 @@ def read_tagged(path: str, data: Data, keep_blank: bool = False) -> Iterator[Sen
     if isinstance(data.label_column, list | tuple):
         raise UserError("Data.label_column is a list, but tagging takes one column of tags. Name that one.")
     files = source_files(path)
+    names_of_files = [path] if len(files) == 1 else list(map(str, files))
     sentences = (
-        each for file in files for each in _read_file(file, path if len(files) == 1 else str(file), data)
+        each
+        for file, name in zip(files, names_of_files, strict=True)
+        for each in _read_file(file, name, data, keep_blank)
     )
     found = False
     for place, sentence in enumerate(sentences, 1):
@@ -54,11 +58,11 @@ def read_tagged(path: str, data: Data, keep_blank: bool = False) -> Iterator[Sen
         raise UserError(f"{path} holds no sentences. Save or export it again.")
 
 
-def _read_file(file: Path, name: str, data: Data) -> Iterator[Sentence]:
+def _read_file(file: Path, name: str, data: Data, keep_blank: bool) -> Iterator[Sentence]:
     text = TextFile(file, data) if container(file) == "text" else None
-    if text is None or is_json(text) or _is_table(text, data):
+    if text is None or is_json(text, data) or _is_table(text, data):
         if part := open_part(file, data):
-            yield from _read_records(Table(name, [part], data), data)
+            yield from _read_records(Table(name, [part], data), data, keep_blank)
     elif layout := _layout(text, data):
         yield from _read_columns(text, data, layout.delimiter, layout.width)
     else:
@@ -73,9 +77,9 @@ def _is_table(text: TextFile, data: Data) -> bool:
     return named and text.named_as_table and any(" " in line or "[" in line for line in lines)
 
 
-def _read_records(table: Table, data: Data) -> Iterator[Sentence]:
+def _read_records(table: Table, data: Data, keep_blank: bool) -> Iterator[Sentence]:
     if not table.has_header and all(isinstance(row.values[0], str) for row in table.sample()[:1]):
-        for row in table.rows(keep_blank=True):  # A list of texts, or of lists of words.
+        for row in table.rows(keep_blank):  # A list of texts, or of lists of words.
             cells = [as_text(value) for value in row.values if value is not None]
             words = " ".join(cells).split() if len(table.columns) == 1 else cells
             yield Sentence(words, None, row.where, blank=row.blank)
@@ -87,7 +91,7 @@ def _read_records(table: Table, data: Data) -> Iterator[Sentence]:
     stored = [] if tags_at is None else table.class_names.get(tags_at, [])
     tag_names = {str(index): name for index, name in enumerate(stored)}
     read_as = roles(table, words=words_at, tags=tags_at)
-    for row in table.rows(keep_blank=True):
+    for row in table.rows(keep_blank):
         words = _as_texts(row.values[words_at], row.where)
         tags = None
         if tags_at is not None and row.values[tags_at] is not None:
@@ -106,29 +110,31 @@ def _as_texts(value: Any, where: str) -> list[str]:
         items = re.findall(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|-?\d+""", value)
         with contextlib.suppress(SyntaxError, ValueError):
             return [str(ast.literal_eval(item)) for item in items]
-    elif {list, dict}.isdisjoint(map(type, value if isinstance(value, list) else [value])):
+    elif not any(isinstance(item, list | dict) for item in (value if isinstance(value, list) else [value])):
         return list(map(as_text, value)) if isinstance(value, list) else as_text(value).split()
     raise UserError(
         f"{where}: {shorten(value)} is no list of words or tags. Correct it, or name the columns."
     )
 
 
-def _split(line: str, delimiter: str) -> list[str]:
+def _split(line: str, delimiter: str, data: Data) -> list[str]:
     if delimiter == "\t" and "\t" in line:
         return line.rstrip("\t ").split("\t")
     if delimiter in " \t":
         return [cell for cell in line.split(" ") if cell]  # A no-break space can be a word.
     if line.startswith(delimiter * 2):  # The word is the delimiter itself.
         return [delimiter, *line[2:].split(delimiter)]
-    return Dialect(delimiter, LOOSE).split(line)
+    return Dialect(delimiter, BARE if data.quoting is False else LOOSE).split(line)
 
 
 def _layout(text: TextFile, data: Data) -> Dialect | None:
     """The delimiter and width of a file with a word a line. None when each line is a sentence."""
+    if data.delimiter == "":
+        return None
     lines = [line for line in text.head if not _COMMENT.match(line) and not line.startswith("-DOCSTART-")]
     for delimiter in given_delimiter(data.delimiter) if data.delimiter else "\t ,;":
         if sum(delimiter in line.strip() for line in lines) > len(lines) / 2:
-            rows = [_split(line, delimiter) for line in lines]
+            rows = [_split(line, delimiter, data) for line in lines]
             width = statistics.mode(map(len, rows))
             ends = [row[-1].strip() for row in rows if len(row) == width]
             tags = list(filter(_TAG.fullmatch, ends))
@@ -150,9 +156,9 @@ def _index(wanted: Any, default: int, header: list[str], width: int, parameter: 
 
 def _read_columns(text: TextFile, data: Data, delimiter: str, width: int) -> Iterator[Sentence]:
     lines = (
-        (number, _split(line, delimiter) if line.strip(" \t" + delimiter * (len(line) < width)) else [])
+        (number, _split(line, delimiter, data) if line.strip(" \t" + delimiter * (len(line) < width)) else [])
         for number, line in enumerate(text.lines(), 1)
-        if not _COMMENT.match(line)
+        if not _COMMENT.match(line) and number >= (data.header or 0)
     )
     start, first = next(((number, cells) for number, cells in lines if cells), (0, []))
     named = sum(names.is_known(cell, data) for cell in first) >= 2 if data.header is None else data.header

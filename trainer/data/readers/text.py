@@ -1,40 +1,31 @@
 """Text files: decoded, and cut into lines."""
 
+import codecs
 import contextlib
 import functools
 import io
-import itertools
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-import chardet
-
 from trainer.config import Data
 from trainer.data.readers import limits
 from trainer.data.readers.part import first_few
-from trainer.data.readers.sources import container, extension, open_bytes, source_files
+from trainer.data.readers.sources import source_files
+from trainer.data.readers.streams import container, extension, open_bytes
 from trainer.errors import UserError
 
-_MARKED = ("utf-8-sig", "utf-16", "utf-32")
-# Offered every code page that it knows, chardet takes short Western texts for rare ones.
-_UNMARKED = "utf-8 utf-16-le utf-16-be cp1250 cp1251 cp1252 cp1253 koi8-r gb18030 big5 cp932 euc-jp cp949"
-_CANDIDATES = [*_MARKED, *_UNMARKED.split()]
-_detect = functools.partial(
-    chardet.detect, max_bytes=16384, include_encodings=_CANDIDATES, compat_names=False
-)
-_warn_once = functools.cache(logging.getLogger("trainer").warning)
-
-
-def _sample(file: Path) -> bytes:
-    """The start, and the next blocks that are more than ASCII: a file's first accent may come late."""
-    with open_bytes(file) as stream:
-        blocks = itertools.islice(iter(lambda: stream.read(4096), b""), 1 << 18)
-        start = next(blocks, b"")
-        telling = (block for block in blocks if not block.isascii())
-        sample = start + b"".join(itertools.islice(telling, 4))
-    return b"" if sample.isascii() and b"\0" not in sample else sample
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+_UNDECODABLE = "\udfff"  # No decoded text holds it, whereas many a file holds U+FFFD.
+_MARK_UNDECODABLE = "trainer.mark_undecodable"
+codecs.register_error(_MARK_UNDECODABLE, lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
 
 
 class TextFile:
@@ -42,13 +33,18 @@ class TextFile:
         self.file = file
         self.name = name or file.name
         self.named_as_table = extension(file) in (".csv", ".tsv")
-        guess = _detect(_sample(file))["encoding"]
+        with open_bytes(file) as stream:
+            start = stream.read(1024)
+        marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
         # A byte-order mark wins over the setting, which may be meant for another of the job's files.
-        self.encoding = guess if guess in _MARKED else data.encoding or guess or ""
-        if not self.encoding:
-            raise UserError(f"{file} is not text. Save it as CSV, JSON or xlsx, or set Data.encoding.")
-        if not data.encoding and not self.encoding.startswith("utf"):
-            _warn_once("Some data is read as %s. If it looks wrong, set Data.encoding.", self.encoding)
+        self.encoding = marked or data.encoding or "utf-8"
+        # English in UTF-16 is also valid UTF-8, with a zero beside each letter.
+        if not (marked or data.encoding) and b"\0" in start:
+            number = start.count(b"\n", 0, start.index(b"\0")) + 1
+            raise UserError(
+                f"{self.name} line {number} is not text in UTF-8: it has a zero byte. Save the file as "
+                'UTF-8, or set Data.encoding: "utf-16-le" if it is that, or "utf-8" if the zero is meant.'
+            )
 
     @contextlib.contextmanager
     def open(self, errors: str = "strict") -> Iterator[TextIO]:
@@ -61,9 +57,9 @@ class TextFile:
             try:
                 yield decoded
             except UnicodeError as error:
-                lines = enumerate(self.lines("replace") if errors == "strict" else (), 1)
-                number = next((number for number, line in lines if "\ufffd" in line), 1)
-                remedy = "Repair that line and save the file as UTF-8, or set Data.encoding."
+                lines = enumerate(self.lines(_MARK_UNDECODABLE) if errors == "strict" else (), 1)
+                number = next((number for number, line in lines if _UNDECODABLE in line), 1)
+                remedy = 'Repair that line, or set Data.encoding to that of the file, such as "cp1252".'
                 raise UserError(f"{self.name} line {number} is not {self.encoding} text. {remedy}") from error
 
     def start(self, length: int = 1 << 18) -> str:

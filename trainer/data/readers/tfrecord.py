@@ -1,6 +1,6 @@
 """TFRecord files of tf.train.Example. Each feature is a column."""
 
-import os
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,12 +9,10 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from trainer.data.readers.arrow import located
-from trainer.data.readers.part import Located, Part
-from trainer.data.readers.sources import is_gzip, open_bytes
+from trainer.data.readers import limits
+from trainer.data.readers.part import Located, Part, located
+from trainer.data.readers.streams import open_bytes, tfrecord_checksum
 from trainer.errors import UserError
-
-_FRAME_BYTES = 16  # a record's length and two checksums
 
 
 def _text(value: bytes) -> Any:
@@ -35,45 +33,58 @@ def _values(feature: Any) -> list[Any]:
 
 class TFRecord(Part):
     description = "TFRecord"
+    may_omit_columns = True
 
     def __init__(self, file: Path) -> None:
         self.name = file.name
         self._file = file
-        self._compression = "GZIP" if is_gzip(file) else ""
-        with open_bytes(file) as stream:
-            self._size = stream.seek(0, os.SEEK_END)
         # Every feature is stored as a list. Only one that ever has several values is meant as one.
         self._is_list: dict[str, bool] = {}
         for features in self._examples():
             for name, feature in features.items():
                 count = len(getattr(feature, feature.WhichOneof("kind") or "int64_list").value)
                 self._is_list[name] = self._is_list.get(name, False) or count > 1
+            if len(self._is_list) > limits.COLUMNS:
+                raise limits.too_wide(self.name)
         self.columns = sorted(self._is_list)
+
+    def _damaged(self, number: int, cause: str) -> UserError:
+        return UserError(
+            f"{self._file} is a damaged or cut-off TFRecord file, at record {number} ({cause}). "
+            "Copy it again. If it is compressed, it must be with gzip."
+        )
+
+    def _records(self) -> Iterator[tuple[int, bytes]]:
+        """TensorFlow's own reader allocates whatever length a record claims, and aborts if that fails."""
+        with open_bytes(self._file) as stream:
+            for number in itertools.count(1):
+                if not (header := stream.read(12)):
+                    return
+                if header[8:] != tfrecord_checksum(header[:8]):
+                    raise self._damaged(number, "its length fails its checksum")
+                length = int.from_bytes(header[:8], "little")
+                if length > limits.RECORD_CHARACTERS:
+                    raise UserError(
+                        f"{self._file}: TFRecord record {number} claims {length:,} bytes, which is past the "
+                        f"limit of {limits.RECORD_CHARACTERS:,}. Copy the file again, or split the record."
+                    )
+                record = stream.read(length)
+                if stream.read(4) != tfrecord_checksum(record):
+                    raise self._damaged(number, "it ends early, or fails its checksum")
+                yield number, record
 
     def _examples(self) -> Iterator[Mapping[str, Any]]:
         import tensorflow as tf  # The other readers need none of it.
 
-        options = tf.io.TFRecordOptions(self._compression)
-        number = 1
-        read = 0
-        try:
-            for record in tf.compat.v1.io.tf_record_iterator(str(self._file), options):
+        for number, record in self._records():
+            try:
                 example = tf.train.Example.FromString(record)
                 example.DiscardUnknownFields()
                 if example.ByteSize() < len(record):
                     raise DecodeError("it has other fields, as a SequenceExample does")
-                yield example.features.feature
-                number += 1
-                read += len(record) + _FRAME_BYTES
-            if read < self._size:  # TensorFlow takes a cut just after a record's length for the end
-                raise tf.errors.DataLossError(None, None, "it ends within a record")
-        except tf.errors.OpError as error:
-            raise UserError(
-                f"{self._file} is a damaged or cut-off TFRecord file, at record {number} ({error.message}). "
-                "Copy it again. If it is compressed, it must be with gzip."
-            ) from error
-        except DecodeError as error:
-            raise UserError(f"{self._file} record {number} is no tf.train.Example ({error}).") from error
+            except DecodeError as error:
+                raise UserError(f"{self._file} record {number} is no tf.train.Example ({error}).") from error
+            yield example.features.feature
 
     def _cells(self, features: Mapping[str, Any]) -> list[Any]:
         cells = []
@@ -82,5 +93,5 @@ class TFRecord(Part):
             cells.append(values if self._is_list[name] else next(iter(values or ()), None))
         return cells
 
-    def rows(self, skipped: Counter[str]) -> Iterator[Located]:
+    def rows(self, skipped: Counter[str], keep_all: bool) -> Iterator[Located]:
         return located(map(self._cells, self._examples()), self.name)
