@@ -59,7 +59,7 @@ class Files:
         self.data = task.config.data
         self._seen: dict[str, versions.Version] = {}
         self._code = code_digest(task)
-        self.cache_root = cache_root or storage.cache_folder() / "tokens"
+        self.cache_root = cache_root or storage.cache_folder("tokens")
         if self._code is None:
             # Nothing would show that the task has changed, so its cache lasts only as long as this job.
             cleanup = contextlib.ExitStack()
@@ -101,7 +101,7 @@ class Files:
             spelled(self.task.config.run.task),
             self.task.config.own_statements if self.task.config.own_bindings else None,
             [split.name, split.labelled, Path(split.path).suffixes, self._fingerprint(split)],
-            [[file.suffixes for file in version.digests] for version in self._versions(split)],
+            [version.layout for version in self._versions(split)],
             {name: value for name, value in vars(self.data).items() if name not in _NOT_ABOUT_ENCODING},
             [parameters[name] for name in _TASK_OPTIONS],
         ]
