@@ -225,7 +225,11 @@ class Job:
 def training_job(config: Config, schema: DataSchema | None = None) -> tuple[Job, Dataset, Dataset | None]:
     """The job, its training data and its evaluation data. No data file is read after this."""
     job = Job(config, "train", schema=schema)
-    return job, *job.files.for_training()
+    train, evaluation = job.files.for_training()
+    if evaluation and job.config.data.eval:
+        trained = [source.split.path for source in train.sources or [train]]
+        readers.check_not_trained_on(evaluation.split.path, trained)
+    return job, train, evaluation
 
 
 @again_if_edited
