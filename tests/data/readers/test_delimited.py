@@ -165,7 +165,7 @@ def test_decimal_commas(save):
         ("my notes,some kind\nthis is a much longer text,a\nand this one is long as well,b\n", "Data.header"),
         pytest.param(gzip.compress(CLEAN.encode())[:-12], "cut-off gzip", id="cut gzip"),
         (b"\xd0\xcf\x11\xe0 old workbook", "xlsx"),
-        (bytes(range(256)), "not text"),
+        (bytes(range(256)), "not utf-8 text"),
         pytest.param("a," * 30_000, "20,000 columns", id="too wide"),
         ("", "is empty"),
         (" \n\n", "no rows"),

@@ -52,4 +52,8 @@ def test_one_foreign_byte_is_refused_at_its_own_line(save, rows):
 
 def test_the_setting_is_followed_whatever_the_bytes_look_like(save):
     assert cells(save("text\né\n"), encoding="cp1252") == [["Ã©"]]
-    assert cells(save("text\na\0b\n"), encoding="utf-8") == [["a\0b"]]
+    assert cells(save("text\na\0\0\0b\n"), encoding="utf-8") == [["a\0\0\0b"]]
+
+
+def test_a_stray_zero_byte_is_text(save):
+    assert cells(save("text\na\0\n")) == [["a\0"]]

@@ -1,5 +1,6 @@
 """Which split each file of a folder belongs to, by the names that the datasets library also goes by."""
 
+import functools
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ class _Name(NamedTuple):
     rest: tuple[str, ...]  # ("imdb",) for that name
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def _parse_name(name: str) -> _Name:
     key, equals, value = name.partition("=")
     if equals:

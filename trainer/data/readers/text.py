@@ -38,12 +38,12 @@ class TextFile:
         marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
         # A byte-order mark wins over the setting, which may be meant for another of the job's files.
         self.encoding = marked or data.encoding or "utf-8"
-        # English in UTF-16 is also valid UTF-8, with a zero beside each letter.
-        if not (marked or data.encoding) and b"\0" in start:
+        # English in UTF-16 is also valid UTF-8, with a zero beside each letter. A stray zero is text.
+        if not (marked or data.encoding) and start.count(b"\0") > max(2, len(start) // 50):
             number = start.count(b"\n", 0, start.index(b"\0")) + 1
             raise UserError(
-                f"{self.name} line {number} is not text in UTF-8: it has a zero byte. Save the file as "
-                'UTF-8, or set Data.encoding: "utf-16-le" if it is that, or "utf-8" if the zero is meant.'
+                f"{self.name} line {number} is not text in UTF-8: it has zero bytes. Save the file as "
+                'UTF-8, or set Data.encoding: "utf-16-le" if it is that, or "utf-8" if the zeros are meant.'
             )
 
     @contextlib.contextmanager
