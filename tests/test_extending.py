@@ -6,6 +6,7 @@ import pytest
 
 import trainer
 from tests import jobs
+from trainer.gin_state import restoring_bindings
 from trainer.runs.job import Job
 
 
@@ -44,8 +45,9 @@ def test_each_config_keeps_its_tasks_own_parameters(ratings):
     configs = [loaded("MOST=7", "StarRatings.most_stars=%MOST"), loaded(), loaded("StarRatings.most_stars=9")]
     assert [Job(config, "train").task.most_stars for config in configs * 2] == [7, 5, 9] * 2
     latest = loaded("StarRatings.most_stars=6")
-    gin.bind_parameter("StarRatings.most_stars", 8)  # a program's own binding still wins
-    assert Job(latest, "train").task.most_stars == 8
+    with restoring_bindings():
+        gin.bind_parameter("StarRatings.most_stars", 8)  # a program's own binding still wins
+        assert Job(latest, "train").task.most_stars == 8
 
 
 def test_an_own_keras_model_is_layout_independent_and_reloads(tmp_path, zoo):

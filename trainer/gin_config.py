@@ -1,5 +1,6 @@
 """Gin files and bindings to a `Config`, and back to text."""
 
+import copy
 import dataclasses
 import json
 import os
@@ -12,25 +13,22 @@ from typing import Any, NamedTuple
 import gin
 from gin import config_parser
 
-from trainer import storage
+from trainer import gin_state, storage
 from trainer.callbacks import Callback, MLflow
 from trainer.config import Config, Hardware, Scope
 from trainer.errors import UserError, suggestion
+from trainer.gin_secrets import Secrets, Unresolved
+from trainer.redaction import mask_message
 
 _SCOPES: dict[str, tuple[str, type[Scope]]] = {
     type(field.default).__name__: (field.name, type(field.default))
     for field in dataclasses.fields(Config)
     if isinstance(field.default, Scope)
 }
-# The first release lacked these, so a user's own class may have such a name. It keeps the name and its
-# bindings, and ours is then reached as `trainer.Embedding`. Hence gin knows ours by another.
-_YIELDING = ("Embedding", "Preference", "Distillation", "Export", "Compare")
-_GIN_NAMES = {name: f"{name}Scope" if name in _YIELDING else name for name in _SCOPES}
-for _name, (_, _scope) in _SCOPES.items():
-    gin.register(_GIN_NAMES[_name], module="trainer")(_scope)
-gin.register(MLflow, module="trainer")
+# The scopes are not registered with gin, where their names would hide those of a program's own classes.
+with gin_state.unlocked():
+    gin.register(MLflow, module="trainer")
 _PACKAGE = Path(__file__).parent
-_in_force: tuple[str, ...] | None = None  # the `own_statements` of the config that gin holds now
 
 
 def _is_configurable(selector: str) -> bool:
@@ -39,10 +37,6 @@ def _is_configurable(selector: str) -> bool:
     except (ValueError, KeyError):
         return False
     return True
-
-
-def _is_users_own(selector: str) -> bool:
-    return selector in _YIELDING and _is_configurable(selector)
 
 
 class _Statement(NamedTuple):
@@ -57,7 +51,7 @@ class _Statement(NamedTuple):
     @property
     def scope(self) -> str | None:
         """Which of our scopes it binds a parameter of, if any."""
-        if self.is_import or not self.parsed.arg_name or _is_users_own(self.parsed.selector):
+        if self.is_import or not self.parsed.arg_name:
             return None
         name = self.parsed.selector.removeprefix("trainer.")
         return name if name in _SCOPES else None
@@ -67,24 +61,14 @@ def shipped(path: str) -> str:
     """A path under gin/ that is not in the working folder means the package's own copy."""
     if path.startswith("gin/") and not Path(path).exists():
         for root in (_PACKAGE / "gin_files", _PACKAGE.parent / "gin"):
-            if (copy := root / path.removeprefix("gin/")).exists():
-                return str(copy)
+            if (own := root / path.removeprefix("gin/")).exists():
+                return str(own)
     return path
 
 
 def shipped_files() -> list[str]:
     root = Path(shipped("gin/quickstart.gin")).parent
     return [f"gin/{file.relative_to(root)}" for file in sorted(root.rglob("*.gin"))]
-
-
-class _Unresolved(config_parser.ParserDelegate):
-    """Lets names be checked before any reference is looked up."""
-
-    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> str:
-        return scoped_configurable_name
-
-    def macro(self, macro_name: str) -> str:
-        return macro_name
 
 
 def _read(path: str, beside: str | None) -> tuple[str, str]:
@@ -99,11 +83,28 @@ def _read(path: str, beside: str | None) -> tuple[str, str]:
     raise UserError(f"The gin file {path} does not exist. {suggestion(path, shipped_files())}")
 
 
+def _refuse_clash(statement: config_parser.BindingStatement, where: str) -> None:
+    """If a user's class has the scope's name and this parameter, nothing says which is meant."""
+    scope = statement.selector
+    try:
+        gin.config.ParsedBindingKey.parse(f"{scope}.{statement.arg_name}")
+    except ValueError:
+        return
+    except KeyError:  # Several of the user's classes have that name.
+        pass
+    raise UserError(
+        f"{where}: {scope} is a scope of this trainer, and also a class or function of yours that takes "
+        f"{statement.arg_name}. Rename yours, such as to My{scope}, in its code and in its bindings."
+    )
+
+
 def _check_name(statement: config_parser.BindingStatement, where: str) -> None:
     scope = statement.selector.removeprefix("trainer.")
     name = statement.arg_name
     every = list(Config().parameters())
-    is_ours = scope in _SCOPES and not _is_users_own(statement.selector)
+    is_ours = scope in _SCOPES
+    if statement.selector in _SCOPES:
+        _refuse_clash(statement, where)
     if is_ours and statement.scope:
         raise UserError(f"{where}: {scope}.{name} takes no scope. Remove '{statement.scope}/'.")
     if f"{scope}.{name}" in every if is_ours else _is_configurable(statement.selector):
@@ -118,7 +119,7 @@ def _statements(text: str, source: str, chain: tuple[str, ...]) -> Iterator[_Sta
     """Each statement with its own text and place, includes followed."""
     lines = text.replace("\r\n", "\n").split("\n")
     try:
-        statements = list(config_parser.ConfigParser("\n".join(lines), _Unresolved()))
+        statements = list(config_parser.ConfigParser("\n".join(lines), Unresolved()))
     except Exception as error:  # gin lets the tokenizer's and the literal parser's errors through
         raise UserError(
             f"{source} is not valid gin: {str(error).strip().splitlines()[0]}\n"
@@ -152,60 +153,74 @@ def load_config(
 
     `before_import` runs before any of the user's modules is imported, as those may import TensorFlow.
     """
-    global _in_force
     statements = [each for path in files for each in _statements_of_file(path)]
-    statements += [each for text in parameters for each in _statements(text, f"--gin_param={text}", ())]
+    for text in parameters:
+        statements += _statements(text, f"--gin_param={mask_message(text)}", ())
     imports = [each.text.splitlines()[0] for each in statements if each.is_import]
     if before_import and imports:
         hardware = [each.text for each in statements if each.scope == "Hardware" and "%" not in each.text]
-        before_import(load_config([], hardware).hardware)
+        with gin_state.restoring_bindings():
+            before_import(load_config([], hardware).hardware)
 
-    _in_force = None
-    gin.clear_config()
+    with gin_state.unlocked():
+        for statement in statements:
+            if statement.is_import:
+                _parse(statement)
+        with gin_state.restoring_bindings():
+            config = _build_config([each for each in statements if not each.is_import])
+    gin_state.withdraw_statements()
+    put_in_force(config)
+    return dataclasses.replace(config, imports=tuple(dict.fromkeys(imports)))
+
+
+def _build_config(statements: list[_Statement]) -> Config:
+    gin_state.withdraw_statements()
+    values: dict[str, dict[str, Any]] = {scope: {} for scope in _SCOPES}
     for statement in statements:
-        _parse(statement)
-    own = [each for each in statements if not (each.scope or each.is_import)]
-    own_names = {_name_of(each.parsed) for each in own if each.parsed.arg_name}
-    config = Config(
-        **_bound_scopes(),
-        imports=tuple(dict.fromkeys(imports)),
-        own_bindings=tuple((name, _own_value(name)) for name in sorted(own_names)),
-        own_statements=tuple(each.text for each in own),
+        value = _parse(statement)
+        if statement.scope:
+            values[statement.scope][statement.parsed.arg_name] = value
+    own = [each for each in statements if not each.scope]
+    names = {_name_of(each.parsed) for each in own if each.parsed.arg_name}
+    # What the program itself has bound for its task is part of the job, and must be recorded with it.
+    inherited = {
+        name: value
+        for name, value in gin_state.list_bindings_of(list(values.values())).items()
+        if not any(_strip_module(name) == _strip_module(stated) for stated in names)
+    }
+    return Config(
+        **_evaluate_scopes(values),
+        own_bindings=tuple((name, _own_value(name)) for name in sorted({*names, *inherited})),
+        own_statements=(
+            *(f"{name} = {value!r}" for name, value in inherited.items()),
+            *(each.text for each in own),
+        ),
     )
-    _in_force = config.own_statements
-    return config
 
 
 def put_in_force(config: Config) -> None:
     """gin has one set of bindings a process. A config that another has displaced brings its own back."""
-    global _in_force
-    if config.own_statements is None or config.own_statements == _in_force:
-        return
-    gin.clear_config()
-    for text in config.own_statements:
-        gin.parse_config(text)
-    _in_force = config.own_statements
+    if config.own_statements is not None:
+        gin_state.apply_statements(config.own_statements)
 
 
-def _parse(statement: _Statement) -> None:
+def _parse(statement: _Statement) -> Any:
+    """Returns the value for one of our scopes. Any other statement is carried out by gin."""
     if statement.is_import:
         if "" not in sys.path:
             sys.path.append("")  # a user's module beside the command, as with python -m
     elif statement.parsed.arg_name:
         _check_name(statement.parsed, statement.where)
-    scope = statement.scope
+    parse = gin_state.parse_bound_value if statement.scope else gin.parse_config
     try:
-        gin.parse_config(statement.text.replace(scope, _GIN_NAMES[scope], 1) if scope else statement.text)
+        return parse(statement.text)
     except (ValueError, ImportError, SyntaxError) as error:
         raise UserError(f"{statement.where}: {str(error).strip().splitlines()[0]}") from error
 
 
-def _bound_scopes() -> dict[str, Any]:
+def _evaluate_scopes(values: dict[str, dict[str, Any]]) -> dict[str, Any]:
     try:
-        return {
-            field: kind(**gin.get_bindings(f"trainer.{_GIN_NAMES[name]}"))
-            for name, (field, kind) in _SCOPES.items()
-        }
+        return {field: kind(**copy.deepcopy(values[name])) for name, (field, kind) in _SCOPES.items()}
     except (ValueError, TypeError) as error:
         macro = re.search(r"in scope '(.+?)'", str(error))
         raise UserError(f"The macro %{macro[1]} has no value." if macro else str(error)) from error
@@ -213,6 +228,10 @@ def _bound_scopes() -> dict[str, Any]:
 
 def _name_of(binding: config_parser.BindingStatement) -> str:
     return f"{binding.scope}/{binding.selector}.{binding.arg_name}".removeprefix("/")
+
+
+def _strip_module(name: str) -> list[str]:
+    return name.split(".")[-2:]
 
 
 def _own_value(name: str) -> str:
@@ -237,28 +256,51 @@ def spelled(value: Any) -> str:
     return repr(list(value) if isinstance(value, tuple) else value)
 
 
-def spelled_settings(config: Config) -> dict[str, str]:
+def _spell_bindings(config: Config) -> dict[str, str]:
     """Our parameters, defaults included, and then the user's own."""
-    ours = {
-        "trainer." * _is_users_own(name.partition(".")[0]) + name: spelled(value)
-        for name, value in config.parameters().items()
-    }
-    return ours | dict(config.own_bindings)
+    return {name: spelled(value) for name, value in config.parameters().items()} | dict(config.own_bindings)
+
+
+def _spell_macros(config: Config) -> dict[str, str]:
+    parsed = [each.parsed for text in config.own_statements or () for each in _statements(text, "", ())]
+    macros = [each for each in parsed if not each.arg_name]
+    return {f"{each.scope}/{each.selector}".removeprefix("/"): repr(each.value) for each in macros}
+
+
+def find_secrets(config: Config) -> Secrets:
+    return Secrets(_spell_bindings(config), _spell_macros(config))
+
+
+def spelled_settings(config: Config) -> dict[str, str]:
+    """Our parameters, defaults included, and then the user's own, with every secret masked."""
+    return find_secrets(config).mask(_spell_bindings(config))
 
 
 def bindings_of_the_job(config: Config) -> dict[str, str]:
-    """The user's own bindings, but for those of callbacks, which change nothing that is learnt."""
+    """The user's own bindings, but for secrets and callbacks', which change nothing that is learnt."""
     callbacks = {spelled(each).strip("@()") for each in config.run.callbacks or ()} | {MLflow.__name__}
-    return {name: value for name, value in config.own_bindings if re.split("[./]", name)[-2] not in callbacks}
+    own = {name: value for name, value in config.own_bindings if re.split("[./]", name)[-2] not in callbacks}
+    return find_secrets(config).drop(own)
 
 
-def resolved_text(config: Config) -> str:
-    """A gin file that gives this config again."""
-    lines = list(config.imports)
+def _write_gin(imports: Sequence[str], bindings: dict[str, str]) -> str:
+    lines = list(imports)
     previous = None
-    for name, text in spelled_settings(config).items():
+    for name, text in bindings.items():
         if (scope := name.rpartition(".")[0]) != previous and lines:
             lines.append("")
         lines.append(f"{name} = {text}")
         previous = scope
     return "\n".join(lines) + "\n"
+
+
+def resolved_text(config: Config) -> str:
+    """A gin file that gives this config again, secrets included."""
+    # The user's own values may have macros within them, and a macro's name may mark a secret.
+    macros = _spell_macros(config) if config.own_bindings else {}
+    return _write_gin(config.imports, _spell_bindings(config) | macros)
+
+
+def masked_text(config: Config) -> str:
+    """The config for people to read and share."""
+    return _write_gin(config.imports, spelled_settings(config))

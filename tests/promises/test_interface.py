@@ -80,22 +80,21 @@ def test_it_does_so_when_pasted_into_python_c_with_the_first_of_two_configs(rele
 
 
 OWN_CLASSES = """
-import gin, trainer
-from trainer.gin_config import resolved_text
+import gin, pytest, trainer
 
 @gin.configurable
 class Distillation:
-    def __init__(self, temperature=1, weight=0, rounds=1):
-        self.given = (temperature, weight, rounds)
+    def __init__(self, temperature=1, rounds=1):
+        self.rounds = rounds
 
-own = ["Run.task=@Distillation", "Distillation.temperature=9", "Distillation.rounds=2"]
-config = trainer.load_config([], own)
-for each in (config, trainer.load_config([], [resolved_text(config)])):
-    assert each.run.task().given == (9, 0, 2)
-    assert each.distillation == trainer.Config().distillation
-assert trainer.load_config([], ["trainer.Distillation.weight=1"]).distillation.weight == 1
+for binding in ("Distillation.temperature=9", "Distillation.rounds=2"):
+    with pytest.raises(trainer.UserError, match="Rename yours"):
+        trainer.load_config([], [binding])
+gin.parse_config("Distillation.rounds = 3")
+config = trainer.load_config([], ["Distillation.weight=1", "trainer.Distillation.temperature=4"])
+assert (config.distillation.weight, config.distillation.temperature, Distillation().rounds) == (1, 4, 3)
 """
 
 
-def test_a_users_class_keeps_a_name_that_a_newer_scope_has():
+def test_a_binding_that_may_mean_a_users_class_of_a_scopes_name_is_refused():
     subprocess.run([sys.executable, "-c", OWN_CLASSES], check=True)

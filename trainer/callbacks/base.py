@@ -12,7 +12,7 @@ class RunInfo:
     output_dir: str
     step: int  # 0, or the step that the run resumes after
     total_steps: int
-    settings: dict[str, str]  # every gin parameter, as gin spells its value
+    settings: dict[str, str]  # every gin parameter, as gin spells its value, with secrets masked
     lines: list[dict[str, Any]]  # of metrics.jsonl, up to `step`
 
 
