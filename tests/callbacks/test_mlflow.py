@@ -42,3 +42,32 @@ def test_a_stopped_and_resumed_job_is_one_run(zoo, tmp_path, monkeypatch):
         callbacks=[trainer.MLflow(uri, "trial")],
     )
     assert len(client.search_runs([experiment])) == 2
+
+
+@pytest.mark.slow
+def test_odd_names_a_deleted_run_and_an_outage_end_nothing(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    uri = f"sqlite:///{tmp_path}/store.db"
+    client = mlflow.MlflowClient(uri)
+    experiment = client.create_experiment("chosen")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", experiment)
+    lines = [{"step": step, "epoch": step, "recall@5": step / 10, "../f1 (é)": 1} for step in (1, 2, 3)]
+
+    def unreachable(*_, **__):
+        raise ConnectionError("https://me:invented@127.0.0.1 is down")
+
+    tracker = trainer.MLflow(uri)
+    with monkeypatch.context() as patches:
+        patches.setattr(mlflow.MlflowClient, "search_runs", unreachable)
+        tracker.on_start(trainer.RunInfo("id", "run", 0, 3, {"Run.seed": "0"}, []))
+        tracker.on_log(lines[0])
+    assert caplog.text.count("Logging to MLflow failed") == 1 and "invented" not in caplog.text
+    tracker.on_end("preempted", {})
+    client.delete_run(tracker.run_id)
+    tracker.on_log(lines[1])
+    tracker.on_log(lines[2])
+    tracker.on_end("finished", {"ndcg@10": 0.5})
+    (run,) = client.search_runs([experiment])
+    history = client.get_metric_history(run.info.run_id, "recall_at_5")
+    assert [(point.step, point.value) for point in history] == [(1, 0.1), (2, 0.2), (3, 0.3)]
+    assert (run.info.status, run.data.metrics["final_ndcg_at_10"]) == ("FINISHED", 0.5)

@@ -35,7 +35,7 @@ def callbacks_of(config: Config, given: Sequence[Callback]) -> list[Callback]:
 class Listeners:
     def __init__(self, callbacks: Sequence[Callback] = ()) -> None:
         self.callbacks = list(callbacks)
-        self.failure: Exception | None = None
+        self.failure: BaseException | None = None
         self._stop = threading.Event()
         self._finishes = False
         self._has_started = False
@@ -48,9 +48,10 @@ class Listeners:
         for callback in self.callbacks:
             try:
                 getattr(callback, hook)(*copy.deepcopy(arguments))
-            except Exception as error:
+            except BaseException as error:  # sys.exit must not cost the steps since the last save.
                 if self.failure is None:
-                    logger.warning("%s.%s raised %r.", type(callback).__name__, hook, error)
+                    # Its text may hold a secret, and is shown when it is raised again.
+                    logger.warning("%s.%s raised %s.", type(callback).__name__, hook, type(error).__name__)
                     self.failure = error
                 self._stop.set()
             if request := take_request(callback):
