@@ -14,8 +14,9 @@ from tests import jobs
 from tests.gcs import emulated_gcs
 from trainer import UserError, storage
 from trainer.commands import MODES, ledger, outputs
-from trainer.commands.export_damage import Changes, changes_in
+from trainer.commands.export_damage import Changes, changes_in, is_well_formed
 from trainer.commands.ownership import Ownership
+from trainer.migrations.outputs import complete_ledger
 
 THEIR_FILES = {
     "checkpoints/step-100/weights.pt": "checkpoints/step-100/",
@@ -185,12 +186,14 @@ def test_a_longer_run_removes_and_cuts_only_its_own(folder, settings, trained):
         "model/onnx/model.onnx",
     ]
     theirs = dict.fromkeys(names, THEIRS)
+    theirs["model/README.md"] = b"My own card"
+    theirs["model/config.json"] = contents(trained)["model/config.json"].replace(b'"red"', b'"tan"')
     put(folder, contents(trained) | theirs)
     output = jobs.run(folder, settings, Training_steps=3)
     assert output.json("status.json")["resumed_from"] == 2
     assert contents(folder).items() >= theirs.items()
     assert storage.list_names(output.path("checkpoints/step-2")) == ["notes.txt"]
-    assert output.json("model/config.json")
+    assert "tan" in output.json("model/config.json")["label2id"]
     assert output.json(outputs.TRAINING_SCORES) == output.json("eval.json")
 
 
@@ -227,14 +230,20 @@ def test_a_truncated_export_is_made_again_and_an_edited_card_stays(folder, setti
     assert output.lines() == jobs.Output(trained).lines()
 
 
-@pytest.mark.parametrize("damage", [flipped, halved, lambda data: b""])
-def test_damage_to_any_file_of_an_export_is_noticed(trained, tmp_path, damage):
+@pytest.mark.parametrize("damage", [halved, lambda data: b""])
+def test_a_file_that_is_cut_short_is_noticed_with_or_without_the_ledger(trained, tmp_path, damage):
     whole, written = contents(trained / "model"), ledger.read(str(trained))["model"]
     for name in whole.keys() - {"README.md"}:
-        put(tmp_path, whole | {name: damage(whole[name])})
-        assert changes_in(str(tmp_path), written) == Changes(damaged=[name])
-        if damage is not flipped and name.endswith((".json", ".safetensors")):  # as the first release's
-            assert changes_in(str(tmp_path), {}) == Changes(damaged=[name])
+        put(tmp_path / "model", whole | {name: damage(whole[name])})
+        rebuilt = complete_ledger(str(tmp_path), None, True, is_well_formed)["model"]
+        for files in (written, rebuilt) if name.endswith((".json", ".safetensors")) else [written]:
+            assert changes_in(str(tmp_path / "model"), files) == Changes(damaged=[name])
+
+
+def test_a_flipped_bit_in_the_weights_is_damage(trained, tmp_path):
+    whole, written = contents(trained / "model"), ledger.read(str(trained))["model"]
+    put(tmp_path, whole | {"model.safetensors": flipped(whole["model.safetensors"])})
+    assert changes_in(str(tmp_path), written) == Changes(damaged=["model.safetensors"])
 
 
 def test_a_model_that_was_saved_again_by_its_user_is_no_damage(trained, tmp_path):

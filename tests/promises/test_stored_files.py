@@ -1,5 +1,7 @@
 """What users stored with the first release opens whole, and its stopped runs resume."""
 
+import os
+
 import pytest
 
 import trainer
@@ -36,6 +38,9 @@ def test_a_finished_run_is_known_as_finished_and_left_alone(release):
         "eval.json"
     )
     assert (release / "finished/model/model.safetensors").read_bytes() == weights
+    upgraded = jobs.Output("finished")
+    assert upgraded.json("training_scores.json") == upgraded.json("eval.json")
+    assert set(upgraded.json(".trainer-wrote.json")["wrote"]["model"]) == set(os.listdir(upgraded.model))
 
 
 def test_its_export_predicts_the_same(release):

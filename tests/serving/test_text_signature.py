@@ -2,8 +2,11 @@
 
 import json
 import random
+import shutil
+from pathlib import Path
 
 import pytest
+import safetensors.numpy
 import tensorflow as tf
 
 import trainer
@@ -154,12 +157,17 @@ def test_a_version_leaves_the_others_alone(zoo, tmp_path):
     settings = zoo.job(shallow=True)
     jobs.run(tmp_path, settings, "export", Export_version=2)
     second = (tmp_path / "saved_model/2/saved_model.pb").stat().st_ino
-    loaded = tf.saved_model.load(
-        jobs.run(tmp_path, settings, "export", Export_version=20261229).path("saved_model/20261229")
-    )
-    assert set(loaded.signatures) == {"serving_default", "serving_text", "token_ids", "tokenize"}
+    assert trainer.run(jobs.config(settings, Run_output_dir=str(tmp_path)), "export")["path"].endswith("/2")
+    other = shutil.copytree(settings["Model_name"], tmp_path / "confidential")
+    weights = safetensors.numpy.load_file(other / "model.safetensors")
+    weights["classifier.bias"] = weights["classifier.bias"] + 1
+    safetensors.numpy.save_file(weights, other / "model.safetensors")
+    third = jobs.run(tmp_path, settings, "export", Model_name=str(other)).path("saved_model/3")
+    signatures = tf.saved_model.load(third).signatures
+    assert set(signatures) == {"serving_default", "serving_text", "token_ids", "tokenize"}
+    for file in filter(Path.is_file, Path(third).rglob("*")):
+        assert not any(str(folder).encode() in file.read_bytes() for folder in (tmp_path, jobs.ROOT))
     assert (tmp_path / "saved_model/2/saved_model.pb").stat().st_ino == second
-    jobs.run(tmp_path, settings, "export", Export_version=2)  # still known as ours
     with pytest.raises(trainer.UserError, match="did not write.*saved_model/1/"):
-        jobs.run(tmp_path, settings, "export")
+        jobs.run(tmp_path, settings, "export", Export_version=1)
     assert (tmp_path / "saved_model/1/saved_model.pb").read_text() == "another program's"

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer.commands import outputs
+from trainer.commands import versions
 from trainer.commands.workspace import workspace
 from trainer.config import Config, Hardware
 from trainer.errors import TrainerError, UserError
@@ -18,6 +18,7 @@ from trainer.runs.placement import load_whole
 from trainer.serving.checks import Mismatch, check_saved
 from trainer.serving.saved_model import TEXT, Served
 from trainer.serving.text_checks import check_text_signature
+from trainer.storage.scratch import scratch_folder
 from trainer.tasks.base import Task
 from trainer.tasks.split import Split
 
@@ -57,18 +58,24 @@ def _names(signature: Any) -> dict[str, list[str]]:
 def run(config: Config) -> dict[str, Any]:
     # In float32 on one CPU, whatever trained it: the graph must run wherever it is served.
     config = dataclasses.replace(config, hardware=Hardware(strategy="one_device", cpu_replicas=1))
-    name = outputs.saved_model(config.export.version)
     with workspace(config, "export") as space, tf.device("/device:CPU:0"):
         job = Job(config, None)
         model, _ = load_whole(job, space.runtime)
         named = next((name for name in ("predict", "eval") if getattr(config.data, name)), None)
         own = dataclasses.replace(job.files.split(named), name="predict") if named else None
-        with space.publishing(name, last="saved_model.pb") as folder:
+        digest = versions.model_digest(job, model)
+        name, is_current = versions.choose_destination(space, digest)
+        # A version that is current stays untouched, but the model is still checked on the given rows.
+        with scratch_folder() if is_current else space.publishing(name, last=versions.GRAPH) as folder:
             try:
                 served = _written(folder, job.task, model, own)
             except Mismatch as error:
                 raise TrainerError(f"Nothing was exported. {error}") from error
-        logger.info("Checked and wrote %s", space.path(name))
+            versions.write_digest(folder, digest)
+        logger.info(
+            "Checked. %s already holds this model." if is_current else "Checked and wrote %s",
+            space.path(name),
+        )
         for signature in ("serving_default", TEXT):
             if signature in served.traced:
                 logger.info(

@@ -1,4 +1,4 @@
-"""Whether a finished run's model/ is still as it was written. What a person has edited is no damage."""
+"""Whether an exported folder is still as it was written. What a person has edited is no damage."""
 
 import json
 from dataclasses import dataclass, field
@@ -7,11 +7,9 @@ import safetensors
 
 from trainer import storage
 from trainer.commands.ledger import Files
-from trainer.hub.files import EXTRA_WEIGHTS
 
-_CARD = "README.md"
-_WEIGHTS = ("model.safetensors", EXTRA_WEIGHTS)
-_ALWAYS_EXPORTED = ("config.json", "tokenizer.json", "tokenizer_config.json")
+CARD = "README.md"
+CONFIG = "config.json"
 
 
 @dataclass
@@ -20,12 +18,16 @@ class Changes:
     edited: list[str] = field(default_factory=list)
 
 
-def _is_well_formed(path: str) -> bool:
+def is_weights(name: str) -> bool:
+    return name.endswith(".safetensors")
+
+
+def is_well_formed(path: str) -> bool:
     try:
         with storage.reading(path) as file:
             if file.suffix == ".json":
                 json.loads(file.read_bytes())
-            elif file.suffix == ".safetensors":
+            elif is_weights(path):
                 with safetensors.safe_open(file, "np"):  # holds the file's length to its header
                     pass
             return file.stat().st_size > 0
@@ -33,48 +35,35 @@ def _is_well_formed(path: str) -> bool:
         return False
 
 
-def _without_checksums(folder: str) -> Changes:
-    """The first release recorded none, so only a file that is missing or cut short shows."""
-    present = storage.list_names(folder)
-    weights = [name for name in _WEIGHTS if name in present] or [_WEIGHTS[0]]
-    optional = [name for name in present if name == "generation_config.json"]
-    names = [*_ALWAYS_EXPORTED, *weights, *optional]
-    return Changes(damaged=[name for name in names if not _is_well_formed(storage.join(folder, name))])
-
-
-def changes_in(folder: str, written: Files) -> Changes:
-    if not written:
-        return _without_checksums(folder)
+def changes_in(folder: str, written: Files, replaced: Files | None = None) -> Changes:
+    """`replaced` has the files of the export before, which a kill may have left in the new one's place."""
     changes = Changes()
+    doubtful = []
     for name, expected in written.items():
         path = storage.join(folder, name)
         if not storage.exists(path):
-            if name != _CARD:  # no model needs its card
+            if name != CARD:  # no model needs its card
                 changes.damaged.append(name)
             continue
         found = storage.checksum(path)
         if found == expected:
             continue
-        if _could_be_an_edit(path, found.size, expected.size):
-            changes.edited.append(name)
-        else:
+        if found == (replaced or {}).get(name) or not _could_be_an_edit(path, found.size, expected.size):
             changes.damaged.append(name)
-    if "config.json" in changes.edited:  # save_pretrained rewrites both, and those weights are the user's
-        saved_again = [name for name in changes.damaged if name.endswith(".safetensors")]
-        for name in saved_again:
-            if _is_well_formed(storage.join(folder, name)):
-                changes.damaged.remove(name)
-                changes.edited.append(name)
+        elif is_weights(name) and found.size == expected.size:
+            doubtful.append(name)
+        elif expected != storage.UNKNOWN_CHECKSUM:
+            changes.edited.append(name)
+    # Weights of the same length may have a flipped bit. But save_pretrained rewrites the config with them.
+    (changes.edited if CONFIG in changes.edited else changes.damaged).extend(doubtful)
     return changes
 
 
 def _could_be_an_edit(path: str, size: int, written_size: int) -> bool:
-    """A fault flips bits or cuts the end off. A person leaves a sound file of another length."""
-    if path.endswith(_CARD):  # Losing a correction would be worse than keeping a flaw.
-        return size > 0
-    if size == written_size:
+    if not is_well_formed(path):
         return False
-    if path.endswith((".json", ".safetensors")):
-        return _is_well_formed(path)
+    if path.endswith((".json", ".safetensors", CARD)):
+        return True
     # A template has no form to check. A shortened one counts as edited if it ends where a tag does.
-    return size > written_size or storage.read_bytes(path).rstrip().endswith(b"}")
+    is_template = path.endswith(".jinja")
+    return is_template and (size >= written_size or storage.read_bytes(path).rstrip().endswith(b"}"))

@@ -14,8 +14,13 @@ def checksums_in(folder: Path) -> Files:
     return {name: storage.file_checksum(folder / name) for name in storage.list_files(str(folder))}
 
 
+def replaced_by(output: str) -> str:
+    """The entry for the files that an output takes the place of. It lasts until they are gone."""
+    return f"{output} (replaced)"
+
+
 def read(folder: str) -> dict[str, Files] | None:
-    """None in a folder of the first release, which kept no ledger, and where it is damaged."""
+    """None if it is absent or damaged."""
     try:
         wrote = json.loads(storage.read_bytes(storage.join(folder, outputs.LEDGER)))["wrote"]
         return {

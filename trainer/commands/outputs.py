@@ -19,6 +19,7 @@ ADAPTER = "adapter"  # of a LoRA run alone
 SAVED_MODELS = "saved_model"  # a folder for each version
 SAVED_MODEL = f"{SAVED_MODELS}/1"  # in the lists below, it stands for the job's own version
 CHECKPOINTS = "checkpoints"
+BACKUPS = "backups"  # of outputs that were changed, and then written again
 TENSORBOARD = "tensorboard"
 LEDGER = ".trainer-wrote.json"
 LOCK = ".lock"
@@ -65,7 +66,7 @@ def written_by(mode: str) -> list[str]:
 
 NAMES = sorted({name for mode in MODES for name in written_by(mode)})
 
-# What the start of a file holds if any release wrote it. A change to these files must keep that true.
+# What the start of a file holds if we wrote it. Stored folders rely on these words, so they must stay.
 _CONFIG_WORDS = (b"Run.output_dir = ", b"\nRun.profile_steps = ", b"\nHardware.tpu_wait_minutes = ")
 _SCORE_WORDS = (b'{\n  "examples": ',)
 SIGNATURES = {

@@ -9,9 +9,11 @@ from pathlib import PurePosixPath
 from trainer import storage
 from trainer.checkpoints.format import MARKER, SHARD
 from trainer.commands import ledger, outputs
+from trainer.commands.export_damage import is_well_formed
 from trainer.config import Config
 from trainer.errors import UserError
 from trainer.hub.pretrained import NOTES_KEY
+from trainer.migrations import outputs as migration
 from trainer.monitoring.journal import OWN_EVENTS
 
 _HEAD_BYTES = 1 << 20
@@ -54,7 +56,12 @@ class Ownership:
         )
         self.is_ours = self.is_training_run or status is not None or claimed
         # `rm *` spares the ledger, which must then not vouch for what is put there next.
-        self._recorded = ledger.read(self.folder) if self.is_ours and self._has_ledger() else None
+        self._stored = ledger.read(self.folder) if self.is_ours and self._has_ledger() else None
+        self._recorded: dict[str, ledger.Files] = {}
+        if self.is_ours:
+            self._recorded = migration.complete_ledger(
+                self.folder, self._stored, self.is_training_run, is_well_formed
+            )
 
     def refuse_strangers(self, mode: str) -> None:
         """In a folder of ours only what this mode writes is in the way, so a stray file stops no resume."""
@@ -62,8 +69,10 @@ class Ownership:
             names = outputs.written_by(mode)
         else:
             names = [name for name in outputs.NAMES if mode == "train" or not self._holds_the_model(name)]
-        version = outputs.saved_model(self.config.export.version)
-        names = [version if name == outputs.SAVED_MODEL else name for name in names]
+        if version := self.config.export.version:
+            names = [outputs.saved_model(version) if name == outputs.SAVED_MODEL else name for name in names]
+        elif self.is_ours:  # The export takes a version that is free.
+            names = [name for name in names if name != outputs.SAVED_MODEL]
         if mode == "train" and self.config.model.uses_lora:
             names = [*names, outputs.ADAPTER]
         self.refuse_strangers_under(names)
@@ -80,19 +89,27 @@ class Ownership:
         )
 
     def files_of(self, name: str) -> ledger.Files:
-        """As we last wrote that folder. Empty if the first release did."""
-        return (self._recorded or {}).get(name, {})
+        """As we last wrote that output."""
+        return self._recorded.get(name, {})
 
     def record(self, written: dict[str, ledger.Files]) -> None:
         """Call this before the outputs appear, or a kill would leave them looking like someone else's."""
         self._names = self._listed()
-        known = dict.fromkeys([*_IN_THE_LEDGER, *filter(outputs.is_saved_model, self._recorded or ())])
+        known = dict.fromkeys([*_IN_THE_LEDGER, *filter(outputs.is_saved_model, self._recorded)])
         standing = [name for name in known if self._exists(name) and not self._strangers(name)]
-        entries = {name: self.files_of(name) for name in standing} | written
-        if entries != self._recorded:
+        entries = {name: self.files_of(name) for name in standing}
+        entries |= {name: self.files_of(name) for name in map(ledger.replaced_by, standing)}
+        entries = {name: files for name, files in (entries | written).items() if files or name in standing}
+        if entries != self._stored:
             ledger.write(self.folder, entries)
-        self._recorded = entries
+        self._stored = self._recorded = entries
         self.is_ours = True
+
+    def store_ledger(self) -> None:
+        """Writes down what a ledger that was absent or incomplete has been found to lack."""
+        if self._recorded and self._recorded != self._stored:
+            self.refuse_strangers_under([outputs.LEDGER])
+            self.record({})
 
     def _path(self, name: str) -> str:
         return storage.join(self.folder, name)
@@ -133,14 +150,6 @@ class Ownership:
         model = PurePosixPath(os.path.realpath(os.path.expanduser(self.config.model.name or "")))
         return outputs.is_folder(name) and model.is_relative_to(os.path.realpath(self._path(name)))
 
-    def _was_recorded(self, name: str) -> bool:
-        if self._recorded is not None:
-            return name in self._recorded
-        # A folder that the first release wrote is ours. Only its training wrote a model.
-        if name == outputs.MODEL:
-            return self.is_training_run
-        return self.is_ours and name in (outputs.SAVED_MODEL, outputs.PREDICTIONS)
-
     def _strangers(self, name: str) -> list[str]:
         parent = name.partition("/")[0]
         if not self._exists(parent):
@@ -158,7 +167,7 @@ class Ownership:
 
     def _is_own_file(self, name: str) -> bool:
         if name == outputs.PREDICTIONS:
-            return self._was_recorded(name) and not storage.is_folder(self._path(name))
+            return name in self._recorded and not storage.is_folder(self._path(name))
         head = self._head(name)
         if head is None:
             return not self._exists(name)  # a live run's lease may have gone since the listing
@@ -183,9 +192,9 @@ class Ownership:
         if config and _is_json(config):
             if f'"{NOTES_KEY}"'.encode() not in config:
                 return False
-            if self._recorded is None:
+            if not self.is_ours:  # A copy of an export is in nobody's way. Training itself refuses it.
                 return True
-        return self._was_recorded(name)
+        return name in self._recorded
 
     def _strangers_beside_ours(self, name: str) -> list[str]:
         """A training run passes over what others add to these folders. A new one does not move in."""

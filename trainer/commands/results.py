@@ -1,25 +1,28 @@
 """What a job leaves for people: the model with its card, the scores and the report."""
 
+import json
 import logging
-import math
-import shutil
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from trainer import reports, storage
-from trainer.commands import outputs
+from trainer.commands import ledger, outputs
+from trainer.commands.export_damage import changes_in
+from trainer.commands.model_card import render_card
 from trainer.commands.workspace import Workspace
 from trainer.config import Config
-from trainer.gin_config import resolved_text, spelled
+from trainer.datasets.dataset import Dataset
+from trainer.gin_config import find_secrets, masked_text
+from trainer.hub import local_paths
 from trainer.hub.adapters.applying import MERGED
 from trainer.hub.adapters.reading import CONFIG as ADAPTER_CONFIG
 from trainer.hub.adapters.writing import write_adapter
 from trainer.hub.export import Export, write_json, write_model
 from trainer.monitoring import console
-from trainer.monitoring.journal import read_json, read_lines
+from trainer.monitoring.journal import read_json
+from trainer.redaction import mask_known
 from trainer.runs.session import Session
 from trainer.tasks.base import Scores
 
@@ -34,10 +37,36 @@ _BEAR_ON_PREDICTIONS = (
 )
 
 
-def _keep(space: Workspace, name: str, folder: Path, edited: Mapping[str, Sequence[str]]) -> None:
-    for file in edited.get(name, ()):
-        with storage.reading(storage.join(space.path(name), file)) as found:
-            shutil.copyfile(found, folder / file)
+def exports_are_whole(space: Workspace) -> bool:
+    """Whether a finished run's model/, and its adapter/ if it has one, need not be written again."""
+    assert space.ownership
+    is_whole = bool(space.ownership.files_of(outputs.MODEL))
+    for name in (outputs.MODEL, outputs.ADAPTER):
+        folder = space.path(name)
+        written = space.ownership.files_of(name)
+        changes = changes_in(folder, written, space.ownership.files_of(ledger.replaced_by(name)))
+        if edited := ", ".join(changes.edited):
+            logger.warning("These files in %s have been edited, and stay so: %s", folder, edited)
+        if damaged := ", ".join(changes.damaged):
+            logger.warning("%s is exported again, as these are missing or damaged: %s", folder, damaged)
+            is_whole = False
+    return is_whole
+
+
+def _alias_local_models(space: Workspace, reference: dict[str, Any]) -> dict[str, Any]:
+    """The export gets an alias for each path, and the run's folder keeps what that stands for."""
+    paths: dict[str, str] = {}
+    aliases = {key: local_paths.make_alias(reference.get(key), paths) for key in ("name", "adapter")}
+    if paths:
+        storage.write_bytes(space.path(local_paths.PATHS_FILE), json.dumps(paths, indent=2).encode())
+    return reference | aliases
+
+
+def record_evaluation_data(space: Workspace, dataset: Dataset | None) -> None:
+    """So that `compare` can tell whether two runs' scores are of the same rows."""
+    data = space.config.data
+    share = "" if data.eval else f" at a share of {data.eval_share}"
+    space.status.update(evaluation_data=dataset.fingerprint + share if dataset else None)
 
 
 def _for_predicting(config: Config) -> dict[str, Any]:
@@ -54,10 +83,9 @@ def export_model(
     space: Workspace,
     session: Session,
     scores: Scores | None,
-    edited: Mapping[str, Sequence[str]],
     exact: Mapping[str, np.ndarray],
 ) -> None:
-    """Each folder's `edited` files stay as the user has made them. `exact` has the weights by path."""
+    """`exact` has the weights by path."""
     job = session.job
     config = space.config
     notes = job.task.exported_notes() | {
@@ -68,18 +96,15 @@ def export_model(
         "keras_model": bool(config.model.keras_model),
         "settings": _for_predicting(config),
     }
-    settings = {
-        name: spelled(value) if callable(value) else value
-        for name, value in config.parameters().items()
-        if value is not None and name.startswith(("Optimizer.", "Model.", "Run.seed", "Training.batch_size"))
-    }
+    if "reference" in notes:
+        notes["reference"] = _alias_local_models(space, notes["reference"])
     merged = job.source.notes.get(MERGED, [])
     if session.model.tuning.lora:
         with space.publishing(outputs.ADAPTER, last=ADAPTER_CONFIG) as folder:
             export = Export(session.weights, exact)
             own_config = export.own_config(job.task.exported_config(), notes)
             merged = [*merged, write_adapter(folder, export, own_config, job.task.generation_config())]
-            _keep(space, outputs.ADAPTER, folder, edited)
+            local_paths.remove_from_configs(folder)
     if merged:
         notes[MERGED] = merged
     with space.publishing(outputs.MODEL, last="config.json") as folder:
@@ -89,39 +114,17 @@ def export_model(
         for name, content in job.task.exported_files().items():
             (folder / name).parent.mkdir(exist_ok=True)
             write_json(folder / name, content)
-        card = reports.model_card(
-            base_model=job.source.name,
-            task=job.task.name,
-            data={each.split.name: each.describe() for each in (session.train, session.evaluation) if each},
-            settings=settings | {"steps": session.total_steps, "precision": space.runtime.precision},
-            scores=scores.metrics if scores else None,
-            notes=remarks,
-        )
+        card = render_card(config, session, scores, remarks)
         (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
-        _keep(space, outputs.MODEL, folder, edited)
+        local_paths.remove_from_configs(folder)
+    record_evaluation_data(space, session.evaluation)
     for remark in remarks:
         logger.warning(remark)
 
 
 def training_scores(space: Workspace) -> dict[str, Any]:
     """Those of the run's exported model. Empty if it had no evaluation data."""
-    if not space.local:
-        return {}
-    if scores := read_json(space.local / outputs.TRAINING_SCORES):
-        return scores
-    # The first release kept them only in eval.json, which a later evaluation may have replaced.
-    latest = read_json(space.local / outputs.SCORES)
-    logged = (line.get("eval_loss") for line in read_lines(space.local / outputs.METRICS))
-    loss = latest.get("loss")
-    is_trainings = loss is not None and any(math.isclose(loss, each or 0, rel_tol=1e-5) for each in logged)
-    return latest if is_trainings else {}
-
-
-def keep_training_scores(space: Workspace) -> None:
-    """Before eval.json is replaced in a training run's folder, which the first release may have written."""
-    scores = training_scores(space)
-    if scores and space.local and not (space.local / outputs.TRAINING_SCORES).exists():
-        space.write(outputs.TRAINING_SCORES, scores)
+    return read_json(space.local / outputs.TRAINING_SCORES) if space.local else {}
 
 
 def write_training_scores(space: Workspace, scores: Scores | None) -> None:
@@ -143,13 +146,14 @@ def report(
 ) -> None:
     if scores:
         write_scores(space, scores)
+    secrets = find_secrets(space.config).values
     page = reports.run_report(
         title=space.config.required("Run.output_dir"),
-        summary=overview,
+        summary={name: mask_known(text, secrets) for name, text in overview.items()},
         metrics=lines,
         scores=scores.metrics if scores else None,
         mistakes=scores.mistakes if scores else [],
-        config_text=resolved_text(space.config),
+        config_text=masked_text(space.config),
     )
     space.refuse_strangers(outputs.REPORT)
     space.write(outputs.REPORT, page)

@@ -9,13 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from trainer import storage
-from trainer.commands import ledger, outputs
+from trainer.commands import edits, ledger, outputs
 from trainer.commands.connecting import connect_job
 from trainer.commands.ownership import Ownership
 from trainer.config import Config
 from trainer.errors import Interrupted, TrainerError, UserError
-from trainer.gin_config import resolved_text
+from trainer.gin_config import find_secrets, resolved_text
+from trainer.migrations import outputs as migration
 from trainer.monitoring.journal import Status, json_line, write_text
+from trainer.redaction import mask_message
 from trainer.runtime.devices import Runtime
 from trainer.runtime.peers import watching_peers
 
@@ -32,8 +34,12 @@ class Workspace:
     def local(self) -> Path | None:
         return self.folder.local if self.folder else None
 
+    @property
+    def root(self) -> str:
+        return self.config.required("Run.output_dir")
+
     def path(self, name: str) -> str:
-        return storage.join(self.config.required("Run.output_dir"), name)
+        return storage.join(self.root, name)
 
     def refuse_strangers(self, *names: str) -> None:
         """Again, just before writing: a job may have run for days since it first looked."""
@@ -47,17 +53,29 @@ class Workspace:
         with storage.writing(self.path(name)) as staged:
             yield staged
             self.refuse_strangers(name)
-            self.ownership.record({name: {}})
+            fresh = storage.file_checksum(staged)
+            written = self.ownership.files_of(name).get(name)
+            found = storage.checksum(self.path(name)) if storage.exists(self.path(name)) else None
+            if written and found not in (None, written, fresh):
+                edits.back_up(self.root, [name])
+            self.ownership.record({name: {name: fresh}})
 
     @contextlib.contextmanager
     def publishing(self, name: str, last: str) -> Iterator[Path]:
-        """The same for a folder. Files that others have added to it stay."""
+        """The same for a folder. Files that others have added to it stay, and no edit is lost."""
         assert self.ownership
-        ours = self.ownership.files_of(name)
+        written = self.ownership.files_of(name)
+        replaced = self.ownership.files_of(ledger.replaced_by(name))
+        ours = written | replaced
         with storage.publishing(self.path(name), last, keep=lambda file: file not in ours) as staged:
             yield staged
             self.refuse_strangers(name)
-            self.ownership.record({name: ledger.checksums_in(staged)})
+            fresh = ledger.checksums_in(staged)
+            outgoing = edits.carry_over(self.root, name, staged, fresh, written, replaced)
+            # After a kill, the old files must not pass for edits of the new ones.
+            self.ownership.record({name: fresh, ledger.replaced_by(name): replaced | outgoing})
+        if replaced or outgoing:
+            self.ownership.record({ledger.replaced_by(name): {}})
 
     def write(self, name: str, content: str | dict) -> None:
         if self.local:
@@ -65,12 +83,26 @@ class Workspace:
                 self.local / name, content if isinstance(content, str) else json_line(content, indent=2)
             )
 
+    def write_config(self, name: str) -> None:
+        """It must give the job again, so it keeps any secret. Then only its owner may read it."""
+        if self.local:
+            with storage.writing(str(self.local / name)) as staged:
+                staged.touch(0o600 if find_secrets(self.config).values else 0o666)
+                staged.write_text(resolved_text(self.config), encoding="utf-8", errors="replace")
+
+    def upgrade(self) -> None:
+        """Adds what this folder lacks of today's records."""
+        if self.ownership and self.local:
+            self.ownership.store_ledger()
+            if self.ownership.is_training_run:
+                migration.write_training_scores(self.local)
+
     def begin(self) -> None:
         """From here on, this job's status and config are the folder's."""
         self.status.folder = self.local
         if self.ownership:
             self.ownership.record({})
-        self.write(outputs.CONFIG, resolved_text(self.config))
+        self.write_config(outputs.CONFIG)
         self.status.update(
             strategy=self.runtime.name, replicas=self.runtime.replicas, precision=self.runtime.precision
         )
@@ -92,10 +124,11 @@ def claimed_folder(config: Config, mode: str) -> storage.RunFolder:
     return storage.RunFolder(config.required("Run.output_dir"), outputs.is_live)
 
 
-def _record_failure(status: Status, error: BaseException) -> None:
+def _record_failure(config: Config, status: Status, error: BaseException) -> None:
     stopped = isinstance(error, Interrupted | KeyboardInterrupt)
+    message = mask_message(str(error) or type(error).__name__, find_secrets(config).values)
     with contextlib.suppress(OSError, TrainerError):  # the first error is the one to report
-        status.end(state="preempted" if stopped else "failed", error=str(error) or type(error).__name__)
+        status.end(state="preempted" if stopped else "failed", error=message)
 
 
 @contextlib.contextmanager
@@ -111,7 +144,7 @@ def workspace(config: Config, mode: str) -> Iterator[Workspace]:
         space = Workspace(config, runtime, None, status)
 
         def on_lost(reason: str) -> None:
-            _record_failure(status, Interrupted(reason))
+            _record_failure(config, status, Interrupted(reason))
             if space.folder:
                 space.folder.sync()
 
@@ -122,15 +155,16 @@ def workspace(config: Config, mode: str) -> Iterator[Workspace]:
                         folder = claim.enter_context(claimed_folder(config, mode))
                         # Read anew, since another job may have ended while this one waited for the claim.
                         space = Workspace(config, runtime, folder, status, Ownership(config))
+                        space.upgrade()
                 # A training run's status and config outlive other modes, and commands that are refused.
                 if not (space.local and (space.local / outputs.JOB_FILE).exists()):
                     space.begin()
                 elif mode != "train":
-                    space.write(outputs.config_of(mode), resolved_text(config))
+                    space.write_config(outputs.config_of(mode))
                 yield space
                 status.update(state="finished")
                 if space.folder:
                     space.folder.sync()
         except BaseException as error:
-            _record_failure(status, error)
+            _record_failure(config, status, error)
             raise

@@ -1,12 +1,9 @@
 """README.md for an exported model, as the Hugging Face Hub reads it."""
 
-import os
 import re
 from typing import Any
 
 from huggingface_hub import ModelCardData
-from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils import validate_repo_id
 
 from trainer.reports.rendering import flat_scores, number, printable
 
@@ -33,25 +30,29 @@ _MARKUP = re.compile(
 
 def model_card(
     *,
-    base_model: str,
+    base_model: str | None,
     task: str,
     data: dict[str, str],
     settings: dict[str, Any],
     scores: dict | None,
     notes: list[str],
 ) -> str:
-    """The card's text. Whatever the arguments hold shows as typed, never as Markdown, HTML or YAML."""
+    """The card's text. Whatever the arguments hold shows as typed, never as Markdown, HTML or YAML.
+
+    `base_model` is a hub id, or None for a checkpoint in a folder.
+    """
     front_matter = ModelCardData(
-        base_model=base_model if _is_hub_id(base_model) else None,
+        base_model=base_model,
         library_name="transformers",
         pipeline_tag=_PIPELINES.get(task),
         tags=["tf-trainer"],
     )
-    name = base_model.rstrip("/").rpartition("/")[2]
+    name = base_model.rpartition("/")[2] if base_model else "A model"
+    origin = _code(base_model) if base_model else "a local checkpoint"
     parts = [
         f"---\n{front_matter.to_yaml()}\n---",
         f"# {_text(f'{name} for {task}')}",
-        f"This model is {_code(base_model)}, trained for the task {_code(task)} with tf-trainer.",
+        f"This model is {origin}, trained for the task {_code(task)} with tf-trainer.",
     ]
     sections = {
         "Notes": "\n".join(f"- {_text(note)}" for note in notes),
@@ -62,15 +63,6 @@ def model_card(
     }
     parts += [f"## {heading}\n\n{body}" for heading, body in sections.items() if body]
     return "\n\n".join(parts) + "\n"
-
-
-def _is_hub_id(name: str) -> bool:
-    try:
-        validate_repo_id(name)
-    except HFValidationError:
-        return False
-    # "run/model" has the form of an id too.
-    return not os.path.exists(name)
 
 
 def _one_line(value: Any) -> str:

@@ -1,7 +1,7 @@
 """Local and gs:// paths behind one small interface. Google's client is imported on first use."""
 
 from trainer.storage.cache import cache_folder, cache_location, local_copy
-from trainer.storage.checksums import Checksum, file_checksum
+from trainer.storage.checksums import UNKNOWN_CHECKSUM, Checksum, file_checksum
 from trainer.storage.files import (
     checksum,
     exists,
@@ -22,6 +22,7 @@ from trainer.storage.run_folder import RunFolder
 from trainer.storage.write_errors import naming
 
 __all__ = [
+    "UNKNOWN_CHECKSUM",
     "Checksum",
     "RunFolder",
     "cache_folder",

@@ -10,6 +10,9 @@ class Checksum(NamedTuple):
     crc32c: str  # In base64, as GCS writes it.
 
 
+UNKNOWN_CHECKSUM = Checksum(0, "")  # No file has it, not even an empty one.
+
+
 def stream_checksum(stream: BinaryIO) -> Checksum:
     import google_crc32c
 

@@ -1,0 +1,72 @@
+"""Keeps the paths of this machine, and of its buckets, out of exports, which are made to be uploaded."""
+
+import json
+import os
+import posixpath
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+
+from trainer import storage
+from trainer.data.cache import digest
+from trainer.errors import UserError
+from trainer.hub.export import write_json
+
+PATHS_FILE = ".trainer-paths.json"  # in a run's folder: the path that each of its exports' aliases stands for
+_ALIAS = "local:"
+_CONFIGS = ("config.json", "tokenizer_config.json")
+_PATH_KEYS = ("name_or_path", "_file")  # the endings under which transformers notes where it loaded from
+
+
+def is_hub_id(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return False
+    return not os.path.exists(name)  # "run/model" has the form of an id too.
+
+
+def _without_path_keys(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: _without_path_keys(item)
+        for key, item in value.items()
+        if not (key.endswith(_PATH_KEYS) and isinstance(item, str) and "/" in item.replace("\\", "/"))
+        if key != "_name_or_path"
+    }
+
+
+def remove_from_configs(folder: Path) -> None:
+    """A checkpoint's configs may bring paths along, as each half of an encoder-decoder does."""
+    for file in (folder / name for name in _CONFIGS):
+        stored = json.loads(file.read_bytes()) if file.exists() else {}
+        cleaned = _without_path_keys(stored)
+        if cleaned != stored:
+            write_json(file, cleaned)
+
+
+def make_alias(name: str | None, paths: dict[str, str]) -> str | None:
+    """What an export calls another model. A hub id stays, and a path is added to `paths`."""
+    if name is None or is_hub_id(name):
+        return name
+    path = name if storage.is_remote(name) else os.path.abspath(os.path.expanduser(name))
+    alias = _ALIAS + digest(path)[:16]
+    paths[alias] = path
+    return alias
+
+
+def resolve_alias(name: str | None, export: str, setting: str) -> str | None:
+    """The model that `make_alias` was given, if `export` is still in its run's folder."""
+    if name is None or not name.startswith(_ALIAS):
+        return name
+    folder = export.rstrip("/") if storage.is_remote(export) else os.path.realpath(os.path.expanduser(export))
+    try:
+        return json.loads(storage.read_bytes(storage.join(posixpath.dirname(folder), PATHS_FILE)))[name]
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        raise UserError(
+            f"{export} was trained against a model in a local folder, which only its run's folder names. "
+            f"Set {setting} to that model."
+        ) from None
