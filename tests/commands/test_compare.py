@@ -2,6 +2,8 @@
 
 import html.parser
 import importlib.metadata
+import json
+import shutil
 import subprocess
 import sys
 
@@ -81,6 +83,59 @@ def test_what_is_refused(runs, tmp_path):
     with pytest.raises(trainer.UserError, match="did not write"):
         compare(runs[0].folder, runs[1].folder)
     assert (tmp_path / "compare.html").read_text() == "mine"
+
+
+def page_with_a_changed_copy(runs, tmp_path, files):
+    copy = shutil.copytree(runs[0].folder, tmp_path / "copy", dirs_exist_ok=True)
+    for name, text in files.items():
+        (copy / name).write_text(text)
+    settings = {"Compare_runs": [runs[1].folder, str(copy)], "Run_output_dir": str(tmp_path)}
+    result = trainer.run(jobs.config(settings), "compare")
+    return (tmp_path / "compare.html").read_text() + str(result)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("status.json", "[]"),
+        ("status.json", '{"step": "two"}'),
+        ("training_scores.json", '{"per_class": {"red": 1}}'),
+        ("training_scores.json", '{"per_class": [1]}'),
+        ("job.json", '{"identity": []}'),
+        ("metrics.jsonl", '{"loss": 1}'),
+        ("metrics.jsonl", "[1]"),
+        pytest.param("metrics.jsonl", "[" * 100_000, id="nested"),
+    ],
+)
+def test_json_of_the_wrong_shape_is_named(runs, tmp_path, name, text):
+    with pytest.raises(trainer.UserError, match=f"copy/{name} is damaged"):
+        page_with_a_changed_copy(runs, tmp_path, {name: text})
+
+
+def test_the_page_says_whether_the_data_differs(runs, tmp_path):
+    assert "data differs" not in page_with_a_changed_copy(runs, tmp_path, {})
+    assert (
+        runs[0].json("status.json")["evaluation_data"] == runs[0].json("job.json")["identity"]["Data.train"]
+    )
+    edited = {
+        "Training data": {"job.json": json.dumps({"identity": {"Data.train": "other"}})},
+        "Evaluation data": {"status.json": json.dumps({"evaluation_data": "other"})},
+    }
+    for data, files in edited.items():
+        page = page_with_a_changed_copy(runs, tmp_path, files)
+        assert f"{data.lower()} differs" in page and page.count("data differs") == 1
+
+
+def test_secrets_in_a_config_are_masked(runs, tmp_path):
+    lines = [
+        "Run.task = 'x'",
+        "MLflow.tracking_uri = 'https://me:invented-1@host'",
+        "Own.login = 'invented-2'",
+    ]
+    page = page_with_a_changed_copy(
+        runs, tmp_path, {"config.gin": "\n".join([*lines, "TOKEN = 'invented-2'"])}
+    )
+    assert "https://me:***@host" in page and "invented" not in page
 
 
 def test_help_and_version(tmp_path):

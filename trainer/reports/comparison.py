@@ -24,6 +24,8 @@ class Compared:
     scores: dict[str, Any]
     settings: dict[str, str]
     lines: list[dict[str, Any]]  # of metrics.jsonl
+    training_data: str | None = None  # digests of the content, where the run has recorded them
+    evaluation_data: str | None = None
 
 
 def _table(columns: Sequence[dict[str, str]]) -> Table:
@@ -44,6 +46,29 @@ def score_table(runs: Sequence[Compared]) -> Table:
 def differing_settings(runs: Sequence[Compared]) -> Table:
     rows = _table([run.settings for run in runs]).items()
     return {name: cells for name, cells in rows if len(set(cells)) > 1 and name not in _ALWAYS_DIFFERENT}
+
+
+def _data_differs(digests: Sequence[str | None], settings: Sequence[Any]) -> bool:
+    """Files may move or be edited, so their names decide only where a digest is lacking."""
+    known = set(filter(None, digests))
+    return len(known) > 1 or (not all(digests) and len(set(settings)) > 1)
+
+
+def describe_data_differences(runs: Sequence[Compared]) -> list[str]:
+    trained = [run for run in runs if run.training_data]
+    scored = [run for run in runs if run.scores]
+    evaluated_on = [
+        (*map(run.settings.get, ("Data.eval", "Data.eval_share")), run.scores.get("examples"))
+        for run in scored
+    ]
+    remarks = []
+    if len({run.training_data for run in trained}) > 1:
+        remarks.append("The training data differs between these runs.")
+    if _data_differs([run.evaluation_data for run in scored], evaluated_on):
+        remarks.append(
+            "The evaluation data differs between these runs, so their scores are not of the same rows."
+        )
+    return remarks
 
 
 def _class_table(runs: Sequence[Compared]) -> Table:
@@ -76,6 +101,7 @@ def comparison_page(runs: Sequence[Compared]) -> str:
     return render(
         "comparison.jinja",
         names=[run.name for run in runs],
+        remarks=describe_data_differences(runs),
         scores=score_table(runs),
         settings=differing_settings(runs),
         charts=_charts(runs),
