@@ -280,7 +280,7 @@ class Distillation(Scope):
 
 @dataclass(frozen=True)
 class Export(Scope):
-    version: Steps = 1
+    version: Steps | None = None
 
 
 @dataclass(frozen=True)
