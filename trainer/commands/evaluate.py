@@ -15,6 +15,5 @@ def run(config: Config) -> dict[str, Any]:
         if space.status.folder:
             results.report(space, overview, [], scores)
         else:  # a training run's report, with its curves, stays
-            results.keep_training_scores(space)
             results.write_scores(space, scores)
         return scores.metrics

@@ -13,9 +13,8 @@ import numpy as np
 from trainer import storage
 from trainer.callbacks import Callback, RunInfo
 from trainer.checkpoints.store import CheckpointStore
-from trainer.commands import ledger, results, revisions, stored_run
-from trainer.commands.export_damage import changes_in
-from trainer.commands.outputs import ADAPTER, JOB_FILE, METRICS, MODEL
+from trainer.commands import results, revisions, stored_run
+from trainer.commands.outputs import ADAPTER, JOB_FILE, METRICS
 from trainer.commands.workspace import Workspace, workspace
 from trainer.config import Config
 from trainer.errors import Interrupted, TrainerError, UserError
@@ -98,7 +97,6 @@ class Run:
         if self._is_this_job(self.job_file):  # A run that was killed before its first save keeps its id.
             record = dataclasses.replace(record, id=self.job_file["id"])
         self.record = record
-        self.edited: dict[str, list[str]] = {}  # the files of each exported folder
         self._has_started = False  # a run that is tried again starts its callbacks once
 
     def _is_this_job(self, stored: dict[str, Any]) -> bool:
@@ -134,21 +132,7 @@ class Run:
         # Both facts come from one file, since a kill may part the uploads of two.
         status = read_json(self.space.local / "status.json") if self.space.local else {}
         ended = (status.get("state"), status.get("total_steps")) == ("finished", session.total_steps)
-        if not (ended and self.space.ownership):
-            return False
-        written = {name: self.space.ownership.files_of(name) for name in (MODEL, ADAPTER)}
-        whole = [self._is_whole(name, files) for name, files in written.items() if files or name == MODEL]
-        return all(whole)
-
-    def _is_whole(self, name: str, written: ledger.Files) -> bool:
-        folder = self.space.path(name)
-        changes = changes_in(folder, written)
-        self.edited[name] = changes.edited
-        if edited := ", ".join(changes.edited):
-            logger.warning("These files in %s have been edited, and stay so: %s", folder, edited)
-        if damaged := ", ".join(changes.damaged):
-            logger.warning("%s is exported again, as these are missing or damaged: %s", folder, damaged)
-        return not damaged
+        return ended and results.exports_are_whole(self.space)
 
     def _save(self, session: Session, position: Position) -> None:
         self.space.status.update(step=position.step)
@@ -233,7 +217,7 @@ class Run:
             scores = session.retrying(functools.partial(self._final_scores, session, trained))
             exact = session.store.exact_weights()
             if self.space.folder:
-                results.export_model(self.space, session, scores, self.edited, exact)
+                results.export_model(self.space, session, scores, exact)
                 results.write_training_scores(self.space, scores)
                 results.report(self.space, overview, trained.lines, scores)
                 self.space.write(JOB_FILE, self.record.to_json() | {SCORED: self.to_score})

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from trainer.commands import revisions
+from trainer.commands import results, revisions
 from trainer.commands.workspace import Workspace
 from trainer.engine.inference import Inference
 from trainer.monitoring import console
@@ -25,6 +25,8 @@ def infer(space: Workspace, split: str, work: Callable[[Inference], Result]) -> 
     pinned = revisions.pin(space)
     with space.together():
         job, dataset = inference_job(pinned.config, split)
+    if split == "eval":
+        results.record_evaluation_data(space, dataset)
     dataset = with_guidance(job, dataset, runtime)
     placed = PlacedModel(job, runtime, dataset.split, row_widths(job.task, dataset))
 
