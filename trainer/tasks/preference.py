@@ -18,6 +18,7 @@ from trainer.data import readers
 from trainer.data.examples import Examples
 from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
+from trainer.hub.local_paths import resolve_alias
 from trainer.layers import vocabulary_loss
 from trainer.layers.noise import Noise
 from trainer.models.stack import Batch
@@ -65,7 +66,10 @@ class Preference(CausalLM):
         if training:
             return Model(name=model.name, revision=model.revision, adapter=model.adapter)
         if recorded := self.source.notes.get("reference"):
-            return Model(name=recorded["name"], revision=recorded["revision"], adapter=recorded["adapter"])
+            export = model.adapter or self.source.name
+            name = resolve_alias(recorded["name"], export, "Preference.reference")
+            adapter = resolve_alias(recorded["adapter"], export, "Preference.reference")
+            return Model(name=name, revision=recorded["revision"], adapter=adapter)
         if not model.adapter:
             logger.warning(
                 "%s is its own reference, so every reward is 0. Name the model that it was tuned from in "
