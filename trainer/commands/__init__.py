@@ -13,6 +13,7 @@ from trainer.commands.terminal import shown_in_notebook
 from trainer.config import Config
 from trainer.errors import UserError, suggestion
 from trainer.gin_config import load_config
+from trainer.gin_state import restoring_bindings
 from trainer.runtime import environment
 
 if TYPE_CHECKING:
@@ -68,8 +69,9 @@ def run(
 
 def load(folder: str | os.PathLike[str], parameters: Sequence[str] = ()) -> "Predictor":
     """A run's folder, its model/ or a hub id, ready to predict. `parameters` are gin bindings."""
-    config = load_config([], [*_FOR_A_PROGRAM, *parameters], environment.prepare)
-    environment.prepare(config.hardware)
-    from trainer.commands.predictor import Predictor
+    with restoring_bindings():
+        config = load_config([], [*_FOR_A_PROGRAM, *parameters], environment.prepare)
+        environment.prepare(config.hardware)
+        from trainer.commands.predictor import Predictor
 
-    return Predictor(os.fspath(folder), config)
+        return Predictor(os.fspath(folder), config)

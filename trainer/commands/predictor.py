@@ -13,6 +13,7 @@ from trainer.data import in_memory, readers
 from trainer.datasets.files import Files
 from trainer.errors import UserError
 from trainer.gin_config import put_in_force
+from trainer.gin_state import restoring_bindings
 from trainer.hub import files
 from trainer.hub.pretrained import NOTES_KEY
 from trainer.monitoring.journal import json_line
@@ -124,7 +125,7 @@ class Predictor:
             for name, value in self._remembered.items()
             if isinstance(value, str) and value in columns
         }
-        with self._lock, in_memory.as_files(tables), scratch_folder() as cache:
+        with self._lock, restoring_bindings(), in_memory.as_files(tables), scratch_folder() as cache:
             put_in_force(config)
             self._job.task.config = dataclasses.replace(config, data=_with_defaults(data, present))
             dataset = Files(self._job.task, cache).dataset("predict")
