@@ -84,8 +84,6 @@ def _cached(path: str, only: Collection[str] | None) -> Path:
         for relative, entry in entries.items():
             local.flush(gcs.download(entry, staged, relative))
         local.write_bytes(str(copy.with_suffix(".json")), _checksums(staged))
-        if _is_whole(copy):  # An earlier release downloaded it, and listed no checksums.
-            return copy / name
         if copy.exists():
             logger.warning("The copy of %s in %s was damaged, so it was downloaded again.", path, downloads)
             local.remove(str(copy))
