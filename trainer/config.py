@@ -125,6 +125,7 @@ class Model(Scope):
     lora_targets: str | list[str] | None = None
     lora_dropout: Rate | None = None
     adapter: str | None = None
+    unfreeze_embeddings: bool = True
 
     @property
     def uses_lora(self) -> bool:
