@@ -145,11 +145,9 @@ def test_training_goes_on_from_an_adapter_on_the_hub_as_in_peft(zoo, hub, tmp_pa
     [
         ({"use_dora": True}, r"use_dora=True \(DoRA\)"),
         ({"bias": "all"}, "bias='all'"),
-        ({"rank_pattern": {"q_proj": 4}}, "rank_pattern"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
         ({"target_modules": ["q_proj", "embed_tokens"]}, "its own model.embed_tokens.lora_embedding"),
         ({"modules_to_save": ["input_layernorm"]}, "its own model.layers.0.input_layernorm"),
-        ({"target_modules": ["q_proj", "lm_head"]}, "adapts lm_head, for which"),
     ],
     ids=str,
 )

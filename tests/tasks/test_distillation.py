@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import tensorflow as tf
 import torch
 import transformers
 from torch.nn import functional
@@ -12,6 +13,7 @@ from torch.nn import functional
 from tests import jobs, reference
 from tests.zoo import LABELS, write_jsonl
 from trainer.errors import UserError
+from trainer.layers.vocabulary_loss import Scoring, summed_divergence
 from trainer.runs.job import Job
 
 WEIGHT = 0.7
@@ -123,6 +125,31 @@ def test_a_teacher_of_several_labels_teaches_each_as_a_choice_of_two(zoo, tmp_pa
     assert ours.losses == [
         pytest.approx(4 * torch.distributions.kl_divergence(*choices).mean().item(), abs=1e-5)
     ]
+
+
+def test_a_student_padded_further_learns_to_leave_its_spare_rows_alone():
+    rng = np.random.default_rng(0)
+    shapes = [(5, 4), (9, 4), (5, 4), (7, 4)]
+    arrays = [rng.normal(size=shape).astype(np.float32) for shape in shapes]
+    ours = list(map(tf.constant, arrays))
+    with tf.GradientTape() as tape:
+        tape.watch(ours[:2])
+        loss = summed_divergence(Scoring(*ours[:2]), Scoring(*ours[2:]), tf.range(5), 2.0, tf.constant(1.0))
+
+    hidden, table, teachers_hidden, teachers_table = (torch.tensor(each).requires_grad_() for each in arrays)
+    wanted = functional.pad((teachers_hidden @ teachers_table.T / 2).softmax(-1), (0, 2)).detach()
+    theirs = functional.kl_div((hidden @ table.T / 2).log_softmax(-1), wanted, reduction="sum")
+    theirs.backward()
+    assert float(loss) == pytest.approx(theirs.item(), rel=1e-5)
+    for found, expected in zip(tape.gradient(loss, ours[:2]), (hidden, table), strict=True):
+        np.testing.assert_allclose(found, expected.grad, atol=1e-5)
+
+
+def test_either_table_may_be_padded_further_but_both_must_cover_the_tokenizer(zoo):
+    student = {"Model_name": zoo.model("llama", "causal_lm", vocab_size=64)}
+    assert job_with(zoo, zoo.model("llama", "causal_lm"), "causal_lm", **student).teacher
+    with pytest.raises(UserError, match="a vocabulary of 50 tokens"):
+        job_with(zoo, zoo.model("llama", "causal_lm", vocab_size=50), "causal_lm", **student)
 
 
 def job_with(zoo, teacher, task="classification", **settings):

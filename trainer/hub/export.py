@@ -12,6 +12,7 @@ from trainer.hub.files import EXTRA_WEIGHTS
 from trainer.hub.pretrained import EXPORT_FORMAT, FROM_BFLOAT16, NOTES_KEY
 from trainer.hub.weight_files import Pending, write_file, write_weights
 from trainer.hub.weights import StartingWeights
+from trainer.layers.parameters import TOKEN_ROWS, is_adapter_weight
 
 _STALE_KEYS = ("torch_dtype", "_name_or_path", "_num_labels", "num_labels", "auto_map", "problem_type")
 
@@ -31,7 +32,7 @@ class Export:
         self.known: dict[str, str] = {}  # paths, by their names in that class
         self.extra: list[str] = []  # the paths for which it has none
         for path in weights.model.parameters:
-            if path.endswith((".lora_a", ".lora_b")):
+            if is_adapter_weight(path):
                 continue
             name = architecture.name_of(path)
             in_body = not path.startswith("heads.") or bool(
@@ -54,7 +55,10 @@ class Export:
         module = path.removesuffix("weight")
         if model.tuning.lora and f"{module}lora_a" in model.parameters:
             change = self._exact(f"{module}lora_b") @ self._exact(f"{module}lora_a")
-            value = value + np.float32(model.tuning.lora.scale) * change
+            value = value + np.float32(model.tuning.lora.size_at(module).scale) * change
+        if module + TOKEN_ROWS in model.parameters:
+            value = value.copy()
+            value[list(model.tuning.token_rows[module])] = self._exact(module + TOKEN_ROWS)
         return np.atleast_2d(value.T) if name and self.architecture.is_transposed(name) else value
 
     def pending(self, path: str, name: str | None = None) -> Pending:
@@ -62,6 +66,15 @@ class Export:
         return Pending(
             4 * self.weights.model.parameters[path].size, functools.partial(self._merged, path, name)
         )
+
+    @property
+    def unties_tables(self) -> bool:
+        """Whether the output layer differs from the input table, though the source's config ties the two."""
+        spec = self.architecture.spec
+        # T5's setting says whether outputs are scaled, and must stay.
+        if "language" not in spec.heads or spec.decoder:
+            return False
+        return self.weights.source.config.tie_word_embeddings and not spec.heads["language"].tied
 
     def own_config(self, task_config: dict[str, Any], notes: dict[str, Any]) -> dict[str, Any]:
         """What the export's config.json has beyond the source's."""
@@ -92,6 +105,8 @@ def write_model(
     if known:
         write_weights(folder, known)
     config = {key: value for key, value in weights.source.stored_config.items() if key not in _STALE_KEYS}
+    if export.unties_tables:
+        config["tie_word_embeddings"] = False
     write_json(folder / "config.json", config | export.own_config(task_config, notes))
     export.write_tokenizer(folder)
     if not export.extra:

@@ -1,12 +1,14 @@
 """Finds a checkpoint's files: in a folder, on gs:// or on the Hugging Face hub. No code, no pickle."""
 
-import json
+import os
 from pathlib import Path
 from typing import Any
 
 from trainer import storage
 from trainer.errors import UserError
+from trainer.hub.config_checks import check_stored_config
 from trainer.hub.download import download
+from trainer.hub.json_files import STRING, object_of, read_json_object
 
 EXTRA_WEIGHTS = "trainer_weights.safetensors"  # those that no Hugging Face class has
 DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja"]
@@ -14,19 +16,27 @@ _SAFETENSORS = ["model.safetensors", "model-*.safetensors", EXTRA_WEIGHTS]
 _KERAS_WEIGHTS = ["tf_model.h5", "tf_model-*.h5"]
 
 
+def is_on_hub(name: str) -> bool:
+    return not storage.is_remote(name) and not Path(name).expanduser().exists()
+
+
 def commit_of(name: str, revision: str | None) -> str | None:
     """The commit that a hub model's revision stands for now. A folder has none."""
-    if storage.is_remote(name) or Path(name).expanduser().exists():
-        return None
-    return download(name, revision or None, DESCRIPTIONS).name
+    return download(name, revision or None, DESCRIPTIONS).name if is_on_hub(name) else None
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    config = read_json_object(path)
+    check_stored_config(config, str(path))
+    return config
 
 
 def stored_config(name: str, revision: str | None) -> dict[str, Any]:
     """A model's config.json, for which no weights are fetched."""
     path = storage.join(name, "config.json")
     if storage.is_remote(name) and storage.exists(path):
-        return read_json(storage.local_copy(path))
-    return read_json(locate(name, False, revision) / "config.json")
+        return read_config(storage.local_copy(path))
+    return read_config(locate(name, False, revision) / "config.json")
 
 
 def locate(name: str, with_weights: bool, revision: str | None = None) -> Path:
@@ -48,11 +58,11 @@ def locate(name: str, with_weights: bool, revision: str | None = None) -> Path:
     return folder
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path}: {error}. Download or copy the model again.") from error
+def _list_shards(index: Path) -> list[Path]:
+    weight_map = read_json_object(index).get("weight_map", {})
+    if not weight_map or not object_of(STRING).accepts(weight_map):
+        raise UserError(f"{index} has no weight_map that names each weight's file. Copy the model again.")
+    return [index.parent / Path(name).name for name in sorted(set(weight_map.values()))]
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -61,9 +71,7 @@ def weight_files(folder: Path) -> list[Path]:
         if (folder / single).exists():
             return [folder / single, *extra]
         if (index := folder / f"{single}.index.json").exists():
-            shards = [
-                folder / Path(name).name for name in sorted(set(read_json(index)["weight_map"].values()))
-            ]
-            if any(shard.exists() for shard in shards):
+            shards = _list_shards(index)
+            if any(map(os.path.exists, shards)):
                 return shards + extra
     return extra

@@ -2,12 +2,12 @@
 
 import copy
 import functools
+import math
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import transformers
 
 from trainer import config as settings
@@ -15,11 +15,17 @@ from trainer.data.cache import digest, file_digest
 from trainer.errors import UserError
 from trainer.hub import files
 from trainer.hub.architecture import Architecture, HeadRequest, supported
+from trainer.hub.config_checks import NOTES_KEY, check_spec
 from trainer.hub.families import FAMILIES, encoder_decoder
-from trainer.hub.tensors import Tensors, holds_bfloat16, open_tensors
+from trainer.hub.json_files import read_json_object
+from trainer.hub.tensors import Tensors, are_equal, holds_bfloat16, open_tensors
+from trainer.hub.tokenizer_files import open_tokenizer
+from trainer.hub.truncation import truncate_architecture
+from trainer.layers.parameters import Lora, TokenRows
+from trainer.models.spec import Tuning
+from trainer.models.transformer import Transformer
 
 EXPORT_FORMAT = 1
-NOTES_KEY = "tf_trainer"  # in config.json: what only this trainer reads
 FROM_BFLOAT16 = "from_bfloat16"  # in the notes of an export, whose own weights are float32
 _CLASS_ENDINGS = {
     "classification": "ForSequenceClassification",
@@ -38,9 +44,13 @@ class Pretrained:
     tensors: Tensors = field(repr=False)
     may_lack: str | None = None  # matches the body weights that are drawn anew when absent
     folder: Path | None = None  # where its files are, on this machine
-    lora_targets: frozenset[str] | None = None  # with an adapter on it: the paths of its projections
-    adapted_heads: frozenset[str] = frozenset()  # and the names of the whole tensors that it brought
+    commit: str | None = None  # of a model from the hub
     from_bfloat16: bool = False
+    # These describe an adapter that is on it.
+    base: "Pretrained | None" = None  # the checkpoint without the adapter
+    lora: Lora | None = None
+    token_rows: TokenRows = field(default_factory=dict)
+    replaced: frozenset[str] = frozenset()  # the names of the whole tensors that it brought
 
     @functools.cached_property
     def config(self) -> Any:
@@ -64,6 +74,24 @@ class Pretrained:
         supported(
             self.config, "is_causal", [spec.body.causal]
         )  # transformers lets it override any model's mask
+
+    def check_shape(self, architecture: Architecture, name: str, wanted: tuple[int, ...]) -> None:
+        """`name` is a stored tensor's, and `wanted` the shape of its weight in the model."""
+        shape = self.tensors[name].shape
+        if architecture.is_transposed(name):
+            shape = shape[::-1] if len(wanted) > 1 else (math.prod(shape),)
+        if shape != wanted:
+            raise UserError(
+                f"In {self.name}, {name} has shape {list(shape)}, "
+                f"but its config.json calls for {list(wanted)}."
+            )
+
+    def check_first_layers(self) -> None:
+        """Finds sizes that the weights belie at once, before anything of those sizes is read or made."""
+        architecture = truncate_architecture(self.architecture(HeadRequest("none")), 1)
+        for path, parameter in Transformer(architecture.spec, Tuning()).parameters.items():
+            if name := self.find(architecture, str(architecture.name_of(path))):
+                self.check_shape(architecture, name, parameter.shape)
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -93,11 +121,20 @@ class Pretrained:
         forms = (form for each in [*twins, name] for form in architecture.forms_of(each))
         return next((form for form in forms if form in self.tensors), None)
 
+    def _describe(self, request: HeadRequest) -> Architecture:
+        where = f"The config.json of {self.name}"
+        describe = FAMILIES[self.config.model_type]
+        try:
+            architecture = describe(self.config, request)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise UserError(f"{where} is not valid: {type(error).__name__}: {error}") from error
+        check_spec(architecture.spec, where)
+        return architecture
+
     def architecture(self, request: HeadRequest) -> Architecture:
         if request.kind == "bare":
             return self._bare()
-        describe = FAMILIES[self.config.model_type]
-        tied = describe(self.config, request)
+        tied = self._describe(request)
         table = tied.name_of("heads.language.output.weight")
         if "language" not in tied.spec.heads or table is None:
             return tied
@@ -107,8 +144,7 @@ class Pretrained:
         declared = self.stored_config.get("decoder", self.stored_config).get("tie_word_embeddings", True)
         if stored_table and stored_words:
             # The tensors decide, since transformers 5 says that every T5 is tied.
-            same = np.array_equal(self.tensors[stored_table](), self.tensors[stored_words]())
-            shared = same and declared
+            shared = declared and are_equal(self.tensors[stored_table], self.tensors[stored_words])
         elif self.config.model_type == "t5":
             shared = bool(self.tensors) or tied.spec.heads["language"].input_scale != 1
         elif self.config.model_type == "mt5":
@@ -117,7 +153,7 @@ class Pretrained:
             shared = declared and getattr(self.config, "tie_word_embeddings", True)
         if shared:
             return replace(tied, aliases=tied.aliases | {table: words})
-        return describe(self.config, replace(request, tied=False))
+        return self._describe(replace(request, tied=False))
 
     def _bare(self) -> Architecture:
         """AutoModel's class may have a pooler, which nothing here uses."""
@@ -127,7 +163,7 @@ class Pretrained:
         body = [name for name in self.tensors if not has_prefix or architecture.bare(name) != name]
         poolers = [name for name in body if architecture.bare(name).startswith("pooler.")]
         return replace(
-            architecture, carried={architecture.bare(name): self.tensors[name]().shape for name in poolers}
+            architecture, carried={architecture.bare(name): self.tensors[name].shape for name in poolers}
         )
 
     def has_head(self, kind: str) -> bool:
@@ -153,17 +189,7 @@ def _declares_bfloat16(config: dict[str, Any]) -> bool:
     dtype = config.get("dtype") or config.get("torch_dtype")
     if dtype == "bfloat16" or config.get(NOTES_KEY, {}).get(FROM_BFLOAT16):
         return True
-    return any(_declares_bfloat16(part) for part in config.values() if isinstance(part, dict))
-
-
-def open_tokenizer(name: str, folder: Path, config: Any) -> Any:
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-    except Exception as error:  # as varied as the files that may be missing
-        raise UserError(f"Cannot load the tokenizer of {name}: {error}") from error
-    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise UserError(f"{name} has no usable tokenizer. Save one into it with tokenizer.save_pretrained.")
-    return tokenizer
+    return any(_declares_bfloat16(config[half]) for half in ("encoder", "decoder") if half in config)
 
 
 def _open(name: str, revision: str | None, with_weights: bool) -> Pretrained:
@@ -176,21 +202,24 @@ def _open(name: str, revision: str | None, with_weights: bool) -> Pretrained:
             "read, as they can run code: load and save the model once with transformers to convert it. "
             "To train from its config alone, set Model.random_weights=True."
         )
-    stored = files.read_json(folder / "config.json")
+    stored = files.read_config(folder / "config.json")
     # Older checkpoints keep their generation settings in config.json.
     generation = folder / "generation_config.json"
     bare = Pretrained(
-        name, stored, files.read_json(generation) if generation.exists() else stored, None, [], {}
+        name, stored, read_json_object(generation) if generation.exists() else stored, None, [], {}
     )
     tokenizer = open_tokenizer(name, folder, bare.config)
-    return replace(
+    source = replace(
         bare,
         tokenizer=tokenizer,
         weight_files=weights,
         tensors=open_tensors(weights),
         folder=folder,
+        commit=folder.name if files.is_on_hub(name) else None,
         from_bfloat16=came_in_bfloat16(stored, weights),
     )
+    source.check_first_layers()
+    return source
 
 
 def _joined(encoder: Pretrained, decoder: Pretrained) -> Pretrained:

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import h5py
@@ -13,20 +14,47 @@ import safetensors
 
 from trainer.errors import UserError
 
-Tensors = dict[str, Callable[[], np.ndarray]]
+_MAX_HEADER_BYTES = 16 * 2**20  # room for over 100,000 tensors
+_FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    """Its shape is known from a file's header. Calling it reads its values."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+
+    def __call__(self) -> np.ndarray:
+        return self.read()
+
+
+Tensors = dict[str, LazyTensor]
+
+
+def are_equal(first: LazyTensor, second: LazyTensor) -> bool:
+    return first.shape == second.shape and np.array_equal(first(), second())
+
+
+@contextlib.contextmanager
+def _reporting_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    # h5py raises RuntimeError and KeyError for a damaged file.
+    except (OSError, ValueError, RuntimeError, KeyError, safetensors.SafetensorError) as error:
+        raise UserError(f"Cannot read {path}: {error}. Download or copy the model again.") from error
 
 
 def open_tensors(files: list[Path]) -> Tensors:
     tensors: Tensors = {}
     for path in files:
-        try:
+        with _reporting_damage(path):
             version = _version(path)
             found = _keras_tensors(path) if path.suffix == ".h5" else _safetensors(path)
-        except (OSError, safetensors.SafetensorError) as error:
-            raise UserError(f"Cannot read {path}: {error}. Download or copy the model again.") from error
-        for name, read in found.items():
+        for name, tensor in found.items():
             modern_name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
-            tensors[modern_name] = functools.partial(_from_version, version, path, read)
+            read = functools.partial(_read_finite, version, path, name, tensor)
+            tensors[modern_name] = LazyTensor(tensor.shape, read)
     return tensors
 
 
@@ -34,16 +62,24 @@ def holds_bfloat16(path: Path) -> bool:
     """Reads only the file's header."""
     if path.suffix != ".safetensors":
         return False
-    try:
-        with safetensors.safe_open(path, "np") as file:
-            return any(file.get_slice(name).get_dtype() == "BF16" for name in file.offset_keys())
-    except (OSError, safetensors.SafetensorError) as error:
-        raise UserError(f"Cannot read {path}: {error}. Download or copy the model again.") from error
+    with _reporting_damage(path), _open_safetensors(path) as file:
+        return any(file.get_slice(name).get_dtype() == "BF16" for name in file.offset_keys())
 
 
 def _version(path: Path) -> tuple[int, int]:
     stat = path.stat()
     return stat.st_size, stat.st_mtime_ns
+
+
+def _read_finite(version: tuple[int, int], path: Path, name: str, tensor: LazyTensor) -> np.ndarray:
+    with _reporting_damage(path):
+        values = _from_version(version, path, tensor)
+    if not np.isfinite(values).all():
+        raise UserError(
+            f"In {path}, {name} has values that are not finite (NaN or infinity). "
+            "The file is damaged, or the training that wrote it diverged."
+        )
+    return values
 
 
 def _from_version(version: tuple[int, int], path: Path, read: Callable[[], np.ndarray]) -> np.ndarray:
@@ -59,13 +95,26 @@ def _from_version(version: tuple[int, int], path: Path, read: Callable[[], np.nd
     )
 
 
+def _open_safetensors(path: Path) -> safetensors.safe_open:
+    if not path.is_file():
+        raise FileNotFoundError("there is no such file")
+    with path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+    if header_bytes > _MAX_HEADER_BYTES:
+        raise ValueError(f"its header claims {header_bytes:,} bytes")
+    return safetensors.safe_open(path, "np")
+
+
 def _safetensors(path: Path) -> Tensors:
     def read(name: str) -> np.ndarray:
-        with safetensors.safe_open(path, "np") as file:
+        with _open_safetensors(path) as file:
+            if (dtype := file.get_slice(name).get_dtype()) not in _FLOAT_TYPES:
+                raise UserError(f"In {path}, {name} has the type {dtype}. Use the unquantised checkpoint.")
             return file.get_tensor(name).astype(np.float32, copy=False)
 
-    with safetensors.safe_open(path, "np") as file:
-        return {name: functools.partial(read, name) for name in file.offset_keys()}
+    with _open_safetensors(path) as file:
+        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
+    return {name: LazyTensor(shape, functools.partial(read, name)) for name, shape in shapes.items()}
 
 
 def _torch_name(keras_name: str) -> str:
@@ -81,20 +130,28 @@ def _torch_name(keras_name: str) -> str:
     return re.sub(r"^((?:model\.)?shared\.)\1", r"\1", ".".join(parts))
 
 
+def _to_torch_layout(key: str, values: np.ndarray) -> np.ndarray:
+    if re.search(r"/bias(:\d+)?$", key):
+        return values.reshape(-1)  # GPT-2's are [1, n]
+    return values.T if re.search(r"/kernel(:\d+)?$", key) else values
+
+
 def _keras_tensors(path: Path) -> Tensors:
     def read(key: str) -> np.ndarray:
         with h5py.File(path, "r") as file:
-            values = np.asarray(file[key], np.float32)
-        if re.search(r"/bias(:\d+)?$", key):
-            return values.reshape(-1)  # GPT-2's are [1, n]
-        return values.T if re.search(r"/kernel(:\d+)?$", key) else values
+            return _to_torch_layout(key, np.asarray(file[key], np.float32))
 
     tensors: Tensors = {}
 
     def visit(key: str, item: object) -> None:
-        if isinstance(item, h5py.Dataset):
-            # The first group is the Keras layer; the weight's own name follows.
-            tensors[_torch_name(key.partition("/")[2] or key)] = functools.partial(read, key)
+        if not isinstance(item, h5py.Dataset):
+            return
+        # A small HDF5 file can declare an array of any size, or one whose values lie in other files.
+        if item.external or item.is_virtual or not item.size or item.nbytes > path.stat().st_size:
+            raise ValueError(f"it does not hold the values of {key}")
+        shape = _to_torch_layout(key, np.broadcast_to(False, item.shape)).shape
+        # The first group is the Keras layer; the weight's own name follows.
+        tensors[_torch_name(key.partition("/")[2] or key)] = LazyTensor(shape, functools.partial(read, key))
 
     with h5py.File(path, "r") as file:
         file.visititems(visit)

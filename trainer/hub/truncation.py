@@ -47,5 +47,10 @@ def truncate_lora(lora: Lora, truncated: ModelSpec) -> Lora:
         layer = min(int(found[2]), stacks[found[1]].layers - 1)
         return f"{found[1]}.blocks.{layer}."
 
-    targets = (re.sub(r"^(body|decoder)\.blocks\.(\d+)\.", move_target, path) for path in lora.targets)
-    return replace(lora, targets=frozenset(targets))
+    def move(path: str) -> str:
+        return re.sub(r"^(body|decoder)\.blocks\.(\d+)\.", move_target, path)
+
+    # The layer that is kept has its own rank, where it is adapted too.
+    moved = {move(path): lora.size_at(path) for path in sorted(lora.targets)}
+    kept = {path: lora.size_at(path) for path in lora.targets if move(path) == path}
+    return replace(lora, targets=frozenset(moved), sizes=moved | kept)

@@ -8,7 +8,7 @@ import numpy as np
 from trainer.errors import UserError
 from trainer.hub.architecture import Architecture
 from trainer.hub.pretrained import Pretrained
-from trainer.layers.parameters import Parameter
+from trainer.layers.parameters import TOKEN_ROWS, Parameter, is_adapter_weight
 from trainer.models.transformer import TEACHER_PREFIX, Transformer
 
 # Tensors that a checkpoint may hold and a task may leave: other heads, and buffers that we compute.
@@ -75,7 +75,7 @@ class StartingWeights:
             path
             for path in self.model.parameters
             if path not in self.stored
-            and ".lora_" not in path
+            and not is_adapter_weight(path)
             and self.architecture.name_of(path) != "final_logits_bias"
         ]
 
@@ -101,8 +101,15 @@ class StartingWeights:
             raise UserError(
                 f"{source.name} has weights that its config.json has no place for: {_listed(unused)}."
             )
+        for path, name in self.stored.items():
+            if path not in self._kept_rows:
+                source.check_shape(architecture, name, self.model.parameters[path].shape)
 
     def value(self, parameter: Parameter) -> np.ndarray:
+        if parameter.path.endswith(TOKEN_ROWS):
+            table = parameter.path.removesuffix(TOKEN_ROWS)
+            ids = list(self.model.tuning.token_rows[table])
+            return self.value(self.model.parameters[f"{table}weight"])[ids]
         name = self.stored.get(parameter.path)
         if name is None:
             return self._own[parameter.path] if parameter.path in self._own else parameter.draw(self.seed)
@@ -114,11 +121,7 @@ class StartingWeights:
             if value.shape[1:] == drawn.shape[1:] and max(rows.values()) < len(value):
                 drawn[list(rows)] = value[list(rows.values())]
                 return drawn
-        if value.shape != parameter.shape:
-            raise UserError(
-                f"In {self.source.name}, {name} has shape {list(value.shape)}, "
-                f"but its config.json calls for {list(parameter.shape)}."
-            )
+        self.source.check_shape(self.architecture, name, parameter.shape)
         return value
 
     def load(self) -> None:

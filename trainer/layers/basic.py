@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
 from trainer.kernels.norm import Normalisation
 from trainer.layers.noise import QUIET, Noise
-from trainer.layers.parameters import Part, Site
+from trainer.layers.parameters import TOKEN_ROWS, Part, Site
 from trainer.layers.spec import NormSpec
 from trainer.runtime.tracing import in_xla_context
 
@@ -84,7 +84,7 @@ class Dense(Part):
         self.bias = self.weight_named("bias", (outputs,)) if bias else None
         self.lora = site.lora if site.lora and site.trains and site.lora.adapts(site.path) else None
         if self.lora:
-            rank = self.lora.rank
+            rank, self.lora_scale = self.lora.size_at(site.path)
             self.lora_a = matrix("lora_a", (rank, inputs), std=(3 * inputs) ** -0.5, adapter=True)
             self.lora_b = matrix("lora_b", (outputs, rank), adapter=True)
 
@@ -93,7 +93,7 @@ class Dense(Part):
         result = _multiply(values, self.weight)
         if self.lora:
             kept = noise.at(self.site.path).drop(values, self.lora.dropout)
-            result += _multiply(_multiply(kept, self.lora_a) * self.lora.scale, self.lora_b)
+            result += _multiply(_multiply(kept, self.lora_a) * self.lora_scale, self.lora_b)
         return Product(result, self.bias)
 
     def call(self, values: tf.Tensor, *, noise: Noise = QUIET) -> tf.Tensor:
@@ -165,12 +165,49 @@ def normalised(values: tf.Tensor, by: Normalisation) -> tf.Tensor:
     return tf.cast(with_bias(values, by.shift), by.dtype)
 
 
+@dataclass(frozen=True)
+class TrainedRows:
+    """Rows that train, and stand in for some of a frozen table's."""
+
+    ids: tuple[int, ...]
+    values: tf.Tensor
+
+    def put_into(self, table: tf.Tensor) -> tf.Tensor:
+        return tf.tensor_scatter_nd_update(table, [[each] for each in self.ids], self.values)
+
+
 class Table(Part):
     """An embedding table, read in float32."""
 
     def __init__(self, site: Site, entries: int, width: int, std: float = 1.0) -> None:
+        if site.lora and site.path in site.lora.trained_tables:
+            site = replace(site, lora=None)
         super().__init__(site)
         self.weight = self.weight_named("weight", (entries, width), std=site.init_std or std)
+        self.rows = None
+        if site.path in site.token_rows and not self.weight.trains:
+            shape = (len(site.token_rows[site.path]), width)
+            self.rows = Part(site.training(True)).weight_named(TOKEN_ROWS, shape, adapter=True)
+
+    def trained_rows(self) -> TrainedRows | None:
+        """They are rounded as the table is, so that training starts from just what a frozen copy computes."""
+        if self.rows is None:
+            return None
+        rounded = tf.cast(tf.convert_to_tensor(self.rows), self.weight.dtype)
+        return TrainedRows(self.site.token_rows[self.site.path], tf.cast(rounded, tf.float32))
+
+    def matrix(self) -> tf.Tensor:
+        table = tf.cast(self.weight, tf.float32)
+        rows = self.trained_rows()
+        return table if rows is None else rows.put_into(table)
 
     def call(self, ids: tf.Tensor) -> tf.Tensor:
-        return tf.cast(tf.gather(tf.convert_to_tensor(self.weight), ids), tf.float32)
+        vectors = tf.cast(tf.gather(tf.convert_to_tensor(self.weight), ids), tf.float32)
+        rows = self.trained_rows()
+        if rows is None:
+            return vectors
+        # Below frozen layers there is no backward pass, so the rows of a tied table learn as outputs alone.
+        values = rows.values if self.site.trains else tf.stop_gradient(rows.values)
+        matches = ids[..., None] == tf.constant(rows.ids, ids.dtype)
+        places = tf.argmax(tf.cast(matches, tf.float32), -1, output_type=tf.int32)
+        return tf.where(tf.reduce_any(matches, -1, keepdims=True), take_rows(values, places), vectors)

@@ -6,6 +6,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -76,6 +77,11 @@ def bound(tensors: Mapping[Parameter, tf.Tensor]) -> Iterator[None]:
         _bound.reset(token)
 
 
+class LoraSize(NamedTuple):
+    rank: int
+    scale: float
+
+
 @dataclass(frozen=True)
 class Lora:
     """Low-rank adapters, beside which the model's other weights are frozen."""
@@ -84,9 +90,24 @@ class Lora:
     scale: float = 1.0
     dropout: float = 0.0
     targets: frozenset[str] | None = None  # the paths of projections; None is all of them
+    sizes: Mapping[str, LoraSize] = field(default_factory=dict)  # by path, in place of `rank` and `scale`
+    trained_tables: frozenset[str] = frozenset()  # the paths of token tables that train in full
 
     def adapts(self, path: str) -> bool:
         return self.targets is None or path in self.targets
+
+    def size_at(self, path: str) -> LoraSize:
+        return self.sizes.get(path, LoraSize(self.rank, self.scale))
+
+
+# By the path of a frozen token table: the ids of the rows that train all the same.
+TokenRows = Mapping[str, tuple[int, ...]]
+TOKEN_ROWS = "token_rows"  # the weight that holds those rows
+
+
+def is_adapter_weight(path: str) -> bool:
+    """Whether an export merges it into the weight beside it."""
+    return path.endswith((".lora_a", ".lora_b", f".{TOKEN_ROWS}"))
 
 
 @dataclass(frozen=True)
@@ -98,6 +119,7 @@ class Site:
     trains: bool = True
     lora: Lora | None = None
     frozen: bool = False  # the whole model, as a teacher is
+    token_rows: TokenRows = field(default_factory=dict)
     path: str = ""
     parameters: dict[str, Parameter] = field(default_factory=dict)
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from trainer.kernels import LOSS
 from trainer.kernels.loss import Scored
-from trainer.layers.basic import soft_capped, with_bias
+from trainer.layers.basic import TrainedRows, soft_capped, with_bias
 from trainer.layers.operations import PLAIN, Operations
 
 CHUNK_TOKENS = 1024
@@ -26,19 +26,25 @@ class Scoring:
     bias: tf.Tensor | None = None
     cap: float | None = None
     table_trains: bool = True
+    rows: TrainedRows | None = None  # of a table that is otherwise frozen
 
     def tensors(self) -> list[tf.Tensor]:
-        return [
-            tf.convert_to_tensor(each) for each in (self.hidden, self.table, self.bias) if each is not None
-        ]
+        """Those that may get a gradient. Trained rows take the table's place among them."""
+        table = self.table if self.rows is None else self.rows.values
+        return [tf.convert_to_tensor(each) for each in (self.hidden, table, self.bias) if each is not None]
 
     def of_first(self, words: int) -> "Scoring":
-        if self.table.shape[0] == words:
+        if self.table.shape[0] <= words:
             return self
         return replace(self, table=self.table[:words], bias=None if self.bias is None else self.bias[:words])
 
     def over(self, tensors: Sequence[tf.Tensor]) -> "Scoring":
-        return replace(self, **dict(zip(("hidden", "table", "bias"), tensors, strict=False)))
+        """With other values for what `tensors` gives."""
+        hidden, table, *bias = tensors
+        scoring = replace(self, hidden=hidden, bias=bias[0] if bias else None)
+        if self.rows is None:
+            return replace(scoring, table=table)
+        return replace(scoring, rows=replace(self.rows, values=table))
 
 
 class _Chunks:
@@ -58,6 +64,8 @@ class _Chunks:
         self.hidden = self.cut(hidden, 0)
         self.labels = self.cut(labels, -1)
         self.table = tf.cast(tf.convert_to_tensor(table), tf.float32)
+        if scoring.rows:
+            self.table = scoring.rows.put_into(self.table)
         self.bias = None if bias is None else tf.convert_to_tensor(bias)
         if hidden.dtype != tf.float32:
             # Softmax ignores a shared offset. GPT-2's is near -100, where half precision is coarse.
@@ -129,9 +137,14 @@ def token_scores(
 
 
 def _with_gradients(
-    chunks: _Chunks, score: Callable[[tf.Tensor], Scored], table_trains: bool
+    chunks: _Chunks, score: Callable[[tf.Tensor], Scored], scoring: Scoring
 ) -> tuple[tf.Tensor, list[tf.Tensor | None]]:
-    """The summed loss, and the float32 gradients of the hidden vectors, the table and any bias."""
+    """The summed loss, and the float32 gradients of the hidden vectors, the table and any bias.
+
+    Where only some rows of the table train, its gradient is of those alone.
+    """
+    rows = scoring.rows
+    table_trains = scoring.table_trains or rows is not None
 
     def body(index: tf.Tensor, total: tf.Tensor, *sums: tf.Tensor) -> tuple[tf.Tensor, ...]:
         d_hidden, d_table, d_bias = sums
@@ -139,12 +152,14 @@ def _with_gradients(
         gradient = scored.d_logits
         d_hidden = _put(d_hidden, index, tf.matmul(gradient, chunks.table))
         if table_trains:
-            d_table += tf.cast(tf.matmul(gradient, chunks.hidden[index], transpose_a=True), tf.float32)
+            of_trained = tf.gather(gradient, rows.ids, axis=1) if rows else gradient
+            d_table += tf.cast(tf.matmul(of_trained, chunks.hidden[index], transpose_a=True), tf.float32)
         if chunks.bias is not None:
             d_bias += tf.reduce_sum(tf.cast(gradient, tf.float32), 0)
         return total + tf.reduce_sum(scored.losses), d_hidden, d_table, d_bias
 
-    d_table = tf.zeros(chunks.table.shape if table_trains else [])
+    trained_shape = rows.values.shape if rows else chunks.table.shape
+    d_table = tf.zeros(trained_shape if table_trains else [])
     start = (
         tf.zeros([]),
         tf.zeros_like(chunks.hidden, tf.float32),
@@ -173,9 +188,7 @@ def _summed(
     @tf.custom_gradient
     def loss(*tensors: tf.Tensor) -> Any:
         chunks = _Chunks(scoring.over(tensors), labels, operations)
-        total, gradients = _with_gradients(
-            chunks, lambda index: score(chunks, index, factor), scoring.table_trains
-        )
+        total, gradients = _with_gradients(chunks, lambda index: score(chunks, index, factor), scoring)
         return total, lambda upstream: _scaled(gradients, upstream / factor, scoring)
 
     return loss(*scoring.tensors())
@@ -195,17 +208,21 @@ def summed_loss(
 def summed_divergence(
     student: Scoring, teacher: Scoring, labels: tf.Tensor, temperature: float, factor: tf.Tensor
 ) -> tf.Tensor:
-    """As `summed_loss`, of KL(teacher, student) at each token that is not filler."""
-    taught = _Chunks(teacher, labels, PLAIN)
+    """As `summed_loss`, of KL(teacher, student) at each token that is not filler.
+
+    Either table may be padded further. A row that the teacher lacks is one that it gives no probability.
+    """
+    taught = _Chunks(teacher.of_first(student.table.shape[0]), labels, PLAIN)
 
     def score(chunks: _Chunks, index: tf.Tensor, factor: tf.Tensor) -> Scored:
         logits = chunks.logits(index)
         own = tf.nn.log_softmax(chunks.finished(logits) / temperature)
         wanted = tf.nn.log_softmax(taught.finished(taught.logits(index)) / temperature)
         real = tf.cast(chunks.labels[index] >= 0, tf.float32)[:, None]
-        d_logits = (tf.exp(own) - tf.exp(wanted)) * (real * factor / temperature)
+        probabilities = tf.pad(tf.exp(wanted), [[0, 0], [0, chunks.vocabulary - taught.vocabulary]])
+        d_logits = (tf.exp(own) - probabilities) * (real * factor / temperature)
         d_logits = tf.pad(d_logits, [[0, 0], [0, logits.shape[1] - chunks.vocabulary]])
-        losses = tf.reduce_sum(real * tf.exp(wanted) * (wanted - own), 1)
+        losses = tf.reduce_sum(real * tf.exp(wanted) * (wanted - own[:, : taught.vocabulary]), 1)
         return Scored(losses, d_logits=chunks.through_cap(tf.cast(d_logits, logits.dtype), logits))
 
     return _summed(student, labels, factor, PLAIN, score)
@@ -229,7 +246,7 @@ def token_losses(scoring: Scoring, labels: tf.Tensor, operations: Operations = P
                 weights = tf.cast(shares[index], chunks.hidden.dtype)
                 return replace(scored, d_logits=scored.d_logits * weights[:, None])
 
-            return _scaled(_with_gradients(chunks, score, scoring.table_trains)[1], tf.ones([]), scoring)
+            return _scaled(_with_gradients(chunks, score, scoring)[1], tf.ones([]), scoring)
 
         return token_scores(own, labels, operations)[0], backward
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainer.layers.convolution import ConvolutionSpec
-from trainer.layers.parameters import Lora
+from trainer.layers.parameters import Lora, TokenRows
 from trainer.layers.spec import BlockSpec
 from trainer.layers.view import Sight
 
@@ -90,6 +90,7 @@ class Tuning:
     trainable_layers: int | None = None
     lora: Lora | None = None
     frozen: bool = False
+    token_rows: TokenRows = field(default_factory=dict)
 
     def trained_layers(self, stack: StackSpec) -> int:
         return stack.layers if self.trainable_layers is None else min(self.trainable_layers, stack.layers)

@@ -18,6 +18,9 @@ from trainer.models.stack import Batch, Encoded, Stack, Tokens
 
 OWN_PREFIX = "own."
 TEACHER_PREFIX = "teacher_"
+# The paths of the token tables. A model whose tables are tied has only the first.
+INPUT_TABLE = "body.words."
+OUTPUT_TABLE = "heads.language.output."
 
 
 class Transformer(Part):
@@ -30,7 +33,14 @@ class Transformer(Part):
         keras_model: Callable[[], keras.Model] | None = None,
         prefix: str = "",
     ) -> None:
-        site = Site(tuning.precision, spec.init_std, lora=tuning.lora, frozen=tuning.frozen, path=prefix)
+        site = Site(
+            tuning.precision,
+            spec.init_std,
+            lora=tuning.lora,
+            frozen=tuning.frozen,
+            token_rows=tuning.token_rows,
+            path=prefix,
+        )
         super().__init__(site)
         self.spec = spec
         self.tuning = tuning

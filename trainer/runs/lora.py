@@ -1,6 +1,7 @@
 """The adapters that a training job gets: new ones by its settings, or those that it goes on from."""
 
 import math
+from dataclasses import replace
 
 from trainer import config
 from trainer.errors import UserError
@@ -27,19 +28,21 @@ def continued_lora(
 ) -> Lora:
     if options.trainable_layers is not None:
         raise UserError("Model.adapter trains the layers that it adapts. Set Model.trainable_layers=None.")
+    lora = source.lora
+    assert lora is not None
     wanted = options.lora_targets
     disagrees = {
-        "lora_rank": options.lora_rank not in (None, adapter.rank),
-        "lora_alpha": options.lora_alpha
-        and not math.isclose(options.lora_alpha, adapter.scale * adapter.rank),
-        "lora_targets": wanted is not None and targets.chosen(architecture, wanted) != source.lora_targets,
+        "lora_rank": options.lora_rank not in (None, lora.rank),
+        "lora_alpha": options.lora_alpha and not math.isclose(options.lora_alpha, lora.scale * lora.rank),
+        "lora_targets": wanted is not None and targets.chosen(architecture, wanted) != lora.targets,
     }
     if name := next((name for name, differs in disagrees.items() if differs), None):
         raise UserError(
             f"Model.{name} is {getattr(options, name)!r}, but {adapter.name} was made with another. "
             f"Set Model.{name}=None to take the adapter's."
         )
-    dropout = (
-        adapter.settings.get("lora_dropout", 0.0) if options.lora_dropout is None else options.lora_dropout
+    return replace(
+        lora,
+        dropout=lora.dropout if options.lora_dropout is None else options.lora_dropout,
+        trained_tables=lora.trained_tables if options.unfreeze_embeddings else frozenset(),
     )
-    return Lora(adapter.rank, adapter.scale, dropout, source.lora_targets)

@@ -204,10 +204,10 @@ class DistilledCausalLM(Distilled, CausalLM):
     def settle(self, survey: Any, training: bool) -> None:
         super().settle(survey, training)
         check_same_tokens(self, self.guide, _PARAMETER)
-        # Tables are padded past the tokenizer's end, a larger model's often further.
+        # Tables are padded past the tokenizer's end, and one model's may be padded further.
         own = self.encoder.spec.body.vocabulary
         teachers = self.guide.encoder.spec.body.vocabulary
-        if teachers < own or (teachers > own and len(self.encoder.tokenizer) > own):
+        if teachers != own and len(self.encoder.tokenizer) > min(teachers, own):
             raise UserError(
                 f"{self.guide.source.name} ({_PARAMETER}) scores a vocabulary of {teachers:,} tokens, and "
                 f"{self.source.name} one of {own:,}. Choose two models that agree."
@@ -219,7 +219,7 @@ class DistilledCausalLM(Distilled, CausalLM):
         wanted = teacher.heads["language"].scoring(self.picked(teacher(batch=batch, noise=Noise()), batch))
         return vocabulary_loss.summed_divergence(
             own,
-            wanted.of_first(own.table.shape[0]),
+            wanted,
             batch["picks/labels"],
             self.config.distillation.temperature,
             batch["factors/distillation"],

@@ -10,11 +10,20 @@ from typing import Any
 import numpy as np
 
 from trainer.errors import UserError
-from trainer.hub.adapters.reading import REMEDY, Adapter, is_factor
-from trainer.hub.adapters.targets import projections_of
+from trainer.hub.adapters.base_checksums import check_base
+from trainer.hub.adapters.peft_rules import PeftRules
+from trainer.hub.adapters.reading import REMEDY, Adapter, is_factor, misfit
+from trainer.hub.adapters.tables import AdaptedTables, adapt_tables
+from trainer.hub.adapters.targets import Projection, projections_of
 from trainer.hub.architecture import HeadRequest
-from trainer.hub.pretrained import NOTES_KEY, Pretrained, open_tokenizer
-from trainer.hub.tensors import Tensors
+from trainer.hub.config_checks import MAX_LABELS, NOTES_KEY
+from trainer.hub.pretrained import Pretrained
+from trainer.hub.tensors import LazyTensor, Tensors, are_equal
+from trainer.hub.tokenizer_files import open_tokenizer
+from trainer.hub.truncation import truncate_architecture
+from trainer.layers.parameters import Lora
+from trainer.models.spec import Tuning
+from trainer.models.transformer import Transformer
 
 logger = logging.getLogger("trainer")
 
@@ -24,6 +33,7 @@ _PEFT_CLASSES = {
     "TOKEN_CLS": "PeftModelForTokenClassification",
     "QUESTION_ANS": "PeftModelForQuestionAnswering",
 }
+_HEAD_KINDS = {"SEQ_CLS": "classification", "TOKEN_CLS": "tagging", "QUESTION_ANS": "question_answering"}
 _OUTPUT_LAYER = re.compile(r"(^|\.)(classifier|score|out_proj)\.weight$")
 
 
@@ -33,52 +43,94 @@ class Fitting:
     def __init__(self, base: Pretrained, adapter: Adapter) -> None:
         self.base = base
         self.adapter = adapter
+        self.rules = PeftRules(adapter)
         self.architecture = base.architecture(HeadRequest("none"))
         bare = self.architecture.bare
         self._stored_as = {bare(name): name for name in base.tensors}
-        projections = {bare(each.name): each for each in projections_of(self.architecture)}
+        available = {bare(each.name): each for each in projections_of(self.architecture)}
         self.projections = {
-            name: projections[bare(name)] for name in adapter.modules if bare(name) in projections
+            name: available[bare(name)] for name in adapter.modules if bare(name) in available
         }
         if not self.projections:
             own = ", ".join(adapter.modules[:3]) or "nothing"
             raise self._misfit(f"it adapts none of that model's projections, but {own}")
         for module, projection in self.projections.items():
             self._check_shapes(module, projection.outputs, projection.inputs)
+        self._check_targets(available)
+        self._check_saved_head()
 
     def _misfit(self, cause: str) -> UserError:
-        trained_on = self.adapter.settings.get("base_model_name_or_path")
-        hint = f" It was trained on {trained_on}." if trained_on else ""
-        return UserError(f"The adapter {self.adapter.name} does not fit {self.base.name}: {cause}.{hint}")
+        return misfit(self.adapter, self.base.name, cause)
 
     def _check_shapes(self, module: str, outputs: int, inputs: int) -> None:
-        rank = self.adapter.rank
+        rank = self.rules.size_of(module).rank
         for factor, wanted in (("lora_A", (rank, inputs)), ("lora_B", (outputs, rank))):
             name = f"{module}.{factor}.weight"
             if name not in self.adapter.tensors:
                 raise self._misfit(f"it lacks {name}")
-            if (shape := self.adapter.tensors[name]().shape) != wanted:
+            if (shape := self.adapter.tensors[name].shape) != wanted:
                 raise self._misfit(f"{name} has shape {list(shape)}, where {list(wanted)} is needed")
+
+    def _check_targets(self, available: dict[str, Projection]) -> None:
+        """The file must hold an adapter for each projection that its settings choose, and for no other."""
+        if not self.adapter.settings.get("target_modules"):
+            return
+        first = next(iter(self.projections))
+        prefix = first.removesuffix(self.architecture.bare(first))
+        # An adapter may be of the encoder alone, unless it generates.
+        stacks = {"body", *(each.stack for each in self.projections.values())}
+        if self.adapter.settings.get("task_type") == "SEQ_2_SEQ_LM":
+            stacks.add("decoder")
+        for name, projection in available.items():
+            module = prefix + name
+            is_target = projection.stack in stacks and self.rules.is_target(module)
+            if is_target and module not in self.projections and not self.rules.is_saved(module):
+                raise self._misfit(f"it lacks {module}.lora_A.weight, which its target_modules call for")
+            if module in self.projections and not is_target:
+                raise self._misfit(f"it adapts {module}, which its target_modules leave out")
+
+    def _check_saved_head(self) -> None:
+        """The base model's own head must not stand in for one that the file has lost."""
+        kind = _HEAD_KINDS.get(self.adapter.settings.get("task_type") or "")
+        if kind is None:
+            return
+        architecture = truncate_architecture(self.base.architecture(HeadRequest(kind)), 1)
+        for path in Transformer(architecture.spec, Tuning()).parameters:
+            name = str(architecture.name_of(path))
+            is_due = path.startswith("heads.") and self.rules.is_saved(name)
+            if is_due and not any(form in self.adapter.tensors for form in architecture.forms_of(name)):
+                raise self._misfit(f"it lacks {name}, which belongs to its head")
+
+    def lora(self, tables: AdaptedTables) -> Lora:
+        sizes = {projection.path: self.rules.size_of(name) for name, projection in self.projections.items()}
+        dropout = self.adapter.settings.get("lora_dropout", 0.0)
+        return Lora(*self.rules.usual_size, dropout, frozenset(sizes), sizes, tables.saved)
 
     def _stored(self, name: str) -> str:
         return self._stored_as.get(self.architecture.bare(name), name)
 
-    def _merged(self, module: str) -> np.ndarray:
+    def _merge(self, module: str, weight: LazyTensor) -> np.ndarray:
         name = self._stored(f"{module}.weight")
         change = (
             self.adapter.tensors[f"{module}.lora_B.weight"]()
             @ self.adapter.tensors[f"{module}.lora_A.weight"]()
         )
-        change *= np.float32(self.adapter.scale)
-        return self.base.tensors[name]() + (change.T if self.architecture.is_transposed(name) else change)
+        change *= np.float32(self.rules.size_of(module).scale)
+        merged = weight() + (change.T if self.architecture.is_transposed(name) else change)
+        if not np.isfinite(merged).all():
+            raise self._misfit(f"merging it makes {name} overflow")
+        return merged
 
-    def merged(self, modules: list[str]) -> Tensors:
+    def merged(self, modules: list[str], into: Tensors) -> Tensors:
+        tensors = {}
         for module in modules:
-            if self._stored(f"{module}.weight") not in self.base.tensors:
-                raise self._misfit(f"it adapts {module}, for which that model has no weights of its own")
-        return {
-            self._stored(f"{module}.weight"): functools.partial(self._merged, module) for module in modules
-        }
+            name = self._stored(f"{module}.weight")
+            if name not in into or len(into[name].shape) != 2:
+                raise self._misfit(f"it adapts {module}, for which that model has no matrix of its own")
+            shape = into[name].shape
+            self._check_shapes(module, *(shape[::-1] if self.architecture.is_transposed(name) else shape))
+            tensors[name] = LazyTensor(shape, functools.partial(self._merge, module, into[name]))
+        return tensors
 
     def factors(self) -> Tensors:
         """Under our own paths, from which the model's adapters then start."""
@@ -88,25 +140,23 @@ class Fitting:
             for factor in ("lora_A", "lora_B")
         }
 
-    def heads(self) -> Tensors:
+    def heads(self, tables: AdaptedTables) -> Tensors:
         """Heads train in full here, so the adapters that PEFT put on theirs are merged."""
-        modules = [module for module in self.adapter.modules if module not in self.projections]
-        heads = self.merged(modules)
-        for module in modules:
-            self._check_shapes(module, *self.base.tensors[self._stored(f"{module}.weight")]().shape)
-        for name, read in self.adapter.tensors.items():
+        heads: Tensors = {}
+        for name, tensor in self.adapter.tensors.items():
             stored = self._stored(name)
-            if is_factor(name) or (
-                stored in self.base.tensors and np.array_equal(read(), self.base.tensors[stored]())
-            ):
+            if is_factor(name) or name in tables.used:
                 continue
-            if ".lora_" in name or self.architecture.is_in_body(name):
+            if stored in self.base.tensors and are_equal(tensor, self.base.tensors[stored]):
+                continue
+            if ".lora_" in name or ".token_adapter." in name or self.architecture.is_in_body(name):
                 raise UserError(
                     f"The adapter {self.adapter.name} has its own {name}, which is not supported. Supported: "
-                    f"adapters on projections, and whole heads. {REMEDY}"
+                    f"adapters on projections, token tables and whole heads. {REMEDY}"
                 )
-            heads[stored] = read
-        return heads
+            heads[stored] = tensor
+        modules = [module for module in self.adapter.modules if module not in self.projections]
+        return heads | self.merged(modules, self.base.tensors | tables.tensors | heads)
 
 
 def _head_config(base: Pretrained, adapter: Adapter) -> dict[str, Any]:
@@ -114,9 +164,11 @@ def _head_config(base: Pretrained, adapter: Adapter) -> dict[str, Any]:
     config: dict[str, Any] = {}
     if class_name := _PEFT_CLASSES.get(adapter.settings.get("task_type") or ""):
         config["architectures"] = [class_name]
-    counts = [len(read()) for name, read in adapter.tensors.items() if _OUTPUT_LAYER.search(name)]
-    if counts and counts[0] != base.config.num_labels:
-        names = [f"LABEL_{index}" for index in range(counts[0])]
+    shapes = [tensor.shape for name, tensor in adapter.tensors.items() if _OUTPUT_LAYER.search(name)]
+    if shapes and (len(shapes[0]) != 2 or not 1 <= shapes[0][0] <= MAX_LABELS):
+        raise misfit(adapter, base.name, f"its head has shape {list(shapes[0])}")
+    if shapes and shapes[0][0] != base.config.num_labels:
+        names = [f"LABEL_{index}" for index in range(shapes[0][0])]
         config |= {
             "id2label": dict(enumerate(names)),
             "label2id": {name: index for index, name in enumerate(names)},
@@ -125,6 +177,7 @@ def _head_config(base: Pretrained, adapter: Adapter) -> dict[str, Any]:
 
 
 def _notice_another_base(base: Pretrained, adapter: Adapter) -> None:
+    """Of an adapter that has no checksums. The result is PEFT's, and a base is often a renamed copy."""
     trained_on = adapter.settings.get("base_model_name_or_path")
     if trained_on and PurePosixPath(trained_on).name != PurePosixPath(base.name).name:
         logger.warning(
@@ -134,7 +187,7 @@ def _notice_another_base(base: Pretrained, adapter: Adapter) -> None:
 
 def with_adapter(base: Pretrained, adapter: Adapter, training: bool) -> Pretrained:
     held = base.notes.get(MERGED, [])
-    if adapter.digest in held:
+    if held and adapter.digest in held:
         if training:
             raise UserError(
                 f"{base.name} has the adapter {adapter.name} merged into it already. "
@@ -144,19 +197,32 @@ def with_adapter(base: Pretrained, adapter: Adapter, training: bool) -> Pretrain
         logger.info("%s has the adapter %s merged into it already.", base.name, adapter.name)
         return base
     fitting = Fitting(base, adapter)
-    _notice_another_base(base, adapter)
-    config = base.stored_config | (adapter.notes.get("config") or _head_config(base, adapter))
+    if "base_checksums" in adapter.notes:
+        check_base(base, adapter)
+    else:
+        _notice_another_base(base, adapter)
+    tables = adapt_tables(base, adapter, fitting.rules)
+    tensors: Tensors = {}
+    heads: Tensors = {}
+    if base.tensors:  # A plan reads no weights.
+        heads = fitting.heads(tables)
+        projections = (
+            fitting.factors() if training else fitting.merged(list(fitting.projections), base.tensors)
+        )
+        tensors = base.tensors | tables.tensors | heads | projections
+    config = base.stored_config | (adapter.notes.get("config") or _head_config(base, adapter)) | tables.config
     config[NOTES_KEY] = config.get(NOTES_KEY, {}) | {MERGED: [*held, adapter.digest]}
     source = replace(
         base,
         stored_config=config,
         generation=adapter.notes.get("generation") or base.generation,
-        lora_targets=frozenset(each.path for each in fitting.projections.values()),
+        tensors=tensors,
+        base=base,
+        lora=fitting.lora(tables),
+        token_rows=tables.token_rows,
+        replaced=frozenset(heads) | tables.replaced,
     )
+    source.check_config()
     if (adapter.folder / "tokenizer_config.json").exists():
         source = replace(source, tokenizer=open_tokenizer(adapter.name, adapter.folder, source.config))
-    if not base.tensors:  # a plan reads no weights
-        return source
-    heads = fitting.heads()
-    projections = fitting.factors() if training else fitting.merged(list(fitting.projections))
-    return replace(source, tensors=base.tensors | heads | projections, adapted_heads=frozenset(heads))
+    return source

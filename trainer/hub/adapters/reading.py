@@ -1,5 +1,6 @@
 """An adapter as the user named it: its settings and tensors. Variants that we lack are refused."""
 
+import functools
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,8 +9,21 @@ from typing import Any
 from trainer import storage
 from trainer.data.cache import file_digest
 from trainer.errors import UserError
+from trainer.hub.config_checks import MAX_VOCABULARY, check_stored_config
 from trainer.hub.download import download
-from trainer.hub.files import DESCRIPTIONS, EXTRA_WEIGHTS, read_json
+from trainer.hub.files import DESCRIPTIONS, EXTRA_WEIGHTS, is_on_hub
+from trainer.hub.json_files import (
+    BOOLEAN,
+    NULL,
+    OBJECT,
+    STRING,
+    check_types,
+    list_of,
+    number,
+    object_of,
+    read_json_object,
+    whole_number,
+)
 from trainer.hub.tensors import Tensors, open_tensors
 
 CONFIG = "adapter_config.json"
@@ -18,26 +32,43 @@ NOTES = "trainer_notes.json"  # the labels and the like, for which PEFT's files 
 NOTES_FORMAT = 1
 PREFIX = "base_model.model."
 REMEDY = "Merge it with PEFT, and set Model.name to the result."
+ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"  # Despite that name, it holds the rows themselves.
 
+_RANK = whole_number(1, 2**16)
+_ALPHA = number(-1e9, 1e9)
+_NAMES = STRING | list_of(STRING) | NULL
+_INDEX = whole_number(0, MAX_VOCABULARY)
 # Any other setting is refused if it is switched on, so that PEFT's next variant is too.
-_FOLLOWED = (
-    "peft_type",
-    "r",
-    "lora_alpha",
-    "lora_dropout",
-    "use_rslora",
-    "task_type",
-    "bias",
-    "init_lora_weights",
-)
-_SHOWN_BY_THE_TENSORS = (
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
-    *("fan_in_fan_out", "ensure_weight_tying"),
-)
+_FOLLOWED = {
+    "r": _RANK,
+    "rank_pattern": object_of(_RANK) | NULL,
+    "lora_alpha": _ALPHA,
+    "alpha_pattern": object_of(_ALPHA) | NULL,
+    "lora_dropout": number(0, 1),
+    "use_rslora": BOOLEAN | NULL,
+    "task_type": STRING | NULL,
+    "target_modules": _NAMES,
+    "exclude_modules": _NAMES,
+    "layers_to_transform": _INDEX | list_of(_INDEX) | NULL,
+    "layers_pattern": _NAMES,
+    "modules_to_save": list_of(STRING) | NULL,
+    "trainable_token_indices": list_of(_INDEX) | object_of(list_of(_INDEX)) | NULL,
+    "base_model_name_or_path": STRING | NULL,
+    "revision": STRING | NULL,
+}
+_SHOWN_BY_THE_TENSORS = ("fan_in_fan_out", "ensure_weight_tying")
 _WITHOUT_EFFECT = (
-    *("base_model_name_or_path", "revision", "inference_mode", "auto_mapping", "peft_version"),
+    *("inference_mode", "auto_mapping", "peft_version"),
     *("megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
 )
+_UNSLOTH_PREFIX = "unsloth_"  # of its notes on how it trained, which PEFT ignores
+_NOTES_TYPES = {
+    "format": whole_number(1, 2**31),
+    "config": OBJECT,
+    "generation": OBJECT | NULL,
+    "tensors": list_of(STRING),
+    "base_checksums": object_of(STRING),
+}
 _ALLOWED: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
     "bias": ["none"],
@@ -52,18 +83,16 @@ class Adapter:
     folder: Path
     settings: dict[str, Any]
     notes: dict[str, Any]  # empty unless this trainer wrote it
-    digest: str
     tensors: Tensors = field(repr=False)  # by their names in the model that PEFT wraps
 
-    @property
-    def rank(self) -> int:
-        return self.settings.get("r", 8)
+    @functools.cached_property
+    def digest(self) -> str:
+        return file_digest(self.folder / WEIGHTS)
 
-    @property
-    def scale(self) -> float:
-        return self.settings.get("lora_alpha", 8) / self.rank ** (
-            0.5 if self.settings.get("use_rslora") else 1
-        )
+    def base_revision(self, model_name: str | None) -> str | None:
+        """The hub revision that it was trained on, if `model_name` is the base that it names."""
+        is_its_base = model_name == self.settings.get("base_model_name_or_path")
+        return self.settings.get("revision") if is_its_base else None
 
     @property
     def modules(self) -> list[str]:
@@ -71,14 +100,24 @@ class Adapter:
         return list(dict.fromkeys(name.rpartition(".lora_")[0] for name in self.tensors if is_factor(name)))
 
 
+def misfit(adapter: Adapter, base_name: str, cause: str) -> UserError:
+    trained_on = adapter.settings.get("base_model_name_or_path")
+    hint = f" It was trained on {trained_on}." if trained_on else ""
+    return UserError(f"The adapter {adapter.name} does not fit {base_name}: {cause}.{hint}")
+
+
 def is_factor(name: str) -> bool:
     return name.endswith((".lora_A.weight", ".lora_B.weight"))
 
 
-def _locate(name: str) -> Path:
-    is_folder = storage.is_remote(name) or Path(name).expanduser().exists()
-    if not is_folder:
-        return download(name, None, [*DESCRIPTIONS, WEIGHTS, EXTRA_WEIGHTS], first=CONFIG)
+def adapter_commit(name: str, revision: str | None = None) -> str | None:
+    """The commit that a hub adapter's revision stands for now. A folder has none."""
+    return download(name, revision or None, [CONFIG], first=CONFIG).name if is_on_hub(name) else None
+
+
+def _locate(name: str, revision: str | None) -> Path:
+    if is_on_hub(name):
+        return download(name, revision or None, [*DESCRIPTIONS, WEIGHTS, EXTRA_WEIGHTS], first=CONFIG)
     folder = name if storage.is_remote(name) else str(Path(name).expanduser())
     if not storage.exists(storage.join(folder, CONFIG)):
         raise UserError(f"{name} has no {CONFIG}. Name an adapter's folder, such as a run's adapter/.")
@@ -92,27 +131,46 @@ def _refuse_variants(name: str, settings: dict[str, Any]) -> None:
                 f"The adapter {name} has {key}={settings[key]!r}, which is not supported. "
                 f"Supported: {', '.join(map(repr, allowed))}."
             )
+    known = (*_FOLLOWED, *_ALLOWED, *_SHOWN_BY_THE_TENSORS, *_WITHOUT_EFFECT)
     for key, value in settings.items():
-        if value and key not in (*_FOLLOWED, *_SHOWN_BY_THE_TENSORS, *_WITHOUT_EFFECT):
+        if value and key not in known and not key.startswith(_UNSLOTH_PREFIX):
             variant = f" ({_VARIANTS[key]})" if key in _VARIANTS else ""
             raise UserError(
-                f"The adapter {name} has {key}={value!r}{variant}, which is not supported. "
-                f"Supported: plain and rank-stabilised LoRA, of one rank. {REMEDY}"
+                f"The adapter {name} has {key}={value!r:.80}{variant}, which is not supported. "
+                f"Supported: plain and rank-stabilised LoRA. {REMEDY}"
             )
 
 
-def open_adapter(name: str) -> Adapter:
-    folder = _locate(name)
-    settings = read_json(folder / CONFIG)
+def _read_notes(name: str, path: Path) -> dict[str, Any]:
+    notes = read_json_object(path) if path.exists() else {}
+    check_types(notes, _NOTES_TYPES, str(path))
+    if notes.get("format", NOTES_FORMAT) > NOTES_FORMAT:
+        raise UserError(f"{name} was written by a newer trainer. Upgrade to load it.")
+    check_stored_config(notes.get("config", {}), str(path))
+    return notes
+
+
+def unwrap_name(stored_name: str) -> str:
+    """A tensor's name without the modules that PEFT has put round its own."""
+    wrappers = r"\.(token_adapter\.base_layer|base_layer|modules_to_save)\."
+    return re.sub(wrappers, ".", stored_name.removeprefix(PREFIX))
+
+
+def open_adapter(name: str, revision: str | None = None) -> Adapter:
+    """`revision` is the adapter's own branch, tag or commit on the hub. A folder ignores it."""
+    folder = _locate(name, revision)
+    settings = read_json_object(folder / CONFIG)
     _refuse_variants(name, settings)
+    check_types(settings, _FOLLOWED, str(folder / CONFIG))
     if not (folder / WEIGHTS).exists():
         raise UserError(
             f"{name} has no {WEIGHTS}. Pickled weights (adapter_model.bin) are never read, as they can "
             "run code: load and save the adapter once with PEFT to convert it."
         )
-    notes = read_json(folder / NOTES) if (folder / NOTES).exists() else {}
-    if notes.get("format", NOTES_FORMAT) > NOTES_FORMAT:
-        raise UserError(f"{name} was written by a newer trainer. Upgrade to load it.")
+    notes = _read_notes(name, folder / NOTES)
     stored = open_tensors([folder / WEIGHTS, *folder.glob(EXTRA_WEIGHTS)])
-    tensors = {re.sub(r"\.base_layer\.", ".", key.removeprefix(PREFIX)): read for key, read in stored.items()}
-    return Adapter(name, folder, settings, notes, file_digest(folder / WEIGHTS), tensors)
+    # Beside a saved module PEFT may store the original, which it does not run.
+    tensors = {unwrap_name(key): tensor for key, tensor in stored.items() if ".original_module." not in key}
+    if lost := [each for each in notes.get("tensors", []) if each not in tensors]:
+        raise UserError(f"The adapter {name} lacks {lost[0]}, which it was written with. Copy it again.")
+    return Adapter(name, folder, settings, notes, tensors)

@@ -18,6 +18,10 @@ class Projection:
     outputs: int
     inputs: int
 
+    @property
+    def stack(self) -> str:
+        return self.path.partition(".")[0]
+
 
 def projections_of(architecture: Architecture) -> list[Projection]:
     body = replace(architecture.spec, heads={})
@@ -35,12 +39,12 @@ def module_of(weight: str) -> str:
     return weight.rpartition(".")[0]
 
 
-def _is_named(module: str, target: str) -> bool:
+def is_named(module: str, target: str) -> bool:
     return f".{module}".endswith(f".{target}")
 
 
 def _matching(projections: list[Projection], target: str, as_pattern: bool) -> list[Projection]:
-    named = [each for each in projections if target == "all-linear" or _is_named(each.name, target)]
+    named = [each for each in projections if target == "all-linear" or is_named(each.name, target)]
     if named or not as_pattern:
         return named
     try:

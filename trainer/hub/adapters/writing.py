@@ -1,14 +1,27 @@
 """Writes a LoRA run's adapters and head as a folder that PEFT loads on the base model."""
 
+import os
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from trainer.data.cache import file_digest
-from trainer.hub.adapters.reading import CONFIG, NOTES, NOTES_FORMAT, PREFIX, WEIGHTS
+from trainer.hub.adapters.base_checksums import checksum_base
+from trainer.hub.adapters.reading import (
+    CONFIG,
+    NOTES,
+    NOTES_FORMAT,
+    PREFIX,
+    ROWS_SUFFIX,
+    WEIGHTS,
+    unwrap_name,
+)
 from trainer.hub.adapters.targets import module_of, shortest_names
 from trainer.hub.export import Export, write_json
 from trainer.hub.files import EXTRA_WEIGHTS
 from trainer.hub.weight_files import Pending, write_file
+from trainer.layers.parameters import TOKEN_ROWS, Lora, LoraSize
+from trainer.models.transformer import INPUT_TABLE, OUTPUT_TABLE
 
 _TASK_TYPES = {
     "ForSequenceClassification": "SEQ_CLS",
@@ -26,7 +39,17 @@ _UNUSED_MODULES = ["pooler.dense"]  # which transformers' classes may have besid
 def _saved_module(export: Export, name: str) -> str:
     """PEFT copies a head whole, and would wrap a part of it twice. A pooler lies within the body."""
     prefix = export.architecture.prefix
-    return module_of(name) if prefix and name.startswith(prefix) else name.partition(".")[0]
+    if prefix and name.startswith(prefix):
+        return module_of(name)
+    # An EncoderDecoderModel's head lies within its decoder.
+    depth = 2 if export.class_name == "EncoderDecoderModel" else 1
+    return ".".join(name.split(".")[:depth])
+
+
+def _is_replaced(export: Export, path: str) -> bool:
+    """Whether the weight started as something else than the base model's."""
+    weights = export.weights
+    return path in weights.new or weights.stored.get(path) in weights.source.replaced
 
 
 def _heads(export: Export) -> tuple[list[str], dict[str, Pending]]:
@@ -34,12 +57,12 @@ def _heads(export: Export) -> tuple[list[str], dict[str, Pending]]:
     weights = export.weights
     architecture = export.architecture
     paths = {name: path for name, path in export.known.items() if path.startswith("heads.")}
+    # The output table alone is no reason to save a head, since `_tables` sees to it.
     changed = [
         name
         for name, path in paths.items()
-        if weights.model.parameters[path].trains
-        or path in weights.new
-        or weights.stored.get(path) in weights.source.adapted_heads
+        if path != f"{OUTPUT_TABLE}weight"
+        and (weights.model.parameters[path].trains or _is_replaced(export, path))
     ]
     modules = sorted({_saved_module(export, name) for name in changed})
     paths |= {
@@ -53,11 +76,78 @@ def _heads(export: Export) -> tuple[list[str], dict[str, Pending]]:
     return modules, saved
 
 
+@dataclass
+class _Tables:
+    """What an adapter holds of the token tables."""
+
+    tensors: dict[str, Pending] = field(default_factory=dict)
+    modules_to_save: list[str] = field(default_factory=list)
+    token_indices: dict[str, list[int]] = field(default_factory=dict)
+
+
+def _pending_rows(export: Export, path: str, ids: list[int]) -> Pending:
+    table = export.pending(path)
+    width = export.weights.model.parameters[path].shape[1]
+    return Pending(4 * len(ids) * width, lambda: table.make()[ids])
+
+
+def _tables(export: Export, modules: dict[str, str], saved_heads: list[str]) -> _Tables:
+    """`modules` has the name of each module by its path. A tied output layer is not among them."""
+    model = export.weights.model
+    source = export.weights.source
+    language = export.architecture.spec.heads.get("language")
+    output = export.architecture.name_of(f"{OUTPUT_TABLE}weight")
+    is_in_saved_head = bool(language and output and _saved_module(export, output) in saved_heads)
+    # PEFT puts rows into both tables wherever the base's config ties them, and into no saved module.
+    rows_fit_peft = not export.unties_tables and not is_in_saved_head
+    tables = _Tables()
+    for path in (INPUT_TABLE, OUTPUT_TABLE):
+        if path not in modules:
+            continue
+        module = modules[path]
+        weight = f"{path}weight"
+        rows = model.tuning.token_rows if path + TOKEN_ROWS in model.parameters else source.token_rows
+        ids = list(rows.get(path, ()))
+        was_saved = source.lora is not None and path in source.lora.trained_tables
+        # Stored outside a saved module, an output table would overwrite the input table that it is tied to.
+        is_still_shared = path == OUTPUT_TABLE and export.unties_tables and not tables.modules_to_save
+        if was_saved or is_still_shared or (ids and not rows_fit_peft):
+            if path == INPUT_TABLE or not is_in_saved_head:
+                tables.modules_to_save.append(module)
+            tables.tensors[f"{module}.weight"] = export.pending(weight)
+            continue
+        if ids:
+            tables.token_indices[module] = ids
+            tables.tensors[module + ROWS_SUFFIX] = _pending_rows(export, weight, ids)
+        if _is_replaced(export, weight):
+            wrapper = ".token_adapter.base_layer" if ids else ""
+            tables.tensors[f"{module}{wrapper}.weight"] = export.pending(weight)
+    if language and language.tied and output and tables.modules_to_save and not is_in_saved_head:
+        # PEFT trains a copy of a saved table, which the output layer would not follow.
+        tables.modules_to_save.append(module_of(output))
+        tables.tensors[output] = export.pending(f"{INPUT_TABLE}weight")
+    return tables
+
+
+def _alpha(size: LoraSize) -> float:
+    alpha = round(size.scale * size.rank, 9)
+    return int(alpha) if alpha.is_integer() else alpha
+
+
+def _size_settings(lora: Lora, adapted: dict[str, str]) -> dict[str, Any]:
+    usual = LoraSize(lora.rank, lora.scale)
+    sizes = {module: lora.size_at(path) for path, module in adapted.items()}
+    ranks = {module: size.rank for module, size in sizes.items() if size.rank != usual.rank}
+    alphas = {module: _alpha(size) for module, size in sizes.items() if _alpha(size) != _alpha(usual)}
+    return {"r": usual.rank, "lora_alpha": _alpha(usual), "rank_pattern": ranks, "alpha_pattern": alphas}
+
+
 def write_adapter(
     folder: Path, export: Export, config: dict[str, Any], generation: dict[str, Any] | None
 ) -> str:
     """Returns the adapter's digest. `config` has what the merged export's adds to the base model's."""
     model = export.weights.model
+    source = export.weights.source
     lora = model.tuning.lora
     assert lora is not None
     modules = {
@@ -70,6 +160,9 @@ def write_adapter(
     adapted = {path: module for path, module in modules.items() if f"{path}lora_a" in model.parameters}
     others = [module for path, module in modules.items() if path not in adapted]
     saved_modules, tensors = _heads(export)
+    tables = _tables(export, modules, saved_modules)
+    tensors |= tables.tensors
+    saved_modules += tables.modules_to_save
     for path, module in adapted.items():
         for factor in ("lora_A", "lora_B"):
             tensors[f"{module}.{factor}.weight"] = export.pending(path + factor.lower())
@@ -77,15 +170,14 @@ def write_adapter(
     if export.extra:
         write_file(folder / EXTRA_WEIGHTS, {path: export.pending(path) for path in export.extra})
 
-    alpha = round(lora.scale * lora.rank, 9)
     settings = {
         "peft_type": "LORA",
         "task_type": next(
             (kind for end, kind in _TASK_TYPES.items() if export.class_name.endswith(end)), None
         ),
-        "base_model_name_or_path": export.weights.source.name,
-        "r": lora.rank,
-        "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
+        "base_model_name_or_path": os.path.expanduser(source.name),
+        "revision": source.commit,
+        **_size_settings(lora, adapted),
         "lora_dropout": lora.dropout,
         "bias": "none",
         "fan_in_fan_out": bool(export.architecture.transposed),
@@ -93,7 +185,16 @@ def write_adapter(
         "modules_to_save": saved_modules or None,
         "inference_mode": True,
     }
+    if tables.token_indices:
+        settings["trainable_token_indices"] = tables.token_indices
     write_json(folder / CONFIG, settings)
-    write_json(folder / NOTES, {"format": NOTES_FORMAT, "config": config, "generation": generation})
+    notes = {
+        "format": NOTES_FORMAT,
+        "config": config,
+        "generation": generation,
+        "tensors": [*map(unwrap_name, tensors), *export.extra],
+        "base_checksums": checksum_base(export.weights),
+    }
+    write_json(folder / NOTES, notes)
     export.write_tokenizer(folder)
     return file_digest(folder / WEIGHTS)

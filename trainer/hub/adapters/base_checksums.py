@@ -1,0 +1,48 @@
+"""Ties an adapter to the values of its base model's weights, however the base's files are cut or named."""
+
+import zlib
+
+import numpy as np
+
+from trainer.errors import UserError
+from trainer.hub.adapters.reading import NOTES, Adapter
+from trainer.hub.adapters.tables import language_architecture
+from trainer.hub.pretrained import Pretrained
+from trainer.hub.tensors import LazyTensor
+from trainer.hub.weights import StartingWeights
+
+
+def _checksum(tensor: LazyTensor) -> str:
+    return f"{zlib.crc32(np.ascontiguousarray(tensor()).data):08x}"
+
+
+def checksum_base(weights: StartingWeights) -> dict[str, str]:
+    """By name, of the base model's weights that stay frozen under the adapter."""
+    source = weights.source
+    base = source.base or source
+    architecture = weights.architecture
+    checksums = {}
+    for path, stored in weights.stored.items():
+        name = architecture.name_of(path)
+        is_from_base = stored in base.tensors and stored not in source.replaced
+        if name and is_from_base and not weights.model.parameters[path].trains:
+            checksums[name] = _checksum(base.tensors[stored])
+    return checksums
+
+
+def check_base(base: Pretrained, adapter: Adapter) -> None:
+    if not base.tensors:  # A plan reads no weights.
+        return
+    architecture = language_architecture(base)
+    for name, expected in adapter.notes["base_checksums"].items():
+        # The adapter may be of AutoModel's class, whose names have no prefix.
+        stored = base.find(architecture, name) or base.find(architecture, architecture.prefix + name)
+        if stored and _checksum(base.tensors[stored]) == expected:
+            continue
+        revision = adapter.base_revision(base.name)
+        remedy = f'Set Model.revision="{revision}"' if revision else "Set Model.name to that model"
+        raise UserError(
+            f"{base.name} is not the base model that the adapter {adapter.name} was trained on: its {name} "
+            f"{'has other values' if stored else 'is missing'}. {remedy}, or use the run's model/ folder. "
+            f'To put the adapter on these weights all the same, remove "base_checksums" from its {NOTES}.'
+        )

@@ -1,0 +1,119 @@
+"""Reads a model's JSON files, which anybody may have written: within limits, and with their types checked."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainer.errors import UserError
+
+_MAX_DEPTH = 32
+
+
+@dataclass(frozen=True)
+class FileLimit:
+    """A parsed value takes up to 100 bytes, however short its text. So values have a limit of their own."""
+
+    bytes: int
+    values: int
+
+
+CONFIG_LIMIT = FileLimit(bytes=32 * 2**20, values=2 * 10**6)
+
+
+def _unreadable(path: Path, cause: object) -> UserError:
+    return UserError(f"Cannot read {path}: {cause}. Download or copy the model again.")
+
+
+def read_limited(path: Path, limit: FileLimit) -> bytes:
+    try:
+        if not path.is_file():  # Reading a pipe or a device would never end.
+            raise _unreadable(path, "there is no such file")
+        if path.stat().st_size > limit.bytes:
+            raise _unreadable(path, f"it is larger than {limit.bytes // 2**20} MiB")
+        content = path.read_bytes()
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    separators = (b",", b"[", b"{") if path.suffix == ".json" else (b"\n",)
+    if sum(map(content.count, separators)) > limit.values:
+        raise _unreadable(path, f"it holds more than {limit.values:,} values")
+    return content
+
+
+def parse_json(path: Path, limit: FileLimit) -> Any:
+    try:
+        return json.loads(read_limited(path, limit))
+    except (ValueError, RecursionError) as error:
+        raise _unreadable(path, error) from error
+
+
+def read_json(path: Path) -> Any:
+    """Deep nesting is refused here, since copying, hashing or writing such a value would fail later."""
+    value = parse_json(path, CONFIG_LIMIT)
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        objects = [child for each in level if isinstance(each, dict) for child in each.values()]
+        level = objects + [child for each in level if isinstance(each, list) for child in each]
+    if level:
+        raise _unreadable(path, f"it is nested more than {_MAX_DEPTH} levels deep")
+    return value
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    value = read_json(path)
+    if not isinstance(value, dict):
+        raise _unreadable(path, "it does not hold a JSON object")
+    return value
+
+
+@dataclass(frozen=True)
+class JsonType:
+    wording: str
+    accepts: Callable[[Any], bool]
+
+    def __or__(self, other: "JsonType") -> "JsonType":
+        return JsonType(
+            f"{self.wording} or {other.wording}", lambda value: self.accepts(value) or other.accepts(value)
+        )
+
+
+NULL = JsonType("null", lambda value: value is None)
+BOOLEAN = JsonType("true or false", lambda value: isinstance(value, bool))
+STRING = JsonType("a string", lambda value: isinstance(value, str))
+OBJECT = JsonType("an object", lambda value: isinstance(value, dict))
+
+
+def whole_number(lowest: int, highest: int) -> JsonType:
+    return JsonType(
+        f"a whole number from {lowest:,} to {highest:,}",
+        lambda value: type(value) is int and lowest <= value <= highest,
+    )
+
+
+def number(lowest: float, below: float) -> JsonType:
+    return JsonType(
+        f"a number from {lowest:g} to below {below:g}",
+        lambda value: type(value) in (int, float) and lowest <= value < below,
+    )
+
+
+def list_of(entry: JsonType) -> JsonType:
+    return JsonType(
+        f"a list (each entry {entry.wording})",
+        lambda value: isinstance(value, list) and all(map(entry.accepts, value)),
+    )
+
+
+def object_of(entry: JsonType) -> JsonType:
+    return JsonType(
+        f"an object (each value {entry.wording})",
+        lambda value: isinstance(value, dict) and all(map(entry.accepts, value.values())),
+    )
+
+
+def check_types(values: Mapping[str, Any], types: Mapping[str, JsonType], where: str) -> None:
+    """A key may be absent, and one that `types` lacks may hold anything."""
+    for key, expected in types.items():
+        if key in values and not expected.accepts(values[key]):
+            raise UserError(f"{where} has {key}={values[key]!r:.80}, which must be {expected.wording}.")
