@@ -7,7 +7,7 @@ from typing import Any
 from trainer import storage
 from trainer.errors import UserError
 from trainer.hub.download import download
-from trainer.hub.files import read_json
+from trainer.hub.json_files import read_json
 from trainer.hub.pretrained import Pretrained
 
 _LISTING = "modules.json"

@@ -91,5 +91,9 @@ class BlockCall:
         """`trained` says which of the weights get a gradient."""
         names = [each.path.removeprefix(self.block.site.path) for each in self.parameters]
         differentiated = [*trained, *map(needs_gradient, self.tensors)]
-        kind = (self.method, self.block.spec, compiled, names, differentiated, weights, specs_of(self.inputs))
+        # An adapter's scale is a constant in the graph, and may differ from layer to layer.
+        lora = self.block.site.lora
+        sizes = lora and [lora.size_at(each.path.removesuffix("lora_a")) for each in self.parameters]
+        block = (self.block.spec, names, sizes)
+        kind = (self.method, block, compiled, differentiated, weights, specs_of(self.inputs))
         return self.graphs.get(kind, lambda: BlockGraph(self, weights, differentiated, compiled))

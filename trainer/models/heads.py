@@ -50,7 +50,7 @@ class Head(Part):
 
     def call(self, hidden: tf.Tensor, *, noise: Noise) -> tf.Tensor:
         features = tf.cast(self.features(hidden, noise), tf.float32)
-        logits = tf.matmul(features, tf.cast(self.table.weight, tf.float32), transpose_b=True)
+        logits = tf.matmul(features, self.table.matrix(), transpose_b=True)
         return with_bias(soft_capped(logits, self.spec.cap), self.bias)
 
     def scoring(self, hidden: tf.Tensor) -> vocabulary_loss.Scoring:
@@ -59,7 +59,12 @@ class Head(Part):
         features = self.features(hidden, Noise())
         bias = None if self.bias is None else tf.convert_to_tensor(self.bias)
         return vocabulary_loss.Scoring(
-            features, tf.convert_to_tensor(table), bias, self.spec.cap, table.trains
+            features,
+            tf.convert_to_tensor(table),
+            bias,
+            self.spec.cap,
+            table.trains,
+            self.table.trained_rows(),
         )
 
     def summed_loss(

@@ -19,10 +19,11 @@ from trainer.hub.adapters.reading import open_adapter
 from trainer.hub.architecture import Architecture
 from trainer.hub.pretrained import open_pretrained
 from trainer.hub.weights import StartingWeights
-from trainer.layers.parameters import Lora
+from trainer.layers.parameters import Lora, TokenRows
 from trainer.models.spec import Tuning, with_dropout
 from trainer.models.transformer import TEACHER_PREFIX, Transformer, check_tuning
 from trainer.runs.lora import continued_lora, new_lora
+from trainer.runs.token_rows import choose_token_rows
 from trainer.tasks import task_class
 from trainer.tasks.schema import DataSchema
 
@@ -55,6 +56,7 @@ class Job:
         self.training = purpose == "train"
         self.frozen = frozen
         self.layers = layers
+        self.token_rows: TokenRows = {}
         if not self.training:  # one gin file serves every mode
             config = dataclasses.replace(config, distillation=Distillation())
         make_task = task_class(config)
@@ -67,6 +69,8 @@ class Job:
                 "Model.adapter needs its base model, not Model.random_weights or Model.keras_model."
             )
         self.adapter = open_adapter(model.adapter) if model.adapter else None
+        if self.adapter and not model.revision:
+            model = dataclasses.replace(model, revision=self.adapter.base_revision(model.name))
         self.source = open_pretrained(model, with_weights)
         if self.adapter:
             self.source = with_adapter(self.source, self.adapter, self.training)
@@ -164,6 +168,10 @@ class Job:
             wanted, self._full_architecture.spec, self.architecture.spec
         )
 
+    def choose_token_rows(self, train: Dataset) -> None:
+        """Comes before `build`, since these rows are weights of the model."""
+        self.token_rows = choose_token_rows(self.config.model, self.source, self.architecture, train)
+
     def tuning(self, precision: str) -> Tuning:
         options = self.config.model
         freezes = options.uses_lora or options.trainable_layers is not None
@@ -173,7 +181,7 @@ class Job:
                 "Model.keras_model bring new ones that must train. Train in full first."
             )
         tuning = (
-            Tuning(precision, self.trainable_layers, self.lora)
+            Tuning(precision, self.trainable_layers, self.lora, token_rows=self.token_rows)
             if self.training
             else Tuning(precision, frozen=self.frozen)
         )

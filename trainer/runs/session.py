@@ -39,6 +39,7 @@ class Session(PlacedModel):
         self.train = with_guidance(job, train, runtime)
         self.evaluation = evaluation and with_guidance(job, evaluation, runtime)
         self._donated: list[DonatedVariables] = []
+        job.choose_token_rows(train)
         super().__init__(job, runtime, train.split, row_widths(job.task, train))
         training = job.config.training
         self.total_steps = training.steps or math.ceil(training.epochs * self.feeder.order.steps_per_epoch)
