@@ -32,6 +32,7 @@ Steps = Annotated[int, Range("a whole number from 1 to 1e15", lambda value: 1 <=
 Epochs = Annotated[float, Range("a number above 0 and up to 1e15", lambda value: 0 < value <= 1e15)]
 Seed = Annotated[int, Range("a whole number from 0 to below 2**64", lambda value: 0 <= value < 2**64)]
 Column = str | Whole | None
+Plain = str | bool | float | list | dict | None
 
 _LARGEST_FLOAT32 = 3.4e38
 _WORDING = {
@@ -40,6 +41,8 @@ _WORDING = {
     bool: "True or False",
     int: "a whole number",
     float: "a number",
+    list: "a list",
+    dict: "a dict",
 }
 
 
@@ -156,6 +159,8 @@ class Data(Scope):
     sheet: str | None = None
     as_chat: bool | None = None
     mixture: dict[str, Positive] | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Plain] | None = None
 
     @property
     def has_training_data(self) -> bool:
@@ -270,6 +275,7 @@ class Embedding(Scope):
 class Preference(Scope):
     beta: Positive = 0.1
     reference: str | None = None
+    disable_dropout: bool = True
 
 
 @dataclass(frozen=True)

@@ -126,6 +126,8 @@ class Job:
         options = self.config.model
         architecture = self.source.architecture(self.task.head())
         spec = architecture.spec
+        if self.task.disables_dropout():
+            spec = with_dropout(spec, 0.0)
         if options.dropout is not None:
             spec = with_dropout(spec, options.dropout)
         if options.attention_dropout is not None:
@@ -157,6 +159,8 @@ class Job:
             lora = continued_lora(self.config.model, self._full_architecture, self.source, self.adapter)
         else:
             lora = new_lora(self.config.model, self._full_architecture)
+        if lora and self.task.disables_dropout():
+            lora = dataclasses.replace(lora, dropout=0.0)
         return truncation.truncate_lora(lora, self.architecture.spec) if lora and self.layers else lora
 
     @property

@@ -51,6 +51,10 @@ class Preparing:
     def head(self) -> HeadRequest:
         return HeadRequest("none")
 
+    def disables_dropout(self) -> bool:
+        """Whether the checkpoint's and LoRA's dropout is off. Model.dropout and its like still apply."""
+        return False
+
     def classes(self) -> list[str] | None:
         """The names of the head's rows, for the run to record."""
         return None
