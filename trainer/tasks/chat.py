@@ -1,74 +1,46 @@
-"""Conversations, written out by the tokenizer's chat template."""
+"""Conversations as prompts and as training examples, written out by a chat template."""
 
-import contextlib
 import functools
-import json
 from dataclasses import replace
 from typing import Any
-
-import jinja2
 
 from trainer.errors import UserError
 from trainer.tasks import passages
 from trainer.tasks.encoding import Encoder
+from trainer.tasks.reply_spans import ReplyFinder, split_closing
 from trainer.tasks.split import Split
-from trainer.tasks.turns import Conversation, Message, said
+from trainer.tasks.template_forms import TemplateForms
+from trainer.tasks.template_rendering import PROBE, Renderer
+from trainer.tasks.turns import THOUGHT_KEYS, Conversation, check_template_kwargs, said, thoughts_of
 
-_PROBE = "Some other words"
-# If a template leaves out one of these, the example is another one. A turn's other fields are only counted.
-_ESSENTIAL = ("content", "tool_calls")
-_ESSENTIAL_TO_LEARN = (*_ESSENTIAL, "reasoning", "reasoning_content", "thinking")
-
-
-def _with_message(conversation: Conversation, place: int, message: Message) -> Conversation:
-    messages = list(conversation.messages)
-    messages[place] = message
-    return replace(conversation, messages=messages)
-
-
-def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(call.get("function"), dict):
-        return call | {"function": _with_parsed_arguments(call["function"])}
-    if isinstance(call.get("arguments"), str):
-        with contextlib.suppress(ValueError, RecursionError):
-            return call | {"arguments": json.loads(call["arguments"])}
-    return call
+# If a template leaves out one of these, the example is another one. Other fields are only counted.
+_ESSENTIAL_FIELDS = ("content", "tool_calls")
+_ESSENTIAL_VARIABLES = ("tools", "documents")
 
 
 class Template:
-    def __init__(self, encoder: Encoder) -> None:
+    """`variables` are given with every conversation. `date` is YYYY-MM-DD, or None for today."""
+
+    def __init__(
+        self, encoder: Encoder, variables: dict[str, Any] | None = None, date: str | None = None
+    ) -> None:
         self.encoder = encoder
+        self.variables = check_template_kwargs(variables or {}, "Data.chat_template_kwargs")
+        self.renderer = Renderer(encoder.tokenizer, self.variables, date)
+        self._forms = TemplateForms(self.renderer)
         self._writes: dict[Any, bool] = {}  # a field of a kind of turn is tried once
 
-    def _written(self, conversation: Conversation, where: str, prompting: bool = False) -> str:
-        tokenizer = self.encoder.tokenizer
-        if not tokenizer.chat_template:
-            raise UserError(
-                f"{where} holds messages or conversations, but the model's tokenizer has no chat template. "
-                "Use an instruction-tuned checkpoint, or prompt and target columns."
-            )
-        try:
-            return tokenizer.apply_chat_template(
-                conversation.messages,
-                tokenize=False,
-                add_generation_prompt=prompting,
-                **conversation.variables,
-            )
-        except (jinja2.TemplateError, ValueError, TypeError) as error:
-            given = "".join(f" and {name}" for name in conversation.variables)
-            raise UserError(f"{where}: the chat template refuses these messages{given}: {error}") from error
-
-    def _tried(self, conversation: Conversation, prompting: bool = False) -> str | None:
-        try:
-            return self._written(conversation, "", prompting)
-        except UserError:
-            return None
+    @functools.cached_property
+    def _after_reply(self) -> tuple[str, str]:
+        """What the template closes the last reply with, and any prompt that it adds unasked."""
+        text = self.renderer.try_render(said("user", "Hello").then(said("assistant", PROBE)))
+        return split_closing(text.partition(PROBE)[2])
 
     @functools.cached_property
     def end_id(self) -> int | None:
         """The token that ends a reply. It need not be the tokenizer's end token."""
-        text = self._tried(said("user", "Hello").then(said("assistant", _PROBE))) or ""
-        (ids,) = self.encoder.ids([text.partition(_PROBE)[2]])
+        closing, _ = self._after_reply
+        (ids,) = self.encoder.ids([closing])
         if self.encoder.end_id in ids:
             return self.encoder.end_id
         added = self.encoder.backend.get_added_tokens_decoder()
@@ -78,100 +50,103 @@ class Template:
 
     def wrote(self, prompt: str) -> bool:
         """Whether the user has applied the template already: the prompt ends as the template's do."""
-        text = self._tried(said("user", _PROBE), prompting=True) or ""
-        ending = text.partition(_PROBE)[2].strip()
+        text = self.renderer.try_render(said("user", PROBE), prompting=True)
+        ending = text.partition(PROBE)[2].strip()
         return bool(ending) and ending in prompt
 
-    @functools.cached_property
-    def _takes_arguments_as_text(self) -> bool:
-        """OpenAI stores a call's arguments as JSON in a string, which most templates would quote again."""
-        arguments = json.dumps({"words": _PROBE})
-        call = {"id": "123456789", "type": "function", "function": {"name": "say", "arguments": arguments}}
-        reply = Conversation([{"role": "assistant", "content": "", "tool_calls": [call]}], [True])
-        return arguments in (self._tried(said("user", "Hello").then(reply)) or "")
+    # What the template leaves out.
 
-    def _adapted(self, conversation: Conversation) -> Conversation:
-        for place, message in enumerate(conversation.messages):
-            if message.get("tool_calls") and not self._takes_arguments_as_text:
-                calls = [_with_parsed_arguments(call) for call in message["tool_calls"]]
-                conversation = _with_message(conversation, place, message | {"tool_calls": calls})
-        return conversation
+    def _writes_variable(self, conversation: Conversation, name: str, text: str, prompting: bool) -> bool:
+        if name not in _ESSENTIAL_VARIABLES:
+            return self.renderer.mentions(name)  # A switch may make no difference to this conversation.
+        if name not in self._writes:
+            others = {key: value for key, value in conversation.variables.items() if key != name}
+            without = replace(conversation, variables=others)
+            self._writes[name] = self.renderer.try_render(without, prompting) != text
+        return self._writes[name]
 
-    def _left_out(self, conversation: Conversation, text: str, prompting: bool) -> dict[str, str]:
+    def _writes_field(
+        self, conversation: Conversation, place: int, key: str, text: str, prompting: bool
+    ) -> bool:
+        message = conversation.messages[place]
+        kind = (message["role"], place == 0, tuple(name for name in message if message[name]), key, prompting)
+        # A template may write one turn and skip its like, as R1's keeps only the last system turn.
+        is_doubtful = key == "content" and message[key].strip() not in text
+        if is_doubtful or kind not in self._writes:
+            changed = {name: value for name, value in message.items() if name != key}
+            changed.setdefault("content", PROBE)
+            without = conversation.with_message(place, changed)
+            self._writes[kind] = self.renderer.try_render(without, prompting) != text
+        return self._writes[kind]
+
+    def _find_left_out(self, conversation: Conversation, text: str, prompting: bool) -> dict[str, str]:
         """The fields that make no difference to the text, each with words for it."""
         left_out = {}
         for name in conversation.variables:
-            if name not in self._writes:
-                others = {key: value for key, value in conversation.variables.items() if key != name}
-                self._writes[name] = self._tried(replace(conversation, variables=others), prompting) != text
-            if not self._writes[name]:
+            if not self._writes_variable(conversation, name, text, prompting):
                 left_out[name] = f'"{name}"'
         for place, message in enumerate(conversation.messages):
-            fields = tuple(key for key, value in message.items() if key != "role" and value != "")
-            for key in fields:
-                kind = (message["role"], place == 0, fields, key)
-                if kind not in self._writes:
-                    changed = {name: value for name, value in message.items() if name != key}
-                    changed.setdefault("content", _PROBE)
-                    without = _with_message(conversation, place, changed)
-                    self._writes[kind] = self._tried(without, prompting) != text
-                if not self._writes[kind]:
+            # A learnt thought is checked with its reply. One in a prompt is the template's to keep or not.
+            is_kept = all(thought.strip() in text for thought in thoughts_of(message))
+            if not is_kept and not conversation.learnt[place]:
+                left_out["thoughts in the prompt"] = "thoughts in the prompt"
+            keys = [
+                key
+                for key in message
+                if key not in ("role", *THOUGHT_KEYS) and message[key] not in ("", None)
+            ]
+            for key in keys:
+                if not self._writes_field(conversation, place, key, text, prompting):
                     left_out[key] = f'the "{key}" of {message["role"]} turns'
         return left_out
 
-    def _whole(self, conversation: Conversation, where: str, split: Split) -> str:
+    def _render_whole(self, conversation: Conversation, where: str, split: Split, prompting: bool) -> str:
         """The text, once it is known to hold all that the record does."""
-        prompting = not split.labelled
-        text = self._written(conversation, where, prompting)
-        left_out = self._left_out(conversation, text, prompting)
-        essential = (*conversation.variables, *(_ESSENTIAL if prompting else _ESSENTIAL_TO_LEARN))
+        text = self.renderer.render(conversation, where, prompting)
+        left_out = self._find_left_out(conversation, text, prompting)
+        essential = (*_ESSENTIAL_FIELDS, *_ESSENTIAL_VARIABLES)
         if lost := [words for key, words in left_out.items() if key in essential]:
             raise UserError(
                 f"{where}: the model's chat template leaves out {' and '.join(lost)}. "
-                "Use a checkpoint whose template has a place for that, or remove it from the file."
+                "Give a template that has a place for that in Data.chat_template, or remove it from the file."
             )
         if left_out:
             split.remarks[f"with fields that the chat template leaves out ({', '.join(left_out)})"] += 1
+        for name in self.variables:
+            if not self.renderer.mentions(name):
+                split.notice(
+                    f'The chat template does not use "{name}", which Data.chat_template_kwargs sets.'
+                )
         return text
+
+    # Prompts and examples.
 
     def prompt_text(self, conversation: Conversation, where: str, split: Split) -> str:
         """The conversation up to the assistant's next turn. A final reply is left out."""
         if conversation.messages[-1]["role"] == "assistant":
             conversation = conversation.first(len(conversation.messages) - 1)
-        return self._whole(self._adapted(conversation), where, split)
+        if not conversation.messages:
+            raise UserError(f"{where} has a reply, but no turn before it to answer. Add the request.")
+        return self._render_whole(self._forms.adapt(conversation.unlearnt()), where, split, prompting=True)
 
     def prompt(self, conversation: Conversation, where: str, split: Split) -> list[int]:
         return self.encoder.ids([self.prompt_text(conversation, where, split)])[0]
 
-    def _reply(self, conversation: Conversation, place: int, whole: str, where: str) -> tuple[int, int]:
-        """Where in the whole text this reply starts and ends."""
-        before = self._written(conversation.first(place), where, prompting=True)
-        through = self._written(conversation.first(place + 1), where)
-        if whole.startswith(through) and through.startswith(before):
-            return len(before), len(through)
-        # Qwen3's gives an empty thought to the last reply alone. An earlier one runs to its end token.
-        if whole.startswith(before) and self.end_id is not None:
-            end = self.encoder.backend.id_to_token(self.end_id)
-            reply, found, _ = whole[len(before) :].partition(end)
-            if found and reply.strip() == conversation.messages[place]["content"].strip():
-                return len(before), len(before) + len(reply) + len(end)
-        raise UserError(
-            f"{where}: this chat template rewrites earlier turns, so the assistant's part cannot be "
-            "told apart. Use prompt and target columns."
-        )
-
     def passage(self, conversation: Conversation, where: str, split: Split) -> passages.Passage:
-        conversation = self._adapted(conversation)
-        whole = self._whole(conversation, where, split)
+        conversation = self._forms.adapt(conversation)
+        whole = self._render_whole(conversation, where, split, prompting=False)
         if not any(message["role"] == "assistant" for message in conversation.messages[1:]):
             raise UserError(f"{where} has no assistant reply to learn from.")
-        if self.end_id is None:
+        closing, unasked_prompt = self._after_reply
+        text, spans = ReplyFinder(self.renderer, conversation, whole, unasked_prompt, where).find_learnt()
+        (encoding,) = self.encoder.located([text])
+        passage = passages.of_spans(encoding, spans, text)
+        if self.end_id is not None or not conversation.learnt[-1]:
+            return passage
+        # The template has no token that ends a reply, and without one the model would not learn to stop.
+        if closing.strip():
             split.notice(
-                "The chat template ends a reply with no end token, so the model will not learn to stop. "
-                "Add one to the template, in a copy of the model."
+                f"The chat template ends a reply with {closing.strip()!r}, which is no token of this model. "
+                "The model will write that text, and then its own end token."
             )
-        # A template cannot write the opening of a reply that nothing comes before.
-        places = [place for place, is_learnt in enumerate(conversation.learnt) if is_learnt and place]
-        replies = [self._reply(conversation, place, whole, where) for place in places]
-        (encoding,) = self.encoder.located([whole])
-        return passages.of_spans(encoding, replies, whole)
+        return passage._replace(ids=[*passage.ids, self.encoder.end_id], learnt=[*passage.learnt, True])

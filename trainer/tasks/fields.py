@@ -27,12 +27,18 @@ _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
 _CONTEXTS = ("context", "contexts", "input", "inputs", "input_text")
 _MAYBE_CONTEXTS = ("passage", "paragraph", "document", "article", "dialogue", "schema", "text", "source_text")
 _SOURCES = ("source", "src")
-_VARIABLES = {"tools": "tools", "functions": "tools", "documents": "documents"}  # a chat template's
+TEMPLATE_KWARGS = "chat_template_kwargs"  # holds any other variables of a chat template
+_VARIABLES = {
+    "tools": "tools",
+    "functions": "tools",
+    "documents": "documents",
+    TEMPLATE_KWARGS: TEMPLATE_KWARGS,
+}
 # These belong to the example, but no form here has a place for them.
 _PREFERENCES = ("chosen", "rejected", "chosen_response", "rejected_response", "response_j", "response_k")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _HISTORIES = ("history", "chat_history")
-_MORE_ASKED = ("choices", "options", "chat_template_kwargs", *_HISTORIES, *_MEDIA)
+_MORE_ASKED = ("choices", "options", *_HISTORIES, *_MEDIA)
 _MAYBE_ASKED = ("background", "knowledge", "evidence", "story", "table", "constraints")
 _MORE_ANSWERED = ("reasoning", "reasoning_content", "thinking", "cot", "complex_cot", "solution")
 _SEVERAL_ANSWERS = ("answers", "responses", "completions", "replies")
@@ -190,8 +196,12 @@ def _has_request(column: Column) -> bool:
 def of_chats(table: Table, split: Split, data: Data) -> ChatFields | None:
     """None if the records are not conversations."""
     chat = _chat_column(table, data)
-    if chat is None:
-        return None
+    return None if chat is None else around_chat(chat, split, data)
+
+
+def around_chat(chat: Column, split: Split, data: Data) -> ChatFields:
+    """The roles of the other columns, when this one holds the turns."""
+    table = chat.table
     others = [column for column in _columns(table) if column.index != chat.index]
     if data.target_column is None:
         replies = [column for column in _named_targets(others) if not column.numeric]
@@ -273,6 +283,11 @@ def _contexts(request: Column, target: Column | None, others: list[Column]) -> l
     # A column that has the request in it is the whole example, written out.
     maybe = [column for column in maybe if not _restated(request, [column])]
     return _requests(others) + _named(others, _CONTEXTS) + maybe
+
+
+def prompt_parts(table: Table) -> list[Column]:
+    """The columns that belong to a prompt, beside its request."""
+    return _named(_columns(table), (*_SYSTEM, *_CONTEXTS, *_VARIABLES, *_MORE_ASKED))
 
 
 def _more_asked(others: list[Column]) -> list[Column]:

@@ -14,6 +14,7 @@ Message = dict[str, Any]
 
 _ROLE_KEYS = ("role", "from")
 CONTENT_KEYS = ("content", "value", "text")
+THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
 _WEIGHT_KEYS = ("weight", "train", "training", "loss")
 _ROLES = {
     "system": "system",
@@ -24,6 +25,11 @@ _ROLES = {
 }
 _CALLING_ROLES = ("function_call", "tool_call")  # their content is the call, as JSON
 _WRITTEN_RECORDS = re.compile(r"\s*\[\s*\{")
+# transformers takes these as its own arguments, not as variables for the template.
+_RESERVED_KWARGS = (
+    *("messages", "conversations", "chat_template", "add_generation_prompt"),
+    *("continue_final_message", "return_assistant_tokens_mask"),
+)
 
 
 @dataclass(frozen=True)
@@ -33,10 +39,17 @@ class Conversation:
     variables: dict[str, Any] = field(default_factory=dict)  # for the template, such as `tools`
 
     def then(self, other: "Conversation") -> "Conversation":
-        return Conversation(self.messages + other.messages, self.learnt + other.learnt)
+        variables = self.variables | other.variables
+        return Conversation(self.messages + other.messages, self.learnt + other.learnt, variables)
+
+    def with_message(self, place: int, message: Message) -> "Conversation":
+        return replace(self, messages=[*self.messages[:place], message, *self.messages[place + 1 :]])
 
     def first(self, count: int) -> "Conversation":
         return replace(self, messages=self.messages[:count], learnt=self.learnt[:count])
+
+    def after(self, count: int) -> "Conversation":
+        return replace(self, messages=self.messages[count:], learnt=self.learnt[count:])
 
     def unlearnt(self) -> "Conversation":
         return replace(self, learnt=[False] * len(self.messages))
@@ -46,10 +59,32 @@ def said(role: str, content: str) -> Conversation:
     return Conversation([{"role": role, "content": content}], [role == "assistant"])
 
 
+def thoughts_of(message: Message) -> list[str]:
+    """The thoughts in a turn's fields. Some servers store the same one under two names."""
+    texts = (as_text(message.get(key)) for key in THOUGHT_KEYS)
+    return list(dict.fromkeys(text for text in texts if text.strip()))
+
+
+def check_template_kwargs(cell: Any, name: str) -> dict[str, Any]:
+    """Further variables for a chat template, from a setting or a cell."""
+    if not isinstance(cell, dict) and not as_text(cell).strip():
+        return {}
+    kwargs = _parse_written(cell) if isinstance(cell, str) else cell
+    if not (isinstance(kwargs, dict) and all(isinstance(key, str) for key in kwargs)):
+        raise UserError(f'{name} must be a record such as {{"enable_thinking": False}}, not {shorten(cell)}.')
+    if reserved := [key for key in kwargs if key in _RESERVED_KWARGS]:
+        raise UserError(
+            f'{name} sets "{reserved[0]}", which is not a variable of the chat template. Remove it.'
+        )
+    return kwargs
+
+
 def parsed(cell: Any) -> Any:
     """A CSV cell holds a list of records as JSON, or as a data frame prints it."""
-    if not (isinstance(cell, str) and _WRITTEN_RECORDS.match(cell)):
-        return cell
+    return _parse_written(cell) if isinstance(cell, str) and _WRITTEN_RECORDS.match(cell) else cell
+
+
+def _parse_written(cell: str) -> Any:
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(cell.strip())
@@ -177,3 +212,9 @@ def conversation_in(cell: Any, where: str, split: Split) -> Conversation:
     if not messages:
         raise UserError(f"{where}: these messages are all empty. Fill them in, or remove the row.")
     return Conversation(messages, [is_learnt for turn in turns for is_learnt in turn.learnt])
+
+
+def store_turns(conversation: Conversation) -> list[Message]:
+    """A cell from which `conversation_in` reads these turns."""
+    marked = zip(conversation.messages, conversation.learnt, strict=True)
+    return [message | {"weight": int(is_learnt)} for message, is_learnt in marked]
