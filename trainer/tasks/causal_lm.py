@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from trainer.config import Config
 from trainer.data import readers
 from trainer.data.examples import Examples
 from trainer.errors import UserError
+from trainer.hub.pretrained import Pretrained
 from trainer.layers.noise import Noise
 from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
@@ -20,6 +22,7 @@ from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, GeneratingTask, blocks
 from trainer.tasks.passages import Passage
 from trainer.tasks.split import Split
 from trainer.tasks.surveys import added
+from trainer.tasks.template_rendering import replace_template
 from trainer.tasks.turns import Conversation
 
 _NOTHING_LEARNT = "with nothing to learn"
@@ -32,6 +35,11 @@ class CausalLM(GeneratingTask):
     as_chat = False  # whether a prompt is a user's turn, and its target the reply
     headed = False  # whether a bare request gets Alpaca's headings
     learns_chats = False
+
+    def __init__(self, config: Config, source: Pretrained) -> None:
+        super().__init__(config, source)
+        if config.data.chat_template:
+            replace_template(source, config.data.chat_template)
 
     def survey(self, split: Split) -> Any:
         table = self._table(split)
@@ -59,14 +67,18 @@ class CausalLM(GeneratingTask):
     def settings(self) -> dict[str, Any]:
         room = {"prompt_room": self.prompt_room} if self.config.data.predict else {}
         forms = {"as_chat": self.as_chat, "headed": self.headed, "expects_chats": self._expects_chats}
-        return room | forms | {"end": self.encoder.end_id}
+        return room | forms | {"end": self.encoder.end_id, "template": self.template.renderer.cache_key()}
 
     def exported_notes(self) -> dict[str, Any]:
-        return {"as_chat": self.as_chat, "headed": self.headed, "chats": self.learns_chats}
+        forms = {"as_chat": self.as_chat, "headed": self.headed, "chats": self.learns_chats}
+        return forms | {"chat_template_kwargs": self.template.variables}
 
     @functools.cached_property
     def template(self) -> chat.Template:
-        return chat.Template(self.encoder)
+        variables = self.config.data.chat_template_kwargs
+        if variables is None:
+            variables = self.source.notes.get("chat_template_kwargs")
+        return chat.Template(self.encoder, variables, self.schema.date)
 
     def taught_end_ids(self) -> list[int]:
         if self.learns_chats and self.template.end_id is not None:

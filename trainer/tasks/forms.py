@@ -123,6 +123,9 @@ def _variables(row: readers.Row, columns: dict[str, Column]) -> dict[str, Any]:
     variables = {}
     for name, column in columns.items():
         cell = _nested(row, column)
+        if name == fields.TEMPLATE_KWARGS:
+            variables |= turns.check_template_kwargs(cell, f"{row.where}: {column.title}")
+            continue
         if not any(fields.texts_in(cell)):
             continue
         if isinstance(cell, list):
@@ -172,13 +175,15 @@ def _with_reply(asked: Conversation, row: readers.Row, column: Column, split: Sp
         if reply.messages[: len(asked.messages)] == asked.messages:
             count = len(asked.messages)
             reply = Conversation(reply.messages[count:], reply.learnt[count:])
-    elif text := _text(row, column):
+    elif (text := _text(row, column)) or column.key == "completion":
         reply = turns.said("assistant", text)
     else:
         return asked
     if asked.messages[-1]["role"] != "assistant":
         return asked.unlearnt().then(reply)
     if not fields.holds(_spoken(asked), reply.messages):
+        if column.key == "completion":  # As in TRL, it follows its prompt whatever that ends with.
+            return asked.unlearnt().then(reply)
         split.notice(f"{split.path}: {column.title} is left out where the turns end with a reply already.")
     return asked
 
