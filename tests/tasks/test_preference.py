@@ -131,6 +131,83 @@ def test_the_forms_of_plain_text(zoo, tmp_path, record, settings, prompt):
     assert 'chosen: "chosen"; rejected: "rejected"' in summary and "not used" not in summary
 
 
+SYSTEM = said("system", "w7")  # The tokenizer lacks the word "system".
+YES, NO = said("assistant", "w4"), said("assistant", "w5 w6")
+LONG = "w1 w2 w3 w7 w8 w9"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "repeated", "wanted"),
+    [
+        ([SYSTEM, ASKED[0]], ASKED[:1], "[UNK] w7 [SEP] user w1"),
+        (ASKED[:1], [SYSTEM, ASKED[0]], "[UNK] w7 [SEP] user w1"),
+        ([SYSTEM], ASKED[:1], "[UNK] w7 [SEP] user w1"),
+        (ASKED, ASKED[2:], "user w1 [SEP] assistant w2 [SEP] user w3"),
+        (ASKED[2:], ASKED, "user w1 [SEP] assistant w2 [SEP] user w3"),
+        (ASKED[:1], ASKED[1:], "user w1 [SEP] assistant w2 [SEP] user w3"),
+        ("w1", ASKED[1:], "user w1 [SEP] assistant w2 [SEP] user w3"),
+        (ASKED[:2], [], "user w1 [SEP] assistant w2"),
+        ("w1", [], "user w1"),
+    ],
+)
+def test_each_turn_of_a_prompt_appears_once(zoo, tmp_path, prompt, repeated, wanted):
+    record = {"prompt": prompt, "chosen": [*repeated, YES], "rejected": [*repeated, NO]}
+    shown, _ = first_pair(zoo, tmp_path, [record])
+    wanted += " [SEP] assistant"
+    assert shown == f"chosen: {wanted}⟦ w4 [SEP]⟧\nrejected: {wanted}⟦ w5 w6 [SEP]⟧"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "start", "others", "settings", "wanted"),
+    [
+        ("w1", "w1", [], {}, "w1"),
+        ("w1\n", " w1", [], {}, "w1"),
+        ("w1", "w7 w1 w8", [], {}, "w7 w1 w8"),
+        ("w1", "w1", [], {"Data_as_chat": True}, "user w1 [SEP] assistant"),
+        (LONG, LONG, [{"prompt": "w1", "chosen": " w2", "rejected": " w3"}], {}, LONG),
+        # In a file whose replies lack their prompts, a short one is repeated by chance.
+        ("w1 ", "w1", [{"prompt": "w1", "chosen": " w2", "rejected": " w3"}], {}, "w1 w1"),
+    ],
+)
+def test_a_text_that_both_replies_repeat_appears_once(zoo, tmp_path, prompt, start, others, settings, wanted):
+    record = {"prompt": prompt, "chosen": f"{start} w4", "rejected": f"{start} w5 w6"}
+    shown, _ = first_pair(zoo, tmp_path, [record, *others], **settings)
+    assert shown == f"chosen: {wanted}⟦ w4 [SEP]⟧\nrejected: {wanted}⟦ w5 w6 [SEP]⟧"
+
+
+@pytest.mark.parametrize("empty", ["", [], [said("assistant", "")]])
+def test_an_empty_reply_is_its_end_token(zoo, tmp_path, empty):
+    shown, _ = first_pair(zoo, tmp_path, [{"prompt": ASKED, "chosen": [YES], "rejected": empty}])
+    assert shown.endswith("rejected: user w1 [SEP] assistant w2 [SEP] user w3 [SEP] assistant⟦ [SEP]⟧")
+
+
+@pytest.mark.parametrize("form", [dict, as_chat])
+def test_pairs_with_one_prompt_are_the_same_input(zoo, tmp_path, form):
+    texts = [("w1", " w2", " w3"), ("w1", " w4", " w5"), ("w6", " w2", " w3")]
+    records = [form(dict(zip(("prompt", "chosen", "rejected"), each, strict=True))) for each in texts]
+    file = write_jsonl(tmp_path / "rows.jsonl", records)
+    job = Job(jobs.config(zoo.job("preference", Data_train=file)), "train")
+    first, second, third = map(job.task.text_of, job.task.read(job.files.split("train")))
+    assert first == second != third
+
+
+@pytest.mark.parametrize(
+    ("settings", "rates"),
+    [
+        ({}, (0, 0, 0)),
+        ({"Model_dropout": 0.25}, (0.25, 0.25, 0)),
+        ({"Model_attention_dropout": 0.25}, (0, 0.25, 0)),
+        ({"Preference_disable_dropout": False}, (0.5, 0.125, 0.75)),
+    ],
+)
+def test_dropout_is_off_unless_it_is_asked_for(zoo, settings, rates):
+    model = zoo.model("gpt2", "causal_lm", resid_pdrop=0.5, attn_pdrop=0.125)
+    chosen = {"Run_task": "preference", "Model_name": model, "Data_train": zoo.data("preference")}
+    job = Job(jobs.config(chosen | settings, Model_lora_rank=2, Model_lora_dropout=0.75), "train")
+    block = job.architecture.spec.body.block
+    assert (block.output_dropout, block.attention_dropout, job.lora.dropout) == rates
+
+
 def test_both_replies_keep_the_same_prompt_and_identical_pairs_are_counted(zoo, tmp_path):
     records = [
         {"prompt": "w1 w2 w3 w4 w5 w6 w7", "chosen": " w8", "rejected": " w9 w9 w9"},
@@ -150,6 +227,8 @@ def test_both_replies_keep_the_same_prompt_and_identical_pairs_are_counted(zoo, 
         ({"prompt": "w1", "chosen": " w2"}, {}, 'needs the columns "prompt", "chosen" and "rejected"'),
         ({"ask": "w1", "chosen": "w2 w3", "rejected": "w4 w5"}, {}, 'no "prompt" column'),
         ({"prompt": "w9 w9"} | WHOLE, {}, '"prompt" would be left out'),
+        ({"system": "w9", "chosen": "w1 w2", "rejected": "w1 w3"}, {}, '"system" would be left out'),
+        ({"chosen": WHOLE["chosen"], "rejected": ASKED}, {}, "rejected conversation has no reply"),
         (WHOLE, {"Model_random_weights": True}, "no reference"),
         (WHOLE, {"Distillation_teacher": "any"}, "only these tasks take one"),
     ],

@@ -40,7 +40,7 @@ _ACCURACY = f"{MEASURE}reward_accuracy"
 
 
 def _from_first_difference(sides: list[Passage]) -> list[Passage]:
-    """The tokens before it add the same to both scores, so they would bring only dropout's noise."""
+    """The tokens before it add the same to both scores, so they cancel in the loss."""
     shared = len(os.path.commonprefix([side.ids for side in sides]))
     return [side._replace(learnt=[False] * shared + side.learnt[shared:]) for side in sides]
 
@@ -51,6 +51,10 @@ class Preference(CausalLM):
 
     def head(self) -> HeadRequest:
         return HeadRequest(CausalLM.name)
+
+    def disables_dropout(self) -> bool:
+        """The reference is scored without dropout, so with it a model would differ from itself."""
+        return self.config.preference.disable_dropout
 
     # The reference.
 
@@ -80,6 +84,11 @@ class Preference(CausalLM):
 
     def settle(self, survey: Any, training: bool) -> None:
         super().settle(survey, training)
+        if training and self.config.model.lora_dropout and self.disables_dropout():
+            logger.warning(
+                "DPO trains without dropout, so Model.lora_dropout is not used. "
+                "To use it, set Preference.disable_dropout=False."
+            )
         if self.guide:
             check_same_tokens(self, self.guide, "Preference.reference")
 
@@ -117,14 +126,16 @@ class Preference(CausalLM):
         if found.readings is None:
             yield from preference_pairs.of_whole_texts(table, split, self.config.data, found)
         else:
-            chosen = self._rows(table, split, found.readings[0])
-            rejected = self._rows(table, uncounted(split), found.readings[1])
+            tidied = preference_pairs.with_prompts_once(table, split, found)
+            chosen = self._rows(tidied, split, found.readings[0])
+            rejected = self._rows(tidied, uncounted(split), found.readings[1])
             for sides in zip(chosen, rejected, strict=True):
                 yield preference_pairs.after_shared_turns(Pair(*sides))
         split.read_as = found.describe(table)
 
     def text_of(self, record: Any) -> str:
-        return super().text_of(record.chosen if isinstance(record, Pair) else record)
+        """Pairs are the same input if they have the same prompt, whatever their replies."""
+        return super().text_of(record.prompt if isinstance(record, Pair) else record)
 
     # Encoding.
 
