@@ -169,7 +169,7 @@ class Files:
                 layout = cache.write_examples(folder, chunks)
             if not layout["count"]:
                 raise UserError(f"{split.path} holds no examples. Check Data.{split.name}.")
-            learnt = ("read_as", "rows", "remarks", "notices", "columns", "header")
+            learnt = ("read_as", "rows", "longest_target", "remarks", "notices", "columns", "header")
             return {"layout": layout} | {name: getattr(split, name) for name in learnt}
 
         encoding = [task.source.tokenizer_digest, task.encoder.max_length, task.encoder.has_segments]
@@ -227,9 +227,10 @@ class Files:
     def for_training(self) -> tuple[Dataset, Dataset | None]:
         if self.data.eval and self.data.eval_share:
             raise UserError("Data.eval and Data.eval_share are both set. Keep one.")
+        train = self._whole_to_divide() if self.data.eval_share else self.dataset("train")
+        self.task.note_training_data([each.split for each in train.sources or [train]])
         if self.data.eval_share:
-            return self._divide(self._whole_to_divide())
-        train = self.dataset("train")
+            return self._divide(train)
         if not self.data.eval:
             return train, None
         evaluation = self.dataset("eval")

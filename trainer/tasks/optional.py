@@ -11,6 +11,7 @@ from trainer.config import Config, Model
 from trainer.data.examples import Examples
 from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
+from trainer.models.sampling import Search
 from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks import preview
@@ -47,6 +48,9 @@ class Preparing:
 
     def settle(self, survey: Any, training: bool) -> None:
         """Takes in the survey of the training or evaluation file, or None when there is neither."""
+
+    def note_training_data(self, splits: list[Split]) -> None:
+        """Takes in what was learnt while the training file, or each source of a mixture, was encoded."""
 
     def head(self) -> HeadRequest:
         return HeadRequest("none")
@@ -97,6 +101,10 @@ class Batching:
     def most_picks(self, split: Split, positions: int, examples: int) -> int:
         """The most picks that so many positions, in so many examples, can have."""
         return positions
+
+    def search_on(self, split: Split) -> Search | None:
+        """How `outputs` generates text for this split, if it does. The memory plan counts its cache."""
+        return None
 
     def packs(self, split: Split) -> bool:
         return True

@@ -18,6 +18,7 @@ class Split:
     target_path: str | None = None
     read_as: str = ""
     rows: int = 0
+    longest_target: int = 0  # in tokens, where the task generates text
     remarks: Counter[str] = field(default_factory=Counter)  # what happened, to how many rows
     notices: list[str] = field(default_factory=list)  # warnings, given again whenever the cache is used
     columns: dict[str, Any] | None = None  # those that were chosen, by role
