@@ -10,6 +10,7 @@ from trainer import config
 from trainer.kernels import ATTENTION, LOSS, NORM
 from trainer.layers.parameters import Parameter
 from trainer.layers.vocabulary_loss import CHUNK_TOKENS, KERNEL_CHUNK_TOKENS
+from trainer.models.sampling import Search
 from trainer.models.spec import StackSpec
 from trainer.models.transformer import Transformer
 from trainer.optim.rules import rule_for
@@ -66,6 +67,7 @@ class Work:
     on_gpu: bool = False
     keeps_shapes: bool = False
     table_bytes: int = 0  # of a loss that spans the step
+    search: Search | None = None  # where text is generated
 
 
 class _Layer(NamedTuple):
@@ -131,6 +133,16 @@ def _activation_bytes(model: Transformer, work: Work, value_bytes: int, gradient
         loss = logits + _LOSS_BYTES_A_TABLE_CELL * language.outputs * (language.transform or model.width)
     reused = _REUSED * min(kept, gradients)
     return max(forward_only, kept + in_flight - reused, kept + loss - max(reused, unmade))
+
+
+def _cache_bytes(model: Transformer, work: Work, value_bytes: int) -> int:
+    """Generation's keys and values of the prompts and new tokens. A step holds an old and a new copy."""
+    if work.search is None:
+        return 0
+    stack = model.spec.stacks[-1]
+    new_tokens = min(work.search.max_new_tokens, stack.max_length or work.search.max_new_tokens)
+    a_token = 2 * stack.layers * stack.block.key_heads * stack.block.head_size * value_bytes
+    return 2 * work.rows * work.search.beams * (work.length + new_tokens) * a_token
 
 
 def _whole_footprint(
@@ -203,7 +215,7 @@ def footprint(model: Transformer, optimizer: config.Optimizer | None, work: Work
         weights=of_whole.weights + of_sharded.weights,
         moments=of_whole.moments + of_sharded.moments,
         gradients=gradients,
-        activations=math.ceil(activations) + work.table_bytes,
+        activations=math.ceil(activations) + work.table_bytes + _cache_bytes(model, work, value_bytes),
         workspace=GPU_WORKSPACE * work.on_gpu,
     )
 

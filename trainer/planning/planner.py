@@ -117,13 +117,14 @@ class Planner:
 
     def footprint(self, rows: int, recompute: bool) -> Footprint:
         length = self.widths["tokens"]
+        search = self.task.search_on(self.split)
         work = Work(
             rows=rows,
             length=length,
             target_length=self.widths.get("targets", 0),
             picked_share=min(1, self.task.most_picks(self.split, length, 1) / length),
             recompute=recompute,
-            kernels=self.kernels,
+            kernels=() if search else self.kernels,  # generation uses none
             second_gradients=rows < self.share or (self.target.replicas > 1 and self.sharding == "none"),
             sharding=self.sharding,
             replicas=self.target.replicas,
@@ -131,6 +132,7 @@ class Planner:
             on_gpu=self.target.kind == "GPU",
             keeps_shapes=self.keeps_shapes,
             table_bytes=self.task.table_bytes(self.model.width) if self.training else 0,
+            search=search,
         )
         return footprint(self.model, self.config.optimizer if self.training else None, work)
 

@@ -17,7 +17,7 @@ from trainer.parallel.data_parallel import DataParallel
 from trainer.parallel.fsdp import FullyShardedDataParallel
 from trainer.parallel.store import ParameterStore
 from trainer.planning.kernel_choice import choose_kernels
-from trainer.planning.planner import Planner, Target
+from trainer.planning.planner import Planner, Target, row_widths
 from trainer.runs.job import Job
 from trainer.runtime import out_of_memory, restart
 from trainer.runtime.devices import Runtime
@@ -68,11 +68,25 @@ class PlacedModel:
 
     def inference_on(self, dataset: Dataset, kind: type[Inference] = Inference) -> Inference:
         """What was traced for an earlier dataset is kept."""
+        if self.planner.split.name == "predict":
+            self._plan_for(row_widths(self.task, dataset))
         if self.inference:
+            self.inference.plan = self.plan
             self.inference.turn_to(dataset)
         else:
             self.inference = kind(self.task, self.model, dataset, self.runtime, self.plan)
         return self.inference
+
+    def _plan_for(self, widths: Widths) -> None:
+        """A loaded model may get longer prompts than it was planned for, and then takes fewer at once."""
+        earlier = self.planner
+        if widths["tokens"] <= earlier.widths["tokens"]:
+            return
+        planner = Planner(self.task, self.model, earlier.split, widths, earlier.target, earlier.kernels)
+        planner.levels = [self.plan.sharding]  # the weights are in place already
+        rows = planner.plan().micro_batch_size
+        self.plan = planner.exactly(self.plan.sharding, min(rows, self.plan.micro_batch_size), False)
+        self.planner = planner
 
     def retrying(self, work: Callable[[bool], Result]) -> Result:
         """Calls `work(is_retry)`, and again in a smaller layout for as long as memory runs out.
