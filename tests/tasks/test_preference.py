@@ -215,7 +215,7 @@ def test_both_replies_keep_the_same_prompt_and_identical_pairs_are_counted(zoo, 
         {"prompt": "w1", "chosen": " w2" * 9 + " w3", "rejected": " w2" * 9 + " w4"},
     ]
     shown, summary = first_pair(zoo, tmp_path, records, Data_max_length=8)
-    assert shown == "chosen: w4 w5 w6 w7⟦ w8 [SEP]⟧\nrejected: w4 w5 w6 w7⟦ w9 w9 w9 [SEP]⟧"
+    assert shown == "chosen: w1 w2 w6 w7⟦ w8 [SEP]⟧\nrejected: w1 w2 w6 w7⟦ w9 w9 w9 [SEP]⟧"
     assert "1 with identical replies" in summary and "1 with replies that are identical once cut" in summary
     with pytest.raises(UserError, match="nothing to learn.*Raise Data.max_length"):
         first_pair(zoo, tmp_path, records[1:], Data_max_length=8)

@@ -41,7 +41,7 @@ class Served(tf.Module):
         assert isinstance(model.gatherer, DataParallel)
         self.weights = list(model.gatherer.store.variables.values())
         self.on_text: Any = None
-        limit = task.encoder.max_length
+        limit = task.prompt_limit if isinstance(task, GeneratingTask) else task.encoder.max_length
 
         def on_ids(input_ids: tf.Tensor, attention_mask: tf.Tensor, token_type_ids: tf.Tensor = None) -> dict:
             tf.debugging.assert_less_equal(tf.shape(input_ids)[1], limit, "Too many tokens for this model.")
