@@ -11,6 +11,7 @@ import torch
 import trainer
 from tests import jobs, reference
 from tests import zoo as tiny
+from trainer.models import decoding
 from trainer.models.sampling import Search, choose
 from trainer.runs.job import Job
 from trainer.serving.saved_model import unpacked_batch
@@ -75,6 +76,21 @@ def test_batched_prompts_continue_as_each_does_alone_in_transformers(zoo, tmp_pa
         for ids in PROMPTS
     ]
     assert generated(folder, task, xla=xla) == [each.tolist() for each in wanted]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "beams", "xla"), [("llama", 1, True), ("t5", 2, False)])
+def test_a_cache_that_grows_gives_transformers_tokens(zoo, tmp_path, monkeypatch, family, beams, xla):
+    monkeypatch.setattr(decoding, "_FIRST_ROOM", 3)
+    task = tiny.language_task(family)
+    options = ENDS | {"num_beams": beams, "min_new_tokens": 5}
+    folder = with_generation(zoo.model(family, task), tmp_path / "model", options)
+    theirs = reference.load(folder, task)
+    wanted = [
+        theirs.generate(torch.tensor([ids]))[0, len(ids) if task == "causal_lm" else 1 :].tolist()
+        for ids in PROMPTS
+    ]
+    assert generated(folder, task, xla=xla) == wanted
 
 
 @pytest.mark.slow

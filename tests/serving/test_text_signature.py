@@ -22,6 +22,7 @@ TEXTS = [
     "",
     "\u200b Jose\u0301 \t met  Angela Merkel 🎉",
     "w1 [MASK] w2s w3ing . " * 30,
+    "user w1 [SEP] assistant",
 ]
 STORY = (
     "Après le dîner 🍽️, Zoë Müller 😀 left São Paulo. "
@@ -52,7 +53,8 @@ def assert_serves_as_it_predicts(folder, task, model, parameters=()):
         wanted = predictor.predict(TEXTS)
     for name, values in served.items():
         found = json.loads(json.dumps(values.numpy().tolist(), default=bytes.decode))
-        column = [-1 if line[name] is None else line[name] for line in wanted]
+        column = [line.get(name, False) if name == "truncated" else line[name] for line in wanted]
+        column = [-1 if value is None else value for value in column]
         if values.shape.rank == 2:
             column = [row + [""] * (values.shape[1] - len(row)) for row in column]
         assert found == column, name
@@ -73,8 +75,8 @@ def assert_serves_as_it_predicts(folder, task, model, parameters=()):
                 ),
                 ("masked_lm", "bert", ["Data.prefix='w5 '"]),
                 ("seq2seq", "bart", ["Data.prefix='w5 '"]),
-                ("causal_lm", "llama", ["Data.as_chat=True"]),
-                ("causal_lm", "electra-decoder", []),
+                ("causal_lm", "llama", []),
+                ("causal_lm", "electra-decoder", ["Data.as_chat=False"]),
             ]
         ),
     ],

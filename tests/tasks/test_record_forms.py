@@ -256,13 +256,15 @@ def test_seq2seq_reads_a_conversation_of_one_exchange(encode):
     assert shown == "<s>Be brief.\\n\\nWhen is high tide?</s> → ⟦<s>At noon.</s>⟧"
 
 
-def test_a_plain_prompt_to_a_chat_model_is_used_as_written_with_a_notice(encode, caplog):
-    record = {"prompt": ASK["content"]}
-    assert encode(record, split="predict", Data_as_chat=False).shown == ["<s>When is high tide?"]
-    encode({"prompt": "<|turn|>user\nWhen?<|done|>\n<|turn|>assistant\n"}, split="predict")
-    assert not caplog.text
-    assert encode(record, split="predict").shown == ["<s>When is high tide?"]
-    assert "To apply its chat template, set Data.as_chat=True" in caplog.text
+def test_a_reply_beside_turns_that_end_with_another_is_learnt_or_refused(encode):
+    second = REPLY | {"content": "And at midnight."}
+    encoded = encode({"prompt": [ASK, REPLY], "completion": [second]})
+    assert encoded.column("tokens/ids") == [written([ASK, REPLY, second])]
+    assert learnt(encoded) == "And at midnight.<|done|>\n"
+    record = {"messages": [ASK, REPLY], "response": second["content"]}
+    with pytest.raises(UserError, match="holds another.*Data.text_column"):
+        encode(record)
+    assert learnt(encode(record, Data_text_column="messages")) == "At noon.<|done|>\n"
 
 
 def test_as_chat_puts_a_record_through_the_template(encode):

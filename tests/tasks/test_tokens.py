@@ -61,19 +61,23 @@ def test_a_prompt_and_its_target_are_one_text_and_only_the_target_is_learnt(tmp_
 
 
 @every_kind
-def test_a_cut_example_keeps_its_start_token_and_a_stretch_of_the_whole(tmp_path, kind):
+def test_a_cut_prompt_keeps_its_start_token_and_both_of_its_ends(tmp_path, kind):
+    def ends(ids, count):
+        return ids if len(ids) <= count else ids[: count - count // 2] + ids[len(ids) - count // 2 :]
+
     records = pairs()
     settings = checkpoint(tmp_path, "causal_lm", kind)
     path = write_jsonl(tmp_path / "a.jsonl", records)
     whole, cut = Encoded(settings, path), Encoded(settings, path, Data_max_length=12)
     for long, short in zip(whole.examples, cut.examples, strict=True):
-        first = min(len(long["tokens/ids"]) - 12, long["tokens/learnt"].argmax() - 6)
-        places = [0, *range(1 + max(first, 0), len(long["tokens/ids"]))][:12]
+        given = long["tokens/learnt"].argmax()
+        target = list(range(given, len(long["tokens/ids"])))
+        places = [0, *ends(list(range(1, given)), max(12 - len(target), 6) - 1), *target][:12]
         assert short["tokens/ids"].tolist() == long["tokens/ids"][places].tolist()
         assert short["tokens/learnt"].tolist() == long["tokens/learnt"][places].tolist()
         assert len(short["picks/labels"])
     prompts = Encoded(settings, path, "predict", Data_max_length=8).column("tokens/ids")
-    assert prompts == [[START, *bare(kind, record["prompt"])[-7:]] for record in records]
+    assert prompts == [[START, *ends(bare(kind, record["prompt"]), 7)] for record in records]
 
 
 @every_kind
@@ -190,6 +194,9 @@ def test_a_token_across_prompt_and_target_is_learnt_and_reported(tmp_path, caplo
     encoded = Encoded(checkpoint(tmp_path, "causal_lm"), write_jsonl(tmp_path / "a.jsonl", records))
     assert encoded.shown == ["<s>what colour:⟦ red</s>⟧"] * 2
     assert "1 with a token that spans prompt and target" in encoded.summary
+    assert "End prompts with a line break" not in caplog.text  # prediction leaves that space to the model
+    inside_a_word = write_jsonl(tmp_path / "b.jsonl", [{"prompt": "a har", "target": "bour"}])
+    Encoded(checkpoint(tmp_path, "causal_lm"), inside_a_word)
     assert "End prompts with a line break" in caplog.text
 
 

@@ -7,7 +7,7 @@ from trainer.errors import UserError
 from trainer.hub.pretrained import Pretrained
 from trainer.models.sampling import Search
 
-DEFAULT_NEW_TOKENS = 64
+DEFAULT_NEW_TOKENS = 512
 
 # Settings that would change the text, with the values at which they do nothing.
 _UNSUPPORTED = {
@@ -67,15 +67,15 @@ def _ids(value: int | list[int] | None) -> tuple[int, ...]:
     return () if value is None else tuple(value) if isinstance(value, list) else (value,)
 
 
-def as_trained(settings: dict[str, Any], end_ids: list[int], pad_id: int | None) -> dict[str, Any]:
+def as_trained(settings: dict[str, Any], taught: list[int], pad_id: int | None) -> dict[str, Any]:
     """The settings, made to stop at the end tokens that training teaches and to pad as the tokenizer does.
 
     A base model that was given a chat tokenizer, for one, names other tokens in its config.
     """
-    stored = _ids(settings.get("eos_token_id"))
+    stored = end_ids(settings)
     agreeing = dict(settings)
-    if not set(end_ids) <= set(stored):
-        agreeing["eos_token_id"] = list(dict.fromkeys([*end_ids, *stored]))
+    if not set(taught) <= set(stored):
+        agreeing["eos_token_id"] = list(dict.fromkeys([*taught, *stored]))
     if pad_id is not None:
         agreeing["pad_token_id"] = pad_id
     return agreeing
@@ -90,7 +90,27 @@ def config_ids(source: Pretrained, settings: dict[str, Any], end_id: int) -> dic
     return ids
 
 
-def search_for(settings: dict[str, Any], seed: int, usual_new_tokens: int = DEFAULT_NEW_TOKENS) -> Search:
+def end_ids(settings: dict[str, Any]) -> tuple[int, ...]:
+    return _ids(settings.get("eos_token_id"))
+
+
+def _stated_new_tokens(settings: dict[str, Any]) -> int | None:
+    # max_length counts the decoder's start token. Without one it counts prompts, which differ.
+    length = settings.get("max_length") if "decoder_start_token_id" in settings else None
+    return settings.get("max_new_tokens", length - 1 if length else None)
+
+
+def with_new_tokens(settings: dict[str, Any], positions: int | None, needed: int) -> dict[str, Any]:
+    """The settings with a length: their own or the default, raised to the `needed` new tokens."""
+    stated = _stated_new_tokens(settings)
+    if stated and stated >= needed:
+        return settings
+    usual = min(DEFAULT_NEW_TOKENS, positions or DEFAULT_NEW_TOKENS)
+    others = {name: value for name, value in settings.items() if name != "max_length"}
+    return others | {"max_new_tokens": max(stated or usual, needed)}
+
+
+def search_for(settings: dict[str, Any], seed: int) -> Search:
     for name, idle in _UNSUPPORTED.items():
         if settings.get(name) not in (None, idle, []):
             raise UserError(
@@ -101,11 +121,9 @@ def search_for(settings: dict[str, Any], seed: int, usual_new_tokens: int = DEFA
     beams = settings.get("num_beams", 1)
     if samples and beams > 1:
         raise UserError("Beams cannot be sampled. Set Generation.beams=1 or Generation.temperature=0.")
-    # max_length counts the decoder's start token. Without one it counts prompts, which differ.
-    length = settings.get("max_length") if "decoder_start_token_id" in settings else None
     return Search(
-        max_new_tokens=settings.get("max_new_tokens", length - 1 if length else usual_new_tokens),
-        end_ids=_ids(settings.get("eos_token_id")),
+        max_new_tokens=_stated_new_tokens(settings) or DEFAULT_NEW_TOKENS,
+        end_ids=end_ids(settings),
         start_id=settings.get("decoder_start_token_id", 0),
         min_new_tokens=settings.get("min_new_tokens", 0),
         min_length=settings.get("min_length", 0),

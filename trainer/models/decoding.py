@@ -1,4 +1,4 @@
-"""Runs a decoder one token at a time over a key-value cache of fixed size."""
+"""Runs a decoder one token at a time over a key-value cache, which grows in a few fixed sizes."""
 
 import functools
 
@@ -10,6 +10,28 @@ from trainer.models.stack import Tokens
 from trainer.models.transformer import Transformer
 from trainer.models.views import view_across
 
+_FIRST_ROOM = 64
+_GROWTH = 8
+
+
+def _plan_rooms(most: int) -> list[int]:
+    """How many new tokens each size of the cache holds.
+
+    Every token rewrites the whole cache, so short answers need a small one. Every size is compiled, so
+    there are few.
+    """
+    rooms = []
+    room = _FIRST_ROOM
+    while 2 * room < most:
+        rooms.append(room)
+        room *= _GROWTH
+    return [*rooms, most]
+
+
+def extend_caches(caches: list[KeysValues], slots: int) -> list[KeysValues]:
+    padding = [[0, 0], [0, 0], [0, slots], [0, 0]]
+    return [(tf.pad(keys, padding), tf.pad(values, padding)) for keys, values in caches]
+
 
 def _one_example_a_row(is_real: tf.Tensor) -> tf.Tensor:
     return tf.where(is_real, 0, -1)
@@ -19,12 +41,14 @@ class Decoder:
     """Continues `copies` sequences for each row of right-padded, unpacked prompts.
 
     `history` is what the decoder has seen, right-aligned with -1 before it. Its last token is not in
-    the cache yet: the first call of `logits` feeds it.
+    the cache yet: the first call of `logits` feeds it. `caches` has the first of the `rooms`.
     """
 
-    def __init__(self, model: Transformer, prompts: Tokens, start_id: int, room: int, copies: int) -> None:
+    def __init__(self, model: Transformer, prompts: Tokens, start_id: int, most: int, copies: int) -> None:
         self.head = model.heads["language"]
         self.stack = model.decoder or model.body
+        self.rooms = _plan_rooms(min(most, self.stack.spec.max_length or most))
+        room = self.rooms[0]
         self.memories: list[KeysValues] | None = None
         self.memory_view: View | None = None
         rows = tf.shape(prompts.ids)[0]
@@ -41,8 +65,7 @@ class Decoder:
             ids = tf.gather(prompts.ids, positions, batch_dims=1)
             aligned = Tokens(ids=ids, positions=positions, examples=_one_example_a_row(real))
             _, seen = self.stack.advance(aligned, functools.partial(self.stack.views.own, tokens=aligned))
-            padding = [[0, 0], [0, 0], [0, room - 1], [0, 0]]
-            self.caches = copy([(tf.pad(keys, padding), tf.pad(values, padding)) for keys, values in seen])
+            self.caches = copy(extend_caches(seen, room - 1))
             self.history = copy(tf.where(real, ids, -1))
         else:
             memory = model.body.states(prompts, Noise())[-1]

@@ -1,11 +1,13 @@
-"""Greedy, sampled and beam search, each one compilable loop."""
+"""Greedy, sampled and beam search, each a compilable loop for each size of the cache."""
 
+import functools
+import itertools
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from trainer.layers.view import HIDDEN
-from trainer.models.decoding import Decoder
+from trainer.models.decoding import Decoder, extend_caches
 from trainer.models.sampling import Search, among, choose, constrain
 from trainer.models.stack import Tokens
 from trainer.models.transformer import Transformer
@@ -23,13 +25,20 @@ def generate(model: Transformer, prompts: Tokens, search: Search) -> tf.Tensor:
 def _loop(decoder: Decoder, going: Any, body: Any, state: Any) -> Any:
     """A further turn changes nothing for rows that have ended, so a replica can keep others company."""
 
-    def going_anywhere(state: Any) -> tf.Tensor:
-        return decoder.stack.gatherer.anywhere(going(state))
+    def going_anywhere(room: int, state: Any) -> tf.Tensor:
+        return decoder.stack.gatherer.anywhere(going(state) & (state.step < room))
 
     def keeping_shapes(old: Any) -> list[Any]:
         return [tf.nest.map_structure(lambda new, like: tf.ensure_shape(new, like.shape), body(old), old)]
 
-    return tf.while_loop(going_anywhere, keeping_shapes, [state], parallel_iterations=1)[0]
+    def fill(room: int, state: Any) -> Any:
+        has_work = functools.partial(going_anywhere, room)
+        return tf.while_loop(has_work, keeping_shapes, [state], parallel_iterations=1)[0]
+
+    state = fill(decoder.rooms[0], state)
+    for filled, room in itertools.pairwise(decoder.rooms):
+        state = fill(room, state._replace(caches=extend_caches(state.caches, room - filled)))
+    return state
 
 
 class _Path(NamedTuple):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,13 +13,15 @@ from trainer.config import Config
 from trainer.data import readers
 from trainer.data.examples import Examples
 from trainer.errors import UserError
+from trainer.hub import generation_config
 from trainer.hub.pretrained import Pretrained
 from trainer.layers.noise import Noise
+from trainer.models.sampling import Search
 from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks import chat, fields, forms, passages, preview, rows, running_text, unwritable
-from trainer.tasks.base import in_chunks
-from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, GeneratingTask, blocks
+from trainer.tasks import chat, fields, forms, passages, preview, prompting, rows, running_text, unwritable
+from trainer.tasks.base import Outputs, in_chunks
+from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, NO_LIMIT, PROMPT_CUT, GeneratingTask, blocks
 from trainer.tasks.passages import Passage
 from trainer.tasks.split import Split
 from trainer.tasks.surveys import added
@@ -27,6 +30,7 @@ from trainer.tasks.turns import Conversation
 
 _NOTHING_LEARNT = "with nothing to learn"
 _FUSED = "with a token that spans prompt and target"
+_SPACE_LEARNT = "whose prompt's last space is learnt with the target"
 
 
 class CausalLM(GeneratingTask):
@@ -35,6 +39,9 @@ class CausalLM(GeneratingTask):
     as_chat = False  # whether a prompt is a user's turn, and its target the reply
     headed = False  # whether a bare request gets Alpaca's headings
     learns_chats = False
+    learns_plain_prompts = False
+    space_starts_target = False  # whether the space that ends a prompt was learnt in the target's first token
+    _tuned_as_chat: bool | None = None  # None for somebody else's checkpoint
 
     def __init__(self, config: Config, source: Pretrained) -> None:
         super().__init__(config, source)
@@ -44,9 +51,11 @@ class CausalLM(GeneratingTask):
     def survey(self, split: Split) -> Any:
         table = self._table(split)
         found = table and self._surveyed(table, split)
+        has_targets = isinstance(found, fields.TextFields) and found.main.target is not None
         return {
             "chats": isinstance(found, fields.ChatFields),
             "headed": isinstance(found, fields.TextFields) and found.needs_headings,
+            "plain_prompts": has_targets or bool(split.target_path),
         }
 
     def merged_survey(self, surveys: dict[str, Any]) -> Any:
@@ -61,17 +70,53 @@ class CausalLM(GeneratingTask):
         self.as_chat = remembered.get("as_chat", False) if wanted is None else wanted
         self.headed = remembered.get("headed", False) or found.get("headed", False)
         self.learns_chats = self.as_chat or remembered.get("chats", not training or found.get("chats", False))
+        self.space_starts_target = remembered.get("space_starts_target", False)
+        tuning = found if training else remembered
+        self.learns_plain_prompts = tuning.get("plain_prompts", False)
+        if training or remembered.get("task") in (self.name, CausalLM.name, "preference"):
+            has_only_chats = tuning.get("chats", False) and not self.learns_plain_prompts
+            self._tuned_as_chat = self.as_chat or has_only_chats
         if self.as_chat and not self.encoder.tokenizer.chat_template:
             raise UserError(f"Data.as_chat is True, but {self.source.name} has no chat template. Unset it.")
 
+    def note_training_data(self, splits: list[Split]) -> None:
+        super().note_training_data(splits)
+        with_space = sum(split.remarks.get(_SPACE_LEARNT, 0) for split in splits)
+        prompts = sum(split.rows for split in splits if split.longest_target)
+        self.space_starts_target = 2 * with_space > prompts
+
     def settings(self) -> dict[str, Any]:
-        room = {"prompt_room": self.prompt_room} if self.config.data.predict else {}
-        forms = {"as_chat": self.as_chat, "headed": self.headed, "expects_chats": self._expects_chats}
-        return room | forms | {"end": self.encoder.end_id, "template": self.template.renderer.cache_key()}
+        settings: dict[str, Any] = {"as_chat": self.as_chat, "headed": self.headed, "end": self.encoder.end_id}
+        settings["template"] = self.template.renderer.cache_key()
+        if not self.config.data.predict:
+            return settings
+        lengths = {"limit": self.prompt_limit, "room": self.prompt_room}
+        return settings | lengths | {"asks_as_chat": self.asks_as_chat, "space": self.space_starts_target}
 
     def exported_notes(self) -> dict[str, Any]:
-        forms = {"as_chat": self.as_chat, "headed": self.headed, "chats": self.learns_chats}
-        return forms | {"chat_template_kwargs": self.template.variables}
+        return {
+            "as_chat": self.as_chat,
+            "headed": self.headed,
+            "chats": self.learns_chats,
+            "chat_template_kwargs": self.template.variables,
+            "plain_prompts": self.learns_plain_prompts,
+            "space_starts_target": self.space_starts_target,
+        }
+
+    @functools.cached_property
+    def asks_as_chat(self) -> bool:
+        """Whether a plain prompt to answer becomes a user's turn."""
+        if self.config.data.as_chat is not None:
+            return self.config.data.as_chat
+        if self._tuned_as_chat is not None:
+            return self._tuned_as_chat
+        # A base model may ship a template too, but does not stop at that template's end of turn.
+        ends = generation_config.end_ids(self.generation)
+        return bool(self.encoder.tokenizer.chat_template) and self.template.end_id in ends
+
+    @functools.cached_property
+    def prompter(self) -> prompting.Prompter:
+        return prompting.Prompter(self.encoder, self.template)
 
     @functools.cached_property
     def template(self) -> chat.Template:
@@ -87,8 +132,9 @@ class CausalLM(GeneratingTask):
 
     @property
     def prompt_room(self) -> int:
-        limit = self.encoder.spec.body.max_length or 2**30
-        return min(self.encoder.max_length, max(limit - self.search.max_new_tokens, limit // 2))
+        """What a prompt beyond `prompt_limit` is cut to, so that positions are left to answer in."""
+        positions = self.encoder.spec.body.max_length or NO_LIMIT
+        return min(self.prompt_limit, max(positions - self.search.max_new_tokens, positions // 2))
 
     # Reading.
 
@@ -104,7 +150,8 @@ class CausalLM(GeneratingTask):
         if chats := fields.of_chats(table, split, data):
             return chats
         named = split.labelled and data.target_column is not None
-        as_chat = self.as_chat or bool(data.as_chat)  # a survey comes before `settle`
+        # A survey comes before `settle`.
+        as_chat = (self.as_chat or bool(data.as_chat)) if split.labelled else self.asks_as_chat
         return fields.of_texts(table, split, data, "required" if named else "optional", as_chat)
 
     def _surveyed(self, table: readers.Table, split: Split) -> fields.ChatFields | fields.TextFields | None:
@@ -127,18 +174,31 @@ class CausalLM(GeneratingTask):
     ) -> Iterator[rows.TextRow]:
         data = self.config.data
         if isinstance(found, fields.ChatFields):
-            return forms.conversations(table, split, data, found)
+            conversations = forms.conversations(table, split, data, found)
+            return (prompting.clip_conversation(row, self._limit_for(split)) for row in conversations)
         headed = found.needs_headings or (self.headed and found.request.key != "prompt")
         return self._written(forms.prompts(table, split, data, found), split, headed)
+
+    def _limit_for(self, split: Split) -> int:
+        return self.encoder.max_length if split.labelled else self.prompt_limit
+
+    def _is_turn(self, prompt: forms.Prompt, split: Split) -> bool:
+        if split.labelled:
+            return self.as_chat
+        is_guess = self.config.data.as_chat is None
+        return self.asks_as_chat and not (is_guess and self.template.wrote(rows.shown(prompt.request)))
 
     def _written(
         self, prompts: Iterable[forms.PromptRow], split: Split, headed: bool
     ) -> Iterator[rows.TextRow]:
-        for prompt, target, where in prompts:
-            is_running_text = split.labelled and target is None
+        headed = headed and (split.labelled or not self.asks_as_chat)
+        for row in prompts:
+            is_running_text = split.labelled and row.target is None
             if is_running_text:
-                yield rows.TextRow(prompt.request, None, where)
-            elif self.as_chat:
+                yield rows.TextRow(row.prompt.request, None, row.where)
+                continue
+            prompt, target, where = prompting.clip_prompt(row, self._limit_for(split))
+            if self._is_turn(prompt, split):
                 yield rows.TextRow("", prompt.as_conversation(target if split.labelled else None), where)
             else:
                 yield rows.TextRow(prompt.under_headings() if headed else prompt.as_written(), target, where)
@@ -154,7 +214,7 @@ class CausalLM(GeneratingTask):
         row = self.prompt_row(text)
         return (
             self.template.prompt_text(row.target, "", Split("predict", ""))
-            if self.as_chat
+            if isinstance(row.target, Conversation)
             else rows.shown(row.text)
         )
 
@@ -195,7 +255,7 @@ class CausalLM(GeneratingTask):
         encoder = self.encoder
         if split.read_as != "plain text":
             for chunk in in_chunks(texts):
-                yield from map(self._document, chunk, encoder.ids(chunk))
+                yield from map(self._document, chunk, running_text.ids_of_each(encoder, chunk))
             return
         lines = (f"{text}\n" for text in texts)
         whole = running_text.ids_of(encoder, lines)
@@ -206,43 +266,33 @@ class CausalLM(GeneratingTask):
     def _document(self, text: str, ids: list[int]) -> list[int]:
         return passages.missing_start(self.encoder, ids) + ids + passages.missing_end(self.encoder, text)
 
-    @property
-    def _expects_chats(self) -> bool:
-        """Whether the model was made for its chat template, and the user has not said to do without."""
-        tuned_without = self.source.notes.get("chats") is False
-        return bool(self.encoder.tokenizer.chat_template) and not tuned_without
-
-    def _plain_prompts(self, records: list[rows.TextRow], split: Split) -> list[str]:
-        prompts = [rows.shown(record.text) for record in records]
-        undecided = self.config.data.as_chat is None
-        if self._expects_chats and undecided and not split.rows and not self.template.wrote(prompts[0]):
-            split.notice(
-                f"The prompts of {split.path} are used as written, though this is a chat model, which may "
-                "answer them with nothing. To apply its chat template, set Data.as_chat=True or give "
-                '"messages". Data.as_chat=False keeps them as written, without this notice.'
-            )
-        return prompts
-
-    def _prompts(self, records: list[rows.TextRow], split: Split) -> list[list[int]]:
-        if isinstance(records[0].target, Conversation):
-            return [self.template.prompt(record.target, record.where, split) for record in records]
-        return passages.of_prompts(self.encoder, self._plain_prompts(records, split))
-
     def _passages(self, records: list[rows.TextRow], split: Split) -> list[Passage]:
-        if isinstance(records[0].target, Conversation):
-            return [self.template.passage(record.target, record.where, split) for record in records]
-        targets = [record.target for record in records]
-        split.remarks[unwritable.EMPTY] += sum(not target.strip() for target in targets)
-        return passages.of_targets(self.encoder, self._plain_prompts(records, split), targets)
+        whole = self.prompter.encode_passages(records, split)
+        longest = max(passage.measure_longest_target() for passage in whole)
+        split.longest_target = max(split.longest_target, min(longest, self.encoder.max_length))
+        for record, passage in zip(records, whole, strict=True):
+            if isinstance(record.target, str):
+                split.remarks[unwritable.EMPTY] += not record.target.strip()
+                split.remarks[_SPACE_LEARNT] += passage.fused and rows.shown(record.text).endswith(" ")
+        return whole
+
+    def _loses_space(self, record: rows.TextRow) -> bool:
+        """The model never saw that space as a token of its own, so it is left to write the space itself."""
+        return self.space_starts_target and rows.shown(record.text).endswith(" ")
+
+    def _encode_prompts(self, records: list[rows.TextRow], split: Split) -> Examples:
+        given = [row._replace(text=row.text[:-1]) if self._loses_space(row) else row for row in records]
+        whole = self.prompter.encode_prompts(given, split)
+        room = self.prompt_room
+        limit = self.prompt_limit
+        cut = [self.prompter.cut_prompt(*each, room, limit) for each in zip(records, whole, strict=True)]
+        is_cut = [len(ids) > limit for ids in whole]
+        split.remarks[f"cut, being over {limit} tokens"] += sum(is_cut)
+        return Examples.of({"tokens/ids": cut, PROMPT_CUT: is_cut})
 
     def encode(self, records: list[rows.TextRow], split: Split) -> Examples:
         if not split.labelled:
-            prompts = self._prompts(records, split)
-            room = self.prompt_room
-            split.remarks[f"cut to their last {room} tokens"] += sum(len(ids) > room for ids in prompts)
-            return Examples.of(
-                {"tokens/ids": [passages.cut_prompt(self.encoder, ids, room) for ids in prompts]}
-            )
+            return self._encode_prompts(records, split)
         whole = self._passages(records, split)
         targets = [
             unwritable.Target(passage.target, passage.learnt_ids(), record.where)
@@ -253,7 +303,7 @@ class CausalLM(GeneratingTask):
         split.remarks[rows.CUT] += sum(len(passage.ids) > size for passage in whole)
         split.remarks[_NOTHING_LEARNT] += sum(not target.ids for target in targets)
         split.remarks[_FUSED] += sum(passage.fused for passage in whole)
-        if split.remarks[_FUSED]:
+        if split.remarks[_FUSED] > split.remarks[_SPACE_LEARNT]:
             split.notice(
                 f"In some rows of {split.path}, one token holds the prompt's end and the target's start. "
                 "Such a prompt ends in another token when it stands alone. End prompts with a line break, "
@@ -272,7 +322,14 @@ class CausalLM(GeneratingTask):
         return preview.marked(self.encoder, ids, is_learnt)
 
     def text_of(self, record: rows.TextRow) -> str:
+        if isinstance(record.target, Conversation):
+            prompt = prompting.take_prompt(record.target)
+            return json.dumps([prompt.messages, prompt.variables], ensure_ascii=False, default=str)
         return rows.shown(record.text) or repr(record.target)
+
+    def predict(self, record: Any, outputs: Outputs) -> dict[str, Any]:
+        line = super().predict(record, outputs)
+        return line | {"text": line["text"].removeprefix(" ")} if self._loses_space(record) else line
 
     def augment(self, examples: Examples, split: Split, epoch: int) -> Examples:
         if not split.labelled:
@@ -284,6 +341,9 @@ class CausalLM(GeneratingTask):
 
     def packs(self, split: Split) -> bool:
         return split.labelled
+
+    def search_on(self, split: Split) -> Search | None:
+        return None if split.labelled else self.search
 
     def forward(self, model: Transformer, batch: Batch, noise: Noise) -> Any:
         return model(batch=batch, noise=noise) if "picks/cells" in batch else None

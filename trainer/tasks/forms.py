@@ -1,7 +1,7 @@
 """A table's records as prompts or conversations, with every field that belongs to them used or named."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from trainer.tasks import fields, rows, turns
 from trainer.tasks.columns import Columns
 from trainer.tasks.columns.contents import Column
 from trainer.tasks.encoding import Text
+from trainer.tasks.prompt_parts import CONTEXT, REQUEST, SYSTEM, ComposedText, mark_text
 from trainer.tasks.split import Split
 from trainer.tasks.turns import Conversation
 
@@ -21,6 +22,11 @@ INSTRUCTION_HEADING = "### Instruction:\n"
 
 def paragraphs(*texts: str) -> str:
     return "\n\n".join(text for text in texts if text)
+
+
+def _write_headings(system: str, request: str, context: str) -> str:
+    given = f"### Input:\n{context}" if context else ""
+    return paragraphs(system, INSTRUCTION_HEADING + request, given, "### Response:\n")
 
 
 @dataclass(frozen=True)
@@ -38,20 +44,29 @@ class Prompt:
             return self.request
         return paragraphs(self.system, self.request, self.context)
 
+    def _compose(self, write: Callable[[str, str, str], str]) -> ComposedText:
+        """`write` takes the system text, the request and the context."""
+        parts = (self.system, rows.shown(self.request), self.context)
+        marked = map(mark_text, parts, (SYSTEM, REQUEST, CONTEXT))
+        return ComposedText.of(write(*parts), write(*marked))
+
     def as_written(self) -> str:
         """The request comes last, since the target goes on from it."""
-        return paragraphs(self.system, self.context, rows.shown(self.request))
+        if not (self.system or self.context):
+            return rows.shown(self.request)
+        return self._compose(lambda system, request, context: paragraphs(system, context, request))
 
     def under_headings(self) -> str:
         """With Alpaca's headings, which show the model where its response starts."""
-        request = rows.shown(self.request)
-        if INSTRUCTION_HEADING in request:
+        if INSTRUCTION_HEADING in rows.shown(self.request):
             return self.as_written()
-        context = f"### Input:\n{self.context}" if self.context else ""
-        return paragraphs(self.system, INSTRUCTION_HEADING + request, context, "### Response:\n")
+        return self._compose(_write_headings)
 
     def as_conversation(self, reply: str | None) -> Conversation:
-        conversation = turns.said("user", paragraphs(rows.shown(self.request), self.context))
+        asked = rows.shown(self.request)
+        if self.context:
+            asked = self._compose(lambda _, request, context: paragraphs(request, context))
+        conversation = turns.said("user", asked)
         if self.system:
             conversation = turns.said("system", self.system).then(conversation)
         if reply is not None:
@@ -165,7 +180,9 @@ def prompts(table: readers.Table, split: Split, data: Data, found: fields.TextFi
         yield PromptRow(Prompt(request, system, context, _variables(row, found.variables)), target, row.where)
 
 
-def _with_reply(asked: Conversation, row: readers.Row, column: Column, split: Split) -> Conversation:
+def _with_reply(
+    asked: Conversation, row: readers.Row, column: Column, is_prompt: bool, split: Split, data: Data
+) -> Conversation:
     """Where the reply has a column of its own, the turns before it are only its prompt."""
     cell = _nested(row, column)
     if isinstance(cell, dict):
@@ -181,10 +198,17 @@ def _with_reply(asked: Conversation, row: readers.Row, column: Column, split: Sp
         return asked
     if asked.messages[-1]["role"] != "assistant":
         return asked.unlearnt().then(reply)
-    if not fields.holds(_spoken(asked), reply.messages):
-        if column.key == "completion":  # As in TRL, it follows its prompt whatever that ends with.
-            return asked.unlearnt().then(reply)
-        split.notice(f"{split.path}: {column.title} is left out where the turns end with a reply already.")
+    if fields.holds(_spoken(asked), reply.messages):
+        return asked
+    # As in TRL, a completion follows its prompt whatever that ends with.
+    if is_prompt or column.key == "completion":
+        return asked.unlearnt().then(reply)
+    if data.text_column is None:
+        raise UserError(
+            f"{row.where}: the turns end with a reply, and {column.title} holds another. Remove one of them, "
+            "or name the turns in Data.text_column to learn those alone."
+        )
+    split.notice(f"{split.path}: {column.title} is left out where the turns end with a reply already.")
     return asked
 
 
@@ -216,7 +240,9 @@ def conversations(
             continue
         conversation = turns.conversation_in(_nested(row, found.turns), row.where, split)
         if found.reply and split.labelled:
-            conversation = _with_reply(conversation, row, found.reply, split)
+            conversation = _with_reply(
+                conversation, row, found.reply, found.turns.key == "prompt", split, data
+            )
         conversation = _with_system(conversation, row, found.system)
         text_is_set = data.text_column is not None
         _name_left_out(row, found.unusable, _spoken(conversation), split, "Data.text_column", text_is_set)

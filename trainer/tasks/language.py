@@ -16,8 +16,11 @@ from trainer.models.sampling import Search
 from trainer.models.stack import Batch, Tokens
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Task
+from trainer.tasks.split import Split
 
 BLOCK_TOKENS_A_CHUNK = 2**18
+NO_LIMIT = 2**30
+PROMPT_CUT = "examples/prompt_cut"
 
 
 def blocks(texts: Iterable[list[int]], size: int) -> Iterator[list[int]]:
@@ -63,12 +66,22 @@ class LanguageTask(Task):
 
 class GeneratingTask(LanguageTask):
     reads_target_files = True
-    usual_new_tokens = generation_config.DEFAULT_NEW_TOKENS
     trained_here = False
+    longest_target = 0  # of the training data, in tokens
 
     def settle(self, survey: Any, training: bool) -> None:
         # Anybody else's checkpoint generates just as it does in transformers.
         self.trained_here = training or self.source.notes.get("task") == self.name
+
+    def note_training_data(self, splits: list[Split]) -> None:
+        self.longest_target = max(split.longest_target for split in splits)
+        for cached in ("generation", "search"):  # they depend on that length
+            vars(self).pop(cached, None)
+
+    @property
+    def prompt_limit(self) -> int:
+        """The most tokens that generation reads. The length that an export was trained with is no limit."""
+        return self.config.data.max_length or self.encoder.spec.body.max_length or NO_LIMIT
 
     def taught_end_ids(self) -> list[int]:
         """The tokens that end a target in training, the usual one first."""
@@ -77,6 +90,10 @@ class GeneratingTask(LanguageTask):
     @functools.cached_property
     def generation(self) -> dict[str, Any]:
         settings = generation_config.merged(self.source, self.config.generation)
+        needed = 0 if self.config.generation.max_new_tokens else self.longest_target
+        settings = generation_config.with_new_tokens(
+            settings, self.encoder.spec.stacks[-1].max_length, needed
+        )
         if not self.trained_here:
             return settings
         pad_id = self.encoder.tokenizer.pad_token_id
@@ -86,16 +103,20 @@ class GeneratingTask(LanguageTask):
 
     @functools.cached_property
     def search(self) -> Search:
-        return generation_config.search_for(self.generation, self.config.run.seed, self.usual_new_tokens)
+        return generation_config.search_for(self.generation, self.config.run.seed)
 
     def generated(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
         return {"examples/generated": generate(model, Tokens.of(batch, "tokens"), self.search)}
 
     def predict(self, record: Any, outputs: Outputs) -> dict[str, Any]:
         ids = [each for each in outputs[0]["examples/generated"].tolist() if each >= 0]
+        search = self.search
+        was_forced = bool(search.forced_last_ids) and len(ids) == search.max_new_tokens
+        has_ended = bool(ids) and ids[-1] in search.end_ids and not was_forced
         if ids and ids[-1] in self.unwritten_end_ids:
             ids.pop()
-        return {"text": self.encoder.decode(ids)}
+        line = {"text": self.encoder.decode(ids)}
+        return line if has_ended and not outputs[0].get(PROMPT_CUT) else line | {"truncated": True}
 
     @functools.cached_property
     def unwritten_end_ids(self) -> list[int]:

@@ -1,9 +1,12 @@
 """A decoder's examples. Each text is tokenised whole, and then the part to learn is marked."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from trainer.tasks import truncation
 from trainer.tasks.encoding import Encoder
+from trainer.tasks.prompt_parts import PromptParts
 from trainer.tasks.running_text import tokens_before
 
 
@@ -12,9 +15,15 @@ class Passage(NamedTuple):
     learnt: list[bool]
     target: str  # the text of what is learnt
     fused: bool = False  # whether one token holds the prompt's end and the target's start
+    parts: PromptParts | None = None  # of the prompt, where it may have to be cut
 
     def learnt_ids(self) -> list[int]:
         return [each for each, is_learnt in zip(self.ids, self.learnt, strict=True) if is_learnt]
+
+    def measure_longest_target(self) -> int:
+        """In tokens. Each reply of a conversation is a target of its own."""
+        runs = itertools.groupby(self.learnt)
+        return max((len(list(run)) for is_learnt, run in runs if is_learnt), default=0)
 
 
 def of_spans(encoding: Any, spans: Sequence[tuple[int, int]], text: str) -> Passage:
@@ -72,33 +81,32 @@ def of_targets(encoder: Encoder, prompts: Sequence[str], targets: Sequence[str])
     return passages
 
 
-def _start_length(encoder: Encoder, ids: list[int]) -> int:
-    return 0 if missing_start(encoder, ids) else len(encoder.frame[0])
-
-
-def cut_prompt(encoder: Encoder, ids: list[int], size: int) -> list[int]:
-    """A long prompt loses its start, but not its start token."""
-    if len(ids) <= size:
-        return ids
-    kept = _start_length(encoder, ids)
-    return ids[:kept] + ids[kept + len(ids) - size :]
+def as_one_request(encoder: Encoder, ids: list[int], where: str) -> PromptParts:
+    """A plain prompt has no frame but its start tokens."""
+    start = 0 if missing_start(encoder, ids) else len(encoder.frame[0])
+    return PromptParts([(start, len(ids))], [], [], where)
 
 
 def cut(encoder: Encoder, passage: Passage, size: int) -> Passage:
-    """A long prompt loses its start, down to half the length, before the target loses its end."""
+    """A long prompt is cut, down to half the length, before the target loses its end."""
     return cut_alike(encoder, [passage], size)[0]
 
 
 def cut_alike(encoder: Encoder, passages: list[Passage], size: int) -> list[Passage]:
     """As `cut`, for several targets after one prompt, of which all keep the same part."""
-    excess = max(len(passage.ids) for passage in passages) - size
+    longest = max(passages, key=lambda passage: len(passage.ids))
+    excess = len(longest.ids) - size
     if excess <= 0:
         return passages
     prompt_length = min([*passage.learnt, True].index(True) for passage in passages)
-    dropped = max(0, min(excess, prompt_length - size // 2))
-    kept = _start_length(encoder, passages[0].ids)
-    rest = slice(kept + dropped, size + dropped)
-    return [
-        each._replace(ids=each.ids[:kept] + each.ids[rest], learnt=each.learnt[:kept] + each.learnt[rest])
-        for each in passages
-    ]
+    prompt = longest.ids[:prompt_length]
+    if any(passage.ids[:prompt_length] != prompt for passage in passages):
+        return [cut(encoder, passage, size) for passage in passages]
+    parts = (longest.parts or as_one_request(encoder, prompt, "A row")).within(prompt_length)
+    room = max(prompt_length - excess, size // 2)
+    kept = truncation.choose_tokens(encoder, prompt, parts, room, size - 1).tolist()
+
+    def keep(values: list[Any]) -> list[Any]:
+        return [*itertools.compress(values, kept), *values[prompt_length:]][:size]
+
+    return [each._replace(ids=keep(each.ids), learnt=keep(each.learnt), parts=None) for each in passages]

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from trainer.tasks.base import in_chunks
@@ -60,10 +60,23 @@ def tokens_before(encoding: Any, character: int) -> int:
 
 def ids_of(encoder: Encoder, pieces: Iterable[str]) -> Iterator[list[int]]:
     """The ids of the pieces' joined text, some thousands at a time."""
-    for window, encoding in _encoded(encoder, pieces):
+    slices = (
+        piece[start : start + WINDOW_CHARACTERS]
+        for piece in pieces
+        for start in range(0, len(piece), WINDOW_CHARACTERS)
+    )
+    for window, encoding in _encoded(encoder, slices):
         start = tokens_before(encoding, window.seams[0])
         end = tokens_before(encoding, window.seams[-1])
         yield encoding.ids[start:end]
+
+
+def ids_of_each(encoder: Encoder, texts: Sequence[str]) -> Iterator[list[int]]:
+    """The ids of separate texts. One that is larger than a batch of windows is tokenised in those."""
+    most = _WINDOWS_AT_ONCE * WINDOW_CHARACTERS
+    usual = encoder.ids([text if len(text) <= most else "" for text in texts])
+    for text, ids in zip(texts, usual, strict=True):
+        yield ids if len(text) <= most else list(itertools.chain.from_iterable(ids_of(encoder, [text])))
 
 
 def ids_by_piece(encoder: Encoder, pieces: Iterable[str]) -> Iterator[list[int]]:

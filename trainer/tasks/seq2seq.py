@@ -10,12 +10,13 @@ from trainer.data import readers
 from trainer.data.examples import Examples
 from trainer.errors import UserError
 from trainer.layers.noise import Noise
+from trainer.models.sampling import Search
 from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks import fields, forms, rows, unwritable
+from trainer.tasks import fields, forms, preview, rows, unwritable
 from trainer.tasks.base import Outputs, Scores
 from trainer.tasks.encoding import checked_length
-from trainer.tasks.language import GeneratingTask
+from trainer.tasks.language import PROMPT_CUT, GeneratingTask
 from trainer.tasks.metrics import Worst
 from trainer.tasks.split import Split
 from trainer.tasks.text_scores import ROUGE, Rouge, corpus_scores
@@ -36,11 +37,13 @@ class Seq2Seq(GeneratingTask):
         self.max_target_length = checked_length(
             wanted, limit, usual, "Data.max_target_length", self.source.name
         )
-        self.usual_new_tokens = wanted or min(self.max_target_length, 128)
+        # A training job scores with the memory that it has planned for its training rows.
+        self.source_limit = self.encoder.max_length if training else self.prompt_limit
         self.start_id = self.search.start_id
 
     def settings(self) -> dict[str, Any]:
-        return {"start": self.start_id, "end": self.taught_end_ids(), "target_length": self.max_target_length}
+        lengths = {"source_length": self.source_limit, "target_length": self.max_target_length}
+        return {"start": self.start_id, "end": self.taught_end_ids()} | lengths
 
     def taught_end_ids(self) -> list[int]:
         return self.encoder.frame[1][-1:] or [self.encoder.end_id]
@@ -67,13 +70,22 @@ class Seq2Seq(GeneratingTask):
         found = fields.of_texts(table, split, data, "required" if split.labelled else "optional")
         return forms.prompts(table, split, data, found)
 
-    def _sources(self, records: list[rows.TextRow], split: Split) -> dict[str, Any]:
+    def _frame_sources(self, records: list[rows.TextRow], limit: int) -> dict[str, Any]:
         if not isinstance(records[0].text, str):
-            return rows.framed(self.encoder, records, split)
+            return self.encoder.framed([record.text for record in records], limit)[0]
         texts = [rows.shown(record.text) for record in records]
-        sources, cut = self.encoder.framed_once(texts, self.encoder.max_length)
-        split.remarks[rows.CUT] += cut
-        return {"tokens/ids": sources}
+        return {"tokens/ids": self.encoder.framed_once(texts, limit)[0]}
+
+    def _sources(self, records: list[rows.TextRow], split: Split) -> dict[str, Any]:
+        limit = self.source_limit
+        columns = self._frame_sources(records, limit)
+        # A source that fills the room was cut only if it would also fill one more place.
+        is_cut = [
+            len(ids) == limit and len(self._frame_sources([record], limit + 1)["tokens/ids"][0]) > limit
+            for record, ids in zip(records, columns["tokens/ids"], strict=True)
+        ]
+        split.remarks[rows.CUT] += sum(is_cut)
+        return columns if split.labelled else columns | {PROMPT_CUT: is_cut}
 
     def _labels(self, framed: list[int]) -> list[int]:
         # BERT's [CLS] is the decoder's start token: it is fed, never predicted.
@@ -92,6 +104,7 @@ class Seq2Seq(GeneratingTask):
         split.remarks["cut at Data.max_target_length"] += cut
         split.remarks[unwritable.EMPTY] += sum(not record.target.strip() for record in records)
         labels = [self._labels(ids) for ids in framed]
+        split.longest_target = max(split.longest_target, *map(len, labels))
         targets = [
             unwritable.Target(record.target, ids, record.where)
             for record, ids in zip(records, labels, strict=True)
@@ -100,6 +113,11 @@ class Seq2Seq(GeneratingTask):
         columns["targets/ids"] = [[self.start_id, *ids[:-1]] for ids in labels]
         columns["targets/labels"] = labels
         return Examples.of(columns)
+
+    def describe_example(self, example: dict[str, np.ndarray]) -> str:
+        if PROMPT_CUT in example:
+            return preview.plain(self.encoder, example["tokens/ids"])
+        return super().describe_example(example)
 
     def text_of(self, record: rows.TextRow) -> str:
         return rows.shown(record.text)
@@ -112,6 +130,9 @@ class Seq2Seq(GeneratingTask):
 
     def packs(self, split: Split) -> bool:
         return split.name == "train"
+
+    def search_on(self, split: Split) -> Search | None:
+        return None if split.name == "train" else self.search
 
     def forward(self, model: Transformer, batch: Batch, noise: Noise) -> Any:
         return model(batch=batch, noise=noise) if "targets/ids" in batch else None
@@ -134,8 +155,3 @@ class Seq2Seq(GeneratingTask):
         upper, lower = self.encoder.ids(["The", "the"])
         metrics = corpus_scores(texts, references, lowercase=upper == lower)
         return Scores(metrics | dict(zip(ROUGE, np.mean(rouges, 0).tolist(), strict=True)), worst.listed())
-
-    def generation_config(self) -> dict[str, Any] | None:
-        # Without a length, transformers would stop after 20 tokens.
-        limit = {} if "max_length" in self.generation else {"max_new_tokens": self.search.max_new_tokens}
-        return self.generation | limit
