@@ -238,7 +238,7 @@ class Generation(Scope):
 
 @dataclass(frozen=True)
 class Classification(Scope):
-    problem: Literal["auto", "single_label", "multi_label", "regression"] = "auto"
+    problem: Literal["auto", "single_label", "multi_label", "regression", "binary"] = "auto"
     label_separator: str | None = None
     class_names: bool = True
     class_weights: Literal["balanced"] | dict[str, NonNegative] | None = None
