@@ -198,6 +198,12 @@ def _build_config(statements: list[_Statement]) -> Config:
     )
 
 
+def list_bound_parameters(parameters: Sequence[str]) -> set[str]:
+    """The gin names of those of our parameters that the bindings set, whatever their values."""
+    statements = [each for text in parameters for each in _statements(text, text, ())]
+    return {f"{each.scope}.{each.parsed.arg_name}" for each in statements if each.scope}
+
+
 def put_in_force(config: Config) -> None:
     """gin has one set of bindings a process. A config that another has displaced brings its own back."""
     if config.own_statements is not None:

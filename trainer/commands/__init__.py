@@ -12,7 +12,7 @@ from trainer.commands.home import with_home_expanded
 from trainer.commands.terminal import shown_in_notebook
 from trainer.config import Config
 from trainer.errors import UserError, suggestion
-from trainer.gin_config import load_config
+from trainer.gin_config import list_bound_parameters, load_config
 from trainer.gin_state import restoring_bindings
 from trainer.runtime import environment
 
@@ -74,4 +74,4 @@ def load(folder: str | os.PathLike[str], parameters: Sequence[str] = ()) -> "Pre
         environment.prepare(config.hardware)
         from trainer.commands.predictor import Predictor
 
-        return Predictor(os.fspath(folder), config)
+        return Predictor(os.fspath(folder), config, list_bound_parameters(parameters))
