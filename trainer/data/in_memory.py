@@ -125,6 +125,8 @@ def _plain(cell: Any) -> Any:
         return None
     if isinstance(cell, str | int | float | None):
         return cell
+    if any(cell is getattr(sys.modules.get("pandas"), name, None) for name in ("NA", "NaT")):
+        return None
     if isinstance(cell, Mapping):
         return {str(key): _plain(value) for key, value in cell.items()}
     if isinstance(cell, list | tuple):
