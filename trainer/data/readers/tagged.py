@@ -37,6 +37,7 @@ class Sentence(NamedTuple):
     blank: bool = False
     read_as: str = ""  # Which columns were used, for the summary.
     tag_names: Sequence[str] = ()  # Those of a Parquet ClassLabel, in the order of its integers.
+    text: str | None = None  # What the words were split from, unless they were given one by one.
 
 
 def read_tagged(path: str, data: Data, keep_blank: bool = False) -> Iterator[Sentence]:
@@ -66,8 +67,9 @@ def _read_file(file: Path, name: str, data: Data, keep_blank: bool) -> Iterator[
     elif layout := _layout(text, data):
         yield from _read_columns(text, data, layout.delimiter, layout.width)
     else:
-        for number, words in enumerate(more_itertools.rstrip(map(str.split, text.lines()), [].__eq__), 1):
-            yield Sentence(words, None, f"{text.name} line {number}", blank=not words)
+        for number, line in enumerate(more_itertools.rstrip(text.lines(), lambda line: not line.strip()), 1):
+            words = line.split()
+            yield Sentence(words, None, f"{text.name} line {number}", blank=not words, text=line)
 
 
 def _is_table(text: TextFile, data: Data) -> bool:
@@ -81,8 +83,9 @@ def _read_records(table: Table, data: Data, keep_blank: bool) -> Iterator[Senten
     if not table.has_header and all(isinstance(row.values[0], str) for row in table.sample()[:1]):
         for row in table.rows(keep_blank):  # A list of texts, or of lists of words.
             cells = [as_text(value) for value in row.values if value is not None]
-            words = " ".join(cells).split() if len(table.columns) == 1 else cells
-            yield Sentence(words, None, row.where, blank=row.blank)
+            text = " ".join(cells) if len(table.columns) == 1 else None
+            words = cells if text is None else text.split()
+            yield Sentence(words, None, row.where, blank=row.blank, text=text)
         return
     words_at = needed_column(table, data.text_column, "Data.text_column", names.WORDS + names.TEXT)
     has_named_tags = names.fold(str(data.label_column)) in map(names.fold, table.columns)
@@ -101,7 +104,9 @@ def _read_records(table: Table, data: Data, keep_blank: bool) -> Iterator[Senten
                 raise UserError(
                     f"{row.where} has {len(words)} words but {len(tags)} tags. Give each one tag."
                 )
-        yield Sentence(words, tags, row.where, 0, row.blank, read_as, stored)
+        cell = row.values[words_at]
+        text = cell if isinstance(cell, str) and words == cell.split() else None
+        yield Sentence(words, tags, row.where, 0, row.blank, read_as, stored, text)
 
 
 def _as_texts(value: Any, where: str) -> list[str]:
