@@ -18,6 +18,7 @@ from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks import fields, forms, preview, rows, running_text, sentence_pairs, unwritable
 from trainer.tasks.base import Outputs, Scores, by_row, in_chunks
+from trainer.tasks.encoding import TRUNCATED
 from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, LanguageTask, blocks
 from trainer.tasks.split import Split
 
@@ -51,9 +52,9 @@ class MaskedLM(LanguageTask):
         if not isinstance(records[0].text, str):
             return Examples.of(rows.framed(self.encoder, records, split))
         texts = [rows.shown(record.text) for record in records]
-        ids, cut = self.encoder.framed_once(texts, self.encoder.max_length)
-        split.remarks[rows.CUT] += cut
-        return Examples.of({"tokens/ids": ids})
+        columns = self.encoder.frame_written(texts, self.encoder.max_length)
+        split.remarks[rows.CUT] += sum(columns[TRUNCATED])
+        return Examples.of(columns)
 
     def running_text(self, split: Split) -> Iterator[str]:
         return (rows.shown(record.text) for record in self.read(split))
@@ -171,8 +172,8 @@ class MaskedLM(LanguageTask):
 
     def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
         picked = self.picked(hidden, batch)
-        _, best = model.heads["language"].token_scores(picked, batch["picks/labels"], model.operations)
-        outputs = {"picks/best": best}
+        losses, best = model.heads["language"].token_scores(picked, batch["picks/labels"], model.operations)
+        outputs = {"picks/best": best, "picks/loss": losses}  # the loss shows logits that are not finite
         if self.objective and split.labelled:
             outputs["examples/best"] = tf.argmax(
                 self._sentence_logits(model, hidden, batch, Noise()), -1, tf.int32
