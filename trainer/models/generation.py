@@ -12,6 +12,8 @@ from trainer.models.sampling import Search, among, choose, constrain
 from trainer.models.stack import Tokens
 from trainer.models.transformer import Transformer
 
+NOT_FINITE = -2  # in the place of all new ids of a row whose logits were not finite
+
 
 def generate(model: Transformer, prompts: Tokens, search: Search) -> tf.Tensor:
     """The [rows, max_new_tokens] new ids for unpacked prompts, with -1 after each one's end."""
@@ -41,6 +43,12 @@ def _loop(decoder: Decoder, going: Any, body: Any, state: Any) -> Any:
     return state
 
 
+def _find_faults(logits: tf.Tensor, ended: tf.Tensor) -> tf.Tensor:
+    """The rows that are still being written, and have a logit in any beam that is not finite."""
+    by_row = tf.reshape(tf.math.is_finite(logits), [tf.shape(ended)[0], -1])
+    return ~tf.reduce_all(by_row, 1) & ~ended
+
+
 class _Path(NamedTuple):
     step: tf.Tensor
     latest: tf.Tensor
@@ -59,7 +67,9 @@ def _single_path(decoder: Decoder, search: Search, examples: tf.Tensor, room: tf
         )
         new = tf.where((slots == path.step) & ~path.ended[:, None], ids[:, None], path.new)
         ended = path.ended | among(ids, search.end_ids) | (path.step + 1 >= room)
-        return _Path(path.step + 1, ids, new, ended, caches)
+        faults = _find_faults(logits, path.ended)
+        new = tf.where(faults[:, None], NOT_FINITE, new)
+        return _Path(path.step + 1, ids, new, ended | faults, caches)
 
     blank = tf.fill([tf.shape(examples)[0], search.max_new_tokens], -1)
     start = _Path(tf.constant(0), decoder.history[:, -1], blank, examples < 0, decoder.caches)
@@ -116,6 +126,9 @@ def _beam_search(decoder: Decoder, search: Search, examples: tf.Tensor, room: tf
         settled = (
             state.settled | full | ((worst > HIDDEN) if search.early_stopping is True else best <= worst)
         )
+        faults = _find_faults(logits, state.settled)
+        finished = tf.where(faults[:, None, None], NOT_FINITE, finished)
+        finished_scores = tf.where(faults[:, None], 0.0, finished_scores)  # so that no later beam replaces it
         return _Beams(
             state.step + 1,
             tf.reshape(pick(ids, going), [-1]),
@@ -123,7 +136,7 @@ def _beam_search(decoder: Decoder, search: Search, examples: tf.Tensor, room: tf
             running_scores,
             finished,
             finished_scores,
-            settled,
+            settled | faults,
             tf.nest.map_structure(lambda cache: tf.gather(cache, order), caches),
         )
 
