@@ -77,7 +77,9 @@ def test_a_new_process_serves_what_predict_gives(zoo, tmp_path):
     )
     assert server.returncode == 0, server.stderr
     for served, predictions in zip(json.loads(server.stdout), wanted, strict=True):
-        assert served.keys() == predictions[0].keys() - {"row"} and len(predictions) == len(TEXTS)
+        assert served.keys() == predictions[0].keys() - {"row", "truncated"} and len(predictions) == len(
+            TEXTS
+        )
         for name, values in served.items():
             column = [line[name] for line in predictions]
             assert values == column if name == "label" else np.allclose(values, column, atol=1e-5)

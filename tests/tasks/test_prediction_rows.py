@@ -35,7 +35,7 @@ def test_a_blank_row_gets_a_line_in_every_task(zoo, tmp_path, task):
     settings = zoo.job(task, shallow=True, Data_predict=str(path))
     lines = jobs.run(tmp_path / "run", settings, "predict").predictions
     assert [line["row"] for line in lines] == [1, 2, 3, 4]
-    assert all(line.keys() ^ lines[0].keys() <= {"truncated"} for line in lines)
+    assert len({frozenset(line.keys() - {"truncated"}) for line in lines}) == 1
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -6,7 +6,7 @@ model, truncation and post-processor. A piece that cannot be copied exactly is r
 
 import json
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 import tokenizers
@@ -17,6 +17,7 @@ from trainer.serving.tokenizer_normalizers import normalizer_steps
 from trainer.serving.tokenizer_probes import HARD_TEXTS
 from trainer.serving.tokenizer_subwords import subword_model
 from trainer.serving.tokenizer_words import flattened, word_steps
+from trainer.tasks.framing import read_templates
 
 __all__ = ["HARD_TEXTS", "graph_tokenizer"]
 
@@ -65,30 +66,13 @@ class AddedTokens(tf.Module):
         return strings.regroup(pieces, tf.concat([tokens, encode(gaps)], 1))
 
 
-class Slot(NamedTuple):
-    """A place in the post-processor's template: a special token's id, or else which text goes there."""
-
-    special: int
-    value: int
-    type_id: int
-
-
-def _template(backend: tokenizers.Tokenizer, pair: str | None) -> tuple[Slot, ...]:
-    """Reads the template off one-token texts, which serves every kind of post-processor."""
-    probe = tokenizers.Tokenizer(tokenizers.models.WordLevel({"text": 0, "pair": 1}, "text"))
-    if backend.post_processor is not None:
-        probe.post_processor = backend.post_processor
-    encoded = probe.encode("text", pair)
-    return tuple(map(Slot, encoded.special_tokens_mask, encoded.ids, encoded.type_ids))
-
-
 class GraphTokenizer(tf.Module):
     def __init__(self, backend: tokenizers.Tokenizer, max_length: int, truncate_left: bool) -> None:
         super().__init__()
         spec = json.loads(backend.to_str())
         self.max_length = max_length
         self.truncate_left = truncate_left
-        self.templates = _template(backend, None), _template(backend, "pair")
+        self.templates = read_templates(backend)
 
         splitters = flattened(spec["pre_tokenizer"])
         self.word_steps = [step for splitter in splitters for step in word_steps(splitter)]

@@ -1,21 +1,45 @@
 """Text to token ids, within the model's true limits."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+import more_itertools
 
 from trainer import config
 from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
 from trainer.hub.pretrained import Pretrained
+from trainer.tasks import framing, long_texts
 
 Text = str | tuple[str, str]
+TRUNCATED = "examples/truncated"  # 1 where a text was cut. Its prediction then has `truncated: true`.
+_CHARACTERS_A_BATCH = 2**20
 
 
 def checked_length(wanted: int | None, limit: int | None, usual: int, parameter: str, model: str) -> int:
     if wanted and limit and wanted > limit:
         raise UserError(f"{parameter} is {wanted}, but {model} takes at most {limit} tokens. Lower it.")
     return wanted or min(usual, limit or usual)
+
+
+def _parts_of(text: Text) -> Sequence[str]:
+    return [text] if isinstance(text, str) else text
+
+
+def _count_characters(text: Text) -> int:
+    return sum(map(len, _parts_of(text)))
+
+
+def _is_long(text: Text) -> bool:
+    return any(map(long_texts.is_long, _parts_of(text)))
+
+
+def _batch_texts(texts: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
+    """The library's working memory grows with the characters that it is given at once."""
+    return more_itertools.constrained_batches(
+        texts, _CHARACTERS_A_BATCH, max_count=2**14, get_len=_count_characters, strict=False
+    )
 
 
 class Encoder:
@@ -42,6 +66,14 @@ class Encoder:
         return probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
 
     @functools.cached_property
+    def _templates(self) -> tuple[framing.Template, framing.Template]:
+        return framing.read_templates(self.backend)
+
+    @property
+    def _keeps_end(self) -> bool:
+        return self.tokenizer.truncation_side == "left"
+
+    @functools.cached_property
     def end_id(self) -> int:
         for end in (self.tokenizer.eos_token_id, self.tokenizer.sep_token_id, self._configured_end):
             if end is not None:
@@ -66,45 +98,83 @@ class Encoder:
         finally:
             self.backend.post_processor = processor
 
-    def whole(self, texts: Sequence[Any], special: bool = False, **options: bool) -> list[Any]:
+    def whole(self, texts: Sequence[Text], special: bool = False) -> list[Any]:
         """Uncut encodings, with offsets."""
         self.backend.no_truncation()
-        return self.backend.encode_batch(texts, add_special_tokens=special, **options)
+        encodings = []
+        for batch in _batch_texts(texts):
+            usual = [text for text in batch if not _is_long(text)]
+            encoded = iter(self.backend.encode_batch(usual, add_special_tokens=special))
+            encodings += [
+                self._encode_long(text, special) if _is_long(text) else next(encoded) for text in batch
+            ]
+        return encodings
+
+    def _encode_long(self, text: Text, special: bool) -> long_texts.LongEncoding:
+        parts = _parts_of(text)
+        template = tuple(slot for slot in self._templates[len(parts) - 1] if special or not slot.special)
+        return long_texts.LongEncoding(self.backend, parts, template)
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
         """Uncut ids, without special tokens."""
+        return list(self._read_ids(texts))
+
+    def _read_ids(self, texts: Sequence[str], enough: int | None = None) -> Iterator[list[int]]:
+        """Of a very long text that will lose its end, no more is read than gives `enough` tokens."""
         self.backend.no_truncation()
-        return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        enough = None if self._keeps_end else enough
+        for batch in _batch_texts(texts):
+            usual = [text for text in batch if not long_texts.is_long(text)]
+            encoded = iter(self.backend.encode_batch_fast(usual, add_special_tokens=False))
+            for text in batch:
+                if long_texts.is_long(text):
+                    yield long_texts.read_ids(self.backend, text, enough)
+                else:
+                    yield next(encoded).ids
+
+    def _read_parts(self, texts: Sequence[Text], max_length: int) -> Iterator[list[list[int]]]:
+        """For each text or pair, the ids of its one or two parts, as far as cutting needs them."""
+        ids = self._read_ids([part for text in texts for part in _parts_of(text)], max_length + 1)
+        for text in texts:
+            parts = [next(ids) for _ in _parts_of(text)]
+            if len(parts) == 2 and min(map(len, parts)) > max_length and _is_long(text):
+                parts = self.ids(text)  # an odd token goes to the longer part, so both must be counted
+            yield parts
 
     def framed(self, texts: Sequence[Text], max_length: int | None = None) -> tuple[dict[str, Any], int]:
-        """The `tokens` fields of texts or pairs with their special tokens, and how many were cut."""
+        """The fields of texts or pairs with their special tokens, and how many were cut."""
         max_length = max_length or self.max_length
-        self.backend.no_truncation()
-        encodings = self.backend.encode_batch_fast(texts)
-        long = [place for place, encoding in enumerate(encodings) if len(encoding) > max_length]
-        self.backend.enable_truncation(max_length, direction=self.tokenizer.truncation_side)
-        for place, encoding in zip(
-            long, self.backend.encode_batch_fast([texts[i] for i in long]), strict=True
-        ):
-            encodings[place] = encoding
-        # GPT-2 has no special tokens, so an empty text would have no token to stand for it.
-        columns = {"tokens/ids": [encoding.ids or [self.end_id] for encoding in encodings]}
-        if self.has_segments and not isinstance(texts[0], str):
-            columns["tokens/types"] = [encoding.type_ids for encoding in encodings]
-        return columns, len(long)
+        columns: dict[str, list[Any]] = {"tokens/ids": [], "tokens/types": [], TRUNCATED: []}
+        for parts in self._read_parts(texts, max_length):
+            template = self._templates[len(parts) - 1]
+            room = max(1, max_length - sum(slot.special for slot in template))
+            is_cut = sum(map(len, parts)) > room
+            if is_cut:
+                parts = framing.truncate_parts(parts, room, self._keeps_end)
+            ids, types = framing.fill_template(template, parts)
+            # GPT-2 has no special tokens, so an empty text would have no token to stand for it.
+            columns["tokens/ids"].append(ids or [self.end_id])
+            columns["tokens/types"].append(types or [0])
+            columns[TRUNCATED].append(is_cut)
+        if not self.has_segments or isinstance(texts[0], str):
+            del columns["tokens/types"]
+        return columns, sum(columns[TRUNCATED])
 
-    def framed_once(self, texts: Sequence[str], max_length: int) -> tuple[list[list[int]], int]:
-        """As `framed`, for texts that may be written with their start and end tokens already."""
+    def frame_written(self, texts: Sequence[str], max_length: int) -> dict[str, Any]:
+        """The fields of `framed`, for texts that may be written with their start and end tokens already."""
         before, after = self.frame
         room = max(1, max_length - len(before) - len(after))
-        keeps_end = self.tokenizer.truncation_side == "left"
-        framed = []
-        cut = 0
-        for ids in map(self.unframed, self.ids(texts)):
-            cut += len(ids) > room
-            kept = ids[-room:] if keeps_end else ids[:room]
-            framed.append(before + kept + after or [self.end_id])
-        return framed, cut
+        columns: dict[str, list[Any]] = {"tokens/ids": [], TRUNCATED: []}
+        for ids in map(self.unframed, self._read_ids(texts, len(before) + room + len(after) + 1)):
+            (kept,) = framing.truncate_parts([ids], room, self._keeps_end)
+            columns["tokens/ids"].append(before + kept + after or [self.end_id])
+            columns[TRUNCATED].append(len(ids) > room)
+        return columns
+
+    def framed_once(self, texts: Sequence[str], max_length: int) -> tuple[list[list[int]], int]:
+        """The ids of `frame_written`, and how many texts were cut."""
+        columns = self.frame_written(texts, max_length)
+        return columns["tokens/ids"], sum(columns[TRUNCATED])
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode([int(each) for each in ids if each >= 0], skip_special_tokens=True)

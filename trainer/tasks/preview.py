@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trainer.tasks.encoding import Encoder
+from trainer.tasks.encoding import TRUNCATED, Encoder
 
 MOST_CHARACTERS = 1000  # of a stretch that is all learnt, or all given
 _MOST_VALUES = 20
@@ -87,7 +87,7 @@ def of_fields(encoder: Encoder, example: dict[str, np.ndarray]) -> str:
     for field, values in example.items():
         if field == "picks/labels" and values.dtype.kind == "i":
             answers.append(_decoded(encoder, values))
-        elif field not in (*_INPUTS, *_BOOKKEEPING, "targets/labels"):
+        elif field not in (*_INPUTS, *_BOOKKEEPING, TRUNCATED, "targets/labels"):
             answers.append(f"{field.partition('/')[2]}: {_values(values)}")
     if not answers:
         return plain(encoder, example["tokens/ids"])

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks import preview, squad
 from trainer.tasks.base import Outputs, Scores, Task, by_row
+from trainer.tasks.encoding import TRUNCATED
 from trainer.tasks.metrics import Worst
 from trainer.tasks.split import Split
 from trainer.tasks.surveys import added
@@ -28,7 +29,7 @@ class Window(NamedTuple):
     ids: list[int]
     types: list[int]
     context_start: int
-    offsets: list[tuple[int, int]]  # of the context's tokens, in characters
+    offsets: Sequence[tuple[int, int]]  # of the context's tokens, in characters
 
 
 class QuestionAnswering(Task):
@@ -71,16 +72,18 @@ class QuestionAnswering(Task):
     def longest_question(self) -> int:
         return min(self.config.question_answering.max_question_length, self.encoder.max_length // 2 - 2)
 
-    def _windows(self, encoding: Any, split: Split | None = None) -> list[Window]:
+    def _windows(self, encoding: Any) -> list[Window]:
         options = self.config.question_answering
         max_length = self.encoder.max_length
         parts = encoding.sequence_ids
         ids = encoding.ids
         types = encoding.type_ids
         offsets = encoding.offsets
-        question, context = ([i for i, part in enumerate(parts) if part == which] for which in (0, 1))
+        question = [i for i, part in enumerate(parts) if part == 0]
         dropped = set(question[self.longest_question :])
-        first, after = (context[0], context[-1] + 1) if context else (len(ids) - 1, len(ids) - 1)
+        first = parts.index(1) if 1 in parts else len(ids) - 1
+        after = first + parts.count(1)
+        context = range(first, after)
         head = [i for i in range(first) if i not in dropped]
         tail = list(range(after, len(ids)))
         room = max_length - len(head) - len(tail)
@@ -90,13 +93,11 @@ class QuestionAnswering(Task):
                 f"QuestionAnswering.stride is {overlap}, but a window has room for only {room} tokens of "
                 "context. Lower it, or raise Data.max_length."
             )
-        if split and dropped:
-            split.remarks["with the question cut"] += 1
         windows = []
         for start in range(0, max(1, len(context) - overlap), max(1, room - overlap)):
             inside = context[start : start + room]
-            places = head + inside + tail
-            spans = [offsets[i] for i in inside]
+            places = [*head, *inside, *tail]
+            spans = offsets[inside.start : inside.stop]
             windows.append(Window([ids[i] for i in places], [types[i] for i in places], len(head), spans))
             if start + room >= len(context):
                 break
@@ -123,14 +124,16 @@ class QuestionAnswering(Task):
         columns: dict[str, list[Any]] = defaultdict(list)
         for place, (record, encoding) in enumerate(zip(records, self._encodings(records), strict=True)):
             answer = self._answer_span(record, split)
-            windows = self._windows(encoding, split)
+            windows = self._windows(encoding)
+            is_cut = encoding.sequence_ids.count(0) > self.longest_question
+            split.remarks["with the question cut"] += is_cut
             found = False
+            insides = [_find_overlaps(window.offsets, answer) if answer else [] for window in windows]
             covering = [
-                span for window in windows for span in window.offsets if answer and _overlap(span, answer)
+                window.offsets[i] for window, inside in zip(windows, insides, strict=True) for i in inside
             ]
-            for window in windows:
+            for window, inside in zip(windows, insides, strict=True):
                 ends = [0, 0]  # the first token stands for "not in this window"
-                inside = [i for i, span in enumerate(window.offsets) if answer and _overlap(span, answer)]
                 if inside and (window.offsets[inside[0]], window.offsets[inside[-1]]) == (
                     covering[0],
                     covering[-1],
@@ -140,6 +143,8 @@ class QuestionAnswering(Task):
                 columns["tokens/ids"].append(window.ids)
                 columns["examples/ends"].append(ends)
                 columns["examples/record"].append(place)
+                if split.name == "predict":
+                    columns[TRUNCATED].append(is_cut)
                 if self.encoder.has_segments:
                     columns["tokens/types"].append(window.types)
             split.remarks["with the answer in no single window"] += bool(answer) and not found
@@ -219,5 +224,6 @@ class QuestionAnswering(Task):
         return {"no_answer": self.may_abstain}
 
 
-def _overlap(first: tuple[int, int], second: tuple[int, int]) -> bool:
-    return first[0] < second[1] and second[0] < first[1]
+def _find_overlaps(offsets: Sequence[tuple[int, int]], span: tuple[int, int]) -> list[int]:
+    """The places of the tokens that share a character with the span."""
+    return [place for place, (start, end) in enumerate(offsets) if start < span[1] and span[0] < end]

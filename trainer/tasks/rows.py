@@ -8,7 +8,7 @@ from trainer import config
 from trainer.data import readers
 from trainer.errors import UserError
 from trainer.tasks.columns import Columns, Needs, choose_columns
-from trainer.tasks.encoding import Encoder, Text
+from trainer.tasks.encoding import TRUNCATED, Encoder, Text
 from trainer.tasks.split import Split
 
 CUT = "cut at Data.max_length"
@@ -70,7 +70,9 @@ def aligned(split: Split, target_path: str, data: config.Data) -> Iterator[TextR
 
 
 def framed(encoder: Encoder, records: list[TextRow], split: Split) -> dict[str, Any]:
-    """The `tokens` fields of the rows' texts. Those that are cut are counted."""
+    """The fields of the rows' texts. Those that are cut are counted, and marked if they are predicted."""
     columns, cut = encoder.framed([record.text for record in records])
     split.remarks[CUT] += cut
+    if split.name != "predict":
+        del columns[TRUNCATED]
     return columns
