@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import more_itertools
 import numpy as np
 import tensorflow as tf
 
-from trainer.data.examples import Examples
+from trainer.data.examples import Examples, stream_of
 from trainer.data.prefetch import ahead
 from trainer.datasets.dataset import Dataset
 from trainer.engine.feeds import Feed, Feeder
@@ -19,18 +20,36 @@ from trainer.engine.packed import Packed, pack
 from trainer.engine.programs import Program, Run
 from trainer.engine.replicas import ReplicaFunction, compiled_pass
 from trainer.engine.transfer import Inputs, Transfer
+from trainer.errors import UserError
 from trainer.layers.noise import Noise
+from trainer.models.generation import NOT_FINITE
 from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
 from trainer.parallel.data_parallel import DataParallel
 from trainer.planning.planner import Plan
 from trainer.runtime.devices import Runtime
 from trainer.tasks.base import MEASURE, Outputs, Scores, Task, total_loss
+from trainer.tasks.encoding import TRUNCATED
+from trainer.tasks.language import GeneratingTask
+
+_REMEDY = 'Check the model\'s weights, or use Hardware.precision="bfloat16" or "float32".'
 
 
 class Inferred(NamedTuple):
     outputs: dict[str, Any]  # the task's new fields
     losses: dict[str, Any]  # each term's sum
+    nans: tuple[Any, ...] = ()  # 1 for each result of `forward` that holds NaN, where no output would show it
+
+
+def to_numpy(tensor: tf.Tensor) -> np.ndarray:
+    """Floats as float32, and other numbers as int64. NumPy does not count bfloat16 among its floats."""
+    return tensor.numpy().astype(np.float32 if tensor.dtype.is_floating else np.int64)
+
+
+def _select_floats(structure: Any) -> list[tf.Tensor]:
+    return [
+        each for each in tf.nest.flatten(structure) if isinstance(each, tf.Tensor) and each.dtype.is_floating
+    ]
 
 
 @dataclass
@@ -81,7 +100,12 @@ class Inference:
         split = self.dataset.split
         hidden = self.task.forward(self.model, batch, Noise())
         losses = self.task.losses(self.model, hidden, batch, Noise()) if split.labelled else {}
-        return Inferred(self.task.outputs(self.model, hidden, batch, split), losses)
+        outputs = self.task.outputs(self.model, hidden, batch, split)
+        if _select_floats([outputs, losses]) or isinstance(self.task, GeneratingTask):
+            return Inferred(outputs, losses)
+        # An argmax or a comparison turns NaN into a label that looks like any other.
+        nans = (tf.reduce_any(tf.math.is_nan(each)) for each in _select_floats(hidden))
+        return Inferred(outputs, losses, tuple(tf.cast(each, tf.int32) for each in nans))
 
     def _pass(self, wholes: list[tf.Tensor], micro_batch: Packed) -> Inferred:
         with self.gatherer.unsharded(wholes):
@@ -110,27 +134,47 @@ class Inference:
         calls = [self.program(inputs) for inputs in micro_batches]
 
         def gathered(*results: tf.Tensor) -> np.ndarray:
-            local = np.stack([result.numpy() for result in results], 1)
-            everyone = self.runtime.gather(local.astype(np.float32 if local.dtype.kind == "f" else np.int64))
+            local = np.stack([to_numpy(result) for result in results], 1)
+            everyone = self.runtime.gather(local)
             padding = [(0, 0), (0, unused)] + [(0, 0)] * (local.ndim - 2)
             return np.pad(everyone.reshape(-1, *local.shape[1:]), padding)
 
         return tf.nest.map_structure(gathered, *calls)
 
-    def batches(self, totals: _LossTotals | None = None, batches: int | None = None) -> Iterator[Examples]:
-        """With the outputs as new fields."""
+    def _infer_batches(self, batches: int | None = None) -> Generator[tuple[Feed, Inferred], None, None]:
         count = batches or self.feeder.order.steps_per_epoch
         with contextlib.closing(ahead(self.prepare, range(1, count + 1))) as prepared:
             for feed, micro_batches in prepared:
-                inferred = self._run(feed, micro_batches)
-                if totals:
-                    totals.add(feed, inferred)
-                yield feed.placement.collect(inferred.outputs)
+                yield feed, self._run(feed, micro_batches)
                 self.after_batch(feed.number, count)
 
+    def batches(self) -> Iterator[Examples]:
+        """With the outputs as new fields."""
+        return (feed.placement.collect(inferred.outputs) for feed, inferred in self._infer_batches())
+
     def _examples(self, totals: _LossTotals, batches: int | None = None) -> Iterator[dict[str, np.ndarray]]:
-        for examples in self.batches(totals, batches):
-            yield from examples.one_by_one()
+        with contextlib.closing(self._infer_batches(batches)) as inferences:
+            for feed, inferred in inferences:
+                examples = feed.placement.collect(inferred.outputs)
+                self._check_finite(examples, inferred)
+                totals.add(feed, inferred)
+                yield from examples.one_by_one()
+
+    def _check_finite(self, examples: Examples, inferred: Inferred) -> None:
+        """Outputs are checked once they are collected, since those of padding may be anything."""
+        path = self.dataset.split.path
+        for name in inferred.outputs:
+            values = examples[name]
+            is_faulty = values == NOT_FINITE if name == "examples/generated" else ~np.isfinite(values)
+            faults = np.nonzero(is_faulty)[0]
+            if len(faults):
+                stream = stream_of(name)
+                example = faults[0] if stream == "examples" else examples.owners(stream)[faults[0]]
+                row = examples.fields.get("examples/record", examples["examples/index"])[example] + 1
+                raise UserError(f"The model's scores for row {row} of {path} are not finite. {_REMEDY}")
+        has_finite_losses = all(np.isfinite(sums).all() for sums in inferred.losses.values())
+        if not has_finite_losses or any(flags.any() for flags in inferred.nans):
+            raise UserError(f"The model's scores for {path} are not finite. {_REMEDY}")
 
     def _by_record(self, examples: Iterator[dict[str, np.ndarray]]) -> Iterator[tuple[Any, Outputs]]:
         """Pairs the examples with the rows that they came from. Blocks of running text have none."""
@@ -144,7 +188,10 @@ class Inference:
     def predictions(self) -> Iterator[dict[str, Any]]:
         for record, outputs in self._by_record(self._examples(_LossTotals())):
             place = outputs[0].get("examples/record", outputs[0]["examples/index"])
-            yield {"row": int(place) + 1} | self.task.predict(record, outputs)
+            prediction = {"row": int(place) + 1} | self.task.predict(record, outputs)
+            if any(output.get(TRUNCATED) for output in outputs):
+                prediction["truncated"] = True
+            yield prediction
 
     def evaluate(self, batches: int | None = None) -> Scores:
         totals = _LossTotals()
@@ -153,7 +200,17 @@ class Inference:
         more_itertools.consume(results)  # a task that scores by its loss alone reads none of them
         losses = totals.means()
         metrics = {"examples": results.items_seen} | named_losses(losses) | self.task.from_losses(losses)
-        return Scores(metrics | scores.metrics, scores.mistakes)
+        metrics |= scores.metrics
+        if batches is None:  # a score over a file's first rows alone may well be undefined
+            self._check_metrics(metrics)
+        return Scores(metrics, scores.mistakes)
+
+    def _check_metrics(self, metrics: dict[str, Any]) -> None:
+        for name, value in metrics.items():
+            if isinstance(value, float | np.floating) and not math.isfinite(value):
+                raise UserError(
+                    f"The score {name} on {self.dataset.split.path} is {value}, which is not finite."
+                )
 
 
 def named_losses(terms: dict[str, float]) -> dict[str, float]:

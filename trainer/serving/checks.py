@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.data.packing import Placement, Shape
+from trainer.engine.inference import to_numpy
 from trainer.errors import TrainerError
 from trainer.layers.noise import Noise
 from trainer.models.transformer import Transformer
@@ -37,7 +38,7 @@ def predicted(task: Task, model: Transformer, records: list[Any]) -> list[dict]:
     batch = {name: tf.constant(array[0, 0]) for name, array in placement.arrays().items()}
     outputs = task.outputs(model, task.forward(model, batch, Noise()), batch, split)
     results = list(
-        placement.collect({name: value.numpy()[None, None] for name, value in outputs.items()}).one_by_one()
+        placement.collect({name: to_numpy(value)[None, None] for name, value in outputs.items()}).one_by_one()
     )
     return [
         task.predict(record, [results[each] for each in np.flatnonzero(owners == place)])
@@ -68,7 +69,7 @@ def _check_texts(signatures: Any, task: Task, model: Transformer, records: list[
         if tokens["input_ids"][row].numpy()[real].tolist() != (wanted[row] or [encoder.end_id]):
             raise Mismatch("token ids differ from the Hugging Face tokenizer's", record.text)
         name = "scores" if "scores" in prediction else "embedding"
-        values = served[name][row].numpy()
+        values = to_numpy(served[name][row])
         if not np.allclose(
             values[real] if values.ndim > 1 else values, prediction[name], TOLERANCE, TOLERANCE
         ):
@@ -83,7 +84,9 @@ def _check_ids(signature: Any, task: Task, model: Transformer) -> None:
     types = {"token_type_ids": tf.zeros_like(ids)} if task.serves_segments else {}
     served = signature(input_ids=ids, attention_mask=mask, **types)
     for name, wanted in task.serve(model, unpacked_batch(ids, mask, None)).items():
-        if wanted.dtype != tf.string and not np.allclose(served[name], wanted, TOLERANCE, TOLERANCE):
+        if wanted.dtype != tf.string and not np.allclose(
+            to_numpy(served[name]), to_numpy(wanted), TOLERANCE, TOLERANCE
+        ):
             raise Mismatch(f"{name} differ from the model's", texts)
 
 
