@@ -96,6 +96,7 @@ def test_a_taggers_words_get_the_tokens_that_its_export_gives_them(zoo, tmp_path
             tags[i] for i in firsts
         ]
         outputs = {"tokens/labels": example["tokens/labels"], "tokens/tags": example["tokens/labels"]}
+        outputs["tokens/score"] = example["tokens/labels"] * 0.0
         predicted = job.task.predict(Sentence(words, None, ""), [outputs])["tags"]
         assert predicted == [tag if place in firsts else "O" for place, tag in enumerate(tags)]
     if "byte_level" in kind:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import safetensors.numpy
 import tensorflow as tf
+import transformers
 
 import trainer
 from tests import jobs
@@ -23,6 +24,7 @@ TEXTS = [
     "\u200b Jose\u0301 \t met  Angela Merkel 🎉",
     "w1 [MASK] w2s w3ing . " * 30,
     "user w1 [SEP] assistant",
+    'She joined "Google" (London) after leaving Microsoft/Apple.',
 ]
 STORY = (
     "Après le dîner 🍽️, Zoë Müller 😀 left São Paulo. "
@@ -35,6 +37,13 @@ QUESTIONS = [
     ("Who?", ""),
     ("w1 " * 80, "w2 w3s w4 . " * 20),
 ]
+ENTITY_OUTPUTS = {
+    "entities": ("text", ""),
+    "entity_labels": ("label", ""),
+    "entity_starts": ("start", -1),
+    "entity_ends": ("end", -1),
+    "entity_scores": ("score", 0),
+}
 
 
 def assert_serves_as_it_predicts(folder, task, model, parameters=()):
@@ -53,6 +62,12 @@ def assert_serves_as_it_predicts(folder, task, model, parameters=()):
         wanted = predictor.predict(TEXTS)
     for name, values in served.items():
         found = json.loads(json.dumps(values.numpy().tolist(), default=bytes.decode))
+        if name in ENTITY_OUTPUTS:
+            key, padding = ENTITY_OUTPUTS[name]
+            for own, line in zip(found, wanted, strict=True):
+                row = [entity[key] for entity in line["entities"]]
+                assert own == pytest.approx(row + [padding] * (len(own) - len(row)), abs=1e-4), name
+            continue
         column = [line.get(name, False) if name == "truncated" else line[name] for line in wanted]
         column = [-1 if value is None else value for value in column]
         if values.shape.rank == 2:
@@ -90,6 +105,12 @@ def test_tiny_models(zoo, tmp_path, task, family, parameters):
 def test_a_real_tagger(tmp_path):
     wanted = assert_serves_as_it_predicts(tmp_path, "tagging", "dslim/bert-base-NER", ["Data.max_length=64"])
     assert wanted[0]["tags"][:2] == ["B-PER", "I-PER"]
+    pipeline = transformers.pipeline("ner", "dslim/bert-base-NER", aggregation_strategy="first")
+    theirs = pipeline(TEXTS[-1])
+    assert [entity["word"] for entity in theirs] == ["Google", "London", "Microsoft", "Apple"]
+    for own, entity in zip(wanted[-1]["entities"], theirs, strict=True):
+        same = {"text": entity["word"], "label": entity["entity_group"], "score": float(entity["score"])}
+        assert own == pytest.approx(same | {"start": entity["start"], "end": entity["end"]}, abs=1e-4)
 
 
 @pytest.mark.slow

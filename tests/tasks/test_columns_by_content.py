@@ -175,10 +175,9 @@ def test_the_summary_lists_the_columns_of_a_conll_file_that_are_not_used(zoo, tm
     assert "tags: column 2; not used: column 1)" in job.files.dataset("train").describe()
 
 
-def test_a_table_with_a_word_a_row_is_not_taken_for_sentences(zoo, tmp_path, caplog):
+def test_a_table_with_a_word_a_row_is_not_taken_for_sentences(zoo, tmp_path):
     records = [{"sentence_id": row // 6, "word": f"w{row}", "tag": "O"} for row in range(24)]
     settings = zoo.job("tagging", Data_train=write_jsonl(tmp_path / "rows.jsonl", records))
     with pytest.raises(UserError, match="is one word.*Data.text_column"):
         Job(jobs.config(settings), "train")
-    Job(jobs.config(settings, Data_text_column="word"), "train")
-    assert "is one word" in caplog.text
+    assert Job(jobs.config(settings, Data_text_column="word"), "train").task.counts == {"O": 24}

@@ -18,6 +18,7 @@ from trainer.tasks.causal_lm import CausalLM
 from trainer.tasks.masked_lm import MaskedLM
 from trainer.tasks.question_answering import QuestionAnswering
 from trainer.tasks.rows import TextRow
+from trainer.tasks.sentences import to_predict
 from trainer.tasks.split import Split
 from trainer.tasks.tagging import Tagging
 
@@ -38,7 +39,7 @@ def _own_requests(task: Task, own: Split | None) -> list[Request]:
     if isinstance(task, QuestionAnswering):
         return [(record.question, record.context) for record in records]
     if isinstance(task, Tagging):
-        return [(" ".join(record.words),) for record in records]
+        return [(record.text or task.text_of(record),) for record in records]
     return [
         (record.text.removeprefix(task.served_prefix),) for record in records if isinstance(record.text, str)
     ]
@@ -59,7 +60,7 @@ def _records(task: Task, requests: list[Request]) -> list[Any]:
     if isinstance(task, QuestionAnswering):
         return [readers.Question("", question, context, None, "") for question, context in requests]
     if isinstance(task, Tagging):
-        return [readers.Sentence(text.split(), None, "") for (text,) in requests]
+        return [to_predict(readers.Sentence([], None, "", text=text)) for (text,) in requests]
     if isinstance(task, CausalLM):
         return [task.prompt_row(task.served_prefix + text) for (text,) in requests]
     return [TextRow(task.served_prefix + text, None, "") for (text,) in requests]
@@ -71,12 +72,21 @@ def _check_outputs(
     columns = map(tf.constant, zip(*requests, strict=True))
     served = signature(**dict(zip(names, columns, strict=True)))
     name = next(name for name in ("tags", "answer", "text") if name in served)
-    for request, found, wanted in zip(
-        requests, served[name].numpy(), predicted(task, model, _records(task, requests)), strict=True
-    ):
+    predictions = predicted(task, model, _records(task, requests))
+    for request, found, wanted in zip(requests, served[name].numpy(), predictions, strict=True):
         own = [tag.decode() for tag in found if tag] if name == "tags" else found.decode()
         if own != wanted[name]:
             raise Mismatch(f"{name} differs from predict's", request[-1])
+    if "entities" in served:
+        _check_entities(served, predictions, requests)
+
+
+def _check_entities(served: dict[str, tf.Tensor], predictions: list[dict], requests: list[Request]) -> None:
+    columns = [served[name].numpy() for name in ("entity_labels", "entity_starts", "entity_ends")]
+    for (text,), wanted, *own in zip(requests, predictions, *columns, strict=True):
+        found = [(label.decode(), start, end) for label, start, end in zip(*own, strict=True) if start >= 0]
+        if found != [(entity["label"], entity["start"], entity["end"]) for entity in wanted["entities"]]:
+            raise Mismatch("entities differ from predict's", text)
 
 
 def _check_both_ends(generator: GeneratedText, task: Any, requests: list[Request]) -> None:

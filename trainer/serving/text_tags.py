@@ -1,12 +1,17 @@
-"""`serving_text` for tagging: a text's words, in windows, as tasks/tagging.py has them."""
+"""`serving_text` for tagging: a text's words, tags and entities, as tasks/tagging.py has them."""
 
 import tensorflow as tf
 
 from trainer.models.transformer import Transformer
 from trainer.serving import tokenizer_strings as strings
 from trainer.serving.batches import batch_of
+from trainer.serving.text_entities import find_entities
 from trainer.serving.tokenizer import GraphTokenizer
+from trainer.serving.tokenizer_normalizers import members
+from trainer.tasks import raw_text
 from trainer.tasks.tagging import Tagging
+
+_PADDING = {tf.string: "", tf.int32: -1, tf.float32: 0.0}
 
 
 def _places_in_windows(sizes: tf.Tensor, starts_a_text: tf.Tensor, room: int) -> tf.Tensor:
@@ -17,6 +22,13 @@ def _places_in_windows(sizes: tf.Tensor, starts_a_text: tf.Tensor, room: int) ->
         return tf.where(is_first | (used + size > room), size, used + size)
 
     return tf.scan(after, (sizes, starts_a_text), tf.constant(0, tf.int64)) - sizes
+
+
+def _split_text(texts: tf.Tensor) -> tuple[tf.RaggedTensor, tf.Tensor]:
+    """Each text as its words and the runs of white space between them, and which of those are words."""
+    spaces = f"[{strings.ranges(members(raw_text.SPACES))}]+"
+    segments = strings.cut(texts, f"[{strings.ranges(members(raw_text.WORDS_BY_THEMSELVES))}]|{spaces}")
+    return segments, ~tf.strings.regex_full_match(segments.values, spaces)
 
 
 class TagsOfText(tf.Module):
@@ -30,7 +42,8 @@ class TagsOfText(tf.Module):
         before, after = task.encoder.frame
         room = task.encoder.max_length - len(before) - len(after)
         # One more text is added, since a request of empty ones would leave the model no row.
-        words = strings.split_words(strings.valid(tf.concat([text, ["a"]], 0)))
+        segments, is_word = _split_text(strings.valid(tf.concat([text, ["a"]], 0)))
+        words = strings.keep(segments, is_word)
         pieces = self.tokenizer.encode(words.values)
         pieces = strings.keep(pieces, strings.positions(pieces) < room)
         has_tokens = pieces.row_lengths() > 0
@@ -41,9 +54,14 @@ class TagsOfText(tf.Module):
             pieces.values, tf.repeat(window_of, sizes.values), validate=False
         )
         ids, _ = self.tokenizer.framed(windows)
-        tags = task.serve(model, batch_of(task.encoder, ids))["tags"]
-        found = tf.gather_nd(tags, tf.stack([window_of, len(before) + places], 1))
+        logits = task.serve(model, batch_of(task.encoder, ids))["logits"]
+        logits = tf.gather_nd(logits, tf.stack([window_of, len(before) + places], 1))
+        tags = tf.gather(task.labels.names, tf.argmax(logits, -1))
         every = tf.tensor_scatter_nd_update(
-            tf.fill(tf.shape(words.values), task.outside), tf.where(has_tokens), found
+            tf.fill(tf.shape(words.values), task.outside), tf.where(has_tokens), tags
         )
-        return {"tags": words.with_values(every)[:-1].to_tensor(""), "words": words[:-1].to_tensor("")}
+        tagged = tf.boolean_mask(tf.where(is_word)[:, 0], has_tokens)
+        entity_tags = [task.entity_tags[name] for name in task.labels.names]
+        outputs = {"tags": words.with_values(every), "words": words}
+        outputs |= find_entities(segments, tagged, logits, entity_tags)
+        return {name: rows[:-1].to_tensor(_PADDING[rows.dtype]) for name, rows in outputs.items()}

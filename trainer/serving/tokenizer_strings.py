@@ -75,11 +75,6 @@ def python_strip(texts: tf.Tensor, right: bool = True) -> tf.Tensor:
     return tf.strings.regex_replace(texts, f"{_python_spaces()}$", "") if right else texts
 
 
-def split_words(texts: tf.Tensor) -> tf.RaggedTensor:
-    """As `str.split`."""
-    return cut(texts, _python_spaces(), MARK)
-
-
 def valid(texts: tf.Tensor) -> tf.Tensor:
     """Malformed bytes become U+FFFD, which also frees the byte that marks cuts."""
     return tf.strings.unicode_transcode(tf.ensure_shape(texts, [None]), "UTF-8", "UTF-8")

@@ -7,6 +7,8 @@ from typing import Any
 
 from trainer.tasks.metrics import Decisions
 
+OPENING = "BSU"  # the prefixes of a word that starts an entity
+CLOSING = "ESLU"  # and of one that ends it
 _PREFIXED = re.compile(r"[BIMESLU]-.*|[BIMES]")
 
 
@@ -29,21 +31,36 @@ def are_entities(tag_set: Sequence[str]) -> bool:
     return 2 * sum(_PREFIXED.fullmatch(tag) is not None for tag in inside) > len(inside)
 
 
+def spell_as_entities(tag_set: Sequence[str]) -> dict[str, str]:
+    """Each tag with a prefix that says how words are grouped, also where the model's tags have none."""
+    if are_entities(tag_set):
+        return usual_spellings(tag_set)
+    # Beside `O`, bare types such as `PER` mark runs of words. Parts of speech mark one word each.
+    prefix = "I" if "O" in tag_set else "S"
+    return {tag: tag if tag == "O" else f"{prefix}-{tag}" for tag in tag_set}
+
+
+def split_tag(tag: str) -> tuple[str, str]:
+    """Its prefix and its entity type. A tag with no prefix marks one word by itself."""
+    if tag == "O" or _PREFIXED.fullmatch(tag):
+        return tag[0], tag[2:] or "_"
+    return "S", tag
+
+
 def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
-    """Each entity's type, first word and last word. A tag with no prefix marks one word by itself."""
+    """Each entity's type, first word and last word."""
     found = set()
     start = 0
     open_type = None
     for place, tag in enumerate([*tags, "O"]):
-        prefixed = tag == "O" or _PREFIXED.fullmatch(tag)
-        prefix, kind = (tag[0], tag[2:] or "_") if prefixed else ("S", tag)
-        if open_type is not None and (prefix in "BSUO" or kind != open_type):
+        prefix, kind = split_tag(tag)
+        if open_type is not None and (prefix in OPENING + "O" or kind != open_type):
             found.add((open_type, start, place - 1))
             open_type = None
         if prefix != "O" and open_type is None:
             start = place
             open_type = kind
-        if prefix in "ESLU":
+        if prefix in CLOSING:
             found.add((kind, start, place))
             open_type = None
     return found

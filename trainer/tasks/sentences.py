@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from trainer import config
 from trainer.data import readers
 from trainer.errors import UserError
+from trainer.tasks import raw_text
 from trainer.tasks.class_names import NO_LABEL, telling_names
 from trainer.tasks.labels import Labels, rows_of_classes
 from trainer.tasks.split import Split
@@ -43,7 +44,7 @@ def sentences(split: Split, data: config.Data) -> Iterator[readers.Sentence]:
         if not split.read_as or sentence.read_as:
             split.read_as = "; ".join(filter(None, ["sentences of words", sentence.read_as]))
         if not split.labelled:
-            yield sentence._replace(tags=None)
+            yield to_predict(sentence)
             continue
         if sentence.tags is None:
             raise UserError(f"{sentence.where} has no tags. Add them, or check Data.label_column.")
@@ -53,6 +54,13 @@ def sentences(split: Split, data: config.Data) -> Iterator[readers.Sentence]:
             continue
         split.remarks["with a word that has no tag"] += NO_TAG in tags
         yield sentence._replace(tags=tags)
+
+
+def to_predict(sentence: readers.Sentence) -> readers.Sentence:
+    """Raw text is split at punctuation too. A sentence that came with tags has its words already."""
+    if sentence.text is None or sentence.tags:
+        return sentence._replace(tags=None, text=None)
+    return sentence._replace(words=raw_text.split_words(sentence.text), tags=None)
 
 
 def _with_gaps(sentence: readers.Sentence, tags: list[str], split: Split, data: config.Data) -> list[str]:

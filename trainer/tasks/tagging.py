@@ -1,7 +1,7 @@
 """A tag for each word. A word's first piece carries it; a long sentence becomes several examples."""
 
 import dataclasses
-import logging
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -16,9 +16,17 @@ from trainer.hub.architecture import HeadRequest
 from trainer.layers.noise import Noise
 from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks import preview
+from trainer.tasks import preview, raw_text
 from trainer.tasks.base import Outputs, Scores, Task, by_row
-from trainer.tasks.entities import EntityCounts, WordCounts, are_entities, usual_spellings
+from trainer.tasks.encoding import TRUNCATED
+from trainer.tasks.entities import (
+    EntityCounts,
+    WordCounts,
+    are_entities,
+    entities,
+    spell_as_entities,
+    usual_spellings,
+)
 from trainer.tasks.labels import (
     Labels,
     describe_counts,
@@ -32,7 +40,9 @@ from trainer.tasks.split import Split
 from trainer.tasks.surveys import added, check_labels_alike
 from trainer.tasks.words import expect_split_words
 
-logger = logging.getLogger("trainer")
+
+def _take_first_pieces(outputs: Outputs, field: str) -> np.ndarray:
+    return np.concatenate([output[field][output["tokens/labels"] >= 0] for output in outputs])
 
 
 class Tagging(Task):
@@ -55,15 +65,12 @@ class Tagging(Task):
         expect_split_words(self.source)
 
     def _labels_to_train(self, survey: TagSurvey) -> Labels:
-        if survey.a_word_a_row:
-            doubt = (
+        if survey.a_word_a_row and self.config.data.text_column is None:
+            raise UserError(
                 f"Every sentence of {self.config.data.train} is one word, so no word is seen in its context. "
                 "Give a row the lists of a sentence's words and tags, or save the file as CoNLL, with an "
-                "empty line after each sentence."
+                "empty line after each sentence. If single words are meant, set Data.text_column."
             )
-            if self.config.data.text_column is None:
-                raise UserError(f"{doubt} If single words are meant, set Data.text_column.")
-            logger.warning(doubt)
         if survey.names:
             return named_labels_to_train(self.source, self.name, survey.names, self.schema)
         return labels_to_train(self.source, self.name, survey.counts or ["O"], self.schema)
@@ -82,9 +89,10 @@ class Tagging(Task):
         return in_models_names(found, self.labels)
 
     def _pieces(self, records: list[readers.Sentence]) -> Iterator[list[list[int]]]:
-        pieces = iter(self.encoder.ids([word for record in records for word in record.words]))
+        distinct = list(dict.fromkeys(word for record in records for word in record.words))
+        pieces = dict(zip(distinct, self.encoder.ids(distinct), strict=True))
         for record in records:
-            yield [next(pieces) for _ in record.words]
+            yield [pieces[word] for word in record.words]
 
     def _tag_ids(self, record: readers.Sentence) -> list[int]:
         if record.tags is None:
@@ -108,6 +116,8 @@ class Tagging(Task):
                 windows[-1][1].extend([tag] + [-1] * (len(pieces) - 1))
             split.remarks["split to fit Data.max_length"] += len(windows) > 1
             split.remarks["with a word that has no token"] += not all(words)
+            if split.name == "predict":
+                columns[TRUNCATED] += [any(len(pieces) > room for pieces in words)] * len(windows)
             for ids, labels in windows:
                 columns["tokens/ids"].append(before + ids + after or [self.encoder.end_id])
                 columns["tokens/labels"].append([-1] * len(before) + labels + [-1] * len(after) or [-1])
@@ -140,6 +150,7 @@ class Tagging(Task):
     def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
         return {
             "tokens/tags": tf.argmax(hidden, -1, tf.int32),
+            "tokens/score": tf.reduce_max(tf.nn.softmax(hidden), -1),
             "tokens/loss": self._token_losses(hidden, batch),
         }
 
@@ -148,8 +159,7 @@ class Tagging(Task):
         return {"logits": logits, "tags": tf.gather(self.labels.names, tf.argmax(logits, -1))}
 
     def _tags(self, outputs: Outputs, field: str) -> list[str]:
-        ids = np.concatenate([output[field][output["tokens/labels"] >= 0] for output in outputs])
-        return [self.labels.names[index] for index in ids]
+        return [self.labels.names[index] for index in _take_first_pieces(outputs, field)]
 
     def _tagged_places(self, record: readers.Sentence, count: int) -> list[int]:
         """The places of the `count` words that the model tagged."""
@@ -164,11 +174,38 @@ class Tagging(Task):
         """The tag of a word that has no token."""
         return "O" if "O" in self.labels.names else self.labels.names[0]
 
+    @functools.cached_property
+    def entity_tags(self) -> dict[str, str]:
+        return spell_as_entities(self.labels.names)
+
     def predict(self, record: readers.Sentence, outputs: Outputs) -> dict[str, Any]:
         found = self._tags(outputs, "tokens/tags")
-        by_place = dict(zip(self._tagged_places(record, len(found)), found, strict=True))
-        tags = [by_place.get(place, self.outside) for place in range(len(record.words))]
-        return {"words": record.words, "tags": tags}
+        places = self._tagged_places(record, len(found))
+        tags = [self.outside] * len(record.words)
+        for place, tag in zip(places, found, strict=True):
+            tags[place] = tag
+        scores = _take_first_pieces(outputs, "tokens/score")
+        return {
+            "words": record.words,
+            "tags": tags,
+            "entities": self._list_entities(record, places, found, scores),
+        }
+
+    def _list_entities(
+        self, record: readers.Sentence, places: list[int], tags: list[str], scores: np.ndarray
+    ) -> list[dict[str, Any]]:
+        """`tags` and `scores` are those of the words at `places`, so a word with no token splits none."""
+        text = self.text_of(record) if record.text is None else record.text
+        starts = raw_text.locate_words(record.words, text)
+        listed = []
+        for label, first, last in entities([self.entity_tags[tag] for tag in tags]):
+            start = starts[places[first]]
+            end = starts[places[last]] + len(record.words[places[last]])
+            score = float(scores[first : last + 1].mean())
+            listed.append(
+                {"text": text[start:end], "label": label, "start": start, "end": end, "score": score}
+            )
+        return sorted(listed, key=lambda entity: entity["start"])
 
     def _new_counts(self) -> EntityCounts | WordCounts:
         names = self.labels.names
