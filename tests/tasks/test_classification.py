@@ -232,5 +232,5 @@ def test_a_model_with_no_trained_head_is_not_evaluated(zoo):
 
 
 def test_a_stray_word_among_scores_does_not_turn_them_into_classes(quick, tmp_path):
-    with pytest.raises(trainer.UserError, match="except 'n/a' at scores.csv line 4"):
-        jobs.session(quick, Data_train=table(tmp_path / "scores.csv", ["0.5", "3", "n/a", "1.5"]))
+    with pytest.raises(trainer.UserError, match="except 'high' at scores.csv line 4"):
+        jobs.session(quick, Data_train=table(tmp_path / "scores.csv", ["0.5", "3", "high", "1.5"]))

@@ -191,18 +191,67 @@ def test_a_comma_or_a_bracket_alone_raises_no_doubt(zoo, tmp_path, cells, proble
     assert job_on(zoo, labelled(tmp_path, "label", cells)).task.problem.name == problem
 
 
-@pytest.mark.parametrize("mark", ["nan", "N/A", "-100"])
-def test_a_class_that_may_mean_no_label_gets_a_notice(zoo, tmp_path, caplog, mark):
-    assert mark in job_on(zoo, labelled(tmp_path, "label", ["0", "1", mark])).task.classes()
-    assert f"has the label {mark!r}" in caplog.text
+@pytest.mark.parametrize(
+    ("cells", "mark"),
+    [
+        *((["0", "1"], mark) for mark in ("NA", "nan", "N/A", "null", "?", "-", "-100")),
+        (["-1", "1"], "None"),
+        (["false", "true"], "NA"),
+        (["bad", "good"], "<NA>"),
+        ([0.5, 1.5], "NA"),
+    ],
+)
+def test_a_mark_for_a_missing_value_is_no_label(zoo, tmp_path, cells, mark):
+    path = labelled(tmp_path, "label", [*cells, mark, *cells])
+    with pytest.raises(UserError, match="line 3 has .* no label.*Data.skip_unlabelled"):
+        labels_of(job_on(zoo, path))
+    job = job_on(zoo, path, Data_skip_unlabelled=True)
+    assert labels_of(job) == cells * 2
+    assert job.task.classes() in (cells, None)
 
 
-def test_a_class_whose_rows_all_lack_a_text_gets_a_notice(zoo, tmp_path, caplog):
-    rows = [{"text": " ", "label": "good"}, *records(["good", "bad"])]
-    job_on(zoo, write_jsonl(tmp_path / "sound.jsonl", rows))
-    assert "has no row with a text" not in caplog.text
-    job_on(zoo, write_jsonl(tmp_path / "units.jsonl", [{"text": "", "label": "-"}, *rows]))
-    assert "The label '-' at units.jsonl line 1 has no row with a text" in caplog.text
+@pytest.mark.parametrize("cells", [["EU", "NA"], ["None", "mild"], ["-100", "0", "100"]])
+def test_such_a_mark_is_a_class_among_its_like(zoo, tmp_path, cells):
+    assert labels_of(job_on(zoo, labelled(tmp_path, "label", cells * 2))) == cells * 2
+
+
+def under_a_header(folder, first_row, cells, name="rows.csv"):
+    (folder / name).write_text(f"text,label\n{first_row}\n" + "".join(f"w1 w2,{cell}\n" for cell in cells))
+    return str(folder / name)
+
+
+@pytest.mark.parametrize("cells", [["1", "2", "3"], [0.5, 1.5, 4.0], ["bad", "good"]])
+@pytest.mark.parametrize("units", [",(stars)", "(free text),stars"])
+def test_a_row_of_units_is_no_example(zoo, tmp_path, units, cells):
+    path = under_a_header(tmp_path, units, cells * 2)
+    job = job_on(zoo, path, Data_eval=path)
+    assert job.task.classes() in (cells, None)
+    assert labels_of(job) == labels_of(job, "eval") == cells * 2
+    assert "1 skipped: units" in job.files.dataset("train").describe()
+
+
+def test_each_source_of_a_mixture_may_have_units(zoo, tmp_path):
+    paths = [under_a_header(tmp_path, f",({name})", "1212", f"{name}.csv") for name in ("stars", "points")]
+    assert job_on(zoo, None, Data_mixture=dict.fromkeys(paths, 1)).task.classes() == ["1", "2"]
+
+
+@pytest.mark.parametrize(("rows", "first"), [(",2", ["2"]), (",blank\n,blank", ["blank", "blank"])])
+def test_an_empty_text_with_a_class_is_an_example(zoo, tmp_path, rows, first):
+    assert labels_of(job_on(zoo, under_a_header(tmp_path, rows, "1212"))) == [*first, *"1212"]
+
+
+@pytest.mark.parametrize("row", [",57", "the review,stars"])
+def test_a_row_that_may_be_a_note_or_an_example_is_refused_until_told(zoo, tmp_path, row):
+    path = under_a_header(tmp_path, row, "1212")
+    with pytest.raises(UserError, match="line 2 may give units.*single_label"):
+        job_on(zoo, path)
+    assert labels_of(job_on(zoo, path, Classification_problem="single_label"))[0] == row.split(",")[1]
+
+
+def test_a_recorded_class_keeps_its_rows(zoo, tmp_path):
+    path = under_a_header(tmp_path, ",(stars)\n,57", ["1", "NA", "2"])
+    job = job_on(zoo, path, schema=DataSchema(classes=["(stars)", "1", "2", "57", "NA"]))
+    assert labels_of(job) == ["(stars)", "57", "1", "NA", "2"]
 
 
 def tagged(path, tags, names):

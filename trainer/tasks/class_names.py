@@ -29,10 +29,8 @@ class Translation:
         self.labels = labels
         self.rows = rows_of_classes(class_names, labels)
 
-    def labels_of(self, given: str | list[str] | None, where: str) -> str | list[str] | None:
-        if isinstance(given, list):
-            return [self._label(integer, where) for integer in given]
-        return None if given is None else self._label(given, where)
+    def labels_of(self, integers: list[str], where: str) -> list[str]:
+        return [self._label(integer, where) for integer in integers]
 
     def _label(self, integer: str, where: str) -> str:
         name = name_of(integer, self.class_names, where)

@@ -1,4 +1,4 @@
-"""Classification of texts and pairs: one label, several labels, or a number."""
+"""Classification of texts and pairs: one label, several labels, a number, or a reranker's score."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -7,22 +7,26 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from trainer.config import Config
 from trainer.data import readers
 from trainer.data.examples import Examples
 from trainer.errors import UserError
+from trainer.gin_config import shipped
+from trainer.hub import cross_encoder
 from trainer.hub.architecture import HeadRequest
+from trainer.hub.pretrained import Pretrained
 from trainer.layers.noise import Noise
 from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks import label_choice, pooling, preview, rows
 from trainer.tasks.base import Outputs, Scores, Task
-from trainer.tasks.class_names import NO_LABEL, Translation
 from trainer.tasks.columns import Columns, Needs, choose_columns
-from trainer.tasks.label_cells import labels_in
+from trainer.tasks.encoding import Encoder
+from trainer.tasks.label_rows import LabelReader
 from trainer.tasks.label_survey import Survey, survey_labels
 from trainer.tasks.labels import Labels, describe_counts, trained_labels
 from trainer.tasks.metrics import Worst
-from trainer.tasks.problems import PROBLEMS, MultiLabel, Regression, SingleLabel
+from trainer.tasks.problems import PROBLEMS, Binary, MultiLabel, Regression, SingleLabel
 from trainer.tasks.split import Split
 from trainer.tasks.surveys import added, by_class_name, check_alike, check_labels_alike
 
@@ -33,6 +37,17 @@ class Classification(Task):
     pairs: bool | None = None  # whether the model takes pairs; None when a checkpoint does not say
     pad_id: int | None = None
     counts: dict[str, int] = {}  # of training rows, by label
+
+    def __init__(self, config: Config, source: Pretrained) -> None:
+        super().__init__(config, source)
+        self.cross_encoder = cross_encoder.read_cross_encoder(source)
+        if self.cross_encoder and (stated := self.cross_encoder.max_length) and not config.data.max_length:
+            length = min(stated, self.encoder.spec.body.max_length or stated)
+            self.encoder = Encoder(source, dataclasses.replace(config.data, max_length=length), length)
+
+    @property
+    def served_prefix(self) -> str:
+        return self.config.data.prefix or (self.cross_encoder.prompt if self.cross_encoder else "")
 
     def _open(self, split: Split) -> tuple[readers.Table, Columns]:
         data = self.config.data
@@ -50,9 +65,12 @@ class Classification(Task):
 
     def survey(self, split: Split) -> Any:
         if split.name != "train":
-            return None  # the checkpoint's labels count
+            return split.name  # the checkpoint's labels count
+        return dataclasses.asdict(self._survey_labels(split))
+
+    def _survey_labels(self, split: Split) -> Survey:
         table, columns = self._open(split)
-        return dataclasses.asdict(survey_labels(table, columns, self.config.classification))
+        return survey_labels(table, columns, self.config.classification)
 
     def merged_survey(self, surveys: dict[str, Any]) -> Any:
         check_alike(
@@ -60,6 +78,10 @@ class Classification(Task):
         )
         if not self.needs_labels("train"):
             return added(surveys)
+        surveys = {
+            path: dataclasses.asdict(label_choice.drop_non_labels(self, Survey(**survey)))
+            for path, survey in surveys.items()
+        }
         if len({str(survey["class_names"]) for survey in surveys.values()}) > 1:
             surveys = {
                 path: by_class_name(survey, label_choice.usable_names(self, survey["class_names"]), path)
@@ -68,26 +90,67 @@ class Classification(Task):
         check_labels_alike(surveys)
         return added(surveys)
 
-    def settle(self, survey: Any, training: bool) -> None:
+    def _build_problem(self, kind: type[SingleLabel], labels: Labels) -> SingleLabel:
+        if kind is not Binary:
+            return kind(labels)
+        stored = self.cross_encoder if labels.from_checkpoint else None
+        return Binary(labels, label_choice.gives_logits(self, stored))
+
+    def _settle_trained(self, is_evaluated: bool) -> None:
+        stored = self.cross_encoder
+        if stored and stored.unsupported and "head" not in self.source.notes:
+            raise UserError(
+                f"{self.source.name} scores with {' and '.join(stored.unsupported)} in sentence-transformers, "
+                "which is not supported. Train it here first, and it will score plain pairs."
+            )
+        labels = trained_labels(self.source, self.name)
+        # A problem_type shows that transformers has trained it since, perhaps on single texts.
+        takes_pairs = stored and (stored.stored_files or not self.source.config.problem_type)
+        self.pairs = self.source.notes.get("pairs", True if takes_pairs else None)
         wanted = self.config.classification.problem
+        kind = label_choice.stored_problem(self, self.cross_encoder) if wanted == "auto" else PROBLEMS[wanted]
+        if issubclass(kind, Regression) and len(labels.names) > 1:
+            raise UserError(
+                f'Classification.problem is "{wanted}", but {self.source.name} has several classes. Unset it.'
+            )
+        if is_evaluated and wanted == "auto" and issubclass(kind, Regression):
+            # One logit is scored by the loss that training on these labels would have.
+            split = Split("eval", shipped(self.config.required("Data.eval")), schema=self.schema)
+            found = label_choice.drop_non_labels(self, self._survey_labels(split))
+            kind = Binary if label_choice.suits_a_reranker(self, found, self.cross_encoder) else Regression
+        self.problem = self._build_problem(kind, labels)
+        self.pad_id = pooling.settle_pad_id(self, training=False)
+        self.class_weights = np.ones(len(labels.names), np.float32)
+
+    def settle(self, survey: Any, training: bool) -> None:
         if not training:
-            stored = label_choice.stored_problem(self) if wanted == "auto" else PROBLEMS[wanted]
-            self.problem = stored(trained_labels(self.source, self.name))
-            self.pairs = self.source.notes.get("pairs")
-            self.pad_id = pooling.settle_pad_id(self, training=False)
-            self.class_weights = np.ones(len(self.problem.labels.names), np.float32)
+            self._settle_trained(is_evaluated=survey == "eval")
             return
-        found = Survey(**survey or {})
+        wanted = self.config.classification.problem
+        found = label_choice.drop_non_labels(self, Survey(**survey or {}))
         label_choice.question_labels(self, found)
-        kind = label_choice.guess_problem(self, found) if wanted == "auto" else PROBLEMS[wanted]
-        if kind is Regression:
+        kind = (
+            label_choice.guess_problem(self, found, self.cross_encoder)
+            if wanted == "auto"
+            else PROBLEMS[wanted]
+        )
+        if issubclass(kind, Regression):
             kept = Labels.stored(self.source, self.name)
             labels = kept if kept and len(kept.names) == 1 else Labels.new([found.column])
+            self.counts = found.counts
         else:
             fewest = 1 if kind is MultiLabel else 2
             labels, self.counts = label_choice.classes_to_train(self, found, fewest)
-        self.train_as(kind(labels), found.pairs)
+        self.train_as(self._build_problem(kind, labels), found.pairs)
         self.class_weights = label_choice.class_weights(self, self.problem, self.counts, found.rows)
+        if self._exports_cross_encoder:
+            self._prepare_exported_tokenizer()
+
+    def _prepare_exported_tokenizer(self) -> None:
+        """CrossEncoder cuts pairs at the tokenizer's stated length, and would apply its chat template."""
+        self.source.tokenizer_digest  # noqa: B018  # A job's identity holds the tokenizer as it was stored.
+        self.encoder.tokenizer.model_max_length = self.encoder.max_length
+        self.encoder.tokenizer.chat_template = None
 
     def train_as(self, problem: SingleLabel, pairs: bool | None) -> None:
         self.problem = problem
@@ -105,6 +168,7 @@ class Classification(Task):
             "problem": self.problem.name,
             "labels": self.problem.labels.ids,
             "pairs": self.pairs,
+            "prefix": self.served_prefix,
             "class_names": self.config.classification.class_names,
         }
 
@@ -113,47 +177,13 @@ class Classification(Task):
 
     def read(self, split: Split) -> Iterator[rows.TextRow]:
         table, columns = self._open(split)
-        stored_names = table.class_names.get(columns.labels[0]) if len(columns.labels) == 1 else None
-        marks_no_label = bool(stored_names)
-        translation = None
-        names = label_choice.usable_names(self, stored_names)
-        if names and not isinstance(self.problem, Regression):
-            translation = Translation(names, self.problem.labels)
+        reader = LabelReader(self, self.problem, table, columns, split)
         for row in rows.rows_of(table, split, columns.describe(table), columns.used):
-            text = rows.text_in(row, columns, self.config.data.prefix)
+            text = rows.text_in(row, columns, self.served_prefix)
             if not split.labelled:
                 yield rows.TextRow(text, None, row.where)
-                continue
-            given = labels_in(row, table, columns, self.config.classification)
-            if marks_no_label and given in (NO_LABEL, [NO_LABEL]):
-                self._skip(f"{row.where} has -1, which in a ClassLabel column means no label.", split)
-                continue
-            if marks_no_label and isinstance(given, list):
-                given = [label for label in given if label != NO_LABEL]
-            if translation:
-                given = translation.labels_of(given, row.where)
-            target = self._target(given, row, columns)
-            if target is None:
-                self._skip(f"{row.where} has no label.", split)
-            else:
+            elif (target := reader.read_target(row)) is not None:
                 yield rows.TextRow(text, target, row.where)
-
-    def _skip(self, reason: str, split: Split) -> None:
-        if not self.config.data.skip_unlabelled:
-            raise UserError(f"{reason} Fill it in, or set Data.skip_unlabelled=True.")
-        split.remarks["skipped: no label"] += 1
-
-    def _target(self, given: str | list[str] | None, row: readers.Row, columns: Columns) -> Any:
-        if isinstance(self.problem, MultiLabel):
-            return given if isinstance(given, list) else list(filter(None, [given]))
-        if isinstance(given, list):
-            if len(given) > 1:
-                raise UserError(
-                    f"{row.where} has {len(given)} labels, but the problem is {self.problem.name}."
-                )
-            return next(iter(given), None)
-        is_number = isinstance(self.problem, Regression) and given is not None
-        return readers.number_of(row, columns.labels[0]) if is_number else given
 
     def encode(self, records: list[rows.TextRow], split: Split) -> Examples:
         columns = rows.framed(self.encoder, records, split)
@@ -245,12 +275,32 @@ class Classification(Task):
         exported: dict[str, Any] = self.problem.labels.config() | {"problem_type": self.problem.stored_as}
         if self.pad_id is not None:
             exported["pad_token_id"] = self.pad_id
+        if self._exports_cross_encoder:
+            exported |= cross_encoder.describe_activation(self.source, self._activation)
         return exported
+
+    @property
+    def _exports_cross_encoder(self) -> bool:
+        scores_pairs = self.pairs and isinstance(self.problem, Regression)
+        return bool(self.cross_encoder or scores_pairs or isinstance(self.problem, Binary))
+
+    @property
+    def _activation(self) -> str:
+        """With which sentence-transformers' CrossEncoder gives our scores."""
+        has_sigmoid = isinstance(self.problem, Binary) and not self.problem.gives_logits
+        return cross_encoder.SIGMOID if has_sigmoid else cross_encoder.IDENTITY
+
+    def exported_files(self) -> dict[str, Any]:
+        if not self.cross_encoder:
+            return {}
+        return self.cross_encoder.exported_files(self._activation, self.encoder.max_length)
 
     def exported_notes(self) -> dict[str, Any]:
         return {"head": self.name, "pairs": self.pairs}
 
     def describe_labels(self) -> str | None:
+        if isinstance(self.problem, Binary):
+            return "0 to 1 (one logit, binary cross-entropy)"
         if isinstance(self.problem, Regression):
             return "numbers (regression)"
         return describe_counts(self.counts) if self.counts else None

@@ -1,19 +1,17 @@
 """From the survey of a label column to what is trained: the problem, its classes and their weights."""
 
-import logging
 from typing import NamedTuple
 
 import numpy as np
 
 from trainer.errors import UserError
-from trainer.tasks import label_doubts
+from trainer.hub.cross_encoder import IDENTITY, SIGMOID, CrossEncoder
+from trainer.tasks import label_doubts, non_labels
 from trainer.tasks.base import Task
 from trainer.tasks.class_names import NO_LABEL, name_of, telling_names
 from trainer.tasks.label_survey import MOST_CLASSES, Survey
 from trainer.tasks.labels import Labels, is_number, labels_to_train, named_labels_to_train
-from trainer.tasks.problems import MultiLabel, Regression, SingleLabel
-
-logger = logging.getLogger("trainer")
+from trainer.tasks.problems import Binary, MultiLabel, Regression, SingleLabel, to_probability
 
 
 class Classes(NamedTuple):
@@ -23,6 +21,18 @@ class Classes(NamedTuple):
 
 def _column_of(task: Task, survey: Survey) -> str:
     return f"The column {survey.column!r} of {task.config.data.train}"
+
+
+def drop_non_labels(task: Task, survey: Survey) -> Survey:
+    """Without units, and without marks for a missing value. A class that a head has already stays one."""
+    options = task.config.classification
+    if survey.class_names or isinstance(task.config.data.label_column, list | tuple):
+        return survey
+    labels = survey.counts.keys() - set(survey.units)
+    marks = non_labels.find_missing_marks(labels, are_names_given=options.problem == "single_label")
+    if stored := Labels.stored(task.source, task.name):
+        marks -= set(stored.names)
+    return survey.without((marks | set(survey.units)) - set(task.schema.classes or ()))
 
 
 def question_labels(task: Task, survey: Survey) -> None:
@@ -42,12 +52,7 @@ def question_labels(task: Task, survey: Survey) -> None:
             f"{column} looks like a note on each row, not its label. "
             "Set Data.label_column to the column of labels, even if it is this one."
         )
-    if mark := label_doubts.missing_mark(survey.counts):
-        logger.warning(
-            f"{column} has the label {mark!r}, which is trained like any other. If it means no label, "
-            "empty those cells and set Data.skip_unlabelled=True."
-        )
-    if task.config.classification.problem in ("single_label", "regression"):
+    if task.config.classification.problem in ("single_label", "regression", "binary"):
         return
     otherwise = 'If each cell is one label, set Classification.problem to "single_label" or "regression".'
     if joined := label_doubts.joined_labels(survey.counts, survey.column):
@@ -73,25 +78,32 @@ def classes_to_train(task: Task, survey: Survey, fewest: int) -> Classes:
             f"{column} holds {len(counts):,} distinct label(s), but classes must number 2 to "
             f"{MOST_CLASSES:,}. Check Data.label_column."
         )
-    if survey.textless:
-        logger.warning(
-            f"The label {survey.textless} has no row with a text, yet it is trained as a class. "
-            "If that row holds units, totals or a note, remove it."
-        )
+    _refuse_odd_labels(task, survey)
     if names:
         counts = {name_of(integer, names, column): count for integer, count in counts.items()}
         labels = named_labels_to_train(task.source, task.name, list(dict.fromkeys(names)), task.schema)
         return Classes(labels, counts)
     labels = labels_to_train(task.source, task.name, counts, task.schema)
-    if survey.looks_like_ids and not labels.from_checkpoint:
-        doubt = f"{column} has {len(counts):,} distinct values in {survey.rows:,} rows, as ids do."
-        if task.config.data.label_column is None:
-            raise UserError(
-                f"{doubt} Set Data.label_column to the column of labels, even if it is this one. "
-                'For numbers to predict, set Classification.problem="regression".'
-            )
-        logger.warning(f"{doubt} Each value is trained as a class.")
+    if survey.looks_like_ids and not labels.from_checkpoint and task.config.data.label_column is None:
+        raise UserError(
+            f"{column} has {len(counts):,} distinct values in {survey.rows:,} rows, as ids do. "
+            "Set Data.label_column to the column of labels, even if it is this one. "
+            'For numbers to predict, set Classification.problem="regression".'
+        )
     return Classes(labels, counts)
+
+
+def _refuse_odd_labels(task: Task, survey: Survey) -> None:
+    if survey.lists or task.config.classification.problem != "auto":
+        return
+    stored = Labels.stored(task.source, task.name)
+    known = {*(task.schema.classes or ()), *(stored.ids if stored else ())}
+    for label, where in survey.odd:
+        if label not in known:
+            raise UserError(
+                f"{where} may give units, a total or a note: no other row has its label, {label!r}. Remove "
+                'that row, or set Classification.problem="single_label" if the label is a class.'
+            )
 
 
 def usable_names(task: Task, class_names: list[str] | None) -> list[str] | None:
@@ -100,32 +112,81 @@ def usable_names(task: Task, class_names: list[str] | None) -> list[str] | None:
     return telling_names(class_names)
 
 
-def stored_problem(task: Task) -> type[SingleLabel]:
+def has_one_logit(task: Task) -> bool:
+    return task.source.config.num_labels == 1 and task.source.has_head(task.name)
+
+
+def stored_problem(task: Task, cross_encoder: CrossEncoder | None) -> type[SingleLabel]:
     config = task.source.config
-    if config.num_labels == 1 and config.problem_type != MultiLabel.stored_as:
-        return Regression
-    return MultiLabel if config.problem_type == MultiLabel.stored_as else SingleLabel
+    if config.num_labels != 1:
+        return MultiLabel if config.problem_type == MultiLabel.stored_as else SingleLabel
+    # An activation in config.json may be left from before the training that wrote problem_type there.
+    if cross_encoder and cross_encoder.stored_files and not gives_logits(task, cross_encoder):
+        return Binary
+    if config.problem_type == MultiLabel.stored_as:
+        return MultiLabel
+    return Binary if cross_encoder and config.problem_type != Regression.stored_as else Regression
 
 
-def guess_problem(task: Task, survey: Survey) -> type[SingleLabel]:
+def gives_logits(task: Task, cross_encoder: CrossEncoder | None) -> bool:
+    """Whether a reranker's score is its logit, and not the sigmoid of that."""
+    activation = cross_encoder.activation if cross_encoder else SIGMOID
+    kind = activation.rpartition(".")[2]
+    if kind not in ("Sigmoid", "Identity"):
+        raise UserError(
+            f"{task.source.name} scores with {activation}, but only {SIGMOID} and {IDENTITY} are supported. "
+            'For its logits, set Classification.problem="regression".'
+        )
+    return kind == "Identity"
+
+
+def suits_a_reranker(task: Task, survey: Survey, cross_encoder: CrossEncoder | None) -> bool:
+    """Whether the checkpoint's one logit should be held to these labels by binary cross-entropy."""
+    if survey.lists or task.schema.classes or not has_one_logit(task):
+        return False
+    labels = survey.counts.keys() - {NO_LABEL} if survey.class_names else survey.counts.keys()
+    probabilities = set(map(to_probability, labels))
+    if stored_problem(task, cross_encoder) is Binary:
+        return None not in probabilities
+    return probabilities <= {0, 1} and task.source.config.problem_type != Regression.stored_as
+
+
+def guess_problem(task: Task, survey: Survey, cross_encoder: CrossEncoder | None) -> type[SingleLabel]:
     if survey.lists:
         return MultiLabel
+    if suits_a_reranker(task, survey, cross_encoder):
+        return Binary
     mostly_numbers = 2 * sum(map(is_number, survey.counts)) > len(survey.counts)
     if survey.fractions and survey.word and mostly_numbers:
         raise UserError(
             f"The labels look like numbers to predict, except {survey.word}. Correct that row, or set "
             'Classification.problem="single_label" if every value is a class.'
         )
-    if survey.word or usable_names(task, survey.class_names):
+    if survey.word or task.schema.classes or usable_names(task, survey.class_names):
         return SingleLabel
-    was_regression = task.source.has_head(task.name) and stored_problem(task) is Regression
+    was_regression = has_one_logit(task) and stored_problem(task, cross_encoder) is not MultiLabel
     return Regression if survey.fractions or was_regression else SingleLabel
+
+
+def _weigh_positives(wanted: str | dict[str, float], counts: dict[str, int]) -> float:
+    if isinstance(wanted, dict):
+        if [to_probability(str(label)) for label in wanted] != [1]:
+            raise UserError(
+                'A reranker weighs only its positives, as in Classification.class_weights={"1": 4}.'
+            )
+        return next(iter(wanted.values()))
+    shares = [(to_probability(label), count) for label, count in counts.items()]
+    positives = sum(share * count for share, count in shares if share is not None)
+    negatives = sum((1 - share) * count for share, count in shares if share is not None)
+    return negatives / positives if positives else 1.0
 
 
 def class_weights(task: Task, problem: SingleLabel, counts: dict[str, int], row_count: int) -> np.ndarray:
     options = task.config.classification
     labels = problem.labels
     weights = np.ones(len(labels.names), np.float32)
+    if isinstance(problem, Binary):
+        return weights * _weigh_positives(options.class_weights, counts) if options.class_weights else weights
     if isinstance(problem, Regression) and (options.class_weights or options.label_smoothing):
         raise UserError("Regression has no classes: unset Classification.class_weights and label_smoothing.")
     if isinstance(options.class_weights, dict):

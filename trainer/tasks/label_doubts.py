@@ -8,7 +8,6 @@ from trainer.tasks.labels import is_number
 
 _SEPARATORS = "|;,"
 _COLLECTION = re.compile(r"\[.*,.*\]|\(.*,.*\)|\{.*[,:].*\}")
-_MISSING = {"nan", "n/a", "#n/a", "<na>", "null", "-100"}
 _DATE = re.compile(r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ T].*)?")
 _SPLITS = {"train", "training", "test", "dev", "val", "valid", "validation", "eval"}
 _BOOKKEEPING = re.compile(r"(.*_)?(date|datetime|timestamp|created|updated)(_at|_on|_utc)?|fold|url")
@@ -43,11 +42,6 @@ def written_collection(labels: Collection[str]) -> str | None:
     """An example, if most labels are a tuple, a set, a mapping or a vector that was saved as text."""
     found = [label for label in labels if _COLLECTION.fullmatch(label) or _is_vector(label)]
     return found[0] if 2 * len(found) > len(labels) else None
-
-
-def missing_mark(labels: Collection[str]) -> str | None:
-    """A label that programs write where they have none."""
-    return next((label for label in labels if label.lower() in _MISSING), None)
 
 
 def is_bookkeeping(labels: Collection[str], column: str) -> bool:

@@ -1,19 +1,28 @@
-"""The three kinds of classification: one label, several labels, or a number."""
+"""The kinds of classification: one label, several labels, a number, or a reranker's yes or no."""
 
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.tasks.labels import Labels
+from trainer.errors import UserError
+from trainer.tasks.labels import Labels, is_number
 from trainer.tasks.metrics import Decisions, correlations
 
 LARGEST_CONFUSION = 200  # classes; beyond this the matrix would dwarf the rest of eval.json
+_ANSWERS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+
+
+def _binary_cross_entropy(logits: tf.Tensor, targets: tf.Tensor, weights: Any, smoothing: float) -> tf.Tensor:
+    """Each example's mean over its logits. `weights` are those of the positives."""
+    wanted = tf.cast(targets, tf.float32) * (1 - smoothing) + smoothing / 2
+    each = weights * wanted * tf.nn.softplus(-logits) + (1 - wanted) * tf.nn.softplus(logits)
+    return tf.reduce_mean(each, -1)
 
 
 class SingleLabel:
     name = "single_label"
-    stored_as = "single_label_classification"
+    stored_as: str | None = "single_label_classification"
 
     def __init__(self, labels: Labels) -> None:
         self.labels = labels
@@ -63,9 +72,7 @@ class MultiLabel(SingleLabel):
         return present
 
     def losses(self, logits: tf.Tensor, targets: tf.Tensor, weights: Any, smoothing: float) -> tf.Tensor:
-        wanted = tf.cast(targets, tf.float32) * (1 - smoothing) + smoothing / 2
-        each = weights * wanted * tf.nn.softplus(-logits) + (1 - wanted) * tf.nn.softplus(logits)
-        return tf.reduce_mean(each, -1)
+        return _binary_cross_entropy(logits, targets, weights, smoothing)
 
     def scores(self, logits: tf.Tensor) -> tf.Tensor:
         return tf.sigmoid(logits)
@@ -92,7 +99,7 @@ class MultiLabel(SingleLabel):
 
 class Regression(SingleLabel):
     name = "regression"
-    stored_as = "regression"
+    stored_as: str | None = "regression"
 
     def target(self, given: Any, where: str) -> Any:
         return float(given)
@@ -118,4 +125,54 @@ class Regression(SingleLabel):
         return sizes | correlations(true, predicted)
 
 
-PROBLEMS = {problem.name: problem for problem in (SingleLabel, MultiLabel, Regression)}
+def to_probability(label: str) -> float | None:
+    """None unless the label is a number from 0 to 1, or says yes or no."""
+    if not is_number(label):
+        return _ANSWERS.get(label.lower())
+    number = float(label.replace(",", "."))
+    return number if 0 <= number <= 1 else None
+
+
+class Binary(Regression):
+    """One logit, learnt by binary cross-entropy, as sentence-transformers trains a CrossEncoder."""
+
+    name = "binary"
+    stored_as = None  # transformers has no name for it
+
+    def __init__(self, labels: Labels, gives_logits: bool = False) -> None:
+        super().__init__(labels)
+        self.gives_logits = gives_logits
+
+    def target(self, given: Any, where: str) -> Any:
+        probability = to_probability(given)
+        if probability is None:
+            raise UserError(
+                f"{where}: the label is {given!r}, but a reranker's labels are from 0 to 1. For other "
+                'numbers, set Classification.problem="regression".'
+            )
+        return probability
+
+    def losses(self, logits: tf.Tensor, targets: tf.Tensor, weights: Any, smoothing: float) -> tf.Tensor:
+        return _binary_cross_entropy(logits, targets[:, None], weights, smoothing)
+
+    def scores(self, logits: tf.Tensor) -> tf.Tensor:
+        return logits if self.gives_logits else tf.sigmoid(logits)
+
+    def metrics(self, true: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
+        from scipy.special import expit  # slow to import
+        from sklearn.metrics import average_precision_score
+
+        probabilities = expit(predicted) if self.gives_logits else predicted
+        is_relevant = true > 0.5
+        is_chosen = probabilities > 0.5
+        decisions = Decisions(["1"], is_relevant[:, None], is_chosen[:, None])
+        ranking = average_precision_score(is_relevant, predicted) if is_relevant.any() else 0.0
+        return {
+            "accuracy": float(np.mean(is_relevant == is_chosen)),
+            **decisions.averaged("micro"),
+            "average_precision": float(ranking),
+            **super().metrics(true, probabilities),
+        }
+
+
+PROBLEMS = {problem.name: problem for problem in (SingleLabel, MultiLabel, Regression, Binary)}

@@ -23,7 +23,7 @@ def added(surveys: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
             for counts in values:
                 merged[key].update(counts)
         else:
-            merged[key] = next(filter(None, values), None)
+            merged[key] = next(filter(None, values), values[0])
     return merged
 
 
@@ -57,4 +57,4 @@ def by_class_name(survey: dict[str, Any], names: list[str] | None, path: str) ->
     if not names:
         return survey | {"counts": counts, "class_names": None}
     named = dict.fromkeys(names, 0) | {name_of(label, names, path): count for label, count in counts.items()}
-    return survey | {"counts": named, "class_names": None, "word": repr(names[0])}
+    return survey | {"counts": named, "class_names": None, "words": [[names[0], path]]}
