@@ -1,15 +1,21 @@
 """trainer.load: the lines of predictions.jsonl, from a model that is loaded once."""
 
+import json
 import logging
+import shutil
 import sys
 import types
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+import peft
 import pytest
+import transformers
 
 import trainer
 from tests import jobs
+from tests import zoo as tiny
 from tests.zoo import write_jsonl
 from trainer.hub.weights import StartingWeights
 
@@ -55,6 +61,9 @@ def test_it_loads_and_traces_once_and_leaves_no_file(zoo, tmp_path, monkeypatch)
     monkeypatch.setattr("trainer.engine.programs.Program.trace", None)
     assert model.predict(["w1 w2", "w3 " * 20, "w4"] * 20)[:1] == first
     assert model.task == "causal_lm" and not [path for path in tmp_path.rglob("*") if path.is_file()]
+    chat = [{"role": role, "content": "w1"} for role in ("user", "assistant", "user")]
+    (reply,) = model.predict(chat)
+    assert [reply] == model.predict([{"messages": chat}])
     with pytest.raises(trainer.UserError, match="must be a list"):
         model.predict("w1 w2")
 
@@ -70,6 +79,31 @@ def test_it_remembers_the_column_that_training_was_told_to_use(zoo, tmp_path):
     )
     model = trainer.load(jobs.run(tmp_path / "run", settings, Training_steps=1).model)
     assert model.predict(records) == model.predict([record["body"] for record in records])
+
+
+def test_an_adapter_says_which_task_it_was_trained_for(zoo, tmp_path):
+    base = zoo.model(head="features", shallow=True)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(base)
+    config = peft.LoraConfig(r=2, task_type="SEQ_CLS", init_lora_weights=False)
+    model = peft.get_peft_model(model, config).eval()
+    model.save_pretrained(tmp_path)
+    loaded = trainer.load(base, [f"Model.adapter={str(tmp_path)!r}"])
+    lines = loaded.predict(pd.Series(["w1 w2", None], dtype="string"))
+    wanted = model(**tiny.tokenizer("bert")(["w1 w2", ""], padding=True, return_tensors="pt")).logits
+    np.testing.assert_allclose([line["scores"] for line in lines], wanted.softmax(-1).detach(), atol=1e-5)
+
+
+def test_a_given_setting_counts_even_if_it_is_the_default(zoo, tmp_path):
+    folder = shutil.copytree(zoo.model(shallow=True), tmp_path / "model")
+    notes = {"task": "features", "settings": {"Run.seed": 7}}
+    config = json.loads((folder / "config.json").read_text()) | {"tf_trainer": notes}
+    (folder / "config.json").write_text(json.dumps(config))
+    for parameters, wanted in (
+        ([], ("features", 7)),
+        (["Run.task='classification'", "Run.seed=0"], ("classification", 0)),
+    ):
+        model = trainer.load(folder, parameters)
+        assert (model.task, model._job.config.run.seed) == wanted
 
 
 def test_a_run_with_no_model_yet_is_named_as_such(tmp_path):

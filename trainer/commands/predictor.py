@@ -4,94 +4,54 @@ import dataclasses
 import json
 import os
 import threading
+from collections.abc import Collection
 from typing import Any
 
-from trainer import storage
 from trainer.commands.connecting import connect_job
-from trainer.config import Config, Run, Scope
+from trainer.commands.loading import StoredModel, find_model_folder
+from trainer.config import Config
 from trainer.data import in_memory, readers
 from trainer.datasets.files import Files
-from trainer.errors import UserError
 from trainer.gin_config import put_in_force
 from trainer.gin_state import restoring_bindings
-from trainer.hub import files
-from trainer.hub.pretrained import NOTES_KEY
 from trainer.monitoring.journal import json_line
 from trainer.runs.job import Job
 from trainer.runs.placement import PlacedModel
 from trainer.storage.scratch import scratch_folder
-from trainer.tasks import TASKS
+from trainer.tasks import turns
+from trainer.tasks.classification import Classification
+from trainer.tasks.language import GeneratingTask
 from trainer.tasks.split import Split
 
 _INPUTS = "inputs"  # what messages call them
-_TASKS_BY_CLASS = {
-    "ForSequenceClassification": "classification",
-    "ForTokenClassification": "tagging",
-    "ForQuestionAnswering": "question_answering",
-    "ForMaskedLM": "masked_lm",
-    "ForPreTraining": "masked_lm",
-    "ForCausalLM": "causal_lm",
-    "LMHeadModel": "causal_lm",
-    "ForConditionalGeneration": "seq2seq",
-    "EncoderDecoderModel": "seq2seq",
-}
+_PLANNED_WIDTH = 1024  # tokens. A plan for the whole of a long limit might refuse a model for short inputs.
 
 
-def _model_in(folder: str) -> str:
-    folder = os.path.expanduser(folder)
-    if storage.exists(storage.join(folder, "model/config.json")) and not storage.exists(
-        storage.join(folder, "config.json")
-    ):
-        return storage.join(folder, "model")
-    if storage.exists(storage.join(folder, "job.json")):
-        raise UserError(f"The run in {folder} has not written its model yet. Resume it first.")
-    return folder
+def _fill_in(scope: Any, remembered: dict[str, Any]) -> Any:
+    names = [name for name in vars(scope) if f"{scope.gin_name}.{name}" in remembered]
+    return dataclasses.replace(scope, **{name: remembered[f"{scope.gin_name}.{name}"] for name in names})
 
 
-def _task_of(name: str, revision: str | None, stored: dict[str, Any]) -> str:
-    if task := stored.get(NOTES_KEY, {}).get("task"):
-        if task not in TASKS:
-            raise UserError(
-                f"{name} was trained by your own task. Pass parameters that import it and set Run.task."
-            )
-        return task
-    if (files.locate(name, False, revision) / "modules.json").exists():
-        return "embedding"
-    (class_name, *_) = stored.get("architectures") or [""]
-    return next((task for ending, task in _TASKS_BY_CLASS.items() if class_name.endswith(ending)), "features")
-
-
-def _with_defaults(scope: Any, remembered: dict[str, Any]) -> Any:
-    """What the export remembers fills in whatever the caller has left alone."""
-    untouched: Scope = type(scope)()
-    changes = {
-        name: remembered[f"{scope.gin_name}.{name}"]
-        for name, value in vars(scope).items()
-        if f"{scope.gin_name}.{name}" in remembered and value == getattr(untouched, name)
-    }
-    return dataclasses.replace(scope, **changes)
+def _is_pair(item: Any) -> bool:
+    return isinstance(item, list | tuple) and len(item) == 2 and all(isinstance(text, str) for text in item)
 
 
 class Predictor:
-    def __init__(self, folder: str, config: Config) -> None:
-        name = _model_in(folder)
-        stored = files.stored_config(name, config.model.revision)
-        self._remembered = stored.get(NOTES_KEY, {}).get("settings", {})
-        task = (
-            config.run.task
-            if config.run.task != Run().task
-            else _task_of(name, config.model.revision, stored)
-        )
+    def __init__(self, folder: str, config: Config, given: Collection[str]) -> None:
+        """`given` has the gin names of the caller's settings. What the export remembers fills in the rest."""
+        stored = StoredModel(find_model_folder(folder), config.model)
+        self._remembered = {name: value for name, value in stored.settings.items() if name not in given}
+        task = config.run.task if "Run.task" in given else stored.find_task()
         config = dataclasses.replace(
             config,
-            run=dataclasses.replace(_with_defaults(config.run, self._remembered), task=task),
-            model=dataclasses.replace(config.model, name=name),
+            run=dataclasses.replace(_fill_in(config.run, self._remembered), task=task),
+            model=dataclasses.replace(config.model, name=stored.name),
             data=dataclasses.replace(config.data, predict=_INPUTS),
-            question_answering=_with_defaults(config.question_answering, self._remembered),
-            embedding=_with_defaults(config.embedding, self._remembered),
+            question_answering=_fill_in(config.question_answering, self._remembered),
+            embedding=_fill_in(config.embedding, self._remembered),
         )
         self._job = job = Job(config, "predict")
-        widths = {"tokens": job.task.encoder.max_length}
+        widths = {"tokens": min(job.task.encoder.max_length, _PLANNED_WIDTH)}
         self._placed = PlacedModel(job, connect_job(config, "predict"), Split("predict", ""), widths)
         self._lock = threading.Lock()
 
@@ -101,7 +61,20 @@ class Predictor:
 
     @property
     def _takes_two_texts(self) -> bool:
-        return self.task == "question_answering" or "pair" in self._job.task.text_inputs
+        task = self._job.task
+        if isinstance(task, Classification) and task.pairs is None and len(task.problem.labels.names) == 1:
+            return True  # many rerankers do not say that they are
+        return self.task == "question_answering" or "pair" in task.text_inputs
+
+    def _arrange_rows(self, inputs: Any) -> Any:
+        """A conversation is one row, not a row for each turn. A pair may be a list, as for CrossEncoder."""
+        if not isinstance(inputs, list | tuple):
+            return inputs
+        if isinstance(self._job.task, GeneratingTask) and turns.is_conversation(list(inputs)):
+            return [list(inputs)]
+        if self._takes_two_texts and all(map(_is_pair, inputs)):
+            return [tuple(pair) if isinstance(pair, list) else pair for pair in inputs]
+        return inputs
 
     def predict(self, inputs: Any) -> list[dict[str, Any]]:
         """The lines of predictions.jsonl for strings, records, a DataFrame, a table, a Dataset or a Path."""
@@ -113,7 +86,7 @@ class Predictor:
             data = dataclasses.replace(data, predict=path)
             columns = readers.open_table(path, data).columns if readers.holds_records(path, data) else []
         else:
-            tables[_INPUTS] = rows = in_memory.rows_of(inputs, _INPUTS, data.text_column)
+            tables[_INPUTS] = rows = in_memory.rows_of(self._arrange_rows(inputs), _INPUTS, data.text_column)
             if hasattr(inputs, "__len__") and not len(inputs):
                 return []
             columns = rows.columns
@@ -127,7 +100,7 @@ class Predictor:
         }
         with self._lock, restoring_bindings(), in_memory.as_files(tables), scratch_folder() as cache:
             put_in_force(config)
-            self._job.task.config = dataclasses.replace(config, data=_with_defaults(data, present))
+            self._job.task.config = dataclasses.replace(config, data=_fill_in(data, present))
             dataset = Files(self._job.task, cache).dataset("predict")
             lines = self._placed.retrying(lambda _: list(self._placed.inference_on(dataset).predictions()))
             return [json.loads(json_line(line)) for line in lines]
