@@ -100,7 +100,7 @@ class Classification(Task):
         stored = self.cross_encoder
         if stored and stored.unsupported and "head" not in self.source.notes:
             raise UserError(
-                f"{self.source.name} scores with {' and '.join(stored.unsupported)} in sentence-transformers, "
+                f"{self.source.name} scores with {' and '.join(stored.unsupported)}, "
                 "which is not supported. Train it here first, and it will score plain pairs."
             )
         labels = trained_labels(self.source, self.name)
