@@ -262,13 +262,17 @@ class MaskedLM(Scope):
 @dataclass(frozen=True)
 class Features(Scope):
     layers: list[int] | None = None
-    pooling: Literal["mean", "first", "last", "none"] = "mean"
+    pooling: Literal["mean", "first", "last", "none"] | None = None
 
 
 @dataclass(frozen=True)
 class Embedding(Scope):
-    scale: Positive = 20.0
+    scale: Positive | None = None
     prompt: str | None = None
+    query_prompt: str | None = None
+    document_prompt: str | None = None
+    similarity: Literal["cosine", "dot", "euclidean", "manhattan"] | None = None
+    higher_is_closer: bool | None = None
 
 
 @dataclass(frozen=True)

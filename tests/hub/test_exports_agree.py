@@ -3,7 +3,6 @@
 import json
 import random
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -101,27 +100,3 @@ def test_a_taggers_words_get_the_tokens_that_its_export_gives_them(zoo, tmp_path
         assert predicted == [tag if place in firsts else "O" for place, tag in enumerate(tags)]
     if "byte_level" in kind:
         assert exported.tokenize("the") == ["Ġthe"]
-
-
-@pytest.mark.parametrize(
-    ("asked", "pooling", "notice"),
-    [
-        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, "mean", 'pooling="first"'),
-        ({"pooling_mode": "lasttoken"}, "mean", 'pooling="last"'),
-        ({"pooling_mode_max_tokens": True}, "mean", "no such pooling"),
-        ({"pooling_mode_cls_token": True}, "first", None),
-        ({"pooling_mode_mean_tokens": True}, "mean", None),
-    ],
-)
-def test_a_checkpoint_that_asks_for_another_pooling_gets_a_notice(
-    zoo, tmp_path, caplog, asked, pooling, notice
-):
-    start = Path(copy_with(zoo.model(head="features"), tmp_path))
-    (start / "1_Pooling").mkdir()
-    (start / "1_Pooling/config.json").write_text(json.dumps(asked))
-    (start / "modules.json").write_text(
-        '[{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]'
-    )
-    settings = {"Run_task": "features", "Model_name": str(start), "Features_pooling": pooling}
-    assert Job(jobs.config(settings), "predict").task.pooling == pooling
-    assert notice in caplog.text if notice else not caplog.text

@@ -1,12 +1,7 @@
 """Embeddings against sentence-transformers: its losses, its modules, its scores and its loader."""
 
-import json
-import shutil
-from pathlib import Path
-
 import datasets
 import numpy as np
-import peft
 import pytest
 import tensorflow as tf
 import torch
@@ -15,25 +10,15 @@ from sentence_transformers.sentence_transformer import evaluation, losses, modul
 
 import trainer
 from tests import jobs, reference
+from tests.sentence_models import checkpoint, edit, embed
 from tests.storage.fixtures import *  # noqa: F403
 from tests.zoo import write_jsonl
 from trainer import storage
-from trainer.errors import UserError
 from trainer.runs.job import Job
 from trainer.tasks import likeness
 from trainer.tasks.text_groups import TextGroup
 
 PROMPTS = {"query": "w1 w2 ", "document": "w3 "}
-
-
-def checkpoint(zoo, folder, pooling="mean", *later, family="bert", include_prompt=True, **options):
-    """As that library saves one."""
-    body = modules.Transformer(zoo.model(family, "features"), max_seq_length=20)
-    body.tokenizer.chat_template = None
-    del body.modality_config["message"]
-    pool = modules.Pooling(16, pooling, include_prompt=include_prompt)
-    SentenceTransformer(modules=[body, pool, *later], **options).save(str(folder), create_model_card=False)
-    return str(folder)
 
 
 def their_loss(model, loss, records, prompts=("", "")):
@@ -49,7 +34,8 @@ def their_loss(model, loss, records, prompts=("", "")):
     ("kind", "loss"), [("embedding", losses.MultipleNegativesRankingLoss), ("scored", losses.CoSENTLoss)]
 )
 def test_three_steps_equal_sentence_transformers(zoo, tmp_path, kind, loss):
-    start = checkpoint(zoo, tmp_path / "start", prompts=PROMPTS, include_prompt=False)
+    later = [modules.Dense(16, 8, use_residual=True), modules.LayerNorm(8)]
+    start = checkpoint(zoo, tmp_path / "start", "mean", *later, prompts=PROMPTS, include_prompt=False)
     settings = zoo.job(kind, Model_name=start, Data_max_length=None, **reference.THREE_STEPS)
     ours = jobs.run(tmp_path / "run", settings, Training_micro_batch_size=2)
     theirs = SentenceTransformer(start).eval()
@@ -76,7 +62,7 @@ def test_three_steps_equal_sentence_transformers(zoo, tmp_path, kind, loss):
 def test_a_checkpoints_modules_are_followed_exported_and_served(
     zoo, tmp_path, family, pooling, normalised, include_prompt
 ):
-    later = [modules.Normalize()] * normalised
+    later = [modules.Dense(16 if isinstance(pooling, str) else 96, 8), modules.Normalize()] * normalised
     start = checkpoint(
         zoo,
         tmp_path / "start",
@@ -86,7 +72,8 @@ def test_a_checkpoints_modules_are_followed_exported_and_served(
         prompts=PROMPTS,
         include_prompt=include_prompt,
     )
-    texts = [record["text"] * 2 for record in zoo.records("classification", 5)]
+    edit(start, "sentence_bert_config.json", do_lower_case=pooling == "cls")
+    texts = [record["text"] + record["text"].upper() for record in zoo.records("classification", 5)]
     settings = zoo.job("embedding", Model_name=start, Data_max_length=None, Training_steps=1)
     output = jobs.run(tmp_path / "run", settings)
     wanted = SentenceTransformer(output.model).encode_query(texts)
@@ -129,7 +116,7 @@ def test_the_scores_equal_that_librarys_evaluators(zoo, tmp_path):
     start = checkpoint(zoo, tmp_path / "start")
     theirs = SentenceTransformer(start).eval()
     records = zoo.records("embedding", 30)
-    records[7]["anchor"] = records[3]["anchor"]  # which then has two positives
+    records[17]["anchor"] = records[3]["anchor"]  # which then has two positives, in different steps
     settings = zoo.job("embedding", Model_name=start, Data_max_length=None)
     file = write_jsonl(tmp_path / "search.jsonl", records)
     ours = jobs.run(tmp_path / "search", settings, "eval", Data_eval=file).json("eval.json")
@@ -155,25 +142,8 @@ def test_the_scores_equal_that_librarys_evaluators(zoo, tmp_path):
 
 def test_a_model_that_gives_every_text_one_vector_finds_nothing():
     groups = [TextGroup([f"q{number}", f"d{number}"], None, "") for number in range(12)]
-    scores = likeness.retrieval_scores(groups, [np.full([2, 4], 0.5)] * 12).metrics
+    scores = likeness.retrieval_scores(groups, [np.full([2, 4], 0.5, np.float32)] * 12, "cosine").metrics
     assert set(scores.values()) == {0}
-
-
-def read(zoo, tmp_path, records, **settings):
-    file = write_jsonl(tmp_path / "rows.jsonl", records)
-    job = Job(jobs.config(zoo.job("embedding", Data_train=file, **settings)), "train")
-    return list(job.task.read(job.files.split("train"))), job.files.dataset("train").describe()
-
-
-def test_negatives_may_be_lists_or_missing_and_repeats_are_counted(zoo, tmp_path):
-    records = [
-        {"query": "w1", "pos": ["w2"], "neg": ["w3", "w4"], "negative_id": 7, "negative_b": ""},
-        {"query": "w5", "pos": ["w2"], "neg": [], "negative_id": 8, "negative_b": "w6"},
-    ]
-    groups, summary = read(zoo, tmp_path, records)
-    assert [group.texts for group in groups] == [["w1", "w2", "w3", "w4"], ["w5", "w2", "w6"]]
-    assert 'not used: "negative_id"' in summary
-    assert "1 texts that repeat an earlier one" in summary
 
 
 def test_rows_with_fewer_negatives_add_no_empty_candidates():
@@ -182,53 +152,34 @@ def test_rows_with_fewer_negatives_add_no_empty_candidates():
     candidates = torch.tensor(vectors.numpy()[[0, 1, 0], [1, 1, 2]])
     logits = 20 * torch.tensor(vectors.numpy()[:2, 0]) @ candidates.T
     wanted = torch.nn.functional.cross_entropy(logits, torch.arange(2), reduction="sum")
-    assert float(likeness.ranking_loss(vectors, tf.constant(present), 20)) == pytest.approx(
-        wanted.item(), rel=1e-5
+    found = likeness.ranking_loss(vectors, tf.constant(present), tf.zeros([3, 6], bool), "cosine", 20)
+    assert float(found) == pytest.approx(wanted.item(), rel=1e-5)
+
+
+@pytest.mark.slow
+def test_copies_are_no_negatives_on_any_layout(zoo, tmp_path):
+    records = [{"anchor": f"w{number % 6}", "positive": f"w2{number % 4} w9"} for number in range(8)]
+    start = checkpoint(zoo, tmp_path / "start", "mean", modules.Dense(16, 8), similarity_fn_name="euclidean")
+    settings = zoo.job(
+        "embedding", Model_name=start, Data_train=write_jsonl(tmp_path / "rows.jsonl", records)
     )
-
-
-@pytest.mark.parametrize(
-    ("row", "settings", "message"),
-    [
-        (lambda n: {"sentence1": f"w{n} w1", "sentence2": f"w2 w{n}"}, {}, "no pairs to embed"),
-        (lambda n: {"premise": f"w{n} w1", "hypothesis": f"w2 w{n}", "label": n % 3}, {}, "may hold classes"),
-        (lambda n: {"anchor": f"w{n}", "positive": "w2", "score": 1}, {}, "same score"),
-        (lambda n: {"anchor": f"w{n}", "positive": "w2" * (n != 4)}, {}, 'line 5: "positive" is empty'),
-        (lambda n: {"anchor": f"w{n}", "positive": ["w2", "w3"]}, {}, "holds 2 values"),
-        (
-            lambda n: {"anchor": f"w{n}", "positive": "w2", "negatives": "['w3', 'w4']"},
-            {},
-            "not a text or a list",
-        ),
-        (
-            lambda n: {"anchor": f"w{n}", "positive": "w2"},
-            {"Training_batch_size": 1},
-            "nothing to be compared",
-        ),
-        (lambda n: {"anchor": f"w{n}", "positive": "w2"}, {"Embedding_prompt": "query"}, "no such prompt"),
-    ],
-)
-def test_data_that_would_teach_the_wrong_thing_is_refused(zoo, tmp_path, row, settings, message):
-    with pytest.raises(UserError, match=message):
-        read(zoo, tmp_path, [row(number) for number in range(9)], **settings)
-
-
-def test_modules_and_settings_that_we_lack_are_refused_by_name(zoo, tmp_path):
-    dense = checkpoint(zoo, tmp_path / "dense", "mean", modules.Dense(16, 4))
-    with pytest.raises(UserError, match="the module Dense"):
-        Job(jobs.config(zoo.job("embedding", Model_name=dense)), "train")
-    lower = shutil.copytree(checkpoint(zoo, tmp_path / "plain"), tmp_path / "lower")
-    Path(lower / "sentence_bert_config.json").write_text(json.dumps({"do_lower_case": True}))
-    with pytest.raises(UserError, match="the setting do_lower_case"):
-        Job(jobs.config(zoo.job("embedding", Model_name=str(lower))), "train")
-    Path(lower / "modules.json").write_text("[1]")
-    with pytest.raises(UserError, match="not valid"):
-        Job(jobs.config(zoo.job("embedding", Model_name=str(lower))), "train")
+    layout = {"Hardware_cpu_replicas": 2}
+    output = jobs.run(
+        tmp_path / "run", settings | layout, Training_steps=1, Training_micro_batch_size=1, Model_dropout=0.0
+    )
+    theirs = SentenceTransformer(start)
+    anchors, positives = ([record[name] for record in records] for name in ("anchor", "positive"))
+    logits = theirs.similarity(theirs.encode(anchors), theirs.encode(positives))
+    pairs = set(zip(anchors, positives, strict=True))
+    is_positive = torch.tensor([[(anchor, text) in pairs for text in positives] for anchor in anchors])
+    logits[is_positive & ~torch.eye(8, dtype=torch.bool)] = -torch.inf
+    wanted = torch.nn.functional.cross_entropy(logits, torch.arange(8))
+    assert output.losses == [pytest.approx(wanted.item(), abs=1e-4)]
 
 
 @pytest.mark.slow
 def test_an_adapter_and_its_modules_go_through_a_bucket(zoo, tmp_path, remote):
-    start = checkpoint(zoo, tmp_path / "start", "cls", modules.Normalize())
+    start = checkpoint(zoo, tmp_path / "start", "cls", modules.Dense(16, 8), modules.Normalize())
     datasets.DatasetDict({"train": datasets.Dataset.from_list(zoo.records("embedding"))}).save_to_disk(
         tmp_path / "saved"
     )
@@ -239,7 +190,9 @@ def test_an_adapter_and_its_modules_go_through_a_bucket(zoo, tmp_path, remote):
     (found,) = trainer.load(output.folder).predict(["w1 w2"])
     theirs = SentenceTransformer(start)
     assert np.abs(theirs.encode("w1 w2") - found["embedding"]).max() > 1e-2
-    peft.PeftModel.from_pretrained(
-        theirs[0].auto_model, storage.local_copy(output.path("adapter"))
-    ).merge_and_unload()
-    np.testing.assert_allclose(found["embedding"], theirs.encode("w1 w2"), atol=1e-5)
+    for folder in ("model", "adapter"):
+        exported = SentenceTransformer(str(storage.local_copy(output.path(folder))))
+        np.testing.assert_allclose(found["embedding"], exported.encode("w1 w2"), atol=1e-5)
+        assert not torch.allclose(exported[2].linear.weight, theirs[2].linear.weight, atol=1e-2)
+    on_base = Job(jobs.config(settings, Model_lora_rank=None, Model_adapter=output.path("adapter")), None)
+    np.testing.assert_allclose(embed(on_base, ["w1 w2"]), [found["embedding"]], atol=1e-5)

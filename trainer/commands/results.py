@@ -20,11 +20,12 @@ from trainer.hub.adapters.applying import MERGED
 from trainer.hub.adapters.reading import CONFIG as ADAPTER_CONFIG
 from trainer.hub.adapters.writing import write_adapter
 from trainer.hub.export import Export, write_json, write_model
+from trainer.hub.sentence_layers import write_layer_weights
 from trainer.monitoring import console
 from trainer.monitoring.journal import read_json
 from trainer.redaction import mask_known
 from trainer.runs.session import Session
-from trainer.tasks.base import Scores
+from trainer.tasks.base import Scores, Task
 
 logger = logging.getLogger("trainer")
 
@@ -79,6 +80,13 @@ def _for_predicting(config: Config) -> dict[str, Any]:
     }
 
 
+def _write_task_files(folder: Path, task: Task, export: Export) -> None:
+    for name, content in task.exported_files().items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        write_json(folder / name, content)
+    write_layer_weights(folder, export)
+
+
 def export_model(
     space: Workspace,
     session: Session,
@@ -88,14 +96,14 @@ def export_model(
     """`exact` has the weights by path."""
     job = session.job
     config = space.config
-    notes = job.task.exported_notes() | {
+    notes = {
         "task": job.task.name,
         "max_length": job.task.encoder.max_length,
         "prefix": config.data.prefix,
         "head_hidden_size": job.head_hidden_size,
         "keras_model": bool(config.model.keras_model),
         "settings": _for_predicting(config),
-    }
+    } | job.task.exported_notes()
     if "reference" in notes:
         notes["reference"] = _alias_local_models(space, notes["reference"])
     merged = job.source.notes.get(MERGED, [])
@@ -104,6 +112,7 @@ def export_model(
             export = Export(session.weights, exact)
             own_config = export.own_config(job.task.exported_config(), notes)
             merged = [*merged, write_adapter(folder, export, own_config, job.task.generation_config())]
+            _write_task_files(folder, job.task, export)
             local_paths.remove_from_configs(folder)
     if merged:
         notes[MERGED] = merged
@@ -111,9 +120,7 @@ def export_model(
         remarks = write_model(folder, session.weights, job.task.exported_config(), notes, exact)
         if generation := job.task.generation_config():
             write_json(folder / "generation_config.json", generation)
-        for name, content in job.task.exported_files().items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            write_json(folder / name, content)
+        _write_task_files(folder, job.task, Export(session.weights, exact))
         card = render_card(config, session, scores, remarks)
         (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
         local_paths.remove_from_configs(folder)

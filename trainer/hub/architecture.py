@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from trainer.errors import UserError
 from trainer.layers.basic import ACTIVATIONS
-from trainer.models.spec import HeadSpec, ModelSpec
+from trainer.models.spec import HeadSpec, ModelSpec, PooledLayerSpec
 from trainer.models.transformer import TEACHER_PREFIX
 
 Value = TypeVar("Value")
@@ -23,6 +23,7 @@ class HeadRequest:
     kind: str
     outputs: int = 2
     tied: bool = True
+    after_pooling: dict[str, PooledLayerSpec] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from trainer.hub.pretrained import EXPORT_FORMAT, FROM_BFLOAT16, NOTES_KEY
 from trainer.hub.weight_files import Pending, write_file, write_weights
 from trainer.hub.weights import StartingWeights
 from trainer.layers.parameters import TOKEN_ROWS, is_adapter_weight
+from trainer.models.transformer import AFTER_POOLING
 
 _STALE_KEYS = ("torch_dtype", "_name_or_path", "_num_labels", "num_labels", "auto_map", "problem_type")
 
@@ -32,7 +33,7 @@ class Export:
         self.known: dict[str, str] = {}  # paths, by their names in that class
         self.extra: list[str] = []  # the paths for which it has none
         for path in weights.model.parameters:
-            if is_adapter_weight(path):
+            if is_adapter_weight(path) or path.startswith(AFTER_POOLING):
                 continue
             name = architecture.name_of(path)
             in_body = not path.startswith("heads.") or bool(

@@ -48,6 +48,7 @@ class Pretrained:
     from_bfloat16: bool = False
     # These describe an adapter that is on it.
     base: "Pretrained | None" = None  # the checkpoint without the adapter
+    adapter_files: tuple[str, Path] | None = None  # the adapter's name and its folder
     lora: Lora | None = None
     token_rows: TokenRows = field(default_factory=dict)
     replaced: frozenset[str] = frozenset()  # the names of the whole tensors that it brought

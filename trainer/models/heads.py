@@ -1,4 +1,4 @@
-"""Heads turn hidden vectors into float32 logits."""
+"""Heads turn hidden vectors into float32 logits, and pooled layers turn a text's vector into another."""
 
 from dataclasses import replace
 
@@ -10,7 +10,17 @@ from trainer.layers.noise import Noise
 from trainer.layers.operations import Operations
 from trainer.layers.parameters import Part, Site
 from trainer.layers.spec import NormSpec
-from trainer.models.spec import HeadSpec
+from trainer.models.spec import HeadSpec, PooledLayerSpec
+
+# By their classes in torch.nn.
+POOLED_ACTIVATIONS = {
+    "Identity": tf.identity,
+    "Tanh": tf.tanh,
+    "ReLU": tf.nn.relu,
+    "GELU": tf.nn.gelu,
+    "SiLU": ACTIVATIONS["silu"],
+    "Sigmoid": tf.sigmoid,
+}
 
 
 class Head(Part):
@@ -76,3 +86,31 @@ class Head(Part):
         self, hidden: tf.Tensor, labels: tf.Tensor, operations: Operations
     ) -> tuple[tf.Tensor, tf.Tensor]:
         return vocabulary_loss.token_scores(self.scoring(hidden), labels, operations)
+
+
+class PooledLayer(Part):
+    """Computes in float32 and, like a head, trains in full under LoRA."""
+
+    def __init__(self, site: Site, spec: PooledLayerSpec) -> None:
+        site = replace(site, lora=None, dtype="float32")
+        super().__init__(site)
+        self.spec = spec
+        if spec.kind == "Dense":
+            self.linear = Dense(site.at("linear"), spec.inputs, spec.outputs, spec.bias)
+        if spec.residual and spec.inputs != spec.outputs:
+            self.residual = Dense(site.at("residual"), spec.inputs, spec.outputs, bias=False)
+        if spec.kind == "LayerNorm":
+            self.norm = Norm(site.at("norm"), spec.inputs, NormSpec(epsilon=1e-5))
+
+    def call(self, vectors: tf.Tensor, *, noise: Noise) -> tf.Tensor:
+        spec = self.spec
+        if spec.kind == "Normalize":
+            return tf.math.l2_normalize(vectors, -1)
+        if spec.kind == "LayerNorm":
+            return self.norm(vectors)
+        if spec.kind == "Dropout":
+            return noise.at(self.site.path).drop(vectors, spec.dropout)
+        projected = POOLED_ACTIVATIONS[spec.activation](self.linear(vectors))
+        if not spec.residual:
+            return projected
+        return projected + (vectors if spec.inputs == spec.outputs else self.residual(vectors))

@@ -67,11 +67,25 @@ class HeadSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PooledLayerSpec:
+    """A module of sentence-transformers that acts on a text's pooled vector."""
+
+    kind: str  # Dense, LayerNorm, Dropout or Normalize
+    inputs: int
+    outputs: int
+    bias: bool = True
+    activation: str = "Identity"  # its class in torch.nn
+    residual: bool = False
+    dropout: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     body: StackSpec
     decoder: StackSpec | None = None
     shared_words: bool = False
     heads: dict[str, HeadSpec] = field(default_factory=dict)
+    after_pooling: dict[str, PooledLayerSpec] = field(default_factory=dict)  # in their order
     init_std: float | None = 0.02
     pools_last: bool = False  # whether a text's last token stands for it, or its first
     rereads_after: int | None = None  # a decoder with no targets reads this id, and then the encoder's tokens

@@ -12,10 +12,11 @@ from trainer.layers.noise import Noise
 from trainer.layers.operations import PLAIN, Operations
 from trainer.layers.parameters import Parameter, Part, Site
 from trainer.models.gatherer import ParamGatherer
-from trainer.models.heads import Head
+from trainer.models.heads import Head, PooledLayer
 from trainer.models.spec import ModelSpec, Tuning
 from trainer.models.stack import Batch, Encoded, Stack, Tokens
 
+AFTER_POOLING = "after_pooling"  # begins the paths of the layers that act on a pooled vector
 OWN_PREFIX = "own."
 TEACHER_PREFIX = "teacher_"
 # The paths of the token tables. A model whose tables are tied has only the first.
@@ -69,6 +70,9 @@ class Transformer(Part):
             name: Head(site.at("heads").at(name), head, self.width, norm, words)
             for name, head in spec.heads.items()
         }
+        self.after_pooling = [
+            PooledLayer(site.at(AFTER_POOLING).at(name), layer) for name, layer in spec.after_pooling.items()
+        ]
 
     @property
     def parameters(self) -> dict[str, Parameter]:

@@ -124,8 +124,9 @@ class Job:
 
     def _architecture(self) -> Architecture:
         options = self.config.model
-        architecture = self.source.architecture(self.task.head())
-        spec = architecture.spec
+        request = self.task.head()
+        architecture = self.source.architecture(request)
+        spec = dataclasses.replace(architecture.spec, after_pooling=request.after_pooling)
         if self.task.disables_dropout():
             spec = with_dropout(spec, 0.0)
         if options.dropout is not None:
@@ -215,7 +216,8 @@ class Job:
 
     def starting_weights(self, model: Transformer) -> StartingWeights:
         reshaped = self.head_hidden_size != self.source.notes.get("head_hidden_size")
-        weights = StartingWeights(model, self.source, self.architecture, self.config.run.seed)
+        # The task's source also has the tensors of any layers after the pooling.
+        weights = StartingWeights(model, self.task.source, self.architecture, self.config.run.seed)
         if reshaped and (self.task.new_output or self.head_hidden_size):
             weights.forget(r"heads\.\w+\.(output|hidden)\.")
         elif self.task.kept_rows:

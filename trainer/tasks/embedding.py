@@ -1,6 +1,7 @@
 """Sentence embeddings. A text is compared with all the others of its step, wherever they are computed.
 
-Each text is an example. It adds a line to the step's table: its unit vector, a one, and its pair's score.
+Each text is an example. It adds a line to the step's table: its vector, a one, and then its pair's score or,
+for an anchor, the marks of its false negatives.
 """
 
 import dataclasses
@@ -11,29 +12,32 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.config import Config
+from trainer.data.cache import file_digest
 from trainer.data.examples import Examples
-from trainer.errors import UserError, suggestion
+from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
 from trainer.hub.pretrained import Pretrained
-from trainer.hub.sentence_modules import sentence_modules
+from trainer.hub.sentence_modules import SentenceModules
 from trainer.layers.noise import Noise
 from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks import likeness, pooling, preview, rows
-from trainer.tasks.base import Outputs, Scores, Task, in_chunks
-from trainer.tasks.encoding import Encoder
+from trainer.tasks import false_negatives, likeness, preview, rows, score_columns
+from trainer.tasks.base import Outputs, Scores
+from trainer.tasks.false_negatives import TextKeys
+from trainer.tasks.sentence_prompts import choose_prompt
+from trainer.tasks.sentence_task import SentenceTask
 from trainer.tasks.split import Split
 from trainer.tasks.surveys import added, check_alike
 from trainer.tasks.text_groups import TextGroup, column_to_embed, text_groups
 
-_PLACE = "examples/place"  # a text's line in the table. Only a training step has it.
-_FACTS = 2  # the columns of the table that follow the vector
+# Only a training step has these two.
+_PLACE = "examples/place"  # a text's line in the table
+_TARGETS = "examples/targets"  # the end of that line: the score or the marks
 _ROLES = ("anchor", "positive", "negative")
-_REPEATED = "texts that repeat an earlier one (false negatives, where they meet in a step)"
 _COPIES_OF_THE_LOGITS = 4  # with their mask, softmax and gradient
 
 
-class Embedding(Task):
+class Embedding(SentenceTask):
     name = "embedding"
     spans_steps = True
     examples_a_record = 2
@@ -41,37 +45,44 @@ class Embedding(Task):
 
     def __init__(self, config: Config, source: Pretrained) -> None:
         super().__init__(config, source)
-        modules = sentence_modules(source)
-        if lacking := modules.lacking():
-            raise UserError(
-                f"{source.name} uses {' and '.join(lacking)} of sentence-transformers, which this trainer "
-                "lacks. It has Transformer, Pooling and Normalize."
-            )
         if self.encoder.spec.decoder is not None:
             raise UserError(f"{source.name} has an encoder and a decoder. To embed, use a model with one.")
-        self.encoder = Encoder(source, config.data, modules.max_length or self.usual_length)
-        if config.data.prefix:
-            modules = modules.with_one_prompt(config.data.prefix)
-        self.modules = dataclasses.replace(
-            modules, poolings=modules.poolings or ["mean"], max_length=self.encoder.max_length
-        )
-        wanted = config.embedding.prompt
-        if wanted and wanted not in modules.prompts:
-            known = suggestion(wanted, modules.prompts) if modules.prompts else "Use Data.prefix."
-            raise UserError(f"Embedding.prompt is {wanted!r}, but {source.name} has no such prompt. {known}")
+        if self.modules.similarity not in likeness.SIMILARITIES:
+            raise UserError(
+                f"{source.name} has similarity_fn_name={self.modules.similarity!r}, which is not supported. "
+                f"Set Embedding.similarity to one of {', '.join(likeness.SIMILARITIES)}."
+            )
+        # Similarities of unit vectors span too little to be logits by themselves.
+        is_bounded = self.modules.similarity == "cosine" or self.modules.is_normalised
+        self.scale = config.embedding.scale or (20.0 if is_bounded else 1.0)
+        self._known_positives: dict[int, set[int]] = {}
+
+    def choose_modules(self, stored: SentenceModules) -> SentenceModules:
+        return dataclasses.replace(stored, similarity=self.config.embedding.similarity or stored.similarity)
 
     def survey(self, split: Split) -> Any:
         most = 0
         scores: set[float | None] = set()
-        for group in text_groups(split, self.config.data):
+        scan = false_negatives.PositiveScan()
+        for group in self._read_groups(split):
             most = max(most, len(group.texts))
             if len(scores) < 2:
                 scores.add(group.score)
-        return {"texts": most, "scored": None not in scores, "varied": len(scores) > 1}
+            if group.score is None:
+                scan.add(group.texts)
+        return {
+            "texts": most,
+            "scored": None not in scores,
+            "varied": len(scores) > 1,
+            "positives": scan.list_pairs(),
+        }
 
     def merged_survey(self, surveys: dict[str, Any]) -> Any:
         check_alike({path: "scores" if survey["scored"] else "no scores" for path, survey in surveys.items()})
-        return added(surveys) | {"texts": max(survey["texts"] for survey in surveys.values())}
+        return added(surveys) | {
+            "texts": max(survey["texts"] for survey in surveys.values()),
+            "positives": [pair for survey in surveys.values() for pair in survey["positives"]],
+        }
 
     def settle(self, survey: Any, training: bool) -> None:
         if training:
@@ -81,33 +92,47 @@ class Embedding(Task):
             return
         self.examples_a_record = survey["texts"]
         self.is_scored = survey["scored"]
+        self._known_positives = false_negatives.group_positives(survey["positives"])
         if training and self.is_scored and not survey["varied"]:
             raise UserError(
                 f"All pairs of {self.config.data.train} have the same score, so there is no order to learn. "
-                'If all are alike, remove the scores and name the texts "anchor" and "positive".'
+                f'{score_columns.UNSCORED} Then name the texts "anchor" and "positive".'
             )
         if training and self.config.training.batch_size == 1 and self.examples_a_record == 2:
             raise UserError("Training.batch_size is 1, so a pair has nothing to be compared with. Raise it.")
 
     def head(self) -> HeadRequest:
-        return HeadRequest("bare")
+        return HeadRequest("bare", after_pooling=self.modules.layers)
 
     def settings(self) -> dict[str, Any]:
-        return dataclasses.asdict(self.modules) | {"prompt": self.served_prefix}
+        return super().settings() | dataclasses.asdict(self.config.embedding)
+
+    def checkpoint_settings(self) -> dict[str, Any]:
+        """What the files of sentence-transformers decide, which the checkpoint's fingerprint leaves out."""
+        modules = self.modules
+        return {
+            "pooling": modules.poolings,
+            "include_prompt": modules.pools_prompt,
+            "modules": [dataclasses.asdict(layer) for layer in modules.layers.values()],
+            "module weights": [file_digest(file) for file in modules.weight_files.values()],
+            "truncate_dim": modules.kept_dimensions,
+            "do_lower_case": modules.lower_case,
+            "prompts": {name: prompt for name, prompt in modules.prompts.items() if prompt},
+            "default prompt": self.default_prompt,
+            "similarity": modules.similarity,
+        }
 
     # Reading and encoding.
 
-    @property
-    def served_prefix(self) -> str:
-        wanted = self.config.embedding.prompt
-        return self.modules.prompts[wanted] if wanted else self.modules.prompt()
+    def _read_groups(self, split: Split) -> Iterator[TextGroup]:
+        return text_groups(split, self.config.data, self.config.embedding.higher_is_closer)
 
     def read(self, split: Split) -> Iterator[Any]:
         data = self.config.data
         if split.labelled:
-            return text_groups(split, data)
+            return self._read_groups(split)
         if split.path == data.eval and not data.predict:  # an export checks itself on these
-            groups = text_groups(split, data)
+            groups = self._read_groups(split)
             return (rows.TextRow(self.served_prefix + each.texts[0], None, each.where) for each in groups)
         column = column_to_embed(split, data)
         return rows.texts(
@@ -115,49 +140,35 @@ class Embedding(Task):
         )
 
     def text_of(self, record: Any) -> str:
+        """The anchor, so that a question is never both trained on and held out, whatever its partners."""
         return record.texts[0] if isinstance(record, TextGroup) else record.text
 
-    def _prompt_of(self, group: TextGroup, role: int) -> str:
-        if group.score is not None:  # neither text asks for the other
-            return self.modules.prompt()
-        return self.modules.prompt("document", "passage", "corpus") if role else self.modules.prompt("query")
-
-    def _unpooled(self, prompt: str) -> int:
-        """How many of a text's first tokens the pooling leaves out, as sentence-transformers counts them."""
-        if self.modules.pools_prompt or not prompt:
-            return 0
-        (encoding,) = self.encoder.whole([prompt], special=True)
-        return len(encoding) - (encoding.ids[-1] in self.encoder.tokenizer.all_special_ids)
+    def _choose_prompts(self, is_symmetric: bool) -> tuple[str, str]:
+        """For an anchor, and for the other texts."""
+        options = self.config.embedding
+        if is_symmetric and options.query_prompt is None and options.document_prompt is None:
+            return self.default_prompt, self.default_prompt
+        return choose_prompt(self.modules.prompts, "query"), choose_prompt(self.modules.prompts, "document")
 
     def encode(self, records: list[Any], split: Split) -> Examples:
         if not split.labelled:
             return Examples.of(rows.framed(self.encoder, records, split))
         members = [(place, role) for place, group in enumerate(records) for role in range(len(group.texts))]
-        prompts = [self._prompt_of(records[place], role) for place, role in members]
-        texts = [
-            prompt + records[place].texts[role]
-            for prompt, (place, role) in zip(prompts, members, strict=True)
-        ]
-        columns, cut = self.encoder.framed(texts)
+        sides = self._choose_prompts(records[0].is_symmetric)
+        prompts = [sides[role > 0] for _, role in members]
+        texts = [records[place].texts[role] for place, role in members]
+        columns, cut = self.encoder.framed(
+            [prompt + text for prompt, text in zip(prompts, texts, strict=True)]
+        )
         split.remarks[f"texts {rows.CUT}"] += cut
-        unpooled = {prompt: self._unpooled(prompt) for prompt in set(prompts)}
+        unpooled = {prompt: self.count_unpooled(prompt) for prompt in sides}
         columns["examples/unpooled"] = [unpooled[prompt] for prompt in prompts]
         columns["examples/record"], columns["examples/role"] = zip(*members, strict=True)
         if records[0].score is not None:
             columns["examples/score"] = [records[place].score for place, _ in members]
+        else:
+            columns |= false_negatives.encode_digests(texts)
         return Examples.of(columns)
-
-    def chunks(self, split: Split) -> Iterator[Examples]:
-        hashes = []
-        for examples in super().chunks(split):
-            if split.labelled and "examples/score" not in examples.fields:
-                hashes.append(
-                    np.array([hash(each["tokens/ids"].tobytes()) for each in examples.one_by_one()])
-                )
-            yield examples
-        if hashes:
-            every = np.concatenate(hashes)
-            split.remarks[_REPEATED] = len(every) - len(np.unique(every))
 
     def describe_example(self, example: dict[str, np.ndarray]) -> str:
         text = preview.plain(self.encoder, example["tokens/ids"])
@@ -178,17 +189,36 @@ class Embedding(Task):
             if self.is_scored
             else "each anchor picks its positive from the whole step"
         )
-        steps = [f"{' + '.join(self.modules.poolings)} pooling", *["normalised"] * bool(self.modules.later)]
-        return f"{loss}; {', '.join(steps)}"
+        modules = self.modules
+        steps = [f"{' + '.join(modules.poolings)} pooling", *(each.kind for each in modules.layers.values())]
+        return f"{loss}; {', '.join(steps)}; {modules.similarity} similarity"
 
     # The loss.
+
+    @property
+    def _candidates(self) -> int:
+        """The most that a step has."""
+        return self.config.training.batch_size * (self.examples_a_record - 1)
 
     def augment(self, examples: Examples, split: Split, epoch: int) -> Examples:
         if split.name != "train":
             return examples
         roles = examples["examples/role"]
         records = np.cumsum(roles == 0) - 1
-        return examples.updated({_PLACE: records * self.examples_a_record + roles})
+        targets = (
+            examples["examples/score"][:, None] if self.is_scored else self._mark_step(examples)[records]
+        )
+        return examples.updated({_PLACE: records * self.examples_a_record + roles, _TARGETS: targets})
+
+    def _mark_step(self, examples: Examples) -> np.ndarray:
+        """Each record's false negatives, packed."""
+        records: list[list[TextKeys]] = []
+        for example in examples.one_by_one():
+            if example["examples/role"] == 0:
+                records.append([])
+            records[-1].append(false_negatives.find_keys(example))
+        marks = false_negatives.mark_false_negatives(records, self.examples_a_record, self._known_positives)
+        return false_negatives.pack_marks(marks, self._candidates)
 
     def weights(self, examples: Examples) -> dict[str, float]:
         if _PLACE not in examples.fields:
@@ -196,78 +226,65 @@ class Embedding(Task):
         return {"loss": 1 if self.is_scored else int(np.sum(examples["examples/role"] == 0))}
 
     def forward(self, model: Transformer, batch: Batch, noise: Noise) -> tf.Tensor:
-        hidden = model(batch=batch, noise=noise)
-        unpooled = batch.get("examples/unpooled")
-        if unpooled is None:
-            unpooled = tf.fill(tf.shape(batch["examples/first"]), self._unpooled(self.served_prefix))
-        return tf.concat(
-            [pooling.pooled(mode, hidden, batch, unpooled) for mode in self.modules.poolings], -1
-        )
+        return self.pool_tokens(model, model(batch=batch, noise=noise), batch, noise)
 
     def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
         return {}
 
+    @property
+    def _target_columns(self) -> int:
+        return 1 if self.is_scored else false_negatives.count_words(self._candidates)
+
     def table_shape(self, width: int) -> tuple[int, ...]:
-        return (
-            self.config.training.batch_size,
-            self.examples_a_record,
-            width * len(self.modules.poolings) + _FACTS,
-        )
+        columns = self.modules.vector_width(width) + 1 + self._target_columns
+        return self.config.training.batch_size, self.examples_a_record, columns
 
     def table_part(self, hidden: Any, batch: Batch) -> tf.Tensor:
         real = batch["examples/real"]
-        facts = tf.stack([real, batch.get("examples/score", 0 * real)], -1)
-        lines = tf.concat([tf.math.l2_normalize(hidden, -1), facts], -1)
+        lines = tf.concat([hidden, real[:, None], batch[_TARGETS]], -1)
         records, texts, _ = self.table_shape(0)
         table = tf.math.unsorted_segment_sum(lines, tf.where(real > 0, batch[_PLACE], -1), records * texts)
         return tf.reshape(table, [records, texts, lines.shape[-1]])
 
-    def _loss(self, table: tf.Tensor, is_scored: bool) -> tf.Tensor:
-        vectors = table[..., :-_FACTS]
-        present = table[..., -2] > 0
-        if is_scored:
-            return likeness.cosent_loss(vectors, present, table[:, 0, -1], self.config.embedding.scale)
-        return likeness.ranking_loss(vectors, present, self.config.embedding.scale)
-
     def table_losses(self, table: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {"loss": self._loss(table, self.is_scored)}
+        width = table.shape[-1] - 1 - self._target_columns
+        targets = table[:, 0, width + 1 :]
+        targets = targets[:, 0] if self.is_scored else false_negatives.unpack_marks(targets, self._candidates)
+        loss = likeness.cosent_loss if self.is_scored else likeness.ranking_loss
+        present = table[..., width] > 0
+        return {"loss": loss(table[..., :width], present, targets, self.modules.similarity, self.scale)}
 
     def table_bytes(self, width: int) -> int:
         records, texts, columns = self.table_shape(width)
-        return 4 * _COPIES_OF_THE_LOGITS * records * (texts * columns + records * (texts - 1))
+        # No matrix product gives Manhattan distances, so each logit has a whole vector of differences.
+        values_a_logit = columns if self.modules.similarity == "manhattan" and not self.is_scored else 1
+        return 4 * _COPIES_OF_THE_LOGITS * records * (texts * columns + self._candidates * values_a_logit)
 
     # Predictions, scores and the export.
 
     def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
-        is_normalised = split.labelled or "Normalize" in self.modules.later
-        return {"examples/embedding": tf.math.l2_normalize(hidden, -1) if is_normalised else hidden}
+        # As in sentence-transformers, the loss is that of the whole vectors.
+        return {"examples/embedding": hidden if split.labelled else hidden[:, : self.modules.kept_dimensions]}
 
     def predict(self, record: Any, outputs: Outputs) -> dict[str, Any]:
         return {"embedding": outputs[0]["examples/embedding"].tolist()}
 
-    def _loss_in_file_order(self, groups: list[TextGroup], vectors: list[np.ndarray]) -> float:
-        """As training would have it, in steps of the batch size."""
-        is_scored = groups[0].score is not None
-        losses = []
-        for step in in_chunks(range(len(groups)), self.config.training.batch_size):
-            texts = max(len(vectors[place]) for place in step)
-            table = np.zeros([len(step), texts, vectors[0].shape[1] + _FACTS], np.float32)
-            for lines, place in zip(table, step, strict=True):
-                lines[: len(vectors[place]), :-_FACTS] = vectors[place]
-                lines[: len(vectors[place]), -_FACTS:] = 1, groups[place].score or 0
-            with tf.device("/device:CPU:0"):
-                losses.append(float(self._loss(tf.constant(table), is_scored)))
-        return sum(losses) / len(losses if is_scored else groups)
-
     def score(self, results: Iterator[tuple[Any, Outputs]]) -> Scores:
         groups = []
         vectors = []
+        keys = []
         for group, outputs in results:
             groups.append(group)
             vectors.append(np.stack([output["examples/embedding"] for output in outputs]))
+            keys.append(list(map(false_negatives.find_keys, outputs)) if group.score is None else [])
         scoring = likeness.retrieval_scores if groups[0].score is None else likeness.pair_scores
-        scores = scoring(groups, vectors)
-        return Scores({"loss": self._loss_in_file_order(groups, vectors)} | scores.metrics, scores.mistakes)
+        kept = [own[:, : self.modules.kept_dimensions] for own in vectors]
+        batch_size = self.config.training.batch_size
+        similarity = self.modules.similarity
+        with tf.device("/device:CPU:0"):
+            scores = scoring(groups, kept, similarity)
+            loss = likeness.average_loss(groups, vectors, keys, batch_size, similarity, self.scale)
+        return Scores({"loss": loss} | scores.metrics, scores.mistakes)
 
     @property
     def text_inputs(self) -> tuple[str, ...]:
@@ -275,3 +292,7 @@ class Embedding(Task):
 
     def exported_files(self) -> dict[str, Any]:
         return self.modules.files(self.encoder.spec.body.block.width)
+
+    def exported_notes(self) -> dict[str, Any]:
+        # The prefix is among the exported prompts, where sentence-transformers may change it.
+        return {"prefix": ""}

@@ -1,4 +1,4 @@
-"""The losses and scores of embeddings. All vectors here have a length of one."""
+"""The losses and scores of embeddings, by any of the similarities of sentence-transformers."""
 
 from collections.abc import Sequence
 
@@ -6,56 +6,118 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.tasks.base import Scores, in_chunks
+from trainer.tasks.false_negatives import TextKeys, group_positives, mark_false_negatives
 from trainer.tasks.metrics import Worst, correlations
 from trainer.tasks.text_groups import TextGroup
 
+SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")  # The last two are distances, negated.
 _ABSENT = -1e9  # a logit that counts for nothing
+_LEAST_SQUARE = 1e-12  # A square root has no gradient at zero.
 _TOP = 10
-_COSINES_AT_ONCE = 2**24
+_SIMILARITIES_AT_ONCE = 2**24
 
 
-def ranking_loss(vectors: tf.Tensor, present: tf.Tensor, scale: float) -> tf.Tensor:
-    """Summed over anchors: each must pick its positive from all the positives and negatives.
+def compare_pairs(first: tf.Tensor, second: tf.Tensor, similarity: str) -> tf.Tensor:
+    """Along the last axis."""
+    if similarity == "manhattan":
+        return -tf.reduce_sum(tf.abs(first - second), -1)
+    if similarity == "euclidean":
+        return -tf.sqrt(tf.maximum(tf.reduce_sum(tf.square(first - second), -1), _LEAST_SQUARE))
+    if similarity == "cosine":
+        first, second = tf.math.l2_normalize(first, -1), tf.math.l2_normalize(second, -1)
+    return tf.reduce_sum(first * second, -1)
+
+
+def compare_all(first: tf.Tensor, second: tf.Tensor, similarity: str) -> tf.Tensor:
+    """Each row of `first` with each of `second`."""
+    if similarity == "manhattan":
+        return compare_pairs(first[:, None], second[None], similarity)
+    if similarity == "cosine":
+        first, second = tf.math.l2_normalize(first, -1), tf.math.l2_normalize(second, -1)
+    products = tf.matmul(first, second, transpose_b=True)
+    if similarity != "euclidean":
+        return products
+    squares = tf.reduce_sum(tf.square(first), -1)[:, None] + tf.reduce_sum(tf.square(second), -1)
+    return -tf.sqrt(tf.maximum(squares - 2 * products, _LEAST_SQUARE))
+
+
+def ranking_loss(
+    vectors: tf.Tensor, present: tf.Tensor, false_negatives: tf.Tensor, similarity: str, scale: float
+) -> tf.Tensor:
+    """InfoNCE, summed over anchors: each must pick its positive from all the positives and negatives.
 
     `vectors` is [records, texts, width], with the anchors first and the positives second.
     """
     candidates = tf.reshape(vectors[:, 1:], [-1, vectors.shape[-1]])
-    logits = scale * tf.matmul(vectors[:, 0], candidates, transpose_b=True)
-    logits = tf.where(tf.reshape(present[:, 1:], [1, -1]), logits, _ABSENT)
+    logits = scale * compare_all(vectors[:, 0], candidates, similarity)
+    counts = tf.reshape(present[:, 1:], [1, -1]) & ~false_negatives
     positives = tf.range(vectors.shape[0]) * (vectors.shape[1] - 1)
-    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(positives, logits)
+    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(positives, tf.where(counts, logits, _ABSENT))
     return tf.reduce_sum(tf.where(present[:, 0], losses, 0.0))
 
 
-def cosent_loss(vectors: tf.Tensor, present: tf.Tensor, scores: tf.Tensor, scale: float) -> tf.Tensor:
-    """One figure for all the pairs: of any two, the one with the higher score must have the higher cosine."""
-    cosines = scale * tf.reduce_sum(vectors[:, 0] * vectors[:, 1], -1)
+def cosent_loss(
+    vectors: tf.Tensor, present: tf.Tensor, scores: tf.Tensor, similarity: str, scale: float
+) -> tf.Tensor:
+    """One figure for all the pairs: of any two, the one with the higher score must be the more alike."""
+    logits = scale * compare_pairs(vectors[:, 0], vectors[:, 1], similarity)
     is_lower = (scores[:, None] < scores[None]) & present[:, :1] & present[None, :, 0]
-    gaps = tf.where(is_lower, cosines[:, None] - cosines[None], _ABSENT)
+    gaps = tf.where(is_lower, logits[:, None] - logits[None], _ABSENT)
     return tf.reduce_logsumexp(tf.concat([[0.0], tf.reshape(gaps, [-1])], 0))
 
 
-def pair_scores(groups: Sequence[TextGroup], vectors: Sequence[np.ndarray]) -> Scores:
+def average_loss(
+    groups: Sequence[TextGroup],
+    vectors: Sequence[np.ndarray],
+    keys: Sequence[list[TextKeys]],
+    batch_size: int,
+    similarity: str,
+    scale: float,
+) -> float:
+    """As training would have it, in steps that follow the file's order. Scored pairs have no keys."""
+    is_scored = groups[0].score is not None
+    loss = cosent_loss if is_scored else ranking_loss
+    known = group_positives((own[0].digest, own[1].digest) for own in keys if own)
+    losses = []
+    for step in in_chunks(range(len(groups)), batch_size):
+        counts = np.array([len(vectors[place]) for place in step])
+        present = np.arange(counts.max()) < counts[:, None]
+        table = np.zeros([*present.shape, vectors[0].shape[1]], np.float32)
+        table[present] = np.concatenate([vectors[place] for place in step])
+        if is_scored:
+            targets = np.array([groups[place].score for place in step], np.float32)
+        else:
+            targets = mark_false_negatives([keys[place] for place in step], counts.max(), known)
+        losses.append(float(loss(tf.constant(table), tf.constant(present), targets, similarity, scale)))
+    return sum(losses) / len(losses if is_scored else groups)
+
+
+def pair_scores(groups: Sequence[TextGroup], vectors: Sequence[np.ndarray], similarity: str) -> Scores:
     from scipy.stats import rankdata  # slow to import
 
     wanted = np.array([group.score for group in groups])
-    cosines = np.array([first @ second for first, second in vectors])
+    pairs = np.stack(vectors)
+    found = compare_pairs(pairs[:, 0], pairs[:, 1], similarity).numpy()
     worst = Worst()
-    misplaced = np.abs(rankdata(wanted) - rankdata(cosines)) / len(groups)
-    for group, cosine, distance in zip(groups, cosines, misplaced, strict=True):
+    misplaced = np.abs(rankdata(wanted) - rankdata(found)) / len(groups)
+    for group, likeness, distance in zip(groups, found, misplaced, strict=True):
         if distance:
-            worst.add(distance, " | ".join(group.texts), group.score, round(float(cosine), 3))
-    return Scores(correlations(wanted, cosines), worst.listed())
+            worst.add(distance, " | ".join(group.texts), group.score, round(float(likeness), 3))
+    return Scores(correlations(wanted, found), worst.listed())
 
 
-def _ranked_hits(cosines: np.ndarray, relevant: list[int]) -> np.ndarray:
+def _ranked_hits(found: np.ndarray, relevant: list[int]) -> np.ndarray:
     """The ranks of the relevant texts, from 1. Ties count against them, so equal vectors score nothing."""
-    own = np.sort(cosines[relevant])[::-1]
-    others = np.delete(cosines, relevant)
-    return np.array([place + 1 + np.count_nonzero(others >= cosine) for place, cosine in enumerate(own)])
+    own = np.sort(found[relevant])[::-1]
+    others = np.delete(found, relevant)
+    return np.array([place + 1 + np.count_nonzero(others >= each) for place, each in enumerate(own)])
 
 
-def retrieval_scores(groups: Sequence[TextGroup], vectors: Sequence[np.ndarray]) -> Scores:
+def _normalise(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.sqrt(np.maximum(np.sum(vectors**2, -1, keepdims=True), _LEAST_SQUARE))
+
+
+def retrieval_scores(groups: Sequence[TextGroup], vectors: Sequence[np.ndarray], similarity: str) -> Scores:
     """Each distinct anchor searches all distinct positives and negatives, for any positive of its own."""
     queries: dict[str, np.ndarray] = {}
     documents: dict[str, np.ndarray] = {}
@@ -68,19 +130,23 @@ def retrieval_scores(groups: Sequence[TextGroup], vectors: Sequence[np.ndarray])
     for group in groups:
         relevant[group.texts[0]].add(place_of[group.texts[1]])
     corpus = np.stack(list(documents.values()))
+    if similarity == "cosine":
+        # TensorFlow's rounding of a norm depends on the row's place, which would break ties.
+        corpus = _normalise(corpus)
+        queries = {query: _normalise(vector) for query, vector in queries.items()}
+        similarity = "dot"
+    corpus = tf.constant(corpus)
+    values_a_query = len(texts) * (corpus.shape[1] if similarity == "manhattan" else 1)
     worst = Worst()
     each = []
-    for chunk in in_chunks(queries, max(1, _COSINES_AT_ONCE // len(corpus))):
-        for query, cosines in zip(
-            chunk, np.stack([queries[query] for query in chunk]) @ corpus.T, strict=True
-        ):
+    for chunk in in_chunks(queries, max(1, _SIMILARITIES_AT_ONCE // values_a_query)):
+        asked = np.stack([queries[query] for query in chunk])
+        for query, found in zip(chunk, compare_all(asked, corpus, similarity).numpy(), strict=True):
             wanted = sorted(relevant[query])
-            ranks = _ranked_hits(cosines, wanted)
+            ranks = _ranked_hits(found, wanted)
             each.append(_of_ranks(ranks))
             if ranks[0] > 1:
-                worst.add(
-                    cosines.max() - cosines[wanted].max(), query, texts[wanted[0]], texts[cosines.argmax()]
-                )
+                worst.add(found.max() - found[wanted].max(), query, texts[wanted[0]], texts[found.argmax()])
     means = np.mean(each, 0).tolist()
     return Scores(dict(zip(("accuracy_at_1", "mrr_at_10", "ndcg_at_10"), means, strict=True)), worst.listed())
 

@@ -215,6 +215,7 @@ def with_adapter(base: Pretrained, adapter: Adapter, training: bool) -> Pretrain
     source = replace(
         base,
         stored_config=config,
+        adapter_files=(adapter.name, adapter.folder),
         generation=adapter.notes.get("generation") or base.generation,
         tensors=tensors,
         base=base,
