@@ -128,6 +128,7 @@ class Model(Scope):
     lora_targets: str | list[str] | None = None
     lora_dropout: Rate | None = None
     adapter: str | None = None
+    adapter_revision: str | None = None
     unfreeze_embeddings: bool = True
 
     @property
@@ -279,12 +280,14 @@ class Embedding(Scope):
 class Preference(Scope):
     beta: Positive = 0.1
     reference: str | None = None
+    reference_revision: str | None = None
     disable_dropout: bool = True
 
 
 @dataclass(frozen=True)
 class Distillation(Scope):
     teacher: str | None = None
+    teacher_revision: str | None = None
     weight: Share = 0.5
     temperature: Positive = 2.0
 

@@ -56,6 +56,7 @@ class MLflow(Callback):
         self._run = run
         self._lines = list(run.lines)  # All are kept, since a run that was deleted there starts anew.
         self._sent = 0
+        self._last_step = 0
         self._retry_at: float | None = None  # set while MLflow is failing
         with self._surviving_failure():
             self._send_lines()

@@ -60,7 +60,7 @@ def _show_overview(job: Job, workload: Workload, runtime: Runtime) -> None:
 
 def _check_devices(space: Workspace) -> dict[str, Any]:
     runtime = space.runtime
-    pinned = revisions.pin(space)
+    pinned = revisions.pin(space, "check")
     with scratch_folder() as scratch, _open_temporary_store(space) as store:
         with space.together():
             job, train, _ = training_job(pinned.config)

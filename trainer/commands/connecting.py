@@ -1,15 +1,16 @@
 """Connects a job to its devices, after the two things that must come first: precision and kernel check."""
 
 import contextlib
-import dataclasses
 import json
 
 from trainer import storage
 from trainer.commands import outputs
-from trainer.config import Config, Model
+from trainer.config import Config
 from trainer.errors import UserError
 from trainer.hub import files
 from trainer.hub.adapters.reading import open_adapter
+from trainer.hub.commits import list_models, with_commits
+from trainer.hub.local_paths import resolve_alias
 from trainer.hub.pretrained import NOTES_KEY
 from trainer.hub.range_need import range_need
 from trainer.planning import kernel_check
@@ -44,40 +45,29 @@ def job_range_need(config: Config, mode: str) -> RangeNeed:
 
 def _checkpoints(config: Config, mode: str) -> list[tuple[str, str | None]]:
     """Each one's name and revision. An adapter's base is Model.name."""
-    model = _as_pinned(config) if mode == "train" and config.run.output_dir else config.model
-    name = config.required("Model.name")
-    checkpoints = [(name, model.revision)]
-    stored = files.stored_config(name, model.revision)
-    if model.decoder_name and stored.get("model_type") != "encoder-decoder":
-        checkpoints.append((model.decoder_name, model.decoder_revision))
-    if mode == "predict":
-        return checkpoints
-    if mode != "eval" and config.distillation.teacher:
-        checkpoints.append((config.distillation.teacher, None))
-    if config.run.task != "preference":
-        return checkpoints
-    if config.preference.reference:
-        checkpoints.append((config.preference.reference, None))
-    elif mode == "eval":
-        of_adapter = open_adapter(model.adapter).notes.get("config", {}) if model.adapter else {}
-        if recorded := (stored | of_adapter).get(NOTES_KEY, {}).get("reference"):
-            checkpoints.append((recorded["name"], recorded["revision"]))
+    if mode == "train" and config.run.output_dir:
+        config = with_commits(config, _read_recorded_commits(config))
+    model = config.model
+    stored = files.stored_config(config.required("Model.name"), model.revision)
+    unused = ["Model.adapter"]
+    if stored.get("model_type") == "encoder-decoder":
+        unused.append("Model.decoder_name")
+    values = config.parameters()
+    models = [each for each in list_models(config, mode) if each[0] not in unused]
+    checkpoints = [(values[name], values[revision]) for name, revision in models]
+    if mode == "eval" and config.run.task == "preference" and not config.preference.reference:
+        if model.adapter:
+            stored |= open_adapter(model.adapter, model.adapter_revision).notes.get("config", {})
+        if recorded := stored.get(NOTES_KEY, {}).get("reference"):
+            export = model.adapter or config.required("Model.name")
+            name = resolve_alias(recorded["name"], export, "Preference.reference")
+            checkpoints.append((name, recorded["revision"]))
     return checkpoints
 
 
-def _as_pinned(config: Config) -> Model:
+def _read_recorded_commits(config: Config) -> dict[str, str]:
     """A run that resumes keeps its commits, whatever has been pushed to the hub since."""
     path = storage.join(config.required("Run.output_dir"), outputs.JOB_FILE)
-    commits = {}
     with contextlib.suppress(OSError, ValueError):  # A new run has no such file, and a damaged one is mended.
-        commits = json.loads(storage.read_bytes(path)).get(outputs.COMMITS, {})
-    model = config.model
-
-    def pinned(name: str | None, revision: str | None) -> str | None:
-        return commits.get(outputs.commit_key(name, revision), revision)
-
-    return dataclasses.replace(
-        model,
-        revision=pinned(model.name, model.revision),
-        decoder_revision=pinned(model.decoder_name, model.decoder_revision),
-    )
+        return json.loads(storage.read_bytes(path)).get(outputs.COMMITS, {})
+    return {}

@@ -67,7 +67,7 @@ def _sweep(session: Session) -> tuple[list[float], list[float]]:
 
 def run(config: Config) -> dict[str, Any]:
     with workspace(config, "find_lr") as space:
-        pinned = revisions.pin(space)
+        pinned = revisions.pin(space, "find_lr")
         with space.together():
             job, train, _ = training_job(pinned.config)
         session = Session(job, space.runtime, train)

@@ -51,7 +51,7 @@ class StoredModel:
         self.name = name
         self._revision = model.revision
         self._config = files.stored_config(name, model.revision)
-        self._adapter = open_adapter(model.adapter) if model.adapter else None
+        self._adapter = open_adapter(model.adapter, model.adapter_revision) if model.adapter else None
         adapters_config = self._adapter.notes.get("config", {}) if self._adapter else {}
         self._adapters_notes = adapters_config.get(NOTES_KEY, {})
         self._notes = self._adapters_notes or self._config.get(NOTES_KEY, {})

@@ -37,10 +37,6 @@ _RESULTS = {
 }
 
 
-def commit_key(name: str | None, revision: str | None) -> str:
-    return f"{name}@{revision}" if revision else str(name)
-
-
 def saved_model(version: int) -> str:
     return f"{SAVED_MODELS}/{version}"
 

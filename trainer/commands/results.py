@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -96,7 +97,7 @@ def export_model(
     """`exact` has the weights by path."""
     job = session.job
     config = space.config
-    notes = {
+    notes: dict[str, Any] = {
         "task": job.task.name,
         "max_length": job.task.encoder.max_length,
         "prefix": config.data.prefix,

@@ -1,15 +1,12 @@
 """Holds a job to one commit of each hub model, on every worker and after every restart."""
 
-import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
-from trainer.commands.outputs import commit_key
 from trainer.commands.workspace import Workspace
 from trainer.config import Config
 from trainer.hub import files
-
-_REVISION_FIELDS = {"name": "revision", "decoder_name": "decoder_revision"}
+from trainer.hub.adapters.reading import commit_of_adapter, open_adapter
+from trainer.hub.commits import commit_key, list_models, with_commits
 
 
 @dataclass(frozen=True)
@@ -18,22 +15,32 @@ class Pinned:
     commits: dict[str, str]  # by "hub id", or "hub id@revision" where the user named one
 
 
-def pin(space: Workspace, recorded: dict[str, str] | None = None) -> Pinned:
+def _ask_hub(config: Config, parameter: str, revision: str | None) -> str | None:
+    name = config.required(parameter)
+    model = config.model
+    if parameter == "Model.adapter":
+        return commit_of_adapter(name, revision)
+    if parameter == "Model.name" and model.adapter and not revision:
+        revision = open_adapter(model.adapter, model.adapter_revision).base_revision(name)
+    return files.commit_of(name, revision)
+
+
+def _find_commits(config: Config, mode: str, recorded: dict[str, str]) -> dict[str, str]:
+    values = config.parameters()
+    commits: dict[str, str] = {}
+    for name, revision in list_models(config, mode):
+        key = commit_key(values[name], values[revision])
+        known = commits.get(key) or recorded.get(key)
+        if commit := known or _ask_hub(with_commits(config, commits), name, values[revision]):
+            commits[key] = commit
+    return commits
+
+
+def pin(space: Workspace, mode: str, recorded: dict[str, str] | None = None) -> Pinned:
     """Every worker must call it. The chief takes the `recorded` commits, or else asks the hub."""
-    recorded = recorded or {}
-    model = space.config.model
-    commits = {}
-    revisions: dict[str, Any] = {}
-    for name_field, revision_field in _REVISION_FIELDS.items():
-        name = getattr(model, name_field)
-        revision = getattr(model, revision_field)
-        wanted = commit_key(name, revision)
-        commit = None
-        with space.together():
-            if name and space.runtime.is_chief:
-                commit = recorded.get(wanted) or files.commit_of(name, revision)
-        if commit := space.runtime.broadcast_json(commit):
-            commits[wanted] = commit
-            revisions[revision_field] = commit
-    pinned_model = dataclasses.replace(model, **revisions)
-    return Pinned(dataclasses.replace(space.config, model=pinned_model), commits)
+    commits: dict[str, str] = {}
+    with space.together():
+        if space.runtime.is_chief:
+            commits = _find_commits(space.config, mode, recorded or {})
+    commits = space.runtime.broadcast_json(commits)
+    return Pinned(with_commits(space.config, commits), commits)

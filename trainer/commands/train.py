@@ -14,7 +14,7 @@ from trainer import storage
 from trainer.callbacks import Callback, RunInfo
 from trainer.checkpoints.store import CheckpointStore
 from trainer.commands import results, revisions, stored_run
-from trainer.commands.outputs import ADAPTER, JOB_FILE, METRICS
+from trainer.commands.outputs import ADAPTER, JOB_FILE, METRICS, MODEL
 from trainer.commands.workspace import Workspace, workspace
 from trainer.config import Config
 from trainer.errors import Interrupted, TrainerError, UserError
@@ -62,7 +62,7 @@ def _run(config: Config, listeners: Listeners) -> dict[str, Any]:
         raise UserError("Training.best_metric needs evaluation data. Set Data.eval or Data.eval_share.")
     with workspace(config, "train") as space:
         stored, recorded_commits = stored_run.read(space)
-        pinned = revisions.pin(space, recorded_commits)
+        pinned = revisions.pin(space, "train", recorded_commits)
         with space.together():
             record = stored_run.record_to_go_on_with(space, stored, pinned.config)
         with space.together():

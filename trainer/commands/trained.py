@@ -22,7 +22,7 @@ def infer(space: Workspace, split: str, work: Callable[[Inference], Result]) -> 
     runtime = space.runtime
     with space.together():
         config.required(f"Data.{split}")
-    pinned = revisions.pin(space)
+    pinned = revisions.pin(space, split)
     with space.together():
         job, dataset = inference_job(pinned.config, split)
     if split == "eval":

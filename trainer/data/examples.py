@@ -49,7 +49,7 @@ class Examples:
     def of(cls, columns: Mapping[str, Any]) -> "Examples":
         """From a list for each field, with an item for each example. Values become int32 or float32."""
         fields = {}
-        lengths = {}
+        lengths: dict[str, np.ndarray] = {}
         for name, column in columns.items():
             if stream_of(name) == "examples":
                 fields[name] = _narrowed(name, np.asarray(column))

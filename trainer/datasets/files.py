@@ -144,10 +144,11 @@ class Files:
         split.rows = len(held)
         split.selected = None
 
-    def dataset(self, name: str) -> Dataset:
+    def dataset(self, name: str, path: str | None = None) -> Dataset:
+        """`path` stands in for the one in the settings."""
         if sources := self._mixed(name):
             return self._mixture([self._dataset(split) for split in sources])
-        dataset = self._dataset(self.split(name))
+        dataset = self._dataset(self.split(name, path))
         return dataset if name == "train" else self._with_records(dataset)
 
     def _mixture(self, sources: list[Dataset]) -> Dataset:

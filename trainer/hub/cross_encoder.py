@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.errors import UserError
-from trainer.hub.files import read_json
+from trainer.hub.json_files import read_json
 from trainer.hub.pretrained import Pretrained
 
 SIGMOID = "torch.nn.modules.activation.Sigmoid"
@@ -81,7 +81,7 @@ def _read_settings(source: Pretrained) -> CrossEncoder | None:
     model = files[_MODEL_CONFIG]
     max_length = files.get(_TEXT_CONFIG, {}).get("max_seq_length") or max_length
     # The folder is the base model's, so what an adapter of ours has recorded is newer than its files.
-    if source.lora_targets is not None and "head" in source.notes:
+    if source.adapter_files and "head" in source.notes:
         max_length = source.notes.get("max_length", max_length)
         activation = IDENTITY if config.get("problem_type") else activation
     else:

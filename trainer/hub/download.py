@@ -54,7 +54,7 @@ def download(
     except RevisionNotFoundError as error:
         raise UserError(
             f"The model {name!r} has no revision {revision or 'main'!r} on the Hugging Face hub. Name one "
-            "of its branches, tags or commits in Model.revision (for a decoder, Model.decoder_revision)."
+            "of its branches, tags or commits in Model.revision, or in that model's own setting for it."
         ) from error
     except Exception as error:  # the hub's errors share no base class with those of its HTTP client
         raise UserError(

@@ -110,11 +110,13 @@ class Pretrained:
             [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.truncation_side]
         )
 
+    @functools.cached_property
+    def weight_digests(self) -> list[str]:
+        return [file_digest(file) for file in self.weight_files]
+
     def fingerprint(self) -> str:
         """Of the content, so that a model may move between runs."""
-        return digest(
-            [self.stored_config, self.tokenizer_digest, [file_digest(f) for f in self.weight_files]]
-        )
+        return digest([self.stored_config, self.tokenizer_digest, self.weight_digests])
 
     def find(self, architecture: Architecture, name: str) -> str | None:
         """The stored name of a weight: with or without the body's prefix, or that of a tied twin."""

@@ -38,15 +38,15 @@ class DistanceTable(Table):
     def __init__(self, site: Site, spec: DistanceSpec, block: BlockSpec) -> None:
         super().__init__(site, 2 * spec.span, block.width)
         self.norm = Norm(site.at("norm"), block.width, block.norm) if spec.normed else None
-        self.rows = row_of_distance(spec)
+        self.row_of_distance = row_of_distance(spec)
 
     def within(self, length: tf.Tensor) -> Distances:
         vectors = tf.cast(tf.convert_to_tensor(self.weight), tf.float32)
         if self.norm:
             vectors = normalised(vectors, self.norm.normalisation)
-        furthest = len(self.rows) // 2
+        furthest = len(self.row_of_distance) // 2
         distance = tf.clip_by_value(length - tf.range(2 * length + 1), -furthest, furthest)
-        return Distances(vectors, tf.gather(self.rows, distance + furthest))
+        return Distances(vectors, tf.gather(self.row_of_distance, distance + furthest))
 
 
 def _by_partner(by_distance: tf.Tensor) -> tf.Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 from trainer.config import Config
 from trainer.data import readers
+from trainer.data.readers import splits
 from trainer.gin_config import shipped
 from trainer.hub.pretrained import Pretrained, open_pretrained
 from trainer.tasks.columns import Columns, Needs
@@ -53,6 +54,8 @@ def recover_schema(config: Config, schema: DataSchema) -> tuple[DataSchema, dict
     task = config.run.task
     data = config.data
     path = shipped(config.required("Data.train"))
+    if readers.split_folder(path, "train") != path:  # Its classes were those of all splits.
+        path += f"{splits.SEPARATOR}{splits.ALL}"
     if task == "tagging":
         tags = {tag for sentence in readers.read_tagged(path, data) for tag in sentence.tags or ()}
         source = open_pretrained(config.model, True)

@@ -7,10 +7,11 @@ down as data, so that the rest of the trainer applies today's rules alone.
 import ast
 import contextlib
 import dataclasses
+import functools
 import logging
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,14 @@ import numpy as np
 from trainer.checkpoints import format as checkpoint_format
 from trainer.checkpoints.store import CheckpointStore, DamagedCheckpoint
 from trainer.config import Config
+from trainer.data.cache import TokenCache, digest
 from trainer.data.order import held_out
+from trainer.data.readers import splits
 from trainer.datasets.dataset import Dataset
 from trainer.datasets.held_out import encode_rows, row_numbers, strata_of
 from trainer.errors import UserError
-from trainer.gin_config import spelled
-from trainer.migrations import first_release, old_defaults
+from trainer.gin_config import bindings_of_the_job, find_secrets, spelled
+from trainer.migrations import first_release, old_defaults, old_folders
 from trainer.monitoring.journal import json_line, read_json, write_text
 from trainer.runs import identity
 from trainer.runs.best import Best, require_direction
@@ -45,7 +48,7 @@ _LOWER_WAS_BETTER = ("loss", "perplexity", "mse", "mae", "error")
 @dataclasses.dataclass(frozen=True)
 class Upgrade:
     record: RunRecord
-    forgets_best: bool  # the best score so far was chosen in the wrong direction
+    forgets_best: bool  # the best score so far was chosen in the wrong direction, or on other rows
     scored: str | None  # the digest of the evaluation, if the stored scores are known to be of it
 
 
@@ -67,7 +70,7 @@ def with_folder_facts(stored: dict[str, Any], local: Path) -> dict[str, Any]:
 def upgrade(stored: dict[str, Any], config: Config) -> Upgrade:
     """Every worker calls it, with the same result. Refuses a config that is not the stored job's."""
     folder = config.required("Run.output_dir")
-    old_identity = old_defaults.comparable_identity(stored["identity"])
+    old_identity = stored["identity"]
     with _without_warnings():
         needed = _settings_that_todays_rules_need(stored, old_identity, config)
         record, job, train, evaluation = _rebuild(stored, config)
@@ -75,13 +78,16 @@ def upgrade(stored: dict[str, Any], config: Config) -> Upgrade:
     unrecorded = (identity.EXAMPLES, identity.MODEL_SETTINGS, identity.DIRECTION)
     kept = [name for name in record.kept_settings if name in current and _was_unset(name, old_identity)]
     explained = [*unrecorded, *needed, *kept]
-    explained += old_defaults.explained_changes(old_identity, job)
-    identity.refuse_changes(old_identity | {name: current[name] for name in explained}, current, folder)
+    reread = _folders_that_read_differently(old_identity, current, config)
+    comparable = _with_todays_bindings(old_identity, config)
+    comparable |= {name: current[name] for name in (*explained, *reread)}
+    identity.refuse_changes(comparable, current, folder)
 
     metric = config.training.best_metric
-    forgets_best = bool(metric) and require_direction(job.task) == str(metric).endswith(_LOWER_WAS_BETTER)
+    was_reversed = bool(metric) and require_direction(job.task) == str(metric).endswith(_LOWER_WAS_BETTER)
+    forgets_best = was_reversed or "Data.eval" in reread
     # With a checkpoint, the scores can simply be taken again.
-    is_same_file = stored[_FOLDER]["settings"].get("Data.eval") == spelled(config.data.eval)
+    is_same_file = stored[_FOLDER]["settings"].get("Data.eval") == spelled(job.config.data.eval)
     trusts_scores = "step" not in stored and is_same_file
     logger.warning(
         "An earlier release began this run. It keeps its weights, length, columns, classes, held-out rows "
@@ -130,6 +136,29 @@ def _without_warnings() -> Iterator[None]:
         logger.removeFilter(is_shown)
 
 
+def _with_todays_bindings(old: dict[str, str], config: Config) -> dict[str, str]:
+    """Format 1 recorded the user's secrets, and compared no binding that it had not recorded."""
+    ours = {*config.parameters(), identity.FROZEN_MODEL}
+    own = {name: value for name, value in old.items() if name not in ours}
+    standard = {name: value for name, value in old.items() if name in ours}
+    return standard | bindings_of_the_job(config) | find_secrets(config).drop(own)
+
+
+def _folders_that_read_differently(old: dict[str, str], current: dict[str, str], config: Config) -> list[str]:
+    """The data settings whose files are unchanged, though today's rules read only some of them."""
+    data = config.data
+    fingerprints: dict[str, Callable[[], str]] = {}
+    if sources := data.mixture:
+        fingerprints["Data.train"] = lambda: digest([old_folders.fingerprint(path, None) for path in sources])
+    elif data.train:
+        fingerprints["Data.train"] = functools.partial(old_folders.fingerprint, data.train, data.train_target)
+    if data.eval:
+        fingerprints["Data.eval"] = functools.partial(old_folders.fingerprint, data.eval, data.eval_target)
+    elif data.eval_share:
+        fingerprints["Data.eval"] = fingerprints["Data.train"]
+    return [name for name, take in fingerprints.items() if old[name] != current[name] and old[name] == take()]
+
+
 def _was_unset(parameter: str, old: dict[str, str]) -> bool:
     return parameter not in old or old[parameter] == spelled(Config().parameters()[parameter])
 
@@ -170,7 +199,7 @@ def _rebuild(stored: dict[str, Any], config: Config) -> tuple[RunRecord, Job, Da
         # The columns follow from the settings of then, whatever the user has set since.
         then = {name: ast.literal_eval(stored["identity"][name]) for name in _CHOSE_COLUMNS_AND_CLASSES}
         schema, kept = first_release.recover_schema(config.with_parameters(then), schema)
-    kept |= old_defaults.settings_in_effect(config, schema)
+    kept |= old_defaults.settings_in_effect(config, schema, stored["identity"])
     record = RunRecord(
         stored.get("id") or uuid.uuid4().hex,
         schema=schema,
@@ -179,9 +208,12 @@ def _rebuild(stored: dict[str, Any], config: Config) -> tuple[RunRecord, Job, Da
     )
     record = _keeping(record, config, kept)
     job = Job(record.apply_to(config), "train", schema=schema)
+    later = old_defaults.prompts_in_effect(job)
     old_length = ast.literal_eval(stored["identity"]["Data.max_length"])
     if job.task.encoder.max_length != old_length and config.data.max_length is None:
-        record = _keeping(record, config, {"Data.max_length": old_length})
+        later["Data.max_length"] = old_length
+    if later:
+        record = _keeping(record, config, later)
         job = Job(record.apply_to(config), "train", schema=schema)
     if config.data.eval_share:
         job.task.schema = dataclasses.replace(schema, held_out=_old_held_out_rows(job))
@@ -203,9 +235,21 @@ def _length(facts: dict[str, Any]) -> dict[str, float] | None:
     return {"epochs": float(settings["Training.epochs"]), "steps": facts["total_steps"]}
 
 
-def _old_held_out_rows(job: Job) -> str:
+def _draw_old_rows(job: Job, examples: TokenCache) -> np.ndarray:
     """Format 1 drew each row by itself, whether or not it had copies."""
+    return held_out(row_numbers(examples), strata_of(job.task, examples), job.config.data.eval_share)
+
+
+def _old_held_out_rows(job: Job) -> str:
     examples = job.files.dataset("train").examples
+    folder, is_split, _ = job.config.required("Data.train").rpartition(splits.SEPARATOR)
+    if is_split and not job.config.data.mixture:
+        # The rows were drawn from all splits. Those of the training split are among them, in their order.
+        every = job.files.dataset("train", f"{folder}{splits.SEPARATOR}{splits.ALL}").examples
+        old = zip(map(bytes, every.column("examples/digest")), _draw_old_rows(job, every), strict=True)
+        wanted = map(bytes, examples.column("examples/digest"))
+        held = np.array([next((is_held for text, is_held in old if text == own), False) for own in wanted])
+    else:
+        held = _draw_old_rows(job, examples)
     rows = row_numbers(examples)
-    held = held_out(rows, strata_of(job.task, examples), job.config.data.eval_share)
     return encode_rows(np.isin(np.arange(rows.max() + 1), rows[held]))

@@ -8,6 +8,7 @@ from trainer.data.cache import digest
 from trainer.datasets.dataset import Dataset
 from trainer.errors import UserError
 from trainer.gin_config import bindings_of_the_job, spelled
+from trainer.hub.commits import REVISION_PARAMETERS
 from trainer.runs.best import greater_is_better
 from trainer.runs.job import Job
 
@@ -20,8 +21,8 @@ _FREE = (
     *("Model.recompute", "Data.pack", "Data.eval", "Data.eval_target", "Data.predict", "Embedding.prompt"),
     *("QuestionAnswering.max_answer_length", "QuestionAnswering.allow_no_answer"),
     # These only say where files are. The files' content is compared instead.
-    *("Data.train_target", "Model.decoder_name", "Model.revision", "Model.decoder_revision"),
-    *("Distillation.teacher", "Preference.reference"),
+    *("Data.train_target", "Model.decoder_name", "Distillation.teacher", "Preference.reference"),
+    *REVISION_PARAMETERS,
 )
 _SETTINGS_OF_SCORES = ("Generation.", "QuestionAnswering.")
 

@@ -68,7 +68,7 @@ class Job:
             raise UserError(
                 "Model.adapter needs its base model, not Model.random_weights or Model.keras_model."
             )
-        self.adapter = open_adapter(model.adapter) if model.adapter else None
+        self.adapter = open_adapter(model.adapter, model.adapter_revision) if model.adapter else None
         if self.adapter and not model.revision:
             model = dataclasses.replace(model, revision=self.adapter.base_revision(model.name))
         self.source = open_pretrained(model, with_weights)

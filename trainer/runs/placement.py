@@ -83,7 +83,7 @@ class PlacedModel:
         if widths["tokens"] <= earlier.widths["tokens"]:
             return
         planner = Planner(self.task, self.model, earlier.split, widths, earlier.target, earlier.kernels)
-        planner.levels = [self.plan.sharding]  # the weights are in place already
+        planner.levels = (self.plan.sharding,)  # the weights are in place already
         rows = planner.plan().micro_batch_size
         self.plan = planner.exactly(self.plan.sharding, min(rows, self.plan.micro_batch_size), False)
         self.planner = planner

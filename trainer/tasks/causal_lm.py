@@ -86,7 +86,11 @@ class CausalLM(GeneratingTask):
         self.space_starts_target = 2 * with_space > prompts
 
     def settings(self) -> dict[str, Any]:
-        settings: dict[str, Any] = {"as_chat": self.as_chat, "headed": self.headed, "end": self.encoder.end_id}
+        settings: dict[str, Any] = {
+            "as_chat": self.as_chat,
+            "headed": self.headed,
+            "end": self.encoder.end_id,
+        }
         settings["template"] = self.template.renderer.cache_key()
         if not self.config.data.predict:
             return settings
@@ -280,8 +284,12 @@ class CausalLM(GeneratingTask):
         """The model never saw that space as a token of its own, so it is left to write the space itself."""
         return self.space_starts_target and rows.shown(record.text).endswith(" ")
 
+    @staticmethod
+    def _drop_last_space(record: rows.TextRow) -> rows.TextRow:
+        return record._replace(text=rows.shown(record.text)[:-1])
+
     def _encode_prompts(self, records: list[rows.TextRow], split: Split) -> Examples:
-        given = [row._replace(text=row.text[:-1]) if self._loses_space(row) else row for row in records]
+        given = [self._drop_last_space(row) if self._loses_space(row) else row for row in records]
         whole = self.prompter.encode_prompts(given, split)
         room = self.prompt_room
         limit = self.prompt_limit

@@ -46,7 +46,8 @@ class Distilled(Task):
         return super().weights(examples)["loss"]
 
     def guide_model(self, training: bool) -> Model:
-        return Model(name=self.config.distillation.teacher)
+        options = self.config.distillation
+        return Model(name=options.teacher, revision=options.teacher_revision)
 
     def is_guided(self, split: Split) -> bool:
         return split.name == "train"

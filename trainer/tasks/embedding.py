@@ -143,7 +143,7 @@ class Embedding(SentenceTask):
         """The anchor, so that a question is never both trained on and held out, whatever its partners."""
         return record.texts[0] if isinstance(record, TextGroup) else record.text
 
-    def _choose_prompts(self, is_symmetric: bool) -> tuple[str, str]:
+    def choose_prompts(self, is_symmetric: bool) -> tuple[str, str]:
         """For an anchor, and for the other texts."""
         options = self.config.embedding
         if is_symmetric and options.query_prompt is None and options.document_prompt is None:
@@ -154,7 +154,7 @@ class Embedding(SentenceTask):
         if not split.labelled:
             return Examples.of(rows.framed(self.encoder, records, split))
         members = [(place, role) for place, group in enumerate(records) for role in range(len(group.texts))]
-        sides = self._choose_prompts(records[0].is_symmetric)
+        sides = self.choose_prompts(records[0].is_symmetric)
         prompts = [sides[role > 0] for _, role in members]
         texts = [records[place].texts[role] for place, role in members]
         columns, cut = self.encoder.framed(

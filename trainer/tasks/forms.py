@@ -135,7 +135,7 @@ def _nested(row: readers.Row, column: Column) -> Any:
 
 
 def _variables(row: readers.Row, columns: dict[str, Column]) -> dict[str, Any]:
-    variables = {}
+    variables: dict[str, Any] = {}
     for name, column in columns.items():
         cell = _nested(row, column)
         if name == fields.TEMPLATE_KWARGS:

@@ -15,10 +15,12 @@ import tensorflow as tf
 
 from trainer.config import Model
 from trainer.data import readers
+from trainer.data.cache import digest, file_digest
 from trainer.data.examples import Examples
 from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
-from trainer.hub.local_paths import resolve_alias
+from trainer.hub.local_paths import make_alias, resolve_alias
+from trainer.hub.pretrained import Pretrained
 from trainer.layers import vocabulary_loss
 from trainer.layers.noise import Noise
 from trainer.models.stack import Batch
@@ -37,6 +39,7 @@ _IDENTICAL = "with identical replies"
 _IDENTICAL_WHEN_CUT = "with replies that are identical once cut"
 _MARGIN = f"{MEASURE}reward_margin"
 _ACCURACY = f"{MEASURE}reward_accuracy"
+_NAMING_A_MODEL = ("name", "revision", "adapter", "adapter_revision")
 
 
 def _from_first_difference(sides: list[Passage]) -> list[Passage]:
@@ -45,9 +48,15 @@ def _from_first_difference(sides: list[Passage]) -> list[Passage]:
     return [side._replace(learnt=[False] * shared + side.learnt[shared:]) for side in sides]
 
 
+def _digest_weights(source: Pretrained) -> str:
+    adapter_files = sorted(source.adapter_files[1].glob("*.safetensors")) if source.adapter_files else []
+    return digest([source.weight_digests, [file_digest(file) for file in adapter_files]])
+
+
 class Preference(CausalLM):
     name = "preference"
     texts_an_example = 2
+    _reference_digest: str | None = None
 
     def head(self) -> HeadRequest:
         return HeadRequest(CausalLM.name)
@@ -61,19 +70,21 @@ class Preference(CausalLM):
     def guide_model(self, training: bool) -> Model:
         self.source.architecture(self.head())  # a family with no such head is no fault of the reference
         model = self.config.model
-        if self.config.preference.reference:
-            return Model(name=self.config.preference.reference)
+        options = self.config.preference
+        if options.reference:
+            return Model(name=options.reference, revision=options.reference_revision)
         if training and model.random_weights:
             raise UserError(
                 "With Model.random_weights there is no reference. Name one in Preference.reference."
             )
         if training:
-            return Model(name=model.name, revision=model.revision, adapter=model.adapter)
+            return Model(**{name: getattr(model, name) for name in _NAMING_A_MODEL})
         if recorded := self.source.notes.get("reference"):
             export = model.adapter or self.source.name
             name = resolve_alias(recorded["name"], export, "Preference.reference")
             adapter = resolve_alias(recorded["adapter"], export, "Preference.reference")
-            return Model(name=name, revision=recorded["revision"], adapter=adapter)
+            revisions = {key: recorded.get(key) for key in ("revision", "adapter_revision")}
+            return Model(name=name, adapter=adapter, **revisions)
         if not model.adapter:
             logger.warning(
                 "%s is its own reference, so every reward is 0. Name the model that it was tuned from in "
@@ -91,6 +102,22 @@ class Preference(CausalLM):
             )
         if self.guide:
             check_same_tokens(self, self.guide, "Preference.reference")
+            self._reference_digest = _digest_weights(self.guide.source)
+        if self.guide and not training:
+            self._refuse_changed_reference(self.guide.source)
+
+    def _refuse_changed_reference(self, reference: Pretrained) -> None:
+        """Naming another model is a choice. Other weights under the recorded name are an accident."""
+        recorded = self.source.notes.get("reference", {})
+        options = self.config.preference
+        is_recorded = not options.reference or make_alias(options.reference, {}) == recorded.get("name")
+        if not (is_recorded and recorded.get("digest") and reference.weight_files):
+            return
+        if recorded["digest"] != self._reference_digest:
+            raise UserError(
+                f"The reference {reference.name} has other weights than when this model was trained, so the "
+                "rewards would be wrong. Set Preference.reference to a copy of that model as it was."
+            )
 
     def is_guided(self, split: Split) -> bool:
         return split.labelled
@@ -102,8 +129,8 @@ class Preference(CausalLM):
 
     def exported_notes(self) -> dict[str, Any]:
         model = self.guide_model(training=True)
-        reference = {"name": model.name, "revision": model.revision, "adapter": model.adapter}
-        return super().exported_notes() | {"reference": reference}
+        reference = {name: getattr(model, name) for name in _NAMING_A_MODEL}
+        return super().exported_notes() | {"reference": reference | {"digest": self._reference_digest}}
 
     # Reading. Prompts to answer are read as causal_lm reads them.
 

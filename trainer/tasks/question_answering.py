@@ -197,7 +197,7 @@ class QuestionAnswering(Task):
             lengths = np.arange(len(logits))[None] - np.arange(len(logits))[:, None]
             totals = np.where((lengths >= 0) & (lengths < longest), logits[:, :1] + logits[:, 1], -np.inf)
             if totals.size and totals.max() > best:
-                start, end = np.unravel_index(totals.argmax(), totals.shape)
+                start, end = divmod(int(totals.argmax()), len(totals))
                 best = totals.max()
                 span = (window.offsets[start][0], window.offsets[end][1])
         if self.may_abstain and min(output["tokens/logits"][0].sum() for output in outputs) > best:

@@ -22,8 +22,8 @@ from trainer.tasks.sentence_prompts import SIDES, choose_prompt, settle_prompts
 
 def _add_lower_casing(backend: Any) -> None:
     """As part of the tokenizer, it also reaches the SavedModel."""
-    normalizer = backend.normalizer
-    steps = list(normalizer) if isinstance(normalizer, normalizers.Sequence) else [normalizer]
+    is_sequence = isinstance(backend.normalizer, normalizers.Sequence)
+    steps = list(backend.normalizer) if is_sequence else [backend.normalizer]
     if not any(isinstance(step, normalizers.Lowercase) for step in steps):
         kept = [step for step in steps if step is not None]
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *kept])
@@ -35,7 +35,8 @@ class SentenceTask(Task):
     def __init__(self, config: Config, source: Pretrained) -> None:
         super().__init__(config, source)
         body = self.encoder.spec.body
-        modules = self.choose_modules(read_sentence_modules(source, body.block.width))
+        self.stored_modules = read_sentence_modules(source, body.block.width)
+        modules = self.choose_modules(self.stored_modules)
         self._refuse_unsupported(modules)
         if modules.lower_case:
             _add_lower_casing(self.encoder.backend)

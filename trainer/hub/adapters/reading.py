@@ -115,6 +115,11 @@ def adapter_commit(name: str, revision: str | None = None) -> str | None:
     return download(name, revision or None, [CONFIG], first=CONFIG).name if is_on_hub(name) else None
 
 
+def commit_of_adapter(name: str, revision: str | None) -> str | None:
+    """The commit that a hub adapter's revision stands for now. A folder has none."""
+    return _locate(name, revision).name if is_on_hub(name) else None
+
+
 def _locate(name: str, revision: str | None) -> Path:
     if is_on_hub(name):
         return download(name, revision or None, [*DESCRIPTIONS, WEIGHTS, EXTRA_WEIGHTS], first=CONFIG)

@@ -1,0 +1,41 @@
+"""Format 1 read every file below a folder: its test split too, and this trainer's own outputs."""
+
+import glob
+import os
+import re
+from pathlib import Path
+
+from trainer import storage
+from trainer.data.cache import digest, file_digest
+from trainer.data.readers import saved_datasets
+from trainer.gin_config import shipped
+
+_CLUTTER = re.compile(r"\..*|~\$.*|_SUCCESS|__MACOSX|Thumbs\.db|desktop\.ini")
+
+
+def _locate(path: str) -> list[Path]:
+    if storage.is_remote(path):
+        names = sorted(storage.glob(path)) if glob.has_magic(path) else [path]
+        return [storage.local_copy(name) for name in names]
+    local = os.path.expanduser(shipped(path))
+    names = [local] if os.path.exists(local) else sorted(glob.glob(local, recursive=True))
+    return [Path(name) for name in names if "**" not in local or os.path.isfile(name)]
+
+
+def _list_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    children = {name: (path / name).is_dir() for name in sorted(os.listdir(path))}
+    if (saved := saved_datasets.data_files(str(path), children)) is not None:
+        return [path / name for name in saved]
+    return [file for name in children if not _CLUTTER.fullmatch(name) for file in _list_files(path / name)]
+
+
+def fingerprint(path: str, target_path: str | None) -> str:
+    """What format 1 would record for these paths today."""
+    texts, targets = (
+        [file for match in _locate(each) for file in _list_files(match)] if each else []
+        for each in (path, target_path)
+    )
+    foldered = len({file.parent for file in texts}) > 1
+    return digest([(file.parent.name if foldered else "", file_digest(file)) for file in texts + targets])
