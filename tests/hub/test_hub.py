@@ -108,3 +108,20 @@ def test_a_run_resumes_with_its_own_commit_after_the_branch_moves(hub, old, new,
     hub.push(new)
     use(hub.url, tmp_path / "another-hosts-cache", monkeypatch.setattr)
     assert jobs.run(folder, settings, Training_steps=2).json("status.json")["resumed_from"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", ["Distillation_teacher", "Preference_reference", "Model_adapter"])
+def test_so_it_does_with_its_teacher_reference_or_adapter(hub, zoo, tmp_path, monkeypatch, setting):
+    task = "preference" if setting == "Preference_reference" else "classification"
+    settings = zoo.job(task, shallow=True, Training_steps=1, Model_lora_rank=2)
+    kind = "adapter" if setting == "Model_adapter" else "model"
+    first, second = (jobs.run(tmp_path / str(seed), settings, Run_seed=seed).path(kind) for seed in (1, 2))
+    commit = hub.push(first)
+    settings |= {setting: MODEL}
+    folder = tmp_path / "run"
+    assert jobs.run(folder, settings).json("job.json")["commits"] == {MODEL: commit}
+
+    hub.push(second)
+    use(hub.url, tmp_path / "another-hosts-cache", monkeypatch.setattr)
+    assert jobs.run(folder, settings, Training_steps=2).json("status.json")["resumed_from"] == 1

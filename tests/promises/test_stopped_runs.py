@@ -5,12 +5,14 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import trainer
 from tests import jobs
 from trainer import UserError
 from trainer.checkpoints import format as checkpoint_format
+from trainer.datasets.held_out import decode_rows
 
 PROMISES = Path(__file__).parent
 RUNS = {
@@ -19,7 +21,7 @@ RUNS = {
     for stopped in sorted((PROMISES / folder).glob("*/stopped"))
 }
 NEEDS_A_SETTING = {"second/code_page": ["Data.encoding='cp1252'"]}
-CORRECTED = ["second/splits_in_folder"]
+CORRECTED = ["second/splits_in_folder", "second/splits_held_out"]
 
 
 @pytest.fixture
@@ -99,6 +101,13 @@ def test_a_run_that_read_a_test_split_goes_on_without_it(enter):
     unbroken = jobs.Output(".").lines("unbroken.jsonl")
     assert resumed.column("learning_rate") == [line["learning_rate"] for line in unbroken]
     assert "20 rows" in Path("stopped/report.html").read_text()
+
+
+@pytest.mark.slow
+def test_such_a_run_keeps_the_rows_that_it_held_out_of_its_training_split(enter):
+    enter("second/splits_held_out")
+    held = decode_rows(resume().json("job.json")["schema"]["held_out"], 24)
+    assert np.flatnonzero(held).tolist() == [1, 2, 9, 10, 13, 14, 15, 17]  # as that release drew them
 
 
 def test_a_newer_format_is_refused(enter):

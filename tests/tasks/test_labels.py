@@ -254,6 +254,26 @@ def test_a_recorded_class_keeps_its_rows(zoo, tmp_path):
     assert labels_of(job) == ["(stars)", "57", "1", "NA", "2"]
 
 
+@pytest.mark.parametrize("twin", ["Good", "good.", "ｇood"])
+def test_two_spellings_of_a_label_are_refused_unless_they_are_known_to_differ(zoo, tmp_path, twin):
+    labels = ["good", twin, "bad"] * 2
+    path = write_jsonl(tmp_path / "rows.jsonl", records(labels))
+    with pytest.raises(UserError, match="would be two classes.*single_label"):
+        job_on(zoo, path)
+    assert labels_of(job_on(zoo, path, Classification_problem="single_label")) == labels
+    assert labels_of(job_on(zoo, path, schema=DataSchema(classes=labels[:3]))) == labels
+
+
+def test_two_spellings_of_an_entity_are_refused_but_other_tags_may_differ_in_case(zoo, tmp_path):
+    def tagger(*tags):
+        path = write_jsonl(tmp_path / f"{tags[0]}.jsonl", [{"tokens": ["w1"] * len(tags), "tags": tags}])
+        return job_on(zoo, path, task="tagging")
+
+    with pytest.raises(UserError, match="'B-PER' and 'B-per' would be two classes"):
+        tagger("B-PER", "B-per", "O")
+    assert tagger("Vf", "VF", "NN").task.classes() == ["NN", "VF", "Vf"]
+
+
 def tagged(path, tags, names):
     return parquet(path, [{"tokens": ["w1"] * len(each), "tags": each} for each in tags], names, "tags")
 

@@ -1,10 +1,12 @@
 """DPO against TRL, the forms of its data, and its reference."""
 
 import math
+import shutil
 
 import datasets
 import numpy as np
 import pytest
+import safetensors.numpy
 import transformers
 import trl
 
@@ -73,6 +75,18 @@ def test_the_reference_is_scored_once_and_an_export_remembers_it(zoo, tmp_path, 
     assert jobs.run(tmp_path / "again", settings, "eval").json("eval.json") == pytest.approx(scores, abs=1e-5)
     answers = jobs.run(tmp_path / "again", settings, "predict").predictions
     assert answers == jobs.run(tmp_path / "plain", settings, "predict", Run_task="causal_lm").predictions
+
+
+@pytest.mark.slow
+def test_a_reference_that_has_changed_since_training_is_refused(zoo, tmp_path):
+    settings = zoo.job("preference", shallow=True, Training_steps=1)
+    start = shutil.copytree(settings["Model_name"], tmp_path / "start")
+    trained = jobs.run(tmp_path / "run", settings, Model_name=str(start))
+    weights = safetensors.numpy.load_file(start / "model.safetensors")
+    doubled = {name: 2 * weight for name, weight in weights.items()}
+    safetensors.numpy.save_file(doubled, start / "model.safetensors", {"format": "pt"})
+    with pytest.raises(UserError, match="has other weights than when this model was trained"):
+        jobs.run(tmp_path / "run", settings, "eval", Model_name=trained.model, Data_eval=settings["Data_train"])
 
 
 def first_pair(zoo, tmp_path, records, **settings):

@@ -10,7 +10,7 @@ from trainer.tasks import label_doubts, non_labels
 from trainer.tasks.base import Task
 from trainer.tasks.class_names import NO_LABEL, name_of, telling_names
 from trainer.tasks.label_survey import MOST_CLASSES, Survey
-from trainer.tasks.labels import Labels, is_number, labels_to_train, named_labels_to_train
+from trainer.tasks.labels import Labels, is_number, labels_to_train, named_labels_to_train, refuse_twins
 from trainer.tasks.problems import Binary, MultiLabel, Regression, SingleLabel, to_probability
 
 
@@ -83,6 +83,10 @@ def classes_to_train(task: Task, survey: Survey, fewest: int) -> Classes:
         counts = {name_of(integer, names, column): count for integer, count in counts.items()}
         labels = named_labels_to_train(task.source, task.name, list(dict.fromkeys(names)), task.schema)
         return Classes(labels, counts)
+    if task.config.classification.problem == "auto":
+        problem = "multi_label" if survey.lists else "single_label"
+        remedy = f' If they do differ, set Classification.problem="{problem}".'
+        refuse_twins(task.source, task.name, counts, task.schema, remedy)
     labels = labels_to_train(task.source, task.name, counts, task.schema)
     if survey.looks_like_ids and not labels.from_checkpoint and task.config.data.label_column is None:
         raise UserError(

@@ -122,7 +122,6 @@ def labels_to_train(source: Pretrained, kind: str, found: Collection[str], schem
     if stored and sorted(stored.ids.get(label, -1) for label in found) == list(range(len(stored.names))):
         return _as_begun(stored, schema)
     names = _in_order(found)
-    _warn_of_twins(names)
     if stored is None:
         return _as_begun(Labels.new(names), schema)
     rows = match_names(names, stored.names)
@@ -175,13 +174,18 @@ def _as_begun(labels: Labels, schema: DataSchema) -> Labels:
     return Labels.new(schema.classes)
 
 
-def _warn_of_twins(names: list[str]) -> None:
+def refuse_twins(
+    source: Pretrained, kind: str, found: Collection[str], schema: DataSchema, remedy: str = ""
+) -> None:
+    """Refuses labels that differ only in case, width or a last full stop, unless a head has both."""
+    stored = Labels.stored(source, kind)
+    known = {*(schema.classes or ()), *(stored.names if stored else ())}
     first_spelling: dict[str, str] = {}
-    for name in names:
+    for name in sorted(found):
         twin = first_spelling.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
-        if twin != name:
-            logger.warning(
-                "The labels %r and %r are two classes. If they are one, spell them alike.", twin, name
+        if twin != name and not {twin, name} <= known:
+            raise UserError(
+                f"The labels {twin!r} and {name!r} would be two classes. Spell them alike.{remedy}"
             )
 
 

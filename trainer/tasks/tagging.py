@@ -32,6 +32,7 @@ from trainer.tasks.labels import (
     describe_counts,
     labels_to_train,
     named_labels_to_train,
+    refuse_twins,
     trained_labels,
 )
 from trainer.tasks.metrics import Worst
@@ -73,6 +74,9 @@ class Tagging(Task):
             )
         if survey.names:
             return named_labels_to_train(self.source, self.name, survey.names, self.schema)
+        # Other tag sets, as for morphology or restoring punctuation, do tell tags apart by case or a stop.
+        if are_entities(list(survey.counts)):
+            refuse_twins(self.source, self.name, survey.counts, self.schema)
         return labels_to_train(self.source, self.name, survey.counts or ["O"], self.schema)
 
     def head(self) -> HeadRequest:
