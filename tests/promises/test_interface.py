@@ -12,7 +12,7 @@ import trainer
 from tests import jobs
 
 RELEASED = json.loads((Path(__file__).parent / "release_1/gin_files.json").read_text())
-CHANGED_DEFAULTS = {"Hardware.compilation_cache": None}
+CHANGED_DEFAULTS = {"Hardware.compilation_cache": None, "Features.pooling": None}
 DEFAULTS = RELEASED["defaults"] | CHANGED_DEFAULTS
 RATINGS = [
     'Model.name="start"',

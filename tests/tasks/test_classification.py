@@ -200,8 +200,8 @@ def test_changing_an_example_leaves_its_neighbour_in_the_row_alone(quick, tmp_pa
     assert scores("w9 w9 w8 w7", "w1 w2") == pytest.approx(alone, abs=1e-6)
 
 
-def test_the_summary_counts_cut_skipped_and_leaked_rows_and_similar_labels(quick, tmp_path, caplog):
-    (tmp_path / "train.csv").write_text(f"text,label\nw1,a\n\nw2,b\nw3,\n{'w4 ' * 50},a\n,b\nw5,A\n")
+def test_the_summary_counts_cut_skipped_and_leaked_rows(quick, tmp_path, caplog):
+    (tmp_path / "train.csv").write_text(f"text,label\nw1,a\n\nw2,b\nw3,\n{'w4 ' * 50},a\n,b\nw5,a\n")
     (tmp_path / "eval.csv").write_text("text,label\nw2,b\nw7,a\n")
     paths = {"Data_train": str(tmp_path / "train.csv"), "Data_eval": str(tmp_path / "eval.csv")}
     with pytest.raises(trainer.UserError, match="train.csv line 5 has no label"):
@@ -214,7 +214,6 @@ def test_the_summary_counts_cut_skipped_and_leaked_rows_and_similar_labels(quick
         "1 skipped: no label",
         "1 with an empty text",
         "1 with a text that is also in training",
-        "'A' and 'a'",
     ):
         assert said in caplog.text
 

@@ -75,10 +75,10 @@ def test_a_checkpoints_modules_are_followed_exported_and_served(
     edit(start, "sentence_bert_config.json", do_lower_case=pooling == "cls")
     texts = [record["text"] + record["text"].upper() for record in zoo.records("classification", 5)]
     settings = zoo.job("embedding", Model_name=start, Data_max_length=None, Training_steps=1)
-    output = jobs.run(tmp_path / "run", settings)
+    output = jobs.run(tmp_path / "run", settings, Optimizer_learning_rate=1e-5)
     wanted = SentenceTransformer(output.model).encode_query(texts)
     assert np.allclose(np.linalg.norm(wanted, axis=1), 1) == normalised
-    assert np.abs(wanted - SentenceTransformer(start).encode_query(texts)).max() < 0.3
+    assert np.abs(wanted - SentenceTransformer(start).encode_query(texts)).max() < 0.03
 
     file = write_jsonl(tmp_path / "texts.jsonl", [{"text": text} for text in texts])
     settings |= {"Model_name": output.model, "Data_predict": file, "Embedding_prompt": "query"}

@@ -86,7 +86,9 @@ def test_a_reference_that_has_changed_since_training_is_refused(zoo, tmp_path):
     doubled = {name: 2 * weight for name, weight in weights.items()}
     safetensors.numpy.save_file(doubled, start / "model.safetensors", {"format": "pt"})
     with pytest.raises(UserError, match="has other weights than when this model was trained"):
-        jobs.run(tmp_path / "run", settings, "eval", Model_name=trained.model, Data_eval=settings["Data_train"])
+        jobs.run(
+            tmp_path / "run", settings, "eval", Model_name=trained.model, Data_eval=settings["Data_train"]
+        )
 
 
 def first_pair(zoo, tmp_path, records, **settings):

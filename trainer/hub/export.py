@@ -60,7 +60,14 @@ class Export:
         if module + TOKEN_ROWS in model.parameters:
             value = value.copy()
             value[list(model.tuning.token_rows[module])] = self._exact(module + TOKEN_ROWS)
+        return self._laid_out(value, name)
+
+    def _laid_out(self, value: np.ndarray, name: str | None) -> np.ndarray:
         return np.atleast_2d(value.T) if name and self.architecture.is_transposed(name) else value
+
+    def unmerged(self, path: str, name: str) -> np.ndarray:
+        """Without its adapter, and laid out as it is stored under `name`."""
+        return self._laid_out(self._exact(path), name)
 
     def pending(self, path: str, name: str | None = None) -> Pending:
         """With its adapter merged, and laid out as it is stored under `name`."""

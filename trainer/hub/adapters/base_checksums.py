@@ -7,17 +7,17 @@ import numpy as np
 from trainer.errors import UserError
 from trainer.hub.adapters.reading import NOTES, Adapter
 from trainer.hub.adapters.tables import language_architecture
+from trainer.hub.export import Export
 from trainer.hub.pretrained import Pretrained
-from trainer.hub.tensors import LazyTensor
-from trainer.hub.weights import StartingWeights
 
 
-def _checksum(tensor: LazyTensor) -> str:
-    return f"{zlib.crc32(np.ascontiguousarray(tensor()).data):08x}"
+def _checksum(tensor: np.ndarray) -> str:
+    return f"{zlib.crc32(np.ascontiguousarray(tensor).data):08x}"
 
 
-def checksum_base(weights: StartingWeights) -> dict[str, str]:
+def checksum_base(export: Export) -> dict[str, str]:
     """By name, of the base model's weights that stay frozen under the adapter."""
+    weights = export.weights
     source = weights.source
     base = source.base or source
     architecture = weights.architecture
@@ -26,7 +26,7 @@ def checksum_base(weights: StartingWeights) -> dict[str, str]:
         name = architecture.name_of(path)
         is_from_base = stored in base.tensors and stored not in source.replaced
         if name and is_from_base and not weights.model.parameters[path].trains:
-            checksums[name] = _checksum(base.tensors[stored])
+            checksums[name] = _checksum(export.unmerged(path, stored))
     return checksums
 
 
@@ -37,7 +37,7 @@ def check_base(base: Pretrained, adapter: Adapter) -> None:
     for name, expected in adapter.notes["base_checksums"].items():
         # The adapter may be of AutoModel's class, whose names have no prefix.
         stored = base.find(architecture, name) or base.find(architecture, architecture.prefix + name)
-        if stored and _checksum(base.tensors[stored]) == expected:
+        if stored and _checksum(base.tensors[stored]()) == expected:
             continue
         revision = adapter.base_revision(base.name)
         remedy = f'Set Model.revision="{revision}"' if revision else "Set Model.name to that model"

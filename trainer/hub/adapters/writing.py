@@ -193,7 +193,7 @@ def write_adapter(
         "config": config,
         "generation": generation,
         "tensors": [*map(unwrap_name, tensors), *export.extra],
-        "base_checksums": checksum_base(export.weights),
+        "base_checksums": checksum_base(export),
     }
     write_json(folder / NOTES, notes)
     export.write_tokenizer(folder)
