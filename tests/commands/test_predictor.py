@@ -44,7 +44,9 @@ def test_every_task_gives_the_lines_of_its_file(zoo, tmp_path, task):
     wanted = jobs.run(
         tmp_path / "out", settings, "predict", Model_name=run.model, Data_predict=file
     ).predictions
-    model = trainer.load(tmp_path / "run")
+    # A generator reads prompts beyond its training length, unless it is given that setting too.
+    generates = task in ("causal_lm", "preference", "seq2seq")
+    model = trainer.load(tmp_path / "run", ["Data.max_length=32"] * generates)
     for inputs in (records, pd.DataFrame(records), Path(file), *[TEXTS] * takes_strings):
         assert model.predict(inputs) == wanted
     assert model.predict([]) == []

@@ -244,6 +244,12 @@ def test_our_adapter_follows_its_bases_values_and_not_its_files(zoo, tmp_path, t
         with pytest.raises(UserError, match="not the base model.*layer.1.output.dense.bias has other values"):
             starting_weights(changed, task, adapter, **purpose)
 
+    edit_json(resaved / "config.json", hidden_dropout_prob=0.3)
+    starting_weights(resaved, task, adapter)
+    edit_json(resaved / "config.json", hidden_act="relu")
+    with pytest.raises(UserError, match="not the base model.*config.json describes another model"):
+        starting_weights(resaved, task, adapter)
+
     edit_tensors(adapter / WEIGHTS, lambda name, each: None if "layer.0." in name else each)
     with pytest.raises(UserError, match="lacks .*layer.0.*which it was written with"):
         open_adapter(str(adapter))

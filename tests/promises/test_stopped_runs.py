@@ -13,6 +13,7 @@ from tests import jobs
 from trainer import UserError
 from trainer.checkpoints import format as checkpoint_format
 from trainer.datasets.held_out import decode_rows
+from trainer.tasks import truncation
 
 PROMISES = Path(__file__).parent
 RUNS = {
@@ -21,6 +22,9 @@ RUNS = {
     for stopped in sorted((PROMISES / folder).glob("*/stopped"))
 }
 NEEDS_A_SETTING = {"second/code_page": ["Data.encoding='cp1252'"]}
+WITH_A_LONG_PROMPT = [
+    f"second/{name}" for name in ("causal_lm", "adapter_and_teacher", "plain_prompts_to_a_chat_model")
+]
 CORRECTED = ["second/splits_in_folder", "second/splits_held_out"]
 
 
@@ -46,10 +50,18 @@ def stored_files():
     return {path: path.read_bytes() for path in Path("stopped").rglob("*") if path.is_file()}
 
 
+def keep_the_prompts_end(encoder, ids, parts, room, limit):
+    """As both releases cut a long prompt. No setting brings that back, since it lost instructions."""
+    return np.arange(len(ids)) >= len(ids) - room
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in RUNS if name not in CORRECTED])
-def test_a_stopped_run_resumes_to_that_releases_unbroken_run(enter, name):
+def test_a_stopped_run_resumes_to_that_releases_unbroken_run(enter, name, monkeypatch, tmp_path):
     enter(name)
+    if name in WITH_A_LONG_PROMPT:
+        monkeypatch.setattr(truncation, "choose_tokens", keep_the_prompts_end)
+        monkeypatch.setenv("TRAINER_CACHE", str(tmp_path / "cache"))
     resumed = resume(*NEEDS_A_SETTING.get(name, []))
     assert resumed.json("status.json")["resumed_from"] == 3
     assert_ends_as_unbroken(resumed)

@@ -16,6 +16,7 @@ from tests.zoo import write_jsonl
 from trainer import storage
 from trainer.runs.job import Job
 from trainer.tasks import likeness
+from trainer.tasks.false_negatives import TextKeys, digest_text
 from trainer.tasks.text_groups import TextGroup
 
 PROMPTS = {"query": "w1 w2 ", "document": "w3 "}
@@ -140,10 +141,22 @@ def test_the_scores_equal_that_librarys_evaluators(zoo, tmp_path):
     assert ours["spearman"] == pytest.approx(wanted["spearman_cosine"], abs=1e-6)
 
 
+def retrieval_scores(groups, embed):
+    """With an uncased tokenizer."""
+    vectors = [np.array(list(map(embed, group.texts)), np.float32) for group in groups]
+    keys = [[TextKeys(digest_text(text), text.lower().encode()) for text in group.texts] for group in groups]
+    return likeness.retrieval_scores(groups, vectors, keys, "cosine").metrics
+
+
 def test_a_model_that_gives_every_text_one_vector_finds_nothing():
     groups = [TextGroup([f"q{number}", f"d{number}"], None, "") for number in range(12)]
-    scores = likeness.retrieval_scores(groups, [np.full([2, 4], 0.5, np.float32)] * 12, "cosine").metrics
-    assert set(scores.values()) == {0}
+    assert set(retrieval_scores(groups, lambda text: [0.5] * 4).values()) == {0}
+
+
+def test_an_anchor_does_not_retrieve_itself_and_copies_do_not_tie():
+    vectors = {"a": [1, 0, 0], "b": [1, 0.2, 0], "c": [0, 0, 1], "d": [0, 0.2, 1]}
+    groups = [TextGroup(list(pair), None, "") for pair in ("ab", "ba", "aB", "cd", "Dc")]
+    assert set(retrieval_scores(groups, lambda text: vectors[text.lower()]).values()) == {1}
 
 
 def test_rows_with_fewer_negatives_add_no_empty_candidates():

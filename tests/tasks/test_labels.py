@@ -197,6 +197,7 @@ def test_a_comma_or_a_bracket_alone_raises_no_doubt(zoo, tmp_path, cells, proble
         *((["0", "1"], mark) for mark in ("NA", "nan", "N/A", "null", "?", "-", "-100")),
         (["-1", "1"], "None"),
         (["false", "true"], "NA"),
+        (["no", "yes"], "NA"),
         (["bad", "good"], "<NA>"),
         ([0.5, 1.5], "NA"),
     ],

@@ -1,5 +1,6 @@
 """DPO against TRL, the forms of its data, and its reference."""
 
+import json
 import math
 import shutil
 
@@ -82,13 +83,16 @@ def test_a_reference_that_has_changed_since_training_is_refused(zoo, tmp_path):
     settings = zoo.job("preference", shallow=True, Training_steps=1)
     start = shutil.copytree(settings["Model_name"], tmp_path / "start")
     trained = jobs.run(tmp_path / "run", settings, Model_name=str(start))
+    settings |= {"Model_name": trained.model, "Data_eval": settings["Data_train"]}
+    config = json.loads((start / "config.json").read_text())
+    (start / "config.json").write_text(json.dumps(config | {"activation_function": "relu"}))
+    with pytest.raises(UserError, match="has another config than when this model was trained"):
+        jobs.run(tmp_path / "run", settings, "eval")
     weights = safetensors.numpy.load_file(start / "model.safetensors")
     doubled = {name: 2 * weight for name, weight in weights.items()}
     safetensors.numpy.save_file(doubled, start / "model.safetensors", {"format": "pt"})
     with pytest.raises(UserError, match="has other weights than when this model was trained"):
-        jobs.run(
-            tmp_path / "run", settings, "eval", Model_name=trained.model, Data_eval=settings["Data_train"]
-        )
+        jobs.run(tmp_path / "run", settings, "eval")
 
 
 def first_pair(zoo, tmp_path, records, **settings):

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import datasets
 import numpy as np
 import pytest
 import sklearn.metrics
@@ -53,6 +54,38 @@ def test_the_loss_follows_from_the_checkpoint_and_the_labels(zoo, tmp_path, chan
         job = Job(jobs.config(settings, Data_eval=path), purpose)
         assert job.task.problem.name == problem
         assert job.files.dataset(purpose).examples.column("examples/labels").tolist() == labels * 2
+
+
+def named_pairs(folder, names):
+    rows = datasets.Dataset.from_dict({"query": ["w1"] * 4, "passage": ["w2"] * 4, "label": [0, 1, 1, 1]})
+    rows.cast_column("label", datasets.ClassLabel(names=names)).to_parquet(folder / "pairs.parquet")
+    return str(folder / "pairs.parquet")
+
+
+@pytest.mark.parametrize(
+    ("names", "targets"),
+    [
+        (["not_duplicate", "duplicate"], [0, 1, 1, 1]),
+        (["entailment", "not_entailment"], [1, 0, 0, 0]),
+        (["Relevant", "Irrelevant"], [1, 0, 0, 0]),
+        (["yes", "no"], [1, 0, 0, 0]),
+    ],
+)
+def test_class_names_say_which_class_is_the_positive_one(zoo, tmp_path, names, targets):
+    path = named_pairs(tmp_path, names)
+    settings = {"Model_name": one_logit(zoo, tmp_path / "start"), "Data_train": path, "Data_eval": path}
+    for purpose in ("eval", "train"):
+        job = Job(jobs.config(settings, Classification_class_weights="balanced"), purpose)
+        assert job.files.dataset(purpose).examples.column("examples/labels").tolist() == targets
+    assert job.task.class_weights == pytest.approx([targets.count(0) / targets.count(1)])
+
+
+def test_class_names_that_do_not_say_are_refused(zoo, tmp_path):
+    path = named_pairs(tmp_path, ["ham", "spam"])
+    settings = {"Model_name": one_logit(zoo, tmp_path / "start"), "Data_train": path}
+    with pytest.raises(trainer.UserError, match="ham, spam.*Classification.class_names=False"):
+        Job(jobs.config(settings), "train")
+    assert Job(jobs.config(settings, Classification_class_names=False), "train").task.problem.name == "binary"
 
 
 def test_a_setting_or_recorded_classes_overrule_it(zoo, tmp_path):

@@ -28,11 +28,11 @@ def is_hub_id(name: str) -> bool:
     return not os.path.exists(name)  # "run/model" has the form of an id too.
 
 
-def _without_path_keys(value: Any) -> Any:
+def without_path_keys(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     return {
-        key: _without_path_keys(item)
+        key: without_path_keys(item)
         for key, item in value.items()
         if not (key.endswith(_PATH_KEYS) and isinstance(item, str) and "/" in item.replace("\\", "/"))
         if key != "_name_or_path"
@@ -43,7 +43,7 @@ def remove_from_configs(folder: Path) -> None:
     """A checkpoint's configs may bring paths along, as each half of an encoder-decoder does."""
     for file in (folder / name for name in _CONFIGS):
         stored = json.loads(file.read_bytes()) if file.exists() else {}
-        cleaned = _without_path_keys(stored)
+        cleaned = without_path_keys(stored)
         if cleaned != stored:
             write_json(file, cleaned)
 

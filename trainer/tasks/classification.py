@@ -137,7 +137,7 @@ class Classification(Task):
         if issubclass(kind, Regression):
             kept = Labels.stored(self.source, self.name)
             labels = kept if kept and len(kept.names) == 1 else Labels.new([found.column])
-            self.counts = found.counts
+            self.counts = label_choice.count_binary_targets(self, found) if kind is Binary else found.counts
         else:
             fewest = 1 if kind is MultiLabel else 2
             labels, self.counts = label_choice.classes_to_train(self, found, fewest)

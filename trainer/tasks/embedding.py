@@ -277,12 +277,14 @@ class Embedding(SentenceTask):
             groups.append(group)
             vectors.append(np.stack([output["examples/embedding"] for output in outputs]))
             keys.append(list(map(false_negatives.find_keys, outputs)) if group.score is None else [])
-        scoring = likeness.retrieval_scores if groups[0].score is None else likeness.pair_scores
         kept = [own[:, : self.modules.kept_dimensions] for own in vectors]
         batch_size = self.config.training.batch_size
         similarity = self.modules.similarity
         with tf.device("/device:CPU:0"):
-            scores = scoring(groups, kept, similarity)
+            if groups[0].score is None:
+                scores = likeness.retrieval_scores(groups, kept, keys, similarity)
+            else:
+                scores = likeness.pair_scores(groups, kept, similarity)
             loss = likeness.average_loss(groups, vectors, keys, batch_size, similarity, self.scale)
         return Scores({"loss": loss} | scores.metrics, scores.mistakes)
 

@@ -8,7 +8,7 @@ from trainer.errors import UserError
 from trainer.hub.cross_encoder import IDENTITY, SIGMOID, CrossEncoder
 from trainer.tasks import label_doubts, non_labels
 from trainer.tasks.base import Task
-from trainer.tasks.class_names import NO_LABEL, name_of, telling_names
+from trainer.tasks.class_names import NO_LABEL, find_binary_targets, name_of, telling_names
 from trainer.tasks.label_survey import MOST_CLASSES, Survey
 from trainer.tasks.labels import Labels, is_number, labels_to_train, named_labels_to_train, refuse_twins
 from trainer.tasks.problems import Binary, MultiLabel, Regression, SingleLabel, to_probability
@@ -153,6 +153,14 @@ def suits_a_reranker(task: Task, survey: Survey, cross_encoder: CrossEncoder | N
     if stored_problem(task, cross_encoder) is Binary:
         return None not in probabilities
     return probabilities <= {0, 1} and task.source.config.problem_type != Regression.stored_as
+
+
+def count_binary_targets(task: Task, survey: Survey) -> dict[str, int]:
+    names = usable_names(task, survey.class_names)
+    if not names:
+        return survey.counts
+    targets = find_binary_targets(names, _column_of(task, survey))
+    return {target: survey.counts.get(str(integer), 0) for integer, target in enumerate(targets)}
 
 
 def guess_problem(task: Task, survey: Survey, cross_encoder: CrossEncoder | None) -> type[SingleLabel]:

@@ -7,7 +7,7 @@ from trainer.data import readers
 from trainer.errors import UserError
 from trainer.tasks import label_choice, non_labels
 from trainer.tasks.base import Task
-from trainer.tasks.class_names import NO_LABEL, Translation
+from trainer.tasks.class_names import NO_LABEL, Translation, find_binary_targets, name_of
 from trainer.tasks.columns import Columns
 from trainer.tasks.label_cells import labels_in
 from trainer.tasks.label_survey import has_text
@@ -35,6 +35,9 @@ class LabelReader:
         self.translation = None
         if names and not isinstance(problem, Regression):
             self.translation = Translation(names, problem.labels)
+        self.binary_targets = None
+        if names and isinstance(problem, Binary):
+            self.binary_targets = find_binary_targets(names, split.path)
 
     def read_target(self, row: readers.Row) -> Any:
         """A label, a list of labels or a number. None for a row that is skipped."""
@@ -49,6 +52,8 @@ class LabelReader:
             return None
         if self.translation:
             present = self.translation.labels_of(present, row.where)
+        if self.binary_targets:
+            present = [name_of(integer, self.binary_targets, row.where) for integer in present]
         if isinstance(self.problem, MultiLabel):
             return present
         if len(present) > 1:

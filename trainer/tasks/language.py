@@ -7,9 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from trainer.config import Config
 from trainer.data.examples import Examples
 from trainer.hub import generation_config
 from trainer.hub.architecture import HeadRequest
+from trainer.hub.pretrained import Pretrained
 from trainer.layers.noise import Noise
 from trainer.models.generation import generate
 from trainer.models.sampling import Search
@@ -68,6 +70,10 @@ class GeneratingTask(LanguageTask):
     reads_target_files = True
     trained_here = False
     longest_target = 0  # of the training data, in tokens
+
+    def __init__(self, config: Config, source: Pretrained) -> None:
+        super().__init__(config, source)
+        generation_config.check_stored_settings(source)
 
     def settle(self, survey: Any, training: bool) -> None:
         # Anybody else's checkpoint generates just as it does in transformers.

@@ -117,18 +117,32 @@ def _normalise(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.sqrt(np.maximum(np.sum(vectors**2, -1, keepdims=True), _LEAST_SQUARE))
 
 
-def retrieval_scores(groups: Sequence[TextGroup], vectors: Sequence[np.ndarray], similarity: str) -> Scores:
-    """Each distinct anchor searches all distinct positives and negatives, for any positive of its own."""
-    queries: dict[str, np.ndarray] = {}
-    documents: dict[str, np.ndarray] = {}
-    for group, own in zip(groups, vectors, strict=True):
-        queries.setdefault(group.texts[0], own[0])
-        documents.update(zip(group.texts[1:], own[1:], strict=True))
-    texts = list(documents)
-    place_of = {text: place for place, text in enumerate(texts)}
-    relevant: dict[str, set[int]] = {query: set() for query in queries}
-    for group in groups:
-        relevant[group.texts[0]].add(place_of[group.texts[1]])
+def retrieval_scores(
+    groups: Sequence[TextGroup],
+    vectors: Sequence[np.ndarray],
+    keys: Sequence[Sequence[TextKeys]],
+    similarity: str,
+) -> Scores:
+    """Each distinct anchor searches all distinct positives and negatives, for any positive of its own.
+
+    As in the loss, texts with the same tokens are one, and an anchor does not find a copy of itself.
+    """
+    queries: dict[bytes, np.ndarray] = {}
+    documents: dict[bytes, np.ndarray] = {}
+    text_of: dict[bytes, str] = {}
+    for group, own, own_keys in zip(groups, vectors, keys, strict=True):
+        tokens = [key.tokens for key in own_keys]
+        queries.setdefault(tokens[0], own[0])
+        documents.update(zip(tokens[1:], own[1:], strict=True))
+        text_of.update(zip(tokens, group.texts, strict=True))
+    texts = [text_of[tokens] for tokens in documents]
+    place_of: dict[int | bytes, int] = {tokens: place for place, tokens in enumerate(documents)}
+    place_of |= {key.digest: place_of[key.tokens] for own_keys in keys for key in own_keys[1:]}
+    relevant: dict[bytes, set[int]] = {query: set() for query in queries}
+    copies: dict[bytes, set[int]] = {query: set() for query in queries}
+    for anchor, positive, *_ in keys:
+        relevant[anchor.tokens].add(place_of[positive.tokens])
+        copies[anchor.tokens].update(place_of[key] for key in anchor if key in place_of)
     corpus = np.stack(list(documents.values()))
     if similarity == "cosine":
         # TensorFlow's rounding of a norm depends on the row's place, which would break ties.
@@ -143,10 +157,12 @@ def retrieval_scores(groups: Sequence[TextGroup], vectors: Sequence[np.ndarray],
         asked = np.stack([queries[query] for query in chunk])
         for query, found in zip(chunk, compare_all(asked, corpus, similarity).numpy(), strict=True):
             wanted = sorted(relevant[query])
+            found[list(copies[query] - relevant[query])] = -np.inf
             ranks = _ranked_hits(found, wanted)
             each.append(_of_ranks(ranks))
             if ranks[0] > 1:
-                worst.add(found.max() - found[wanted].max(), query, texts[wanted[0]], texts[found.argmax()])
+                margin = found.max() - found[wanted].max()
+                worst.add(margin, text_of[query], texts[wanted[0]], texts[found.argmax()])
     means = np.mean(each, 0).tolist()
     return Scores(dict(zip(("accuracy_at_1", "mrr_at_10", "ndcg_at_10"), means, strict=True)), worst.listed())
 

@@ -33,6 +33,8 @@ def find_missing_marks(labels: Collection[str], are_names_given: bool) -> set[st
     """Among names, `NA` may be a region and `None` a class, so only what a program wrote counts there."""
     marks = set(filter(is_missing_mark, labels))
     others = set(labels) - marks
+    if {label.lower() for label in others} == {"yes", "no"} and not are_names_given:
+        return marks
     if not are_numeric(others):
         return set() if are_names_given else {mark for mark in marks if mark.lower() in _WRITTEN_BY_PROGRAMS}
     class_ids = others - {_IGNORED}

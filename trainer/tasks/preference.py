@@ -21,6 +21,7 @@ from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
 from trainer.hub.local_paths import make_alias, resolve_alias
 from trainer.hub.pretrained import Pretrained
+from trainer.hub.recorded_config import matches_config, record_config
 from trainer.layers import vocabulary_loss
 from trainer.layers.noise import Noise
 from trainer.models.stack import Batch
@@ -111,13 +112,18 @@ class Preference(CausalLM):
         recorded = self.source.notes.get("reference", {})
         options = self.config.preference
         is_recorded = not options.reference or make_alias(options.reference, {}) == recorded.get("name")
-        if not (is_recorded and recorded.get("digest") and reference.weight_files):
+        if not (is_recorded and recorded.get("digest") and recorded.get("config") and reference.weight_files):
             return
         if recorded["digest"] != self._reference_digest:
-            raise UserError(
-                f"The reference {reference.name} has other weights than when this model was trained, so the "
-                "rewards would be wrong. Set Preference.reference to a copy of that model as it was."
-            )
+            difference = "other weights"
+        elif not matches_config(reference, recorded["config"], f"The reference of {self.source.name}"):
+            difference = "another config"
+        else:
+            return
+        raise UserError(
+            f"The reference {reference.name} has {difference} than when this model was trained, so the "
+            "rewards would be wrong. Set Preference.reference to a copy of that model as it was."
+        )
 
     def is_guided(self, split: Split) -> bool:
         return split.labelled
@@ -130,7 +136,9 @@ class Preference(CausalLM):
     def exported_notes(self) -> dict[str, Any]:
         model = self.guide_model(training=True)
         reference = {name: getattr(model, name) for name in _NAMING_A_MODEL}
-        return super().exported_notes() | {"reference": reference | {"digest": self._reference_digest}}
+        if self.guide:
+            reference |= {"digest": self._reference_digest, "config": record_config(self.guide.source)}
+        return super().exported_notes() | {"reference": reference}
 
     # Reading. Prompts to answer are read as causal_lm reads them.
 

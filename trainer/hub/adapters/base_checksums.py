@@ -9,6 +9,7 @@ from trainer.hub.adapters.reading import NOTES, Adapter
 from trainer.hub.adapters.tables import language_architecture
 from trainer.hub.export import Export
 from trainer.hub.pretrained import Pretrained
+from trainer.hub.recorded_config import matches_config
 
 
 def _checksum(tensor: np.ndarray) -> str:
@@ -26,23 +27,37 @@ def checksum_base(export: Export) -> dict[str, str]:
         name = architecture.name_of(path)
         is_from_base = stored in base.tensors and stored not in source.replaced
         if name and is_from_base and not weights.model.parameters[path].trains:
-            checksums[name] = _checksum(export.unmerged(path, stored))
+            # The base's file may be gone by now. It is needed only if an adapter has changed some rows.
+            is_intact = source.tensors[stored] is base.tensors[stored]
+            checksums[name] = _checksum(
+                export.unmerged(path, stored) if is_intact else base.tensors[stored]()
+            )
     return checksums
+
+
+def _find_difference(base: Pretrained, adapter: Adapter) -> str | None:
+    architecture = language_architecture(base)
+    for name, expected in adapter.notes["base_checksums"].items():
+        # The adapter may be of AutoModel's class, whose names have no prefix.
+        stored = base.find(architecture, name) or base.find(architecture, architecture.prefix + name)
+        if not stored:
+            return f"its {name} is missing"
+        if _checksum(base.tensors[stored]()) != expected:
+            return f"its {name} has other values"
+    recorded = adapter.notes.get("base_config")
+    if recorded and not matches_config(base, recorded, f"The {NOTES} of {adapter.name}"):
+        return "its config.json describes another model"
+    return None
 
 
 def check_base(base: Pretrained, adapter: Adapter) -> None:
     if not base.tensors:  # A plan reads no weights.
         return
-    architecture = language_architecture(base)
-    for name, expected in adapter.notes["base_checksums"].items():
-        # The adapter may be of AutoModel's class, whose names have no prefix.
-        stored = base.find(architecture, name) or base.find(architecture, architecture.prefix + name)
-        if stored and _checksum(base.tensors[stored]()) == expected:
-            continue
+    if difference := _find_difference(base, adapter):
         revision = adapter.base_revision(base.name)
         remedy = f'Set Model.revision="{revision}"' if revision else "Set Model.name to that model"
         raise UserError(
-            f"{base.name} is not the base model that the adapter {adapter.name} was trained on: its {name} "
-            f"{'has other values' if stored else 'is missing'}. {remedy}, or use the run's model/ folder. "
-            f'To put the adapter on these weights all the same, remove "base_checksums" from its {NOTES}.'
+            f"{base.name} is not the base model that the adapter {adapter.name} was trained on: "
+            f"{difference}. {remedy}, or use the run's model/ folder. "
+            f'To put the adapter on this model all the same, remove "base_checksums" from its {NOTES}.'
         )

@@ -68,6 +68,7 @@ _NOTES_TYPES = {
     "generation": OBJECT | NULL,
     "tensors": list_of(STRING),
     "base_checksums": object_of(STRING),
+    "base_config": OBJECT,
 }
 _ALLOWED: dict[str, list[Any]] = {
     "peft_type": ["LORA"],

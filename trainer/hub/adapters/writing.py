@@ -19,6 +19,7 @@ from trainer.hub.adapters.reading import (
 from trainer.hub.adapters.targets import module_of, shortest_names
 from trainer.hub.export import Export, write_json
 from trainer.hub.files import EXTRA_WEIGHTS
+from trainer.hub.recorded_config import record_config
 from trainer.hub.weight_files import Pending, write_file
 from trainer.layers.parameters import TOKEN_ROWS, Lora, LoraSize
 from trainer.models.transformer import INPUT_TABLE, OUTPUT_TABLE
@@ -194,6 +195,7 @@ def write_adapter(
         "generation": generation,
         "tensors": [*map(unwrap_name, tensors), *export.extra],
         "base_checksums": checksum_base(export),
+        "base_config": record_config(source.base or source),
     }
     write_json(folder / NOTES, notes)
     export.write_tokenizer(folder)
