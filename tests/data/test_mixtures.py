@@ -44,19 +44,16 @@ def mixed(zoo, task, **more):
     return zoo.job(task, shallow=True, Data_train=None, Data_mixture=mixture, Model_dropout=0.2, **more)
 
 
-@pytest.mark.parametrize(
-    "task",
-    ["classification", *(pytest.param(each, marks=pytest.mark.slow) for each in ("causal_lm", "embedding"))],
-)
 @pytest.mark.slow
+@pytest.mark.parametrize("task", ["classification", "causal_lm", "embedding"])
 def test_a_mixture_is_the_same_on_three_replicas_and_across_a_stop(zoo, tmp_path, monkeypatch, caplog, task):
     settings = mixed(zoo, task, Data_eval_share=0.1, Optimizer_epsilon=1e-5)
     with caplog.at_level(logging.INFO, "trainer"):
         wanted = jobs.run(tmp_path / "plain", settings, Data_pack=False)
     if task == "classification":
-        # Of 40 draws. One row of each source is held out.
-        assert "classification-21.jsonl: 25.0% of the examples, 0.50 passes" in caplog.text
-        assert "classification-3.jsonl: 75.0% of the examples, 15.00 passes" in caplog.text
+        # Of 40 draws. The two rows that are held out are both of the small source.
+        assert "classification-21.jsonl: 25.0% of the examples, 0.48 passes" in caplog.text
+        assert "classification-3.jsonl: 75.0% of the examples, 30.00 passes" in caplog.text
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
         Trap("step", 2, "SIGTERM").set(patch.setattr)
         jobs.run(tmp_path / "run", settings)

@@ -44,7 +44,11 @@ def test_two_workers_give_one_devices_run(forks, plain, tmp_path, task, family, 
 
 def test_a_run_moves_from_three_replicas_to_two_workers_to_one_device(forks, zoo, tmp_path):
     # The best score is not the last, so the chief must hand out those weights before the export.
-    settings = job(zoo) | {"Training_best_metric": "examples", "Training_eval_every": 9}
+    settings = job(zoo) | {
+        "Training_best_metric": "examples",
+        "Training_greater_is_better": True,
+        "Training_eval_every": 9,
+    }
     unbroken = jobs.run(tmp_path / "unbroken", settings)
     full = settings | {"Hardware_sharding": "full"}
     folder = tmp_path / "run"

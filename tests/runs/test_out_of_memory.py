@@ -56,7 +56,8 @@ def test_if_the_state_does_not_fit_the_level_rises_at_once(plain, tmp_path, monk
 
 def test_the_last_evaluation_runs_out_and_the_best_weights_are_exported(zoo, tmp_path, monkeypatch):
     settings = zoo.job(shallow=True, Data_eval=zoo.data(rows=7), Data_pack=False, Training_eval_every=3)
-    settings |= {"Training_best_metric": "examples"}  # which never improves, so step 3 is the best
+    # This count never improves, so step 3 is the best.
+    settings |= {"Training_best_metric": "examples", "Training_greater_is_better": True}
     wanted = jobs.run(tmp_path / "unbroken", settings)
     evaluations = itertools.count(1)
     # One checks the metric's name, two follow steps 3 and 5, and the fourth scores what is exported.

@@ -19,7 +19,11 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def settings(zoo):
     # The best score is not the last, so the chief must hand its weights to the other worker.
-    return job(zoo) | {"Training_best_metric": "examples", "Training_eval_every": 9}
+    return job(zoo) | {
+        "Training_best_metric": "examples",
+        "Training_greater_is_better": True,
+        "Training_eval_every": 9,
+    }
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tests.runtime.worker import say
 from trainer.errors import Interrupted, UserError
+from trainer.parallel.collectives import collectives_for
 from trainer.runtime import collectives
 
 
@@ -107,6 +108,7 @@ def fail_apart(job):
 
 def run_out_of_memory_at_once(job):
     strategy = job.runtime.strategy
+    of_the_step = collectives_for(job.runtime)
 
     def replica(sides):
         context = tf.distribute.get_replica_context()
@@ -114,7 +116,7 @@ def run_out_of_memory_at_once(job):
         # Slow work for the larger side, so that the other replica is waiting by the time that it fails.
         with tf.control_dependencies([tf.random.normal([tf.minimum(side, 3000)] * 2)]):
             ones = tf.math.ceil(tf.random.uniform([side, side], minval=0.5))
-        return context.all_reduce("sum", tf.reduce_sum(ones), job.runtime.communication)
+        return of_the_step.all_reduce(tf.reduce_sum(ones))
 
     def step(sides):
         total = tf.function(lambda sides: strategy.run(replica, (sides,)), autograph=False)(
