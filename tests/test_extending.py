@@ -50,6 +50,7 @@ def test_each_config_keeps_its_tasks_own_parameters(ratings):
         assert Job(latest, "train").task.most_stars == 8
 
 
+@pytest.mark.slow
 def test_an_own_keras_model_is_layout_independent_and_reloads(tmp_path, zoo):
     settings = zoo.job(Model_keras_model="@bag_of_words", Data_eval=zoo.data(), Training_steps=24)
     settings |= {"Optimizer_learning_rate": 0.05, "Training_eval_every": 24}

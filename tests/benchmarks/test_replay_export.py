@@ -3,12 +3,14 @@
 import re
 
 import numpy as np
+import pytest
 
 from benchmarks import replay_export
 from benchmarks.replay_folder import initial_value, read_manifest, read_program
 from tests import jobs
 
 
+@pytest.mark.slow
 def test_the_manifest_names_each_argument_and_result(zoo, tmp_path):
     session = jobs.session(zoo.job(Hardware_xla=True, Model_recompute=True))
     replay_export.export(session, tmp_path)
@@ -24,6 +26,7 @@ def test_the_manifest_names_each_argument_and_result(zoo, tmp_path):
     assert text.count("optimization_barrier ") == 2 + shared
 
 
+@pytest.mark.slow
 def test_a_replay_draws_the_sessions_own_weights(zoo, tmp_path):
     session = jobs.session(zoo.job(Hardware_xla=True, Model_random_weights=True, Run_seed=3))
     replay_export.export(session, tmp_path)

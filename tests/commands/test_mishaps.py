@@ -51,6 +51,7 @@ def test_a_tilde_is_the_home_folder_in_every_path(settings, home):
     assert os.listdir() == []
 
 
+@pytest.mark.slow
 def test_a_run_that_began_in_a_folder_named_tilde_resumes_there(settings, home, caplog):
     began = jobs.run("./~/run", settings)
     jobs.run("~/run", settings, Training_steps=3)

@@ -116,6 +116,7 @@ def test_every_modes_files_are_known_again_with_or_without_the_ledger(folder, se
     assert contents(folder) == contents(every_mode)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "left",
     [
@@ -137,6 +138,7 @@ def test_what_a_killed_job_of_the_first_release_left_is_ours(settings, every_mod
         look(tmp_path, settings, "train")
 
 
+@pytest.mark.slow
 def test_hidden_leftovers_and_a_copied_config_vouch_for_nothing(settings, every_mode, tmp_path):
     ours = contents(every_mode)
     put(
@@ -177,6 +179,7 @@ def test_other_names_stay_usable_and_a_failure_is_recorded(folder, settings):
     assert contents(folder).items() >= theirs.items()
 
 
+@pytest.mark.slow
 def test_a_longer_run_removes_and_cuts_only_its_own(folder, settings, trained):
     names = [
         "checkpoints/step-1/weights.pt",

@@ -35,6 +35,7 @@ def new(old, tmp_path):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status, part", [(429, "/api/models"), (503, "/api/models"), (503, "safetensors")])
 def test_a_short_outage_is_waited_out(hub, old, status, part):
     commit = hub.push(old)

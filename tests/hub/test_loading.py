@@ -131,6 +131,7 @@ def test_a_task_that_the_family_lacks_is_refused(zoo):
         loaded(zoo.model("gpt2", "causal_lm"), "masked_lm")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "task"), [("llama", "causal_lm"), ("flan-t5", "seq2seq")])
 def test_a_config_alone_trains_from_random_weights(zoo, tmp_path, family, task):
     (copied(zoo.model(family, task), tmp_path / "config") / "model.safetensors").unlink()

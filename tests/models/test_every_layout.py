@@ -17,6 +17,11 @@ CASES = [
     ("mt5", "classification"),
     ("deberta-unshared", "masked_lm"),
 ]
+# LoRA meets each kind of projection in these: fused, of positions, gated and across two stacks.
+ADAPTED = [
+    *(("modernbert", "pairs"), ("deberta-v3", "pairs"), ("deberta-unshared", "masked_lm")),
+    *(("gemma3", "causal_lm"), ("mt5", "seq2seq")),
+]
 
 
 def gradients_of(settings, **layout):
@@ -30,11 +35,12 @@ def gradients_of(settings, **layout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "task"), CASES)
 @pytest.mark.parametrize(
-    "lora", [{}, {"Model_lora_rank": 2, "Model_lora_dropout": 0.3}], ids=["whole", "lora"]
+    ("family", "task", "is_adapted"),
+    [*((*case, False) for case in CASES), *((*case, True) for case in ADAPTED)],
 )
-def test_packing_micro_batches_and_recomputation(zoo, family, task, lora):
+def test_packing_micro_batches_and_recomputation(zoo, family, task, is_adapted):
+    lora = {"Model_lora_rank": 2, "Model_lora_dropout": 0.3} if is_adapted else {}
     settings = zoo.job(task, family, Model_dropout=0.2, **lora)
     wanted = gradients_of(settings, Data_pack=False)
     ours = gradients_of(settings, Training_micro_batch_size=2, Model_recompute=True)

@@ -11,37 +11,37 @@ from tests import zoo as tiny
 from trainer.hub.export import write_model
 from trainer.layers.noise import Noise
 
-ENCODERS = ["bert", "distilbert", "roberta", "xlm-roberta", "albert"]
-CASES = [
-    *(
-        (family, task)
-        for family in ENCODERS
-        for task in ("pairs", "tagging", "question_answering", "masked_lm")
-    ),
-    *((family, "pretraining") for family in ("bert", "albert")),
-    *((family, task) for family in ("gpt2", "llama") for task in ("causal_lm", "classification", "tagging")),
-    ("llama3", "causal_lm"),
-    *((family, "seq2seq") for family in ("t5", "flan-t5", "bart", "bert2bert")),
-]
 LABELLING = ("classification", "tagging", "question_answering")
-NEWER = {
-    **dict.fromkeys(
-        ["camembert", "electra", "mpnet", "modernbert", "deberta-v2", "deberta-v3"],
-        ("pairs", "tagging", "question_answering", "masked_lm"),
-    ),
+ENCODING = ("pairs", "tagging", "question_answering", "masked_lm")
+TASKS = {
+    **dict.fromkeys(["bert", "albert"], (*ENCODING, "pretraining")),
+    **dict.fromkeys(["distilbert", "roberta", "xlm-roberta"], ENCODING),
+    **dict.fromkeys(["camembert", "electra", "mpnet", "modernbert", "deberta-v2", "deberta-v3"], ENCODING),
     **dict.fromkeys(["modernbert-biased", "deberta-unshared"], ("pairs", "masked_lm")),
     **dict.fromkeys(["electra-decoder", "camembert-decoder"], ("causal_lm",)),
     **dict.fromkeys(["qwen2", "qwen3", "mistral"], ("causal_lm", *LABELLING)),
     **dict.fromkeys(["gemma", "gemma2"], ("causal_lm", "classification", "tagging")),
     "gemma3": ("causal_lm", "classification"),
     "gemma3-both-ways": ("classification",),
-    "mt5": ("seq2seq", *LABELLING),
-    "t5": LABELLING,
-    **dict.fromkeys(["gpt2", "llama"], ("question_answering",)),
+    **dict.fromkeys(["t5", "mt5"], ("seq2seq", *LABELLING)),
+    **dict.fromkeys(["flan-t5", "bart", "bert2bert"], ("seq2seq",)),
+    **dict.fromkeys(["gpt2", "llama"], ("causal_lm", *LABELLING)),
+    "llama3": ("causal_lm",),
 }
-CASES += [
-    pytest.param(family, task, marks=[pytest.mark.slow] if place else [])
-    for family, tasks in NEWER.items()
+VARIANTS = (
+    *("modernbert-biased", "deberta-unshared", "electra-decoder", "camembert-decoder"),
+    "gemma3-both-ways",
+)
+
+
+def is_quick(family, place):
+    """The quick set has every head on BERT, and the first of each other family."""
+    return family == "bert" or (place == 0 and family not in VARIANTS)
+
+
+CASES = [
+    pytest.param(family, task, marks=[] if is_quick(family, place) else [pytest.mark.slow])
+    for family, tasks in TASKS.items()
     for place, task in enumerate(tasks)
 ]
 

@@ -221,6 +221,7 @@ def test_the_best_and_the_patience_outlive_stops_and_damage(overfitting, stopped
     assert_unbroken(tmp_path, stopped_early)
 
 
+@pytest.mark.slow
 def test_more_steps_need_more_patience_after_an_early_stop(overfitting, stopped_early, tmp_path):
     folder = shutil.copytree(stopped_early.folder, tmp_path / "run")
     with pytest.raises(UserError, match="stopped early at step .* raise Training.patience"):

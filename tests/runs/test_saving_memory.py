@@ -38,6 +38,7 @@ def stored(folder):
     return safetensors.numpy.load_file(f"{folder}/model.safetensors")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layers", "trained"), [(0, ("pooler", "classifier")), (1, ("pooler", "classifier", "layer.1."))]
 )
@@ -82,6 +83,7 @@ def test_a_lora_export_gives_the_adapted_models_logits_in_pytorch(zoo, tmp_path,
     assert np.abs(our_logits(session, feed, batch.examples) - base).max() > 0.01
 
 
+@pytest.mark.slow
 def test_lora_holds_its_base_in_half_precision_and_merges_into_the_float32_original(zoo, tmp_path):
     settings = zoo.job(Model_lora_rank=2, Hardware_precision="bfloat16")
     query = "body.blocks.0.attention.query."

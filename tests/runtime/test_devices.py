@@ -63,6 +63,7 @@ def test_cards_are_chosen_over_the_cpu(monkeypatch, cards, name):
     assert connect(Hardware(cpu_replicas=1)).kind == "CPU"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("own_cards", "others_oldest", "others_need", "precision"),
     [

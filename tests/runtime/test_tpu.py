@@ -204,6 +204,7 @@ def test_other_errors_pass_through():
         raise tf.errors.ResourceExhaustedError(None, None, "Out of memory")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "node, message",
     [({"state": "PREEMPTED"}, "was preempted"), (HEALTHY | {"health": "TIMEOUT"}, "stayed unhealthy")],

@@ -135,6 +135,7 @@ def test_truncation_at_every_pair_of_lengths(side, max_length):
     assert_same(tokenizer, module, [text for text in texts for _ in texts], texts * len(texts))
 
 
+@pytest.mark.slow
 def test_a_length_without_room_for_text_is_refused():
     with pytest.raises(UserError, match="Data.max_length is 2.* 3 or more"):
         graph_tokenizer(real(BERT)[0], 2)(tf.constant(["a"]))

@@ -85,6 +85,7 @@ def test_a_new_process_serves_what_predict_gives(zoo, tmp_path):
             assert values == column if name == "label" else np.allclose(values, column, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_tokenizer_that_disagrees_stops_the_export(zoo, tmp_path, monkeypatch):
     real = saved_model.graph_tokenizer
     monkeypatch.setattr(saved_model, "graph_tokenizer", lambda tokenizer, length: real(tokenizer, 5))

@@ -46,6 +46,7 @@ def test_a_second_run_is_refused(folder, monkeypatch):
         first.sync()
 
 
+@pytest.mark.slow
 def test_a_killed_run_is_taken_over(folder, start_python):
     child = start_python(f"with storage.RunFolder('{folder}'): print('claimed'); time.sleep(60)")
     assert child.stdout.readline() == "claimed\n"
@@ -55,6 +56,7 @@ def test_a_killed_run_is_taken_over(folder, start_python):
         run.sync()
 
 
+@pytest.mark.slow
 def test_a_frozen_run_writes_nothing_after_a_takeover(remote, start_python):
     child = start_python(
         "import signal\n"

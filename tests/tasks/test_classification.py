@@ -120,6 +120,7 @@ def test_mrpc_dev_gives_408_predictions_in_order_at_any_batch_size(quick, zoo, t
         np.testing.assert_allclose(scores, wanted, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["lists", "separator", "columns"])
 def test_multi_label_equals_pytorch(quick, tmp_path, form):
     marks = np.array([[1, 0, 1], [0, 0, 0], [0, 1, 1], [1, 0, 0]] * 2)

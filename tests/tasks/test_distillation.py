@@ -46,8 +46,9 @@ def logits_and_labels(model, tokenizer, task, record):
     ("task", "family", "changes"),
     [
         ("classification", "qwen2", {}),  # with another tokenizer
-        ("tagging", "distilbert", {}),
-        ("causal_lm", "gemma2", {"vocab_size": 64}),  # with capped logits and a padded table
+        pytest.param("tagging", "distilbert", {}, marks=pytest.mark.slow),
+        # This one has capped logits and a padded table.
+        pytest.param("causal_lm", "gemma2", {"vocab_size": 64}, marks=pytest.mark.slow),
     ],
 )
 def test_three_steps_equal_a_plain_loops(zoo, tmp_path, task, family, changes):

@@ -27,6 +27,7 @@ FILES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", RECORDS)
 def test_a_blank_row_gets_a_line_in_every_task(zoo, tmp_path, task):
     line = json.dumps(RECORDS[task])

@@ -275,6 +275,7 @@ def test_as_chat_puts_a_record_through_the_template(encode):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "wanted"),
     [
