@@ -16,7 +16,6 @@ from trainer.hub.pretrained import NOTES_KEY
 from trainer.migrations import outputs as migration
 from trainer.monitoring.journal import OWN_EVENTS
 
-_HEAD_BYTES = 1 << 20
 _MOST_NAMED = 8  # within one folder
 _IN_THE_LEDGER = (outputs.MODEL, outputs.ADAPTER, outputs.SAVED_MODEL, outputs.PREDICTIONS)
 # These prove themselves. The other signatures are weak, or are of files that people copy.
@@ -124,15 +123,7 @@ class Ownership:
             ) from error
 
     def _head(self, name: str) -> bytes | None:
-        """The start of a file. None for anything else, such as a folder, a pipe or a broken link."""
-        path = self._path(name)
-        if name.partition("/")[0] not in self._names or not (storage.is_remote(path) or os.path.isfile(path)):
-            return None
-        try:
-            with storage.reading(path) as file, file.open("rb") as stream:
-                return stream.read(_HEAD_BYTES)
-        except (FileNotFoundError, PermissionError):
-            return None
+        return storage.read_head(self._path(name)) if name.partition("/")[0] in self._names else None
 
     def _is_signed(self, name: str) -> bool:
         head = self._head(name) or b""

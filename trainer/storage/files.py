@@ -1,6 +1,7 @@
 """File operations, each passed to the local or the GCS implementation."""
 
 import contextlib
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -63,6 +64,17 @@ def reading(path: str) -> Iterator[Path]:
     """The file on the local disk for the length of the block. A download is not kept."""
     with naming(_disk_for(path)), _backend(path).reading(path) as file:
         yield file
+
+
+def read_head(path: str) -> bytes | None:
+    """A file's first MiB. None for anything else, such as a folder, a pipe or a broken link."""
+    if not (is_remote(path) or os.path.isfile(path)):
+        return None
+    try:
+        with reading(path) as file, file.open("rb") as stream:
+            return stream.read(2**20)
+    except (FileNotFoundError, PermissionError):
+        return None
 
 
 def write_bytes(path: str, data: bytes) -> None:

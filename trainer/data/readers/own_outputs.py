@@ -1,6 +1,5 @@
 """Recognises what this trainer wrote among a user's files, so that none of it is read as data."""
 
-import os
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -28,22 +27,11 @@ OUTPUT_NAME = re.compile(
 _COMPARISON_MARKS = {"compare.html": b'content="tf-trainer compare"'}
 _CACHE_PART = re.compile(r"(tokens|downloads|kernels|triton|xla)(-\d+)?")
 _CACHE_LOCKS = "*/" + "[0-9a-f]" * 32 + ".lock"
-_HEAD_BYTES = 1 << 20
-
-
-def _read_head(path: str) -> bytes | None:
-    if not (storage.is_remote(path) or os.path.isfile(path)):
-        return None
-    try:
-        with storage.reading(path) as file, file.open("rb") as stream:
-            return stream.read(_HEAD_BYTES)
-    except (FileNotFoundError, PermissionError):
-        return None
 
 
 def _has_mark(folder: str, names: Collection[str], marks: dict[str, bytes]) -> bool:
     for name, words in marks.items():
-        head = _read_head(storage.join(folder, name)) if name in names else None
+        head = storage.read_head(storage.join(folder, name)) if name in names else None
         if head is not None and words in head:
             return True
     return False
