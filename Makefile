@@ -13,9 +13,8 @@ test-slow: .venv/.test
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow
 
 # TensorFlow's GPU runtime on mock cards. It needs gcc, and no GPU.
-# An allocator that is out of memory waits before it gives up, so a third process keeps two cores busy.
 test-gpu: .venv/.test
-	$(BIN)/python -m pytest -n 3 tests/gpu
+	$(BIN)/python -m pytest -n 2 tests/gpu
 
 lint: .venv/.test
 	$(BIN)/ruff check .
