@@ -19,7 +19,19 @@ from trainer.layers.noise import Noise
 from trainer.models.sampling import Search
 from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks import chat, fields, forms, passages, preview, prompting, rows, running_text, unwritable
+from trainer.tasks import (
+    chat,
+    chat_fields,
+    fields,
+    forms,
+    passages,
+    preview,
+    prompting,
+    rows,
+    running_text,
+    text_fields,
+    unwritable,
+)
 from trainer.tasks.base import Outputs, in_chunks
 from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, NO_LIMIT, PROMPT_CUT, GeneratingTask, blocks
 from trainer.tasks.passages import Passage
@@ -51,10 +63,10 @@ class CausalLM(GeneratingTask):
     def survey(self, split: Split) -> Any:
         table = self._table(split)
         found = table and self._surveyed(table, split)
-        has_targets = isinstance(found, fields.TextFields) and found.main.target is not None
+        has_targets = isinstance(found, text_fields.TextFields) and found.main.target is not None
         return {
-            "chats": isinstance(found, fields.ChatFields),
-            "headed": isinstance(found, fields.TextFields) and found.needs_headings,
+            "chats": isinstance(found, chat_fields.ChatFields),
+            "headed": isinstance(found, text_fields.TextFields) and found.needs_headings,
             "plain_prompts": has_targets or bool(split.target_path),
         }
 
@@ -148,17 +160,19 @@ class CausalLM(GeneratingTask):
             return None
         return readers.open_table(split.path, data)
 
-    def _fields(self, table: readers.Table, split: Split) -> fields.ChatFields | fields.TextFields:
+    def _fields(self, table: readers.Table, split: Split) -> chat_fields.ChatFields | text_fields.TextFields:
         data = self.config.data
         fields.refuse_judgements(table, split, data)
-        if chats := fields.of_chats(table, split, data):
+        if chats := chat_fields.of_chats(table, split, data):
             return chats
         named = split.labelled and data.target_column is not None
         # A survey comes before `settle`.
         as_chat = (self.as_chat or bool(data.as_chat)) if split.labelled else self.asks_as_chat
-        return fields.of_texts(table, split, data, "required" if named else "optional", as_chat)
+        return text_fields.of_texts(table, split, data, "required" if named else "optional", as_chat)
 
-    def _surveyed(self, table: readers.Table, split: Split) -> fields.ChatFields | fields.TextFields | None:
+    def _surveyed(
+        self, table: readers.Table, split: Split
+    ) -> chat_fields.ChatFields | text_fields.TextFields | None:
         return self._fields(table, split)
 
     def read(self, split: Split) -> Iterator[rows.TextRow]:
@@ -174,10 +188,10 @@ class CausalLM(GeneratingTask):
         return self._rows(table, split, self._fields(table, split))
 
     def _rows(
-        self, table: readers.Table, split: Split, found: fields.ChatFields | fields.TextFields
+        self, table: readers.Table, split: Split, found: chat_fields.ChatFields | text_fields.TextFields
     ) -> Iterator[rows.TextRow]:
         data = self.config.data
-        if isinstance(found, fields.ChatFields):
+        if isinstance(found, chat_fields.ChatFields):
             conversations = forms.conversations(table, split, data, found)
             return (prompting.clip_conversation(row, self._limit_for(split)) for row in conversations)
         headed = found.needs_headings or (self.headed and found.request.key != "prompt")

@@ -9,7 +9,7 @@ from trainer.config import Data
 from trainer.data import readers
 from trainer.data.readers.cells import shorten, without_nulls
 from trainer.errors import UserError
-from trainer.tasks import fields, rows, turns
+from trainer.tasks import chat_fields, fields, rows, text_fields, turns
 from trainer.tasks.columns import Columns
 from trainer.tasks.columns.contents import Column
 from trainer.tasks.encoding import Text
@@ -161,7 +161,9 @@ def _record(item: Any) -> Any:
         return item
 
 
-def prompts(table: readers.Table, split: Split, data: Data, found: fields.TextFields) -> Iterator[PromptRow]:
+def prompts(
+    table: readers.Table, split: Split, data: Data, found: text_fields.TextFields
+) -> Iterator[PromptRow]:
     main = found.main
     text_is_set = data.text_column is not None or data.pair_column is not None
     for row in _rows(table, split, found.by_role(), main):
@@ -231,7 +233,7 @@ def _with_system(conversation: Conversation, row: readers.Row, columns: list[Col
 
 
 def conversations(
-    table: readers.Table, split: Split, data: Data, found: fields.ChatFields
+    table: readers.Table, split: Split, data: Data, found: chat_fields.ChatFields
 ) -> Iterator[rows.TextRow]:
     """A conversation is a row with no text, whose target is its turns."""
     for row in _rows(table, split, found.by_role()):
@@ -250,7 +252,7 @@ def conversations(
 
 
 def exchanges(
-    table: readers.Table, split: Split, data: Data, found: fields.ChatFields
+    table: readers.Table, split: Split, data: Data, found: chat_fields.ChatFields
 ) -> Iterator[PromptRow]:
     """For a model with no chat template: conversations of one request and its reply."""
     for _, conversation, where in conversations(table, split, data, found):

@@ -16,7 +16,15 @@ from trainer.hub.architecture import HeadRequest
 from trainer.layers.noise import Noise
 from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks import fields, forms, preview, rows, running_text, sentence_pairs, unwritable
+from trainer.tasks import (
+    forms,
+    preview,
+    rows,
+    running_text,
+    sentence_pairs,
+    text_fields,
+    unwritable,
+)
 from trainer.tasks.base import Outputs, Scores, by_row, in_chunks
 from trainer.tasks.encoding import TRUNCATED
 from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, LanguageTask, blocks
@@ -45,7 +53,7 @@ class MaskedLM(LanguageTask):
         if not split.labelled or not readers.holds_records(split.path, data):
             return rows.texts(split, data)
         table = readers.open_table(split.path, data)
-        texts = forms.prompts(table, split, data, fields.of_texts(table, split, data, "none"))
+        texts = forms.prompts(table, split, data, text_fields.of_texts(table, split, data, "none"))
         return (rows.TextRow(text.prompt.request, None, text.where) for text in texts)
 
     def encode(self, records: list[rows.TextRow], split: Split) -> Examples:

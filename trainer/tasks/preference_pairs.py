@@ -11,7 +11,7 @@ from trainer.data import readers
 from trainer.data.readers.cells import as_text, without_nulls
 from trainer.data.readers.columns import listing
 from trainer.errors import UserError
-from trainer.tasks import fields, preference_prompts, rows, turns
+from trainer.tasks import chat_fields, fields, preference_prompts, rows, text_fields, turns
 from trainer.tasks.columns.contents import Column
 from trainer.tasks.split import Split
 from trainer.tasks.turns import Conversation
@@ -22,7 +22,7 @@ _CHATS = ("conversations", "messages")
 _PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input", *_CHATS)
 _SAMPLED_ROWS = 20
 
-Reading = fields.ChatFields | fields.TextFields
+Reading = chat_fields.ChatFields | text_fields.TextFields
 
 
 class Pair(NamedTuple):
@@ -99,7 +99,7 @@ def _start_alike(chosen: Column, rejected: Column) -> bool:
 
 def _chat_fields(found: PairFields, split: Split, data: Data) -> PairFields:
     """Each side is read as a whole conversation, which `with_prompts_once` makes of it."""
-    whole = fields.around_chat(found.chosen, split, replace(data, target_column=found.chosen.index))
+    whole = chat_fields.around_chat(found.chosen, split, replace(data, target_column=found.chosen.index))
     checked = [column.index for column in whole.unusable]
     if found.prompt and not _holds_turns(found.prompt) and found.prompt.index not in checked:
         whole = replace(whole, unusable=[*whole.unusable, found.prompt])
@@ -134,7 +134,7 @@ def pair_fields(table: readers.Table, split: Split, data: Data, as_chat: bool) -
         return found
     if any(map(_holds_turns, (prompt, chosen, rejected))):
         return _chat_fields(found, split, data)
-    texts = fields.of_texts(table, split, replace(data, target_column=chosen.index), "required", as_chat)
+    texts = text_fields.of_texts(table, split, replace(data, target_column=chosen.index), "required", as_chat)
     other = replace(texts, main=replace(texts.main, target=rejected.index))
     return PairFields(texts.request, chosen, rejected, (texts, other))
 
@@ -210,7 +210,7 @@ def _edit_texts(columns: list[Column], always_repeated: bool, row: readers.Row) 
 
 def with_prompts_once(table: readers.Table, split: Split, found: PairFields) -> readers.Table:
     """The table for `found.readings`: of whole conversations, or of texts that lack their prompt."""
-    if found.readings and isinstance(found.readings[0], fields.ChatFields):
+    if found.readings and isinstance(found.readings[0], chat_fields.ChatFields):
         return _EditedTable(table, functools.partial(_edit_chats, found, split))
     assert found.prompt
     columns = [found.prompt, found.chosen, found.rejected]
@@ -224,7 +224,7 @@ def with_prompts_once(table: readers.Table, split: Split, found: PairFields) -> 
 
 def of_whole_texts(table: readers.Table, split: Split, data: Data, found: PairFields) -> Iterator[Pair]:
     """Each text starts with the prompt."""
-    parts = fields.prompt_parts(table)
+    parts = text_fields.prompt_parts(table)
     for row in rows.rows_of(table, split, ""):
         texts = _read_texts(row, [found.chosen, found.rejected])
         if lost := [column for column in parts if fields.is_lost(column, row.values[column.index], texts[0])]:

@@ -13,7 +13,7 @@ from trainer.layers.noise import Noise
 from trainer.models.sampling import Search
 from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks import fields, forms, preview, rows, unwritable
+from trainer.tasks import chat_fields, fields, forms, preview, rows, text_fields, unwritable
 from trainer.tasks.base import Outputs, Scores
 from trainer.tasks.encoding import checked_length
 from trainer.tasks.language import PROMPT_CUT, GeneratingTask
@@ -65,9 +65,9 @@ class Seq2Seq(GeneratingTask):
     def _prompts(self, table: readers.Table, split: Split) -> Iterator[forms.PromptRow]:
         data = self.config.data
         fields.refuse_judgements(table, split, data)
-        if chats := fields.of_chats(table, split, data):
+        if chats := chat_fields.of_chats(table, split, data):
             return forms.exchanges(table, split, data, chats)
-        found = fields.of_texts(table, split, data, "required" if split.labelled else "optional")
+        found = text_fields.of_texts(table, split, data, "required" if split.labelled else "optional")
         return forms.prompts(table, split, data, found)
 
     def _frame_sources(self, records: list[rows.TextRow], limit: int) -> dict[str, Any]:
