@@ -31,13 +31,13 @@ def token_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
     """Tiny checkpoints and data files, each made when first asked for."""
-    from tests.zoo import Zoo
+    from tests.support.zoo import Zoo
 
     return Zoo(tmp_path_factory.mktemp("zoo"))
 
 
 @pytest.fixture(scope="session")
 def plain(zoo, tmp_path_factory):
-    from tests.layouts import plain_runs
+    from tests.support.layouts import plain_runs
 
     return plain_runs(zoo, tmp_path_factory)

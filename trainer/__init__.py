@@ -3,12 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from trainer.api import load, run
 from trainer.callbacks import Callback, MLflow, RunInfo
-from trainer.commands import load, run
 from trainer.config import Config
+from trainer.config.loading import load_config
 from trainer.data.examples import Examples
 from trainer.errors import Interrupted, TrainerError, UserError
-from trainer.gin_config import load_config
 
 if TYPE_CHECKING:
     from trainer.tasks.base import Scores, Split, Task

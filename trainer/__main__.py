@@ -11,16 +11,17 @@ from typing import NoReturn
 from absl import app, flags
 from absl import logging as absl_logging
 
-from trainer import commands
+from trainer import api
 from trainer.commands import usage
 from trainer.commands.terminal import Console
+from trainer.config.loading import load_config
+from trainer.config.modes import COMPARE, MODES
 from trainer.errors import Interrupted, TrainerError, UserError, printable
-from trainer.gin_config import load_config
 from trainer.runtime import environment, restart, streams
 
 GIN_FILES = flags.DEFINE_multi_string("gin_file", [], "A gin file: local, on gs:// or under gin/. Repeats.")
 GIN_PARAMS = flags.DEFINE_multi_string("gin_param", [], "A binding, such as Training.epochs=5. Repeats.")
-MODE = flags.DEFINE_string("mode", "train", f"One of {', '.join([*commands.MODES, commands.COMPARE])}.")
+MODE = flags.DEFINE_string("mode", "train", f"One of {', '.join([*MODES, COMPARE])}.")
 _HELP_FLAGS = ("--help", "-help", "-h", "-?", "--helpshort")
 
 
@@ -53,9 +54,9 @@ def _stop_now(*_: object) -> NoReturn:
 
 
 def _run(folders: list[str]) -> None:
-    if MODE.value == commands.COMPARE:
+    if MODE.value == COMPARE:
         runs = [f"Compare.runs={ascii(folders)}"] if folders else []
-        commands.run(load_config(GIN_FILES.value, [*GIN_PARAMS.value, *runs]), MODE.value)
+        api.run(load_config(GIN_FILES.value, [*GIN_PARAMS.value, *runs]), MODE.value)
         return
     if folders:
         raise UserError(f"Unexpected argument {folders[0]!r}. Settings go in --gin_param='Scope.name=value'.")
@@ -63,7 +64,7 @@ def _run(folders: list[str]) -> None:
         raise UserError("Nothing to run. Try --gin_file=gin/quickstart.gin, or --help.")
     config = load_config(GIN_FILES.value, GIN_PARAMS.value, environment.prepare)
     _import_transformers_without_torch()
-    commands.run(config, MODE.value)
+    api.run(config, MODE.value)
 
 
 def main(arguments: list[str]) -> int:

@@ -5,15 +5,15 @@ import re
 import numpy as np
 import pytest
 
-from benchmarks import replay_export
-from benchmarks.replay_folder import initial_value, read_manifest, read_program
-from tests import jobs
+from benchmarks.replay import export
+from benchmarks.replay.folder import initial_value, read_manifest, read_program
+from tests.support import jobs
 
 
 @pytest.mark.slow
 def test_the_manifest_names_each_argument_and_result(zoo, tmp_path):
     session = jobs.session(zoo.job(Hardware_xla=True, Model_recompute=True))
-    replay_export.export(session, tmp_path)
+    export.export(session, tmp_path)
     ((name, program),) = read_manifest(tmp_path)["programs"].items()
     text = read_program(tmp_path, name)
     given, returned = re.search(r"@main\((.*)\) -> \((.*)\)", text).groups()
@@ -29,7 +29,7 @@ def test_the_manifest_names_each_argument_and_result(zoo, tmp_path):
 @pytest.mark.slow
 def test_a_replay_draws_the_sessions_own_weights(zoo, tmp_path):
     session = jobs.session(zoo.job(Hardware_xla=True, Model_random_weights=True, Run_seed=3))
-    replay_export.export(session, tmp_path)
+    export.export(session, tmp_path)
     manifest = read_manifest(tmp_path)
     for name, value in session.updater.state.items():
         drawn = initial_value(manifest["variables"][name], manifest["seed"])

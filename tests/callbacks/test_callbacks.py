@@ -4,8 +4,8 @@ import gin
 import pytest
 
 import trainer
-from tests import jobs
 from tests.runtime.worker import free_ports, tf_config
+from tests.support import jobs
 from trainer.checkpoints import format as checkpoint_format
 
 OWN_MODULE = """

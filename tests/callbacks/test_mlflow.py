@@ -6,8 +6,8 @@ import mlflow
 import pytest
 
 import trainer
-from tests import jobs
 from tests.callbacks.test_callbacks import Recorder
+from tests.support import jobs
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests import jobs
+from tests.support import jobs
 from trainer.commands.find_lr import suggested
 
 
@@ -88,7 +88,7 @@ def test_model_flops_equal_pytorchs_count(zoo):
     import torch
     from torch.utils.flop_counter import FlopCounterMode
 
-    from tests import reference
+    from tests.support import reference
     from trainer.planning.flops import FlopCounter
 
     settings = zoo.job("tagging")

@@ -10,9 +10,9 @@ import sys
 import pytest
 
 import trainer
-from tests import jobs
-from tests.zoo import write_jsonl
-from trainer.commands import COMPARE, MODES
+from tests.support import jobs
+from tests.support.zoo import write_jsonl
+from trainer.config.modes import COMPARE, MODES
 
 MARKUP = "<img src=x onerror=alert(1)>&amp;"
 WITHOUT_TENSORFLOW = (

@@ -10,9 +10,9 @@ import sys
 import pytest
 
 import trainer
-from tests import jobs
-from tests.forks import fork_server
-from tests.traps import Trap
+from tests.support import jobs
+from tests.support.forks import fork_server
+from tests.support.traps import Trap
 from trainer import UserError
 from trainer.monitoring import console
 
@@ -93,10 +93,10 @@ def when_full(action, *arguments):
 
 
 def fill_the_disk_once_the_model_is_loaded():
-    from trainer.commands import export, trained
+    from trainer.commands import export, inference
 
     export.Served = functools.partial(when_full, export.Served)
-    trained.console.Progress = functools.partial(when_full, console.Progress)
+    inference.console.Progress = functools.partial(when_full, console.Progress)
 
 
 def fill_the_disk_before_tokenising():

@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainer.data import cache, layout
+from trainer.data import cache
+from trainer.data.batching import layout
+from trainer.data.batching.order import Order, held_out
 from trainer.data.examples import Examples
-from trainer.data.order import Order, held_out
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 

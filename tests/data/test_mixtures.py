@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 import trainer
-from tests import jobs
 from tests.data.test_other_sources import with_class_names
-from tests.layouts import assert_same_with
-from tests.traps import Trap
-from tests.zoo import write_jsonl
-from trainer.data.mixture import MixedOrder
+from tests.support import jobs
+from tests.support.layouts import assert_same_with
+from tests.support.traps import Trap
+from tests.support.zoo import write_jsonl
+from trainer.data.batching.mixture import MixedOrder
 from trainer.errors import Interrupted, UserError
-from trainer.runs.job import Job
+from trainer.jobs.job import Job
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -12,13 +12,13 @@ import pytest
 import tensorflow as tf
 
 import trainer
-from tests import jobs
-from tests.traps import Trap
-from tests.zoo import LABELS
+from tests.support import jobs
+from tests.support.traps import Trap
+from tests.support.zoo import LABELS
 from trainer.config import Data
 from trainer.data import in_memory, readers
 from trainer.errors import Interrupted, UserError
-from trainer.runs.job import Job
+from trainer.jobs.job import Job
 
 
 def example_of(record):

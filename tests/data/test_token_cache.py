@@ -6,12 +6,12 @@ import os
 import numpy as np
 import pytest
 
-from tests import jobs
+from tests.support import jobs
 from trainer import storage
 from trainer.data import cache
 from trainer.data.examples import Examples
 from trainer.errors import UserError
-from trainer.runs.job import training_job
+from trainer.jobs.job import training_job
 from trainer.storage.scratch import scratch_folder
 
 IDS = {"tokens/ids": [[1, 2], [3]]}

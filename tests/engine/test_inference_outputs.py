@@ -9,9 +9,9 @@ import safetensors.numpy
 import tensorflow as tf
 
 import trainer
-from tests import jobs
-from tests.zoo import write_jsonl
-from trainer.tasks.features import Features
+from tests.support import jobs
+from tests.support.zoo import write_jsonl
+from trainer.tasks.features.task import Features
 
 slow = pytest.mark.slow
 

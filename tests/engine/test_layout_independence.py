@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests import jobs
-from tests.layouts import assert_same_with
+from tests.support import jobs
+from tests.support.layouts import assert_same_with
 
 TASKS = ["tagging", "question_answering", "pretraining", "causal_lm", "seq2seq"]
 

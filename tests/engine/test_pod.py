@@ -9,16 +9,16 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests import jobs, pod
-from tests.forks import fork_server
 from tests.runtime.worker import free_ports
-from tests.traps import Trap
-from tests.unbroken import assert_unbroken, job
+from tests.support import jobs, pod
+from tests.support.forks import fork_server
+from tests.support.traps import Trap
+from tests.support.unbroken import assert_unbroken, job
 from trainer.engine.packed import pack
 from trainer.engine.runner import NO_REQUESTS
 from trainer.engine.step import Figures
-from trainer.runs.job import Job
-from trainer.runs.session import Session
+from trainer.jobs.job import Job
+from trainer.jobs.session import Session
 from trainer.runtime.devices import connect
 
 pytestmark = pytest.mark.slow

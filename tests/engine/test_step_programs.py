@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests import jobs
+from tests.support import jobs
 from trainer.engine.packed import pack
 from trainer.engine.stable_names import StablyNamed
 from trainer.engine.train_step import TrainStep
-from trainer.layers.noise import Noise
+from trainer.layers.dropout import Noise
 from trainer.parallel.buckets import Buckets
 from trainer.parallel.collectives import Collectives
 from trainer.runtime import xla_flags
-from trainer.runtime.gradient_registry import collect_models
-from trainer.tasks.classification import Classification
+from trainer.tasks.classification.task import Classification
+from trainer.tracing.gradient_registry import collect_models
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from trainer.layers.recomputation import optimization_barrier
-from trainer.optim.updater import Updater
+from trainer.optim.optimizer import Updater
 
 apply = Updater.apply
 updaters = []

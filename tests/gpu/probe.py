@@ -15,7 +15,7 @@ def record_steps():
     import tensorflow as tf
 
     from trainer.engine.runner import StepRunner
-    from trainer.runs import session
+    from trainer.jobs import session
 
     # TensorFlow then prints the device of each op when it first meets a function.
     tf.debugging.set_log_device_placement(True)

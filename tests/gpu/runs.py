@@ -9,10 +9,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests import jobs
 from tests.gpu.probe import STEP_BEGINS, STEP_ENDS
 from tests.mock_cuda import build
 from tests.mock_cuda.counters import read_counts
+from tests.support import jobs
 
 SECONDS = 600
 # Each shape takes seconds to compile, so there is one.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import synthetic
+from benchmarks.support import synthetic
 from tests.gpu.runs import ON_CARDS, MockRun
 
 pytestmark = pytest.mark.gpu

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests import jobs
 from tests.gpu.runs import ON_CARDS, MockRun
+from tests.support import jobs
 
 pytestmark = pytest.mark.gpu
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from tests import zoo as tiny
 from tests.gpu.runs import ON_CARDS, MockRun
+from tests.support import zoo as tiny
 
 pytestmark = pytest.mark.gpu
 

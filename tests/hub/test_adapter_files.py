@@ -10,17 +10,17 @@ import safetensors.numpy
 import torch
 import transformers
 
-from tests import jobs, reference
-from tests import zoo as tiny
 from tests.hub.test_adapters import TASK_TYPES, by_peft, logits_of
 from tests.hub.test_hub import hub  # noqa: F401
 from tests.hub.test_loading import assert_same, copied
-from tests.mock_hub import MODEL
+from tests.support import jobs, reference
+from tests.support import zoo as tiny
+from tests.support.mock_hub import MODEL
 from trainer import UserError
 from trainer.hub.adapters.reading import adapter_commit, open_adapter
 from trainer.hub.adapters.writing import write_adapter
 from trainer.hub.export import Export, write_model
-from trainer.runs.job import Job
+from trainer.jobs.job import Job
 
 WEIGHTS = "adapter_model.safetensors"
 BOTH = ["embed_tokens", "lm_head"]

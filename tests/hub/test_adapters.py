@@ -8,14 +8,14 @@ import peft
 import pytest
 import torch
 
-from tests import jobs, reference
-from tests import zoo as tiny
 from tests.hub.test_hub import hub  # noqa: F401
 from tests.hub.test_loading import assert_same, loaded
-from tests.mock_hub import MODEL
 from tests.models.test_parity import our_logits
+from tests.support import jobs, reference
+from tests.support import zoo as tiny
+from tests.support.mock_hub import MODEL
 from trainer import UserError
-from trainer.runs.job import Job
+from trainer.jobs.job import Job
 
 TASK_TYPES = {"classification": "SEQ_CLS", "causal_lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}
 LORA = {"Model_lora_rank": 2, "Model_lora_alpha": 6, "Training_steps": 3, "Optimizer_learning_rate": 0.03}

@@ -9,11 +9,11 @@ import pytest
 import tokenizers
 import transformers
 
-from tests import jobs, reference
-from tests.zoo import write_jsonl
+from tests.support import jobs, reference
+from tests.support.zoo import write_jsonl
 from trainer.data.readers import Sentence
-from trainer.runs.job import Job
-from trainer.tasks.split import Split
+from trainer.data.split import Split
+from trainer.jobs.job import Job
 
 TEXTS = ["w1 w2 [SEP]", "w3 [SEP] w4 w5 w6", "w7 [SEP] [SEP]", "[SEP]", "w8", "w9 [PAD]"]
 

@@ -11,14 +11,14 @@ import sentencepiece
 import torch
 import transformers
 
-from tests import jobs, reference
-from tests import zoo as tiny
 from tests.hub.test_hub import hub  # noqa: F401
 from tests.hub.test_loading import assert_same, copied, loaded
-from tests.mock_hub import MODEL
+from tests.support import jobs, reference
+from tests.support import zoo as tiny
+from tests.support.mock_hub import MODEL
 from trainer import UserError
 from trainer.hub.families import rotary
-from trainer.runs.job import Job
+from trainer.jobs.job import Job
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,10 @@ import time
 import pytest
 import safetensors.numpy
 
-from tests import jobs
-from tests.mock_hub import MODEL, fake_hub, use
+from tests.support import jobs
+from tests.support.mock_hub import MODEL, fake_hub, use
 from trainer.errors import Interrupted, UserError
-from trainer.hub import files
+from trainer.hub.files import lookup
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_a_short_outage_is_waited_out(hub, old, status, part):
     commit = hub.push(old)
     failures = [status, status]
     hub.inject = lambda path: failures.pop() if failures and part in path else None
-    folder = files.locate(MODEL, with_weights=True)
+    folder = lookup.locate(MODEL, with_weights=True)
     assert not failures
     assert (folder / "model.safetensors").read_bytes() == hub.files[commit]["model.safetensors"]
 
@@ -53,28 +53,28 @@ def test_a_long_outage_is_an_interruption(hub, monkeypatch, status):
     monkeypatch.setattr(time, "sleep", lambda seconds: sleep(seconds / 100))  # the hub's client waits too
     hub.inject = lambda path: status
     with pytest.raises(Interrupted, match=f"kept failing.*{status}"):
-        files.locate(MODEL, with_weights=True)
+        lookup.locate(MODEL, with_weights=True)
 
 
 def test_a_cached_model_outlasts_an_outage(hub, old):
     hub.push(old)
-    folder = files.locate(MODEL, with_weights=True)
+    folder = lookup.locate(MODEL, with_weights=True)
     hub.inject = lambda path: 503
-    assert files.locate(MODEL, True, files.commit_of(MODEL, None)) == folder
+    assert lookup.locate(MODEL, True, lookup.commit_of(MODEL, None)) == folder
 
 
 def test_a_mirror_that_lists_a_newer_commit_than_it_holds(hub, old):
     commit = hub.push(old)
     hub.listed_commit = "f" * 40
-    assert files.locate(MODEL, with_weights=True).name == commit
+    assert lookup.locate(MODEL, with_weights=True).name == commit
 
 
 def test_a_wrong_name_or_revision_is_not_retried(hub, old):
     hub.push(old)
     with pytest.raises(UserError, match="Check its name"):
-        files.locate("someone/else", with_weights=True)
+        lookup.locate("someone/else", with_weights=True)
     with pytest.raises(UserError, match="no revision 'v9'.*Model.revision"):
-        files.locate(MODEL, with_weights=True, revision="v9")
+        lookup.locate(MODEL, with_weights=True, revision="v9")
     assert len([path for path in hub.paths if "someone/" in path]) == 2
 
 
@@ -86,16 +86,16 @@ def test_a_signal_during_a_download_stays_an_interruption(hub, old, monkeypatch)
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", signalled)
     with pytest.raises(Interrupted):
-        files.locate(MODEL, with_weights=True)
+        lookup.locate(MODEL, with_weights=True)
 
 
 def test_a_revision_chooses_the_files_and_a_folder_ignores_it(hub, old, new):
     commit = hub.push(old, "v1")
     hub.push(new)
-    assert files.commit_of(MODEL, "v1") == commit
-    assert files.locate(MODEL, with_weights=True, revision="v1").name == commit
-    assert files.commit_of(str(new), "v1") is None
-    assert files.locate(str(new), with_weights=True, revision="v1") == new
+    assert lookup.commit_of(MODEL, "v1") == commit
+    assert lookup.locate(MODEL, with_weights=True, revision="v1").name == commit
+    assert lookup.commit_of(str(new), "v1") is None
+    assert lookup.locate(str(new), with_weights=True, revision="v1") == new
 
 
 @pytest.mark.slow

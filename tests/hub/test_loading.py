@@ -10,8 +10,8 @@ import pytest
 import safetensors.numpy
 
 import trainer
-from tests import jobs, reference
-from trainer.runs.job import Job
+from tests.support import jobs, reference
+from trainer.jobs.job import Job
 
 
 def loaded(folder, task="classification", **settings):

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from packaging.requirements import Requirement
 
-from tests import jobs
 from tests.hub.test_adapter_files import edit_json, edit_tensors, starting_weights, values
 from tests.hub.test_loading import copied
+from tests.support import jobs
 from trainer import UserError
 
 

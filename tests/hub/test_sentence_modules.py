@@ -10,12 +10,12 @@ import pytest
 import safetensors.numpy
 from sentence_transformers.sentence_transformer import modules
 
-from tests import jobs
-from tests.sentence_models import build, checkpoint, edit, embed
-from tests.tokenizing import Encoded
-from tests.zoo import write_jsonl
+from tests.support import jobs
+from tests.support.sentence_models import build, checkpoint, edit, embed
+from tests.support.tokenizing import Encoded
+from tests.support.zoo import write_jsonl
 from trainer.errors import UserError
-from trainer.runs.job import Job
+from trainer.jobs.job import Job
 
 MODEL_CONFIG = "config_sentence_transformers.json"
 TEXT_CONFIG = "sentence_bert_config.json"

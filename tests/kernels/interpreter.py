@@ -24,7 +24,7 @@ class Interpreter:
 
     def __call__(self, launch):
         function = getattr(
-            importlib.import_module(f"trainer.kernels.sources.{launch.kernel}"), launch.function
+            importlib.import_module(f"trainer.kernels.{launch.kernel}.triton"), launch.function
         )
         # XLA passes the pointers by position.
         assert function.arg_names[: len(launch.operands | launch.results)] == [

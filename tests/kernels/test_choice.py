@@ -7,13 +7,14 @@ import types
 import numpy as np
 import pytest
 
-from tests import jobs
 from tests.kernels.interpreter import Interpreter
+from tests.support import jobs
 from trainer.config import Hardware
+from trainer.jobs.job import Job
 from trainer.kernels import KernelError, compilation
-from trainer.planning import kernel_check, kernel_choice
-from trainer.planning.kernel_check import Card, Verdict
-from trainer.runs.job import Job
+from trainer.planning.kernels import check
+from trainer.planning.kernels import choice as kernel_choice
+from trainer.planning.kernels.check import Card, Verdict
 from trainer.runtime import devices
 
 H100 = Card("NVIDIA H100", 90)
@@ -29,14 +30,14 @@ def card(monkeypatch, tmp_path):
     """Gives the launcher. The check passes unless a test says otherwise."""
     launcher = Interpreter()
     monkeypatch.setenv("TRAINER_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(kernel_check, "visible_cards", lambda: [H100])
-    monkeypatch.setattr(kernel_check, "TRIALS", python("print({})"))
+    monkeypatch.setattr(check, "visible_cards", lambda: [H100])
+    monkeypatch.setattr(check, "TRIALS", python("print({})"))
     monkeypatch.setattr(kernel_choice, "XlaLauncher", lambda capability: launcher)
-    kernel_check.verdict.cache_clear()
-    kernel_check._run_trials.cache_clear()
+    check.verdict.cache_clear()
+    check._run_trials.cache_clear()
     yield launcher
-    kernel_check.verdict.cache_clear()
-    kernel_check._run_trials.cache_clear()
+    check.verdict.cache_clear()
+    check._run_trials.cache_clear()
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +63,7 @@ def test_kernels_are_the_default_and_give_the_plain_paths_losses(plain, card, se
 
 @pytest.mark.slow
 def test_a_wrong_kernel_is_left_out(plain, card, settings, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(kernel_check, "TRIALS", [sys.executable, "-m", "tests.kernels.wrong_norm"])
+    monkeypatch.setattr(check, "TRIALS", [sys.executable, "-m", "tests.kernels.wrong_norm"])
     output = jobs.run(tmp_path / "run", settings)
     assert "without our GPU kernels for norm, which is slower: its result 'gradient of stream'" in caplog.text
     assert output.json("status.json")["kernels"] == ["attention", "activation"]
@@ -75,10 +76,10 @@ def test_a_wrong_kernel_is_left_out(plain, card, settings, tmp_path, monkeypatch
     ("where", "changes", "reason"),
     [
         (compilation, {"triton_version": lambda: None}, "Triton is not installed"),
-        (kernel_check, {"TRIALS": python("import os; os.abort()")}, "check was ended by signal 6"),
-        (kernel_check, {"TRIALS": python("raise OSError('no driver')")}, "check failed (OSError: no driver)"),
+        (check, {"TRIALS": python("import os; os.abort()")}, "check was ended by signal 6"),
+        (check, {"TRIALS": python("raise OSError('no driver')")}, "check failed (OSError: no driver)"),
         (
-            kernel_check,
+            check,
             {"TRIALS": python("import time; time.sleep(99)"), "TRIAL_SECONDS": 0.2},
             "within 0.2 s",
         ),
@@ -112,18 +113,18 @@ def test_a_kernel_that_does_not_compile_for_this_model_is_given_up(plain, card, 
 
 def test_only_a_pass_is_remembered_and_only_for_its_card_and_versions(card, monkeypatch):
     def fails_with(trials, precision="float16"):
-        monkeypatch.setattr(kernel_check, "TRIALS", python(trials))
-        kernel_check.verdict.cache_clear()
-        kernel_check._run_trials.cache_clear()
-        return bool(kernel_check.verdict(Hardware(), precision).failures)
+        monkeypatch.setattr(check, "TRIALS", python(trials))
+        check.verdict.cache_clear()
+        check._run_trials.cache_clear()
+        return bool(check.verdict(Hardware(), precision).failures)
 
     assert fails_with("exit(1)")
     assert not fails_with("print({})")
     assert not fails_with("exit(1)")
     assert fails_with("exit(1)", "bfloat16")
     for where, name, other in [
-        (kernel_check, "visible_cards", [Card("NVIDIA H200", 90)]),
-        (kernel_check.xla_flags, "toolchain", "another driver or TensorFlow"),
+        (check, "visible_cards", [Card("NVIDIA H200", 90)]),
+        (check.xla_flags, "toolchain", "another driver or TensorFlow"),
         (compilation, "toolchain", "another Triton"),
     ]:
         with monkeypatch.context() as changed:
@@ -133,7 +134,7 @@ def test_only_a_pass_is_remembered_and_only_for_its_card_and_versions(card, monk
 
 def test_the_check_runs_before_the_devices_are_taken(card, settings, tmp_path, monkeypatch):
     mark = tmp_path / "checked"
-    monkeypatch.setattr(kernel_check, "TRIALS", python(f"open({str(mark)!r}, 'w'); print({{}})"))
+    monkeypatch.setattr(check, "TRIALS", python(f"open({str(mark)!r}, 'w'); print({{}})"))
 
     class Connecting(BaseException):
         pass
@@ -149,7 +150,7 @@ def test_the_check_runs_before_the_devices_are_taken(card, settings, tmp_path, m
 
 def choice_for(settings, **more):
     job = Job(jobs.config(settings, **more), "train")
-    checked = kernel_check.verdict(job.config.hardware, job.config.hardware.precision)
+    checked = check.verdict(job.config.hardware, job.config.hardware.precision)
     return kernel_choice.kernels_for(job.config, job.build("float16").spec, checked)
 
 
@@ -177,7 +178,7 @@ def test_settings(card, settings, setting, kernels, words):
 def test_t5s_learnt_bias_and_an_old_card_are_named(card, zoo, settings, monkeypatch):
     described = choice_for(zoo.job("seq2seq", Hardware_xla=None, Hardware_precision="float16")).describe()
     assert "the plain path for self-attention: this model learns a bias" in described
-    monkeypatch.setattr(kernel_check, "visible_cards", lambda: [Card("Tesla T4", 75)])
+    monkeypatch.setattr(check, "visible_cards", lambda: [Card("Tesla T4", 75)])
     assert "compute capability 8.0" in choice_for(settings).describe()
 
 
@@ -205,7 +206,7 @@ def test_workers_take_only_the_kernels_that_all_can_use(settings, monkeypatch, c
 
 def test_another_workers_old_card_rules_the_kernels_out_with_no_late_check(card, settings, monkeypatch):
     job = Job(jobs.config(settings), "train")
-    monkeypatch.setattr(kernel_check.subprocess, "run", lambda *_, **__: pytest.fail("the devices are taken"))
+    monkeypatch.setattr(check.subprocess, "run", lambda *_, **__: pytest.fail("the devices are taken"))
     runtime = types.SimpleNamespace(gather=lambda own: own[None], capability=75, precision="float16")
     choice = kernel_choice.choose_kernels(job.config, job.build("float16").spec, runtime)
     assert not choice.kernels and "compute capability 8.0" in choice.describe()

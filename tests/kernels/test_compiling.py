@@ -10,13 +10,16 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from benchmarks import replay_export, sessions
-from benchmarks.replay_folder import read_manifest, read_program
-from tests import jobs
-from trainer.kernels import KERNELS, KernelError, attention, compilation, norm
+from benchmarks.replay import export
+from benchmarks.replay.folder import read_manifest, read_program
+from benchmarks.support import sessions
+from tests.support import jobs
+from trainer.kernels import KERNELS, KernelError, compilation
+from trainer.kernels.attention import call as attention
 from trainer.kernels.launch import PTX_CALL, XlaLauncher
+from trainer.kernels.norm import call as norm
 from trainer.layers.kernel_operations import KernelOperations
-from trainer.planning import kernel_trials as trials
+from trainer.planning.kernels import trials
 
 pytestmark = pytest.mark.slow
 
@@ -110,7 +113,7 @@ def test_compiled_kernels_are_kept_between_runs_and_made_again_if_damaged(tmp_pa
 def test_a_step_with_kernels_exports(zoo, tmp_path):
     session = jobs.session(zoo.job("causal_lm", "llama", Hardware_xla=True, Hardware_precision="bfloat16"))
     sessions.use_kernels(session, capability=90)
-    replay_export.export(session, tmp_path)
+    export.export(session, tmp_path)
     (name,) = read_manifest(tmp_path)["programs"]
     calls = [line for line in read_program(tmp_path, name).splitlines() if PTX_CALL in line]
     kernels = {re.search(r"\.entry (\w+)", call)[1] for call in calls}

@@ -9,13 +9,13 @@ import torch
 
 from tests.kernels.interpreter import interpreted
 from tests.layers.test_scores import assert_attends_as_pytorch
-from trainer.kernels.activation import FUNCTIONS
-from trainer.kernels.norm import Branch, Normalisation
+from trainer.kernels.activation.call import FUNCTIONS
+from trainer.kernels.norm.call import Branch, Normalisation
+from trainer.layers.attention.masks import View, bias_for
 from trainer.layers.basic import Product
-from trainer.layers.noise import Noise
+from trainer.layers.dropout import Noise
 from trainer.layers.operations import PLAIN, attention_mask
-from trainer.layers.view import View, bias_for
-from trainer.planning import kernel_trials as trials
+from trainer.planning.kernels import trials
 
 PRECISIONS = pytest.mark.parametrize("precision", ["float32", "float16"])
 

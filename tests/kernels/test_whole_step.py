@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests import jobs
 from tests.kernels.interpreter import interpreted
+from tests.support import jobs
 from trainer.layers.operations import PLAIN
 
 pytestmark = pytest.mark.slow

@@ -4,7 +4,7 @@ import json
 import sys
 
 from tests.kernels.interpreter import interpreted
-from trainer.planning import kernel_trials
+from trainer.planning.kernels import trials
 
 
 def spoil(launch, results):
@@ -15,4 +15,4 @@ def spoil(launch, results):
 
 if __name__ == "__main__":
     _, precision = sys.argv[1:]
-    print(json.dumps(kernel_trials.failures(interpreted(spoil), precision, xla=False)))
+    print(json.dumps(trials.failures(interpreted(spoil), precision, xla=False)))

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests import jobs
-from trainer.layers.backward_graph import ForwardAndBackward
+from tests.support import jobs
 from trainer.layers.block import Block
 from trainer.layers.recomputation import run_with_gradient
-from trainer.runtime.tracing import specs_of
+from trainer.tracing.backward_graph import ForwardAndBackward
+from trainer.tracing.functions import specs_of
 
 
 def layer(weight, hidden, shift):

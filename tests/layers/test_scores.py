@@ -7,10 +7,10 @@ import pytest
 import tensorflow as tf
 import torch
 
+from trainer.layers.attention.masks import View, bias_for
+from trainer.layers.attention.scores import attention_scores, distance_scores
 from trainer.layers.operations import PLAIN
-from trainer.layers.scores import attention_scores, distance_scores
-from trainer.layers.view import View, bias_for
-from trainer.planning.kernel_trials import TOLERANCE
+from trainer.planning.kernels.trials import TOLERANCE
 
 ROWS, HEADS, KEY_HEADS, LENGTH, DEPTH = 2, 4, 2, 12, 32
 SCALE = DEPTH**-0.5  # It is no power of two, so scaling in half precision would round.

@@ -52,10 +52,10 @@ def _replace(owner, name, replacement) -> None:
 
 def _pass_kernel_check() -> None:
     """The start-up check compares values, so it would turn our kernels off. The pass is never recorded."""
-    from trainer.planning import kernel_check
+    from trainer.planning.kernels import check
 
-    _replace(kernel_check, "_run_trials", lambda *args: {})
-    _replace(kernel_check, "write_record", lambda *args: None)
+    _replace(check, "_run_trials", lambda *args: {})
+    _replace(check, "write_record", lambda *args: None)
 
 
 def _zero_step_figures() -> None:

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests import jobs
-from tests import zoo as tiny
+from tests.support import jobs
+from tests.support import zoo as tiny
 from trainer import UserError
-from trainer.layers.distances import row_of_distance
+from trainer.layers.attention.disentangled import row_of_distance
 from trainer.layers.spec import DistanceSpec
 
 CASES = [

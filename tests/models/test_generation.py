@@ -9,11 +9,11 @@ import tensorflow as tf
 import torch
 
 import trainer
-from tests import jobs, reference
-from tests import zoo as tiny
-from trainer.models import decoding
-from trainer.models.sampling import Search, choose
-from trainer.runs.job import Job
+from tests.support import jobs, reference
+from tests.support import zoo as tiny
+from trainer.jobs.job import Job
+from trainer.models.generation import kv_cache
+from trainer.models.generation.logits import Search, choose
 from trainer.serving.saved_model import unpacked_batch
 
 PROMPTS = [[7, 8, 9], [10, 11, 12, 11, 12, 13, 20, 30, 5], [40], [22, 23, 22, 23, 22]]
@@ -81,7 +81,7 @@ def test_batched_prompts_continue_as_each_does_alone_in_transformers(zoo, tmp_pa
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "beams", "xla"), [("llama", 1, True), ("t5", 2, False)])
 def test_a_cache_that_grows_gives_transformers_tokens(zoo, tmp_path, monkeypatch, family, beams, xla):
-    monkeypatch.setattr(decoding, "_FIRST_ROOM", 3)
+    monkeypatch.setattr(kv_cache, "_FIRST_ROOM", 3)
     task = tiny.language_task(family)
     options = ENDS | {"num_beams": beams, "min_new_tokens": 5}
     folder = with_generation(zoo.model(family, task), tmp_path / "model", options)

@@ -7,8 +7,8 @@ import tensorflow as tf
 import torch
 from tensorflow.compiler.xla.service import hlo_pb2
 
-from tests import jobs
-from tests import zoo as tiny
+from tests.support import jobs
+from tests.support import zoo as tiny
 from trainer.layers import vocabulary_loss
 from trainer.layers.basic import Norm, with_bias
 from trainer.layers.parameters import Site, bound

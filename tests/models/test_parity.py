@@ -6,10 +6,10 @@ import tensorflow as tf
 import torch
 import transformers
 
-from tests import jobs, reference
-from tests import zoo as tiny
+from tests.support import jobs, reference
+from tests.support import zoo as tiny
 from trainer.hub.export import write_model
-from trainer.layers.noise import Noise
+from trainer.layers.dropout import Noise
 
 LABELLING = ("classification", "tagging", "question_answering")
 ENCODING = ("pairs", "tagging", "question_answering", "masked_lm")

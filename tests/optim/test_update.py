@@ -9,13 +9,13 @@ import torch
 import transformers
 
 import trainer
-from tests import jobs, reference
-from tests import zoo as tiny
+from tests.support import jobs, reference
+from tests.support import zoo as tiny
 from trainer import config
 from trainer.optim.loss_scale import GROWTH_INTERVAL, LossScale
+from trainer.optim.optimizer import Updater
 from trainer.optim.schedules import learning_rate
-from trainer.optim.updater import Updater
-from trainer.tasks.classification import Classification
+from trainer.tasks.classification.task import Classification
 
 
 @pytest.mark.parametrize("schedule", ["linear", "cosine", "constant", "one_cycle"])

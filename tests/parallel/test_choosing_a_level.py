@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from benchmarks import synthetic
-from tests import jobs
+from benchmarks.support import synthetic
 from tests.planning.test_planning import plan_of
+from tests.support import jobs
 from trainer import UserError
 from trainer.planning.memory import GIB
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests import jobs
+from tests.support import jobs
 from trainer import UserError
 from trainer.layers.parameters import Parameter
 from trainer.parallel import flat_params

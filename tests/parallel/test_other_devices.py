@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests import jobs, pod
 from tests.engine.test_pod import scoring_operations, step_operations
+from tests.support import jobs, pod
+from trainer.jobs.job import Job
+from trainer.jobs.session import Session
 from trainer.kernels import launch
 from trainer.kernels.compilation import Binary
 from trainer.parallel.collectives import collectives_for
-from trainer.runs.job import Job
-from trainer.runs.session import Session
 from trainer.runtime.devices import connect
 
 TPU = {"name": "tpu", "kind": "TPU", "replicas": 2, "precision": "bfloat16"}

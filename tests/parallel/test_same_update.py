@@ -7,11 +7,11 @@ import pytest
 import tensorflow as tf
 import transformers
 
-from tests import jobs
 from tests.kernels.interpreter import interpreted
-from tests.layouts import assert_same_with
+from tests.support import jobs
+from tests.support.layouts import assert_same_with
 from trainer import UserError
-from trainer.tasks.classification import Classification
+from trainer.tasks.classification.task import Classification
 
 pytestmark = pytest.mark.slow
 
@@ -136,7 +136,7 @@ def test_running_out_of_memory_on_one_replica_goes_on_with_fewer_rows(plain, tmp
 
 
 def test_a_large_sharded_export_is_split_and_generates_the_same_sharded(plain, zoo, tmp_path, monkeypatch):
-    monkeypatch.setattr("trainer.hub.weight_files.FILE_BYTES", 6000)
+    monkeypatch.setattr("trainer.hub.files.weight_files.FILE_BYTES", 6000)
     settings, wanted = plain("causal_lm", "llama", **UPDATE)
     split = jobs.run(tmp_path / "split", settings, **sharded("full"))
     files = list((tmp_path / "split/model").glob("*.safetensors"))

@@ -6,13 +6,13 @@ import signal
 import pytest
 from tensorflow.python.ops import collective_ops
 
-from tests import jobs
-from tests.forks import fork_server
-from tests.layouts import assert_same_figures
 from tests.parallel.test_same_update import LEVELS, MODELS, UPDATE
 from tests.runtime.worker import free_ports, tf_config
-from tests.traps import Trap
-from tests.unbroken import assert_unbroken, job
+from tests.support import jobs
+from tests.support.forks import fork_server
+from tests.support.layouts import assert_same_figures
+from tests.support.traps import Trap
+from tests.support.unbroken import assert_unbroken, job
 
 pytestmark = pytest.mark.slow
 

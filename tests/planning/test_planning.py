@@ -6,12 +6,13 @@ import logging
 
 import pytest
 
-from benchmarks import largest_batch, synthetic
-from tests import jobs
+from benchmarks.memory import largest_batch
+from benchmarks.support import synthetic
+from tests.support import jobs
 from trainer import UserError, load_config, run
 from trainer.commands import plan as plan_command
+from trainer.jobs.job import Job
 from trainer.planning.memory import GIB, Work, footprint
-from trainer.runs.job import Job
 from trainer.runtime import catalogue
 from trainer.runtime.devices import connect
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import trainer
-from tests import jobs
+from tests.support import jobs
 
 RELEASED = json.loads((Path(__file__).parent / "release_1/gin_files.json").read_text())
 CHANGED_DEFAULTS = {"Hardware.compilation_cache": None, "Features.pooling": None}

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import trainer
-from tests import jobs
+from tests.support import jobs
 from trainer import UserError
 from trainer.checkpoints import format as checkpoint_format
-from trainer.datasets.held_out import decode_rows
-from trainer.tasks import truncation
+from trainer.jobs.held_out import decode_rows
+from trainer.tokenization import truncation
 
 PROMISES = Path(__file__).parent
 RUNS = {

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import trainer
-from tests import jobs
+from tests.support import jobs
 
 
 @pytest.mark.parametrize(

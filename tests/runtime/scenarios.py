@@ -13,7 +13,7 @@ import tensorflow as tf
 from tests.runtime.worker import say
 from trainer.errors import Interrupted, UserError
 from trainer.parallel.collectives import collectives_for
-from trainer.runtime import collectives
+from trainer.runtime import host_collectives
 
 
 def train(job):
@@ -47,7 +47,7 @@ def exchange(job):
 
 
 def exchange_in_slices(job):
-    collectives.SLICE_BYTES = 1000
+    host_collectives.SLICE_BYTES = 1000
     reduce, sent = tf.raw_ops.CollectiveReduceV2, []
 
     def recorded(**arguments):
@@ -62,7 +62,7 @@ def exchange_in_slices(job):
         own = np.asarray(arrays[job.runtime.worker_index], order="F")
         if own.nbytes > 2**20:
             assert max(sent) == 1000
-            collectives.SLICE_BYTES = 2**16
+            host_collectives.SLICE_BYTES = 2**16
         tracemalloc.start()
         gathered = job.runtime.gather(own)
         peak = tracemalloc.get_traced_memory()[1]

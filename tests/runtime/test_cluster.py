@@ -56,7 +56,9 @@ def test_a_slurm_node_whose_name_does_not_resolve_is_refused(monkeypatch):
             raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
 
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
-    monkeypatch.setattr("trainer.runtime.collectives.join", lambda *_: pytest.fail("It went on to join."))
+    monkeypatch.setattr(
+        "trainer.runtime.host_collectives.join", lambda *_: pytest.fail("It went on to join.")
+    )
     step = {"STEP_NUM_TASKS": "2", "STEP_NODELIST": "n[1-2]", "STEP_TASKS_PER_NODE": "1(x2)"}
     for name, value in (step | {"NODEID": "0", "LOCALID": "0"}).items():
         monkeypatch.setenv(f"SLURM_{name}", value)

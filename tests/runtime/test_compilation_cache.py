@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from tests.jobs import ROOT
+from tests.support.jobs import ROOT
 from trainer.config import Hardware
 from trainer.runtime import compilation_cache, machine, xla_flags
 

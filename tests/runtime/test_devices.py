@@ -8,8 +8,8 @@ from tests.runtime.worker import tf_config
 from trainer.config import Hardware
 from trainer.errors import UserError
 from trainer.runtime import devices, machine
-from trainer.runtime.collectives import BACKSTOP_SECONDS
 from trainer.runtime.devices import connect
+from trainer.runtime.host_collectives import BACKSTOP_SECONDS
 from trainer.runtime.peers import watching_peers
 from trainer.runtime.precision import RangeNeed
 

@@ -26,7 +26,7 @@ prepare()
 
 import tensorflow as tf  # noqa: E402
 
-from trainer.runtime import collectives  # noqa: E402
+from trainer.runtime import host_collectives  # noqa: E402
 from trainer.runtime.devices import connect  # noqa: E402
 from trainer.runtime.peers import watching_peers  # noqa: E402
 from trainer.runtime.signals import stop_requests  # noqa: E402
@@ -91,7 +91,7 @@ class Job:
         self._step = tf.function(lambda value: runtime.strategy.run(replica, (value,)), autograph=False)
 
     def all_reduce(self, value):
-        with collectives.waiting():
+        with host_collectives.waiting():
             return float(self._step(tf.fill([1000], float(value)))[0])
 
     def gather(self, values, dtype=np.int64):

@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from trainer.errors import UserError
-from trainer.serving.tokenizer import HARD_TEXTS, graph_tokenizer
+from trainer.serving.tokenizer.graph import HARD_TEXTS, graph_tokenizer
 
 BERT, ALBERT, ROBERTA = (
     "google/bert_uncased_L-2_H-128_A-2",

@@ -11,8 +11,8 @@ import torch
 import transformers
 
 import trainer
-from tests import jobs, reference
-from tests import zoo as tiny
+from tests.support import jobs, reference
+from tests.support import zoo as tiny
 from trainer.serving import saved_model
 
 TEXTS = [

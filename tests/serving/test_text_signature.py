@@ -11,12 +11,12 @@ import tensorflow as tf
 import transformers
 
 import trainer
-from tests import jobs
 from tests.serving.test_graph_tokenizers import ALBERT, BERT, OTHERS, ROBERTA, random_texts, real
-from trainer.serving import text_tags
-from trainer.serving.detokenizer import Detokenizer
-from trainer.serving.tokenizer import HARD_TEXTS
-from trainer.serving.tokenizer_offsets import Offsets
+from tests.support import jobs
+from trainer.serving.signatures import tagging
+from trainer.serving.tokenizer.detokenizer import Detokenizer
+from trainer.serving.tokenizer.graph import HARD_TEXTS
+from trainer.serving.tokenizer.offsets import Offsets
 
 TEXTS = [
     "Zoë Müller 😀 flew from São Paulo to Zu\u0308rich 👍🏽.",
@@ -168,7 +168,7 @@ def test_a_text_signature_that_disagrees_or_cannot_be_built_is_left_out(zoo, tmp
 
     assert signatures("unbuilt", "qwen2") == ["serving_default"]
     assert "serving_text is left out. The tokenizer cannot" in caplog.text
-    monkeypatch.setattr(text_tags, "_places_in_windows", lambda sizes, *_: 0 * sizes)
+    monkeypatch.setattr(tagging, "_places_in_windows", lambda sizes, *_: 0 * sizes)
     assert signatures("wrong", "bert") == ["serving_default"]
     assert "tags differs from predict's" in caplog.text
 

@@ -1,1 +1,1 @@
-from tests.storage.fixtures import *  # noqa: F403
+from tests.support.storage_fixtures import *  # noqa: F403

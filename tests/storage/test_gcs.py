@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.gcs import FAULTS
+from tests.support.gcs import FAULTS
 from trainer import storage
 from trainer.errors import Interrupted, UserError
-from trainer.storage import gcs_client, gcs_transfer
+from trainer.storage.gcs import client, transfer
 
 
 def once_each(fault, where=lambda request: True):
@@ -45,7 +45,7 @@ def test_every_request_is_retried(gcs, remote, fault):
 
 @pytest.mark.parametrize("fault", [503, "cut_reply", "garble"])
 def test_a_large_file_moves_in_chunks(gcs, remote, tmp_path, monkeypatch, fault):
-    monkeypatch.setattr(gcs_transfer, "CHUNK_BYTES", 4 << 20)
+    monkeypatch.setattr(transfer, "CHUNK_BYTES", 4 << 20)
     data = random.Random(0).randbytes(9 << 20)
     (tmp_path / "large").write_bytes(data)
     gcs.inject = once_each(fault, lambda request: request.method == "PUT" or "range" in request.headers)
@@ -71,7 +71,7 @@ def fail_a_session(gcs, fault, chunk):
     [(404, 0), (410, 1), ("store_nothing", 0), ("store_nothing", 1), ("store_part", 0), ("store_part", 2)],
 )
 def test_an_upload_that_cannot_go_on_starts_again(gcs, remote, monkeypatch, fault, chunk):
-    monkeypatch.setattr(gcs_transfer, "CHUNK_BYTES", 4 << 20)
+    monkeypatch.setattr(transfer, "CHUNK_BYTES", 4 << 20)
     monkeypatch.setenv("TRAINER_RETRY_SECONDS", "2")
     data = random.Random(0).randbytes(9 << 20)
     fail_a_session(gcs, fault, chunk)
@@ -84,7 +84,7 @@ def test_sessions_that_keep_dying_are_an_interruption(gcs, remote):
     gcs.inject = lambda request: 410 if request.method == "PUT" else None
     with pytest.raises(Interrupted, match="lost the upload"):
         storage.write_bytes(remote, bytes(9 << 20))
-    assert gcs.faults == gcs_transfer.MOST_SESSIONS
+    assert gcs.faults == transfer.MOST_SESSIONS
 
 
 def test_a_session_that_cannot_open_means_a_missing_bucket(gcs, remote):
@@ -167,16 +167,16 @@ def test_a_file_stored_compressed_is_unpacked(remote):
         blob.content_encoding = "gzip"
         blob.upload_from_string(gzip.compress(b"text,label"))
 
-    gcs_client.call(remote, upload)
+    client.call(remote, upload)
     assert storage.read_bytes(remote) == b"text,label"
 
 
 def test_a_conditional_write_needs_the_current_generation(remote):
-    first = gcs_transfer.send(io.BytesIO(b"a"), remote, if_generation=0)
-    gcs_transfer.send(io.BytesIO(b"b"), remote, if_generation=first)
+    first = transfer.send(io.BytesIO(b"a"), remote, if_generation=0)
+    transfer.send(io.BytesIO(b"b"), remote, if_generation=first)
     for stale in (0, first):
-        with pytest.raises(gcs_client.Changed):
-            gcs_transfer.send(io.BytesIO(b"c"), remote, if_generation=stale)
+        with pytest.raises(client.Changed):
+            transfer.send(io.BytesIO(b"c"), remote, if_generation=stale)
 
 
 def test_the_last_file_is_absent_while_the_others_change(gcs, remote):

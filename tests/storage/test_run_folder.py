@@ -108,7 +108,7 @@ def test_an_unwritable_folder_is_refused_on_entry(gcs, remote, tmp_path):
 
 
 def test_only_changes_are_uploaded_in_the_background(gcs, remote, monkeypatch, eventually):
-    monkeypatch.setattr("trainer.storage.mirror.SYNC_SECONDS", 0.05)
+    monkeypatch.setattr("trainer.storage.gcs.mirror.SYNC_SECONDS", 0.05)
     for name in ("config.gin", "model/weights"):
         storage.write_bytes(f"{remote}/{name}", b"same")
     gcs.changes.clear()
@@ -131,7 +131,7 @@ def test_losing_the_mirror_deletes_nothing(remote):
 
 
 def test_failed_uploads_are_reported(gcs, remote, monkeypatch, eventually):
-    monkeypatch.setattr("trainer.storage.mirror.SYNC_SECONDS", 0.05)
+    monkeypatch.setattr("trainer.storage.gcs.mirror.SYNC_SECONDS", 0.05)
     monkeypatch.setenv("TRAINER_RETRY_SECONDS", "0.2")
     gcs.inject = lambda request: 503 if request.name.endswith(".jsonl") else None
     with pytest.raises(Interrupted, match="metrics.jsonl"), storage.RunFolder(remote) as run:

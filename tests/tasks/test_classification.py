@@ -10,9 +10,9 @@ import torch
 import transformers
 
 import trainer
-from tests import jobs, reference
-from tests import zoo as tiny
-from trainer.runs.job import Job
+from tests.support import jobs, reference
+from tests.support import zoo as tiny
+from trainer.jobs.job import Job
 
 
 def table(path, labels, delimiter=",", header=("text", "label")):

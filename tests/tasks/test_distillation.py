@@ -10,11 +10,11 @@ import torch
 import transformers
 from torch.nn import functional
 
-from tests import jobs, reference
-from tests.zoo import LABELS, write_jsonl
+from tests.support import jobs, reference
+from tests.support.zoo import LABELS, write_jsonl
 from trainer.errors import UserError
+from trainer.jobs.job import Job
 from trainer.layers.vocabulary_loss import Scoring, summed_divergence
-from trainer.runs.job import Job
 
 WEIGHT = 0.7
 TEMPERATURE = 3.0

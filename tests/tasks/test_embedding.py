@@ -9,15 +9,15 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import evaluation, losses, modules
 
 import trainer
-from tests import jobs, reference
-from tests.sentence_models import checkpoint, edit, embed
-from tests.storage.fixtures import *  # noqa: F403
-from tests.zoo import write_jsonl
+from tests.support import jobs, reference
+from tests.support.sentence_models import checkpoint, edit, embed
+from tests.support.storage_fixtures import *  # noqa: F403
+from tests.support.zoo import write_jsonl
 from trainer import storage
-from trainer.runs.job import Job
-from trainer.tasks import likeness
-from trainer.tasks.false_negatives import TextKeys, digest_text
-from trainer.tasks.text_groups import TextGroup
+from trainer.jobs.job import Job
+from trainer.tasks.embedding import losses as likeness
+from trainer.tasks.embedding.data import TextGroup
+from trainer.tasks.embedding.false_negatives import TextKeys, digest_text
 
 PROMPTS = {"query": "w1 w2 ", "document": "w3 "}
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from tests import jobs
-from tests.zoo import write_jsonl
+from tests.support import jobs
+from tests.support.zoo import write_jsonl
 from trainer.errors import UserError
-from trainer.runs.job import Job
-from trainer.tasks import false_negatives
+from trainer.jobs.job import Job
+from trainer.tasks.embedding import false_negatives
 
 
 def open_job(zoo, tmp_path, records, **settings):

@@ -8,10 +8,10 @@ import tensorflow as tf
 import transformers
 from seqeval.metrics.sequence_labeling import get_entities
 
-from tests import jobs
-from trainer.runs.job import inference_job
-from trainer.serving.text_entities import find_entities
-from trainer.tasks import raw_text
+from tests.support import jobs
+from trainer.jobs.job import inference_job
+from trainer.serving.signatures.entities import find_entities
+from trainer.tasks.tagging import raw_text
 
 TEXT = ' w1  "w2"/(w3), ¿w4? «w5»—$6\t東京 café😀'
 

@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from tests import jobs
-from trainer.runs.job import inference_job
+from tests.support import jobs
+from trainer.jobs.job import inference_job
 
 RECORDS = {
     "classification": {"text": "w1 w2"},

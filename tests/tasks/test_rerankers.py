@@ -10,10 +10,10 @@ import sklearn.metrics
 import torch
 
 import trainer
-from tests import jobs
-from tests.zoo import write_jsonl
-from trainer.runs.job import Job
-from trainer.tasks.schema import DataSchema
+from tests.support import jobs
+from tests.support.zoo import write_jsonl
+from trainer.data.schema import DataSchema
+from trainer.jobs.job import Job
 
 PAIRS = [["w1 w2", "w3"], ["w4", "w5 w6 " * 20], ["w7 w8 w9", "w1 w1"], ["w2", "w8s"]]
 IDENTITY = {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}

@@ -9,12 +9,12 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import losses, modules
 
-from tests import jobs
-from tests.sentence_models import checkpoint, compute_step, edit, embed
-from tests.zoo import sentence, write_jsonl
+from tests.support import jobs
+from tests.support.sentence_models import checkpoint, compute_step, edit, embed
+from tests.support.zoo import sentence, write_jsonl
 from trainer.hub.export import Export, write_json
-from trainer.hub.sentence_layers import write_layer_weights
-from trainer.runs.job import Job
+from trainer.hub.sentence_transformers.layers import write_layer_weights
+from trainer.jobs.job import Job
 
 SIMILARITIES = ["cosine", "dot", "euclidean", "manhattan"]
 ACTIVATIONS = [

@@ -11,11 +11,11 @@ import seqeval.metrics
 import torch
 
 import trainer
-from tests import jobs, reference
-from tests import zoo as tiny
-from trainer.runs.job import Job
-from trainer.tasks import squad
-from trainer.tasks.entities import EntityCounts
+from tests.support import jobs, reference
+from tests.support import zoo as tiny
+from trainer.jobs.job import Job
+from trainer.metrics import squad
+from trainer.metrics.entities import EntityCounts
 
 IDS = {word: index for index, word in enumerate(tiny.VOCABULARY)}
 

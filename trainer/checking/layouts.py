@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import tensorflow as tf
 
 from trainer.config import Config
-from trainer.datasets.dataset import Dataset
-from trainer.planning.kernel_choice import choose_kernels
+from trainer.data.dataset import Dataset
+from trainer.jobs.job import Job
+from trainer.planning.kernels.choice import choose_kernels
 from trainer.planning.planner import Plan, Planner, Target, row_widths
-from trainer.runs.job import Job
 from trainer.runtime.devices import Runtime
 
 

@@ -31,9 +31,9 @@ from trainer.checkpoints.store import CheckpointStore
 from trainer.errors import UserError
 from trainer.runtime import machine
 from trainer.runtime.devices import Runtime
-from trainer.runtime.gradient_registry import collect_models
 from trainer.runtime.peers import CONNECTION_ERRORS
 from trainer.storage.scratch import scratch_folder
+from trainer.tracing.gradient_registry import collect_models
 
 logger = logging.getLogger("trainer")
 

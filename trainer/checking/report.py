@@ -13,9 +13,9 @@ import tensorflow as tf
 from trainer.checking.layouts import Layout
 from trainer.checking.procedure import DISAGREES, NOT_USED, PLANNED_ROW, Findings, Row
 from trainer.checking.workload import LEARNING_RATE, STEPS, Workload
+from trainer.jobs.job import Job
 from trainer.monitoring import console
-from trainer.planning.kernel_check import visible_cards
-from trainer.runs.job import Job
+from trainer.planning.kernels.check import visible_cards
 from trainer.runtime.devices import Runtime
 
 FORMAT = 1

@@ -17,10 +17,10 @@ from trainer.checking.comparison import Arrays, Measurement
 from trainer.checking.layouts import Layout, configure_layout
 from trainer.checking.workload import LEARNING_RATE, STEPS, Workload, build_job
 from trainer.checkpoints.store import CheckpointStore, DamagedCheckpoint
-from trainer.runs.resuming import agree_on_job
-from trainer.runs.session import Session
+from trainer.jobs.session import Session
 from trainer.runtime.devices import Runtime
 from trainer.tasks.base import total_loss
+from trainer.training.resume import agree_on_job
 
 _MOST_OVERFLOWS = 16  # The loss scale has then come down to 1.
 

@@ -8,12 +8,12 @@ import numpy as np
 from trainer.checking.layouts import Layout
 from trainer.config import Config
 from trainer.data import cache
+from trainer.data.batching.order import Order
+from trainer.data.batching.packing import ROW_STREAMS, pack
+from trainer.data.dataset import Dataset
 from trainer.data.examples import Examples, spans
-from trainer.data.order import Order
-from trainer.data.packing import ROW_STREAMS, pack
-from trainer.datasets.dataset import Dataset
+from trainer.jobs.job import Job, training_job
 from trainer.planning.planner import row_widths
-from trainer.runs.job import Job, training_job
 
 LAYERS = 2  # so that one block feeds another
 STEPS = 3

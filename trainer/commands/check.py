@@ -15,15 +15,15 @@ from trainer.checking.layouts import plan_layout
 from trainer.checking.procedure import Procedure
 from trainer.checking.workload import STEPS, Workload, prepare_workload, scale_micro_batch
 from trainer.checkpoints.store import CheckpointStore
-from trainer.commands import revisions
-from trainer.commands.outputs import CHECK
-from trainer.commands.workspace import Workspace, workspace
 from trainer.config import Config
 from trainer.errors import TrainerError
+from trainer.jobs.job import Job, training_job
 from trainer.monitoring import console
-from trainer.runs.job import Job, training_job
+from trainer.outputs.names import CHECK
+from trainer.outputs.workspace import Workspace, workspace
 from trainer.runtime.devices import Runtime
 from trainer.storage.scratch import PREFIX, scratch_folder
+from trainer.training import revisions
 
 logger = logging.getLogger("trainer")
 

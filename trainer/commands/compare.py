@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from trainer import reports, storage
-from trainer.commands import outputs
 from trainer.config import Config
+from trainer.config.loading import spelled
+from trainer.config.secrets import Secrets
 from trainer.errors import UserError
-from trainer.gin_config import spelled
-from trainer.gin_secrets import Secrets
 from trainer.monitoring import console
-from trainer.monitoring.journal import parsed_lines
+from trainer.monitoring.metrics_writer import parsed_lines
+from trainer.outputs import names as outputs
 from trainer.reports.comparison import (
     SIGNATURE,
     Compared,

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from trainer.commands import results
-from trainer.commands.trained import infer
-from trainer.commands.workspace import workspace
+from trainer.commands.inference import infer
 from trainer.config import Config
 from trainer.engine.inference import Inference
+from trainer.outputs import results
+from trainer.outputs.workspace import workspace
 
 
 def run(config: Config) -> dict[str, Any]:

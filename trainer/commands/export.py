@@ -8,19 +8,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer.commands import versions
-from trainer.commands.workspace import workspace
 from trainer.config import Config, Hardware
+from trainer.data.split import Split
 from trainer.errors import TrainerError, UserError
+from trainer.jobs.job import Job
+from trainer.jobs.placement import load_whole
 from trainer.models.transformer import Transformer
-from trainer.runs.job import Job
-from trainer.runs.placement import load_whole
+from trainer.outputs import saved_model_versions
+from trainer.outputs.workspace import workspace
 from trainer.serving.checks import Mismatch, check_saved
 from trainer.serving.saved_model import TEXT, Served
 from trainer.serving.text_checks import check_text_signature
 from trainer.storage.scratch import scratch_folder
 from trainer.tasks.base import Task
-from trainer.tasks.split import Split
 
 logger = logging.getLogger("trainer")
 
@@ -63,15 +63,19 @@ def run(config: Config) -> dict[str, Any]:
         model, _ = load_whole(job, space.runtime)
         named = next((name for name in ("predict", "eval") if getattr(config.data, name)), None)
         own = dataclasses.replace(job.files.split(named), name="predict") if named else None
-        digest = versions.model_digest(job, model)
-        name, is_current = versions.choose_destination(space, digest)
+        digest = saved_model_versions.model_digest(job, model)
+        name, is_current = saved_model_versions.choose_destination(space, digest)
         # A version that is current stays untouched, but the model is still checked on the given rows.
-        with scratch_folder() if is_current else space.publishing(name, last=versions.GRAPH) as folder:
+        with (
+            scratch_folder()
+            if is_current
+            else space.publishing(name, last=saved_model_versions.GRAPH) as folder
+        ):
             try:
                 served = _written(folder, job.task, model, own)
             except Mismatch as error:
                 raise TrainerError(f"Nothing was exported. {error}") from error
-            versions.write_digest(folder, digest)
+            saved_model_versions.write_digest(folder, digest)
         logger.info(
             "Checked. %s already holds this model." if is_current else "Checked and wrote %s",
             space.path(name),

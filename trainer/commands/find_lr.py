@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from trainer import reports
-from trainer.commands import revisions
-from trainer.commands.workspace import workspace
 from trainer.config import Config
 from trainer.errors import TrainerError
+from trainer.jobs import summary
+from trainer.jobs.job import training_job
+from trainer.jobs.session import Session
 from trainer.monitoring import console
-from trainer.runs import summary
-from trainer.runs.job import training_job
-from trainer.runs.session import Session
+from trainer.outputs.workspace import workspace
 from trainer.tasks.base import total_loss
+from trainer.training import revisions
 
 logger = logging.getLogger("trainer")
 

@@ -6,28 +6,28 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer.commands import outputs
-from trainer.commands.connecting import connect_job, job_range_need
-from trainer.commands.ownership import Ownership
-from trainer.commands.workspace import claimed_folder
 from trainer.config import Config, Hardware
-from trainer.data.layout import Widths
+from trainer.data.batching.layout import Widths
+from trainer.data.split import Split
 from trainer.engine.compiled_memory import working_bytes
 from trainer.errors import UserError, suggestion
+from trainer.jobs.connect import connect_job, job_range_need
+from trainer.jobs.job import Job
+from trainer.jobs.session import Session
+from trainer.jobs.summary import sharding_line
 from trainer.kernels import ATTENTION, LEAST_CAPABILITY
 from trainer.monitoring import console
-from trainer.monitoring.journal import FORMAT, json_line, write_text
-from trainer.planning.kernel_check import Verdict, obstacle
-from trainer.planning.kernel_choice import choose_kernels, kernels_for
+from trainer.monitoring.metrics_writer import FORMAT, json_line, write_text
+from trainer.outputs import names
+from trainer.outputs.ownership import Ownership
+from trainer.outputs.workspace import claimed_folder
+from trainer.planning.kernels.check import Verdict, obstacle
+from trainer.planning.kernels.choice import choose_kernels, kernels_for
 from trainer.planning.memory import GIB, host_bytes
 from trainer.planning.planner import Plan, Planner, Target, row_widths
-from trainer.runs.job import Job
-from trainer.runs.session import Session
-from trainer.runs.summary import sharding_line
 from trainer.runtime import catalogue
 from trainer.runtime.devices import Runtime
 from trainer.runtime.precision import Precision, choose_precision
-from trainer.tasks.split import Split
 
 logger = logging.getLogger("trainer")
 
@@ -155,5 +155,5 @@ def run(config: Config) -> dict[str, Any]:
     logger.info("Kernels: %s", choice.describe())
     if config.run.output_dir:
         with claimed_folder(config, "plan") as folder:
-            write_text(folder.local / outputs.PLAN, json_line(result, indent=2))
+            write_text(folder.local / names.PLAN, json_line(result, indent=2))
     return result

@@ -3,25 +3,25 @@
 import logging
 from typing import Any
 
-from trainer.commands import outputs
-from trainer.commands.trained import infer
-from trainer.commands.workspace import workspace
+from trainer.commands.inference import infer
 from trainer.config import Config
 from trainer.engine.inference import Inference
-from trainer.monitoring.journal import json_line
+from trainer.monitoring.metrics_writer import json_line
+from trainer.outputs import names
+from trainer.outputs.workspace import workspace
 
 logger = logging.getLogger("trainer")
 
 
 def run(config: Config) -> dict[str, Any]:
     with workspace(config, "predict") as space:
-        path = space.path(outputs.PREDICTIONS)
+        path = space.path(names.PREDICTIONS)
 
         def write(inference: Inference) -> int:
             if not space.folder:  # every worker takes part, and only the chief writes
                 return sum(1 for _ in inference.predictions())
             count = 0
-            with space.writing(outputs.PREDICTIONS) as staged, staged.open("w") as file:
+            with space.writing(names.PREDICTIONS) as staged, staged.open("w") as file:
                 for prediction in inference.predictions():
                     count += 1
                     file.write(json_line(prediction))

@@ -3,7 +3,7 @@
 import importlib.metadata
 import textwrap
 
-from trainer.gin_config import shipped_files
+from trainer.config.loading import shipped_files
 
 _HELP = """\
 Fine-tunes Hugging Face checkpoints with TensorFlow.

@@ -15,6 +15,8 @@ from trainer.errors import UserError
 
 _INT32 = np.iinfo(np.int32)
 
+RECORDS_A_CHUNK = 2048  # how many are encoded and written to the token cache at once
+
 
 def stream_of(field: str) -> str:
     return field.partition("/")[0]

@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 
 from trainer import storage
-from trainer.data.readers import limits, sources
-from trainer.data.readers.arrow import ROWS_AT_ONCE, rows_in
-from trainer.data.readers.arrow_types import class_names_in, row_converter
+from trainer.data import limits
+from trainer.data.files import sources
+from trainer.data.files.streams import SPOOLED_KEY
+from trainer.data.readers.arrow.column_types import class_names_in, row_converter
+from trainer.data.readers.arrow.ipc import ROWS_AT_ONCE, rows_in
 from trainer.data.readers.cells import mark_as_json, shorten, without_nulls
-from trainer.data.readers.streams import SPOOLED_KEY
 from trainer.data.record_size import check_record_size
 from trainer.errors import UserError
 from trainer.storage.scratch import scratch_folder

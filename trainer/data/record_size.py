@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from trainer.data.readers import limits
+from trainer.data import limits
 from trainer.errors import UserError
 
 _MOST_BITS = 14_000  # Python refuses to write an integer of over 4,300 digits.

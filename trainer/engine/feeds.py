@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer.data import layout
+from trainer.data.batching import layout
+from trainer.data.batching.layout import Layout, Limits
+from trainer.data.batching.mixture import MixedOrder
+from trainer.data.batching.order import Order, hashed
+from trainer.data.batching.packing import Placement
+from trainer.data.dataset import SOURCE, Dataset
 from trainer.data.examples import Examples, spans
-from trainer.data.layout import Layout, Limits
-from trainer.data.mixture import MixedOrder
-from trainer.data.order import Order, hashed
-from trainer.data.packing import Placement
-from trainer.datasets.dataset import SOURCE, Dataset
-from trainer.datasets.held_out import HELD_OUT
 from trainer.engine.step import Step
 from trainer.errors import UserError
+from trainer.jobs.held_out import HELD_OUT
 from trainer.planning.planner import Plan, row_widths
 from trainer.tasks.base import Task
 

@@ -12,25 +12,25 @@ import more_itertools
 import numpy as np
 import tensorflow as tf
 
+from trainer.data.batching.prefetch import ahead
+from trainer.data.dataset import Dataset
 from trainer.data.examples import Examples, stream_of
-from trainer.data.prefetch import ahead
-from trainer.datasets.dataset import Dataset
 from trainer.engine.feeds import Feed, Feeder
 from trainer.engine.packed import Packed, pack
 from trainer.engine.programs import Program, Run
 from trainer.engine.replicas import ReplicaFunction, compiled_pass
 from trainer.engine.transfer import Inputs, Transfer
 from trainer.errors import UserError
-from trainer.layers.noise import Noise
-from trainer.models.generation import NOT_FINITE
+from trainer.layers.dropout import Noise
+from trainer.models.generation.search import NOT_FINITE
 from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
 from trainer.parallel.data_parallel import DataParallel
 from trainer.planning.planner import Plan
 from trainer.runtime.devices import Runtime
 from trainer.tasks.base import MEASURE, Outputs, Scores, Task, total_loss
-from trainer.tasks.encoding import TRUNCATED
 from trainer.tasks.language import GeneratingTask
+from trainer.tokenization.tokenizer import TRUNCATED
 
 _REMEDY = 'Check the model\'s weights, or use Hardware.precision="bfloat16" or "float32".'
 

@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from trainer.engine.step import Step
-from trainer.layers.noise import Noise
+from trainer.layers.dropout import Noise
 from trainer.models.transformer import Transformer
 from trainer.optim.loss_scale import LossScale
 from trainer.parallel.collectives import Collectives

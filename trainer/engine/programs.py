@@ -16,10 +16,10 @@ from trainer.engine.stable_names import StablyNamed
 from trainer.engine.transfer import Inputs
 from trainer.kernels import KernelError
 from trainer.models.transformer import Transformer
-from trainer.runtime import collectives, out_of_memory, xla_flags
+from trainer.runtime import host_collectives, out_of_memory, xla_flags
 from trainer.runtime.devices import Runtime
-from trainer.runtime.gradient_registry import gradients_owned_by
-from trainer.runtime.tracing import tensors_in, with_tensors
+from trainer.tracing.functions import tensors_in, with_tensors
+from trainer.tracing.gradient_registry import gradients_owned_by
 
 logger = logging.getLogger("trainer")
 
@@ -150,7 +150,7 @@ class _Graph:
         self._stably_named = StablyNamed(concrete) if has_stable_names else None
 
     def __call__(self, tensors: list[tf.Tensor]) -> Any:
-        with collectives.waiting():
+        with host_collectives.waiting():
             if not self._stably_named:
                 with tf.device(self.device):
                     return self.concrete(*tensors)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from trainer.engine.segments import SegmentedFunction
 from trainer.parallel.collectives import Collectives
 from trainer.runtime.devices import Runtime
-from trainer.runtime.tracing import TraceCache, TracedFunction, specs_of, tensors_in, with_tensors
+from trainer.tracing.functions import TraceCache, TracedFunction, specs_of, tensors_in, with_tensors
 
 
 def run_on_replicas(

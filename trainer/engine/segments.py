@@ -10,8 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer.runtime.subgraphs import GraphCopy, ancestors, dependencies, is_integer, ops_in_order, subgraph
-from trainer.runtime.tracing import (
+from trainer.tracing.functions import (
     TracedFunction,
     is_marked_uncompiled,
     specs_of,
@@ -19,6 +18,7 @@ from trainer.runtime.tracing import (
     traced_for_xla,
     with_tensors,
 )
+from trainer.tracing.subgraphs import GraphCopy, ancestors, dependencies, is_integer, ops_in_order, subgraph
 
 # A program that needs one of these makes it again, as handing it over would copy it.
 _REPEATED = {"SplitV", "Bitcast", "Reshape", "Cast"}

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.engine.packed import Packed
-from trainer.optim.updater import Outcome
+from trainer.optim.optimizer import Outcome
 
 _SCALAR = "step/"
 _LEARNING_RATE = f"{_SCALAR}learning_rate"

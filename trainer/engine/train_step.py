@@ -14,7 +14,7 @@ from trainer.engine.packed import Packed
 from trainer.engine.replicas import ReplicaFunction, compiled_pass
 from trainer.engine.step import Figures, Requests, Step, learning_rate_of, terms_of
 from trainer.models.transformer import Transformer
-from trainer.optim.updater import Updater
+from trainer.optim.optimizer import Updater
 from trainer.parallel import buckets
 from trainer.parallel.data_parallel import DataParallel, flat_gradient
 from trainer.parallel.flat_params import FlatParameter

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from trainer.hub.files import EXTRA_WEIGHTS
+from trainer.hub.files.lookup import EXTRA_WEIGHTS
+from trainer.hub.files.weight_files import Pending, write_file, write_weights
 from trainer.hub.pretrained import EXPORT_FORMAT, FROM_BFLOAT16, NOTES_KEY
-from trainer.hub.weight_files import Pending, write_file, write_weights
 from trainer.hub.weights import StartingWeights
 from trainer.layers.parameters import TOKEN_ROWS, is_adapter_weight
 from trainer.models.transformer import AFTER_POOLING

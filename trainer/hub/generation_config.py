@@ -4,10 +4,10 @@ from typing import Any
 
 from trainer import config
 from trainer.errors import UserError
-from trainer.hub.config_checks import MAX_VOCABULARY
-from trainer.hub.json_files import BOOLEAN, JsonType, check_types, list_of, number, whole_number
+from trainer.hub.files.config_checks import MAX_VOCABULARY
+from trainer.hub.files.json_files import BOOLEAN, JsonType, check_types, list_of, number, whole_number
 from trainer.hub.pretrained import Pretrained
-from trainer.models.sampling import Search
+from trainer.models.generation.logits import Search
 
 DEFAULT_NEW_TOKENS = 512
 

@@ -13,13 +13,13 @@ import transformers
 from trainer import config as settings
 from trainer.data.cache import digest, file_digest
 from trainer.errors import UserError
-from trainer.hub import files
 from trainer.hub.architecture import Architecture, HeadRequest, supported
-from trainer.hub.config_checks import NOTES_KEY, check_spec
 from trainer.hub.families import FAMILIES, encoder_decoder
-from trainer.hub.json_files import read_json_object
-from trainer.hub.tensors import Tensors, are_equal, holds_bfloat16, open_tensors
-from trainer.hub.tokenizer_files import open_tokenizer
+from trainer.hub.files import lookup
+from trainer.hub.files.config_checks import NOTES_KEY, check_spec
+from trainer.hub.files.json_files import read_json_object
+from trainer.hub.files.tensors import Tensors, are_equal, holds_bfloat16, open_tensors
+from trainer.hub.files.tokenizer_files import open_tokenizer
 from trainer.hub.truncation import truncate_architecture
 from trainer.layers.parameters import Lora, TokenRows
 from trainer.models.spec import Tuning
@@ -196,16 +196,16 @@ def _declares_bfloat16(config: dict[str, Any]) -> bool:
 
 
 def _open(name: str, revision: str | None, with_weights: bool) -> Pretrained:
-    Pretrained(name, files.stored_config(name, revision), {}, None, [], {}).check_config()
-    folder = files.locate(name, with_weights, revision)
-    weights = files.weight_files(folder) if with_weights else []
+    Pretrained(name, lookup.stored_config(name, revision), {}, None, [], {}).check_config()
+    folder = lookup.locate(name, with_weights, revision)
+    weights = lookup.weight_files(folder) if with_weights else []
     if with_weights and not weights:
         raise UserError(
             f"{name} has no model.safetensors or tf_model.h5. Pickled weights (pytorch_model.bin) are never "
             "read, as they can run code: load and save the model once with transformers to convert it. "
             "To train from its config alone, set Model.random_weights=True."
         )
-    stored = files.read_config(folder / "config.json")
+    stored = lookup.read_config(folder / "config.json")
     # Older checkpoints keep their generation settings in config.json.
     generation = folder / "generation_config.json"
     bare = Pretrained(
@@ -218,7 +218,7 @@ def _open(name: str, revision: str | None, with_weights: bool) -> Pretrained:
         weight_files=weights,
         tensors=open_tensors(weights),
         folder=folder,
-        commit=folder.name if files.is_on_hub(name) else None,
+        commit=folder.name if lookup.is_on_hub(name) else None,
         from_bfloat16=came_in_bfloat16(stored, weights),
     )
     source.check_first_layers()

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from trainer.hub.architecture import HeadRequest
-from trainer.hub.config_checks import NOTES_KEY, check_stored_config
+from trainer.hub.files.config_checks import NOTES_KEY, check_stored_config
 from trainer.hub.local_paths import without_path_keys
 from trainer.hub.pretrained import Pretrained
 from trainer.models.spec import ModelSpec, with_dropout

@@ -1,4 +1,10 @@
-"""Our GPU kernels. `sources/` holds them in Triton; the modules here call them, with their gradients."""
+"""Our GPU kernels. In each folder, triton.py is the kernel, and call.py calls it and gives its gradient.
+
+Only the compiler's own process imports a triton.py, so the trainer runs without Triton.
+
+XLA's call passes nothing but pointers: operands first, then results. A pointer that a variant does not
+need is None. The number of tokens is read from memory, so one compiled kernel serves every batch shape.
+"""
 
 ATTENTION = "attention"
 NORM = "norm"

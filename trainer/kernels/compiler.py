@@ -35,7 +35,7 @@ def _without_debug_lines(ptx: str) -> str:
 
 
 def compile_variant(variant: Variant) -> Binary:
-    function = getattr(importlib.import_module(f"trainer.kernels.sources.{variant.kernel}"), variant.function)
+    function = getattr(importlib.import_module(f"trainer.kernels.{variant.kernel}.triton"), variant.function)
     names = function.arg_names
     if [name for name in names if name in variant.pointers] != list(variant.pointers):
         raise ValueError(f"XLA passes pointers by position, so they must come in the order of {names}")

@@ -11,7 +11,7 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from trainer.kernels import KernelError, has_little_shared_memory
 from trainer.kernels.compilation import Binary, Variant, compiled
-from trainer.runtime.tracing import in_xla_context
+from trainer.tracing.functions import in_xla_context
 
 PTX_CALL = "__gpu$xla.gpu.ptx"
 _WARP_THREADS = 32

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
-from trainer.kernels.norm import Normalisation
-from trainer.layers.noise import QUIET, Noise
+from trainer.kernels.norm.call import Normalisation
+from trainer.layers.dropout import QUIET, Noise
 from trainer.layers.parameters import TOKEN_ROWS, Part, Site
 from trainer.layers.spec import NormSpec
-from trainer.runtime.tracing import in_xla_context
+from trainer.tracing.functions import in_xla_context
 
 
 def _gelu_tanh(values: tf.Tensor) -> tf.Tensor:

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from trainer.kernels.norm import Branch, Normalisation
-from trainer.layers.attention import Attention
+from trainer.kernels.norm.call import Branch, Normalisation
+from trainer.layers.attention.masks import KeysValues, View
+from trainer.layers.attention.multihead import Attention
 from trainer.layers.basic import Dense, Norm, Product, products_together, take_rows
-from trainer.layers.noise import Noise
+from trainer.layers.dropout import Noise
 from trainer.layers.operations import PLAIN, Operations, Residual
 from trainer.layers.parameters import Part, Site
 from trainer.layers.spec import BlockSpec
-from trainer.layers.view import KeysValues, View
 
 
 @dataclass(frozen=True)

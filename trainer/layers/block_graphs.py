@@ -8,11 +8,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer.layers.backward_graph import ForwardAndBackward
 from trainer.layers.block import Block
-from trainer.layers.noise import Noise, hash_site
+from trainer.layers.dropout import Noise, hash_site
 from trainer.layers.parameters import Parameter, bound
-from trainer.runtime.tracing import (
+from trainer.tracing.backward_graph import ForwardAndBackward
+from trainer.tracing.functions import (
     TraceCache,
     TracedFunction,
     needs_gradient,

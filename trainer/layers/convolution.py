@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from trainer.layers.basic import ACTIVATIONS, Norm, take_rows, with_bias
-from trainer.layers.noise import Noise
+from trainer.layers.dropout import Noise
 from trainer.layers.parameters import Part, Site
 from trainer.layers.spec import BlockSpec
 

@@ -4,15 +4,19 @@ from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
-from trainer.kernels import ACTIVATION, ATTENTION, LOSS, NORM, activation, attention, loss, norm
-from trainer.kernels.attention import Intervals
-from trainer.kernels.dropout import Dropout
+from trainer.kernels import ACTIVATION, ATTENTION, LOSS, NORM
+from trainer.kernels.activation import call as activation
+from trainer.kernels.attention import call as attention
+from trainer.kernels.attention.call import Intervals
+from trainer.kernels.dropout.call import Dropout
 from trainer.kernels.launch import Launcher
-from trainer.kernels.loss import Scored
-from trainer.kernels.norm import Branch, Normalisation
+from trainer.kernels.loss import call as loss
+from trainer.kernels.loss.call import Scored
+from trainer.kernels.norm import call as norm
+from trainer.kernels.norm.call import Branch, Normalisation
+from trainer.layers.attention.masks import KeysValues, View
 from trainer.layers.basic import Product
 from trainer.layers.operations import Operations, Residual, by_token
-from trainer.layers.view import KeysValues, View
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from trainer.kernels.attention import Intervals
-from trainer.kernels.dropout import Dropout
-from trainer.kernels.loss import Scored
-from trainer.kernels.norm import Branch, Normalisation
+from trainer.kernels.attention.call import Intervals
+from trainer.kernels.dropout.call import Dropout
+from trainer.kernels.loss.call import Scored
+from trainer.kernels.norm.call import Branch, Normalisation
+from trainer.layers.attention.masks import HIDDEN, KeysValues, View
+from trainer.layers.attention.scores import attention_scores
 from trainer.layers.basic import ACTIVATIONS, Product, normalised, soft_capped, with_bias
-from trainer.layers.scores import attention_scores
-from trainer.layers.view import HIDDEN, KeysValues, View
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager import record
 
-from trainer.layers.backward_graph import ForwardAndBackward
-from trainer.runtime.tracing import in_xla_context, needs_gradient
+from trainer.tracing.backward_graph import ForwardAndBackward
+from trainer.tracing.functions import in_xla_context, needs_gradient
 
 
 def optimization_barrier(*tensors: tf.Tensor) -> list[tf.Tensor]:

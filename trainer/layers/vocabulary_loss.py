@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from trainer.kernels import LOSS
-from trainer.kernels.loss import Scored
+from trainer.kernels.loss.call import Scored
 from trainer.layers.basic import TrainedRows, soft_capped, with_bias
 from trainer.layers.operations import PLAIN, Operations
 

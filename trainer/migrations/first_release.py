@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainer.config import Config
+from trainer.config.loading import shipped
 from trainer.data import readers
-from trainer.data.readers import splits
-from trainer.gin_config import shipped
+from trainer.data.files import splits
+from trainer.data.formats.columns import Columns, Needs
+from trainer.data.formats.columns.chooser import Chooser
+from trainer.data.formats.columns.contents import Column
+from trainer.data.schema import DataSchema
 from trainer.hub.pretrained import Pretrained, open_pretrained
-from trainer.tasks.columns import Columns, Needs
-from trainer.tasks.columns.chooser import Chooser
-from trainer.tasks.columns.contents import Column
-from trainer.tasks.label_cells import labels_in
-from trainer.tasks.labels import Labels, is_number
-from trainer.tasks.schema import DataSchema
+from trainer.labels.cells import labels_in
+from trainer.labels.vocabulary import Labels, is_number
 
 _NEEDS: dict[Any, dict[str, Any]] = {
     "classification": {"label": "required", "pair": True},

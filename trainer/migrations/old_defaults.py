@@ -3,14 +3,14 @@
 from typing import Any
 
 from trainer.config import Config
+from trainer.config.loading import shipped
 from trainer.data import readers
+from trainer.data.schema import DataSchema
+from trainer.data.split import Split
 from trainer.errors import UserError
-from trainer.gin_config import shipped
-from trainer.runs.job import Job
-from trainer.tasks.embedding import Embedding
-from trainer.tasks.schema import DataSchema
-from trainer.tasks.split import Split
-from trainer.tasks.text_groups import group_columns
+from trainer.jobs.job import Job
+from trainer.tasks.embedding.data import group_columns
+from trainer.tasks.embedding.task import Embedding
 
 _SCALE = 20.0
 

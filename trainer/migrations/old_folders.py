@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 
 from trainer import storage
+from trainer.config.loading import shipped
 from trainer.data.cache import digest, file_digest
-from trainer.data.readers import saved_datasets
-from trainer.gin_config import shipped
+from trainer.data.files import saved_datasets
 
 _CLUTTER = re.compile(r"\..*|~\$.*|_SUCCESS|__MACOSX|Thumbs\.db|desktop\.ini")
 

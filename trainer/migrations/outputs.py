@@ -11,7 +11,7 @@ from pathlib import Path
 from trainer import storage
 from trainer.hub.adapters.reading import NOTES as ADAPTER_NOTES
 from trainer.hub.pretrained import NOTES_KEY
-from trainer.monitoring.journal import read_json, read_lines
+from trainer.monitoring.metrics_writer import read_json, read_lines
 
 Ledger = dict[str, dict[str, storage.Checksum]]
 

@@ -20,19 +20,19 @@ import numpy as np
 from trainer.checkpoints import format as checkpoint_format
 from trainer.checkpoints.store import CheckpointStore, DamagedCheckpoint
 from trainer.config import Config
+from trainer.config.loading import bindings_of_the_job, find_secrets, spelled
+from trainer.data.batching.order import held_out
 from trainer.data.cache import TokenCache, digest
-from trainer.data.order import held_out
-from trainer.data.readers import splits
-from trainer.datasets.dataset import Dataset
-from trainer.datasets.held_out import encode_rows, row_numbers, strata_of
+from trainer.data.dataset import Dataset
+from trainer.data.files import splits
 from trainer.errors import UserError
-from trainer.gin_config import bindings_of_the_job, find_secrets, spelled
+from trainer.jobs import identity
+from trainer.jobs.best_metric import Best, require_direction
+from trainer.jobs.held_out import encode_rows, row_numbers, strata_of
+from trainer.jobs.job import Job
+from trainer.jobs.record import FORMAT, SCORED, RunRecord, new_schema, settled_schema
 from trainer.migrations import first_release, old_defaults, old_folders
-from trainer.monitoring.journal import json_line, read_json, write_text
-from trainer.runs import identity
-from trainer.runs.best import Best, require_direction
-from trainer.runs.job import Job
-from trainer.runs.record import FORMAT, SCORED, RunRecord, new_schema, settled_schema
+from trainer.monitoring.metrics_writer import json_line, read_json, write_text
 
 logger = logging.getLogger("trainer")
 

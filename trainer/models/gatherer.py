@@ -9,7 +9,7 @@ import tensorflow as tf
 from trainer.layers.block_graphs import BlockCall
 from trainer.layers.parameters import Parameter
 from trainer.layers.recomputation import run_with_gradient
-from trainer.runtime.tracing import in_xla_context, needs_gradient, specs_of, with_tensors
+from trainer.tracing.functions import in_xla_context, needs_gradient, specs_of, with_tensors
 
 
 class ParamGatherer:

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from trainer.layers import vocabulary_loss
 from trainer.layers.basic import ACTIVATIONS, Dense, Norm, Table, soft_capped, with_bias
-from trainer.layers.noise import Noise
+from trainer.layers.dropout import Noise
 from trainer.layers.operations import Operations
 from trainer.layers.parameters import Part, Site
 from trainer.layers.spec import NormSpec

@@ -4,10 +4,10 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainer.layers.attention.masks import Sight
 from trainer.layers.convolution import ConvolutionSpec
 from trainer.layers.parameters import Lora, TokenRows
 from trainer.layers.spec import BlockSpec
-from trainer.layers.view import Sight
 
 
 @dataclass(frozen=True, kw_only=True)

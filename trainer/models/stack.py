@@ -6,18 +6,18 @@ from typing import Any
 
 import tensorflow as tf
 
+from trainer.layers.attention.masks import KeysValues, Places, Sight, View
 from trainer.layers.basic import Dense, Norm, Table
 from trainer.layers.block import Block, Context
 from trainer.layers.block_graphs import BlockCall, BlockGraph
 from trainer.layers.convolution import Convolution
-from trainer.layers.noise import Noise
+from trainer.layers.dropout import Noise
 from trainer.layers.operations import PLAIN, Operations, Residual
 from trainer.layers.parameters import Part, Site
-from trainer.layers.view import KeysValues, Places, Sight, View
+from trainer.models.attention_inputs import Views, view_across
 from trainer.models.gatherer import ParamGatherer
 from trainer.models.spec import StackSpec
-from trainer.models.views import Views, view_across
-from trainer.runtime.tracing import TraceCache
+from trainer.tracing.functions import TraceCache
 
 Batch = Mapping[str, tf.Tensor]
 

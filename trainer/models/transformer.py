@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from trainer.errors import UserError
 from trainer.layers.basic import take_rows
-from trainer.layers.noise import Noise
+from trainer.layers.dropout import Noise
 from trainer.layers.operations import PLAIN, Operations
 from trainer.layers.parameters import Parameter, Part, Site
 from trainer.models.gatherer import ParamGatherer

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from trainer.data.batching.layout import computed_tokens, real_tokens
 from trainer.data.examples import Examples
-from trainer.data.layout import computed_tokens, real_tokens
 from trainer.engine.feeds import Feed
 from trainer.engine.inference import named_losses
 from trainer.engine.runner import Queued

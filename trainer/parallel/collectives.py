@@ -9,10 +9,11 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 
 from trainer.layers.recomputation import optimization_barrier
-from trainer.runtime.collectives import waiting
 from trainer.runtime.devices import Runtime
+from trainer.runtime.host_collectives import waiting
 
-# Above the keys of runtime/collectives.py. A process remembers each group's devices, so each set has its own.
+# Above the keys of runtime/host_collectives.py.
+# A process remembers each group's devices, so each set has its own.
 _FIRST_GROUP = 2_000_000
 _FIRST_INSTANCE = 3_000_000
 # All workers trace the same collectives in the same order, so they number them alike.

@@ -14,7 +14,7 @@ from trainer.layers.recomputation import optimization_barrier, recompute_gradien
 from trainer.parallel.data_parallel import DataParallel, Sources, flat_gradient, unflatten
 from trainer.parallel.flat_params import FlatParameter
 from trainer.parallel.store import ParameterStore
-from trainer.runtime.tracing import in_xla_context, needs_gradient, tensors_in, uncompiled, with_tensors
+from trainer.tracing.functions import in_xla_context, needs_gradient, tensors_in, uncompiled, with_tensors
 
 
 class _BlockPrograms:

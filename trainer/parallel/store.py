@@ -11,8 +11,8 @@ from trainer.models.transformer import TEACHER_PREFIX, Transformer
 from trainer.parallel.collectives import collectives_for, per_replica_variable
 from trainer.parallel.flat_params import FlatParameter, flatten_parameters
 from trainer.runtime import out_of_memory
-from trainer.runtime.collectives import without_broadcast
 from trainer.runtime.devices import Runtime
+from trainer.runtime.host_collectives import without_broadcast
 
 
 def snapshot(variable: tf.Variable) -> np.ndarray:

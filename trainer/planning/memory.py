@@ -10,7 +10,7 @@ from trainer import config
 from trainer.kernels import ATTENTION, LOSS, NORM
 from trainer.layers.parameters import Parameter
 from trainer.layers.vocabulary_loss import CHUNK_TOKENS, KERNEL_CHUNK_TOKENS
-from trainer.models.sampling import Search
+from trainer.models.generation.logits import Search
 from trainer.models.spec import StackSpec
 from trainer.models.transformer import Transformer
 from trainer.optim.rules import rule_for

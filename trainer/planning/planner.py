@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trainer.config import Config
-from trainer.data.layout import Shapes, Widths, widest
-from trainer.datasets.dataset import Dataset
+from trainer.data.batching.layout import Shapes, Widths, widest
+from trainer.data.dataset import Dataset
+from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.models.transformer import Transformer
+from trainer.parallel.levels import allowed_levels, why_no_choice
 from trainer.planning.memory import GIB, Footprint, Work, footprint
-from trainer.planning.sharding import allowed_levels, why_no_choice
 from trainer.runtime import host_memory
 from trainer.runtime.devices import Runtime
 from trainer.tasks.base import Task
-from trainer.tasks.split import Split
 
 TPU_STEPS_PER_CALL = 10
 # On a CPU, larger micro-batches only fall out of the caches.

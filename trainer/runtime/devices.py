@@ -13,10 +13,10 @@ from tensorflow.python.eager import context
 
 from trainer.config import Hardware
 from trainer.errors import Interrupted, UserError
-from trainer.runtime import collectives, machine, tpu
+from trainer.runtime import host_collectives, machine, tpu
 from trainer.runtime.cluster import Cluster, find_cluster
-from trainer.runtime.gradient_registry import collect_models
 from trainer.runtime.precision import RangeNeed, choose_precision
+from trainer.tracing.gradient_registry import collect_models
 
 logger = logging.getLogger("trainer")
 
@@ -61,14 +61,16 @@ class Runtime:
         values = np.asarray(values)
         if self.workers == 1:
             return values[np.newaxis].copy()
-        return collectives.gather(values, self.worker_index, self.workers, self.communication.timeout_seconds)
+        return host_collectives.gather(
+            values, self.worker_index, self.workers, self.communication.timeout_seconds
+        )
 
     def broadcast(self, values: np.ndarray) -> np.ndarray:
         """The chief's int64 or float32 array. The other workers pass any of the same shape and type."""
         if self.workers == 1:
             return values
         timeout = self.communication.timeout_seconds
-        return collectives.broadcast(values, self.worker_index, self.workers, timeout)
+        return host_collectives.broadcast(values, self.worker_index, self.workers, timeout)
 
     def broadcast_json(self, value: Any) -> Any:
         """The chief's value, which must be JSON data. What the other workers pass is ignored."""
@@ -80,7 +82,7 @@ class Runtime:
 
 
 def connect(hardware: Hardware, need: RangeNeed = RangeNeed.NONE) -> Runtime:
-    """`need` is that of the job's models, which commands/connecting.py finds out."""
+    """`need` is that of the job's models, which jobs/connect.py finds out."""
     # Grappler takes longer than the rest of start-up together, and XLA and oneDNN do their own rewriting.
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     runtime = _on_tpu(hardware) if machine.wants_tpu(hardware) else _on_cpus_or_gpus(hardware, need)
@@ -101,7 +103,7 @@ def _on_cpus_or_gpus(hardware: Hardware, need: RangeNeed) -> Runtime:
     communication = _communication(hardware, kind)
     if cluster:
         name = "multi_worker"
-        strategy = collectives.join(cluster, len(gpus), communication)
+        strategy = host_collectives.join(cluster, len(gpus), communication)
     else:
         name, strategy = _on_one_host(hardware, kind, count)
     capability = min(map(gpu_capability, gpus), default=0)
@@ -179,7 +181,7 @@ def _meet(runtime: Runtime, cluster: Cluster, hardware: Hardware, need: RangeNee
     try:
         counts, memory, capabilities, needs = runtime.gather(own).T
     except tf.errors.OpError as error:
-        limit = runtime.communication.timeout_seconds - collectives.BACKSTOP_SECONDS
+        limit = runtime.communication.timeout_seconds - host_collectives.BACKSTOP_SECONDS
         raise Interrupted(
             f"Not every worker joined within {limit:g} s "
             f"(Hardware.peer_timeout_seconds). Check that all have started and can reach "
@@ -242,7 +244,7 @@ def _mirrored(kind: str, count: int) -> tf.distribute.Strategy:
 def _communication(hardware: Hardware, kind: str) -> tf.distribute.experimental.CommunicationOptions:
     choices = tf.distribute.experimental.CommunicationImplementation
     return tf.distribute.experimental.CommunicationOptions(
-        timeout_seconds=hardware.peer_timeout_seconds + collectives.BACKSTOP_SECONDS,
+        timeout_seconds=hardware.peer_timeout_seconds + host_collectives.BACKSTOP_SECONDS,
         # Between hosts, AUTO sends gradients through gRPC even when there are GPUs.
         implementation=choices.NCCL if kind == "GPU" else choices.AUTO,
     )

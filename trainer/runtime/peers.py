@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.errors import Interrupted, TrainerError
-from trainer.runtime import collectives, tpu
+from trainer.runtime import host_collectives, tpu
 from trainer.runtime.devices import Runtime
 
 logger = logging.getLogger("trainer")
@@ -97,12 +97,14 @@ class _Watch:
         """Swaps states with all workers until one leaves. All see that in the same round."""
         index = self._runtime.worker_index
         workers = self._runtime.workers
-        backstop = self._timeout + collectives.BACKSTOP_SECONDS
+        backstop = self._timeout + host_collectives.BACKSTOP_SECONDS
         while True:
             own = np.array(self._state, np.int64)
             self._beat_due = time.monotonic() + 2 * _BEAT_SECONDS
             try:
-                states = list(collectives.gather(own, index, workers, backstop, collectives.HEARTBEAT_GROUP))
+                states = list(
+                    host_collectives.gather(own, index, workers, backstop, host_collectives.HEARTBEAT_GROUP)
+                )
             except tf.errors.OpError as error:
                 self._lose(self._reason or self._describe(error), self._grace)
                 return
@@ -141,7 +143,7 @@ class _Watch:
         self._reason = reason
         self._deadline = time.monotonic() + seconds
         if self._runtime.workers > 1:
-            collectives.abort(reason)
+            host_collectives.abort(reason)
 
     def _enforce(self) -> None:
         while time.monotonic() < min(self._deadline, self._broadcast_deadline):
@@ -158,7 +160,7 @@ class _Watch:
         os._exit(Interrupted.exit_code)
 
     def _check_waits(self) -> None:
-        if collectives.longest_wait() > self._timeout:
+        if host_collectives.longest_wait() > self._timeout:
             self._lose(self._silence(), self._grace)
             return
         gone = self._beat_is_late() and self._next_worker_has_died()
@@ -172,7 +174,7 @@ class _Watch:
     def _next_worker_has_died(self) -> bool:
         """A worker that waits for the next to fetch its part of a sum has no open call that could fail."""
         following = (self._runtime.worker_index + 1) % self._runtime.workers
-        return collectives.has_died(following, _BEAT_SECONDS)
+        return host_collectives.has_died(following, _BEAT_SECONDS)
 
     def limiting_broadcasts(self) -> contextlib.AbstractContextManager[None]:
         """A new variable's value is broadcast from the chief, by the one collective with no timeout."""
@@ -226,7 +228,7 @@ class _Watch:
         self._enforcer.join(self._grace)
         self._listener.join(self._grace if outcome == _FAILED else self._timeout)
         if self._listener.is_alive():
-            collectives.abort("This worker has left.")
+            host_collectives.abort("This worker has left.")
             self._listener.join(self._grace)
         # This process serves its part of the last exchange, which may still be on its way out.
         time.sleep(_BEAT_SECONDS)

@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from trainer.models.stack import Batch
-from trainer.tasks.encoding import Encoder
+from trainer.tokenization.tokenizer import Encoder
 
 
 def unpacked_batch(ids: tf.Tensor, mask: tf.Tensor, types: tf.Tensor | None) -> Batch:

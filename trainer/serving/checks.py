@@ -5,17 +5,18 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from more_itertools import chunked
 
-from trainer.data.packing import Placement, Shape
+from trainer.data.batching.packing import Placement, Shape
+from trainer.data.formats.rows import TextRow
+from trainer.data.split import Split
 from trainer.engine.inference import to_numpy
 from trainer.errors import TrainerError
-from trainer.layers.noise import Noise
+from trainer.layers.dropout import Noise
 from trainer.models.transformer import Transformer
 from trainer.serving.batches import unpacked_batch
-from trainer.serving.tokenizer import HARD_TEXTS
-from trainer.tasks.base import Task, in_chunks
-from trainer.tasks.rows import TextRow
-from trainer.tasks.split import Split
+from trainer.serving.tokenizer.graph import HARD_TEXTS
+from trainer.tasks.base import Task
 
 TOLERANCE = 1e-3
 OWN_ROWS = 64  # of the user's data, where the config names some
@@ -92,5 +93,5 @@ def _check_ids(signature: Any, task: Task, model: Transformer) -> None:
 
 def check_saved(signatures: Any, task: Task, model: Transformer, own: Split | None) -> None:
     _check_ids(signatures["token_ids" if task.text_inputs else "serving_default"], task, model)
-    for records in in_chunks(_probes(task, own), 8) if task.text_inputs else ():
+    for records in chunked(_probes(task, own), 8) if task.text_inputs else ():
         _check_texts(signatures, task, model, records)

@@ -8,15 +8,15 @@ import tensorflow as tf
 from trainer.models.transformer import Transformer
 from trainer.parallel.data_parallel import DataParallel
 from trainer.serving.batches import padded, unpacked_batch
-from trainer.serving.text_answers import AnswersOfText
-from trainer.serving.text_language import FilledText, GeneratedText
-from trainer.serving.text_tags import TagsOfText
-from trainer.serving.tokenizer import graph_tokenizer
+from trainer.serving.signatures.language import FilledText, GeneratedText
+from trainer.serving.signatures.question_answering import AnswersOfText
+from trainer.serving.signatures.tagging import TagsOfText
+from trainer.serving.tokenizer.graph import graph_tokenizer
 from trainer.tasks.base import Task
 from trainer.tasks.language import GeneratingTask
-from trainer.tasks.masked_lm import MaskedLM
-from trainer.tasks.question_answering import QuestionAnswering
-from trainer.tasks.tagging import Tagging
+from trainer.tasks.masked_lm.task import MaskedLM
+from trainer.tasks.question_answering.task import QuestionAnswering
+from trainer.tasks.tagging.task import Tagging
 
 TEXT = "serving_text"
 # For the tasks whose `serving_default` takes token ids.

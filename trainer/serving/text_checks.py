@@ -5,22 +5,23 @@ import logging
 from typing import Any
 
 import tensorflow as tf
+from more_itertools import chunked
 
 from trainer.data import readers
+from trainer.data.formats.rows import TextRow
+from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.models.transformer import Transformer
 from trainer.serving.batches import padded
 from trainer.serving.checks import OWN_ROWS, Mismatch, predicted
-from trainer.serving.text_language import GeneratedText
-from trainer.serving.tokenizer import HARD_TEXTS
-from trainer.tasks.base import Task, in_chunks
-from trainer.tasks.causal_lm import CausalLM
-from trainer.tasks.masked_lm import MaskedLM
-from trainer.tasks.question_answering import QuestionAnswering
-from trainer.tasks.rows import TextRow
-from trainer.tasks.sentences import to_predict
-from trainer.tasks.split import Split
-from trainer.tasks.tagging import Tagging
+from trainer.serving.signatures.language import GeneratedText
+from trainer.serving.tokenizer.graph import HARD_TEXTS
+from trainer.tasks.base import Task
+from trainer.tasks.causal_lm.task import CausalLM
+from trainer.tasks.masked_lm.task import MaskedLM
+from trainer.tasks.question_answering.task import QuestionAnswering
+from trainer.tasks.tagging.data import to_predict
+from trainer.tasks.tagging.task import Tagging
 
 logger = logging.getLogger("trainer")
 
@@ -111,5 +112,5 @@ def check_text_signature(
     if isinstance(on_text, GeneratedText):
         _check_both_ends(on_text, task, requests)
         requests = [(text,) for text in _GENERATED]
-    for chunk in in_chunks(requests, 8):
+    for chunk in chunked(requests, 8):
         _check_outputs(signature, on_text.inputs, task, model, chunk)

@@ -51,22 +51,22 @@ def local_copy(path: str, only: Collection[str] | None = None) -> Path:
     """
     if not is_remote(path):
         return Path(path)
-    from trainer.storage import gcs
+    from trainer.storage.gcs import objects
 
-    return gcs.until_unchanged(lambda: _cached(path.rstrip("/"), only))
+    return objects.until_unchanged(lambda: _cached(path.rstrip("/"), only))
 
 
 def _cached(path: str, only: Collection[str] | None) -> Path:
-    from trainer.storage import gcs
+    from trainer.storage.gcs import objects
 
     name = path.rpartition("/")[2]
-    if entry := gcs.stat(path):
+    if entry := objects.stat(path):
         entries = {name: entry}
     else:
-        listed = gcs.entries(path)
+        listed = objects.entries(path)
         entries = {join(name, file): entry for file, entry in listed.items() if only is None or file in only}
     if not entries:
-        raise gcs.absent(path)
+        raise objects.absent(path)
     versions = sorted((entry.path, entry.generation) for entry in entries.values())
     downloads = cache_folder("downloads")
     copy = downloads / hashlib.sha256(json.dumps([path, versions]).encode()).hexdigest()[:32]
@@ -82,7 +82,7 @@ def _cached(path: str, only: Collection[str] | None) -> Path:
         if _is_whole(copy):
             return copy / name
         for relative, entry in entries.items():
-            local.flush(gcs.download(entry, staged, relative))
+            local.flush(objects.download(entry, staged, relative))
         local.write_bytes(str(copy.with_suffix(".json")), _checksums(staged))
         if copy.exists():
             logger.warning("The copy of %s in %s was damaged, so it was downloaded again.", path, downloads)

@@ -15,9 +15,9 @@ from trainer.storage.write_errors import naming
 
 def _backend(path: str) -> ModuleType:
     if is_remote(path):
-        from trainer.storage import gcs
+        from trainer.storage.gcs import objects
 
-        return gcs
+        return objects
     return local
 
 

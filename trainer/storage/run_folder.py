@@ -11,8 +11,8 @@ from trainer.storage import local, scratch
 from trainer.storage.paths import is_remote, refuse_other_schemes
 
 if TYPE_CHECKING:
-    from trainer.storage.lease import Lease
-    from trainer.storage.mirror import Mirror
+    from trainer.storage.gcs.lease import Lease
+    from trainer.storage.gcs.mirror import Mirror
 
 logger = logging.getLogger("trainer")
 
@@ -86,8 +86,8 @@ class RunFolder:
             ) from error
 
     def _claim_remote(self, stack: contextlib.ExitStack) -> None:
-        from trainer.storage.lease import Lease
-        from trainer.storage.mirror import Mirror
+        from trainer.storage.gcs.lease import Lease
+        from trainer.storage.gcs.mirror import Mirror
 
         # Writing the lease is also the proof that the folder can be written.
         self._lease = stack.enter_context(Lease(self.path))

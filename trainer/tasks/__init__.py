@@ -6,16 +6,16 @@ from trainer.config import Config
 from trainer.errors import UserError, suggestion
 from trainer.hub.pretrained import Pretrained
 from trainer.tasks.base import Task
-from trainer.tasks.causal_lm import CausalLM
-from trainer.tasks.classification import Classification
-from trainer.tasks.distillation import DISTILLED
-from trainer.tasks.embedding import Embedding
-from trainer.tasks.features import Features
-from trainer.tasks.masked_lm import MaskedLM
-from trainer.tasks.preference import Preference
-from trainer.tasks.question_answering import QuestionAnswering
-from trainer.tasks.seq2seq import Seq2Seq
-from trainer.tasks.tagging import Tagging
+from trainer.tasks.causal_lm.task import CausalLM
+from trainer.tasks.classification.task import Classification
+from trainer.tasks.distillation.task import DISTILLED
+from trainer.tasks.dpo.task import Preference
+from trainer.tasks.embedding.task import Embedding
+from trainer.tasks.features.task import Features
+from trainer.tasks.masked_lm.task import MaskedLM
+from trainer.tasks.question_answering.task import QuestionAnswering
+from trainer.tasks.seq2seq.task import Seq2Seq
+from trainer.tasks.tagging.task import Tagging
 
 _SHIPPED = (
     Classification,

@@ -1,31 +1,29 @@
 """What the engine asks of a task. docs/extending.md shows how to write one."""
 
 import hashlib
-import itertools
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, cast
 
 import keras
 import numpy as np
 import tensorflow as tf
+from more_itertools import chunked
 
 from trainer.config import Config
 from trainer.data import readers
-from trainer.data.examples import Examples
+from trainer.data.examples import RECORDS_A_CHUNK, Examples
+from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.hub.pretrained import Pretrained
-from trainer.layers.noise import Noise
+from trainer.layers.dropout import Noise
 from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks.encoding import Encoder
 from trainer.tasks.optional import Batching, Describing, Exporting, Guided, Preparing, Spanning
-from trainer.tasks.split import Split
+from trainer.tokenization.tokenizer import Encoder
 
-Item = TypeVar("Item")
 Outputs = list[dict[str, np.ndarray]]  # for each example of one record, its fields and the model's outputs
-RECORDS_A_CHUNK = 2048
 MEASURE = "measure/"  # begins the name of a term that is logged like a loss, but is no part of it
 
 
@@ -33,12 +31,6 @@ MEASURE = "measure/"  # begins the name of a term that is logged like a loss, bu
 class Scores:
     metrics: dict[str, Any]
     mistakes: list[dict[str, Any]] = field(default_factory=list)  # text, expected, predicted and loss
-
-
-def in_chunks(items: Iterable[Item], size: int = RECORDS_A_CHUNK) -> Iterator[list[Item]]:
-    iterator = iter(items)
-    while chunk := list(itertools.islice(iterator, size)):
-        yield chunk
 
 
 def text_digests(texts: Iterable[str]) -> np.ndarray:
@@ -134,7 +126,7 @@ class Task(Preparing, Batching, Spanning, Guided, Describing, Exporting):
 
     def chunks(self, split: Split) -> Iterator[Examples]:
         """The whole file, encoded."""
-        for records in in_chunks(self.read(split)):
+        for records in chunked(self.read(split), RECORDS_A_CHUNK):
             examples = self.encode(records, split)
             places = examples.fields.get("examples/record", np.arange(len(records)))
             digests = text_digests(self._texts_of(records, examples, places))

@@ -9,16 +9,16 @@ import tensorflow as tf
 
 from trainer.config import Config
 from trainer.data.examples import Examples
+from trainer.data.split import Split
 from trainer.hub import generation_config
 from trainer.hub.architecture import HeadRequest
 from trainer.hub.pretrained import Pretrained
-from trainer.layers.noise import Noise
-from trainer.models.generation import generate
-from trainer.models.sampling import Search
+from trainer.layers.dropout import Noise
+from trainer.models.generation.logits import Search
+from trainer.models.generation.search import generate
 from trainer.models.stack import Batch, Tokens
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Task
-from trainer.tasks.split import Split
 
 BLOCK_TOKENS_A_CHUNK = 2**18
 NO_LIMIT = 2**30

@@ -9,15 +9,15 @@ import tensorflow as tf
 
 from trainer.config import Config, Model
 from trainer.data.examples import Examples
+from trainer.data.schema import DataSchema
+from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
-from trainer.models.sampling import Search
+from trainer.models.generation.logits import Search
 from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks import preview
-from trainer.tasks.encoding import Encoder
-from trainer.tasks.schema import DataSchema
-from trainer.tasks.split import Split
+from trainer.tokenization import preview
+from trainer.tokenization.tokenizer import Encoder
 
 if TYPE_CHECKING:
     from trainer.tasks.base import Task

@@ -9,15 +9,15 @@ from tokenizers import normalizers
 from trainer.config import Config
 from trainer.errors import UserError, suggestion
 from trainer.hub.pretrained import Pretrained
-from trainer.hub.sentence_layers import open_layer_weights
-from trainer.hub.sentence_modules import SentenceModules, read_sentence_modules
-from trainer.layers.noise import Noise
+from trainer.hub.sentence_transformers.layers import open_layer_weights
+from trainer.hub.sentence_transformers.modules import SentenceModules, read_sentence_modules
+from trainer.hub.sentence_transformers.prompts import SIDES, choose_prompt, settle_prompts
+from trainer.layers.dropout import Noise
 from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks import pooling
 from trainer.tasks.base import Task
-from trainer.tasks.encoding import Encoder
-from trainer.tasks.sentence_prompts import SIDES, choose_prompt, settle_prompts
+from trainer.tokenization.tokenizer import Encoder
 
 
 def _add_lower_casing(backend: Any) -> None:

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.data.readers.reading import choose_columns
+from tests.support.reading import choose_columns
 from trainer.config import Data
+from trainer.data.formats.columns import Columns
 from trainer.data.readers import Row, label_of, number_of, open_table, text_of
 from trainer.errors import UserError
-from trainer.tasks.columns import Columns
 
 VALUES = {
     "T": ["the first of the texts", "a second text follows", "then comes a third", "and the last one"],

@@ -4,9 +4,10 @@ import gzip
 
 import pytest
 
-from tests.data.readers.reading import cells, examples
+from tests.support.reading import cells, examples
 from trainer.config import Data
-from trainer.data.readers import holds_records, limits, number_of, open_table, read_lines
+from trainer.data import limits
+from trainer.data.readers import holds_records, number_of, open_table, read_lines
 from trainer.errors import UserError
 
 CLEAN = 'text,label\n"Good café, good tea",4\nIt was cold,1\nWe will be back,4\nNever again now,1\n'

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.data.readers.reading import cells
+from tests.support.reading import cells
 from trainer.errors import UserError
 
 WESTERN = ["Le café était déjà fermé à midi.", "Die Größe paßt überhaupt nicht.", "“Très bien” – 20 €"]

@@ -9,14 +9,15 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
-from tests import jobs
-from tests.data.readers.reading import cells, examples
-from trainer.commands import compare, outputs
+from tests.support import jobs
+from tests.support.reading import cells, examples
+from trainer.commands import compare
 from trainer.config import Data
 from trainer.data import readers
-from trainer.data.readers import own_outputs
+from trainer.data.files import own_outputs
 from trainer.errors import UserError
-from trainer.runs.job import training_job
+from trainer.jobs.job import training_job
+from trainer.outputs import names as outputs
 
 PROMISES = Path(__file__).parents[2] / "promises"
 

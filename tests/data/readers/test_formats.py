@@ -11,9 +11,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from tests.data.readers.reading import cells, examples
+from tests.support.reading import cells, examples
 from trainer.config import Data
-from trainer.data.readers import holds_records, limits, open_table, source_files
+from trainer.data import limits
+from trainer.data.readers import holds_records, open_table, source_files
 from trainer.errors import UserError
 
 RECORDS = [{"text": "café\u2028au lait", "label": 1}, {"text": "007", "label": 0.0}]

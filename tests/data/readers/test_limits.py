@@ -13,9 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.data.readers.reading import cells
-from trainer.data import in_memory
-from trainer.data.readers import limits
+from tests.support.reading import cells
+from trainer.data import in_memory, limits
 from trainer.errors import UserError
 
 MEBIBYTE = 2**20

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.data.readers.reading import cells
+from tests.support.reading import cells
 from trainer.config import Data
 from trainer.data.readers import holds_records
 from trainer.errors import UserError

@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from tests.data.readers.reading import examples
+from tests.support.reading import examples
 from trainer.errors import UserError
 
 WORDS = [

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.data.readers.reading import choose_columns, examples
+from tests.support.reading import choose_columns, examples
 from trainer.config import Data
 from trainer.data import readers
 from trainer.errors import UserError

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.data.readers.reading import examples
-from tests.gcs import emulated_gcs
+from tests.support.gcs import emulated_gcs
+from tests.support.reading import examples
 from trainer import storage
 from trainer.data.readers import source_files, split_folder
 from trainer.errors import UserError

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.data.readers.reading import cells
 from tests.data.readers.test_formats import workbook
+from tests.support.reading import cells
 from trainer.config import Data
 from trainer.data.readers import holds_records, open_table, read_tagged
 from trainer.errors import UserError

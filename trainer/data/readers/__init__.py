@@ -1,11 +1,11 @@
 """Users' files as they really save them. docs/data.md describes the formats, forms and limits."""
 
+from trainer.data.files.sources import check_not_trained_on, list_sources, source_files, split_folder
 from trainer.data.readers.cells import Row, label_of, number_of, text_of
 from trainer.data.readers.columns import find_column, not_used
-from trainer.data.readers.questions import Question, read_questions
-from trainer.data.readers.sources import check_not_trained_on, list_sources, source_files, split_folder
+from trainer.data.readers.conll import Sentence, read_tagged
+from trainer.data.readers.squad import Question, read_questions
 from trainer.data.readers.table import Table, holds_records, open_table
-from trainer.data.readers.tagged import Sentence, read_tagged
 from trainer.data.readers.text import read_lines
 
 __all__ = [

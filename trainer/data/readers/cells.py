@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from trainer.data.readers import limits
+from trainer.data import limits
 from trainer.errors import UserError
 
 _STRAY_SPACES = re.compile(r"^[\s\u200b\u2060\ufeff]+|[\s\u200b\u2060\ufeff]+$")

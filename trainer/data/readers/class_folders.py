@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from trainer.config import Data
-from trainer.data.readers import limits
+from trainer.data import limits
+from trainer.data.files.sources import Source
+from trainer.data.files.splits import is_document
+from trainer.data.files.streams import container, extension, has_table_extension
 from trainer.data.readers.part import Located, Part
-from trainer.data.readers.sources import Source
-from trainer.data.readers.splits import is_document
-from trainer.data.readers.streams import container, extension, has_table_extension
 from trainer.data.readers.text import TextFile
 from trainer.errors import UserError
 

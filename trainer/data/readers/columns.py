@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from trainer.data.readers import names
+from trainer.data import column_names
 from trainer.data.readers.cells import shorten
 from trainer.data.readers.table import Table
 from trainer.errors import UserError, suggestion
@@ -35,7 +35,7 @@ def roles(table: Table, **indices: int | None) -> str:
 
 def matches(table: Table, wanted: str | int) -> list[int]:
     if isinstance(wanted, str):
-        for form in (str, names.fold, names.key):
+        for form in (str, column_names.fold, column_names.key):
             found = [i for i, name in enumerate(table.columns) if form(name) == form(wanted)]
             if found and (form(wanted) or form is str):
                 return found
@@ -62,18 +62,18 @@ def find_column(table: Table, wanted: str | int, parameter: str) -> int:
     )
 
 
-def named_column(table: Table, wanted: Any, parameter: str, tiers: names.Tiers) -> int | None:
+def named_column(table: Table, wanted: Any, parameter: str, tiers: column_names.Tiers) -> int | None:
     """The column that a setting names, or else the one with the likeliest of the usual names."""
     if wanted is not None:
         return find_column(table, wanted, parameter)
-    by_tier = ([name for name in table.columns if names.key(name) in tier] for tier in tiers)
+    by_tier = ([name for name in table.columns if column_names.key(name) in tier] for tier in tiers)
     found = next(filter(None, by_tier), [])
     if len(found) > 1:
         raise UserError(f"{table.path}: set {parameter} to {' or '.join(found)}.")
     return table.columns.index(found[0]) if found else None
 
 
-def needed_column(table: Table, wanted: Any, parameter: str, tiers: names.Tiers) -> int:
+def needed_column(table: Table, wanted: Any, parameter: str, tiers: column_names.Tiers) -> int:
     if (index := named_column(table, wanted, parameter, tiers)) is None:
         raise UserError(f'{table.path} has no "{min(tiers[0])}" column. Set {parameter}. {listing(table)}')
     return index

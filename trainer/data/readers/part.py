@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from trainer.data.readers import limits
+from trainer.data import limits
 
 Item = TypeVar("Item")
 Located = tuple[Sequence[Any] | None, str]  # A row's cells, or None if it is blank, and where it is.

@@ -7,22 +7,27 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from trainer.config import Data
-from trainer.data.readers import names
-from trainer.data.readers.arrow import Arrow
+from trainer.data import column_names
+from trainer.data.files.sources import list_sources, source_files
+from trainer.data.files.streams import container
+from trainer.data.readers.arrow.ipc import Arrow
+from trainer.data.readers.arrow.parquet import Parquet
 from trainer.data.readers.cells import Row
 from trainer.data.readers.class_folders import ClassFolders, are_class_folders
-from trainer.data.readers.delimited import Delimited
-from trainer.data.readers.dialect import ONE_COLUMN, detect_delimiter, fits_given_delimiter, given_delimiter
-from trainer.data.readers.json_table import JsonTable, is_json
-from trainer.data.readers.parquet import Parquet
+from trainer.data.readers.csv.delimited import Delimited
+from trainer.data.readers.csv.dialect import (
+    ONE_COLUMN,
+    detect_delimiter,
+    fits_given_delimiter,
+    given_delimiter,
+)
+from trainer.data.readers.json_records import JsonTable, is_json
+from trainer.data.readers.memory import Spooled
 from trainer.data.readers.part import Part, first_few
 from trainer.data.readers.partitions import Partition, parse_keys
-from trainer.data.readers.sources import list_sources, source_files
-from trainer.data.readers.spooled import Spooled
-from trainer.data.readers.streams import container
 from trainer.data.readers.text import TextFile
 from trainer.data.readers.tfrecord import TFRecord
-from trainer.data.readers.workbook import Workbook
+from trainer.data.readers.xlsx import Workbook
 from trainer.errors import UserError
 
 _READERS: dict[str, Callable[[Path], Part]] = {
@@ -59,18 +64,18 @@ class Table:
         indices = list(range(len(part.columns)))
         fits = len(part.columns) == len(first.columns)
         if part.has_header and first.has_header and part.columns != first.columns:
-            free: list[str | None] = [names.fold(name) for name in self.columns]
+            free: list[str | None] = [column_names.fold(name) for name in self.columns]
             for position, name in enumerate(part.columns):
-                if names.fold(name) not in free:
+                if column_names.fold(name) not in free:
                     self.columns.append(name)
-                    free.append(names.fold(name))
-                indices[position] = free.index(names.fold(name))
+                    free.append(column_names.fold(name))
+                indices[position] = free.index(column_names.fold(name))
                 free[indices[position]] = None
             differing = [self.columns[index] for index in set(indices) ^ set(range(len(first.columns)))]
             if part.may_omit_columns:  # It may leave out any key but the text.
-                fits = names.ANY_TEXT.isdisjoint(map(names.key, differing))
+                fits = column_names.ANY_TEXT.isdisjoint(map(column_names.key, differing))
             else:
-                fits = all(map(names.is_identifier, differing))
+                fits = all(map(column_names.is_identifier, differing))
         if not fits:
             raise UserError(
                 f"{part.name} has the columns {part.columns}, but {first.name} has {first.columns}. "
@@ -140,7 +145,7 @@ def holds_records(path: str, data: Data) -> bool:
     file = next(file for file in source_files(path) if file.stat().st_size)
     if container(file) != "text" or (text := TextFile(file, data)).named_as_table or is_json(text, data):
         return True
-    if data.header or any(names.is_chosen(line.strip('"'), data) for line in text.head[:1]):
+    if data.header or any(column_names.is_chosen(line.strip('"'), data) for line in text.head[:1]):
         return True
     if fits_given_delimiter(text, data):
         return bool(data.delimiter)

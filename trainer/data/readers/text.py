@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TextIO
 
 from trainer.config import Data
-from trainer.data.readers import limits
+from trainer.data import limits
+from trainer.data.files.sources import source_files
+from trainer.data.files.streams import container, extension, open_bytes
 from trainer.data.readers.part import first_few
-from trainer.data.readers.sources import source_files
-from trainer.data.readers.streams import container, extension, open_bytes
 from trainer.errors import UserError
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.

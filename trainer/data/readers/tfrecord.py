@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from trainer.data.readers import limits
+from trainer.data import limits
+from trainer.data.files.streams import open_bytes, tfrecord_checksum
 from trainer.data.readers.part import Located, Part, located
-from trainer.data.readers.streams import open_bytes, tfrecord_checksum
 from trainer.errors import UserError
 
 

@@ -16,10 +16,10 @@ from trainer.hub.adapters.reading import REMEDY, Adapter, is_factor, misfit
 from trainer.hub.adapters.tables import AdaptedTables, adapt_tables
 from trainer.hub.adapters.targets import Projection, projections_of
 from trainer.hub.architecture import HeadRequest
-from trainer.hub.config_checks import MAX_LABELS, NOTES_KEY
+from trainer.hub.files.config_checks import MAX_LABELS, NOTES_KEY
+from trainer.hub.files.tensors import LazyTensor, Tensors, are_equal
+from trainer.hub.files.tokenizer_files import open_tokenizer
 from trainer.hub.pretrained import Pretrained
-from trainer.hub.tensors import LazyTensor, Tensors, are_equal
-from trainer.hub.tokenizer_files import open_tokenizer
 from trainer.hub.truncation import truncate_architecture
 from trainer.layers.parameters import Lora
 from trainer.models.spec import Tuning

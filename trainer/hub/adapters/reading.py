@@ -9,10 +9,9 @@ from typing import Any
 from trainer import storage
 from trainer.data.cache import file_digest
 from trainer.errors import UserError
-from trainer.hub.config_checks import MAX_VOCABULARY, check_stored_config
-from trainer.hub.download import download
-from trainer.hub.files import DESCRIPTIONS, EXTRA_WEIGHTS, is_on_hub
-from trainer.hub.json_files import (
+from trainer.hub.files.config_checks import MAX_VOCABULARY, check_stored_config
+from trainer.hub.files.download import download
+from trainer.hub.files.json_files import (
     BOOLEAN,
     NULL,
     OBJECT,
@@ -24,7 +23,8 @@ from trainer.hub.json_files import (
     read_json_object,
     whole_number,
 )
-from trainer.hub.tensors import Tensors, open_tensors
+from trainer.hub.files.lookup import DESCRIPTIONS, EXTRA_WEIGHTS, is_on_hub
+from trainer.hub.files.tensors import Tensors, open_tensors
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"

@@ -11,9 +11,9 @@ from trainer.hub.adapters.peft_rules import PeftRules
 from trainer.hub.adapters.reading import REMEDY, ROWS_SUFFIX, Adapter, misfit
 from trainer.hub.adapters.targets import module_of
 from trainer.hub.architecture import Architecture, HeadRequest
-from trainer.hub.config_checks import MAX_VOCABULARY
+from trainer.hub.files.config_checks import MAX_VOCABULARY
+from trainer.hub.files.tensors import LazyTensor, Tensors, are_equal
 from trainer.hub.pretrained import Pretrained
-from trainer.hub.tensors import LazyTensor, Tensors, are_equal
 from trainer.layers.parameters import TokenRows
 from trainer.models.transformer import INPUT_TABLE, OUTPUT_TABLE
 

@@ -18,9 +18,9 @@ from trainer.hub.adapters.reading import (
 )
 from trainer.hub.adapters.targets import module_of, shortest_names
 from trainer.hub.export import Export, write_json
-from trainer.hub.files import EXTRA_WEIGHTS
+from trainer.hub.files.lookup import EXTRA_WEIGHTS
+from trainer.hub.files.weight_files import Pending, write_file
 from trainer.hub.recorded_config import record_config
-from trainer.hub.weight_files import Pending, write_file
 from trainer.layers.parameters import TOKEN_ROWS, Lora, LoraSize
 from trainer.models.transformer import INPUT_TABLE, OUTPUT_TABLE
 

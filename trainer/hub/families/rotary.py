@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from trainer.errors import UserError
-from trainer.layers.positions import Rotary
-from trainer.layers.view import Sight
+from trainer.layers.attention.masks import Sight
+from trainer.layers.attention.positions import Rotary
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"

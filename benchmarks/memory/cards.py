@@ -1,0 +1,47 @@
+"""The fewest cards that the memory formula asks for, as Markdown: python -m benchmarks.memory.cards"""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks.support import synthetic
+from benchmarks.support.sessions import bindings
+from trainer import load_config
+from trainer.data.split import Split
+from trainer.jobs.job import Job
+from trainer.kernels import KERNELS
+from trainer.planning.memory import GIB, host_bytes
+from trainer.planning.planner import Planner, Target
+
+MODELS = ("1b", "7b", "13b", "70b")
+MEMORIES = (24, 40, 80)
+LENGTH = 2048
+
+
+def fewest(job: Job, model: Any, memory: int) -> str:
+    target = Target("GPU", "a card", 1, "bfloat16", memory * GIB)
+    planner = Planner(job.task, model, Split("train", ""), {"tokens": LENGTH}, target, KERNELS)
+    return "1" if planner.largest(True, planner.share) else str(planner.fewest_devices() or "none")
+
+
+def row(size: str, lora_rank: int | None, root: Path) -> str:
+    name = synthetic.model(f"llama-{size}", root)
+    settings = {"Run.task": "causal_lm", "Model.name": name, "Model.lora_rank": lora_rank}
+    job = Job(load_config([], bindings(settings | {"Training.batch_size": 256})), "train", with_weights=False)
+    model = job.build("bfloat16")
+    cards = " | ".join(fewest(job, model, memory) for memory in MEMORIES)
+    trained = f"LoRA, rank {lora_rank}" if lora_rank else "all weights"
+    return f"| {size.upper()} | {trained} | {cards} | {host_bytes(model) / GIB:.1f} |"
+
+
+def main() -> None:
+    print(f"| Llama | Trained | {' | '.join(f'{each} GiB cards' for each in MEMORIES)} | Host, GiB |")
+    print("|---" * (3 + len(MEMORIES)) + "|")
+    with tempfile.TemporaryDirectory() as root:
+        for lora_rank in (None, 16):
+            for size in MODELS:
+                print(row(size, lora_rank, Path(root)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""`trainer.run` and `trainer.load`. The modes import TensorFlow, so each is loaded only when it is run."""
+
+import importlib
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from trainer.api.given_data import with_data
+from trainer.api.home import with_home_expanded
+from trainer.callbacks import Callback
+from trainer.commands.terminal import shown_in_notebook
+from trainer.config import Config
+from trainer.config.gin_state import restoring_bindings
+from trainer.config.loading import list_bound_parameters, load_config
+from trainer.config.modes import COMPARE, MODES
+from trainer.errors import UserError, suggestion
+from trainer.runtime import environment
+
+if TYPE_CHECKING:
+    from trainer.api.predictor import Predictor
+
+logger = logging.getLogger("trainer")
+
+_MODULES = {"eval": "evaluate"}
+# A program's calls come in every shape, and XLA would compile each. Nor may one wait for other hosts.
+_FOR_A_PROGRAM = ("Hardware.strategy='one_device'", "Hardware.xla=False")
+
+
+def _check_required(config: Config, mode: str) -> None:
+    if config.model.adapter and not config.model.name:
+        raise UserError("Model.adapter needs its base model. Set Model.name too.")
+    config.required("Model.name")
+    if mode != "plan":
+        config.required("Run.output_dir")
+    if config.data.mixture and (config.data.train or config.data.train_target):
+        raise UserError("Data.mixture names the training data. Set Data.train and Data.train_target to None.")
+
+
+def _run_model(config: Config, mode: str, callbacks: Sequence[Callback]) -> dict[str, Any]:
+    _check_required(config, mode)
+    environment.prepare(config.hardware)
+    command = importlib.import_module(f"trainer.commands.{_MODULES.get(mode, mode)}")
+    return command.run(config, callbacks) if mode == "train" else command.run(config)
+
+
+def run(
+    config: Config,
+    mode: str = "train",
+    data: Mapping[str, Any] | None = None,
+    callbacks: Sequence[Callback] | None = None,
+) -> dict[str, Any]:
+    """Runs a job and returns its result: the scores for train and eval, the plan for plan, and so on.
+
+    `data` has rows in memory under "train", "eval" or "predict", in the place of the config's files.
+    """
+    if mode not in (*MODES, COMPARE):
+        raise UserError(f"--mode is {mode!r}, which is no mode. {suggestion(mode, [*MODES, COMPARE])}")
+    with shown_in_notebook():
+        if callbacks and mode != "train":
+            logger.warning("Only training has events, so the callbacks are not called.")
+        config = with_home_expanded(config)
+        if mode == COMPARE:
+            return importlib.import_module("trainer.commands.compare").run(config)
+        with with_data(config, {} if data is None else data) as config:
+            return _run_model(config, mode, callbacks or ())
+
+
+def load(folder: str | os.PathLike[str], parameters: Sequence[str] = ()) -> "Predictor":
+    """A run's folder, its model/ or a hub id, ready to predict. `parameters` are gin bindings."""
+    with restoring_bindings():
+        config = load_config([], [*_FOR_A_PROGRAM, *parameters], environment.prepare)
+        environment.prepare(config.hardware)
+        from trainer.api.predictor import Predictor
+
+        return Predictor(os.fspath(folder), config, list_bound_parameters(parameters))

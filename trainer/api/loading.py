@@ -1,0 +1,92 @@
+"""What `trainer.load` finds in a checkpoint: its folder, its task and the settings that it remembers."""
+
+import os
+from typing import Any
+
+from trainer import storage
+from trainer.config import Model
+from trainer.errors import UserError
+from trainer.hub.adapters.reading import Adapter, open_adapter
+from trainer.hub.files import lookup
+from trainer.hub.pretrained import NOTES_KEY
+from trainer.hub.sentence_transformers.cross_encoder import is_saved_cross_encoder
+from trainer.tasks import TASKS
+
+_TASKS_BY_CLASS = {
+    "ForSequenceClassification": "classification",
+    "ForTokenClassification": "tagging",
+    "ForQuestionAnswering": "question_answering",
+    "ForMaskedLM": "masked_lm",
+    "ForPreTraining": "masked_lm",
+    "ForCausalLM": "causal_lm",
+    "LMHeadModel": "causal_lm",
+    "ForConditionalGeneration": "seq2seq",
+    "EncoderDecoderModel": "seq2seq",
+}
+_TASKS_BY_PEFT_TYPE = {
+    "SEQ_CLS": "classification",
+    "TOKEN_CLS": "tagging",
+    "QUESTION_ANS": "question_answering",
+    "CAUSAL_LM": "causal_lm",
+    "SEQ_2_SEQ_LM": "seq2seq",
+}
+
+
+def find_model_folder(folder: str) -> str:
+    """A run's folder stands for its model/."""
+    folder = os.path.expanduser(folder)
+    if storage.exists(storage.join(folder, "model/config.json")) and not storage.exists(
+        storage.join(folder, "config.json")
+    ):
+        return storage.join(folder, "model")
+    if storage.exists(storage.join(folder, "job.json")):
+        raise UserError(f"The run in {folder} has not written its model yet. Resume it first.")
+    return folder
+
+
+class StoredModel:
+    """A checkpoint with any adapter on it. The adapter was trained last, so what it says comes first."""
+
+    def __init__(self, name: str, model: Model) -> None:
+        self.name = name
+        self._revision = model.revision
+        self._config = lookup.stored_config(name, model.revision)
+        self._adapter = open_adapter(model.adapter, model.adapter_revision) if model.adapter else None
+        adapters_config = self._adapter.notes.get("config", {}) if self._adapter else {}
+        self._adapters_notes = adapters_config.get(NOTES_KEY, {})
+        self._notes = self._adapters_notes or self._config.get(NOTES_KEY, {})
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those that training was given and that bear on predictions, by gin name."""
+        return self._notes.get("settings", {})
+
+    def find_task(self) -> str:
+        task = (self._adapter and self._find_adapters_task(self._adapter)) or self._find_bases_task()
+        if task not in TASKS:
+            raise UserError(
+                f"{self.name} was trained by your own task. Pass parameters that import it and set Run.task."
+            )
+        return task
+
+    def _find_adapters_task(self, adapter: Adapter) -> str | None:
+        if task := self._adapters_notes.get("task"):
+            return task
+        if task := _TASKS_BY_PEFT_TYPE.get(str(adapter.settings.get("task_type"))):
+            return task
+        if is_saved_cross_encoder(adapter.folder):
+            return "classification"
+        return "embedding" if (adapter.folder / "modules.json").exists() else None
+
+    def _find_bases_task(self) -> str:
+        folder = lookup.locate(self.name, False, self._revision)
+        # sentence-transformers keeps our notes when it makes a cross-encoder of another kind of export.
+        if is_saved_cross_encoder(folder):
+            return "classification"
+        if task := self._notes.get("task"):
+            return task
+        if (folder / "modules.json").exists():
+            return "embedding"
+        (class_name, *_) = self._config.get("architectures") or [""]
+        tasks = (task for ending, task in _TASKS_BY_CLASS.items() if class_name.endswith(ending))
+        return next(tasks, "features")

@@ -1,0 +1,46 @@
+"""A trained model and one file, set up for eval or predict."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from trainer.engine.inference import Inference
+from trainer.jobs import summary
+from trainer.jobs.frozen_scores import with_guidance
+from trainer.jobs.job import inference_job
+from trainer.jobs.placement import PlacedModel
+from trainer.monitoring import console
+from trainer.outputs import results
+from trainer.outputs.workspace import Workspace
+from trainer.planning.planner import row_widths
+from trainer.training import revisions
+
+Result = TypeVar("Result")
+
+
+def infer(space: Workspace, split: str, work: Callable[[Inference], Result]) -> tuple[Result, dict[str, str]]:
+    """The result of `work`, tried again in a smaller layout if memory runs out, and the start-up summary."""
+    config = space.config
+    runtime = space.runtime
+    with space.together():
+        config.required(f"Data.{split}")
+    pinned = revisions.pin(space, split)
+    with space.together():
+        job, dataset = inference_job(pinned.config, split)
+    if split == "eval":
+        results.record_evaluation_data(space, dataset)
+    dataset = with_guidance(job, dataset, runtime)
+    placed = PlacedModel(job, runtime, dataset.split, row_widths(job.task, dataset))
+
+    def attempt(is_retry: bool) -> tuple[Result, dict[str, str]]:
+        inference = placed.inference_on(dataset)
+        overview = summary.of_inference(job, placed.model, runtime, dataset, inference.feeder)
+        overview["Kernels"] = placed.kernel_choice.describe()
+        overview |= summary.sharding_line(placed.planner, placed.plan)
+        if not is_retry:
+            console.show_summary(overview)
+        space.status.update(**summary.layout_status(runtime, placed.plan))
+        with console.Progress(split.capitalize(), 0, inference.feeder.order.steps_per_epoch) as progress:
+            inference.after_batch = progress.count
+            return work(inference), overview
+
+    return placed.retrying(attempt)

@@ -1,0 +1,1 @@
+"""From a user's path to the local files that hold its data."""

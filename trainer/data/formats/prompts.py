@@ -1,0 +1,274 @@
+"""A table's records as prompts or conversations, with every field that belongs to them used or named."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from trainer.config import Data
+from trainer.data import readers
+from trainer.data.formats import chat, chat_fields, fields, rows, text_fields
+from trainer.data.formats.chat import Conversation
+from trainer.data.formats.columns import Columns
+from trainer.data.formats.columns.contents import Column
+from trainer.data.formats.texts import CONTEXT, REQUEST, SYSTEM, ComposedText, Text, mark_text
+from trainer.data.readers.cells import shorten, without_nulls
+from trainer.data.split import Split
+from trainer.errors import UserError
+
+INSTRUCTION_HEADING = "### Instruction:\n"
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text)
+
+
+def _write_headings(system: str, request: str, context: str) -> str:
+    given = f"### Input:\n{context}" if context else ""
+    return paragraphs(system, INSTRUCTION_HEADING + request, given, "### Response:\n")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """What a model is given, in its parts."""
+
+    request: Text
+    system: str = ""
+    context: str = ""
+    variables: dict[str, Any] = field(default_factory=dict)  # for a chat template
+
+    def for_encoder(self) -> Text:
+        """The context comes last, since an encoder's text is cut at its end."""
+        if not isinstance(self.request, str):
+            return self.request
+        return paragraphs(self.system, self.request, self.context)
+
+    def _compose(self, write: Callable[[str, str, str], str]) -> ComposedText:
+        """`write` takes the system text, the request and the context."""
+        parts = (self.system, rows.shown(self.request), self.context)
+        marked = map(mark_text, parts, (SYSTEM, REQUEST, CONTEXT))
+        return ComposedText.of(write(*parts), write(*marked))
+
+    def as_written(self) -> str:
+        """The request comes last, since the target goes on from it."""
+        if not (self.system or self.context):
+            return rows.shown(self.request)
+        return self._compose(lambda system, request, context: paragraphs(system, context, request))
+
+    def under_headings(self) -> str:
+        """With Alpaca's headings, which show the model where its response starts."""
+        if INSTRUCTION_HEADING in rows.shown(self.request):
+            return self.as_written()
+        return self._compose(_write_headings)
+
+    def as_conversation(self, reply: str | None) -> Conversation:
+        asked = rows.shown(self.request)
+        if self.context:
+            asked = self._compose(lambda _, request, context: paragraphs(request, context))
+        conversation = chat.said("user", asked)
+        if self.system:
+            conversation = chat.said("system", self.system).then(conversation)
+        if reply is not None:
+            conversation = conversation.then(chat.said("assistant", reply))
+        return replace(conversation, variables=self.variables)
+
+
+class PromptRow(NamedTuple):
+    prompt: Prompt
+    target: str | None
+    where: str
+
+
+def _rows(
+    table: readers.Table, split: Split, roles: dict[str, list[Column]], main: Columns | None = None
+) -> Iterator[readers.Row]:
+    """Tells the summary which column has which role."""
+    descriptions = [main.describe(table)] if main else []
+    used = list(main.used) if main else []
+    for role, columns in roles.items():
+        if columns:
+            descriptions.append(f"{role}: {', '.join(column.title for column in columns)}")
+            used += [column.index for column in columns]
+    return rows.rows_of(table, split, "; ".join(descriptions), used)
+
+
+def _name_left_out(
+    row: readers.Row, columns: list[Column], example: str, split: Split, setting: str, is_set: bool
+) -> None:
+    """Whoever names the columns has chosen, and only gets a notice."""
+    lost = [column.title for column in columns if fields.is_lost(column, row.values[column.index], example)]
+    if not lost:
+        return
+    if is_set:
+        for title in lost:
+            split.notice(f"{split.path}: {title} is left out of the examples, since {setting} is set.")
+    else:
+        raise UserError(
+            f"{row.where}: {' and '.join(lost)} would be left out of the example. Write that into the "
+            f"text, remove it, or set {setting} to do without it."
+        )
+
+
+def _text(row: readers.Row, column: Column) -> str:
+    """A list of texts, such as retrieved passages, becomes paragraphs."""
+    cell = row.values[column.index]
+    if isinstance(cell, list) and all(isinstance(item, str) for item in cell):
+        return paragraphs(*cell)
+    if isinstance(cell, list | dict):
+        raise UserError(
+            f"{row.where}: {column.title} belongs to the prompt, but holds {shorten(cell)}. "
+            "Store it as text, or remove it."
+        )
+    text = readers.text_of(row, column.index)
+    return text if text.strip() else ""
+
+
+def _not_in(prompt: str, row: readers.Row, columns: list[Column]) -> str:
+    texts = [_text(row, column) for column in columns]
+    return paragraphs(*(text for text in texts if not fields.holds(prompt, text)))
+
+
+def _nested(row: readers.Row, column: Column) -> Any:
+    cell = chat.parsed(row.values[column.index])
+    return without_nulls(cell) if column.table.fills_with_nulls else cell
+
+
+def _variables(row: readers.Row, columns: dict[str, Column]) -> dict[str, Any]:
+    variables: dict[str, Any] = {}
+    for name, column in columns.items():
+        cell = _nested(row, column)
+        if name == fields.TEMPLATE_KWARGS:
+            variables |= chat.check_template_kwargs(cell, f"{row.where}: {column.title}")
+            continue
+        if not any(fields.texts_in(cell)):
+            continue
+        if isinstance(cell, list):
+            cell = [_record(item) for item in cell]
+        if not (isinstance(cell, list) and all(isinstance(item, dict) for item in cell)):
+            raise UserError(f"{row.where}: {column.title} must be a list of records, not {shorten(cell)}.")
+        if column.key == "functions":  # the older form of tools
+            cell = [item if "function" in item else {"type": "function", "function": item} for item in cell]
+        variables[name] = cell
+    return variables
+
+
+def _record(item: Any) -> Any:
+    """Parquet cannot hold records of differing shapes, so people store each as JSON."""
+    try:
+        return json.loads(item) if isinstance(item, str) else item
+    except (ValueError, RecursionError):
+        return item
+
+
+def prompts(
+    table: readers.Table, split: Split, data: Data, found: text_fields.TextFields
+) -> Iterator[PromptRow]:
+    main = found.main
+    text_is_set = data.text_column is not None or data.pair_column is not None
+    for row in _rows(table, split, found.by_role(), main):
+        request = rows.text_in(row, main, data.prefix)
+        target = None if main.target is None else readers.text_of(row, main.target)
+        # A finished prompt often comes with the parts that it was made of.
+        finished = "" if found.is_bare_request else rows.shown(request)
+        system = _not_in(finished, row, found.system)
+        context = _not_in(finished, row, found.contexts)
+        lacks_target = target is not None and not target.strip()
+        replies = found.unusable_replies + (found.other_replies if lacks_target else [])
+        if found.unusable or replies:
+            example = paragraphs(system, context, rows.shown(request), target or "")
+            _name_left_out(row, found.unusable, example, split, "Data.text_column", text_is_set)
+            _name_left_out(row, replies, example, split, "Data.target_column", False)
+        yield PromptRow(Prompt(request, system, context, _variables(row, found.variables)), target, row.where)
+
+
+def _with_reply(
+    asked: Conversation, row: readers.Row, column: Column, is_prompt: bool, split: Split, data: Data
+) -> Conversation:
+    """Where the reply has a column of its own, the turns before it are only its prompt."""
+    cell = _nested(row, column)
+    if isinstance(cell, dict):
+        cell = [cell]
+    if isinstance(cell, list) and cell:
+        reply = chat.conversation_in(cell, row.where, split)
+        if reply.messages[: len(asked.messages)] == asked.messages:
+            count = len(asked.messages)
+            reply = Conversation(reply.messages[count:], reply.learnt[count:])
+    elif (text := _text(row, column)) or column.key == "completion":
+        reply = chat.said("assistant", text)
+    else:
+        return asked
+    if asked.messages[-1]["role"] != "assistant":
+        return asked.unlearnt().then(reply)
+    if fields.holds(_spoken(asked), reply.messages):
+        return asked
+    # As in TRL, a completion follows its prompt whatever that ends with.
+    if is_prompt or column.key == "completion":
+        return asked.unlearnt().then(reply)
+    if data.text_column is None:
+        raise UserError(
+            f"{row.where}: the turns end with a reply, and {column.title} holds another. Remove one of them, "
+            "or name the turns in Data.text_column to learn those alone."
+        )
+    split.notice(f"{split.path}: {column.title} is left out where the turns end with a reply already.")
+    return asked
+
+
+def _spoken(conversation: Conversation) -> str:
+    return paragraphs(*(message["content"] for message in conversation.messages))
+
+
+def _with_system(conversation: Conversation, row: readers.Row, columns: list[Column]) -> Conversation:
+    system = paragraphs(*(_text(row, column) for column in columns))
+    if not system:
+        return conversation
+    first = conversation.messages[0]
+    if first["role"] != "system":
+        return chat.said("system", system).then(conversation)
+    if not fields.holds(first["content"], system):
+        raise UserError(
+            f"{row.where} has two system prompts: {columns[0].title} and its first turn. Remove one of them."
+        )
+    return conversation
+
+
+def conversations(
+    table: readers.Table, split: Split, data: Data, found: chat_fields.ChatFields
+) -> Iterator[rows.TextRow]:
+    """A conversation is a row with no text, whose target is its turns."""
+    for row in _rows(table, split, found.by_role()):
+        if row.blank:
+            yield rows.TextRow("", chat.said("user", ""), row.where)
+            continue
+        conversation = chat.conversation_in(_nested(row, found.turns), row.where, split)
+        if found.reply and split.labelled:
+            conversation = _with_reply(
+                conversation, row, found.reply, found.turns.key == "prompt", split, data
+            )
+        conversation = _with_system(conversation, row, found.system)
+        text_is_set = data.text_column is not None
+        _name_left_out(row, found.unusable, _spoken(conversation), split, "Data.text_column", text_is_set)
+        yield rows.TextRow("", replace(conversation, variables=_variables(row, found.variables)), row.where)
+
+
+def exchanges(
+    table: readers.Table, split: Split, data: Data, found: chat_fields.ChatFields
+) -> Iterator[PromptRow]:
+    """For a model with no chat template: conversations of one request and its reply."""
+    for _, conversation, where in conversations(table, split, data, found):
+        messages = conversation.messages
+        said = {message["role"]: message["content"] for message in messages}
+        speakers = [message["role"] for message in messages if message["role"] != "system"]
+        is_exchange = speakers == ["user", "assistant"] or (speakers == ["user"] and not split.labelled)
+        others = [*conversation.variables, *(key for message in messages for key in message)]
+        others = [key for key in dict.fromkeys(others) if key not in ("role", "content")]
+        if others or not is_exchange or len(said) < len(messages):
+            held = ", ".join(others) or f"turns of {', '.join(message['role'] for message in messages[:9])}"
+            raise UserError(
+                f"{where}: {found.turns.title} has {held}, but this task takes one request and its reply. "
+                "Use causal_lm with a chat model, or prompt and target columns."
+            )
+        if split.labelled and not conversation.learnt[-1]:
+            split.remarks['skipped: its reply has a "weight" of 0'] += 1
+            continue
+        prompt = Prompt(data.prefix + said["user"], said.get("system", ""))
+        yield PromptRow(prompt, said.get("assistant"), where)

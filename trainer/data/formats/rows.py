@@ -1,0 +1,69 @@
+"""Rows of a table or lines of a file, as the tasks that read them need them."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from trainer import config
+from trainer.data import readers
+from trainer.data.formats.columns import Columns, Needs, choose_columns
+from trainer.data.formats.texts import Text
+from trainer.data.split import Split
+from trainer.errors import UserError
+
+CUT = "cut at Data.max_length"
+
+
+class TextRow(NamedTuple):
+    text: Text
+    target: Any  # a label, a list of labels, a number or a text; None when there is none
+    where: str
+
+
+def shown(text: Text) -> str:
+    return text if isinstance(text, str) else " | ".join(text)
+
+
+def rows_of(
+    table: readers.Table, split: Split, description: str, used: Sequence[int | None] | None = None
+) -> Iterator[readers.Row]:
+    """The summary names the columns that are not among `used`. Blank rows, too, get a prediction."""
+    split.read_as = f"{table.description}; {description}"
+    if used is not None:
+        split.read_as += readers.not_used(table, used)
+    yield from table.rows(keep_blank=split.keeps_blank_rows)
+    split.remarks.update({f"skipped: {reason}": count for reason, count in table.skipped.items()})
+
+
+def text_in(row: readers.Row, columns: Columns, prefix: str) -> Text:
+    text = prefix + readers.text_of(row, columns.text)
+    return text if columns.pair is None else (text, readers.text_of(row, columns.pair))
+
+
+def table_texts(table: readers.Table, split: Split, data: config.Data, **needs: Any) -> Iterator[TextRow]:
+    columns = choose_columns(table, split, Needs(data, **needs))
+    for row in rows_of(table, split, columns.describe(table), columns.used):
+        target = None if columns.target is None else readers.text_of(row, columns.target)
+        yield TextRow(text_in(row, columns, data.prefix), target, row.where)
+
+
+def texts(split: Split, data: config.Data, **needs: Any) -> Iterator[TextRow]:
+    """A table's text column, with what `needs` asks of `choose_columns`; or the lines of plain text."""
+    if readers.holds_records(split.path, data):
+        return table_texts(readers.open_table(split.path, data), split, data, **needs)
+    split.read_as = "plain text"
+    return (TextRow(data.prefix + line, None, where) for line, where in readers.read_lines(split.path, data))
+
+
+def aligned(split: Split, target_path: str, data: config.Data) -> Iterator[TextRow]:
+    split.read_as = f"plain text, line by line with {target_path}"
+    sources = readers.read_lines(split.path, data)
+    targets = readers.read_lines(target_path, data)
+    for source, target in itertools.zip_longest(sources, targets):
+        if source and target:
+            yield TextRow(data.prefix + source[0], target[0], source[1])
+        elif (source or target)[0].strip():
+            raise UserError(
+                f"{(source or target)[1]} has no partner: {split.path} and {target_path} "
+                "must have the same number of lines."
+            )

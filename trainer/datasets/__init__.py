@@ -1,1 +1,0 @@
-"""Users' files as token caches."""

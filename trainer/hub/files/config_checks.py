@@ -1,0 +1,108 @@
+"""Refuses a config.json that no model has, before transformers or a family builds anything from it."""
+
+import dataclasses
+from typing import Any
+
+from trainer.errors import UserError
+from trainer.hub.files.json_files import NULL, OBJECT, STRING, JsonType, check_types, list_of, whole_number
+from trainer.models.spec import ModelSpec
+
+NOTES_KEY = "tf_trainer"  # in config.json: what only this trainer reads
+MAX_LABELS = 2**19
+MAX_VOCABULARY = 2**23
+_MAX_LAYERS = 512
+_MAX_WIDTH = 2**16
+_MAX_INNER_WIDTH = 2**20
+_MAX_HEAD_SIZE = 4096
+_MAX_DISTANCE = 2**20  # Relative positions are looked up in an array that is twice as long.
+_MAX_INT32 = 2**31 - 1
+
+_LAYER_KEYS = (
+    *("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
+    *("encoder_layers", "decoder_layers"),
+)
+_HEAD_KEYS = (
+    *("num_attention_heads", "n_head", "n_heads", "num_heads"),
+    *("encoder_attention_heads", "decoder_attention_heads"),
+)
+_WIDTH_KEYS = ("hidden_size", "n_embd", "dim", "d_model", "d_kv")
+_OPTIONAL_WIDTH_KEYS = ("head_dim", "num_key_value_heads", "embedding_size")
+_INNER_WIDTH_KEYS = ("intermediate_size", "hidden_dim", "d_ff", "encoder_ffn_dim", "decoder_ffn_dim")
+_TOKEN_ID = whole_number(-_MAX_INT32, _MAX_INT32)
+_LABEL_NAMES = JsonType(
+    f"an object of up to {MAX_LABELS:,} names",
+    lambda value: isinstance(value, dict) and len(value) <= MAX_LABELS,
+)
+_CONFIG_TYPES = {
+    **dict.fromkeys(_LAYER_KEYS, whole_number(1, _MAX_LAYERS)),
+    **dict.fromkeys((*_HEAD_KEYS, *_WIDTH_KEYS), whole_number(1, _MAX_WIDTH)),
+    **dict.fromkeys(_OPTIONAL_WIDTH_KEYS, whole_number(1, _MAX_WIDTH) | NULL),
+    **dict.fromkeys(_INNER_WIDTH_KEYS, whole_number(1, _MAX_INNER_WIDTH)),
+    **dict.fromkeys(("max_position_embeddings", "n_positions"), whole_number(1, _MAX_INT32)),
+    **dict.fromkeys(("num_labels", "_num_labels"), whole_number(0, MAX_LABELS) | NULL),
+    **dict.fromkeys(("bos_token_id", "pad_token_id", "decoder_start_token_id"), _TOKEN_ID | NULL),
+    **dict.fromkeys(("encoder", "decoder", NOTES_KEY), OBJECT),
+    "num_decoder_layers": whole_number(1, _MAX_LAYERS) | NULL,
+    "n_inner": whole_number(1, _MAX_INNER_WIDTH) | NULL,
+    "vocab_size": whole_number(1, MAX_VOCABULARY),
+    "type_vocab_size": whole_number(0, _MAX_WIDTH),
+    "sliding_window": whole_number(0, _MAX_INT32) | NULL,
+    "local_attention": whole_number(1, _MAX_INT32),
+    "relative_attention_num_buckets": whole_number(4, _MAX_DISTANCE),
+    "relative_attention_max_distance": whole_number(1, _MAX_DISTANCE),
+    "eos_token_id": _TOKEN_ID | list_of(_TOKEN_ID) | NULL,
+    "model_type": STRING,
+    "architectures": list_of(STRING) | NULL,
+    "id2label": _LABEL_NAMES | NULL,
+    "label2id": OBJECT | NULL,
+}
+_NOTES_TYPES = {
+    "format": whole_number(1, _MAX_INT32),
+    "task": STRING,
+    "max_length": whole_number(1, _MAX_INT32),
+    "prefix": STRING,
+    "head_hidden_size": whole_number(1, _MAX_WIDTH) | NULL,
+    "settings": OBJECT,
+    "adapters": list_of(STRING),
+    "reference": OBJECT | NULL,
+}
+
+
+def check_stored_config(config: dict[str, Any], where: str) -> None:
+    check_types(config, _CONFIG_TYPES, where)
+    check_types(config.get(NOTES_KEY, {}), _NOTES_TYPES, f'{where}, under "{NOTES_KEY}",')
+    for half in ("encoder", "decoder"):
+        if half in config:
+            check_stored_config(config[half], f'{where}, under "{half}",')
+
+
+def _check_numbers(value: Any, field: str, where: str) -> None:
+    """No number in a spec is negative, and every rate of dropout is below 1."""
+    if dataclasses.is_dataclass(value):
+        for name, part in vars(value).items():
+            _check_numbers(part, name, where)
+    elif isinstance(value, tuple | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            _check_numbers(part, field, where)
+    elif isinstance(value, int | float):
+        limit = 1 if field.endswith("dropout") else _MAX_INT32 + 1
+        if not 0 <= value < limit:
+            raise UserError(f"{where} gives {field} the value {value}, which no model can have.")
+
+
+def check_spec(spec: ModelSpec, where: str) -> None:
+    """Checks what follows from several settings, or from one that has another name in each family."""
+    for stack in spec.stacks:
+        block = stack.block
+        if not 1 <= block.head_size <= _MAX_HEAD_SIZE or block.heads % block.key_heads:
+            raise UserError(
+                f"{where} has {block.heads} attention heads of size {block.head_size} and {block.key_heads} "
+                "key-value heads, which no model can have."
+            )
+        if block.head_size % 2 and any(sight.rotary for sight in stack.sights):
+            raise UserError(
+                f"{where} has heads of size {block.head_size}. Rotary positions need an even one."
+            )
+        if block.distances and max(block.distances.span, block.distances.reach or 0) > _MAX_DISTANCE:
+            raise UserError(f"{where} has relative positions that reach beyond {_MAX_DISTANCE:,} tokens.")
+    _check_numbers(spec, "", where)

@@ -1,0 +1,1 @@
+"""What sentence-transformers stores beside a model: pooling, further layers and prompts."""

@@ -1,0 +1,112 @@
+"""Has a frozen model score a file once, and keeps its scores beside the tokens. It is then let go."""
+
+import dataclasses
+import logging
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainer.data import cache
+from trainer.data.cache import TokenCache
+from trainer.data.dataset import Dataset
+from trainer.data.examples import Examples
+from trainer.engine.inference import Inference, Inferred
+from trainer.errors import UserError
+from trainer.jobs.job import Job
+from trainer.jobs.placement import PlacedModel
+from trainer.models.stack import Batch
+from trainer.monitoring import console
+from trainer.planning.planner import row_widths
+from trainer.runtime.devices import Runtime
+from trainer.storage.scratch import scratch_folder
+from trainer.tracing.gradient_registry import collect_models
+
+logger = logging.getLogger("trainer")
+
+_OWN_STREAMS = {"tokens": "tokens", "examples": "examples"}
+_GUIDES_STREAMS = {"guide": "tokens", "examples": "examples"}
+
+
+class _Guiding(Inference):
+    def infer(self, batch: Batch) -> Inferred:
+        outputs = self.task.guide_outputs(self.model, batch)
+        self.new_fields = list(outputs)
+        return Inferred(outputs, {})
+
+    def scores(self, streams: TokenCache) -> Iterator[Examples]:
+        """The new fields, laid out as in the cache that they will join."""
+        for examples in self.batches():
+            fields = {name: examples[name] for name in self.new_fields}
+            if not all(np.isfinite(values).all() for values in fields.values()):
+                raise UserError(
+                    f"The frozen model's scores for {self.dataset.split.path} are not finite. "
+                    'Check its weights, or use Hardware.precision="bfloat16" or "float32".'
+                )
+            yield Examples(fields, streams.take(examples["examples/index"]).lengths)
+
+
+def _score(job: Job, guide: Job, dataset: Dataset, runtime: Runtime, folder: Path) -> dict[str, Any]:
+    whole = dataset.examples.only(None)
+    read = whole.with_streams(_GUIDES_STREAMS if "guide" in whole.streams else _OWN_STREAMS)
+    dataset = dataclasses.replace(
+        dataset, examples=read, split=dataclasses.replace(dataset.split, name="eval")
+    )
+    placed = PlacedModel(guide, runtime, dataset.split, row_widths(job.task, dataset), job.task)
+    logger.info("Scoring %s with %s", dataset.split.path, guide.source.name)
+
+    def attempt(is_retry: bool) -> dict[str, Any]:
+        inference = placed.inference_on(dataset, _Guiding)
+        assert isinstance(inference, _Guiding)
+        with console.Progress("Scoring", 0, inference.feeder.order.steps_per_epoch) as progress:
+            inference.after_batch = progress.count
+            return cache.write_examples(folder, inference.scores(whole.with_streams(_OWN_STREAMS)))
+
+    return placed.retrying(attempt)
+
+
+def _is_cached_everywhere(root: Path, key: list[Any], runtime: Runtime) -> bool:
+    own = [cache.is_cached(root, key), int(cache.digest(key)[:15], 16)]
+    cached, keys = runtime.gather(np.array(own, np.int64)).T
+    if len(set(keys)) > 1:
+        raise UserError(
+            "The workers differ in their data or frozen model. Give all the same command and files."
+        )
+    return bool(cached.all())
+
+
+def with_guidance(job: Job, dataset: Dataset, runtime: Runtime) -> Dataset:
+    """Every worker must call it."""
+    guide = job.guide
+    if "guide" in dataset.examples.streams and not job.task.is_guided(dataset.split):  # a held-out share
+        return dataclasses.replace(dataset, examples=dataset.examples.with_streams(_OWN_STREAMS))
+    if guide is None or job.teacher or not job.task.is_guided(dataset.split):
+        return dataset
+    root = job.files.cache_root
+    key = [
+        "guidance",
+        dataset.examples.folder.name,
+        guide.source.fingerprint(),
+        guide.frozen,
+        runtime.precision,
+    ]
+    with scratch_folder(root) as scratch:
+        layout = None
+        # Scored outside the cache's lock, which a peer on this host would wait for.
+        if not _is_cached_everywhere(root, key, runtime):
+            layout = _score(job, guide, dataset, runtime, scratch)
+            collect_models()
+
+        def build(folder: Path) -> dict[str, Any]:
+            if layout is None:
+                raise UserError(
+                    f"The token cache in {root} was emptied meanwhile. Run the same command again."
+                )
+            for file in scratch.iterdir():
+                shutil.move(file, folder)
+            return layout
+
+        scores = TokenCache(*cache.cached(root, key, build))
+    return dataclasses.replace(dataset, examples=dataset.examples.with_streams(_OWN_STREAMS).joined(scores))

@@ -1,0 +1,113 @@
+"""What makes a job the same job. Layout, precision, logging and saving are free to change."""
+
+import json
+from typing import Any
+
+from trainer.config import Config
+from trainer.config.loading import bindings_of_the_job, spelled
+from trainer.data.cache import digest
+from trainer.data.dataset import Dataset
+from trainer.errors import UserError
+from trainer.hub.commits import REVISION_PARAMETERS
+from trainer.jobs.best_metric import greater_is_better
+from trainer.jobs.job import Job
+
+_FIXED_SCOPES = (
+    *("Optimizer", "Data", "Model"),
+    *("Classification", "MaskedLM", "QuestionAnswering", "Embedding", "Preference", "Distillation"),
+)
+_FIXED = ("Run.task", "Run.seed", "Training.batch_size", "Training.best_metric")
+_FREE = (
+    *("Model.recompute", "Data.pack", "Data.eval", "Data.eval_target", "Data.predict", "Embedding.prompt"),
+    *("QuestionAnswering.max_answer_length", "QuestionAnswering.allow_no_answer"),
+    # These only say where files are. The files' content is compared instead.
+    *("Data.train_target", "Model.decoder_name", "Distillation.teacher", "Preference.reference"),
+    *REVISION_PARAMETERS,
+)
+_SETTINGS_OF_SCORES = ("Generation.", "QuestionAnswering.")
+
+FROZEN_MODEL = "Distillation.teacher or Preference.reference"
+MODEL_SETTINGS = "The model's pooling or prompts"
+EXAMPLES = "The training examples"
+DIRECTION = "Training.greater_is_better"
+_BY_CONTENT = ("Model.name", "Model.adapter", "Data.train", "Data.eval", FROZEN_MODEL)
+# Each of these follows from other entries, so it is named only if nothing else has changed.
+_CONSEQUENCES = ("Data.eval", FROZEN_MODEL, MODEL_SETTINGS, DIRECTION, EXAMPLES)
+_EXPLANATIONS = {
+    MODEL_SETTINGS: "have changed",
+    EXAMPLES: "are encoded differently, as after a change to the task's code, a template or a library",
+}
+
+
+def is_compared(parameter: str) -> bool:
+    return (parameter in _FIXED or parameter.partition(".")[0] in _FIXED_SCOPES) and parameter not in _FREE
+
+
+def identity(job: Job, train: Dataset, evaluation: Dataset | None) -> dict[str, Any]:
+    config = job.config
+    values = {name: spelled(value) for name, value in config.parameters().items() if is_compared(name)}
+    values |= {
+        "Model.name": job.source.fingerprint(),
+        "Model.adapter": digest([job.adapter.digest, job.adapter.settings]) if job.adapter else "",
+        MODEL_SETTINGS: digest(job.task.checkpoint_settings()),
+        FROZEN_MODEL: job.guide.source.fingerprint() if job.guide else "",
+        "Data.train": train.fingerprint,
+        EXAMPLES: train.examples.content_digest(),
+        "Data.mixture": spelled(list(config.data.mixture.values()) if config.data.mixture else None),
+        "Data.max_length": spelled(job.task.encoder.max_length),
+        # Scores on another file could not be compared with the best so far.
+        "Data.eval": evaluation.fingerprint if evaluation and config.training.best_metric else "",
+        DIRECTION: spelled(greater_is_better(job.task)),
+    }
+    return json.loads(json.dumps(values | bindings_of_the_job(config)))
+
+
+def evaluation_digest(config: Config, evaluation: Dataset | None) -> str:
+    """Of all that a run's final scores depend on, beside its weights."""
+    if evaluation is None:
+        return ""
+    parameters = config.parameters()
+    settings = {name: value for name, value in parameters.items() if name.startswith(_SETTINGS_OF_SCORES)}
+    return digest([evaluation.fingerprint, evaluation.examples.content_digest(), settings])
+
+
+def _is_same(first: str, second: str) -> bool:
+    try:
+        return first == second or float(first) == float(second)
+    except ValueError:
+        return False
+
+
+def _unset_value(name: str) -> str:
+    """What an identity that lacks this entry stands for."""
+    defaults = Config().parameters()
+    if name in _BY_CONTENT:
+        return ""
+    return spelled(defaults[name]) if name in defaults else "not set"
+
+
+def find_changes(stored: dict[str, Any], current: dict[str, Any]) -> dict[str, tuple[str, str]]:
+    """The entries that differ, each with its stored value and its current one."""
+    changes = {}
+    for name in stored | current:
+        old, new = (each[name] if name in each else _unset_value(name) for each in (stored, current))
+        if not _is_same(old, new):
+            changes[name] = (old, new)
+    return changes
+
+
+def _describe_change(name: str, old: str, new: str) -> str:
+    if name in _BY_CONTENT:
+        return f"{name} has other content" if old else f"{name} is now set"
+    return f"{name} {_EXPLANATIONS.get(name, f'was {old} and is now {new}')}"
+
+
+def refuse_changes(stored: dict[str, Any], current: dict[str, Any], folder: str) -> None:
+    changes = find_changes(stored, current)
+    if not changes:
+        return
+    causes = [name for name in changes if name not in _CONSEQUENCES]
+    named = causes or [name for name in _CONSEQUENCES if name in changes][:1]
+    lines = [f"  {_describe_change(name, *changes[name])}" for name in named]
+    remedy = "Put that back to resume it, or choose another Run.output_dir."
+    raise UserError("\n".join([f"{folder} holds a different job:", *lines, remedy]))

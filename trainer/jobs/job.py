@@ -1,0 +1,252 @@
+"""A job's parts, put together from its config: the task, its files and its model."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import keras
+
+from trainer.config import Classification, Config, Data, Distillation
+from trainer.config.loading import put_in_force
+from trainer.data import readers
+from trainer.data.dataset import Dataset
+from trainer.data.schema import DataSchema
+from trainer.data.versions import again_if_edited
+from trainer.errors import UserError
+from trainer.hub import truncation
+from trainer.hub.adapters.applying import with_adapter
+from trainer.hub.adapters.lora import continued_lora, new_lora
+from trainer.hub.adapters.reading import open_adapter
+from trainer.hub.architecture import Architecture
+from trainer.hub.pretrained import open_pretrained
+from trainer.hub.weights import StartingWeights
+from trainer.jobs.prepare import Files
+from trainer.jobs.token_rows import choose_token_rows
+from trainer.layers.parameters import Lora, TokenRows
+from trainer.models.spec import Tuning, with_dropout
+from trainer.models.transformer import TEACHER_PREFIX, Transformer, check_tuning
+from trainer.tasks import task_class
+
+
+def _with_paths_settled(data: Data) -> Data:
+    """A folder of several splits stands for one of them. A mixture gets a name, for messages."""
+    paths: dict[str, Any] = {role: getattr(data, role) for role in ("train", "eval", "predict")}
+    paths = {role: path and readers.split_folder(path, role) for role, path in paths.items()}
+    if data.mixture:
+        paths["train"] = " + ".join(data.mixture)
+    return dataclasses.replace(data, **paths)
+
+
+class Job:
+    """Everything that needs no device. `purpose` names the split that settles the labels.
+
+    With `layers`, the model and any teacher or reference keep only about that many of theirs.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        purpose: str | None,
+        with_weights: bool = True,
+        schema: DataSchema | None = None,
+        frozen: bool = False,
+        layers: int | None = None,
+    ) -> None:
+        put_in_force(config)
+        self.training = purpose == "train"
+        self.frozen = frozen
+        self.layers = layers
+        self.token_rows: TokenRows = {}
+        if not self.training:  # one gin file serves every mode
+            config = dataclasses.replace(config, distillation=Distillation())
+        make_task = task_class(config)
+        # One gin file serves every mode, so a trained model is never replaced by random weights.
+        model = dataclasses.replace(
+            config.model, random_weights=config.model.random_weights and self.training
+        )
+        if model.adapter and (model.random_weights or model.keras_model):
+            raise UserError(
+                "Model.adapter needs its base model, not Model.random_weights or Model.keras_model."
+            )
+        self.adapter = open_adapter(model.adapter, model.adapter_revision) if model.adapter else None
+        if self.adapter and not model.revision:
+            model = dataclasses.replace(model, revision=self.adapter.base_revision(model.name))
+        self.source = open_pretrained(model, with_weights)
+        if self.adapter:
+            self.source = with_adapter(self.source, self.adapter, self.training)
+        prefix = config.data.prefix or ("" if self.training else self.source.notes.get("prefix", ""))
+        self.config = config = dataclasses.replace(
+            config, model=model, data=dataclasses.replace(_with_paths_settled(config.data), prefix=prefix)
+        )
+        self.task = make_task(config, self.source)
+        self.task.schema = schema or DataSchema()
+        if purpose in ("train", "eval") and not self.task.trains:
+            raise UserError(f"The task {self.task.name} has no loss or score. Run it with --mode=predict.")
+        self.guide = self._guide(with_weights) if purpose in ("train", "eval") else None
+        self.task.guide = self.guide.task if self.guide else None
+        self.files = Files(self.task)
+        surveyed = purpose in ("train", "eval") and (with_weights or config.data.train)
+        self.task.settle(self.files.survey(str(purpose)) if surveyed else None, self.training)
+        self.architecture = self._full_architecture = self._architecture()
+        if layers:
+            self.architecture = truncation.truncate_architecture(self._full_architecture, layers)
+
+    def _guide(self, with_weights: bool) -> "Job | None":
+        """The job of a frozen model that this one learns from."""
+        model = self.task.guide_model(self.training)
+        if model is None:
+            return None
+        # A classifier's teacher has its own limit and prefix. Any other guide reads this job's tokens.
+        data = dataclasses.replace(self.config.data, max_length=None, prefix="")
+        config = dataclasses.replace(
+            self.config, model=model, data=data, distillation=Distillation(), classification=Classification()
+        )
+        is_teacher = model.name == self.config.distillation.teacher
+        # A teacher's labels show only in its weights. A reference must round as the trained model does.
+        needs_weights = with_weights or (is_teacher and not self.task.guide_runs_each_step)
+        frozen = is_teacher or self.config.model.uses_lora
+        try:
+            return Job(config, None, needs_weights, frozen=frozen, layers=self.layers)
+        except UserError as error:
+            parameter = "Distillation.teacher" if is_teacher else "Preference.reference"
+            raise UserError(f"The frozen model ({parameter}) cannot be used: {error}") from error
+
+    @property
+    def teacher(self) -> "Job | None":
+        return self.guide if self.task.guide_runs_each_step else None
+
+    @property
+    def head_hidden_size(self) -> int | None:
+        stored = self.source.notes.get("head_hidden_size")
+        return self.config.model.head_hidden_size or (
+            stored if self.source.notes.get("task") == self.task.name else None
+        )
+
+    def _architecture(self) -> Architecture:
+        options = self.config.model
+        request = self.task.head()
+        architecture = self.source.architecture(request)
+        spec = dataclasses.replace(architecture.spec, after_pooling=request.after_pooling)
+        if self.task.disables_dropout():
+            spec = with_dropout(spec, 0.0)
+        if options.dropout is not None:
+            spec = with_dropout(spec, options.dropout)
+        if options.attention_dropout is not None:
+            spec = with_dropout(spec, options.attention_dropout, "attention_dropout")
+        if self.head_hidden_size:
+            if not spec.heads or "language" in spec.heads:
+                raise UserError(
+                    "Model.head_hidden_size is for classification, tagging and question answering."
+                )
+            heads = {
+                name: dataclasses.replace(head, hidden=self.head_hidden_size)
+                for name, head in spec.heads.items()
+            }
+            spec = dataclasses.replace(spec, heads=heads)
+        if options.keras_model and "language" in spec.heads:
+            raise UserError(
+                f"Model.keras_model cannot be used for {self.task.name}, which needs a table of words."
+            )
+        if self.source.notes.get("keras_model") and not options.keras_model:
+            raise UserError(
+                f"{self.source.name} holds your own Keras model. Set Model.keras_model as in training."
+            )
+        return dataclasses.replace(architecture, spec=spec)
+
+    @functools.cached_property
+    def lora(self) -> Lora | None:
+        lora: Lora | None
+        if self.adapter:
+            lora = continued_lora(self.config.model, self._full_architecture, self.source, self.adapter)
+        else:
+            lora = new_lora(self.config.model, self._full_architecture)
+        if lora and self.task.disables_dropout():
+            lora = dataclasses.replace(lora, dropout=0.0)
+        return truncation.truncate_lora(lora, self.architecture.spec) if lora and self.layers else lora
+
+    @property
+    def trainable_layers(self) -> int | None:
+        wanted = self.config.model.trainable_layers
+        if not self.layers:
+            return wanted
+        return truncation.truncate_trainable_layers(
+            wanted, self._full_architecture.spec, self.architecture.spec
+        )
+
+    def choose_token_rows(self, train: Dataset) -> None:
+        """Comes before `build`, since these rows are weights of the model."""
+        self.token_rows = choose_token_rows(self.config.model, self.source, self.architecture, train)
+
+    def tuning(self, precision: str) -> Tuning:
+        options = self.config.model
+        freezes = options.uses_lora or options.trainable_layers is not None
+        if self.training and freezes and (self.source.may_lack or options.keras_model):
+            raise UserError(
+                "Model.lora_rank and Model.trainable_layers freeze weights, but Model.decoder_name and "
+                "Model.keras_model bring new ones that must train. Train in full first."
+            )
+        tuning = (
+            Tuning(precision, self.trainable_layers, self.lora, token_rows=self.token_rows)
+            if self.training
+            else Tuning(precision, frozen=self.frozen)
+        )
+        check_tuning(self.architecture.spec, tuning)
+        return tuning
+
+    def build(self, precision: str, prefix: str = "") -> Transformer:
+        """The model, with no storage behind its weights yet."""
+        keras.utils.set_random_seed(self.config.run.seed % 2**32)  # for the user's own layers
+        make = self.config.model.keras_model
+        body = functools.partial(make, self.architecture.spec.body.vocabulary) if make else None
+        model = Transformer(self.architecture.spec, self.tuning(precision), body, prefix)
+        if self.teacher:
+            model.teacher = self.teacher.build(precision, TEACHER_PREFIX)
+        for name, layer in self.task.own_layers(model.width).items():
+            if not layer.built:
+                raise UserError(
+                    f"The layer {name!r} from own_layers has no weights yet. Call its build method."
+                )
+            model.adopt(name, layer)
+        if self.training and not model.trained:
+            raise UserError(
+                "No weight would train: this model's head is its frozen table of words. "
+                "Raise Model.trainable_layers."
+            )
+        return model
+
+    def starting_weights(self, model: Transformer) -> StartingWeights:
+        reshaped = self.head_hidden_size != self.source.notes.get("head_hidden_size")
+        # The task's source also has the tensors of any layers after the pooling.
+        weights = StartingWeights(model, self.task.source, self.architecture, self.config.run.seed)
+        if reshaped and (self.task.new_output or self.head_hidden_size):
+            weights.forget(r"heads\.\w+\.(output|hidden)\.")
+        elif self.task.kept_rows:
+            weights.keep_rows(r"heads\.\w+\.output\.", self.task.kept_rows)
+        elif self.task.new_output:
+            weights.forget(r"heads\.\w+\.output\.")
+        weights.check()
+        if not self.training and weights.new:
+            raise UserError(
+                f"{self.source.name} has no trained weights for {', '.join(weights.new_modules())}, so its "
+                "answers would be random. Train it first, then set Model.name to the run's model/ folder."
+            )
+        if self.teacher and model.teacher:
+            weights.teacher = self.teacher.starting_weights(model.teacher)
+        return weights
+
+
+@again_if_edited
+def training_job(config: Config, schema: DataSchema | None = None) -> tuple[Job, Dataset, Dataset | None]:
+    """The job, its training data and its evaluation data. No data file is read after this."""
+    job = Job(config, "train", schema=schema)
+    train, evaluation = job.files.for_training()
+    if evaluation and job.config.data.eval:
+        trained = [source.split.path for source in train.sources or [train]]
+        readers.check_not_trained_on(evaluation.split.path, trained)
+    return job, train, evaluation
+
+
+@again_if_edited
+def inference_job(config: Config, split: str) -> tuple[Job, Dataset]:
+    job = Job(config, split)
+    return job, job.files.dataset(split)

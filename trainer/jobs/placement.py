@@ -1,0 +1,170 @@
+"""A job's model on its devices, in the planned layout, or in a smaller one after running out of memory."""
+
+import gc
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+import tensorflow as tf
+
+from trainer.data.batching.layout import Widths
+from trainer.data.dataset import Dataset
+from trainer.data.split import Split
+from trainer.engine.inference import Inference
+from trainer.errors import UserError
+from trainer.hub.weights import StartingWeights
+from trainer.jobs.job import Job
+from trainer.models.transformer import Transformer
+from trainer.parallel.data_parallel import DataParallel
+from trainer.parallel.fsdp import FullyShardedDataParallel
+from trainer.parallel.store import ParameterStore
+from trainer.planning.kernels.choice import choose_kernels
+from trainer.planning.planner import Planner, Target, row_widths
+from trainer.runtime import out_of_memory, restart
+from trainer.runtime.devices import Runtime
+from trainer.tasks.base import Task
+
+logger = logging.getLogger("trainer")
+Result = TypeVar("Result")
+
+_TOLERATED_LOSS = 0.01  # of a card's memory
+
+
+def load_whole(job: Job, runtime: Runtime) -> tuple[Transformer, StartingWeights]:
+    """With no plan, and a variable for each weight, as a SavedModel has them."""
+    model = job.build(runtime.precision)
+    weights = job.starting_weights(model)
+    store = ParameterStore(model, runtime, "none", keep_shapes=True)
+    store.allocate()
+    model.use_gatherer(DataParallel(store))
+    weights.load()
+    return model, weights
+
+
+class PlacedModel:
+    """`task` is the one that will run the model, where that is not the job's own."""
+
+    def __init__(
+        self, job: Job, runtime: Runtime, split: Split, widths: Widths, task: Task | None = None
+    ) -> None:
+        self.job = job
+        self.task = task or job.task
+        self.config = self.task.config
+        self.runtime = runtime
+        # Our weights have no storage yet, so a model that is too large is refused before it is allocated.
+        with runtime.strategy.scope():
+            self.model = job.build(runtime.precision)
+        self.kernel_choice = choose_kernels(self.config, self.model.spec, runtime)
+        self.model.operations = self.kernel_choice.operations()
+        target = Target.of(runtime, self.config)
+        self.planner = Planner(self.task, self.model, split, widths, target, self.kernel_choice.kernels)
+        self._name = f"the layout of {job.source.name} for {split.name}"
+        after_restart = restart.notes().get(self._name)
+        self.plan = self.planner.exactly(*after_restart) if after_restart else self.planner.plan()
+        self.weights = job.starting_weights(self.model)
+        self.inference: Inference | None = None
+        self._bytes_before = out_of_memory.bytes_in_use(runtime)
+        self._place()
+
+    def inference_on(self, dataset: Dataset, kind: type[Inference] = Inference) -> Inference:
+        """What was traced for an earlier dataset is kept."""
+        if self.planner.split.name == "predict":
+            self._plan_for(row_widths(self.task, dataset))
+        if self.inference:
+            self.inference.plan = self.plan
+            self.inference.turn_to(dataset)
+        else:
+            self.inference = kind(self.task, self.model, dataset, self.runtime, self.plan)
+        return self.inference
+
+    def _plan_for(self, widths: Widths) -> None:
+        """A loaded model may get longer prompts than it was planned for, and then takes fewer at once."""
+        earlier = self.planner
+        if widths["tokens"] <= earlier.widths["tokens"]:
+            return
+        planner = Planner(self.task, self.model, earlier.split, widths, earlier.target, earlier.kernels)
+        planner.levels = (self.plan.sharding,)  # the weights are in place already
+        rows = planner.plan().micro_batch_size
+        self.plan = planner.exactly(self.plan.sharding, min(rows, self.plan.micro_batch_size), False)
+        self.planner = planner
+
+    def retrying(self, work: Callable[[bool], Result]) -> Result:
+        """Calls `work(is_retry)`, and again in a smaller layout for as long as memory runs out.
+
+        A retry finds the starting weights in the model. Every worker must call it.
+        """
+        is_retry = False
+        while True:
+            try:
+                return work(is_retry)
+            except tf.errors.OpError as error:
+                if not out_of_memory.is_out_of_memory(error, self.runtime):
+                    raise
+                # Nothing tells the other workers in time, and their collectives cannot be started again.
+                is_shared = isinstance(error, out_of_memory.OutOfMemoryOnAllWorkers)
+            rows = self._rows_in_use()
+            self._free()
+            if self.runtime.workers > 1 and not is_shared:
+                raise UserError(
+                    f"A device ran out of memory with up to {self.plan.micro_batch_size} rows at once. "
+                    "Lower Training.micro_batch_size on all workers, and run the same command again."
+                )
+            self._shrink(rows)
+            self._restart_if_memory_is_lost()
+            self._place()
+            is_retry = True
+
+    def _place(self) -> None:
+        while True:
+            self.store = ParameterStore(
+                self.model, self.runtime, self.plan.sharding, self.planner.keeps_shapes
+            )
+            try:
+                with out_of_memory.shared_with_workers(self.runtime):
+                    self._allocate()
+                return
+            except out_of_memory.OutOfMemoryOnAllWorkers:
+                pass  # handled below, where the traceback no longer holds what was half made
+            self._free()
+            self._shrink(rows_in_use=0)
+
+    def _allocate(self) -> None:
+        plan = self.plan
+        self.gatherer = DataParallel(self.store)
+        if plan.sharding == "full":
+            compiles_blocks = plan.xla and self.runtime.kind != "TPU"  # which compiles its collectives too
+            self.gatherer = FullyShardedDataParallel(self.store, compiles_blocks)
+        self.model.use_gatherer(self.gatherer)
+        self.model.recompute = plan.recompute
+        self.store.allocate()
+        self.weights.load()
+
+    def _free(self) -> None:
+        self.inference = None
+        gc.collect()  # programs lie in cycles
+        self.store.free()
+
+    def _rows_in_use(self) -> int:
+        return self.inference.feeder.most_rows() if self.inference else self.plan.micro_batch_size
+
+    def _shrink(self, rows_in_use: int) -> None:
+        self.plan = plan = self.planner.smaller(self.plan, rows_in_use)
+        logger.warning(
+            "The device ran out of memory. Going on with at most %d rows at once%s%s.",
+            plan.micro_batch_size,
+            ", recomputation" if plan.recompute else "",
+            f', sharding "{plan.sharding}"' if plan.sharding != "none" else "",
+        )
+
+    def _restart_if_memory_is_lost(self) -> None:
+        """XLA never frees the results of a program that could not get the rest of its memory.
+
+        They may be as large as the gradients, and only a new process gets that memory back.
+        """
+        lost = (out_of_memory.bytes_in_use(self.runtime) - self._bytes_before).max(initial=0)
+        matters = lost > _TOLERATED_LOSS * (self.runtime.memory_bytes or 0)
+        if matters and self.runtime.workers == 1 and restart.is_allowed():
+            layout = [self.plan.sharding, self.plan.micro_batch_size, self.plan.recompute]
+            raise restart.RestartNeeded(
+                "Starting again, to get the cards' memory back.", {self._name: layout}
+            )

@@ -1,0 +1,252 @@
+"""Prepares the files of one job as datasets."""
+
+import contextlib
+import dataclasses
+import logging
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from more_itertools import chunked
+
+from trainer import storage
+from trainer.config.loading import shipped, spelled
+from trainer.data import cache, readers, versions
+from trainer.data.cache import TokenCache
+from trainer.data.dataset import Dataset
+from trainer.data.examples import RECORDS_A_CHUNK, Examples
+from trainer.data.formats.columns import check_same_columns
+from trainer.data.record_file import Spool
+from trainer.data.split import Split
+from trainer.errors import UserError
+from trainer.jobs.held_out import HELD_OUT, decode_rows, encode_rows, hold_out_examples, hold_out_running_text
+from trainer.jobs.mixing import joined_chunks
+from trainer.jobs.task_code import code_digest
+from trainer.storage.scratch import scratch_folder
+from trainer.tasks.base import Task, text_digests, token_texts
+
+logger = logging.getLogger("trainer")
+
+_NOT_ABOUT_ENCODING = (
+    "train",
+    "eval",
+    "predict",
+    "train_target",
+    "eval_target",
+    "eval_share",
+    "pack",
+    "mixture",
+)
+_TASK_OPTIONS = (
+    "Classification.label_separator",
+    "MaskedLM.sentence_objective",
+    "QuestionAnswering.stride",
+    "QuestionAnswering.max_question_length",
+)
+
+
+class Files:
+    def __init__(self, task: Task, cache_root: Path | None = None) -> None:
+        self.task = task
+        self.data = task.config.data
+        self._seen: dict[str, versions.Version] = {}
+        self._code = code_digest(task)
+        self.cache_root = cache_root or storage.cache_folder("tokens")
+        if self._code is None:
+            # Nothing would show that the task has changed, so its cache lasts only as long as this job.
+            cleanup = contextlib.ExitStack()
+            self.cache_root = cleanup.enter_context(scratch_folder(self.cache_root))
+            weakref.finalize(self, cleanup.close)
+
+    def _cached(self, key: list[Any], build: Callable[[Path], Any]) -> tuple[Path, Any]:
+        return cache.cached(self.cache_root, key, build)
+
+    def _mixed(self, name: str) -> list[Split]:
+        """The sources, if that split is a mixture."""
+        paths = self.data.mixture if name == "train" else None
+        return [self.split(name, readers.split_folder(path, name)) for path in paths or ()]
+
+    def split(self, name: str, path: str | None = None) -> Split:
+        path = path or self.task.config.required(f"Data.{name}")
+        targets = getattr(self.data, f"{name}_target", None)
+        if targets and not self.task.reads_target_files:
+            raise UserError(f"Data.{name}_target is set, but {self.task.name} generates no text. Unset it.")
+        ignores_labels = not self.task.needs_labels(name)
+        return Split(name, shipped(path), targets, schema=self.task.schema, ignores_labels=ignores_labels)
+
+    def _version(self, path: str) -> versions.Version:
+        if path not in self._seen:
+            self._seen[path] = versions.Version(path)
+        return self._seen[path]
+
+    def _versions(self, split: Split) -> list[versions.Version]:
+        return [self._version(path) for path in (split.path, split.target_path) if path]
+
+    def _fingerprint(self, split: Split) -> str:
+        targets = self._version(split.target_path) if split.target_path else None
+        return versions.fingerprint(self._version(split.path), targets)
+
+    def _key(self, split: Split) -> list[Any]:
+        parameters = self.task.config.parameters()
+        return [
+            self._code,
+            spelled(self.task.config.run.task),
+            self.task.config.own_statements if self.task.config.own_bindings else None,
+            [split.name, split.labelled, Path(split.path).suffixes, self._fingerprint(split)],
+            [version.layout for version in self._versions(split)],
+            {name: value for name, value in vars(self.data).items() if name not in _NOT_ABOUT_ENCODING},
+            [parameters[name] for name in _TASK_OPTIONS],
+        ]
+
+    def survey(self, name: str) -> Any:
+        if sources := self._mixed(name):
+            return self.task.merged_survey({split.path: self._survey(split) for split in sources})
+        return self._survey(self.split(name))
+
+    def _survey(self, split: Split) -> Any:
+        def build(_: Path) -> Any:
+            with versions.unchanged(self._versions(split)):
+                return self.task.survey(split)
+
+        _, survey = self._cached(["survey", self._key(split)], build)
+        return survey
+
+    def _checked(self, split: Split) -> Iterator[Examples]:
+        spec = self.task.encoder.spec
+        for chunk in self.task.chunks(split):
+            for field, stack in (("tokens/ids", spec.body), ("targets/labels", spec.stacks[-1])):
+                # A device would read such an id as zeros or as the last row, without a word.
+                if field in chunk.fields and (largest := chunk[field].max(initial=0)) >= stack.vocabulary:
+                    raise UserError(
+                        f"The tokenizer gives the id {largest} for a text in {split.path}, but the model's "
+                        f"vocab_size is {stack.vocabulary}. Use the tokenizer that belongs to the model."
+                    )
+            if "examples/digest" not in chunk.fields:
+                chunk = chunk.updated({"examples/digest": text_digests(token_texts(chunk))})
+            yield chunk
+
+    def _divided(self, split: Split, held: np.ndarray) -> Iterator[Examples]:
+        """The blocks of the rows to train on, and then those of the rows that are held out."""
+        evaluation = dataclasses.replace(split, remarks=Counter(), selected=held)
+        split.selected = ~held
+        for side, is_held in ((split, 0), (evaluation, 1)):
+            if side.selected is not None and side.selected.any():
+                for chunk in self._checked(side):
+                    yield chunk.updated({HELD_OUT: np.full(len(chunk), is_held)})
+        split.rows = len(held)
+        split.selected = None
+
+    def dataset(self, name: str, path: str | None = None) -> Dataset:
+        """`path` stands in for the one in the settings."""
+        if sources := self._mixed(name):
+            return self._mixture([self._dataset(split) for split in sources])
+        dataset = self._dataset(self.split(name, path))
+        return dataset if name == "train" else self._with_records(dataset)
+
+    def _mixture(self, sources: list[Dataset]) -> Dataset:
+        key = ["mixture", [source.examples.folder.name for source in sources]]
+        examples = TokenCache(
+            *self._cached(key, lambda folder: cache.write_examples(folder, joined_chunks(sources)))
+        )
+        split = dataclasses.replace(self.split("train"), rows=sum(source.split.rows for source in sources))
+        fingerprint = cache.digest([source.fingerprint for source in sources])
+        return Dataset(split, examples, fingerprint, split, sources=tuple(sources))
+
+    def _dataset(self, split: Split, held: np.ndarray | None = None) -> Dataset:
+        task = self.task
+
+        def build(folder: Path) -> dict[str, Any]:
+            logger.info("Tokenising %s", split.path)
+            with versions.unchanged(self._versions(split)):
+                chunks = self._checked(split) if held is None else self._divided(split, held)
+                layout = cache.write_examples(folder, chunks)
+            if not layout["count"]:
+                raise UserError(f"{split.path} holds no examples. Check Data.{split.name}.")
+            learnt = ("read_as", "rows", "longest_target", "remarks", "notices", "columns", "header")
+            return {"layout": layout} | {name: getattr(split, name) for name in learnt}
+
+        encoding = [task.source.tokenizer_digest, task.encoder.max_length, task.encoder.has_segments]
+        sizes = [stack.vocabulary for stack in task.encoder.spec.stacks]
+        division = None if held is None else encode_rows(held)
+        key = ["examples", self._key(split), encoding, sizes, task.settings(), division]
+        folder, found = self._cached(key, build)
+        examples = TokenCache(folder, found.pop("layout"))
+        split = dataclasses.replace(split, **found)
+        for notice in split.notices:
+            logger.warning("%s", notice)
+        return Dataset(split, examples, self._fingerprint(split), split)
+
+    def _with_records(self, dataset: Dataset) -> Dataset:
+        """Sets the examples' records aside now, since the file may be edited before they are needed."""
+        if "examples/record" not in dataset.examples.fields:
+            return dataset
+        splits = [
+            dataclasses.replace(each.file_split, remarks=Counter()) for each in dataset.sources or [dataset]
+        ]
+        places = dataset.examples.column("examples/record")
+        wanted = np.zeros(places.max() + 1, bool)
+        wanted[places] = True
+        with versions.unchanged([version for split in splits for version in self._versions(split)]):
+            read = (record for split in splits for record in self.task.read(split))
+            numbered = zip(range(len(wanted)), read, strict=False)
+            records = Spool(
+                chunked(((place, record) for place, record in numbered if wanted[place]), RECORDS_A_CHUNK)
+            )
+        return dataclasses.replace(dataset, records=records)
+
+    def _held_out_rows(self, splits: list[Split]) -> list[np.ndarray | None]:
+        """For each file of running text, if any of their rows has a copy."""
+
+        def build(_: Path) -> list[Any]:
+            unread = [dataclasses.replace(split, remarks=Counter(), notices=[]) for split in splits]
+            with versions.unchanged([version for split in splits for version in self._versions(split)]):
+                texts = {place: self.task.running_text(split) for place, split in enumerate(unread)}
+                running = {place: each for place, each in texts.items() if each is not None}
+                sources = [(each, unread[place].read_as == "plain text") for place, each in running.items()]
+                masks = hold_out_running_text(self.task, sources) if sources else None
+            found = dict(zip(running, masks or (), strict=False))
+            return [[len(found[at]), encode_rows(found[at])] if at in found else None for at in texts]
+
+        settings = [self.data.eval_share, self.task.encoder.max_length, self.task.settings()]
+        _, stored = self._cached(["held out", list(map(self._key, splits)), settings], build)
+        return [each and decode_rows(each[1], each[0]) for each in stored]
+
+    def _whole_to_divide(self) -> Dataset:
+        if self.task.schema.held_out is not None:
+            return self.dataset("train")
+        mixed = self._mixed("train")
+        splits = mixed or [self.split("train")]
+        sources = list(map(self._dataset, splits, self._held_out_rows(splits)))
+        return self._mixture(sources) if mixed else sources[0]
+
+    def for_training(self) -> tuple[Dataset, Dataset | None]:
+        if self.data.eval and self.data.eval_share:
+            raise UserError("Data.eval and Data.eval_share are both set. Keep one.")
+        train = self._whole_to_divide() if self.data.eval_share else self.dataset("train")
+        self.task.note_training_data([each.split for each in train.sources or [train]])
+        if self.data.eval_share:
+            return self._divide(train)
+        if not self.data.eval:
+            return train, None
+        evaluation = self.dataset("eval")
+        check_same_columns(train.split, evaluation.split)
+        return train, evaluation
+
+    def _divide(self, whole: Dataset) -> tuple[Dataset, Dataset]:
+        examples = whole.examples
+        held = hold_out_examples(self.task, examples)
+        if held.all() or not held.any():
+            raise UserError(
+                f"Data.eval_share={self.data.eval_share} holds out {held.sum()} of {len(held)} examples. "
+                "Both parts need at least one, and the copies of a text stay together."
+            )
+        kept = dataclasses.replace(whole, examples=examples.only(np.flatnonzero(~held)))
+        out = dataclasses.replace(
+            whole,
+            examples=examples.only(np.flatnonzero(held)),
+            split=dataclasses.replace(whole.split, name="eval"),
+        )
+        return kept, self._with_records(out)

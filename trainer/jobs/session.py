@@ -1,0 +1,131 @@
+"""A model on its devices with its optimizer, ready to take steps."""
+
+import contextlib
+import gc
+import math
+import time
+from collections.abc import Callable, Generator, Iterable
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.checkpoints.train_state import State
+from trainer.data.batching.prefetch import ahead
+from trainer.data.dataset import Dataset
+from trainer.engine.feeds import Feed, Feeder
+from trainer.engine.runner import Call, StepRunner
+from trainer.engine.step import Step
+from trainer.engine.train_step import TrainStep
+from trainer.jobs.frozen_scores import with_guidance
+from trainer.jobs.job import Job
+from trainer.jobs.placement import PlacedModel
+from trainer.optim.optimizer import Updater
+from trainer.optim.schedules import learning_rate
+from trainer.planning.planner import Plan, row_widths
+from trainer.runtime.devices import Runtime
+from trainer.runtime.host_collectives import without_broadcast
+from trainer.runtime.out_of_memory import DonatedVariables
+
+
+class Prepared(NamedTuple):
+    feeds: list[Feed]
+    call: Call
+    waited: float  # the seconds for which the input thread kept the loop waiting
+
+
+class Session(PlacedModel):
+    def __init__(self, job: Job, runtime: Runtime, train: Dataset, evaluation: Dataset | None = None) -> None:
+        self.train = with_guidance(job, train, runtime)
+        self.evaluation = evaluation and with_guidance(job, evaluation, runtime)
+        self._donated: list[DonatedVariables] = []
+        job.choose_token_rows(train)
+        super().__init__(job, runtime, train.split, row_widths(job.task, train))
+        training = job.config.training
+        self.total_steps = training.steps or math.ceil(training.epochs * self.feeder.order.steps_per_epoch)
+
+    def _allocate(self) -> None:
+        super()._allocate()
+        store = self.store
+        trained = {flat.name: flat for flat in store.flats if flat.trains}
+        with self.runtime.strategy.scope(), without_broadcast():
+            self.updater = Updater(
+                {name: store.variables[flat] for name, flat in trained.items()},
+                {name for name, flat in trained.items() if flat.holds_matrices},
+                self.config.optimizer,
+                scaled=self.runtime.precision == "float16",
+                new_moment=lambda name, shape: store.zeros(trained[name], shape),
+            )
+        self._state = State(self.updater, store)
+        if self.plan.xla and "GPU" in self.runtime.local_devices[0]:
+            by_card = zip(*map(store.copies_of, self.updater.state.values()), strict=True)
+            self._donated = [DonatedVariables(copies) for copies in by_card]
+        self.adopt(self.plan)
+
+    def _free(self) -> None:
+        if self._donated:
+            del self.runner, self.train_step
+            self.inference = None
+            gc.collect()  # what the programs hold must not be taken for the state
+            tf.test.experimental.sync_devices()
+            while self._donated:
+                self._donated.pop().forget_freed_buffers()
+        super()._free()
+
+    def _rows_in_use(self) -> int:
+        return max(each.feeder.most_rows() for each in (self, self.inference) if each)
+
+    def adopt(self, plan: Plan) -> None:
+        """Takes up a plan with the same level of sharding."""
+        self.plan = plan
+        self.model.recompute = plan.recompute
+        self.feeder = Feeder(self.task, self.train, plan)
+        self.train_step = TrainStep(
+            self.task, self.model, self.gatherer, self.updater, self.runtime, plan.xla
+        )
+        self.runner = StepRunner(self.train_step, plan)
+        self.inference = None
+        if self.evaluation:
+            self.inference_on(self.evaluation)
+
+    def learning_rate(self, step: int) -> float:
+        return learning_rate(self.config.optimizer, step, self.total_steps)
+
+    @property
+    def idle_steps(self) -> int:
+        """1 if the first step changes no weight, since a warm-up starts from a rate of 0."""
+        return int(self.learning_rate(1) == 0 < self.config.optimizer.learning_rate)
+
+    def step_of(self, feed: Feed, rate_at: Callable[[int], float] | None = None) -> Step:
+        rate_at = rate_at or self.learning_rate
+        return feed.as_step(self.config.run.seed, rate_at(feed.number))
+
+    def calls(
+        self, groups: Iterable[range], rate_at: Callable[[int], float] | None = None
+    ) -> Generator[Prepared, None, None]:
+        """A call for each group of steps, prepared ahead on the input thread."""
+
+        def prepare(numbers: range) -> tuple[list[Feed], Call]:
+            feeds = [self.feeder.feed(number) for number in numbers]
+            return feeds, self.runner.prepare([self.step_of(feed, rate_at) for feed in feeds])
+
+        with contextlib.closing(ahead(prepare, groups)) as prepared:
+            since = time.perf_counter()
+            for feeds, call in prepared:
+                yield Prepared(feeds, call, time.perf_counter() - since)
+                since = time.perf_counter()
+
+    def state(self) -> dict[str, np.ndarray]:
+        """On the chief, a copy of all that training changes. Every worker must call it."""
+        return self._state.read()
+
+    def restore(self, arrays: dict[str, np.ndarray]) -> None:
+        self._state.restore(arrays)
+
+    def take_chiefs_weights(self, arrays: dict[str, np.ndarray]) -> None:
+        self._state.take_chiefs_weights(arrays)
+
+    def reset(self) -> None:
+        """Back to before step 1."""
+        self.weights.load()
+        self._state.forget_updates()

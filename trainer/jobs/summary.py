@@ -1,0 +1,129 @@
+"""The start-up summary: what will run, on what, and how the data was read."""
+
+import numpy as np
+
+from trainer.data.batching.mixture import MixedOrder
+from trainer.data.dataset import Dataset, count_seen_in_training
+from trainer.engine.feeds import Feeder
+from trainer.jobs.job import Job
+from trainer.jobs.session import Session
+from trainer.models.transformer import Transformer
+from trainer.planning.memory import GIB, host_bytes
+from trainer.planning.planner import Plan, Planner
+from trainer.runtime.devices import Runtime
+
+
+def layout_status(runtime: Runtime, plan: Plan) -> dict[str, object]:
+    return {
+        "strategy": runtime.name,
+        "replicas": runtime.replicas,
+        "precision": runtime.precision,
+        "packed": plan.packed,
+        "recompute": plan.recompute,
+        "sharding": plan.sharding,
+        "kernels": list(plan.kernels),
+        "micro_batch_size": plan.micro_batch_size,
+    }
+
+
+def sharding_line(planner: Planner, plan: Plan) -> dict[str, str]:
+    """Left out on one device, unless the user has asked for a level."""
+    if plan.replicas == 1 and planner.config.hardware.sharding in ("auto", "none"):
+        return {}
+    text = planner.describe_sharding(plan)
+    if plan.sharding != "none" and planner.training:
+        text += f"\nsaving and resuming need {host_bytes(planner.model) / GIB:.1f} GiB of host memory"
+    return {"Sharding": text}
+
+
+def _devices(runtime: Runtime, plan: Plan) -> str:
+    scaling = " with loss scaling" if runtime.precision == "float16" else ""
+    hosts = f" on {runtime.workers} hosts" if runtime.workers > 1 else ""
+    compiler = "XLA" if plan.xla else "oneDNN" if runtime.kind == "CPU" else "no XLA"
+    devices = f"{runtime.replicas} x {runtime.device_name}{hosts} ({runtime.name})"
+    reason = f"\n{runtime.precision}: {runtime.precision_reason}" if runtime.precision_reason else ""
+    return f"{devices}, {runtime.precision}{scaling}, {compiler}{reason}"
+
+
+def _model(job: Job, model: Transformer) -> str:
+    total = sum(parameter.size for parameter in model.parameters.values())
+    trained = f", {sum(parameter.size for parameter in model.trained):,} trained" if job.training else ""
+    adapter = f" with {job.adapter.name}" if job.adapter else ""
+    return f"{job.source.name}{adapter} as {job.architecture.class_name}, {total:,} parameters{trained}"
+
+
+def _first_example(job: Job, dataset: Dataset) -> str:
+    """Decoded from the token cache, so that it shows what the model gets, mistakes included."""
+    task = job.task
+    first = dataset.examples.take(np.arange(min(task.examples_a_record, len(dataset.examples))))
+    examples = list(task.augment(first, dataset.split, 0).one_by_one())
+    of_first_record = [
+        each for each in examples if each.get("examples/record") == examples[0].get("examples/record")
+    ]
+    return "\n".join(map(task.describe_example, of_first_record))
+
+
+def _mixture(session: Session, order: MixedOrder) -> str:
+    drawn = order.drawn_by(session.total_steps)
+    return "\n".join(
+        f"{source.split.path}: {given / sum(drawn):.1%} of the examples, {given / count:,.2f} passes"
+        for source, given, count in zip(session.train.sources, drawn, order.counts, strict=True)
+    )
+
+
+def _batches(feeder: Feeder) -> str:
+    plan = feeder.plan
+    usual, share = feeder.usual()
+    widths = " + ".join(map(str, usual.shape.widths.values()))
+    return (
+        f"{plan.batch_size} examples, {'packed' if feeder.layout.limits.packed else 'unpacked'}: typically "
+        f"{plan.replicas} replica(s) x {usual.used_micro_batches} micro-batch(es) x "
+        f"{usual.shape.rows} rows of {widths} tokens; {share:.0%} real tokens"
+    )
+
+
+def of_inference(
+    job: Job, model: Transformer, runtime: Runtime, dataset: Dataset, feeder: Feeder
+) -> dict[str, str]:
+    return {
+        "Model": _model(job, model),
+        "Devices": _devices(runtime, feeder.plan),
+        "Data": dataset.describe(),
+        "Example": _first_example(job, dataset),
+        "Batch": _batches(feeder),
+    }
+
+
+def of_training(session: Session) -> dict[str, str]:
+    job = session.job
+    plan = session.plan
+    optimizer = session.config.optimizer
+    summary = {"Model": _model(job, session.model)}
+    if session.weights.new and job.source.tensors:
+        summary["Model"] += "\nnewly drawn: " + ", ".join(session.weights.new_modules())
+    if job.guide:
+        role = "runs in each step" if job.teacher else "has scored the data once"
+        summary["Frozen"] = f"{job.guide.source.name}, which {role}"
+    summary |= {"Devices": _devices(session.runtime, plan), "Train": session.train.describe()}
+    if isinstance(session.feeder.order, MixedOrder):
+        summary["Mixture"] = _mixture(session, session.feeder.order)
+    summary["Example"] = "\n".join(
+        _first_example(job, each) for each in session.train.sources or [session.train]
+    )
+    if labels := job.task.describe_labels():
+        summary["Labels"] = labels
+    if session.evaluation:
+        summary["Eval"] = session.evaluation.describe()
+        if seen := count_seen_in_training(session.train, session.evaluation):
+            summary["Eval"] += f", {seen:,} with a text that is also in training"
+    epochs = session.total_steps / session.feeder.order.steps_per_epoch
+    return summary | {
+        "Batch": _batches(session.feeder),
+        "Kernels": session.kernel_choice.describe(),
+        **sharding_line(session.planner, plan),
+        "Memory": f"at most {plan.micro_batch_size} rows at once, "
+        f"recomputation {'on' if plan.recompute else 'off'}: "
+        f"about {plan.footprint.total / GIB:.1f} of {session.planner.target.memory_bytes / GIB:.1f} GiB",
+        "Steps": f"{session.total_steps:,} ({epochs:.3g} epochs), "
+        f"{optimizer.name} at {optimizer.learning_rate:g}, {optimizer.schedule} schedule",
+    }

@@ -1,0 +1,49 @@
+"""A digest of the code that fills a token cache, so that changed code never meets a stale one."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from trainer.data import cache
+from trainer.tasks.base import Task
+
+_PACKAGE = Path(__file__).parents[1]
+_ENCODING_PACKAGES = (
+    "data",
+    "labels",
+    "tokenization",
+    "metrics",
+    "hub/sentence_transformers",
+    "tasks",
+    "jobs",
+)
+
+
+@functools.cache
+def _own_code() -> str:
+    files = [file for part in _ENCODING_PACKAGES for file in (_PACKAGE / part).rglob("*.py")]
+    return cache.digest([cache.file_digest(file) for file in sorted(files)])
+
+
+def _files_defining(definition: Any) -> Iterator[str]:
+    """A class's methods are asked too: `exec` can put a class into a module that has a file."""
+    if inspect.isclass(definition):
+        yield getattr(sys.modules.get(definition.__module__), "__file__", None) or ""
+        functions = [each for each in vars(definition).values() if inspect.isfunction(each)]
+    else:
+        functions = [definition] if inspect.isfunction(definition) else []
+    for function in functions:
+        yield inspect.unwrap(function).__code__.co_filename
+
+
+def code_digest(task: Task) -> str | None:
+    """None if some of the task is in no file, as in a notebook or under `python -c`."""
+    *classes, _ = type(task).__mro__
+    definitions = [*classes, task.config.run.task]
+    files = sorted({Path(file) for each in definitions for file in _files_defining(each)})
+    if not all(file.is_file() for file in files):
+        return None
+    return cache.digest([_own_code(), *map(cache.file_digest, files)])

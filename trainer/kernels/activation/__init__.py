@@ -1,0 +1,1 @@
+"""The fused bias, activation and dropout kernel."""

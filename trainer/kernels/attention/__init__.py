@@ -1,0 +1,1 @@
+"""The flash attention kernel, for packed rows."""

@@ -1,0 +1,1 @@
+"""The dropout hash that the plain maths and all kernels share."""

@@ -1,0 +1,1 @@
+"""The fused cross-entropy kernel."""

@@ -1,0 +1,1 @@
+"""The fused dropout, residual and norm kernel."""

@@ -1,0 +1,1 @@
+"""Label names and ids, and the scan of a training file that finds them."""

@@ -1,0 +1,60 @@
+"""The surveys of a mixture's sources as one."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from trainer.errors import UserError
+from trainer.labels.class_names import NO_LABEL, name_of
+from trainer.labels.vocabulary import is_number
+
+
+def added(surveys: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    """Flags hold if any source has them, and counts add up. Of other values, the first that is set stands."""
+    merged: dict[str, Any] = {}
+    for key in next(iter(surveys.values())):
+        values = [survey[key] for survey in surveys.values()]
+        if isinstance(values[0], bool):
+            merged[key] = any(values)
+        elif isinstance(values[0], int):
+            merged[key] = sum(values)
+        elif isinstance(values[0], dict):
+            merged[key] = Counter()
+            for counts in values:
+                merged[key].update(counts)
+        else:
+            merged[key] = next(filter(None, values), values[0])
+    return merged
+
+
+def check_alike(kinds: Mapping[str, str]) -> None:
+    """`kinds` says what each source has, by its path."""
+    (first, kind), *others = kinds.items()
+    for path, other in others:
+        if other != kind:
+            raise UserError(
+                f"{first} has {kind}, but {path} has {other}. The sources of Data.mixture must agree."
+            )
+
+
+def check_labels_alike(surveys: Mapping[str, dict[str, Any]]) -> None:
+    """Otherwise 0 and "negative" would become two classes."""
+    labelled = {path: survey["counts"] for path, survey in surveys.items() if survey["counts"]}
+    if labelled:
+        check_alike(
+            {
+                path: "labels that are " + ("numbers" if all(map(is_number, counts)) else "names")
+                for path, counts in labelled.items()
+            }
+        )
+
+
+def by_class_name(survey: dict[str, Any], names: list[str] | None, path: str) -> dict[str, Any]:
+    """Each source numbers its declared classes in its own way."""
+    if not survey["class_names"]:
+        return survey
+    counts = {label: count for label, count in survey["counts"].items() if label != NO_LABEL}
+    if not names:
+        return survey | {"counts": counts, "class_names": None}
+    named = dict.fromkeys(names, 0) | {name_of(label, names, path): count for label, count in counts.items()}
+    return survey | {"counts": named, "class_names": None, "words": [[names[0], path]]}

@@ -1,0 +1,49 @@
+"""Cells of a label column that are no labels: marks for a missing value, and the units under a header."""
+
+import re
+from collections.abc import Collection
+
+from trainer.labels.vocabulary import is_number
+
+_IGNORED = "-100"  # what PyTorch's loss passes over
+_WRITTEN_BY_PROGRAMS = {"nan", "<na>", "#n/a", "#value!", "#div/0!", "#ref!", "#num!", "#name?", "\\n"}
+_MARKS = _WRITTEN_BY_PROGRAMS | {"na", "n/a", "n.a.", "n.a", "null", "none", "nil", "missing"}
+_DASHES = re.compile(r"[-–—.?]+")
+_BRACKETED = re.compile(r"\([^()]{0,30}\)|\[[^][]{0,30}\]")
+
+
+def is_missing_mark(label: str) -> bool:
+    """Whether it would mean a missing value where a number is due."""
+    return label.lower() in _MARKS or _DASHES.fullmatch(label) is not None
+
+
+def may_be_missing(label: str) -> bool:
+    return is_missing_mark(label) or label == _IGNORED
+
+
+def _is_numeric(label: str) -> bool:
+    return is_number(label) or label in ("true", "false")
+
+
+def are_numeric(labels: Collection[str]) -> bool:
+    return bool(labels) and all(map(_is_numeric, labels))
+
+
+def find_missing_marks(labels: Collection[str], are_names_given: bool) -> set[str]:
+    """Among names, `NA` may be a region and `None` a class, so only what a program wrote counts there."""
+    marks = set(filter(is_missing_mark, labels))
+    others = set(labels) - marks
+    if {label.lower() for label in others} == {"yes", "no"} and not are_names_given:
+        return marks
+    if not are_numeric(others):
+        return set() if are_names_given else {mark for mark in marks if mark.lower() in _WRITTEN_BY_PROGRAMS}
+    class_ids = others - {_IGNORED}
+    if _IGNORED in others and "100" not in class_ids and all(map(str.isdecimal, class_ids)):
+        marks.add(_IGNORED)
+    return marks
+
+
+def is_placeholder(text: str) -> bool:
+    """Whether a text cell is empty, or holds only a dash or a unit in brackets."""
+    text = text.strip()
+    return not text or is_missing_mark(text) or _BRACKETED.fullmatch(text) is not None

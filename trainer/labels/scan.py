@@ -1,0 +1,153 @@
+"""What a training file's label column holds over all its rows, and whether that can be classes."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+from trainer import config
+from trainer.data import column_names, readers
+from trainer.data.formats.columns import Columns
+from trainer.labels import missing
+from trainer.labels.cells import labels_in, numbers_in
+from trainer.labels.vocabulary import is_number
+
+MOST_CLASSES = 100_000
+_MOST_WORDS = 64  # more than there are marks for a missing value
+_ROWS_UNDER_A_HEADER = 2  # that may give units or descriptions
+
+
+@dataclass
+class Survey:
+    """The default stands in for the file when a job is only planned."""
+
+    column: str = "label"
+    counts: dict[str, int] = field(default_factory=lambda: {"0": 1, "1": 1})
+    rows: int = 2
+    pairs: bool | None = None
+    lists: bool = False
+    fractions: bool = False
+    words: list[list[str]] = field(default_factory=list)  # the first labels that are no numbers, and where
+    vector: str | None = None  # the first cell and where it is, if cells give a number for each class
+    units: list[str] = field(default_factory=list)  # the labels of rows that give units or notes
+    odd: list[list[str]] = field(default_factory=list)  # labels that may be such, or classes, and where
+    class_names: list[str] | None = None  # of a Parquet ClassLabel; `counts` has its integers
+
+    @property
+    def word(self) -> str | None:
+        """The first label that is no number, and where it is."""
+        return next((f"{label!r} at {where}" for label, where in self.words), None)
+
+    def without(self, labels: Collection[str]) -> "Survey":
+        return replace(
+            self,
+            counts={label: count for label, count in self.counts.items() if label not in labels},
+            words=[found for found in self.words if found[0] not in labels],
+            odd=[found for found in self.odd if found[0] not in labels],
+            units=[],
+        )
+
+    @property
+    def well_named(self) -> bool:
+        return any(column_names.key(self.column) in tier for tier in column_names.LABEL)
+
+    @property
+    def looks_like_ids(self) -> bool:
+        """Whether nearly every row has a label of its own. A telling name earns a small file some trust."""
+        if self.lists or self.class_names:
+            return False
+        labelled = sum(self.counts.values())
+        if not self.well_named and labelled >= 40 and 2 * len(self.counts) >= labelled:
+            return True  # as the ids of users or threads, some of which have a second row
+        return labelled >= (10 if self.well_named else 4) and len(self.counts) > 0.9 * labelled
+
+
+class _Vectors:
+    """Tells lists with a number for each class, such as [0.1, 0.9] or [0, 1, 0], from lists of class ids."""
+
+    def __init__(self) -> None:
+        self.first: str | None = None
+        self.lengths: set[int] = set()
+        self.fractions = False
+        self.repeats = False
+        self.all_from_0_to_1 = True
+
+    def add(self, numbers: list[float], where: str) -> None:
+        self.first = self.first or f"{numbers[:8]} at {where}"
+        self.lengths.add(len(numbers))
+        self.fractions |= any(number % 1 for number in numbers)
+        self.repeats |= len(set(numbers)) < len(numbers)
+        self.all_from_0_to_1 &= all(0 <= number <= 1 for number in numbers)
+
+    def found(self) -> str | None:
+        probabilities = self.fractions and self.all_from_0_to_1
+        marks = self.repeats or (self.all_from_0_to_1 and self.lengths != {1})
+        by_position = len(self.lengths) == 1 and (self.fractions or marks)
+        return self.first if probabilities or by_position else None
+
+
+def has_text(row: readers.Row, columns: Columns) -> bool:
+    indices = [index for index in (columns.text, columns.pair) if index is not None]
+    return not all(missing.is_placeholder(readers.text_of(row, index)) for index in indices)
+
+
+class _UnitRows:
+    """Tells the labels of rows that give units or notes from those of examples."""
+
+    def __init__(self) -> None:
+        self.textless: dict[str, str] = {}  # labels not yet seen with a text, and where each first is
+        self.at_the_top: dict[str, str] = {}
+
+    def add(self, label: str, row: readers.Row, columns: Columns, is_new: bool) -> None:
+        if is_new and row.place <= _ROWS_UNDER_A_HEADER:
+            self.at_the_top[label] = row.where
+        if is_new and not has_text(row, columns):
+            self.textless[label] = row.where
+        elif label in self.textless and has_text(row, columns):
+            del self.textless[label]
+
+    def record_in(self, survey: Survey, files: int) -> None:
+        """Each file has a row of units at most once. A label that many empty texts have is their class."""
+        counts = survey.counts
+        rare = [label for label in self.textless if counts[label] <= files]
+        others = [label for label in counts if not missing.is_missing_mark(label)]
+        words = [label for label in others if not missing.are_numeric([label])]
+        among_numbers = len(words) < len(others) and set(words) <= set(rare)
+        survey.units = [
+            label for label in rare if not is_number(label) and (among_numbers or label in self.at_the_top)
+        ]
+        odd = {label: self.textless[label] for label in rare if counts[label] == 1}
+        if len(words) == 1 and len(others) > 2 and counts[words[0]] == 1 and words[0] in self.at_the_top:
+            odd[words[0]] = self.at_the_top[words[0]]
+        survey.odd = [[label, where] for label, where in odd.items() if label not in survey.units]
+
+
+def survey_labels(table: readers.Table, columns: Columns, options: config.Classification) -> Survey:
+    counts: Counter[str] = Counter()
+    first = columns.labels[0]
+    survey = Survey(table.columns[first], counts, rows=0, pairs=columns.pair is not None)
+    vectors = _Vectors()
+    unit_rows = _UnitRows()
+    for row in table.rows():
+        given = labels_in(row, table, columns, options)
+        survey.rows += 1
+        survey.lists |= isinstance(given, list)
+        if numbers := numbers_in(row.values[first], options.label_separator):
+            vectors.add(numbers, row.where)
+        for label in given if isinstance(given, list) else filter(None, [given]):
+            is_new = label not in counts
+            if is_new and is_number(label):
+                survey.fractions |= not label.lstrip("+-").isdecimal()
+            elif is_new and len(survey.words) < _MOST_WORDS and len(counts) <= MOST_CLASSES:
+                survey.words.append([label, row.where])
+            if len(counts) <= MOST_CLASSES or not is_new:
+                counts[label] += 1
+                unit_rows.add(label, row, columns, is_new)
+    survey.counts = dict(counts)
+    if len(columns.labels) > 1:
+        survey.counts = {table.columns[index]: 0 for index in columns.labels} | survey.counts
+    elif first in table.class_names:
+        survey.class_names = table.class_names[first]
+    else:
+        survey.vector = vectors.found()
+        unit_rows.record_in(survey, len(table.parts))
+    return survey

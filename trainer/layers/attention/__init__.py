@@ -1,0 +1,1 @@
+"""Multi-head and grouped-query attention (GQA), with its masks and position encodings."""

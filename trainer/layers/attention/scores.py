@@ -1,0 +1,52 @@
+"""The products that make attention scores. They accumulate and stay in float32 in every precision.
+
+Qwen2's scores are near 6,000, where float16 has steps of 4 and bfloat16 of 32, while softmax depends on
+differences of less than 1.
+"""
+
+from typing import Any
+
+import tensorflow as tf
+
+from trainer.tracing.functions import in_xla_context
+
+
+def attention_scores(queries: tf.Tensor, keys: tf.Tensor, scale: float) -> tf.Tensor:
+    """The scaled [..., n, m] products of [..., n, depth] queries and [..., m, depth] keys."""
+    if queries.dtype == tf.float32:
+        # There are fewer queries than scores to scale.
+        return tf.matmul(queries if scale == 1 else queries * scale, keys, transpose_b=True)
+
+    @tf.custom_gradient
+    def multiply(queries: tf.Tensor, keys: tf.Tensor) -> Any:
+        def backward(d_scores: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            # As in flash attention, these products take half-precision factors, for the tensor cores.
+            d_scores = tf.cast(d_scores, queries.dtype)
+            d_queries = tf.matmul(d_scores, keys)
+            d_keys = tf.matmul(d_scores, queries, transpose_a=True)
+            return d_queries * scale, d_keys * scale
+
+        # Scaling the queries instead would round them again.
+        return _float32_product(queries, keys) * scale, backward
+
+    return multiply(queries, keys)
+
+
+def distance_scores(tokens: tf.Tensor, vectors: tf.Tensor, scale: float) -> tf.Tensor:
+    """The scaled [rows, heads, n, m] products of [rows, heads, n, depth] and [m, heads, depth]."""
+    if tokens.dtype == tf.float32:
+        return tf.einsum("rhnd,mhd->rhnm", tokens, scale * vectors)
+    _, heads, _, depth = tokens.shape
+    rows, _, length, _ = tf.unstack(tf.shape(tokens), 4)
+    # All rows share a head's vectors, so each head is one product.
+    by_head = tf.reshape(tf.transpose(tokens, [1, 0, 2, 3]), [heads, -1, depth])
+    scores = attention_scores(by_head, tf.transpose(vectors, [1, 0, 2]), scale)
+    return tf.transpose(tf.reshape(scores, [heads, rows, length, -1]), [1, 0, 2, 3])
+
+
+def _float32_product(queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+    # Only XLA has a half-precision product with a float32 result. It does not make one out of the
+    # casts below, which give the same numbers but leave a T4's tensor cores idle.
+    if in_xla_context():
+        return tf.raw_ops.BatchMatMulV3(x=queries, y=keys, Tout=tf.float32, adj_y=True)
+    return tf.matmul(tf.cast(queries, tf.float32), tf.cast(keys, tf.float32), transpose_b=True)

@@ -1,0 +1,1 @@
+"""Evaluation metrics. They run on the host."""

@@ -1,0 +1,96 @@
+"""Entities in a sequence of tags, read as seqeval's default mode and conlleval read them."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trainer.metrics.classification import Decisions
+
+OPENING = "BSU"  # the prefixes of a word that starts an entity
+CLOSING = "ESLU"  # and of one that ends it
+_PREFIXED = re.compile(r"[BIMESLU]-.*|[BIMES]")
+
+
+def _usual_prefix(tag: str) -> str:
+    """`b-PER` and `B_PER` as `B-PER`."""
+    return re.sub(r"(?i)^([BIMESLU])[-_]", lambda found: f"{found[1].upper()}-", tag)
+
+
+def usual_spellings(tag_set: Sequence[str]) -> dict[str, str]:
+    """Where no tag is `O`, those with no prefix stand for it: `0`, `o` or `Other` is no entity."""
+    spellings = {tag: _usual_prefix(tag) for tag in tag_set}
+    if "O" in tag_set:
+        return spellings
+    return {tag: usual if _PREFIXED.fullmatch(usual) else "O" for tag, usual in spellings.items()}
+
+
+def are_entities(tag_set: Sequence[str]) -> bool:
+    """Whether tags say where spans begin and end. Bare ids and parts of speech do not."""
+    inside = [_usual_prefix(tag) for tag in tag_set if tag not in ("O", "o", "0")]
+    return 2 * sum(_PREFIXED.fullmatch(tag) is not None for tag in inside) > len(inside)
+
+
+def spell_as_entities(tag_set: Sequence[str]) -> dict[str, str]:
+    """Each tag with a prefix that says how words are grouped, also where the model's tags have none."""
+    if are_entities(tag_set):
+        return usual_spellings(tag_set)
+    # Beside `O`, bare types such as `PER` mark runs of words. Parts of speech mark one word each.
+    prefix = "I" if "O" in tag_set else "S"
+    return {tag: tag if tag == "O" else f"{prefix}-{tag}" for tag in tag_set}
+
+
+def split_tag(tag: str) -> tuple[str, str]:
+    """Its prefix and its entity type. A tag with no prefix marks one word by itself."""
+    if tag == "O" or _PREFIXED.fullmatch(tag):
+        return tag[0], tag[2:] or "_"
+    return "S", tag
+
+
+def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
+    """Each entity's type, first word and last word."""
+    found = set()
+    start = 0
+    open_type = None
+    for place, tag in enumerate([*tags, "O"]):
+        prefix, kind = split_tag(tag)
+        if open_type is not None and (prefix in OPENING + "O" or kind != open_type):
+            found.add((open_type, start, place - 1))
+            open_type = None
+        if prefix != "O" and open_type is None:
+            start = place
+            open_type = kind
+        if prefix in CLOSING:
+            found.add((kind, start, place))
+            open_type = None
+    return found
+
+
+class EntityCounts:
+    def __init__(self, spellings: Mapping[str, str] | None = None) -> None:
+        self.spellings = spellings or {}
+        self.pairs: Counter[tuple[str | None, str | None]] = Counter()  # true type, and predicted
+
+    def add(self, true_tags: Sequence[str], predicted_tags: Sequence[str]) -> None:
+        true = entities([self.spellings.get(tag, tag) for tag in true_tags])
+        predicted = entities([self.spellings.get(tag, tag) for tag in predicted_tags])
+        self.pairs.update((kind, kind) for kind, _, _ in true & predicted)
+        self.pairs.update((kind, None) for kind, _, _ in true - predicted)
+        self.pairs.update((None, kind) for kind, _, _ in predicted - true)
+
+    def scores(self) -> dict[str, Any]:
+        decisions = Decisions.counted(self.pairs)
+        return {**decisions.averaged("micro"), "per_class": decisions.per_class()}
+
+
+class WordCounts:
+    """For tags that are no entities: each tag's scores over words."""
+
+    def __init__(self) -> None:
+        self.pairs: Counter[tuple[str | None, str | None]] = Counter()  # true tag, and predicted
+
+    def add(self, true_tags: Sequence[str], predicted_tags: Sequence[str]) -> None:
+        self.pairs.update(zip(true_tags, predicted_tags, strict=True))
+
+    def scores(self) -> dict[str, Any]:
+        return {"per_class": Decisions.counted(self.pairs).per_class()}

@@ -1,0 +1,1 @@
+"""Text generation: search, logits processing and the KV cache."""

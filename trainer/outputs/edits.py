@@ -1,0 +1,85 @@
+"""Keeps what a user has changed in an output when that output is written again."""
+
+import itertools
+import json
+import logging
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainer import storage
+from trainer.hub.export import write_json
+from trainer.hub.pretrained import NOTES_KEY
+from trainer.outputs import names as outputs
+from trainer.outputs.export_damage import CARD, CONFIG, changes_in, is_weights, is_well_formed
+from trainer.outputs.manifest import Files
+
+logger = logging.getLogger("trainer")
+
+
+def back_up(run_folder: str, names: Sequence[str]) -> None:
+    """Copies files that are about to be replaced into a new folder under backups/."""
+    if not names:
+        return
+    numbered = (storage.join(run_folder, outputs.BACKUPS, str(number)) for number in itertools.count(1))
+    backup = next(folder for folder in numbered if not storage.exists(folder))
+    for name in names:
+        with storage.reading(storage.join(run_folder, name)) as file:
+            storage.upload(file, storage.join(backup, name))
+    logger.warning(
+        "These files are written anew. They may hold your changes, so the old ones are now in %s: %s",
+        backup,
+        ", ".join(names),
+    )
+
+
+def carry_over(
+    run_folder: str, export: str, staged: Path, fresh: Files, written: Files, replaced: Files
+) -> Files:
+    """Puts the edits that still apply into `staged`, and backs the others up.
+
+    `fresh` has the checksums of the new export, and `written` those of the last. Returns the files that
+    the new one replaces.
+    """
+    folder = storage.join(run_folder, export)
+    edited = changes_in(folder, written, replaced).edited
+    # An edit still applies to a file that we would write as we did before.
+    kept = [name for name in edited if fresh.get(name) == written[name]]
+    if any(is_weights(name) and name not in kept for name in edited):
+        edited = kept = []  # The user's config and tokenizer belong with the user's weights.
+    found = {
+        name: storage.checksum(storage.join(folder, name))
+        for name in storage.list_files(folder)
+        if name in fresh or name in written
+    }
+    changed = [
+        name
+        for name, checksum in found.items()
+        if checksum.size and checksum not in (fresh.get(name), written.get(name), replaced.get(name))
+    ]
+    if CARD in changed and CARD not in kept and written.get(CARD) != storage.UNKNOWN_CHECKSUM:
+        kept = [*kept, CARD]
+        logger.warning(
+            "%s stays as you have edited it. Bring its figures up to date from %s.",
+            storage.join(folder, CARD),
+            storage.join(run_folder, outputs.REPORT),
+        )
+    for name in kept:
+        with storage.reading(storage.join(folder, name)) as file:
+            shutil.copyfile(file, staged / name)
+    if CONFIG in edited and CONFIG not in kept:
+        _merge_config(storage.join(folder, CONFIG), staged / CONFIG)
+    lost = [name for name in changed if name not in kept and _is_worth_keeping(storage.join(folder, name))]
+    back_up(run_folder, [storage.join(export, name) for name in lost])
+    return {name: checksum for name, checksum in found.items() if name not in kept}
+
+
+def _merge_config(edited: str, fresh: Path) -> None:
+    """Between two exports of one job only our notes change, so the rest can stay the user's."""
+    notes = json.loads(fresh.read_bytes())[NOTES_KEY]
+    write_json(fresh, json.loads(storage.read_bytes(edited)) | {NOTES_KEY: notes})
+
+
+def _is_worth_keeping(path: str) -> bool:
+    """Broken JSON may be an edit with a slip in it. Broken weights are only large."""
+    return not is_weights(path) or is_well_formed(path)

@@ -1,0 +1,167 @@
+"""What a job leaves for people: the model with its card, the scores and the report."""
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainer import reports, storage
+from trainer.config import Config
+from trainer.config.loading import find_secrets, masked_text
+from trainer.data.dataset import Dataset
+from trainer.hub import local_paths
+from trainer.hub.adapters.applying import MERGED
+from trainer.hub.adapters.reading import CONFIG as ADAPTER_CONFIG
+from trainer.hub.adapters.writing import write_adapter
+from trainer.hub.export import Export, write_json, write_model
+from trainer.hub.sentence_transformers.layers import write_layer_weights
+from trainer.jobs.session import Session
+from trainer.monitoring import console
+from trainer.monitoring.metrics_writer import read_json
+from trainer.outputs import manifest, names
+from trainer.outputs.export_damage import changes_in
+from trainer.outputs.model_card import render_card
+from trainer.outputs.workspace import Workspace
+from trainer.redaction import mask_known
+from trainer.tasks.base import Scores, Task
+
+logger = logging.getLogger("trainer")
+
+_BEAR_ON_PREDICTIONS = (
+    "Data.text_column",
+    "Data.pair_column",
+    "QuestionAnswering.",
+    "Embedding.prompt",
+    "Run.seed",
+)
+
+
+def exports_are_whole(space: Workspace) -> bool:
+    """Whether a finished run's model/, and its adapter/ if it has one, need not be written again."""
+    assert space.ownership
+    is_whole = bool(space.ownership.files_of(names.MODEL))
+    for name in (names.MODEL, names.ADAPTER):
+        folder = space.path(name)
+        written = space.ownership.files_of(name)
+        changes = changes_in(folder, written, space.ownership.files_of(manifest.replaced_by(name)))
+        if edited := ", ".join(changes.edited):
+            logger.warning("These files in %s have been edited, and stay so: %s", folder, edited)
+        if damaged := ", ".join(changes.damaged):
+            logger.warning("%s is exported again, as these are missing or damaged: %s", folder, damaged)
+            is_whole = False
+    return is_whole
+
+
+def _alias_local_models(space: Workspace, reference: dict[str, Any]) -> dict[str, Any]:
+    """The export gets an alias for each path, and the run's folder keeps what that stands for."""
+    paths: dict[str, str] = {}
+    aliases = {key: local_paths.make_alias(reference.get(key), paths) for key in ("name", "adapter")}
+    if paths:
+        storage.write_bytes(space.path(local_paths.PATHS_FILE), json.dumps(paths, indent=2).encode())
+    return reference | aliases
+
+
+def record_evaluation_data(space: Workspace, dataset: Dataset | None) -> None:
+    """So that `compare` can tell whether two runs' scores are of the same rows."""
+    data = space.config.data
+    share = "" if data.eval else f" at a share of {data.eval_share}"
+    space.status.update(evaluation_data=dataset.fingerprint + share if dataset else None)
+
+
+def _for_predicting(config: Config) -> dict[str, Any]:
+    """The settings that the user changed and that `trainer.load` needs, since it has no gin file."""
+    defaults = Config().parameters()
+    return {
+        name: value
+        for name, value in config.parameters().items()
+        if name.startswith(_BEAR_ON_PREDICTIONS) and value != defaults[name]
+    }
+
+
+def _write_task_files(folder: Path, task: Task, export: Export) -> None:
+    for name, content in task.exported_files().items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        write_json(folder / name, content)
+    write_layer_weights(folder, export)
+
+
+def export_model(
+    space: Workspace,
+    session: Session,
+    scores: Scores | None,
+    exact: Mapping[str, np.ndarray],
+) -> None:
+    """`exact` has the weights by path."""
+    job = session.job
+    config = space.config
+    notes: dict[str, Any] = {
+        "task": job.task.name,
+        "max_length": job.task.encoder.max_length,
+        "prefix": config.data.prefix,
+        "head_hidden_size": job.head_hidden_size,
+        "keras_model": bool(config.model.keras_model),
+        "settings": _for_predicting(config),
+    } | job.task.exported_notes()
+    if "reference" in notes:
+        notes["reference"] = _alias_local_models(space, notes["reference"])
+    merged = job.source.notes.get(MERGED, [])
+    if session.model.tuning.lora:
+        with space.publishing(names.ADAPTER, last=ADAPTER_CONFIG) as folder:
+            export = Export(session.weights, exact)
+            own_config = export.own_config(job.task.exported_config(), notes)
+            merged = [*merged, write_adapter(folder, export, own_config, job.task.generation_config())]
+            _write_task_files(folder, job.task, export)
+            local_paths.remove_from_configs(folder)
+    if merged:
+        notes[MERGED] = merged
+    with space.publishing(names.MODEL, last="config.json") as folder:
+        remarks = write_model(folder, session.weights, job.task.exported_config(), notes, exact)
+        if generation := job.task.generation_config():
+            write_json(folder / "generation_config.json", generation)
+        _write_task_files(folder, job.task, Export(session.weights, exact))
+        card = render_card(config, session, scores, remarks)
+        (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
+        local_paths.remove_from_configs(folder)
+    record_evaluation_data(space, session.evaluation)
+    for remark in remarks:
+        logger.warning(remark)
+
+
+def training_scores(space: Workspace) -> dict[str, Any]:
+    """Those of the run's exported model. Empty if it had no evaluation data."""
+    return read_json(space.local / names.TRAINING_SCORES) if space.local else {}
+
+
+def write_training_scores(space: Workspace, scores: Scores | None) -> None:
+    space.refuse_strangers(names.TRAINING_SCORES)
+    if scores:
+        space.write(names.TRAINING_SCORES, scores.metrics)
+    elif space.local:  # any that are there are of earlier weights
+        (space.local / names.TRAINING_SCORES).unlink(missing_ok=True)
+
+
+def write_scores(space: Workspace, scores: Scores) -> None:
+    space.refuse_strangers(names.SCORES)
+    space.write(names.SCORES, scores.metrics)
+    console.show_scores(scores.metrics)
+
+
+def report(
+    space: Workspace, overview: dict[str, str], lines: list[dict[str, Any]], scores: Scores | None
+) -> None:
+    if scores:
+        write_scores(space, scores)
+    secrets = find_secrets(space.config).values
+    page = reports.run_report(
+        title=space.config.required("Run.output_dir"),
+        summary={name: mask_known(text, secrets) for name, text in overview.items()},
+        metrics=lines,
+        scores=scores.metrics if scores else None,
+        mistakes=scores.mistakes if scores else [],
+        config_text=masked_text(space.config),
+    )
+    space.refuse_strangers(names.REPORT)
+    space.write(names.REPORT, page)

@@ -1,0 +1,104 @@
+"""Which folder under saved_model/ an export goes to. A version that may be served is never replaced."""
+
+import hashlib
+import json
+import uuid
+from pathlib import Path
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from trainer import storage
+from trainer.config.loading import bindings_of_the_job, spelled
+from trainer.data.cache import digest, file_digest
+from trainer.errors import UserError
+from trainer.hub.export import write_json
+from trainer.jobs.job import Job
+from trainer.jobs.task_code import code_digest
+from trainer.models.transformer import Transformer
+from trainer.outputs import names as outputs
+from trainer.outputs.export_damage import changes_in
+from trainer.outputs.workspace import Workspace
+
+GRAPH = "saved_model.pb"
+_NOTES = "assets.extra/tf_trainer.json"  # TensorFlow leaves that folder to other tools.
+_PACKAGE = Path(__file__).parents[1]
+# These say where files are or how to train, so they do not bear on what is served.
+_IRRELEVANT = (
+    *(
+        "Run.output_dir",
+        "Run.callbacks",
+        "Run.profile_steps",
+        "Model.name",
+        "Model.adapter",
+        "Model.revision",
+    ),
+    *("Data.train", "Data.eval", "Data.predict", "Data.mixture"),
+    *("Training.", "Optimizer.", "Hardware.", "Checkpoints.", "Export.version", "Compare."),
+)
+
+
+class Destination(NamedTuple):
+    name: str
+    is_current: bool  # It already holds this very model, whole.
+
+
+def model_digest(job: Job, model: Transformer) -> str:
+    """Of all that a SavedModel's answers depend on. Its own bytes differ from one export to the next."""
+    weights = hashlib.sha256()
+    for parameter in model.parameters.values():
+        weights.update(tf.convert_to_tensor(parameter).numpy().tobytes())
+    task = job.task
+    settings = job.config.parameters().items()
+    return digest(
+        [
+            weights.hexdigest(),
+            [job.source.stored_config, job.source.tokenizer_digest, job.source.generation],
+            [task.exported_config(), task.exported_files(), task.encoder.max_length],
+            {name: spelled(value) for name, value in settings if not name.startswith(_IRRELEVANT)},
+            bindings_of_the_job(job.config),
+            code_digest(task) or uuid.uuid4().hex,
+            [file_digest(file) for file in sorted(_PACKAGE.rglob("*.py"))],
+        ]
+    )
+
+
+def write_digest(folder: Path, model: str) -> None:
+    (folder / _NOTES).parent.mkdir(exist_ok=True)
+    write_json(folder / _NOTES, {"digest": model})
+
+
+def _read_digest(folder: str) -> str | None:
+    try:
+        return json.loads(storage.read_bytes(storage.join(folder, _NOTES)))["digest"]
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _as_destination(space: Workspace, version: int, model: str) -> Destination | None:
+    """None if the version is taken by another model."""
+    assert space.ownership
+    name = outputs.saved_model(version)
+    folder = space.path(name)
+    written = space.ownership.files_of(name)
+    has_graph = storage.exists(storage.join(folder, GRAPH))
+    if has_graph and _read_digest(folder) == model:
+        return Destination(name, is_current=not changes_in(folder, written).damaged)
+    is_unfinished = bool(written) and not has_graph  # A kill cut its upload short, so nothing serves it.
+    is_free = not storage.exists(folder) or (storage.is_folder(folder) and not storage.list_files(folder))
+    return Destination(name, is_current=False) if is_free or is_unfinished else None
+
+
+def choose_destination(space: Workspace, model: str) -> Destination:
+    """`model` is its digest. A server takes the highest version, so only that one can stand for it."""
+    names = storage.list_names(space.path(outputs.SAVED_MODELS))
+    highest = max((int(name) for name in names if name.isdecimal()), default=1)
+    wanted = space.config.export.version
+    if destination := _as_destination(space, wanted or highest, model):
+        return destination
+    if wanted:
+        raise UserError(
+            f"{space.path(outputs.saved_model(wanted))} holds another model, which may be in use. "
+            f"Set Export.version to None or {highest + 1}, or remove that folder."
+        )
+    return Destination(outputs.saved_model(highest + 1), is_current=False)

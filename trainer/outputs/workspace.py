@@ -1,0 +1,171 @@
+"""What every mode does around its work: find the devices, claim the folder, record how it ended."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from trainer import storage
+from trainer.config import Config
+from trainer.config.loading import find_secrets, resolved_text
+from trainer.errors import Interrupted, TrainerError, UserError
+from trainer.jobs.connect import connect_job
+from trainer.migrations import outputs as migration
+from trainer.monitoring.metrics_writer import Status, json_line, write_text
+from trainer.outputs import edits, manifest
+from trainer.outputs import names as outputs
+from trainer.outputs.ownership import Ownership
+from trainer.redaction import mask_message
+from trainer.runtime.devices import Runtime
+from trainer.runtime.peers import watching_peers
+
+
+@dataclass(frozen=True)
+class Workspace:
+    config: Config
+    runtime: Runtime
+    folder: storage.RunFolder | None  # the chief's alone
+    status: Status
+    ownership: Ownership | None = None  # with the folder
+
+    @property
+    def local(self) -> Path | None:
+        return self.folder.local if self.folder else None
+
+    @property
+    def root(self) -> str:
+        return self.config.required("Run.output_dir")
+
+    def path(self, name: str) -> str:
+        return storage.join(self.root, name)
+
+    def refuse_strangers(self, *names: str) -> None:
+        """Again, just before writing: a job may have run for days since it first looked."""
+        if self.ownership:
+            self.ownership.refuse_strangers_under(names)
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        """A local file that becomes `name` when the block succeeds. For the chief."""
+        assert self.ownership
+        with storage.writing(self.path(name)) as staged:
+            yield staged
+            self.refuse_strangers(name)
+            fresh = storage.file_checksum(staged)
+            written = self.ownership.files_of(name).get(name)
+            found = storage.checksum(self.path(name)) if storage.exists(self.path(name)) else None
+            if written and found not in (None, written, fresh):
+                edits.back_up(self.root, [name])
+            self.ownership.record({name: {name: fresh}})
+
+    @contextlib.contextmanager
+    def publishing(self, name: str, last: str) -> Iterator[Path]:
+        """The same for a folder. Files that others have added to it stay, and no edit is lost."""
+        assert self.ownership
+        written = self.ownership.files_of(name)
+        replaced = self.ownership.files_of(manifest.replaced_by(name))
+        ours = written | replaced
+        with storage.publishing(self.path(name), last, keep=lambda file: file not in ours) as staged:
+            yield staged
+            self.refuse_strangers(name)
+            fresh = manifest.checksums_in(staged)
+            outgoing = edits.carry_over(self.root, name, staged, fresh, written, replaced)
+            # After a kill, the old files must not pass for edits of the new ones.
+            self.ownership.record({name: fresh, manifest.replaced_by(name): replaced | outgoing})
+        if replaced or outgoing:
+            self.ownership.record({manifest.replaced_by(name): {}})
+
+    def write(self, name: str, content: str | dict) -> None:
+        if self.local:
+            write_text(
+                self.local / name, content if isinstance(content, str) else json_line(content, indent=2)
+            )
+
+    def write_config(self, name: str) -> None:
+        """It must give the job again, so it keeps any secret. Then only its owner may read it."""
+        if self.local:
+            with storage.writing(str(self.local / name)) as staged:
+                staged.touch(0o600 if find_secrets(self.config).values else 0o666)
+                staged.write_text(resolved_text(self.config), encoding="utf-8", errors="replace")
+
+    def upgrade(self) -> None:
+        """Adds what this folder lacks of today's records."""
+        if self.ownership and self.local:
+            self.ownership.store_ledger()
+            if self.ownership.is_training_run:
+                migration.write_training_scores(self.local)
+
+    def begin(self) -> None:
+        """From here on, this job's status and config are the folder's."""
+        self.status.folder = self.local
+        if self.ownership:
+            self.ownership.record({})
+        self.write_config(outputs.CONFIG)
+        self.status.update(
+            strategy=self.runtime.name, replicas=self.runtime.replicas, precision=self.runtime.precision
+        )
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """A block with no collective in it. If one worker's config or data is refused, all exit with 2."""
+        try:
+            yield
+        except UserError:
+            self.runtime.gather(np.ones(1, np.int64))
+            raise
+        if len(refused := np.flatnonzero(self.runtime.gather(np.zeros(1, np.int64)))):
+            raise UserError(f"Worker {refused[0]} refused the job; its log has the cause.")
+
+
+def claimed_folder(config: Config, mode: str) -> storage.RunFolder:
+    Ownership(config).refuse_strangers(mode)
+    return storage.RunFolder(config.required("Run.output_dir"), outputs.is_live)
+
+
+def _record_failure(config: Config, status: Status, error: BaseException) -> None:
+    stopped = isinstance(error, Interrupted | KeyboardInterrupt)
+    message = mask_message(str(error) or type(error).__name__, find_secrets(config).values)
+    with contextlib.suppress(OSError, TrainerError):  # the first error is the one to report
+        status.end(state="preempted" if stopped else "failed", error=message)
+
+
+@contextlib.contextmanager
+def workspace(config: Config, mode: str) -> Iterator[Workspace]:
+    runtime = connect_job(config, mode)
+    status = Status(None)
+    logger = logging.getLogger("trainer")
+    with contextlib.ExitStack() as stack:
+        if not runtime.is_chief:
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.WARNING)
+        claim = stack.enter_context(contextlib.ExitStack())
+        space = Workspace(config, runtime, None, status)
+
+        def on_lost(reason: str) -> None:
+            _record_failure(config, status, Interrupted(reason))
+            if space.folder:
+                space.folder.sync()
+
+        try:
+            with watching_peers(runtime, config.hardware.peer_timeout_seconds, on_lost):
+                with space.together():
+                    if runtime.is_chief:
+                        folder = claim.enter_context(claimed_folder(config, mode))
+                        # Read anew, since another job may have ended while this one waited for the claim.
+                        space = Workspace(config, runtime, folder, status, Ownership(config))
+                        space.upgrade()
+                # A training run's status and config outlive other modes, and commands that are refused.
+                if not (space.local and (space.local / outputs.JOB_FILE).exists()):
+                    space.begin()
+                elif mode != "train":
+                    space.write_config(outputs.config_of(mode))
+                yield space
+                status.update(state="finished")
+                if space.folder:
+                    space.folder.sync()
+        except BaseException as error:
+            _record_failure(config, status, error)
+            raise

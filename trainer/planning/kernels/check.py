@@ -1,0 +1,106 @@
+"""The start-up check: which of our kernels this machine's cards can run, whatever the model."""
+
+import functools
+import json
+import logging
+import subprocess
+import sys
+from dataclasses import dataclass, field
+
+import tensorflow as tf
+
+from trainer.config import Hardware
+from trainer.kernels import KERNELS, LEAST_CAPABILITY, compilation
+from trainer.kernels.records import read_record, write_record
+from trainer.runtime import machine, xla_flags
+from trainer.runtime.cluster import find_cluster
+from trainer.runtime.devices import gpu_capability, gpu_name
+
+logger = logging.getLogger("trainer")
+
+TRIALS = [sys.executable, "-m", "trainer.planning.kernels.trials"]
+TRIAL_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: int  # 90 for compute capability 9.0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    capability: int = 0
+    obstacle: str | None = None  # why no kernel is even tried
+    failures: dict[str, str] = field(default_factory=dict)  # by kernel
+
+
+def visible_cards() -> list[Card]:
+    """Takes none of their memory."""
+    return [Card(gpu_name(gpu), gpu_capability(gpu)) for gpu in tf.config.get_visible_devices("GPU")]
+
+
+def usable_cards(hardware: Hardware) -> list[Card]:
+    return [] if hardware.cpu_replicas or machine.wants_tpu(hardware) else visible_cards()
+
+
+def obstacle(hardware: Hardware, precision: str, capabilities: set[int]) -> str | None:
+    """Why a job with these settings, on cards of these capabilities, uses no kernel."""
+    if not capabilities:
+        return "our kernels are for NVIDIA GPUs"
+    if hardware.kernels == "off":
+        return 'Hardware.kernels is "off"'
+    if hardware.xla is False:
+        return "our kernels need XLA"
+    if min(capabilities) < LEAST_CAPABILITY:
+        return "our kernels need a card of compute capability 8.0 or later"
+    if precision == "float32":
+        return "our kernels need half precision"
+    if len(capabilities) > 1:
+        return "our kernels need cards of one generation"
+    return None
+
+
+@functools.cache
+def verdict(hardware: Hardware, precision: str) -> Verdict:
+    """Call this before connecting to the devices, as TensorFlow then takes their memory."""
+    cards = usable_cards(hardware)
+    if reason := obstacle(hardware, precision, {card.capability for card in cards}):
+        return Verdict(obstacle=reason)
+    card = cards[0]
+    if compilation.triton_version() is None:
+        reason = "Triton is not installed (pip install '.[gpu]' brings it)"
+        return Verdict(card.capability, failures=dict.fromkeys(KERNELS, reason))
+
+    # The card, the driver, TensorFlow, Triton and our sources. A failure may pass, so it is not kept.
+    key = json.dumps(["check", card.name, precision, xla_flags.toolchain(), compilation.toolchain()])
+    if read_record(key):
+        return Verdict(card.capability)
+    logger.info("Checking our GPU kernels on this %s. A pass is remembered.", card.name)
+    # Workers with nothing to check wait for this one, but only so long.
+    seconds = min(TRIAL_SECONDS, hardware.peer_timeout_seconds / 2) if find_cluster() else TRIAL_SECONDS
+    failures = _run_trials(card.capability, precision, seconds)
+    if not failures:
+        write_record(key, True)
+    return Verdict(card.capability, failures=failures)
+
+
+@functools.cache  # Once TensorFlow holds the cards' memory, a second trial could not start.
+def _run_trials(capability: int, precision: str, seconds: float) -> dict[str, str]:
+    """In a process of their own, since a bad kernel aborts its process or spoils its use of the card."""
+    try:
+        finished = subprocess.run(
+            [*TRIALS, str(capability), precision],
+            env=compilation.child_environment() | {"TF_FORCE_GPU_ALLOW_GROWTH": "true"},
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=seconds,
+        )
+    except subprocess.TimeoutExpired:
+        return dict.fromkeys(KERNELS, f"the start-up check did not end within {seconds:g} s")
+    except OSError as error:
+        return dict.fromkeys(KERNELS, f"the start-up check could not start ({error})")
+    if finished.returncode or not finished.stdout:
+        return dict.fromkeys(KERNELS, f"the start-up check {compilation.last_words(finished)}")
+    return json.loads(finished.stdout.splitlines()[-1])

@@ -1,0 +1,98 @@
+"""Which kernels a job uses, and why the rest of it takes the plain path."""
+
+import logging
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from trainer.config import Config
+from trainer.kernels import ACTIVATION, ATTENTION, KERNELS, LEAST_CAPABILITY, LOSS, NORM
+from trainer.kernels.activation import call as activation
+from trainer.kernels.attention import call as attention
+from trainer.kernels.launch import XlaLauncher
+from trainer.kernels.norm import call as norm
+from trainer.layers.kernel_operations import KernelOperations
+from trainer.layers.operations import PLAIN, Operations
+from trainer.models.spec import ModelSpec
+from trainer.planning.kernels.check import Verdict, obstacle, verdict
+from trainer.runtime.devices import Runtime
+
+logger = logging.getLogger("trainer")
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    kernels: tuple[str, ...] = ()
+    capability: int = 0
+    plain: dict[str, str] = field(default_factory=dict)  # what takes the plain path, and why
+
+    def operations(self) -> Operations:
+        return KernelOperations(XlaLauncher(self.capability), self.kernels) if self.kernels else PLAIN
+
+    def describe(self) -> str:
+        """For the summary."""
+        reasons = _by_reason(self.plain)
+        if not self.kernels and len(reasons) == 1:
+            return f"the plain path: {next(iter(reasons))}"
+        lines = [f"ours for {', '.join(self.kernels)}"] if self.kernels else []
+        lines += [f"the plain path for {parts}: {reason}" for reason, parts in reasons.items()]
+        return "\n".join(lines)
+
+
+def _by_reason(reasons: dict[str, str]) -> dict[str, str]:
+    """Each reason once, with a list of what it is the reason for."""
+    return {
+        reason: ", ".join(part for part in reasons if reasons[part] == reason) for reason in reasons.values()
+    }
+
+
+def _not_covered(config: Config, spec: ModelSpec) -> dict[str, str]:
+    if config.model.keras_model:
+        return dict.fromkeys(KERNELS, "Model.keras_model brings its own layers")
+    reasons = {}
+    for block in (stack.block for stack in spec.stacks):
+        if block.head_size > attention.LARGEST_DEPTH:
+            reasons[ATTENTION] = f"this model's heads have over {attention.LARGEST_DEPTH} features"
+        if block.width > norm.LARGEST_WIDTH:
+            reasons[NORM] = f"this model is over {norm.LARGEST_WIDTH} features wide"
+        if block.activation not in activation.FUNCTIONS:
+            reasons[ACTIVATION] = f"no kernel has this model's {block.activation}"
+    if spec.body.alters_scores and not spec.decoder:
+        reasons[ATTENTION] = f"this model {spec.body.alters_scores}"
+    if config.hardware.fused_attention == "off":
+        reasons[ATTENTION] = 'Hardware.fused_attention is "off"'
+    return reasons
+
+
+def kernels_for(config: Config, spec: ModelSpec, checked: Verdict) -> KernelChoice:
+    needed = [kernel for kernel in KERNELS if kernel != LOSS or "language" in spec.heads]
+    if checked.obstacle:
+        return KernelChoice(plain=dict.fromkeys(needed, checked.obstacle))
+    reasons = checked.failures | _not_covered(config, spec)
+    kernels = tuple(kernel for kernel in needed if kernel not in reasons)
+    plain = {kernel: reasons[kernel] for kernel in needed if kernel in reasons}
+    if ATTENTION in kernels and spec.body.alters_scores:
+        plain["self-attention"] = f"this model {spec.body.alters_scores}"
+    return KernelChoice(kernels, checked.capability, plain)
+
+
+def choose_kernels(config: Config, spec: ModelSpec, runtime: Runtime) -> KernelChoice:
+    """All workers must call this. The choice changes the micro-batch size, so they take the same one."""
+    if 0 < runtime.capability < LEAST_CAPABILITY:
+        # Another worker's old card may have changed the precision, which it is now too late to check.
+        own = Verdict(obstacle=obstacle(config.hardware, runtime.precision, {runtime.capability}))
+    else:
+        own = verdict(config.hardware, runtime.precision)
+    usable = [own.obstacle is None and kernel not in own.failures for kernel in KERNELS]
+    everywhere = runtime.gather(np.array(usable, np.int64)).min(0)
+    elsewhere = {
+        kernel: "another worker cannot use it"
+        for kernel, agreed in zip(KERNELS, everywhere, strict=True)
+        if not agreed
+    }
+    failures = {} if own.obstacle else elsewhere | own.failures
+    choice = kernels_for(config, spec, Verdict(own.capability, own.obstacle, failures))
+    failed = {kernel: reason for kernel, reason in choice.plain.items() if reason == failures.get(kernel)}
+    for reason, kernels in _by_reason(failed).items():
+        logger.warning("Going on without our GPU kernels for %s, which is slower: %s.", kernels, reason)
+    return choice

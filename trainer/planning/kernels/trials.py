@@ -1,0 +1,191 @@
+"""Holds each kernel to the plain maths on this machine's cards. Runs as a process of its own.
+
+python -m trainer.planning.kernels.trials CAPABILITY PRECISION
+"""
+
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.kernels import ACTIVATION, ATTENTION, KERNELS, LOSS, NORM, KernelError
+from trainer.kernels.launch import XlaLauncher
+from trainer.kernels.norm.call import Branch, Normalisation
+from trainer.layers.attention.masks import View, bias_for
+from trainer.layers.basic import Product
+from trainer.layers.dropout import Noise
+from trainer.layers.kernel_operations import KernelOperations
+from trainer.layers.operations import PLAIN, Operations
+
+# Of a result's norm. In half precision that is about five roundings.
+TOLERANCE = {"float32": 1e-5, "float16": 5e-3, "bfloat16": 3e-2}
+Tensors = dict[str, tf.Tensor]
+
+
+class Mismatch(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`run` gives named results from random inputs. Activations have the compute type, weights float32."""
+
+    run: Callable[[Operations, Tensors], Tensors]
+    activations: dict[str, tuple[int, ...]]
+    weights: dict[str, tuple[int, ...]]
+    differentiable: bool = True
+
+
+def _noise(count: int) -> Noise:
+    return Noise(tf.constant(7)).over(tf.range(count)).at("trial")
+
+
+def packed_rows(lengths: list[list[int]], width: int) -> np.ndarray:
+    """Whose each token is, for examples of the given lengths in each row. Padding is -1."""
+    rows = [np.repeat(np.arange(len(row)), row) for row in lengths]
+    return np.stack([np.pad(row, (0, width - len(row)), constant_values=-1) for row in rows])
+
+
+def attention_trial(
+    visible: np.ndarray, heads: int, key_heads: int, depth: int, rate: float, across: bool = False
+) -> Trial:
+    rows, length, key_length = visible.shape
+
+    def run(operations: Operations, given: Tensors) -> Tensors:
+        positions = tf.tile(tf.range(key_length)[None], [rows, 1])
+        sight = tf.constant(visible)
+        view = View(bias_for(sight), positions, intervals=operations.intervals(sight), across=across)
+        dropout = _noise(rows * length).attention_dropout(heads, positions, rate)
+        seen = (given["keys"], given["values"])
+        mixed = operations.attend(given["queries"], seen, view, depth**-0.5, dropout)
+        # The paths differ for a query that sees nothing, whose result is never read.
+        return {"mixed": mixed * tf.constant(visible.any(2).reshape(-1, 1), mixed.dtype)}
+
+    seen_shape = (rows, key_heads, key_length, depth)
+    return Trial(run, {"queries": (rows, heads, length, depth), "keys": seen_shape, "values": seen_shape}, {})
+
+
+def norm_trial(count: int, width: int, rate: float, centred: bool, keeps_sum: bool) -> Trial:
+    """A centred norm comes with biases, as it does in the models."""
+
+    def run(operations: Operations, given: Tensors) -> Tensors:
+        by = Normalisation(given["weight"], given.get("shift"), 1e-5, given["branch"].dtype.name)
+        branch = Branch(given["branch"], given.get("bias"), _noise(count).dropout(width, rate))
+        residual = operations.add_then_normalise(given["stream"], branch, by, keeps_sum)
+        return {"stream": residual.stream, "normed": residual.normed}
+
+    activations: dict[str, tuple[int, ...]] = {"branch": (count, width)}
+    weights: dict[str, tuple[int, ...]] = {"weight": (width,)}
+    if centred:
+        weights |= {"shift": (width,), "bias": (width,)}
+    if keeps_sum:
+        return Trial(run, activations, weights | {"stream": (count, width)})
+    return Trial(run, activations | {"stream": (count, width)}, weights)
+
+
+def activation_trial(count: int, width: int, name: str, rate: float, gated: bool, biased: bool) -> Trial:
+    parts = ["gate", "up"] if gated else ["up"]
+
+    def run(operations: Operations, given: Tensors) -> Tensors:
+        products = [Product(given[part], given.get(f"{part} bias")) for part in parts]
+        dropout = _noise(count).dropout(width, rate)
+        return {"inner": operations.activate(products, name, dropout, given["up"].dtype.name)}
+
+    biases: dict[str, tuple[int, ...]] = {f"{part} bias": (width,) for part in parts if biased}
+    return Trial(run, dict.fromkeys(parts, (count, width)), biases)
+
+
+def loss_trial(count: int, width: int, vocabulary: int, biased: bool, training: bool) -> Trial:
+    labels = np.linspace(-1, vocabulary - 1, count).astype(np.int32)  # filler first, and the last id last
+
+    def run(operations: Operations, given: Tensors) -> Tensors:
+        factor = tf.constant(3.0) if training else None
+        scored = operations.cross_entropy(
+            given["logits"], given.get("bias"), vocabulary, tf.constant(labels), factor
+        )
+        if training:
+            return {"losses": scored.losses, "gradient": scored.d_logits}
+        return {"losses": scored.losses, "likeliest": scored.likeliest}
+
+    return Trial(run, {"logits": (count, width)}, {"bias": (width,)} if biased else {}, differentiable=False)
+
+
+def start_up_trials() -> dict[str, list[Trial]]:
+    """The forms that BERT and Llama use, over several tiles, with padding and an empty row."""
+    owners = packed_rows([[70, 9, 57], [100], []], 136)
+    together = (owners[:, :, None] == owners[:, None, :]) & (owners[:, :, None] >= 0)
+    causal = together & np.tri(136, dtype=bool)
+    return {
+        ATTENTION: [attention_trial(together, 2, 2, 64, 0.1), attention_trial(causal, 4, 2, 128, 0.0)],
+        NORM: [norm_trial(40, 768, 0.1, True, False), norm_trial(40, 2048, 0.0, False, True)],
+        ACTIVATION: [
+            activation_trial(40, 3072, "gelu", 0.0, False, True),
+            activation_trial(40, 1536, "silu", 0.1, True, False),
+        ],
+        LOSS: [loss_trial(8, 30592, 30522, True, True), loss_trial(8, 30592, 30522, False, False)],
+    }
+
+
+def results(trial: Trial, operations: Operations, given: Tensors) -> Tensors:
+    """The trial's results in float32, and the gradients of its inputs under a fixed pull on each result."""
+    with tf.GradientTape() as tape:
+        tape.watch(given)
+        found = {name: tf.cast(each, tf.float32) for name, each in trial.run(operations, given).items()}
+    if not trial.differentiable:
+        return found
+    rng = np.random.default_rng(1)
+    pulls = {name: tf.constant(rng.standard_normal(each.shape, np.float32)) for name, each in found.items()}
+    gradients = tape.gradient(found, given, pulls)
+    return found | {f"gradient of {name}": tf.cast(each, tf.float32) for name, each in gradients.items()}
+
+
+def drawn_inputs(trial: Trial, precision: str) -> Tensors:
+    rng = np.random.default_rng(0)
+    return {
+        name: tf.cast(rng.standard_normal(shape, np.float32), dtype)
+        for shapes, dtype in ((trial.activations, precision), (trial.weights, "float32"))
+        for name, shape in shapes.items()
+    }
+
+
+def check(trial: Trial, operations: Operations, precision: str, xla: bool = True) -> None:
+    """Raises Mismatch unless the operations give the results of the plain maths in float32 on the CPU."""
+    given = drawn_inputs(trial, precision)
+    function = tf.function(
+        lambda inputs: results(trial, operations, inputs), jit_compile=xla, autograph=False
+    )
+    found = function(given)
+    with tf.device("/device:CPU:0"):
+        expected = results(trial, PLAIN, {name: tf.cast(each, tf.float32) for name, each in given.items()})
+    for name, wanted in expected.items():
+        error = np.linalg.norm(found[name].numpy() - wanted.numpy()) / np.linalg.norm(wanted.numpy())
+        if not error < TOLERANCE[precision]:
+            raise Mismatch(f"its result '{name}' is {error:.1%} off the plain path's")
+
+
+def failures(operations: Operations, precision: str, xla: bool = True) -> dict[str, str]:
+    """What is wrong with each kernel that fails."""
+    found = {}
+    for kernel, trials in start_up_trials().items():
+        try:
+            for trial in trials:
+                check(trial, operations, precision, xla)
+        except (Mismatch, KernelError) as error:
+            found[kernel] = str(error)
+        except tf.errors.OpError as error:
+            found[kernel] = f"it does not run ({' '.join(error.message.split())[:300]})"
+    return found
+
+
+def main(capability: str, precision: str) -> None:
+    if not tf.config.get_visible_devices("GPU"):
+        sys.exit("no GPU is visible")
+    with tf.device("/device:GPU:0"):
+        print(json.dumps(failures(KernelOperations(XlaLauncher(int(capability)), KERNELS), precision)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

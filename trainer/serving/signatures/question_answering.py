@@ -1,0 +1,95 @@
+"""`serving_text` for question answering: the best span of all windows, as the task itself finds it."""
+
+import math
+
+import tensorflow as tf
+
+from trainer.models.transformer import Transformer
+from trainer.serving.batches import batch_of
+from trainer.serving.tokenizer import strings
+from trainer.serving.tokenizer.graph import GraphTokenizer
+from trainer.serving.tokenizer.offsets import Offsets
+from trainer.tasks.question_answering.task import USUAL_STRIDE, QuestionAnswering
+
+
+def _best_spans(
+    logits: dict[str, tf.Tensor], first: tf.Tensor, count: tf.Tensor, longest: int
+) -> tuple[tf.Tensor, ...]:
+    """Each window's best score, and that span's ends within its context: `count` tokens from `first`."""
+    width = tf.shape(logits["start_logits"], tf.int64)[1]
+    starts = tf.range(width)[:, None]
+    ends = starts + tf.range(longest, dtype=tf.int64)
+    totals = logits["start_logits"][:, :, None] + tf.gather(
+        logits["end_logits"], tf.minimum(ends, width - 1), axis=1
+    )
+    inside = (starts >= first[:, None, None]) & (ends < (first + count)[:, None, None])
+    totals = tf.reshape(tf.where(inside, totals, -math.inf), [-1, width * longest])
+    best = tf.argmax(totals, 1)
+    start = best // longest - first
+    return tf.reduce_max(totals, 1), start, start + best % longest
+
+
+class AnswersOfText(tf.Module):
+    inputs = ("text", "pair")  # the question and its context, as Data.text_column and Data.pair_column are
+
+    def __init__(self, task: QuestionAnswering, tokenizer: GraphTokenizer) -> None:
+        super().__init__()
+        self.tokenizer = tokenizer
+        self.offsets = Offsets(tokenizer, task.encoder.backend)
+
+    def _window_starts(self, task: QuestionAnswering, lengths: tf.Tensor, room: tf.Tensor) -> tf.RaggedTensor:
+        stride = task.config.question_answering.stride
+        overlap = tf.minimum(room // 2, USUAL_STRIDE) if stride is None else tf.zeros_like(room) + stride
+        tf.debugging.Assert(
+            tf.reduce_all((overlap < room) | (lengths <= room)), ["QuestionAnswering.stride leaves no room."]
+        )
+        return tf.ragged.range(
+            tf.zeros_like(room), tf.maximum(lengths - overlap, 1), tf.maximum(room - overlap, 1)
+        )
+
+    def __call__(
+        self, task: QuestionAnswering, model: Transformer, text: tf.Tensor, pair: tf.Tensor
+    ) -> dict[str, tf.Tensor]:
+        pair = strings.valid(pair)
+        template = self.tokenizer.templates[True]
+        questions = self.tokenizer.encode(strings.python_strip(text, right=False))
+        questions = strings.keep(questions, strings.positions(questions) < task.longest_question)
+        contexts = self.tokenizer.encode(pair)
+        room = task.encoder.max_length - sum(slot.special for slot in template) - questions.row_lengths()
+
+        starts = self._window_starts(task, contexts.row_lengths(), room)
+        owners = starts.value_rowids()
+        firsts = tf.gather(contexts.row_starts(), owners) + starts.values
+        limits = tf.minimum(firsts + tf.gather(room, owners), tf.gather(contexts.row_limits(), owners))
+        asked = tf.gather(questions, owners)
+        windows = self.tokenizer.framed(asked, tf.gather(contexts.values, tf.ragged.range(firsts, limits)))
+        logits = task.serve(model, batch_of(task.encoder, *windows))
+
+        specials_before = [slot[:2] for slot in template].index((0, 1)) - 1
+        longest = min(task.config.question_answering.max_answer_length, task.encoder.max_length)
+        scores, start, end = _best_spans(
+            logits, specials_before + asked.row_lengths(), limits - firsts, longest
+        )
+        chosen = starts.row_starts() + tf.argmax(starts.with_values(scores).to_tensor(-math.inf), 1)
+        best = tf.gather(scores, chosen)
+        has_answer = best > -math.inf
+        if task.may_abstain:
+            abstaining = tf.math.segment_min(
+                logits["start_logits"][:, 0] + logits["end_logits"][:, 0], owners
+            )
+            has_answer &= abstaining <= best
+
+        def character(offsets: tf.RaggedTensor, tokens: tf.Tensor) -> tf.Tensor:
+            """With no answer it is 0, which is put first for that."""
+            return tf.gather(
+                tf.pad(offsets.values, [[1, 0]]),
+                tf.where(has_answer, tf.gather(firsts + tokens, chosen) + 1, 0),
+            )
+
+        begin, finish = map(character, self.offsets(pair), (start, end))
+        spans = tf.strings.substr(pair, begin, tf.maximum(finish - begin, 0), unit="UTF8_CHAR")
+        answers = strings.python_strip(spans)
+        spaces = tf.strings.length(spans, "UTF8_CHAR") - tf.strings.length(
+            strings.python_strip(spans, right=False), "UTF8_CHAR"
+        )
+        return {"answer": answers, "start": tf.where(answers == "", -1, begin + spaces)}

@@ -1,0 +1,67 @@
+"""`serving_text` for tagging: a text's words, tags and entities, as tasks/tagging/task.py has them."""
+
+import tensorflow as tf
+
+from trainer.models.transformer import Transformer
+from trainer.serving.batches import batch_of
+from trainer.serving.signatures.entities import find_entities
+from trainer.serving.tokenizer import strings
+from trainer.serving.tokenizer.graph import GraphTokenizer
+from trainer.serving.tokenizer.normalizers import members
+from trainer.tasks.tagging import raw_text
+from trainer.tasks.tagging.task import Tagging
+
+_PADDING = {tf.string: "", tf.int32: -1, tf.float32: 0.0}
+
+
+def _places_in_windows(sizes: tf.Tensor, starts_a_text: tf.Tensor, room: int) -> tf.Tensor:
+    """Where each word starts within its window. A word that does not fit opens the next."""
+
+    def after(used: tf.Tensor, word: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
+        size, is_first = word
+        return tf.where(is_first | (used + size > room), size, used + size)
+
+    return tf.scan(after, (sizes, starts_a_text), tf.constant(0, tf.int64)) - sizes
+
+
+def _split_text(texts: tf.Tensor) -> tuple[tf.RaggedTensor, tf.Tensor]:
+    """Each text as its words and the runs of white space between them, and which of those are words."""
+    spaces = f"[{strings.ranges(members(raw_text.SPACES))}]+"
+    segments = strings.cut(texts, f"[{strings.ranges(members(raw_text.WORDS_BY_THEMSELVES))}]|{spaces}")
+    return segments, ~tf.strings.regex_full_match(segments.values, spaces)
+
+
+class TagsOfText(tf.Module):
+    inputs = ("text",)
+
+    def __init__(self, _: Tagging, tokenizer: GraphTokenizer) -> None:
+        super().__init__()
+        self.tokenizer = tokenizer
+
+    def __call__(self, task: Tagging, model: Transformer, text: tf.Tensor) -> dict[str, tf.Tensor]:
+        before, after = task.encoder.frame
+        room = task.encoder.max_length - len(before) - len(after)
+        # One more text is added, since a request of empty ones would leave the model no row.
+        segments, is_word = _split_text(strings.valid(tf.concat([text, ["a"]], 0)))
+        words = strings.keep(segments, is_word)
+        pieces = self.tokenizer.encode(words.values)
+        pieces = strings.keep(pieces, strings.positions(pieces) < room)
+        has_tokens = pieces.row_lengths() > 0
+        sizes = strings.keep(words.with_values(pieces.row_lengths()), has_tokens)
+        places = _places_in_windows(sizes.values, strings.positions(sizes) == 0, room)
+        window_of = tf.cumsum(tf.cast(places == 0, tf.int64)) - 1
+        windows = tf.RaggedTensor.from_value_rowids(
+            pieces.values, tf.repeat(window_of, sizes.values), validate=False
+        )
+        ids, _ = self.tokenizer.framed(windows)
+        logits = task.serve(model, batch_of(task.encoder, ids))["logits"]
+        logits = tf.gather_nd(logits, tf.stack([window_of, len(before) + places], 1))
+        tags = tf.gather(task.labels.names, tf.argmax(logits, -1))
+        every = tf.tensor_scatter_nd_update(
+            tf.fill(tf.shape(words.values), task.outside), tf.where(has_tokens), tags
+        )
+        tagged = tf.boolean_mask(tf.where(is_word)[:, 0], has_tokens)
+        entity_tags = [task.entity_tags[name] for name in task.labels.names]
+        outputs = {"tags": words.with_values(every), "words": words}
+        outputs |= find_entities(segments, tagged, logits, entity_tags)
+        return {name: rows[:-1].to_tensor(_PADDING[rows.dtype]) for name, rows in outputs.items()}

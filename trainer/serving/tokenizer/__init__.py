@@ -1,0 +1,1 @@
+"""Hugging Face tokenizers as TensorFlow ops."""

@@ -1,0 +1,68 @@
+"""Token ids to text as TensorFlow ops, as a Hugging Face tokenizer's `decode` does it."""
+
+import json
+from typing import Any
+
+import tensorflow as tf
+
+from trainer.serving.tokenizer import strings
+from trainer.serving.tokenizer.subwords import byte_letters
+
+# What transformers may close up afterwards, in its order.
+_GAPS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+
+
+def _as_bytes(tokens: list[str]) -> list[bytes]:
+    byte_of = {letter: byte for byte, letter in enumerate(byte_letters())}
+    # An added token is stored as it is written.
+    return [
+        bytes(byte_of[letter] for letter in token) if set(token) <= byte_of.keys() else token.encode()
+        for token in tokens
+    ]
+
+
+def _spellings(backend: Any, tokens: list[str]) -> tuple[list[Any], list[Any]]:
+    """Each token's text at the start, and after another token."""
+    decoder = backend.decoder
+    if decoder is None:
+        return tokens, [f" {token}" for token in tokens]
+    kind = json.loads(backend.to_str())["decoder"]["type"]
+    if kind == "ByteLevel":
+        return _as_bytes(tokens), _as_bytes(tokens)
+    if kind not in ("WordPiece", "Metaspace"):
+        raise strings.unsupported(f"{kind} decoder")
+    return [decoder.decode([token]) for token in tokens], [
+        decoder.decode(["a", token])[1:] for token in tokens
+    ]
+
+
+def _closes_gaps(tokenizer: Any) -> bool:
+    """Which tokenizers do so has changed between releases, so it is tried."""
+    ids = tokenizer.encode("a ' a . a", add_special_tokens=False)
+    return tokenizer.decode(ids) != tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+
+
+class Detokenizer(tf.Module):
+    def __init__(self, tokenizer: Any, skips_special: bool) -> None:
+        super().__init__()
+        backend = tokenizer.backend_tokenizer
+        # The last entry stands for ids beyond the tokenizer's, which a padded table can give.
+        self.beyond = max(backend.get_vocab().values()) + 1
+        tokens = [backend.id_to_token(each) for each in range(self.beyond + 1)]
+        added = backend.get_added_tokens_decoder()
+        skipped = {each for each, token in added.items() if token.special and skips_special}
+        self.is_written = tf.constant(
+            [token is not None and each not in skipped for each, token in enumerate(tokens)]
+        )
+        self.first, self.later = map(tf.constant, _spellings(backend, [token or "" for token in tokens]))
+        self.gaps = _GAPS if _closes_gaps(tokenizer) else ()
+
+    def __call__(self, ids: tf.RaggedTensor) -> tf.Tensor:
+        ids = ids.with_values(tf.minimum(ids.values, self.beyond))
+        ids = strings.keep(ids, tf.gather(self.is_written, ids.values))
+        is_first = strings.positions(ids) == 0
+        pieces = tf.where(is_first, tf.gather(self.first, ids.values), tf.gather(self.later, ids.values))
+        texts = strings.valid(strings.join(ids.with_values(pieces)))  # bytes may end within a character
+        for gap in self.gaps:
+            texts = tf.strings.regex_replace(texts, strings.literal(gap), gap.strip())
+        return texts

@@ -1,0 +1,167 @@
+"""A Hugging Face tokenizer as TensorFlow ops that give the same ids, for use inside a SavedModel.
+
+The stages are those of the tokenizers library: added tokens, normalizer, pre-tokenizer, subword
+model, truncation and post-processor. A piece that cannot be copied exactly is refused.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+import tokenizers
+
+from trainer.errors import UserError
+from trainer.serving.tokenizer import strings
+from trainer.serving.tokenizer.normalizers import normalizer_steps
+from trainer.serving.tokenizer.pre_tokenizers import flattened, word_steps
+from trainer.serving.tokenizer.probes import HARD_TEXTS
+from trainer.serving.tokenizer.subwords import subword_model
+from trainer.tokenization.special_tokens import read_templates
+
+__all__ = ["HARD_TEXTS", "graph_tokenizer"]
+
+
+def graph_tokenizer(tokenizer: Any, max_length: int) -> "GraphTokenizer":
+    """A module that maps `text` and an optional `pair`, strings [batch], to ragged `(ids, type_ids)`.
+
+    They equal those of `tokenizer(text, pair, truncation=True, max_length=max_length)` on a batch.
+    Build it outside any tf.function, and keep it as an attribute of whatever is saved.
+    """
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise strings.unsupported(f"Python implementation, {type(tokenizer).__name__},")
+    if tokenizer.split_special_tokens:
+        raise strings.unsupported("split_special_tokens setting")
+    return GraphTokenizer(tokenizer.backend_tokenizer, max_length, tokenizer.truncation_side == "left")
+
+
+class AddedTokens(tf.Module):
+    """Finds tokens such as [MASK] in the text, and leaves the text between them to the next stage."""
+
+    def __init__(self, tokens: dict[str, dict]) -> None:
+        super().__init__()
+        for token in tokens.values():
+            if token["single_word"]:
+                raise strings.unsupported(f"added token {token['content']!r} with single_word")
+        self.pattern = "|".join(map(strings.literal, sorted(tokens, key=len, reverse=True)))
+        if tokens:
+            ids = {text: token["id"] for text, token in tokens.items()}
+            self.ids = strings.table(ids, tf.string, tf.int32, -1)
+        self.eat_before = [token["id"] for token in tokens.values() if token["lstrip"]]
+        self.eat_after = [token["id"] for token in tokens.values() if token["rstrip"]]
+
+    def __call__(self, texts: tf.Tensor, encode: Callable[[tf.Tensor], tf.RaggedTensor]) -> tf.RaggedTensor:
+        if not self.pattern:
+            return encode(texts)
+        pieces, is_token = strings.alternate(texts, self.pattern)
+        ids = tf.where(is_token, self.ids.lookup(pieces.values), -1)
+        gaps = tf.where(is_token, b"", pieces.values)
+        # A row starts and ends with a gap, so a token's neighbours are in its own row.
+        sides = (self.eat_before, -1, strings.strip_right), (self.eat_after, 1, strings.strip_left)
+        for eaters, shift, strip in sides:
+            if eaters:
+                eaten = tf.reduce_any(tf.roll(ids, shift, 0)[:, None] == list(eaters), 1)
+                gaps = tf.where(eaten, strip(gaps), gaps)
+        tokens = tf.RaggedTensor.from_row_lengths(ids[is_token], tf.cast(is_token, tf.int64), validate=False)
+        return strings.regroup(pieces, tf.concat([tokens, encode(gaps)], 1))
+
+
+class GraphTokenizer(tf.Module):
+    def __init__(self, backend: tokenizers.Tokenizer, max_length: int, truncate_left: bool) -> None:
+        super().__init__()
+        spec = json.loads(backend.to_str())
+        self.max_length = max_length
+        self.truncate_left = truncate_left
+        self.templates = read_templates(backend)
+
+        splitters = flattened(spec["pre_tokenizer"])
+        self.word_steps = [step for splitter in splitters for step in word_steps(splitter)]
+        byte_level = [splitter["type"] == "ByteLevel" for splitter in splitters]
+        if any(byte_level[:-1]):
+            raise strings.unsupported("pre-tokenizer after ByteLevel")
+        self.normalizer_steps = normalizer_steps(spec["normalizer"])
+        self.subwords = subword_model(spec["model"], any(byte_level))
+
+        normalize = backend.normalizer.normalize_str if backend.normalizer is not None else str
+        added = spec["added_tokens"]
+        self.raw_tokens = AddedTokens({token["content"]: token for token in added if not token["normalized"]})
+        self.normalized_tokens = AddedTokens(
+            {normalize(token["content"]): token for token in added if token["normalized"]}
+        )
+
+    def __call__(
+        self, text: tf.Tensor, pair: tf.Tensor | None = None
+    ) -> tuple[tf.RaggedTensor, tf.RaggedTensor]:
+        # String ops run only on the CPU, and the small loops between them would crawl on a GPU.
+        with tf.device("CPU"):
+            return self._assemble(text, pair)
+
+    def _assemble(self, text: tf.Tensor, pair: tf.Tensor | None) -> tuple[tf.RaggedTensor, tf.RaggedTensor]:
+        template = self.templates[pair is not None]
+        room = self.max_length - sum(slot.special for slot in template)
+        if room < 1:
+            raise UserError(
+                f"Data.max_length is {self.max_length}, which leaves no room beside the special tokens. "
+                f"Set it to {self.max_length - room + 1} or more."
+            )
+        rows = tf.size(text)
+        encoded = self.encode(text if pair is None else tf.concat([text, pair], 0))
+        lengths = encoded.row_lengths()
+        kept = (
+            tf.minimum(lengths, room)
+            if pair is None
+            else _longest_first(lengths[:rows], lengths[rows:], room)
+        )
+        places = strings.positions_from_end(encoded) if self.truncate_left else strings.positions(encoded)
+        encoded = strings.keep(encoded, places < tf.gather(kept, encoded.value_rowids()))
+        return self.framed(encoded) if pair is None else self.framed(encoded[:rows], encoded[rows:])
+
+    def framed(self, *texts: tf.RaggedTensor) -> tuple[tf.RaggedTensor, tf.RaggedTensor]:
+        """The ids of texts, or of pairs, with the special tokens round them; and their type ids."""
+        template = self.templates[len(texts) > 1]
+        rows = texts[0].nrows(tf.int32)
+        parts = [
+            tf.RaggedTensor.from_row_lengths(
+                tf.fill([rows], slot.value), tf.ones([rows], tf.int64), validate=False
+            )
+            if slot.special
+            else texts[slot.value]
+            for slot in template
+        ]
+        types = [tf.zeros_like(part) + slot.type_id for part, slot in zip(parts, template, strict=True)]
+        return tf.concat(parts, 1), tf.concat(types, 1)
+
+    def encode(
+        self, texts: tf.Tensor, subwords: Callable[[tf.Tensor], tf.RaggedTensor] | None = None
+    ) -> tf.RaggedTensor:
+        """Uncut ids, without special tokens. `subwords` takes the place of the model."""
+
+        def of_normalized(texts: tf.Tensor) -> tf.RaggedTensor:
+            words = self.words(texts)
+            distinct, index = tf.unique(words.values)
+            return strings.regroup(words, tf.gather((subwords or self.subwords)(distinct), index))
+
+        with tf.device("CPU"):
+            return self.raw_tokens(
+                strings.valid(texts), lambda raw: self.normalized_tokens(self.normalized(raw), of_normalized)
+            )
+
+    def normalized(self, texts: tf.Tensor) -> tf.Tensor:
+        for step in self.normalizer_steps:
+            texts = step(texts)
+        return texts
+
+    def words(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        present = texts != b""
+        words = tf.RaggedTensor.from_row_lengths(texts[present], tf.cast(present, tf.int64), validate=False)
+        for step in self.word_steps:
+            words = strings.regroup(words, step(words.values))
+        return words
+
+
+def _longest_first(first: tf.Tensor, second: tf.Tensor, room: int) -> tf.Tensor:
+    """How many tokens each text may keep, the first texts' then the second's."""
+    shorter = tf.minimum(tf.minimum(first, second), room // 2)
+    first_is_longer = first > second
+    allowed = tf.where(first_is_longer, room - shorter, shorter)
+    return tf.concat([allowed, room - allowed], 0)

@@ -1,0 +1,120 @@
+"""Where each token lies in its text, as TensorFlow ops.
+
+The graph's tokenizer keeps no alignment. But its tokens cover the normalised text from end to end, apart
+from spaces. So characters and tokens both get a size in normalised bytes, and their running totals meet.
+"""
+
+import json
+from typing import Any
+
+import tensorflow as tf
+
+from trainer.serving.tokenizer import strings
+from trainer.serving.tokenizer.graph import GraphTokenizer
+from trainer.serving.tokenizer.normalizers import members
+from trainer.serving.tokenizer.subwords import Unigram
+
+_JOINING = r"\p{GCB=Extend}\p{GCB=ZWJ}\p{GCB=SpacingMark}\p{GCB=V}\p{GCB=T}"
+
+
+def _replaced_strings(spec: dict | None) -> list[str]:
+    if spec and spec["type"] == "Sequence":
+        return [text for part in spec["normalizers"] for text in _replaced_strings(part)]
+    return [spec["pattern"]["String"]] if spec and "String" in spec.get("pattern", {}) else []
+
+
+def _row_sums(rows: tf.RaggedTensor) -> tf.Tensor:
+    return tf.math.unsorted_segment_sum(rows.values, rows.value_rowids(), rows.nrows())
+
+
+class Offsets(tf.Module):
+    def __init__(self, tokenizer: GraphTokenizer, backend: Any) -> None:
+        super().__init__()
+        self.tokenizer = tokenizer
+        spec = json.loads(backend.to_str())
+        model = spec["model"]
+        is_unigram = model["type"] == "Unigram"
+        self.spaces = "[ ▁]" if is_unigram else " "
+        # What the normalizer may treat as one.
+        wholes = [strings.literal(text) for text in _replaced_strings(spec["normalizer"]) if text.strip()]
+        self.cluster = "|".join([*wholes, f"(?s:.)[{strings.ranges(members(_JOINING))}]*"])
+        self.replaced = "|".join(wholes)
+        self.adds_first_space = is_unigram
+        self.lone_space_is_added = is_unigram and "WhitespaceSplit" in json.dumps(spec["pre_tokenizer"])
+
+        sizes = [0] * (max(backend.get_vocab().values()) + 1)
+        for token, index in backend.get_vocab().items():
+            if model["type"] == "BPE":  # a letter of its vocabulary is a byte
+                sizes[index] = len(token.replace("Ġ", ""))
+            else:
+                piece = (
+                    token.replace("▁", "")
+                    if is_unigram
+                    else token.removeprefix(model["continuing_subword_prefix"])
+                )
+                sizes[index] = len(piece.encode())
+        for index, token in backend.get_added_tokens_decoder().items():
+            sizes[index] = len(token.content.replace(" ", "").encode())
+        self.sizes = tf.constant(sizes, tf.int32)
+
+    def _size(self, texts: tf.Tensor) -> tf.Tensor:
+        return tf.strings.length(tf.strings.regex_replace(texts, self.spaces, ""))
+
+    def _sizes_within(self, words: tf.Tensor) -> tf.RaggedTensor:
+        """Of each word's tokens. An unknown token's size is not in the vocabulary."""
+        subwords = self.tokenizer.subwords
+        if isinstance(subwords, Unigram):
+            letters = strings.characters(words)
+            _, ends_a_token = subwords.split(letters)
+            totals = strings.keep(letters.with_values(tf.cumsum(self._size(letters.values))), ends_a_token)
+            return totals.with_values(totals.values - tf.pad(totals.values, [[1, 0]])[:-1])
+        ids = subwords(words)
+        sizes = ids.with_values(tf.gather(self.sizes, ids.values))
+        rest = tf.gather(self._size(words) - _row_sums(sizes), ids.value_rowids())
+        return sizes.with_values(sizes.values + tf.where(strings.positions_from_end(ids) == 0, rest, 0))
+
+    def _token_sizes(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        def as_negative(words: tf.Tensor) -> tf.RaggedTensor:
+            return -1 - self._sizes_within(words)  # which tells them from the ids of added tokens
+
+        mixed = self.tokenizer.encode(texts, as_negative)
+        added = tf.gather(self.sizes, tf.maximum(mixed.values, 0))
+        return mixed.with_values(tf.where(mixed.values < 0, -1 - mixed.values, added))
+
+    def _normalised_size(self, texts: tf.Tensor) -> tf.Tensor:
+        distinct, index = tf.unique(texts)
+        words = self.tokenizer.words(self.tokenizer.normalized(distinct))
+        return tf.gather(_row_sums(words.with_values(self._size(words.values))), index)
+
+    def _character_sizes(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        """As in the library, a letter stands for its merged accents, and a replaced string's end for it."""
+        clusters = strings.cut(texts, self.cluster, rb"\0" + strings.MARK)
+        letters = strings.characters(clusters.values)
+        alone = letters.with_values(self._normalised_size(letters.values))
+        together = self._normalised_size(clusters.values)
+        owners = letters.value_rowids()
+        is_replaced = tf.gather(tf.strings.regex_full_match(clusters.values, self.replaced), owners)
+        places = tf.where(is_replaced, strings.positions_from_end(letters), strings.positions(letters))
+        merged = tf.where(places == 0, tf.gather(together, owners), 0)
+        sizes = tf.where(tf.gather(together == _row_sums(alone), owners), alone.values, merged)
+        return strings.regroup(clusters, letters.with_values(sizes))
+
+    def __call__(self, texts: tf.Tensor) -> tuple[tf.RaggedTensor, tf.RaggedTensor]:
+        """Each token's first character, and the one after its last. Spaces round it may be left out."""
+        tokens = self._token_sizes(texts)
+        characters = self._character_sizes(texts)
+        rows = tokens.value_rowids()
+        # Counted from each text's own start, so that a mismatch in one text cannot shift the next.
+        shift = tf.gather(tf.cumsum(_row_sums(characters) - _row_sums(tokens), exclusive=True), rows)
+        after = tf.cumsum(tokens.values) + shift
+        before = after - tokens.values
+        totals = tf.cumsum(characters.values)
+        starts = tf.searchsorted(totals, before, "right")
+        ends = tf.searchsorted(totals, after, "left") + 1
+        # A space that the tokenizer puts before a word stands for that word's first character.
+        is_added = ((strings.positions(tokens) == 0) & self.adds_first_space) | self.lone_space_is_added
+        ends = tf.where((tokens.values == 0) & is_added, starts + 1, ends)
+        first = tf.cast(tf.gather(characters.row_starts(), rows), tf.int32)
+        count = tf.cast(tf.gather(characters.row_lengths(), rows), tf.int32)
+        starts, ends = (tf.clip_by_value(each - first, 0, count) for each in (starts, ends))
+        return tokens.with_values(starts), tokens.with_values(ends)

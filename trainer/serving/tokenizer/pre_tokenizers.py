@@ -1,0 +1,79 @@
+"""The tokenizers library's pre-tokenizers, each as steps from strings [n] to their words [n, None]."""
+
+import functools
+from collections.abc import Callable
+
+import tensorflow as tf
+from tokenizers import pre_tokenizers
+
+from trainer.serving.tokenizer import strings
+
+Step = Callable[[tf.Tensor], tf.RaggedTensor]
+
+
+def flattened(spec: dict | None) -> list[dict]:
+    if spec and spec["type"] == "Sequence":
+        return [piece for part in spec["pretokenizers"] for piece in flattened(part)]
+    return [spec] if spec else []
+
+
+def word_steps(spec: dict) -> list[Step]:
+    match spec:
+        case {"type": "BertPreTokenizer" | "WhitespaceSplit" as name}:
+            return _character_steps(getattr(pre_tokenizers, name)())
+        case {"type": "Digits", "individual_digits": True}:
+            return _character_steps(pre_tokenizers.Digits(individual_digits=True))
+        case {"type": "Metaspace", "prepend_scheme": "always" | "never"}:
+            return [functools.partial(_metaspace, spec=spec)]
+        case {"type": "Metaspace", "prepend_scheme": scheme}:
+            raise strings.unsupported(f"Metaspace pre-tokenizer with prepend_scheme {scheme!r}")
+        case {"type": "ByteLevel", "add_prefix_space": prefix, "use_regex": split}:
+            return ([_space_first] if prefix else []) + (_gpt2_steps() if split else [])
+    raise strings.unsupported(f"{spec['type']} pre-tokenizer")
+
+
+def _character_steps(pre_tokenizer: pre_tokenizers.PreTokenizer) -> list[Step]:
+    """For a pre-tokenizer that drops some characters and makes others words of their own."""
+
+    def words(text: str) -> int:
+        return len(pre_tokenizer.pre_tokenize_str(f"a{text}a"))
+
+    counts = {character: words(character) for character in strings.candidates(lambda block: words(block) > 1)}
+    steps: list[Step] = []
+    for count, rewrite in ((2, strings.MARK), (3, strings.MARK + rb"\0" + strings.MARK)):
+        if members := strings.ranges(character for character in counts if counts[character] == count):
+            steps.append(functools.partial(strings.cut, pattern=f"[{members}]", rewrite=rewrite))
+    return steps
+
+
+def _starting_with(texts: tf.Tensor, prefix: str) -> tf.Tensor:
+    present = tf.strings.substr(texts, 0, len(prefix.encode())) == prefix
+    return tf.where(present, texts, prefix + texts)
+
+
+def _whole(texts: tf.Tensor) -> tf.RaggedTensor:
+    return tf.RaggedTensor.from_uniform_row_length(texts, tf.constant(1, tf.int64), validate=False)
+
+
+def _space_first(texts: tf.Tensor) -> tf.RaggedTensor:
+    return _whole(_starting_with(texts, " "))
+
+
+def _metaspace(texts: tf.Tensor, spec: dict) -> tf.RaggedTensor:
+    space = spec["replacement"]
+    texts = tf.strings.regex_replace(texts, " ", space)
+    if spec["prepend_scheme"] == "always":
+        texts = _starting_with(texts, space)
+    return (
+        strings.cut(texts, strings.literal(space), strings.MARK + rb"\0") if spec["split"] else _whole(texts)
+    )
+
+
+def _gpt2_steps() -> list[Step]:
+    letter, digit, space = map(strings.library_ranges, (r"\p{L}", r"\p{N}", r"\s"))
+    word = f"'(?:s|t|re|ve|m|ll|d)| ?[{letter}]+| ?[{digit}]+| ?[^{space}{letter}{digit}]+|[{space}]+"
+    return [
+        # RE2 has no look-ahead for GPT-2's `\s+(?!\S)`, so the last space of a run is cut off first.
+        functools.partial(strings.cut, pattern=f"[{space}][^{space}]", rewrite=strings.MARK + rb"\0"),
+        functools.partial(strings.cut, pattern=word),
+    ]

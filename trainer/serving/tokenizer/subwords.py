@@ -1,0 +1,208 @@
+"""WordPiece, Unigram and byte-level BPE, each from non-empty words [n] to int32 ids [n, None]."""
+
+import itertools
+import math
+
+import tensorflow as tf
+import tensorflow_text as tf_text
+
+from trainer.serving.tokenizer import strings
+
+
+def subword_model(spec: dict, byte_level: bool) -> tf.Module:
+    kind = spec["type"]
+    if kind not in ("WordPiece", "Unigram", "BPE"):
+        raise strings.unsupported(f"{kind} model")
+    if byte_level != (kind == "BPE"):
+        raise strings.unsupported(
+            f"{kind} model {'with' if byte_level else 'without'} a ByteLevel pre-tokenizer"
+        )
+    refused = ["byte_fallback", "dropout", "end_of_word_suffix", "ignore_merges"]
+    for option in refused + ["continuing_subword_prefix"] * byte_level:
+        if spec.get(option):
+            raise strings.unsupported(f"{kind} model with {option}")
+    return {"WordPiece": WordPiece, "Unigram": Unigram, "BPE": BytePairs}[kind](spec)
+
+
+class WordPiece(tf.Module):
+    def __init__(self, spec: dict) -> None:
+        super().__init__()
+        self.unknown = spec["unk_token"]
+        self.longest = spec["max_input_chars_per_word"]
+        # Ids have gaps where vocab.txt repeats a line.
+        vocabulary = {piece: index for piece, index in spec["vocab"].items() if piece}
+        self.ids = tf.constant(list(vocabulary.values()), tf.int32)
+        self.pieces = tf_text.FastWordpieceTokenizer(
+            list(vocabulary),
+            suffix_indicator=spec["continuing_subword_prefix"],
+            max_bytes_per_word=4 * self.longest + 1,
+            token_out_type=tf.int32,
+            unknown_token=self.unknown,
+            no_pretokenization=True,
+        )
+
+    def __call__(self, words: tf.Tensor) -> tf.RaggedTensor:
+        # The op's own limit counts bytes.
+        too_long = tf.strings.length(words, unit="UTF8_CHAR") > self.longest
+        places = self.pieces.tokenize(tf.where(too_long, self.unknown, words))
+        return places.with_values(tf.gather(self.ids, places.values))
+
+
+class Unigram(tf.Module):
+    """The best-scoring split of each word.
+
+    SentencePiece's op adds scores in float32 and the tokenizers library in float64, so they break
+    ties differently, as between "0" "00" and "00" "0". Hence a Viterbi search of our own.
+    """
+
+    _UNKNOWN_PENALTY = 10.0
+
+    def __init__(self, spec: dict) -> None:
+        super().__init__()
+        if spec["unk_id"] is None:
+            raise strings.unsupported("Unigram model without an unknown token")
+        pieces, scores = zip(*spec["vocab"], strict=True)
+        self.unknown = spec["unk_id"]
+        self.longest = max(map(len, pieces))
+        self.absent = len(pieces)
+        self.ids = strings.table(dict(zip(pieces, itertools.count())), tf.string, tf.int32, self.absent)
+        # After the pieces' scores: that of an absent piece, and that of an unknown character.
+        self.scores = tf.constant([*scores, -math.inf, min(scores) - self._UNKNOWN_PENALTY], tf.float64)
+
+    def __call__(self, words: tf.Tensor) -> tf.RaggedTensor:
+        letters = strings.characters(words)
+        ids, ends_a_token = self.split(letters)
+        return strings.keep(letters.with_values(ids), ends_a_token)
+
+    def split(self, letters: tf.RaggedTensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """For each letter of the words: an id, and whether a token with that id ends there."""
+        options = self._pieces_ending_at(letters.values)
+        choices = self._choose(letters, tf.gather(self.scores, options))
+        ids = tf.gather(options, choices, batch_dims=1)
+        ids = tf.where(ids > self.absent, self.unknown, ids)
+        places = strings.keep(
+            letters.with_values(tf.range(tf.size(ids))), self._on_best_path(self.longest - choices)
+        )
+        unknown = tf.gather(ids, places.values) == self.unknown
+        goes_on = unknown & tf.roll(unknown, -1, 0) & (strings.positions_from_end(places) > 0)
+        return ids, tf.scatter_nd(places.values[:, None], tf.cast(~goes_on, tf.int32), tf.shape(ids)) > 0
+
+    def _pieces_ending_at(self, letters: tf.Tensor) -> tf.Tensor:
+        """Ids [letters, longest], the longest piece first since it wins a tie."""
+        single = self.ids.lookup(letters)
+        columns = [tf.where(single == self.absent, self.absent + 1, single)]
+        piece = letters
+        for _ in range(self.longest - 1):
+            piece = tf.concat([[b""], piece], 0)[:-1] + letters
+            columns.append(self.ids.lookup(piece))
+        return tf.stack(columns[::-1], axis=1)
+
+    def _choose(self, letters: tf.RaggedTensor, scores: tf.Tensor) -> tf.Tensor:
+        """For each letter, the column of the last piece in the best split of its word up to there."""
+        # With the longest words first, those still being searched are always a prefix.
+        order = tf.argsort(letters.row_lengths(), direction="DESCENDING")
+        starts = tf.gather(letters.row_starts(), order)
+        alive = tf.math.bincount(tf.cast(strings.positions(letters), tf.int32))
+
+        def advance(offset: tf.Tensor, best: tf.Tensor, choices: tf.Tensor) -> tuple:
+            count = alive[offset]
+            at = starts[:count] + tf.cast(offset, tf.int64)
+            best = best[:count]
+            totals = best + tf.gather(scores, at)
+            best = tf.concat([best[:, 1:], tf.reduce_max(totals, 1, keepdims=True)], 1)
+            choice = tf.argmax(totals, 1, output_type=tf.int32)
+            return offset + 1, best, tf.tensor_scatter_nd_update(choices, at[:, None], choice)
+
+        # `best` holds the scores of the latest prefixes. Minus infinity keeps pieces within their word.
+        first = tf.constant([[-math.inf] * (self.longest - 1) + [0]], tf.float64)
+        return tf.while_loop(
+            lambda offset, *_: offset < tf.size(alive),
+            advance,
+            (0, tf.tile(first, [tf.size(starts), 1]), tf.zeros(tf.shape(scores)[:1], tf.int32)),
+            shape_invariants=(
+                tf.TensorShape([]),
+                tf.TensorShape([None, self.longest]),
+                tf.TensorShape([None]),
+            ),
+        )[2]
+
+    @staticmethod
+    def _on_best_path(lengths: tf.Tensor) -> tf.Tensor:
+        """Which letters end a piece. A word's first piece leads to the previous word's end, so one path,
+        followed back from the last letter by ever doubling jumps, visits them all."""
+        count = tf.size(lengths)
+        jumps = tf.pad(tf.range(1, count + 1) - lengths, [[1, 0]])  # Place 0 is before the first letter.
+        _, visited = tf.while_loop(
+            lambda _, visited: visited[-1] > 0,
+            lambda jumps, visited: (
+                tf.gather(jumps, jumps),
+                tf.concat([visited, tf.gather(jumps, visited)], 0),
+            ),
+            (jumps, count[None]),
+            shape_invariants=(tf.TensorShape([None]), tf.TensorShape([None])),
+        )
+        return tf.scatter_nd(visited[:, None], tf.ones_like(visited), [count + 1])[1:] > 0
+
+
+class BytePairs(tf.Module):
+    """Merges each word's best-ranked pair until none is left, in all words at once."""
+
+    def __init__(self, spec: dict) -> None:
+        super().__init__()
+        vocabulary = spec["vocab"]
+        byte_ids = [vocabulary.get(letter, -1) for letter in byte_letters()]
+        if spec["unk_token"] is not None and -1 in byte_ids:
+            raise strings.unsupported("BPE model with an unknown token for missing bytes")
+        merges = [(vocabulary[a], vocabulary[b], vocabulary[a + b]) for a, b in spec["merges"]]
+        self.size = max(vocabulary.values()) + 1
+        self.no_rank = len(merges)
+        self.byte_ids = strings.table(
+            {bytes([byte]): index for byte, index in enumerate(byte_ids)}, tf.string, tf.int64, -1
+        )
+        ranks = {a * self.size + b: rank for rank, (a, b, _) in enumerate(merges)}
+        self.ranks = strings.table(ranks or {-1: self.no_rank}, tf.int64, tf.int64, self.no_rank)
+        self.merged = tf.constant([merged for *_, merged in merges] + [-1], tf.int64)
+        # Unless a merge can create a pair that outranks it, all its places in a word can go together.
+        made = {merged: rank for rank, (*_, merged) in enumerate(merges)}
+        self.together = all(
+            made.get(part, -1) < rank for rank, merge in enumerate(merges) for part in merge[:2]
+        )
+
+    def __call__(self, words: tf.Tensor) -> tf.RaggedTensor:
+        letters = tf.strings.bytes_split(words)
+        start = letters.with_values(self.byte_ids.lookup(letters.values))
+        start = strings.keep(start, start.values >= 0)
+        ids, owners, _ = tf.while_loop(
+            lambda ids, owners, changed: changed,
+            self._merge,
+            (start.values, start.value_rowids(), tf.size(start.values) > 0),
+            shape_invariants=(tf.TensorShape([None]), tf.TensorShape([None]), tf.TensorShape([])),
+        )
+        return tf.RaggedTensor.from_value_rowids(
+            tf.cast(ids, tf.int32), owners, start.nrows(), validate=False
+        )
+
+    def _merge(self, ids: tf.Tensor, owners: tf.Tensor, _: tf.Tensor) -> tuple:
+        """One round. `owners` says which word each id is part of."""
+        joinable = tf.pad(owners[:-1] == owners[1:], [[0, 1]])
+        ranks = self.ranks.lookup(ids * self.size + tf.roll(ids, -1, 0))
+        ranks = tf.where(joinable, ranks, tf.constant(self.no_rank, tf.int64))
+        best = (ranks < self.no_rank) & (ranks == tf.gather(tf.math.segment_min(ranks, owners), owners))
+        places = tf.range(tf.size(ids))
+        if self.together:
+            # Pairs overlap in "aaa", so every other one of a run is merged.
+            runs = tf.cumsum(tf.cast(~(best & tf.roll(best, 1, 0)), tf.int32)) - 1
+            chosen = best & ((places - tf.gather(tf.math.segment_min(places, runs), runs)) % 2 == 0)
+        else:
+            chosen = places == tf.gather(
+                tf.math.segment_min(tf.where(best, places, tf.size(ids)), owners), owners
+            )
+        left = tf.where(~tf.roll(chosen, 1, 0))[:, 0]
+        ids = tf.where(chosen, tf.gather(self.merged, ranks), ids)
+        return tf.gather(ids, left), tf.gather(owners, left), tf.reduce_any(chosen)
+
+
+def byte_letters() -> list[str]:
+    """How a byte-level vocabulary spells each byte: as itself if visible in Latin-1, else from U+0100 on."""
+    spare = itertools.count(256)
+    return [chr(byte if chr(byte).isprintable() and byte != 32 else next(spare)) for byte in range(256)]

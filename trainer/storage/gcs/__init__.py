@@ -1,0 +1,1 @@
+"""Google Cloud Storage. Google's client is imported on first use."""

@@ -1,0 +1,1 @@
+"""Causal language modelling: continued pre-training and supervised fine-tuning (SFT)."""

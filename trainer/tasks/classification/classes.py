@@ -1,0 +1,212 @@
+"""From the survey of a label column to what is trained: the problem, its classes and their weights."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trainer.errors import UserError
+from trainer.hub.sentence_transformers.cross_encoder import IDENTITY, SIGMOID, CrossEncoder
+from trainer.labels import checks, missing
+from trainer.labels.class_names import NO_LABEL, find_binary_targets, name_of, telling_names
+from trainer.labels.scan import MOST_CLASSES, Survey
+from trainer.labels.vocabulary import Labels, is_number, labels_to_train, named_labels_to_train, refuse_twins
+from trainer.tasks.base import Task
+from trainer.tasks.classification.problems import Binary, MultiLabel, Regression, SingleLabel, to_probability
+
+
+class Classes(NamedTuple):
+    labels: Labels
+    counts: dict[str, int]  # of training rows, by label
+
+
+def _column_of(task: Task, survey: Survey) -> str:
+    return f"The column {survey.column!r} of {task.config.data.train}"
+
+
+def drop_non_labels(task: Task, survey: Survey) -> Survey:
+    """Without units, and without marks for a missing value. A class that a head has already stays one."""
+    options = task.config.classification
+    if survey.class_names or isinstance(task.config.data.label_column, list | tuple):
+        return survey
+    labels = survey.counts.keys() - set(survey.units)
+    marks = missing.find_missing_marks(labels, are_names_given=options.problem == "single_label")
+    if stored := Labels.stored(task.source, task.name):
+        marks -= set(stored.names)
+    return survey.without((marks | set(survey.units)) - set(task.schema.classes or ()))
+
+
+def question_labels(task: Task, survey: Survey) -> None:
+    """Stops where the column may mean something other than it would be trained as."""
+    column = _column_of(task, survey)
+    if survey.vector:
+        raise UserError(
+            f"{column} gives a number for each class, as in {survey.vector}. Soft and "
+            "one-hot labels are not trained. Give each row its class, or a list of its classes, or "
+            "set Data.label_column to a column that does."
+        )
+    if survey.lists or survey.class_names or not survey.counts:
+        return
+    is_guessed = task.config.data.label_column is None and not survey.well_named
+    if is_guessed and checks.is_bookkeeping(survey.counts, survey.column):
+        raise UserError(
+            f"{column} looks like a note on each row, not its label. "
+            "Set Data.label_column to the column of labels, even if it is this one."
+        )
+    if task.config.classification.problem in ("single_label", "regression", "binary"):
+        return
+    otherwise = 'If each cell is one label, set Classification.problem to "single_label" or "regression".'
+    if joined := checks.joined_labels(survey.counts, survey.column):
+        raise UserError(
+            f"{column} seems to hold several labels in a cell, as in {joined[0]!r}. To train on each, "
+            f'set Classification.label_separator="{joined[1]}". {otherwise}'
+        )
+    if collection := checks.written_collection(survey.counts):
+        raise UserError(
+            f"{column} holds several values in a cell, as in {collection!r}. Give each row its class, "
+            f'or a list of its classes such as ["a", "b"]. {otherwise}'
+        )
+
+
+def classes_to_train(task: Task, survey: Survey, fewest: int) -> Classes:
+    column = _column_of(task, survey)
+    counts = dict(survey.counts)
+    names = usable_names(task, survey.class_names)
+    if survey.class_names:
+        counts.pop(NO_LABEL, None)
+    if not fewest <= len(counts) <= MOST_CLASSES:
+        raise UserError(
+            f"{column} holds {len(counts):,} distinct label(s), but classes must number 2 to "
+            f"{MOST_CLASSES:,}. Check Data.label_column."
+        )
+    _refuse_odd_labels(task, survey)
+    if names:
+        counts = {name_of(integer, names, column): count for integer, count in counts.items()}
+        labels = named_labels_to_train(task.source, task.name, list(dict.fromkeys(names)), task.schema)
+        return Classes(labels, counts)
+    if task.config.classification.problem == "auto":
+        problem = "multi_label" if survey.lists else "single_label"
+        remedy = f' If they do differ, set Classification.problem="{problem}".'
+        refuse_twins(task.source, task.name, counts, task.schema, remedy)
+    labels = labels_to_train(task.source, task.name, counts, task.schema)
+    if survey.looks_like_ids and not labels.from_checkpoint and task.config.data.label_column is None:
+        raise UserError(
+            f"{column} has {len(counts):,} distinct values in {survey.rows:,} rows, as ids do. "
+            "Set Data.label_column to the column of labels, even if it is this one. "
+            'For numbers to predict, set Classification.problem="regression".'
+        )
+    return Classes(labels, counts)
+
+
+def _refuse_odd_labels(task: Task, survey: Survey) -> None:
+    if survey.lists or task.config.classification.problem != "auto":
+        return
+    stored = Labels.stored(task.source, task.name)
+    known = {*(task.schema.classes or ()), *(stored.ids if stored else ())}
+    for label, where in survey.odd:
+        if label not in known:
+            raise UserError(
+                f"{where} may give units, a total or a note: no other row has its label, {label!r}. Remove "
+                'that row, or set Classification.problem="single_label" if the label is a class.'
+            )
+
+
+def usable_names(task: Task, class_names: list[str] | None) -> list[str] | None:
+    if not task.config.classification.class_names:
+        return None
+    return telling_names(class_names)
+
+
+def has_one_logit(task: Task) -> bool:
+    return task.source.config.num_labels == 1 and task.source.has_head(task.name)
+
+
+def stored_problem(task: Task, cross_encoder: CrossEncoder | None) -> type[SingleLabel]:
+    config = task.source.config
+    if config.num_labels != 1:
+        return MultiLabel if config.problem_type == MultiLabel.stored_as else SingleLabel
+    # An activation in config.json may be left from before the training that wrote problem_type there.
+    if cross_encoder and cross_encoder.stored_files and not gives_logits(task, cross_encoder):
+        return Binary
+    if config.problem_type == MultiLabel.stored_as:
+        return MultiLabel
+    return Binary if cross_encoder and config.problem_type != Regression.stored_as else Regression
+
+
+def gives_logits(task: Task, cross_encoder: CrossEncoder | None) -> bool:
+    """Whether a reranker's score is its logit, and not the sigmoid of that."""
+    activation = cross_encoder.activation if cross_encoder else SIGMOID
+    kind = activation.rpartition(".")[2]
+    if kind not in ("Sigmoid", "Identity"):
+        raise UserError(
+            f"{task.source.name} scores with {activation}, but only {SIGMOID} and {IDENTITY} are supported. "
+            'For its logits, set Classification.problem="regression".'
+        )
+    return kind == "Identity"
+
+
+def suits_a_reranker(task: Task, survey: Survey, cross_encoder: CrossEncoder | None) -> bool:
+    """Whether the checkpoint's one logit should be held to these labels by binary cross-entropy."""
+    if survey.lists or task.schema.classes or not has_one_logit(task):
+        return False
+    labels = survey.counts.keys() - {NO_LABEL} if survey.class_names else survey.counts.keys()
+    probabilities = set(map(to_probability, labels))
+    if stored_problem(task, cross_encoder) is Binary:
+        return None not in probabilities
+    return probabilities <= {0, 1} and task.source.config.problem_type != Regression.stored_as
+
+
+def count_binary_targets(task: Task, survey: Survey) -> dict[str, int]:
+    names = usable_names(task, survey.class_names)
+    if not names:
+        return survey.counts
+    targets = find_binary_targets(names, _column_of(task, survey))
+    return {target: survey.counts.get(str(integer), 0) for integer, target in enumerate(targets)}
+
+
+def guess_problem(task: Task, survey: Survey, cross_encoder: CrossEncoder | None) -> type[SingleLabel]:
+    if survey.lists:
+        return MultiLabel
+    if suits_a_reranker(task, survey, cross_encoder):
+        return Binary
+    mostly_numbers = 2 * sum(map(is_number, survey.counts)) > len(survey.counts)
+    if survey.fractions and survey.word and mostly_numbers:
+        raise UserError(
+            f"The labels look like numbers to predict, except {survey.word}. Correct that row, or set "
+            'Classification.problem="single_label" if every value is a class.'
+        )
+    if survey.word or task.schema.classes or usable_names(task, survey.class_names):
+        return SingleLabel
+    was_regression = has_one_logit(task) and stored_problem(task, cross_encoder) is not MultiLabel
+    return Regression if survey.fractions or was_regression else SingleLabel
+
+
+def _weigh_positives(wanted: str | dict[str, float], counts: dict[str, int]) -> float:
+    if isinstance(wanted, dict):
+        if [to_probability(str(label)) for label in wanted] != [1]:
+            raise UserError(
+                'A reranker weighs only its positives, as in Classification.class_weights={"1": 4}.'
+            )
+        return next(iter(wanted.values()))
+    shares = [(to_probability(label), count) for label, count in counts.items()]
+    positives = sum(share * count for share, count in shares if share is not None)
+    negatives = sum((1 - share) * count for share, count in shares if share is not None)
+    return negatives / positives if positives else 1.0
+
+
+def class_weights(task: Task, problem: SingleLabel, counts: dict[str, int], row_count: int) -> np.ndarray:
+    options = task.config.classification
+    labels = problem.labels
+    weights = np.ones(len(labels.names), np.float32)
+    if isinstance(problem, Binary):
+        return weights * _weigh_positives(options.class_weights, counts) if options.class_weights else weights
+    if isinstance(problem, Regression) and (options.class_weights or options.label_smoothing):
+        raise UserError("Regression has no classes: unset Classification.class_weights and label_smoothing.")
+    if isinstance(options.class_weights, dict):
+        for label, weight in options.class_weights.items():
+            weights[labels.id_of(str(label), "Classification.class_weights")] = weight
+    elif options.class_weights:
+        several = isinstance(problem, MultiLabel)
+        for label, count in counts.items():
+            rivals = row_count - count if several else sum(counts.values()) / len(counts)
+            weights[labels.ids[label]] = max(rivals, 1e-9) / max(count, 1)
+    return weights

@@ -1,0 +1,90 @@
+"""A classification row's target, from its label cells. Rows that have none are refused or counted."""
+
+import re
+from typing import Any
+
+from trainer.data import readers
+from trainer.data.formats.columns import Columns
+from trainer.data.split import Split
+from trainer.errors import UserError
+from trainer.labels import missing
+from trainer.labels.cells import labels_in
+from trainer.labels.class_names import NO_LABEL, Translation, find_binary_targets, name_of
+from trainer.labels.scan import has_text
+from trainer.labels.vocabulary import is_number
+from trainer.tasks.base import Task
+from trainer.tasks.classification import classes
+from trainer.tasks.classification.problems import Binary, MultiLabel, Regression, SingleLabel, to_probability
+
+_OTHER_NUMBER = re.compile(r"[-+−]?[\d.,' ]*\d|true|false")  # other forms that `readers.number_of` reads
+
+
+class LabelReader:
+    """For the rows of one table, once the model's labels are settled."""
+
+    def __init__(
+        self, task: Task, problem: SingleLabel, table: readers.Table, columns: Columns, split: Split
+    ) -> None:
+        self.config = task.config
+        self.problem = problem
+        self.table = table
+        self.columns = columns
+        self.split = split
+        stored_names = table.class_names.get(columns.labels[0]) if len(columns.labels) == 1 else None
+        self.is_class_label = bool(stored_names)
+        names = classes.usable_names(task, stored_names)
+        self.translation = None
+        if names and not isinstance(problem, Regression):
+            self.translation = Translation(names, problem.labels)
+        self.binary_targets = None
+        if names and isinstance(problem, Binary):
+            self.binary_targets = find_binary_targets(names, split.path)
+
+    def read_target(self, row: readers.Row) -> Any:
+        """A label, a list of labels or a number. None for a row that is skipped."""
+        given = labels_in(row, self.table, self.columns, self.config.classification)
+        labels = given if isinstance(given, list) else list(filter(None, [given]))
+        if self._gives_units(row, labels):
+            self.split.remarks["skipped: units or a note, with no text"] += 1
+            return None
+        present = [label for label in labels if not self._is_missing(label)]
+        if labels and not present:
+            self._skip(f"{row.where} has {labels[0]}, which in this column means no label.")
+            return None
+        if self.translation:
+            present = self.translation.labels_of(present, row.where)
+        if self.binary_targets:
+            present = [name_of(integer, self.binary_targets, row.where) for integer in present]
+        if isinstance(self.problem, MultiLabel):
+            return present
+        if len(present) > 1:
+            raise UserError(f"{row.where} has {len(present)} labels, but the problem is {self.problem.name}.")
+        if not present:
+            self._skip(f"{row.where} has no label.")
+            return None
+        if type(self.problem) is Regression and not isinstance(given, list):
+            return readers.number_of(row, self.columns.labels[0])
+        return present[0]
+
+    def _is_known(self, label: str) -> bool:
+        if isinstance(self.problem, Binary):
+            return to_probability(label) is not None
+        if isinstance(self.problem, Regression):
+            return is_number(label) or _OTHER_NUMBER.fullmatch(label) is not None
+        return label in self.problem.labels.ids
+
+    def _is_missing(self, label: str) -> bool:
+        if self.is_class_label:
+            return label == NO_LABEL
+        return not self._is_known(label) and missing.may_be_missing(label)
+
+    def _gives_units(self, row: readers.Row, labels: list[str]) -> bool:
+        """A row with no text and no label that the model could learn is no example."""
+        if not labels or any(self._is_known(label) or is_number(label) for label in labels):
+            return False
+        return not has_text(row, self.columns)
+
+    def _skip(self, reason: str) -> None:
+        if not self.config.data.skip_unlabelled:
+            raise UserError(f"{reason} Fill it in, or set Data.skip_unlabelled=True.")
+        self.split.remarks["skipped: no label"] += 1

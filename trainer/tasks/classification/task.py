@@ -1,0 +1,309 @@
+"""Classification of texts and pairs: one label, several labels, a number, or a reranker's score."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.config import Config
+from trainer.config.loading import shipped
+from trainer.data import readers
+from trainer.data.examples import Examples
+from trainer.data.formats import rows
+from trainer.data.formats.columns import Columns, Needs, choose_columns
+from trainer.data.split import Split
+from trainer.errors import UserError
+from trainer.hub.architecture import HeadRequest
+from trainer.hub.pretrained import Pretrained
+from trainer.hub.sentence_transformers import cross_encoder
+from trainer.labels.merging import added, by_class_name, check_alike, check_labels_alike
+from trainer.labels.scan import Survey, survey_labels
+from trainer.labels.vocabulary import Labels, describe_counts, trained_labels
+from trainer.layers.dropout import Noise
+from trainer.metrics.classification import Worst
+from trainer.models.stack import Batch
+from trainer.models.transformer import Transformer
+from trainer.tasks import pooling
+from trainer.tasks.base import Outputs, Scores, Task
+from trainer.tasks.classification import classes as label_choice
+from trainer.tasks.classification.problems import PROBLEMS, Binary, MultiLabel, Regression, SingleLabel
+from trainer.tasks.classification.targets import LabelReader
+from trainer.tokenization import preview
+from trainer.tokenization.tokenizer import Encoder
+
+
+class Classification(Task):
+    name = "classification"
+    problem: SingleLabel
+    pairs: bool | None = None  # whether the model takes pairs; None when a checkpoint does not say
+    pad_id: int | None = None
+    counts: dict[str, int] = {}  # of training rows, by label
+
+    def __init__(self, config: Config, source: Pretrained) -> None:
+        super().__init__(config, source)
+        self.cross_encoder = cross_encoder.read_cross_encoder(source)
+        if self.cross_encoder and (stated := self.cross_encoder.max_length) and not config.data.max_length:
+            length = min(stated, self.encoder.spec.body.max_length or stated)
+            self.encoder = Encoder(source, dataclasses.replace(config.data, max_length=length), length)
+
+    @property
+    def served_prefix(self) -> str:
+        return self.config.data.prefix or (self.cross_encoder.prompt if self.cross_encoder else "")
+
+    def _open(self, split: Split) -> tuple[readers.Table, Columns]:
+        data = self.config.data
+        table = readers.open_table(split.path, data)
+        needs = Needs(
+            data,
+            label="required" if split.labelled else "optional",
+            pair=self.pairs is not False,
+            texts_settled=self.pairs is not None,
+        )
+        columns = choose_columns(table, split, needs)
+        if self.pairs and columns.pair is None:
+            raise UserError(f"The model takes pairs, but {split.path} has one text. Set Data.pair_column.")
+        return table, columns
+
+    def survey(self, split: Split) -> Any:
+        if split.name != "train":
+            return split.name  # the checkpoint's labels count
+        return dataclasses.asdict(self._survey_labels(split))
+
+    def _survey_labels(self, split: Split) -> Survey:
+        table, columns = self._open(split)
+        return survey_labels(table, columns, self.config.classification)
+
+    def merged_survey(self, surveys: dict[str, Any]) -> Any:
+        check_alike(
+            {path: "pairs of texts" if survey["pairs"] else "one text" for path, survey in surveys.items()}
+        )
+        if not self.needs_labels("train"):
+            return added(surveys)
+        surveys = {
+            path: dataclasses.asdict(label_choice.drop_non_labels(self, Survey(**survey)))
+            for path, survey in surveys.items()
+        }
+        if len({str(survey["class_names"]) for survey in surveys.values()}) > 1:
+            surveys = {
+                path: by_class_name(survey, label_choice.usable_names(self, survey["class_names"]), path)
+                for path, survey in surveys.items()
+            }
+        check_labels_alike(surveys)
+        return added(surveys)
+
+    def _build_problem(self, kind: type[SingleLabel], labels: Labels) -> SingleLabel:
+        if kind is not Binary:
+            return kind(labels)
+        stored = self.cross_encoder if labels.from_checkpoint else None
+        return Binary(labels, label_choice.gives_logits(self, stored))
+
+    def _settle_trained(self, is_evaluated: bool) -> None:
+        stored = self.cross_encoder
+        if stored and stored.unsupported and "head" not in self.source.notes:
+            raise UserError(
+                f"{self.source.name} scores with {' and '.join(stored.unsupported)}, "
+                "which is not supported. Train it here first, and it will score plain pairs."
+            )
+        labels = trained_labels(self.source, self.name)
+        # A problem_type shows that transformers has trained it since, perhaps on single texts.
+        takes_pairs = stored and (stored.stored_files or not self.source.config.problem_type)
+        self.pairs = self.source.notes.get("pairs", True if takes_pairs else None)
+        wanted = self.config.classification.problem
+        kind = label_choice.stored_problem(self, self.cross_encoder) if wanted == "auto" else PROBLEMS[wanted]
+        if issubclass(kind, Regression) and len(labels.names) > 1:
+            raise UserError(
+                f'Classification.problem is "{wanted}", but {self.source.name} has several classes. Unset it.'
+            )
+        if is_evaluated and wanted == "auto" and issubclass(kind, Regression):
+            # One logit is scored by the loss that training on these labels would have.
+            split = Split("eval", shipped(self.config.required("Data.eval")), schema=self.schema)
+            found = label_choice.drop_non_labels(self, self._survey_labels(split))
+            kind = Binary if label_choice.suits_a_reranker(self, found, self.cross_encoder) else Regression
+        self.problem = self._build_problem(kind, labels)
+        self.pad_id = pooling.settle_pad_id(self, training=False)
+        self.class_weights = np.ones(len(labels.names), np.float32)
+
+    def settle(self, survey: Any, training: bool) -> None:
+        if not training:
+            self._settle_trained(is_evaluated=survey == "eval")
+            return
+        wanted = self.config.classification.problem
+        found = label_choice.drop_non_labels(self, Survey(**survey or {}))
+        label_choice.question_labels(self, found)
+        kind = (
+            label_choice.guess_problem(self, found, self.cross_encoder)
+            if wanted == "auto"
+            else PROBLEMS[wanted]
+        )
+        if issubclass(kind, Regression):
+            kept = Labels.stored(self.source, self.name)
+            labels = kept if kept and len(kept.names) == 1 else Labels.new([found.column])
+            self.counts = label_choice.count_binary_targets(self, found) if kind is Binary else found.counts
+        else:
+            fewest = 1 if kind is MultiLabel else 2
+            labels, self.counts = label_choice.classes_to_train(self, found, fewest)
+        self.train_as(self._build_problem(kind, labels), found.pairs)
+        self.class_weights = label_choice.class_weights(self, self.problem, self.counts, found.rows)
+        if self._exports_cross_encoder:
+            self._prepare_exported_tokenizer()
+
+    def _prepare_exported_tokenizer(self) -> None:
+        """CrossEncoder cuts pairs at the tokenizer's stated length, and would apply its chat template."""
+        self.source.tokenizer_digest  # noqa: B018  # A job's identity holds the tokenizer as it was stored.
+        self.encoder.tokenizer.model_max_length = self.encoder.max_length
+        self.encoder.tokenizer.chat_template = None
+
+    def train_as(self, problem: SingleLabel, pairs: bool | None) -> None:
+        self.problem = problem
+        self.pairs = pairs
+        self.pad_id = pooling.settle_pad_id(self, training=True)
+        self.new_output = not problem.labels.from_checkpoint
+        self.kept_rows = problem.labels.kept_rows
+        self.class_weights = np.ones(len(problem.labels.names), np.float32)
+
+    def head(self) -> HeadRequest:
+        return HeadRequest(self.name, len(self.problem.labels.names))
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "problem": self.problem.name,
+            "labels": self.problem.labels.ids,
+            "pairs": self.pairs,
+            "prefix": self.served_prefix,
+            "class_names": self.config.classification.class_names,
+        }
+
+    def classes(self) -> list[str] | None:
+        return None if isinstance(self.problem, Regression) else self.problem.labels.names
+
+    def read(self, split: Split) -> Iterator[rows.TextRow]:
+        table, columns = self._open(split)
+        reader = LabelReader(self, self.problem, table, columns, split)
+        for row in rows.rows_of(table, split, columns.describe(table), columns.used):
+            text = rows.text_in(row, columns, self.served_prefix)
+            if not split.labelled:
+                yield rows.TextRow(text, None, row.where)
+            elif (target := reader.read_target(row)) is not None:
+                yield rows.TextRow(text, target, row.where)
+
+    def encode(self, records: list[rows.TextRow], split: Split) -> Examples:
+        columns = self.encoder.encode_rows(records, split)
+        split.remarks["with an empty text"] += sum(
+            not rows.shown(record.text).strip(" |") for record in records
+        )
+        if split.labelled:
+            columns["examples/labels"] = [
+                self.problem.target(record.target, record.where) for record in records
+            ]
+        return Examples.of(columns)
+
+    def text_of(self, record: rows.TextRow) -> str:
+        return rows.shown(record.text)
+
+    def describe_example(self, example: dict[str, np.ndarray]) -> str:
+        if "examples/labels" not in example:
+            return preview.plain(self.encoder, example["tokens/ids"])
+        return preview.labelled(
+            self.encoder, example["tokens/ids"], self.problem.named(example["examples/labels"])
+        )
+
+    def strata(self, column: Any) -> np.ndarray | None:
+        return column("examples/labels") if type(self.problem) is SingleLabel else None
+
+    def augment(self, examples: Examples, split: Split, epoch: int) -> Examples:
+        weighted = split.name == "train" and split.labelled and type(self.problem) is SingleLabel
+        weights = self.class_weights[examples["examples/labels"]] if weighted else np.ones(len(examples))
+        return examples.updated({"examples/weights": weights})
+
+    def weights(self, examples: Examples) -> dict[str, float]:
+        return {"loss": float(examples["examples/weights"].sum(dtype=np.float64))}
+
+    def forward(self, model: Transformer, batch: Batch, noise: Noise) -> tf.Tensor:
+        head = model.heads["labels"]
+        if model.spec.pools_last and self.pad_id is not None:
+            batch = {**batch, "examples/last": pooling.last_before_padding(batch, self.pad_id)}
+        if head.spec.mean_pooled:
+            pooled = pooling.mean_of_tokens(model(batch=batch, noise=noise), batch)
+        else:
+            pooled = model(batch=batch, noise=noise, read=model.example_cells(batch))
+        return head(pooled, noise=noise.over(batch["examples/index"]))
+
+    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
+        # Evaluation reports the plain loss, so that it compares across settings.
+        shaping = (self.class_weights, self.config.classification.label_smoothing)
+        each = self.problem.losses(
+            hidden, batch["examples/labels"], *(shaping if noise.training else (1.0, 0.0))
+        )
+        return {"loss": tf.reduce_sum(each * batch["examples/real"])}
+
+    def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
+        outputs = {"examples/scores": self.problem.scores(hidden)}
+        if split.labelled:
+            outputs["examples/loss"] = self.problem.losses(hidden, batch["examples/labels"], 1.0, 0.0)
+        return outputs
+
+    @property
+    def text_inputs(self) -> tuple[str, ...]:
+        return ("text", "pair") if self.pairs or self.config.data.pair_column is not None else ("text",)
+
+    @property
+    def serves_segments(self) -> bool:
+        return self.encoder.has_segments and "pair" in self.text_inputs
+
+    def serve(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
+        scores = super().serve(model, batch)["scores"]
+        return {"label": self.problem.served_label(scores), "scores": scores}
+
+    def predict(self, record: Any, outputs: Outputs) -> dict[str, Any]:
+        scores = outputs[0]["examples/scores"]
+        return {"label": self.problem.named(self.problem.decide(scores)), "scores": scores.tolist()}
+
+    def score(self, results: Iterator[tuple[Any, Outputs]]) -> Scores:
+        true = []
+        predicted = []
+        worst = Worst()
+        named = self.problem.named
+        for record, (output,) in results:
+            true.append(output["examples/labels"])
+            predicted.append(self.problem.decide(output["examples/scores"]))
+            if np.any(true[-1] != predicted[-1]):
+                worst.add(
+                    output["examples/loss"], rows.shown(record.text), named(true[-1]), named(predicted[-1])
+                )
+        return Scores(self.problem.metrics(np.array(true), np.array(predicted)), worst.listed())
+
+    def exported_config(self) -> dict[str, Any]:
+        exported: dict[str, Any] = self.problem.labels.config() | {"problem_type": self.problem.stored_as}
+        if self.pad_id is not None:
+            exported["pad_token_id"] = self.pad_id
+        if self._exports_cross_encoder:
+            exported |= cross_encoder.describe_activation(self.source, self._activation)
+        return exported
+
+    @property
+    def _exports_cross_encoder(self) -> bool:
+        scores_pairs = self.pairs and isinstance(self.problem, Regression)
+        return bool(self.cross_encoder or scores_pairs or isinstance(self.problem, Binary))
+
+    @property
+    def _activation(self) -> str:
+        """With which sentence-transformers' CrossEncoder gives our scores."""
+        has_sigmoid = isinstance(self.problem, Binary) and not self.problem.gives_logits
+        return cross_encoder.SIGMOID if has_sigmoid else cross_encoder.IDENTITY
+
+    def exported_files(self) -> dict[str, Any]:
+        if not self.cross_encoder:
+            return {}
+        return self.cross_encoder.exported_files(self._activation, self.encoder.max_length)
+
+    def exported_notes(self) -> dict[str, Any]:
+        return {"head": self.name, "pairs": self.pairs}
+
+    def describe_labels(self) -> str | None:
+        if isinstance(self.problem, Binary):
+            return "0 to 1 (one logit, binary cross-entropy)"
+        if isinstance(self.problem, Regression):
+            return "numbers (regression)"
+        return describe_counts(self.counts) if self.counts else None

@@ -1,0 +1,256 @@
+"""A table's records as a prompt with two replies, in the forms that causal_lm reads one reply in."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from trainer.config import Data
+from trainer.data import readers
+from trainer.data.formats import chat as turns
+from trainer.data.formats import chat_fields, fields, rows, text_fields
+from trainer.data.formats.chat import Conversation
+from trainer.data.formats.columns.contents import Column
+from trainer.data.readers.cells import as_text, without_nulls
+from trainer.data.readers.columns import listing
+from trainer.data.split import Split
+from trainer.errors import UserError
+from trainer.tasks.dpo import prompts
+
+_CHOSEN = ("chosen", "chosen_response", "response_j")
+_REJECTED = ("rejected", "rejected_response", "response_k")
+_CHATS = ("conversations", "messages")
+_PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input", *_CHATS)
+_SAMPLED_ROWS = 20
+
+Reading = chat_fields.ChatFields | text_fields.TextFields
+
+
+class Pair(NamedTuple):
+    chosen: rows.TextRow
+    rejected: rows.TextRow
+
+    @property
+    def prompt(self) -> rows.TextRow:
+        """The row without its reply."""
+        chat = self.chosen.target
+        if not isinstance(chat, Conversation):
+            return self.chosen._replace(target=None)
+        return self.chosen._replace(target=chat.first(chat.learnt.index(True, 1)).unlearnt())
+
+
+@dataclass(frozen=True)
+class PairFields:
+    prompt: Column | None
+    chosen: Column
+    rejected: Column
+    readings: tuple[Reading, Reading] | None  # of each reply with its prompt; None for two whole texts
+
+    def describe(self, table: readers.Table) -> str:
+        roles = {"prompt": [self.prompt] if self.prompt else [], "chosen": [self.chosen]}
+        roles["rejected"] = [self.rejected]
+        if self.readings:
+            others = self.readings[0].by_role()
+            roles |= {role: others[role] for role in others if role not in ("reply", "chat messages")}
+        named = [
+            f"{role}: {', '.join(each.title for each in columns)}"
+            for role, columns in roles.items()
+            if columns
+        ]
+        used = [column.index for columns in roles.values() for column in columns]
+        return "; ".join([table.description, *named]) + readers.not_used(table, used)
+
+
+# Choosing the columns.
+
+
+def _first_named(table: readers.Table, keys: tuple[str, ...]) -> Column | None:
+    columns = [Column(table, index) for index in range(len(table.columns))]
+    return next((column for key in keys for column in columns if column.key == key), None)
+
+
+def _sampled(column: Column) -> list[Any]:
+    return [row.values[column.index] for row in column.table.sample()[:_SAMPLED_ROWS]]
+
+
+def _is_turns(cell: Any) -> bool:
+    return turns.is_conversation([cell] if isinstance(cell, dict) else cell)
+
+
+def _holds_turns(column: Column | None) -> bool:
+    return column is not None and any(map(_is_turns, _sampled(column)))
+
+
+def _holds_whole_chats(column: Column) -> bool:
+    return any(map(turns.has_request, _sampled(column)))
+
+
+def _ends_with_replies(column: Column) -> bool:
+    """Beside whole conversations, such a "messages" is a copy of one of them, and no prompt."""
+    cells = [turns.parsed(cell) for cell in _sampled(column) if turns.is_conversation(cell)]
+    return column.key in _CHATS and not any(turns.has_request(cell[-1:]) for cell in cells)
+
+
+def _start_alike(chosen: Column, rejected: Column) -> bool:
+    return all(
+        isinstance(one, str) and isinstance(other, str) and prompts.find_shared_start(one, other)
+        for one, other in zip(_sampled(chosen), _sampled(rejected), strict=True)
+    )
+
+
+def _chat_fields(found: PairFields, split: Split, data: Data) -> PairFields:
+    """Each side is read as a whole conversation, which `with_prompts_once` makes of it."""
+    whole = chat_fields.around_chat(found.chosen, split, replace(data, target_column=found.chosen.index))
+    checked = [column.index for column in whole.unusable]
+    if found.prompt and not _holds_turns(found.prompt) and found.prompt.index not in checked:
+        whole = replace(whole, unusable=[*whole.unusable, found.prompt])
+    chosen = whole
+    history = _first_named(found.chosen.table, _CHATS)
+    if history and not _holds_whole_chats(found.chosen):
+        chosen = replace(whole, unusable=[*whole.unusable, history])
+    return replace(found, readings=(chosen, replace(whole, turns=found.rejected)))
+
+
+def pair_fields(table: readers.Table, split: Split, data: Data, as_chat: bool) -> PairFields:
+    if data.target_column is not None or data.pair_column is not None:
+        raise UserError(
+            'The replies are "chosen" and "rejected". Unset Data.target_column and Data.pair_column.'
+        )
+    chosen = _first_named(table, _CHOSEN)
+    rejected = _first_named(table, _REJECTED)
+    if chosen is None or rejected is None:
+        raise UserError(f'{table.path} needs the columns "prompt", "chosen" and "rejected". {listing(table)}')
+    is_whole = _holds_whole_chats(chosen)
+    prompt = _first_named(table, _PROMPTS)
+    if data.text_column is not None:
+        prompt = Column(table, readers.find_column(table, data.text_column, "Data.text_column"))
+    if prompt and (prompt.index == chosen.index or is_whole and _ends_with_replies(prompt)):
+        prompt = None
+    found = PairFields(prompt, chosen, rejected, None)
+    if prompt is None and not is_whole:
+        if as_chat or not _start_alike(chosen, rejected):
+            raise UserError(
+                f'{table.path} has no "prompt" column. Name it in Data.text_column. {listing(table)}'
+            )
+        return found
+    if any(map(_holds_turns, (prompt, chosen, rejected))):
+        return _chat_fields(found, split, data)
+    texts = text_fields.of_texts(table, split, replace(data, target_column=chosen.index), "required", as_chat)
+    other = replace(texts, main=replace(texts.main, target=rejected.index))
+    return PairFields(texts.request, chosen, rejected, (texts, other))
+
+
+def uncounted(split: Split) -> Split:
+    """For the rejected replies: a pair is one row, so only its chosen reply adds to the summary's counts."""
+    return replace(split, remarks=Counter())
+
+
+# Making the prompt appear once.
+
+
+class _EditedTable(readers.Table):
+    """A table in whose rows some cells are replaced. `edit` gives them by their column's index."""
+
+    def __init__(self, table: readers.Table, edit: Callable[[readers.Row], dict[int, Any]]) -> None:
+        vars(self).update(vars(table))
+        self._edit = edit
+
+    def rows(self, keep_blank: bool = False) -> Iterator[readers.Row]:
+        for row in super().rows(keep_blank):
+            cells = self._edit(row)
+            yield row._replace(values=[cells.get(index, cell) for index, cell in enumerate(row.values)])
+
+
+def _read_turns(row: readers.Row, column: Column, role: str, split: Split) -> Conversation:
+    """A cell's turns. A text, even an empty one, is one turn of that role."""
+    cell = row.values[column.index]
+    if not (_is_turns(cell) or isinstance(cell, list | dict) and cell):
+        return turns.said(role, "" if isinstance(cell, list | dict) else as_text(cell))
+    cell = turns.parsed(cell)
+    if column.table.fills_with_nulls:
+        cell = without_nulls(cell)
+    return turns.conversation_in([cell] if isinstance(cell, dict) else cell, row.where, split)
+
+
+def _add_prompt(
+    row: readers.Row, column: Column, replies: list[Conversation], split: Split
+) -> list[Conversation]:
+    prompt = _read_turns(row, column, "user", split)
+    is_text = not _is_turns(row.values[column.index])
+    if is_text and all(reply.messages[0]["role"] != "assistant" for reply in replies):
+        return replies  # The reading of whole conversations checks that they hold that text.
+    if is_text and not prompt.messages[0]["content"].strip():
+        raise UserError(f"{row.where}: {column.title} is empty, so the replies answer nothing. Fill it in.")
+    # "messages" often holds the chosen conversation, reply and all.
+    if (
+        column.key in _CHATS
+        and prompt.messages[1:]
+        and prompt.messages[-1:] in [each.messages for each in replies]
+    ):
+        prompt = prompt.first(len(prompt.messages) - 1)
+    return [prompts.join_turns(prompt, reply) for reply in replies]
+
+
+def _edit_chats(found: PairFields, split: Split, row: readers.Row) -> dict[int, Any]:
+    sides = (found.chosen, found.rejected)
+    chats = [_read_turns(row, column, "assistant", split) for column in sides]
+    if found.prompt:
+        chats = _add_prompt(row, found.prompt, chats, split)
+    return {column.index: turns.store_turns(chat) for column, chat in zip(sides, chats, strict=True)}
+
+
+def _read_texts(row: readers.Row, columns: list[Column]) -> list[str]:
+    return [readers.text_of(row, column.index) for column in columns]
+
+
+def _edit_texts(columns: list[Column], always_repeated: bool, row: readers.Row) -> dict[int, Any]:
+    prompt, *replies = _read_texts(row, columns)
+    prompt, replies = prompts.split_texts(prompt, replies, always_repeated)
+    return {column.index: text for column, text in zip(columns, [prompt, *replies], strict=True)}
+
+
+def with_prompts_once(table: readers.Table, split: Split, found: PairFields) -> readers.Table:
+    """The table for `found.readings`: of whole conversations, or of texts that lack their prompt."""
+    if found.readings and isinstance(found.readings[0], chat_fields.ChatFields):
+        return _EditedTable(table, functools.partial(_edit_chats, found, split))
+    assert found.prompt
+    columns = [found.prompt, found.chosen, found.rejected]
+    always_repeated = all(
+        prompts.starts_replies(prompt, replies) or prompts.is_in_shared_start(prompt, replies)
+        for prompt, *replies in (_read_texts(row, columns) for row in table.sample()[:_SAMPLED_ROWS])
+    )
+    return _EditedTable(table, functools.partial(_edit_texts, columns, always_repeated))
+
+
+def of_whole_texts(table: readers.Table, split: Split, data: Data, found: PairFields) -> Iterator[Pair]:
+    """Each text starts with the prompt."""
+    parts = text_fields.prompt_parts(table)
+    for row in rows.rows_of(table, split, ""):
+        texts = _read_texts(row, [found.chosen, found.rejected])
+        if lost := [column for column in parts if fields.is_lost(column, row.values[column.index], texts[0])]:
+            raise UserError(
+                f"{row.where}: {lost[0].title} would be left out of the example. Write it into both texts, "
+                "or name it in Data.text_column to put it before them."
+            )
+        prompt = prompts.find_shared_start(*texts)
+        yield Pair(
+            *(rows.TextRow(data.prefix + prompt, text.removeprefix(prompt), row.where) for text in texts)
+        )
+
+
+def after_shared_turns(pair: Pair) -> Pair:
+    """In whole conversations, the turns before the first that differs are the prompt."""
+    chats = [side.target for side in pair]
+    if not all(isinstance(chat, Conversation) for chat in chats):
+        return pair
+    turns_of_both = zip(*(chat.messages[:-1] for chat in chats), strict=False)
+    shared = [*(one == other for one, other in turns_of_both), False].index(False)
+    marked = [replace(chat, learnt=[False] * shared + chat.learnt[shared:]) for chat in chats]
+    for name, chat in zip(Pair._fields, marked, strict=True):
+        if not any(chat.learnt[1:]):
+            raise UserError(
+                f"{pair.chosen.where}: the {name} conversation has no reply to learn after its prompt. "
+                'Add one; an empty reply is {"role": "assistant", "content": ""}.'
+            )
+    return Pair(*(side._replace(target=chat) for side, chat in zip(pair, marked, strict=True)))

@@ -1,0 +1,265 @@
+"""Direct preference optimisation: a chosen reply gains on a rejected one, measured against a reference.
+
+A pair is one example, so that no layout can part its replies. In its row they lie end to end, each after
+its own copy of the prompt, and neither sees the other.
+"""
+
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.config import Model
+from trainer.data import readers
+from trainer.data.cache import digest, file_digest
+from trainer.data.examples import Examples
+from trainer.data.formats import rows
+from trainer.data.split import Split
+from trainer.errors import UserError
+from trainer.hub.architecture import HeadRequest
+from trainer.hub.local_paths import make_alias, resolve_alias
+from trainer.hub.pretrained import Pretrained
+from trainer.hub.recorded_config import matches_config, record_config
+from trainer.layers import vocabulary_loss
+from trainer.layers.dropout import Noise
+from trainer.models.stack import Batch
+from trainer.models.transformer import Transformer
+from trainer.tasks.base import MEASURE, Task
+from trainer.tasks.causal_lm.task import CausalLM
+from trainer.tasks.dpo import data as preference_pairs
+from trainer.tasks.dpo.data import Pair, PairFields, Reading, uncounted
+from trainer.tasks.frozen_model import check_same_tokens
+from trainer.tokenization import coverage, loss_masks, preview
+from trainer.tokenization.loss_masks import Passage
+
+logger = logging.getLogger("trainer")
+
+_IDENTICAL = "with identical replies"
+_IDENTICAL_WHEN_CUT = "with replies that are identical once cut"
+_MARGIN = f"{MEASURE}reward_margin"
+_ACCURACY = f"{MEASURE}reward_accuracy"
+_NAMING_A_MODEL = ("name", "revision", "adapter", "adapter_revision")
+
+
+def _from_first_difference(sides: list[Passage]) -> list[Passage]:
+    """The tokens before it add the same to both scores, so they cancel in the loss."""
+    shared = len(os.path.commonprefix([side.ids for side in sides]))
+    return [side._replace(learnt=[False] * shared + side.learnt[shared:]) for side in sides]
+
+
+def _digest_weights(source: Pretrained) -> str:
+    adapter_files = sorted(source.adapter_files[1].glob("*.safetensors")) if source.adapter_files else []
+    return digest([source.weight_digests, [file_digest(file) for file in adapter_files]])
+
+
+class Preference(CausalLM):
+    name = "preference"
+    texts_an_example = 2
+    _reference_digest: str | None = None
+
+    def head(self) -> HeadRequest:
+        return HeadRequest(CausalLM.name)
+
+    def disables_dropout(self) -> bool:
+        """The reference is scored without dropout, so with it a model would differ from itself."""
+        return self.config.preference.disable_dropout
+
+    # The reference.
+
+    def guide_model(self, training: bool) -> Model:
+        self.source.architecture(self.head())  # a family with no such head is no fault of the reference
+        model = self.config.model
+        options = self.config.preference
+        if options.reference:
+            return Model(name=options.reference, revision=options.reference_revision)
+        if training and model.random_weights:
+            raise UserError(
+                "With Model.random_weights there is no reference. Name one in Preference.reference."
+            )
+        if training:
+            return Model(**{name: getattr(model, name) for name in _NAMING_A_MODEL})
+        if recorded := self.source.notes.get("reference"):
+            export = model.adapter or self.source.name
+            name = resolve_alias(recorded["name"], export, "Preference.reference")
+            adapter = resolve_alias(recorded["adapter"], export, "Preference.reference")
+            revisions = {key: recorded.get(key) for key in ("revision", "adapter_revision")}
+            return Model(name=name, adapter=adapter, **revisions)
+        if not model.adapter:
+            logger.warning(
+                "%s is its own reference, so every reward is 0. Name the model that it was tuned from in "
+                "Preference.reference.",
+                model.name,
+            )
+        return Model(name=model.name, revision=model.revision)
+
+    def settle(self, survey: Any, training: bool) -> None:
+        super().settle(survey, training)
+        if training and self.config.model.lora_dropout and self.disables_dropout():
+            logger.warning(
+                "DPO trains without dropout, so Model.lora_dropout is not used. "
+                "To use it, set Preference.disable_dropout=False."
+            )
+        if self.guide:
+            check_same_tokens(self, self.guide, "Preference.reference")
+            self._reference_digest = _digest_weights(self.guide.source)
+        if self.guide and not training:
+            self._refuse_changed_reference(self.guide.source)
+
+    def _refuse_changed_reference(self, reference: Pretrained) -> None:
+        """Naming another model is a choice. Other weights under the recorded name are an accident."""
+        recorded = self.source.notes.get("reference", {})
+        options = self.config.preference
+        is_recorded = not options.reference or make_alias(options.reference, {}) == recorded.get("name")
+        if not (is_recorded and recorded.get("digest") and recorded.get("config") and reference.weight_files):
+            return
+        if recorded["digest"] != self._reference_digest:
+            difference = "other weights"
+        elif not matches_config(reference, recorded["config"], f"The reference of {self.source.name}"):
+            difference = "another config"
+        else:
+            return
+        raise UserError(
+            f"The reference {reference.name} has {difference} than when this model was trained, so the "
+            "rewards would be wrong. Set Preference.reference to a copy of that model as it was."
+        )
+
+    def is_guided(self, split: Split) -> bool:
+        return split.labelled
+
+    def guide_outputs(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
+        return {
+            "examples/reference": self._log_likelihoods(model, self.forward(model, batch, Noise()), batch)
+        }
+
+    def exported_notes(self) -> dict[str, Any]:
+        model = self.guide_model(training=True)
+        reference = {name: getattr(model, name) for name in _NAMING_A_MODEL}
+        if self.guide:
+            reference |= {"digest": self._reference_digest, "config": record_config(self.guide.source)}
+        return super().exported_notes() | {"reference": reference}
+
+    # Reading. Prompts to answer are read as causal_lm reads them.
+
+    def _pair_fields(self, table: readers.Table, split: Split) -> PairFields:
+        data = self.config.data
+        return preference_pairs.pair_fields(table, split, data, self.as_chat or bool(data.as_chat))
+
+    def _surveyed(self, table: readers.Table, split: Split) -> Reading | None:
+        readings = self._pair_fields(table, split).readings
+        return readings and readings[0]
+
+    def read(self, split: Split) -> Iterator[Any]:
+        return self._pairs(split) if split.labelled else super().read(split)
+
+    def _pairs(self, split: Split) -> Iterator[Pair]:
+        if split.target_path:
+            raise UserError(f"Preferences are read from one table. Unset Data.{split.name}_target.")
+        table = readers.open_table(split.path, self.config.data)
+        found = self._pair_fields(table, split)
+        if found.readings is None:
+            yield from preference_pairs.of_whole_texts(table, split, self.config.data, found)
+        else:
+            tidied = preference_pairs.with_prompts_once(table, split, found)
+            chosen = self._rows(tidied, split, found.readings[0])
+            rejected = self._rows(tidied, uncounted(split), found.readings[1])
+            for sides in zip(chosen, rejected, strict=True):
+                yield preference_pairs.after_shared_turns(Pair(*sides))
+        split.read_as = found.describe(table)
+
+    def text_of(self, record: Any) -> str:
+        """Pairs are the same input if they have the same prompt, whatever their replies."""
+        return super().text_of(record.prompt if isinstance(record, Pair) else record)
+
+    # Encoding.
+
+    def chunks(self, split: Split) -> Iterator[Examples]:
+        yield from Task.chunks(self, split)  # there is no running text to cut into blocks
+        if split.rows and split.remarks[_IDENTICAL] + split.remarks[_IDENTICAL_WHEN_CUT] == split.rows:
+            cause = "once cut. Raise Data.max_length" if split.remarks[_IDENTICAL_WHEN_CUT] else "as written"
+            raise UserError(f"{split.path} has nothing to learn: each pair's replies are identical {cause}.")
+
+    def _cut(self, whole: list[Passage], split: Split) -> list[Passage]:
+        size = self.encoder.max_length
+        cut = loss_masks.cut_alike(self.encoder, whole, size)
+        split.remarks[rows.CUT] += any(len(side.ids) > size for side in whole)
+        if cut[0].ids == cut[1].ids:
+            split.remarks[_IDENTICAL if whole[0].ids == whole[1].ids else _IDENTICAL_WHEN_CUT] += 1
+        return _from_first_difference(cut)
+
+    def encode(self, records: list[Any], split: Split) -> Examples:
+        if not split.labelled:
+            return super().encode(records, split)
+        chosen = self._passages([pair.chosen for pair in records], split)
+        rejected = self._passages([pair.rejected for pair in records], uncounted(split))
+        targets = [
+            coverage.Target(passage.target, passage.learnt_ids(), pair.chosen.where)
+            for passage, pair in zip(chosen, records, strict=True)
+        ]
+        coverage.count(self.encoder, targets, split)
+        columns: dict[str, list[Any]] = defaultdict(list)
+        for whole in zip(chosen, rejected, strict=True):
+            first, second = self._cut(list(whole), split)
+            columns["tokens/ids"].append(first.ids + second.ids)
+            # Nothing predicts a text's first token, least of all the end of the text before it.
+            columns["tokens/learnt"].append([False, *first.learnt[1:], False, *second.learnt[1:]])
+            columns["examples/chosen_length"].append(len(first.ids))
+        return Examples.of(columns)
+
+    def describe_example(self, example: dict[str, np.ndarray]) -> str:
+        if "examples/chosen_length" not in example:
+            return super().describe_example(example)
+        ids, learnt = (
+            np.split(example[name], [example["examples/chosen_length"]])
+            for name in ("tokens/ids", "tokens/learnt")
+        )
+        sides = zip(("chosen", "rejected"), ids, learnt, strict=True)
+        return "\n".join(
+            f"{side}: {preview.marked(self.encoder, own, marks > 0)}" for side, own, marks in sides
+        )
+
+    # The loss.
+
+    def weights(self, examples: Examples) -> dict[str, float]:
+        return dict.fromkeys(("loss", _MARGIN, _ACCURACY), len(examples))
+
+    @staticmethod
+    def _starts(batch: Batch) -> tf.Tensor:
+        """For each token, where its own text starts within the pair: at 0, unless it is the rejected one."""
+        chosen_length = tf.gather(batch["examples/chosen_length"], tf.maximum(batch["tokens/slots"], 0))
+        return tf.where(batch["tokens/positions"] >= chosen_length, chosen_length, 0)
+
+    def forward(self, model: Transformer, batch: Batch, noise: Noise) -> Any:
+        if "picks/cells" not in batch:
+            return None
+        starts = self._starts(batch)
+        pairs = batch["tokens/examples"]
+        texts = tf.where(pairs >= 0, 2 * pairs + tf.sign(starts), -1)
+        parted = {"tokens/examples": texts, "tokens/positions": batch["tokens/positions"] - starts}
+        return model(batch={**batch, **parted}, noise=noise)
+
+    def _log_likelihoods(self, model: Transformer, hidden: tf.Tensor, batch: Batch) -> tf.Tensor:
+        """[slots, 2]: of each pair's chosen and rejected reply."""
+        scoring = model.heads["language"].scoring(self.picked(hidden, batch))
+        losses = vocabulary_loss.token_losses(scoring, batch["picks/labels"], model.operations)
+        replies = tf.reshape(2 * batch["tokens/slots"] + tf.sign(self._starts(batch)), [-1])
+        reply_of_pick = tf.where(batch["picks/labels"] >= 0, tf.gather(replies, batch["picks/cells"]), -1)
+        sums = tf.math.unsorted_segment_sum(losses, reply_of_pick, 2 * tf.size(batch["examples/real"]))
+        return -tf.reshape(sums, [-1, 2])
+
+    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
+        gains = self._log_likelihoods(model, hidden, batch) - batch["examples/reference"]
+        rewards = self.config.preference.beta * gains
+        margins = rewards[:, 0] - rewards[:, 1]
+        each = {
+            "loss": tf.nn.softplus(-margins),
+            _MARGIN: margins,
+            _ACCURACY: tf.cast(margins > 0, tf.float32),
+        }
+        return {term: tf.reduce_sum(values * batch["examples/real"]) for term, values in each.items()}
+
+    def from_losses(self, losses: dict[str, float]) -> dict[str, float]:
+        return {}

@@ -1,0 +1,213 @@
+"""A table's records as texts to embed together: an anchor, its partner, and negatives or a score."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from trainer.config import Data
+from trainer.data import column_names, readers
+from trainer.data.formats import rows
+from trainer.data.formats.columns import Columns, Needs, choose_columns
+from trainer.data.formats.columns.contents import Column
+from trainer.data.readers.cells import as_text, shorten
+from trainer.data.readers.columns import listing
+from trainer.data.split import Split
+from trainer.errors import UserError
+from trainer.tasks.embedding import score_columns
+
+_QUERIES = ("query", "question")
+_ANCHORS = ("anchor", *_QUERIES)
+_PARTNERS = ("positive", "positives", "pos", "answer", "passage", "document")
+_CANDIDATES = ("passages", "documents", "docs", "doc")  # which need scores, to say which of them are wanted
+_POSITIVE = re.compile(r"(positives?|pos)(_?\d+)?")
+_NEGATIVE = re.compile(r"(hard_)?(negative.*|negs?(_?\d+)?)")
+_FORMS = 'Give it "anchor" and "positive", with any "negative" columns, or two texts and a "score".'
+_LIST_IN_A_CELL = re.compile(r"""\s*\[\s*['"].*['"]\s*\]\s*""", re.DOTALL)
+
+
+class TextGroup(NamedTuple):
+    texts: list[str]  # the anchor, its partner, then any negatives
+    score: float | None  # higher for texts that are more alike
+    where: str
+    is_symmetric: bool = False  # whether neither text asks for the other
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupColumns:
+    anchor: Column
+    partners: list[Column]
+    negatives: list[Column]
+    score: Column | None
+    is_reversed: bool  # whether the score falls with likeness
+
+    def by_role(self) -> dict[str, list[Column]]:
+        if self.score:
+            role = "distance" if self.is_reversed else "score"
+            return {"texts": [self.anchor, *self.partners], role: [self.score]}
+        return {"anchor": [self.anchor], "positive": self.partners} | (
+            {"negatives": self.negatives} if self.negatives else {}
+        )
+
+    @property
+    def is_symmetric(self) -> bool:
+        return self.score is not None and self.anchor.key not in _QUERIES
+
+
+def _chosen(
+    columns: list[Column], wanted: str | int | None, parameter: str, keys: tuple[str, ...]
+) -> Column | None:
+    if wanted is not None:
+        return columns[readers.find_column(columns[0].table, wanted, parameter)]
+    return next((column for key in keys for column in columns if column.key == key), None)
+
+
+def _is_negative(column: Column) -> bool:
+    about_negatives = (
+        column_names.is_identifier(column.name)
+        or column.key.endswith(("ids", "score", "scores"))
+        or score_columns.is_distance(column)
+    )
+    return bool(_NEGATIVE.fullmatch(column.key)) and not about_negatives
+
+
+def _choose_partners(columns: list[Column], data: Data) -> list[Column]:
+    # A column of numbers that is named "pos" holds positions.
+    positives = [column for column in columns if _POSITIVE.fullmatch(column.key) and not column.numeric]
+    if positives and data.pair_column is None:
+        return positives
+    partner = _chosen(columns, data.pair_column, "Data.pair_column", _PARTNERS)
+    return [partner] if partner else []
+
+
+def _choose_scored_pair(
+    columns: list[Column], score: Column | None, split: Split, data: Data
+) -> list[Column]:
+    """Two texts with no telling names need not mean the same, so they must come with a score."""
+    table = columns[0].table
+    refusal = UserError(f"{table.path} has no pairs to embed. {_FORMS} {listing(table)}")
+    if isinstance(data.label_column, list | tuple):
+        raise refusal
+    if score and score.key not in score_columns.SIMILARITIES + score_columns.MAYBE_SCORES:
+        data = dataclasses.replace(data, label_column=score.index)  # Its name says nothing to other tasks.
+    try:
+        found = choose_columns(table, split, Needs(data, label="required", pair=True))
+    except UserError as error:
+        raise refusal from error
+    if found.pair is None:
+        raise refusal
+    return [columns[index] for index in (found.text, found.pair, found.labels[0])]
+
+
+def _choose_score(
+    columns: list[Column], others: list[Column], has_negatives: bool, data: Data
+) -> Column | None:
+    """`others` are the columns that hold none of the texts."""
+    if data.label_column is None:
+        return score_columns.find_score(others, has_negatives)
+    if not isinstance(data.label_column, list | tuple):
+        return _chosen(columns, data.label_column, "Data.label_column", ())
+    if data.label_column:
+        raise UserError("Data.label_column is a list, but a pair has one score. Name that column.")
+    return None
+
+
+def group_columns(
+    table: readers.Table, split: Split, data: Data, higher_is_closer: bool | None
+) -> GroupColumns:
+    columns = [Column(table, index) for index in range(len(table.columns))]
+    anchor = _chosen(columns, data.text_column, "Data.text_column", _ANCHORS)
+    partners = _choose_partners(columns, data)
+    partners = [column for column in partners if column is not anchor]
+    others = [column for column in columns if column not in (anchor, *partners)]
+    negatives = list(filter(_is_negative, others))
+    others = [column for column in others if column not in negatives]
+    score = _choose_score(columns, others, bool(negatives), data)
+    if score and not partners:
+        partners = [column for column in others if column.key in _CANDIDATES][:1]
+    is_guessed = data.label_column is None
+    if anchor is None or not partners:
+        if negatives:
+            raise UserError(f"{table.path} has no pairs to embed. {_FORMS} {listing(table)}")
+        anchor, partner, score = _choose_scored_pair(columns, score, split, data)
+        partners = [partner]
+    if is_guessed and score:
+        score_columns.check_is_score(score)
+        if score_columns.is_judgement(score) and score_columns.approves_every_pair(score):
+            score = None
+    elif is_guessed and not negatives and not _POSITIVE.fullmatch(partners[0].key):
+        score_columns.refuse_possible_judgements(others)
+    if score and negatives:
+        raise UserError(
+            f"{table.path} has negatives, which pairs that are scored by {score.title} cannot use. "
+            f"Remove one or the other. {score_columns.UNSCORED}"
+        )
+    split.columns = Columns(anchor.index, partners[0].index, (score.index,) if score else ()).record(table)
+    split.header = list(table.columns) if table.has_header else []
+    if higher_is_closer is None:
+        higher_is_closer = not (score and score_columns.falls_with_likeness(score))
+    return GroupColumns(anchor, partners, negatives, score, is_reversed=not higher_is_closer)
+
+
+def column_to_embed(split: Split, data: Data) -> str | int | None:
+    """For predicting. None leaves the choice to the usual rules."""
+    if data.text_column is not None or not readers.holds_records(split.path, data):
+        return data.text_column
+    columns = readers.open_table(split.path, data).columns
+    return next((name for name in columns if column_names.key(name) == "anchor"), None)
+
+
+def _texts_in(row: readers.Row, column: Column) -> list[str]:
+    cell = row.values[column.index]
+    items = score_columns.list_items(cell)
+    is_printed_list = isinstance(cell, str) and _LIST_IN_A_CELL.fullmatch(cell)
+    if is_printed_list or any(isinstance(item, list | tuple | dict) for item in items):
+        raise UserError(
+            f"{row.where}: {column.title} holds {shorten(cell)}, not a text or a list of texts. "
+            "Use JSON Lines or Parquet for lists, or a column for each text."
+        )
+    return [text for text in map(as_text, items) if text.strip()]
+
+
+def _score_partners(row: readers.Row, found: GroupColumns, partners: int) -> list[float | None]:
+    if found.score is None:
+        return [None] * partners
+    scores = score_columns.read_scores(row, found.score)
+    if not isinstance(row.values[found.score.index], list | tuple):
+        scores *= partners
+    if len(scores) != partners:
+        raise UserError(
+            f"{row.where}: {found.score.title} holds {len(scores)} scores for {partners} texts. "
+            "Give each text one score."
+        )
+    return [-score if found.is_reversed else score for score in scores]
+
+
+def text_groups(split: Split, data: Data, higher_is_closer: bool | None) -> Iterator[TextGroup]:
+    """A row with several partners gives a group for each, as if each had a row of its own."""
+    table = readers.open_table(split.path, data)
+    found = group_columns(table, split, data, higher_is_closer)
+    roles = found.by_role()
+    description = "; ".join(f"{role}: {', '.join(each.title for each in roles[role])}" for role in roles)
+    used = [each.index for role in roles.values() for each in role]
+    for row in rows.rows_of(table, split, description, used):
+        anchors = _texts_in(row, found.anchor)
+        if len(anchors) > 1:
+            raise UserError(
+                f"{row.where}: {found.anchor.title} holds {len(anchors)} values. Give each a row of its own."
+            )
+        partners = [text for column in found.partners for text in _texts_in(row, column)]
+        needed = {found.anchor: anchors, found.partners[0]: partners}
+        if found.score:
+            needed[found.score] = _texts_in(row, found.score)
+        empty = next((column for column, texts in needed.items() if not texts), None)
+        if empty and not data.skip_unlabelled:
+            raise UserError(
+                f"{row.where}: {empty.title} is empty. Fill it in, or set Data.skip_unlabelled=True."
+            )
+        if empty:
+            split.remarks["skipped: a text or the score is missing"] += 1
+            continue
+        negatives = [text for column in found.negatives for text in _texts_in(row, column)]
+        for partner, score in zip(partners, _score_partners(row, found, len(partners)), strict=True):
+            yield TextGroup([*anchors, partner, *negatives], score, row.where, found.is_symmetric)

@@ -1,0 +1,105 @@
+"""The column that says how alike a pair's texts are: a similarity, a judgement of relevance or a distance."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from trainer.data import readers
+from trainer.data.formats.columns.contents import Column
+from trainer.data.readers.cells import as_text, is_number
+from trainer.errors import UserError
+
+SIMILARITIES = ("score", "similarity", "similarity_score", "relatedness_score")
+MAYBE_SCORES = ("label", "quality", "is_duplicate")
+UNSCORED = "If every pair is a positive, set Data.label_column=[]."
+_JUDGEMENT = re.compile(
+    r"(is_?)?(not_|non_?|ir|un)?(relevant|related)|(is_?)(selected|similar|match|positive|negative|paraphrase)"
+    r"|(relevan(ce|cy)|rel|judge?ment)(_?(score|label|grade|judge?ment))?s?"
+)
+_NEGATED = re.compile(r"(is_?)?((not_|non_?|ir|un)(relevant|related)|negative)")
+_DISTANCE_WORDS = {"distance", "distances", "dist", "dissimilarity", "divergence"}
+_DOUBTFUL_WORDS = {"score", "scores", "label", "labels", "similarity", "sim", "rank", "rating", "grade"}
+_DOUBTFUL_WORDS |= {"relevance", "relevant", "relatedness"}
+_VERDICTS = dict.fromkeys(("true", "yes", "y", "relevant"), 1.0)
+_VERDICTS |= dict.fromkeys(("false", "no", "n", "irrelevant", "not relevant"), 0.0)
+
+
+def list_items(cell: Any) -> list[Any]:
+    return list(cell) if isinstance(cell, list | tuple) else [cell]
+
+
+def _collect_values(column: Column, rows: Iterable[readers.Row]) -> set[str]:
+    """The distinct cells, and items of lists, in lower case."""
+    items = (item for row in rows for item in list_items(row.values[column.index]))
+    return {as_text(item).strip().lower() for item in items} - {""}
+
+
+def is_judgement(column: Column) -> bool:
+    return _JUDGEMENT.fullmatch(column.key) is not None
+
+
+def is_distance(column: Column) -> bool:
+    return bool(_DISTANCE_WORDS.intersection(column.key.split("_")))
+
+
+def falls_with_likeness(column: Column) -> bool:
+    return is_distance(column) or _NEGATED.fullmatch(column.key) is not None
+
+
+def _is_yes_or_no(column: Column) -> bool:
+    words = {"0", "1", *_VERDICTS}
+    values = _collect_values(column, column.table.sample())
+    if len(values) == 1 and values <= words:  # The file may be sorted by this column.
+        values = _collect_values(column, column.table.rows())
+    return len(values) == 2 and values <= words
+
+
+def find_score(columns: list[Column], has_negatives: bool) -> Column | None:
+    """Beside negatives, a score is a teacher's or a miner's. A judgement counts there too."""
+    judgements = list(filter(is_judgement, columns))
+    if has_negatives:
+        return next(iter(judgements), None)
+    named = [column for key in SIMILARITIES + MAYBE_SCORES for column in columns if column.key == key]
+    distances = [column for column in columns if is_distance(column) and not column.phrases]
+    lists = [column for column in columns if column.key in ("scores", "labels") and column.nested]
+    return next(iter(named + judgements + distances + lists), None)
+
+
+def check_is_score(column: Column) -> None:
+    """Classes such as entailment, neutral and contradiction are numbered in no order of likeness."""
+    values = _collect_values(column, column.table.sample())
+    has_fractions = any(is_number(value) and not value.lstrip("+-").isdecimal() for value in values)
+    is_named = column.key in (*SIMILARITIES, "scores") or is_judgement(column) or is_distance(column)
+    if not (is_named or has_fractions or _is_yes_or_no(column)) or column.index in column.table.class_names:
+        raise UserError(
+            f"{column.table.path}: {column.title} may hold classes, not scores that rise with likeness. "
+            f"If they do rise, set Data.label_column to it. {UNSCORED}"
+        )
+
+
+def refuse_possible_judgements(unused: list[Column]) -> None:
+    """For pairs that no column's name calls positive."""
+    for column in unused:
+        is_telling = bool(_DOUBTFUL_WORDS.intersection(column.key.split("_")))
+        if not column.is_id and not column.phrases and (is_telling or _is_yes_or_no(column)):
+            raise UserError(
+                f"{column.table.path}: {column.title} may say which pairs belong together. "
+                f"If it does, set Data.label_column to it. {UNSCORED}"
+            )
+
+
+def read_scores(row: readers.Row, column: Column) -> list[float]:
+    """The cell's one score, or one for each item of its list."""
+    scores = []
+    for item in list_items(row.values[column.index]):
+        verdict = _VERDICTS.get(as_text(item).strip().lower())
+        scores.append(readers.number_of(row._replace(values=[item]), 0) if verdict is None else verdict)
+    return scores
+
+
+def approves_every_pair(column: Column) -> bool:
+    """Whether a judgement says yes throughout, as in a file that lists the relevant pairs alone."""
+    yes = "0" if falls_with_likeness(column) else "1"
+    approvals = {yes, *(word for word, verdict in _VERDICTS.items() if verdict == float(yes))}
+    cells = (row.values[column.index] for row in column.table.rows())
+    return all(as_text(item).strip().lower() in approvals for cell in cells for item in list_items(cell))

@@ -1,0 +1,303 @@
+"""Sentence embeddings. A text is compared with all the others of its step, wherever they are computed.
+
+Each text is an example. It adds a line to the step's table: its vector, a one, and then its pair's score or,
+for an anchor, the marks of its false negatives.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.config import Config
+from trainer.data.cache import file_digest
+from trainer.data.examples import Examples
+from trainer.data.formats import rows
+from trainer.data.split import Split
+from trainer.errors import UserError
+from trainer.hub.architecture import HeadRequest
+from trainer.hub.pretrained import Pretrained
+from trainer.hub.sentence_transformers.modules import SentenceModules
+from trainer.hub.sentence_transformers.prompts import choose_prompt
+from trainer.labels.merging import added, check_alike
+from trainer.layers.dropout import Noise
+from trainer.models.stack import Batch
+from trainer.models.transformer import Transformer
+from trainer.tasks.base import Outputs, Scores
+from trainer.tasks.embedding import false_negatives, score_columns
+from trainer.tasks.embedding import losses as likeness
+from trainer.tasks.embedding.data import TextGroup, column_to_embed, text_groups
+from trainer.tasks.embedding.false_negatives import TextKeys
+from trainer.tasks.sentence_task import SentenceTask
+from trainer.tokenization import preview
+
+# Only a training step has these two.
+_PLACE = "examples/place"  # a text's line in the table
+_TARGETS = "examples/targets"  # the end of that line: the score or the marks
+_ROLES = ("anchor", "positive", "negative")
+_COPIES_OF_THE_LOGITS = 4  # with their mask, softmax and gradient
+
+
+class Embedding(SentenceTask):
+    name = "embedding"
+    spans_steps = True
+    examples_a_record = 2
+    is_scored = False  # whether the surveyed file's pairs are
+
+    def __init__(self, config: Config, source: Pretrained) -> None:
+        super().__init__(config, source)
+        if self.encoder.spec.decoder is not None:
+            raise UserError(f"{source.name} has an encoder and a decoder. To embed, use a model with one.")
+        if self.modules.similarity not in likeness.SIMILARITIES:
+            raise UserError(
+                f"{source.name} has similarity_fn_name={self.modules.similarity!r}, which is not supported. "
+                f"Set Embedding.similarity to one of {', '.join(likeness.SIMILARITIES)}."
+            )
+        # Similarities of unit vectors span too little to be logits by themselves.
+        is_bounded = self.modules.similarity == "cosine" or self.modules.is_normalised
+        self.scale = config.embedding.scale or (20.0 if is_bounded else 1.0)
+        self._known_positives: dict[int, set[int]] = {}
+
+    def choose_modules(self, stored: SentenceModules) -> SentenceModules:
+        return dataclasses.replace(stored, similarity=self.config.embedding.similarity or stored.similarity)
+
+    def survey(self, split: Split) -> Any:
+        most = 0
+        scores: set[float | None] = set()
+        scan = false_negatives.PositiveScan()
+        for group in self._read_groups(split):
+            most = max(most, len(group.texts))
+            if len(scores) < 2:
+                scores.add(group.score)
+            if group.score is None:
+                scan.add(group.texts)
+        return {
+            "texts": most,
+            "scored": None not in scores,
+            "varied": len(scores) > 1,
+            "positives": scan.list_pairs(),
+        }
+
+    def merged_survey(self, surveys: dict[str, Any]) -> Any:
+        check_alike({path: "scores" if survey["scored"] else "no scores" for path, survey in surveys.items()})
+        return added(surveys) | {
+            "texts": max(survey["texts"] for survey in surveys.values()),
+            "positives": [pair for survey in surveys.values() for pair in survey["positives"]],
+        }
+
+    def settle(self, survey: Any, training: bool) -> None:
+        if training:
+            # sentence-transformers would put the export's texts through it, unlike those of training.
+            self.encoder.tokenizer.chat_template = None
+        if not (survey and survey["texts"]):
+            return
+        self.examples_a_record = survey["texts"]
+        self.is_scored = survey["scored"]
+        self._known_positives = false_negatives.group_positives(survey["positives"])
+        if training and self.is_scored and not survey["varied"]:
+            raise UserError(
+                f"All pairs of {self.config.data.train} have the same score, so there is no order to learn. "
+                f'{score_columns.UNSCORED} Then name the texts "anchor" and "positive".'
+            )
+        if training and self.config.training.batch_size == 1 and self.examples_a_record == 2:
+            raise UserError("Training.batch_size is 1, so a pair has nothing to be compared with. Raise it.")
+
+    def head(self) -> HeadRequest:
+        return HeadRequest("bare", after_pooling=self.modules.layers)
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | dataclasses.asdict(self.config.embedding)
+
+    def checkpoint_settings(self) -> dict[str, Any]:
+        """What the files of sentence-transformers decide, which the checkpoint's fingerprint leaves out."""
+        modules = self.modules
+        return {
+            "pooling": modules.poolings,
+            "include_prompt": modules.pools_prompt,
+            "modules": [dataclasses.asdict(layer) for layer in modules.layers.values()],
+            "module weights": [file_digest(file) for file in modules.weight_files.values()],
+            "truncate_dim": modules.kept_dimensions,
+            "do_lower_case": modules.lower_case,
+            "prompts": {name: prompt for name, prompt in modules.prompts.items() if prompt},
+            "default prompt": self.default_prompt,
+            "similarity": modules.similarity,
+        }
+
+    # Reading and encoding.
+
+    def _read_groups(self, split: Split) -> Iterator[TextGroup]:
+        return text_groups(split, self.config.data, self.config.embedding.higher_is_closer)
+
+    def read(self, split: Split) -> Iterator[Any]:
+        data = self.config.data
+        if split.labelled:
+            return self._read_groups(split)
+        if split.path == data.eval and not data.predict:  # an export checks itself on these
+            groups = self._read_groups(split)
+            return (rows.TextRow(self.served_prefix + each.texts[0], None, each.where) for each in groups)
+        column = column_to_embed(split, data)
+        return rows.texts(
+            split, dataclasses.replace(data, prefix=self.served_prefix, text_column=column, pair_column=None)
+        )
+
+    def text_of(self, record: Any) -> str:
+        """The anchor, so that a question is never both trained on and held out, whatever its partners."""
+        return record.texts[0] if isinstance(record, TextGroup) else record.text
+
+    def choose_prompts(self, is_symmetric: bool) -> tuple[str, str]:
+        """For an anchor, and for the other texts."""
+        options = self.config.embedding
+        if is_symmetric and options.query_prompt is None and options.document_prompt is None:
+            return self.default_prompt, self.default_prompt
+        return choose_prompt(self.modules.prompts, "query"), choose_prompt(self.modules.prompts, "document")
+
+    def encode(self, records: list[Any], split: Split) -> Examples:
+        if not split.labelled:
+            return Examples.of(self.encoder.encode_rows(records, split))
+        members = [(place, role) for place, group in enumerate(records) for role in range(len(group.texts))]
+        sides = self.choose_prompts(records[0].is_symmetric)
+        prompts = [sides[role > 0] for _, role in members]
+        texts = [records[place].texts[role] for place, role in members]
+        columns, cut = self.encoder.framed(
+            [prompt + text for prompt, text in zip(prompts, texts, strict=True)]
+        )
+        split.remarks[f"texts {rows.CUT}"] += cut
+        unpooled = {prompt: self.count_unpooled(prompt) for prompt in sides}
+        columns["examples/unpooled"] = [unpooled[prompt] for prompt in prompts]
+        columns["examples/record"], columns["examples/role"] = zip(*members, strict=True)
+        if records[0].score is not None:
+            columns["examples/score"] = [records[place].score for place, _ in members]
+        else:
+            columns |= false_negatives.encode_digests(texts)
+        return Examples.of(columns)
+
+    def describe_example(self, example: dict[str, np.ndarray]) -> str:
+        text = preview.plain(self.encoder, example["tokens/ids"])
+        if "examples/role" not in example:
+            return text
+        role = min(int(example["examples/role"]), len(_ROLES) - 1)
+        if "examples/score" not in example:
+            return f"{_ROLES[role]}: {text}"
+        return (
+            preview.labelled(self.encoder, example["tokens/ids"], float(example["examples/score"]))
+            if role
+            else text
+        )
+
+    def describe_labels(self) -> str:
+        loss = (
+            "scored pairs, with CoSENT"
+            if self.is_scored
+            else "each anchor picks its positive from the whole step"
+        )
+        modules = self.modules
+        steps = [f"{' + '.join(modules.poolings)} pooling", *(each.kind for each in modules.layers.values())]
+        return f"{loss}; {', '.join(steps)}; {modules.similarity} similarity"
+
+    # The loss.
+
+    @property
+    def _candidates(self) -> int:
+        """The most that a step has."""
+        return self.config.training.batch_size * (self.examples_a_record - 1)
+
+    def augment(self, examples: Examples, split: Split, epoch: int) -> Examples:
+        if split.name != "train":
+            return examples
+        roles = examples["examples/role"]
+        records = np.cumsum(roles == 0) - 1
+        targets = (
+            examples["examples/score"][:, None] if self.is_scored else self._mark_step(examples)[records]
+        )
+        return examples.updated({_PLACE: records * self.examples_a_record + roles, _TARGETS: targets})
+
+    def _mark_step(self, examples: Examples) -> np.ndarray:
+        """Each record's false negatives, packed."""
+        records: list[list[TextKeys]] = []
+        for example in examples.one_by_one():
+            if example["examples/role"] == 0:
+                records.append([])
+            records[-1].append(false_negatives.find_keys(example))
+        marks = false_negatives.mark_false_negatives(records, self.examples_a_record, self._known_positives)
+        return false_negatives.pack_marks(marks, self._candidates)
+
+    def weights(self, examples: Examples) -> dict[str, float]:
+        if _PLACE not in examples.fields:
+            return {}  # `score` takes the loss, once it has all the vectors
+        return {"loss": 1 if self.is_scored else int(np.sum(examples["examples/role"] == 0))}
+
+    def forward(self, model: Transformer, batch: Batch, noise: Noise) -> tf.Tensor:
+        return self.pool_tokens(model, model(batch=batch, noise=noise), batch, noise)
+
+    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
+        return {}
+
+    @property
+    def _target_columns(self) -> int:
+        return 1 if self.is_scored else false_negatives.count_words(self._candidates)
+
+    def table_shape(self, width: int) -> tuple[int, ...]:
+        columns = self.modules.vector_width(width) + 1 + self._target_columns
+        return self.config.training.batch_size, self.examples_a_record, columns
+
+    def table_part(self, hidden: Any, batch: Batch) -> tf.Tensor:
+        real = batch["examples/real"]
+        lines = tf.concat([hidden, real[:, None], batch[_TARGETS]], -1)
+        records, texts, _ = self.table_shape(0)
+        table = tf.math.unsorted_segment_sum(lines, tf.where(real > 0, batch[_PLACE], -1), records * texts)
+        return tf.reshape(table, [records, texts, lines.shape[-1]])
+
+    def table_losses(self, table: tf.Tensor) -> dict[str, tf.Tensor]:
+        width = table.shape[-1] - 1 - self._target_columns
+        targets = table[:, 0, width + 1 :]
+        targets = targets[:, 0] if self.is_scored else false_negatives.unpack_marks(targets, self._candidates)
+        loss = likeness.cosent_loss if self.is_scored else likeness.ranking_loss
+        present = table[..., width] > 0
+        return {"loss": loss(table[..., :width], present, targets, self.modules.similarity, self.scale)}
+
+    def table_bytes(self, width: int) -> int:
+        records, texts, columns = self.table_shape(width)
+        # No matrix product gives Manhattan distances, so each logit has a whole vector of differences.
+        values_a_logit = columns if self.modules.similarity == "manhattan" and not self.is_scored else 1
+        return 4 * _COPIES_OF_THE_LOGITS * records * (texts * columns + self._candidates * values_a_logit)
+
+    # Predictions, scores and the export.
+
+    def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
+        # As in sentence-transformers, the loss is that of the whole vectors.
+        return {"examples/embedding": hidden if split.labelled else hidden[:, : self.modules.kept_dimensions]}
+
+    def predict(self, record: Any, outputs: Outputs) -> dict[str, Any]:
+        return {"embedding": outputs[0]["examples/embedding"].tolist()}
+
+    def score(self, results: Iterator[tuple[Any, Outputs]]) -> Scores:
+        groups = []
+        vectors = []
+        keys = []
+        for group, outputs in results:
+            groups.append(group)
+            vectors.append(np.stack([output["examples/embedding"] for output in outputs]))
+            keys.append(list(map(false_negatives.find_keys, outputs)) if group.score is None else [])
+        kept = [own[:, : self.modules.kept_dimensions] for own in vectors]
+        batch_size = self.config.training.batch_size
+        similarity = self.modules.similarity
+        with tf.device("/device:CPU:0"):
+            if groups[0].score is None:
+                scores = likeness.retrieval_scores(groups, kept, keys, similarity)
+            else:
+                scores = likeness.pair_scores(groups, kept, similarity)
+            loss = likeness.average_loss(groups, vectors, keys, batch_size, similarity, self.scale)
+        return Scores({"loss": loss} | scores.metrics, scores.mistakes)
+
+    @property
+    def text_inputs(self) -> tuple[str, ...]:
+        return ("text",)
+
+    def exported_files(self) -> dict[str, Any]:
+        return self.modules.files(self.encoder.spec.body.block.width)
+
+    def exported_notes(self) -> dict[str, Any]:
+        # The prefix is among the exported prompts, where sentence-transformers may change it.
+        return {"prefix": ""}

@@ -1,0 +1,1 @@
+"""Feature extraction from a model that is not trained."""

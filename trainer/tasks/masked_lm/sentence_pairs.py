@@ -1,0 +1,62 @@
+"""Pairs of segments for BERT's next-sentence and ALBERT's sentence-order objective."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from more_itertools import chunked
+
+from trainer.data.batching.order import uniform
+from trainer.tokenization import blocks
+from trainer.tokenization.tokenizer import Encoder
+
+Pair = tuple[list[int], list[int]]
+_SENTENCE_END = re.compile(r"(?<=[.!?])(?=\s)|(?<=。)")
+
+
+def _segments(sentences: Iterable[list[int]], size: int) -> Iterator[list[int]]:
+    """Runs of whole sentences, of at most `size` tokens. Only a longer sentence is cut."""
+    segment: list[int] = []
+    for sentence in sentences:
+        for start in range(0, len(sentence), size):
+            piece = sentence[start : start + size]
+            if len(segment) + len(piece) > size:
+                yield segment
+                segment = []
+            segment += piece
+    if segment:
+        yield segment
+
+
+def _sentences(encoder: Encoder, document: Iterable[str]) -> Iterator[list[int]]:
+    """The ids of the whole document, sentence by sentence."""
+    lines = (f"\n{line}" if number else line for number, line in enumerate(document))
+    return blocks.ids_by_piece(encoder, (text for line in lines for text in _SENTENCE_END.split(line)))
+
+
+def consecutive(encoder: Encoder, lines: Iterable[str], size: int) -> Iterator[Pair]:
+    """Neighbouring segments of one document. An empty line ends a document."""
+    for has_text, document in itertools.groupby(lines, key=lambda line: bool(line.strip())):
+        if not has_text:
+            continue
+        sentences = _sentences(encoder, document)
+        for first, *second in chunked(_segments(sentences, size), 2):
+            middle = -(-len(first) // 2)
+            yield (first, second[0]) if second else (first[:middle], first[middle:])
+
+
+def falsified(pairs: list[Pair], objective: str, first_index: int) -> tuple[list[Pair], np.ndarray]:
+    """About half of the pairs made false, and labels that are 1 for those."""
+    false = np.flatnonzero(uniform(first_index + np.arange(len(pairs))) < 0.5)
+    changed = list(pairs)
+    labels = np.zeros(len(pairs), np.int32)
+    # For next_sentence, the false pairs swap second segments with those half a chunk away.
+    for place, partner in zip(false, np.roll(false, len(false) // 2), strict=True):
+        if objective == "sentence_order":
+            changed[place] = (pairs[place][1], pairs[place][0])
+            labels[place] = 1
+        elif partner != place:
+            changed[place] = (pairs[place][0], pairs[partner][1])
+            labels[place] = 1
+    return changed, labels

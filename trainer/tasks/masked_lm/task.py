@@ -1,0 +1,209 @@
+"""Masked language modelling on blocks of text, with an optional sentence objective."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from more_itertools import chunked
+
+from trainer.data import readers
+from trainer.data.batching.order import hashed, uniform
+from trainer.data.examples import RECORDS_A_CHUNK, Examples, starts_of
+from trainer.data.formats import prompts, rows, text_fields
+from trainer.data.split import Split
+from trainer.errors import UserError
+from trainer.hub.architecture import HeadRequest
+from trainer.layers.dropout import Noise
+from trainer.models.stack import Batch
+from trainer.models.transformer import Transformer
+from trainer.tasks.base import Outputs, Scores, by_row
+from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, LanguageTask, blocks
+from trainer.tasks.masked_lm import sentence_pairs
+from trainer.tokenization import blocks as running_text
+from trainer.tokenization import coverage, preview
+from trainer.tokenization.tokenizer import TRUNCATED
+
+_CHOOSE, _REPLACE, _RANDOM_ID = range(3)  # separate streams of draws
+
+
+class MaskedLM(LanguageTask):
+    name = "masked_lm"
+    term = "masked_lm"
+
+    def settle(self, survey: Any, training: bool) -> None:
+        self.objective = self.config.masked_lm.sentence_objective
+        tokenizer = self.encoder.tokenizer
+        self.source.architecture(self.head())  # says so if the family has no such head
+        if tokenizer.mask_token_id is None:
+            raise UserError(f"The tokenizer of {self.source.name} has no mask token.")
+        self.unmaskable = [each for each in tokenizer.all_special_ids if each != tokenizer.unk_token_id]
+
+    def head(self) -> HeadRequest:
+        return HeadRequest("pretraining" if self.objective else self.name)
+
+    def read(self, split: Split) -> Iterator[rows.TextRow]:
+        data = self.config.data
+        if not split.labelled or not readers.holds_records(split.path, data):
+            return rows.texts(split, data)
+        table = readers.open_table(split.path, data)
+        texts = prompts.prompts(table, split, data, text_fields.of_texts(table, split, data, "none"))
+        return (rows.TextRow(text.prompt.request, None, text.where) for text in texts)
+
+    def encode(self, records: list[rows.TextRow], split: Split) -> Examples:
+        if not isinstance(records[0].text, str):
+            return Examples.of(self.encoder.encode_rows(records, split))
+        texts = [rows.shown(record.text) for record in records]
+        columns = self.encoder.frame_written(texts, self.encoder.max_length)
+        split.remarks[rows.CUT] += sum(columns[TRUNCATED])
+        return Examples.of(columns)
+
+    def running_text(self, split: Split) -> Iterator[str]:
+        return (rows.shown(record.text) for record in self.read(split))
+
+    def _lines(self, split: Split) -> Iterator[str]:
+        for record in self.read(split):
+            if not split.count_row():
+                continue
+            yield rows.shown(record.text)
+            if split.read_as != "plain text":
+                yield ""  # each row of a table is a document
+
+    def _running(self, split: Split) -> Iterator[list[int]]:
+        """Plain text is one text, line breaks and all. Each row of a table is a text of its own."""
+        encoder = self.encoder
+        lines = self._lines(split)
+        opening = list(itertools.islice(lines, 1))  # only now is the file's form known
+        lines = itertools.chain(opening, lines)
+        if split.read_as == "plain text":
+            return running_text.ids_of(encoder, (f"{line}\n" for line in lines))
+        texts = (ids for chunk in chunked(lines, RECORDS_A_CHUNK) for ids in encoder.ids(chunk))
+        return map(encoder.unframed, texts)
+
+    def chunks(self, split: Split) -> Iterator[Examples]:
+        if not split.labelled:
+            return super().chunks(split)
+        return (coverage.count_in_blocks(self.encoder, chunk, split) for chunk in self._blocks(split))
+
+    def _blocks(self, split: Split) -> Iterator[Examples]:
+        encoder = self.encoder
+        (before, after) = self.encoder.frame
+        count = max(2, BLOCK_TOKENS_A_CHUNK // encoder.max_length)
+        if not self.objective:
+            texts = self._running(split)
+            for chunk in chunked(blocks(texts, encoder.max_length - len(before) - len(after)), count):
+                yield Examples.of({"tokens/ids": [before + block + after for block in chunk]})
+            return
+        size = max(1, (encoder.max_length - len(before) - 2 * len(after)) // 2)
+        neighbours = sentence_pairs.consecutive(encoder, self._lines(split), size)
+        for number, pairs in enumerate(chunked(neighbours, count)):
+            pairs, labels = sentence_pairs.falsified(pairs, self.objective, number * count)
+            halves = [(before + first + after, second + after) for first, second in pairs]
+            columns = {"tokens/ids": [first + second for first, second in halves], "examples/labels": labels}
+            types = [[0] * len(first) + [int(encoder.has_segments)] * len(second) for first, second in halves]
+            yield Examples.of(columns | {"tokens/types": types})
+
+    def augment(self, examples: Examples, split: Split, epoch: int) -> Examples:
+        ids = examples["tokens/ids"]
+        tokenizer = self.encoder.tokenizer
+        if not split.labelled:
+            return examples.with_picks(ids == tokenizer.mask_token_id, ids)
+        owners = examples.owners("tokens")
+        lengths = examples.lengths["tokens"]
+        # Evaluation masks the same tokens every time, whatever the seed.
+        draw = (self.config.run.seed, epoch + 1) if split.name == "train" else (0, 0)
+        keys = (*draw, examples["examples/index"][owners], examples.positions("tokens"))
+        maskable = ~np.isin(ids, self.unmaskable)
+        # A fixed count for each example, so that a static shape can hold any batch.
+        available = np.bincount(owners[maskable], minlength=len(examples))
+        counts = np.maximum(np.round(available * self.config.masked_lm.mask_rate), 1)
+        ranks = np.empty(len(ids), np.int64)
+        ranks[np.lexsort((hashed(_CHOOSE, *keys), ~maskable, owners))] = np.arange(len(ids))
+        chosen = maskable & (ranks - starts_of(lengths)[owners] < counts[owners])
+        fate = uniform(_REPLACE, *keys)
+        random_ids = uniform(_RANDOM_ID, *keys) * self._vocabulary
+        replaced = np.where(
+            fate < 0.8, tokenizer.mask_token_id, np.where(fate < 0.9, random_ids.astype(int), ids)
+        )
+        return examples.with_picks(chosen, ids).updated({"tokens/ids": np.where(chosen, replaced, ids)})
+
+    def describe_example(self, example: dict[str, np.ndarray]) -> str:
+        """The tokens to restore are shown as they were before masking."""
+        ids = example["tokens/ids"].copy()
+        ids[example["picks/positions"]] = example["picks/labels"]
+        text = preview.marked(self.encoder, ids, np.isin(np.arange(len(ids)), example["picks/positions"]))
+        if "examples/labels" not in example:
+            return text
+        verdict = "false" if example["examples/labels"] else "true"
+        return f"{text} → {preview.learnt(f'{self.objective}: {verdict}')}"
+
+    @property
+    def _vocabulary(self) -> int:
+        return min(self.encoder.tokenizer.vocab_size, self.encoder.spec.body.vocabulary)
+
+    def most_picks(self, split: Split, positions: int, examples: int) -> int:
+        rate = self.config.masked_lm.mask_rate if split.labelled else 1
+        return math.ceil(positions * rate) + examples
+
+    def weights(self, examples: Examples) -> dict[str, float]:
+        return super().weights(examples) | ({self.objective: len(examples)} if self.objective else {})
+
+    def forward(self, model: Transformer, batch: Batch, noise: Noise) -> tf.Tensor:
+        """The vectors of the picks, then with a sentence objective those of the examples."""
+        read = batch["picks/cells"]
+        if self.objective:
+            read = tf.concat([read, model.example_cells(batch)], 0)
+        return model(batch=batch, noise=noise, read=read)
+
+    def picked(self, hidden: Any, batch: Batch) -> tf.Tensor:
+        return hidden[: tf.size(batch["picks/cells"])] if self.objective else hidden
+
+    def _sentence_logits(
+        self, model: Transformer, hidden: tf.Tensor, batch: Batch, noise: Noise
+    ) -> tf.Tensor:
+        pooled = hidden[tf.size(batch["picks/cells"]) :]
+        return model.heads["sentence"](pooled, noise=noise.over(batch["examples/index"]))
+
+    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
+        losses = super().losses(model, hidden, batch, noise)
+        if self.objective:
+            logits = self._sentence_logits(model, hidden, batch, noise)
+            wanted = tf.one_hot(batch["examples/labels"], 2) * batch["examples/real"][:, None]
+            losses[self.objective] = -tf.reduce_sum(wanted * tf.nn.log_softmax(logits))
+        return losses
+
+    def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
+        picked = self.picked(hidden, batch)
+        losses, best = model.heads["language"].token_scores(picked, batch["picks/labels"], model.operations)
+        outputs = {"picks/best": best, "picks/loss": losses}  # the loss shows logits that are not finite
+        if self.objective and split.labelled:
+            outputs["examples/best"] = tf.argmax(
+                self._sentence_logits(model, hidden, batch, Noise()), -1, tf.int32
+            )
+        return outputs
+
+    def serve(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
+        logits = model.heads["language"](model(batch=batch, noise=Noise()), noise=Noise())
+        return {"logits": by_row(logits, batch)}
+
+    def predict(self, record: rows.TextRow, outputs: Outputs) -> dict[str, Any]:
+        tokenizer = self.encoder.tokenizer
+        tokens = [tokenizer.decode([int(best)]).strip() for best in outputs[0]["picks/best"]]
+        text, *rest = rows.shown(record.text).split(tokenizer.mask_token, len(tokens))
+        return {
+            "text": text + "".join(token + part for token, part in zip(tokens, rest, strict=False)),
+            "tokens": tokens,
+        }
+
+    def score(self, results: Iterator[tuple[Any, Outputs]]) -> Scores:
+        right = picks = pairs = right_pairs = 0
+        for _, (output,) in results:
+            right += int((output["picks/best"] == output["picks/labels"]).sum())
+            picks += len(output["picks/best"])
+            if self.objective:
+                pairs = pairs + 1
+                right_pairs = right_pairs + int(output["examples/best"] == output["examples/labels"])
+        metrics = {"accuracy": right / max(1, picks)}
+        return Scores(metrics | ({f"{self.objective}_accuracy": right_pairs / pairs} if pairs else {}))

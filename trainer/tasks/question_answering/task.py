@@ -1,0 +1,230 @@
+"""Extractive question answering. A long context is read through overlapping windows."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.data import readers
+from trainer.data.examples import Examples
+from trainer.data.split import Split
+from trainer.errors import UserError
+from trainer.hub.architecture import HeadRequest
+from trainer.labels.merging import added
+from trainer.layers.dropout import Noise
+from trainer.metrics import squad
+from trainer.metrics.classification import Worst
+from trainer.models.stack import Batch
+from trainer.models.transformer import Transformer
+from trainer.tasks.base import Outputs, Scores, Task, by_row
+from trainer.tokenization import preview
+from trainer.tokenization.tokenizer import TRUNCATED
+
+USUAL_STRIDE = 128
+
+
+class Window(NamedTuple):
+    ids: list[int]
+    types: list[int]
+    context_start: int
+    offsets: Sequence[tuple[int, int]]  # of the context's tokens, in characters
+
+
+class QuestionAnswering(Task):
+    name = "question_answering"
+    usual_length = 384
+
+    def survey(self, split: Split) -> Any:
+        return {"unanswerable": sum(not question.answers for question in self.read(split))}
+
+    def merged_survey(self, surveys: dict[str, Any]) -> Any:
+        return added(surveys)
+
+    def settle(self, survey: Any, training: bool) -> None:
+        source = self.source
+        has_head = "heads.span.output.weight" in source.tensors or source.has_head(self.name)
+        self.new_output = not has_head  # some families call a classifier's output layer the same
+        if not training and not has_head:
+            raise UserError(f"{source.name} has no trained question-answering head. Train it first.")
+        self.may_abstain = self.config.question_answering.allow_no_answer
+        if self.may_abstain is None:
+            seen = bool(survey and survey["unanswerable"])
+            self.may_abstain = seen if training else source.notes.get("no_answer", seen)
+
+    def head(self) -> HeadRequest:
+        return HeadRequest(self.name)
+
+    def read(self, split: Split) -> Iterator[readers.Question]:
+        for question in readers.read_questions(split.path, self.config.data, keep_blank=not split.labelled):
+            split.read_as = "; ".join(filter(None, ["questions with their contexts", question.read_as]))
+            if split.labelled and question.answers is None:
+                raise UserError(f"{question.where} has no answers. Give an empty list if it is unanswerable.")
+            yield question
+
+    def _encodings(self, records: list[readers.Question]) -> list[Any]:
+        return self.encoder.whole(
+            [(record.question.lstrip(), record.context) for record in records], special=True
+        )
+
+    @property
+    def longest_question(self) -> int:
+        return min(self.config.question_answering.max_question_length, self.encoder.max_length // 2 - 2)
+
+    def _windows(self, encoding: Any) -> list[Window]:
+        options = self.config.question_answering
+        max_length = self.encoder.max_length
+        parts = encoding.sequence_ids
+        ids = encoding.ids
+        types = encoding.type_ids
+        offsets = encoding.offsets
+        question = [i for i, part in enumerate(parts) if part == 0]
+        dropped = set(question[self.longest_question :])
+        first = parts.index(1) if 1 in parts else len(ids) - 1
+        after = first + parts.count(1)
+        context = range(first, after)
+        head = [i for i in range(first) if i not in dropped]
+        tail = list(range(after, len(ids)))
+        room = max_length - len(head) - len(tail)
+        overlap = min(USUAL_STRIDE, room // 2) if options.stride is None else options.stride
+        if overlap >= room and len(context) > room:
+            raise UserError(
+                f"QuestionAnswering.stride is {overlap}, but a window has room for only {room} tokens of "
+                "context. Lower it, or raise Data.max_length."
+            )
+        windows = []
+        for start in range(0, max(1, len(context) - overlap), max(1, room - overlap)):
+            inside = context[start : start + room]
+            places = [*head, *inside, *tail]
+            spans = offsets[inside.start : inside.stop]
+            windows.append(Window([ids[i] for i in places], [types[i] for i in places], len(head), spans))
+            if start + room >= len(context):
+                break
+        return windows
+
+    @staticmethod
+    def _answer_span(record: readers.Question, split: Split) -> tuple[int, int] | None:
+        if not (split.labelled and record.answers):
+            return None
+        text, start = record.answers[0]
+        start = start + len(text) - len(text.lstrip())
+        text = text.strip()
+        if start < 0 or not record.context.startswith(text, start):
+            places = [found.start() for found in re.finditer(re.escape(text), record.context)]
+            if not places:
+                raise UserError(
+                    f"{record.where}: the answer {text!r} is not in the context. Copy it exactly."
+                )
+            start = min(places, key=lambda place: abs(place - start))
+            split.remarks["with answer_start moved to the answer's text"] += 1
+        return start, start + len(text)
+
+    def encode(self, records: list[readers.Question], split: Split) -> Examples:
+        columns: dict[str, list[Any]] = defaultdict(list)
+        for place, (record, encoding) in enumerate(zip(records, self._encodings(records), strict=True)):
+            answer = self._answer_span(record, split)
+            windows = self._windows(encoding)
+            is_cut = encoding.sequence_ids.count(0) > self.longest_question
+            split.remarks["with the question cut"] += is_cut
+            found = False
+            insides = [_find_overlaps(window.offsets, answer) if answer else [] for window in windows]
+            covering = [
+                window.offsets[i] for window, inside in zip(windows, insides, strict=True) for i in inside
+            ]
+            for window, inside in zip(windows, insides, strict=True):
+                ends = [0, 0]  # the first token stands for "not in this window"
+                if inside and (window.offsets[inside[0]], window.offsets[inside[-1]]) == (
+                    covering[0],
+                    covering[-1],
+                ):
+                    ends = [window.context_start + inside[0], window.context_start + inside[-1]]
+                    found = True
+                columns["tokens/ids"].append(window.ids)
+                columns["examples/ends"].append(ends)
+                columns["examples/record"].append(place)
+                if split.name == "predict":
+                    columns[TRUNCATED].append(is_cut)
+                if self.encoder.has_segments:
+                    columns["tokens/types"].append(window.types)
+            split.remarks["with the answer in no single window"] += bool(answer) and not found
+        return Examples.of(columns)
+
+    def text_of(self, record: readers.Question) -> str:
+        return f"{record.question} | {record.context}"
+
+    def describe_example(self, example: dict[str, np.ndarray]) -> str:
+        ids = example["tokens/ids"]
+        start, end = example["examples/ends"]
+        places = np.arange(len(ids))
+        # Place 0 stands for no answer: none is in this window, or none was given.
+        return preview.marked(self.encoder, ids, (places >= max(start, 1)) & (places <= end))
+
+    def forward(self, model: Transformer, batch: Batch, noise: Noise) -> tf.Tensor:
+        token_noise = noise.over(batch["tokens/examples"], batch["tokens/positions"])
+        return model.heads["span"](model(batch=batch, noise=noise), noise=token_noise)
+
+    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
+        # Each softmax runs over one example's tokens. Padding gets a slot of its own, which is dropped.
+        count = tf.shape(batch["examples/real"])[0]
+        real = batch["examples/real"][:, None]
+        slots = tf.reshape(tf.where(batch["tokens/slots"] >= 0, batch["tokens/slots"], count), [-1])
+        shifted = hidden - tf.stop_gradient(
+            tf.gather(tf.math.unsorted_segment_max(hidden, slots, count + 1), slots)
+        )
+        totals = tf.math.unsorted_segment_sum(tf.exp(shifted), slots, count + 1)[:count]
+        cells = batch["examples/first"][:, None] + batch["examples/ends"]
+        chosen = tf.stack([tf.gather(shifted[:, side], cells[:, side]) for side in (0, 1)], 1)
+        return {"loss": tf.reduce_sum(real * (tf.math.log(totals + (1 - real)) - chosen)) / 2}
+
+    def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
+        return {"tokens/logits": hidden}
+
+    @property
+    def serves_segments(self) -> bool:
+        return self.encoder.has_segments
+
+    def serve(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
+        logits = by_row(self.forward(model, batch, Noise()), batch)
+        return {"start_logits": logits[..., 0], "end_logits": logits[..., 1]}
+
+    def predict(self, record: readers.Question, outputs: Outputs) -> dict[str, Any]:
+        longest = self.config.question_answering.max_answer_length
+        best = -np.inf
+        span = (0, 0)
+        for window, output in zip(self._windows(self._encodings([record])[0]), outputs, strict=False):
+            logits = output["tokens/logits"][window.context_start :][: len(window.offsets)]
+            lengths = np.arange(len(logits))[None] - np.arange(len(logits))[:, None]
+            totals = np.where((lengths >= 0) & (lengths < longest), logits[:, :1] + logits[:, 1], -np.inf)
+            if totals.size and totals.max() > best:
+                start, end = divmod(int(totals.argmax()), len(totals))
+                best = totals.max()
+                span = (window.offsets[start][0], window.offsets[end][1])
+        if self.may_abstain and min(output["tokens/logits"][0].sum() for output in outputs) > best:
+            span = (0, 0)
+        text = record.context[span[0] : span[1]]
+        start_at = span[0] + len(text) - len(text.lstrip()) if text else None
+        return {"id": record.id, "answer": text.strip(), "start": start_at}
+
+    def score(self, results: Iterator[tuple[Any, Outputs]]) -> Scores:
+        matches = []
+        worst = Worst()
+        for record, outputs in results:
+            accepted = [text for text, _ in record.answers]
+            answer = self.predict(record, outputs)["answer"]
+            matches.append(squad.match(answer, accepted))
+            if not matches[-1][0]:
+                worst.add(
+                    1 - matches[-1][1], self.text_of(record), " / ".join(dict.fromkeys(accepted)), answer
+                )
+        exact, f1 = np.mean(matches, axis=0)
+        return Scores({"exact_match": float(exact), "f1": float(f1)}, worst.listed())
+
+    def exported_notes(self) -> dict[str, Any]:
+        return {"no_answer": self.may_abstain}
+
+
+def _find_overlaps(offsets: Sequence[tuple[int, int]], span: tuple[int, int]) -> list[int]:
+    """The places of the tokens that share a character with the span."""
+    return [place for place, (start, end) in enumerate(offsets) if start < span[1] and span[0] < end]

@@ -1,0 +1,159 @@
+"""Text to text with an encoder-decoder, scored on what it generates."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.data import readers
+from trainer.data.examples import Examples
+from trainer.data.formats import chat_fields, fields, rows, text_fields
+from trainer.data.formats import prompts as forms
+from trainer.data.split import Split
+from trainer.errors import UserError
+from trainer.layers.dropout import Noise
+from trainer.metrics.classification import Worst
+from trainer.metrics.generation import ROUGE, Rouge, corpus_scores
+from trainer.models.generation.logits import Search
+from trainer.models.stack import Batch
+from trainer.models.transformer import Transformer
+from trainer.tasks.base import Outputs, Scores
+from trainer.tasks.language import PROMPT_CUT, GeneratingTask
+from trainer.tokenization import coverage, preview
+from trainer.tokenization.tokenizer import checked_length
+
+
+class Seq2Seq(GeneratingTask):
+    name = "seq2seq"
+
+    def settle(self, survey: Any, training: bool) -> None:
+        super().settle(survey, training)
+        if self.config.data.as_chat:
+            raise UserError(
+                "Data.as_chat is for causal_lm: an encoder-decoder has no chat template. Unset it."
+            )
+        limit = self.source.architecture(self.head()).spec.stacks[-1].max_length
+        wanted = self.config.data.max_target_length
+        usual = self.encoder.max_length
+        self.max_target_length = checked_length(
+            wanted, limit, usual, "Data.max_target_length", self.source.name
+        )
+        # A training job scores with the memory that it has planned for its training rows.
+        self.source_limit = self.encoder.max_length if training else self.prompt_limit
+        self.start_id = self.search.start_id
+
+    def settings(self) -> dict[str, Any]:
+        lengths = {"source_length": self.source_limit, "target_length": self.max_target_length}
+        return {"start": self.start_id, "end": self.taught_end_ids()} | lengths
+
+    def taught_end_ids(self) -> list[int]:
+        return self.encoder.frame[1][-1:] or [self.encoder.end_id]
+
+    def read(self, split: Split) -> Iterator[rows.TextRow]:
+        data = self.config.data
+        if split.target_path:
+            return rows.aligned(split, split.target_path, data)
+        if readers.holds_records(split.path, data):
+            prompts = self._prompts(readers.open_table(split.path, data), split)
+            return (rows.TextRow(prompt.for_encoder(), target, where) for prompt, target, where in prompts)
+        if split.labelled:
+            raise UserError(
+                f"{split.path} is plain text, so it has no targets. Set Data.{split.name}_target to the file "
+                "with a target on each line, or use a table."
+            )
+        return rows.texts(split, data, target="optional")
+
+    def _prompts(self, table: readers.Table, split: Split) -> Iterator[forms.PromptRow]:
+        data = self.config.data
+        fields.refuse_judgements(table, split, data)
+        if chats := chat_fields.of_chats(table, split, data):
+            return forms.exchanges(table, split, data, chats)
+        found = text_fields.of_texts(table, split, data, "required" if split.labelled else "optional")
+        return forms.prompts(table, split, data, found)
+
+    def _frame_sources(self, records: list[rows.TextRow], limit: int) -> dict[str, Any]:
+        if not isinstance(records[0].text, str):
+            return self.encoder.framed([record.text for record in records], limit)[0]
+        texts = [rows.shown(record.text) for record in records]
+        return {"tokens/ids": self.encoder.framed_once(texts, limit)[0]}
+
+    def _sources(self, records: list[rows.TextRow], split: Split) -> dict[str, Any]:
+        limit = self.source_limit
+        columns = self._frame_sources(records, limit)
+        # A source that fills the room was cut only if it would also fill one more place.
+        is_cut = [
+            len(ids) == limit and len(self._frame_sources([record], limit + 1)["tokens/ids"][0]) > limit
+            for record, ids in zip(records, columns["tokens/ids"], strict=True)
+        ]
+        split.remarks[rows.CUT] += sum(is_cut)
+        return columns if split.labelled else columns | {PROMPT_CUT: is_cut}
+
+    def _labels(self, framed: list[int]) -> list[int]:
+        # BERT's [CLS] is the decoder's start token: it is fed, never predicted.
+        labels = framed[1:] if framed[0] == self.start_id and len(framed) > 1 else framed
+        # A tokenizer that adds no end token would leave the model unable to stop.
+        (end_id,) = self.taught_end_ids()
+        if labels[-1] != end_id and len(labels) < self.max_target_length:
+            return [*labels, end_id]
+        return labels
+
+    def encode(self, records: list[rows.TextRow], split: Split) -> Examples:
+        columns = self._sources(records, split)
+        if not split.labelled:
+            return Examples.of(columns)
+        framed, cut = self.encoder.framed_once([record.target for record in records], self.max_target_length)
+        split.remarks["cut at Data.max_target_length"] += cut
+        split.remarks[coverage.EMPTY] += sum(not record.target.strip() for record in records)
+        labels = [self._labels(ids) for ids in framed]
+        split.longest_target = max(split.longest_target, *map(len, labels))
+        targets = [
+            coverage.Target(record.target, ids, record.where)
+            for record, ids in zip(records, labels, strict=True)
+        ]
+        coverage.count(self.encoder, targets, split)
+        columns["targets/ids"] = [[self.start_id, *ids[:-1]] for ids in labels]
+        columns["targets/labels"] = labels
+        return Examples.of(columns)
+
+    def describe_example(self, example: dict[str, np.ndarray]) -> str:
+        if PROMPT_CUT in example:
+            return preview.plain(self.encoder, example["tokens/ids"])
+        return super().describe_example(example)
+
+    def text_of(self, record: rows.TextRow) -> str:
+        return rows.shown(record.text)
+
+    def augment(self, examples: Examples, split: Split, epoch: int) -> Examples:
+        if not split.labelled:
+            return examples
+        labels = examples["targets/labels"]
+        return examples.with_picks(np.ones(len(labels), bool), labels, "targets")
+
+    def packs(self, split: Split) -> bool:
+        return split.name == "train"
+
+    def search_on(self, split: Split) -> Search | None:
+        return None if split.name == "train" else self.search
+
+    def forward(self, model: Transformer, batch: Batch, noise: Noise) -> Any:
+        return model(batch=batch, noise=noise) if "targets/ids" in batch else None
+
+    def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
+        return self.generated(model, batch)
+
+    def score(self, results: Iterator[tuple[Any, Outputs]]) -> Scores:
+        rouge = Rouge()
+        worst = Worst()
+        texts = []
+        references = []
+        rouges = []
+        for record, outputs in results:
+            texts.append(self.predict(record, outputs)["text"])
+            references.append(record.target)
+            rouges.append(rouge.of(record.target, texts[-1]))
+            if rouges[-1][-1] < 1:
+                worst.add(1 - rouges[-1][-1], self.text_of(record), record.target, texts[-1])
+        upper, lower = self.encoder.ids(["The", "the"])
+        metrics = corpus_scores(texts, references, lowercase=upper == lower)
+        return Scores(metrics | dict(zip(ROUGE, np.mean(rouges, 0).tolist(), strict=True)), worst.listed())

@@ -1,0 +1,87 @@
+"""A tagging file's sentences, and what its tags mean."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from trainer import config
+from trainer.data import readers
+from trainer.data.split import Split
+from trainer.errors import UserError
+from trainer.labels.class_names import NO_LABEL, telling_names
+from trainer.labels.vocabulary import Labels, rows_of_classes
+from trainer.tasks.tagging import raw_text
+
+NO_TAG = ""  # no reader gives an empty tag
+_IGNORED = "-100"  # what PyTorch's loss passes over
+_FEWEST_TO_JUDGE = 20
+
+
+@dataclass
+class TagSurvey:
+    """The default stands in for the file when a job is only planned."""
+
+    counts: dict[str, int] = field(default_factory=dict)
+    names: list[str] | None = None  # of a Parquet ClassLabel, in the order of its integers
+    a_word_a_row: bool = False
+
+
+def survey_tags(split: Split, data: config.Data) -> TagSurvey:
+    counts: Counter[str] = Counter()
+    names = None
+    lengths: Counter[int] = Counter()
+    for sentence in sentences(split, data):
+        counts.update(tag for tag in sentence.tags or () if tag != NO_TAG)
+        lengths[len(sentence.words)] += 1
+        names = names or sentence.tag_names
+    a_word_a_row = lengths[1] >= _FEWEST_TO_JUDGE and max(lengths) == 1
+    return TagSurvey(dict(counts), telling_names(list(names or ())), a_word_a_row)
+
+
+def sentences(split: Split, data: config.Data) -> Iterator[readers.Sentence]:
+    """A word that is marked as having no tag gets `NO_TAG`. Blank rows, too, get a prediction."""
+    for sentence in readers.read_tagged(split.path, data, keep_blank=split.keeps_blank_rows):
+        if not split.read_as or sentence.read_as:
+            split.read_as = "; ".join(filter(None, ["sentences of words", sentence.read_as]))
+        if not split.labelled:
+            yield to_predict(sentence)
+            continue
+        if sentence.tags is None:
+            raise UserError(f"{sentence.where} has no tags. Add them, or check Data.label_column.")
+        tags = _with_gaps(sentence, sentence.tags, split, data)
+        if tags and set(tags) == {NO_TAG}:
+            split.remarks["skipped: no label"] += 1
+            continue
+        split.remarks["with a word that has no tag"] += NO_TAG in tags
+        yield sentence._replace(tags=tags)
+
+
+def to_predict(sentence: readers.Sentence) -> readers.Sentence:
+    """Raw text is split at punctuation too. A sentence that came with tags has its words already."""
+    if sentence.text is None or sentence.tags:
+        return sentence._replace(tags=None, text=None)
+    return sentence._replace(words=raw_text.split_words(sentence.text), tags=None)
+
+
+def _with_gaps(sentence: readers.Sentence, tags: list[str], split: Split, data: config.Data) -> list[str]:
+    marks = {_IGNORED, NO_LABEL} if sentence.tag_names else {_IGNORED}
+    found = marks.intersection(tags)
+    if not found:
+        return tags
+    problem = f"{sentence.where} has the tag {min(found)}, which means that a word has no tag."
+    if not data.skip_unlabelled:
+        raise UserError(f"{problem} Fill it in, or set Data.skip_unlabelled=True.")
+    return [NO_TAG if tag in marks else tag for tag in tags]
+
+
+def in_models_names(found: Iterator[readers.Sentence], labels: Labels) -> Iterator[readers.Sentence]:
+    """Matches the names that a Parquet file gives its tags to the model's."""
+    renamed = None
+    for sentence in found:
+        if not sentence.tag_names or not sentence.tags:
+            yield sentence
+            continue
+        if renamed is None:
+            rows = rows_of_classes(sentence.tag_names, labels)
+            renamed = {name: labels.names[row] for name, row in rows.items()}
+        yield sentence._replace(tags=[renamed.get(tag, tag) for tag in sentence.tags])

@@ -1,0 +1,245 @@
+"""A tag for each word. A word's first piece carries it; a long sentence becomes several examples."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.data import readers
+from trainer.data.examples import Examples
+from trainer.data.split import Split
+from trainer.errors import UserError
+from trainer.hub.architecture import HeadRequest
+from trainer.labels.merging import added, check_labels_alike
+from trainer.labels.vocabulary import (
+    Labels,
+    describe_counts,
+    labels_to_train,
+    named_labels_to_train,
+    refuse_twins,
+    trained_labels,
+)
+from trainer.layers.dropout import Noise
+from trainer.metrics.classification import Worst
+from trainer.metrics.entities import (
+    EntityCounts,
+    WordCounts,
+    are_entities,
+    entities,
+    spell_as_entities,
+    usual_spellings,
+)
+from trainer.models.stack import Batch
+from trainer.models.transformer import Transformer
+from trainer.tasks.base import Outputs, Scores, Task, by_row
+from trainer.tasks.tagging import raw_text
+from trainer.tasks.tagging.data import NO_TAG, TagSurvey, in_models_names, sentences, survey_tags
+from trainer.tokenization import preview
+from trainer.tokenization.tokenizer import TRUNCATED
+from trainer.tokenization.words import expect_split_words
+
+
+def _take_first_pieces(outputs: Outputs, field: str) -> np.ndarray:
+    return np.concatenate([output[field][output["tokens/labels"] >= 0] for output in outputs])
+
+
+class Tagging(Task):
+    name = "tagging"
+
+    def survey(self, split: Split) -> Any:
+        return dataclasses.asdict(survey_tags(split, self.config.data))
+
+    def merged_survey(self, surveys: dict[str, Any]) -> Any:
+        check_labels_alike(surveys)
+        is_declared_alike = len({str(survey["names"]) for survey in surveys.values()}) == 1
+        return added(surveys) | ({} if is_declared_alike else {"names": None})
+
+    def settle(self, survey: Any, training: bool) -> None:
+        found = TagSurvey(**survey or {})
+        self.counts = found.counts
+        self.labels = self._labels_to_train(found) if training else trained_labels(self.source, self.name)
+        self.new_output = not self.labels.from_checkpoint
+        self.kept_rows = self.labels.kept_rows
+        expect_split_words(self.source)
+
+    def _labels_to_train(self, survey: TagSurvey) -> Labels:
+        if survey.a_word_a_row and self.config.data.text_column is None:
+            raise UserError(
+                f"Every sentence of {self.config.data.train} is one word, so no word is seen in its context. "
+                "Give a row the lists of a sentence's words and tags, or save the file as CoNLL, with an "
+                "empty line after each sentence. If single words are meant, set Data.text_column."
+            )
+        if survey.names:
+            return named_labels_to_train(self.source, self.name, survey.names, self.schema)
+        # Other tag sets, as for morphology or restoring punctuation, do tell tags apart by case or a stop.
+        if are_entities(list(survey.counts)):
+            refuse_twins(self.source, self.name, survey.counts, self.schema)
+        return labels_to_train(self.source, self.name, survey.counts or ["O"], self.schema)
+
+    def head(self) -> HeadRequest:
+        return HeadRequest(self.name, len(self.labels.names))
+
+    def settings(self) -> dict[str, Any]:
+        return {"labels": self.labels.ids}
+
+    def classes(self) -> list[str]:
+        return self.labels.names
+
+    def read(self, split: Split) -> Iterator[readers.Sentence]:
+        found = sentences(split, self.config.data)
+        return in_models_names(found, self.labels)
+
+    def _pieces(self, records: list[readers.Sentence]) -> Iterator[list[list[int]]]:
+        distinct = list(dict.fromkeys(word for record in records for word in record.words))
+        pieces = dict(zip(distinct, self.encoder.ids(distinct), strict=True))
+        for record in records:
+            yield [pieces[word] for word in record.words]
+
+    def _tag_ids(self, record: readers.Sentence) -> list[int]:
+        if record.tags is None:
+            return [0] * len(record.words)  # only marks the first pieces
+        return [-1 if tag == NO_TAG else self.labels.id_of(tag, record.where) for tag in record.tags]
+
+    def encode(self, records: list[readers.Sentence], split: Split) -> Examples:
+        before, after = self.encoder.frame
+        room = self.encoder.max_length - len(before) - len(after)
+        columns: dict[str, list[Any]] = defaultdict(list)
+        for place, (record, words) in enumerate(zip(records, self._pieces(records), strict=True)):
+            tags = self._tag_ids(record)
+            windows: list[tuple[list[int], list[int]]] = [([], [])]
+            for pieces, tag in zip(words, tags, strict=True):
+                if not pieces:
+                    continue
+                pieces = pieces[:room]
+                if len(windows[-1][0]) + len(pieces) > room:
+                    windows.append(([], []))
+                windows[-1][0].extend(pieces)
+                windows[-1][1].extend([tag] + [-1] * (len(pieces) - 1))
+            split.remarks["split to fit Data.max_length"] += len(windows) > 1
+            split.remarks["with a word that has no token"] += not all(words)
+            if split.name == "predict":
+                columns[TRUNCATED] += [any(len(pieces) > room for pieces in words)] * len(windows)
+            for ids, labels in windows:
+                columns["tokens/ids"].append(before + ids + after or [self.encoder.end_id])
+                columns["tokens/labels"].append([-1] * len(before) + labels + [-1] * len(after) or [-1])
+                columns["examples/record"].append(place)
+        return Examples.of(columns)
+
+    def text_of(self, record: readers.Sentence) -> str:
+        return " ".join(record.words)
+
+    def describe_example(self, example: dict[str, np.ndarray]) -> str:
+        if not self.counts:  # a row to predict has places for tags, but no tags
+            return preview.plain(self.encoder, example["tokens/ids"])
+        tags = [self.labels.names[tag] if tag >= 0 else None for tag in example["tokens/labels"]]
+        return preview.tagged(self.encoder, example["tokens/ids"], tags)
+
+    def weights(self, examples: Examples) -> dict[str, float]:
+        return {"loss": int((examples["tokens/labels"] >= 0).sum())}
+
+    def forward(self, model: Transformer, batch: Batch, noise: Noise) -> tf.Tensor:
+        token_noise = noise.over(batch["tokens/examples"], batch["tokens/positions"])
+        return model.heads["labels"](model(batch=batch, noise=noise), noise=token_noise)
+
+    def _token_losses(self, logits: tf.Tensor, batch: Batch) -> tf.Tensor:
+        labels = tf.reshape(tf.where(batch["tokens/examples"] >= 0, batch["tokens/labels"], -1), [-1])
+        return -tf.reduce_sum(tf.one_hot(labels, logits.shape[-1]) * tf.nn.log_softmax(logits), -1)
+
+    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
+        return {"loss": tf.reduce_sum(self._token_losses(hidden, batch))}
+
+    def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
+        return {
+            "tokens/tags": tf.argmax(hidden, -1, tf.int32),
+            "tokens/score": tf.reduce_max(tf.nn.softmax(hidden), -1),
+            "tokens/loss": self._token_losses(hidden, batch),
+        }
+
+    def serve(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
+        logits = by_row(self.forward(model, batch, Noise()), batch)
+        return {"logits": logits, "tags": tf.gather(self.labels.names, tf.argmax(logits, -1))}
+
+    def _tags(self, outputs: Outputs, field: str) -> list[str]:
+        return [self.labels.names[index] for index in _take_first_pieces(outputs, field)]
+
+    def _tagged_places(self, record: readers.Sentence, count: int) -> list[int]:
+        """The places of the `count` words that the model tagged."""
+        if count == len(record.words):
+            return list(range(count))
+        (words,) = self._pieces([record])
+        tags = self._tag_ids(record)
+        return [place for place, pieces in enumerate(words) if pieces and tags[place] >= 0]
+
+    @property
+    def outside(self) -> str:
+        """The tag of a word that has no token."""
+        return "O" if "O" in self.labels.names else self.labels.names[0]
+
+    @functools.cached_property
+    def entity_tags(self) -> dict[str, str]:
+        return spell_as_entities(self.labels.names)
+
+    def predict(self, record: readers.Sentence, outputs: Outputs) -> dict[str, Any]:
+        found = self._tags(outputs, "tokens/tags")
+        places = self._tagged_places(record, len(found))
+        tags = [self.outside] * len(record.words)
+        for place, tag in zip(places, found, strict=True):
+            tags[place] = tag
+        scores = _take_first_pieces(outputs, "tokens/score")
+        return {
+            "words": record.words,
+            "tags": tags,
+            "entities": self._list_entities(record, places, found, scores),
+        }
+
+    def _list_entities(
+        self, record: readers.Sentence, places: list[int], tags: list[str], scores: np.ndarray
+    ) -> list[dict[str, Any]]:
+        """`tags` and `scores` are those of the words at `places`, so a word with no token splits none."""
+        text = self.text_of(record) if record.text is None else record.text
+        starts = raw_text.locate_words(record.words, text)
+        listed = []
+        for label, first, last in entities([self.entity_tags[tag] for tag in tags]):
+            start = starts[places[first]]
+            end = starts[places[last]] + len(record.words[places[last]])
+            score = float(scores[first : last + 1].mean())
+            listed.append(
+                {"text": text[start:end], "label": label, "start": start, "end": end, "score": score}
+            )
+        return sorted(listed, key=lambda entity: entity["start"])
+
+    def _new_counts(self) -> EntityCounts | WordCounts:
+        names = self.labels.names
+        return EntityCounts(usual_spellings(names)) if are_entities(names) else WordCounts()
+
+    def score(self, results: Iterator[tuple[Any, Outputs]]) -> Scores:
+        counts = self._new_counts()
+        worst = Worst()
+        right = 0
+        total = 0
+        for record, outputs in results:
+            true = self._tags(outputs, "tokens/labels")
+            predicted = self._tags(outputs, "tokens/tags")
+            counts.add(true, predicted)
+            wrong = [place for place, tag in enumerate(true) if tag != predicted[place]]
+            right += len(true) - len(wrong)
+            total += len(true)
+            if wrong:
+                words = [record.words[place] for place in self._tagged_places(record, len(true))]
+                shown = (", ".join(f"{words[i]}: {tags[i]}" for i in wrong) for tags in (true, predicted))
+                loss = sum(output["tokens/loss"].sum() for output in outputs)
+                worst.add(loss, self.text_of(record), *shown)
+        return Scores({"accuracy": right / max(1, total)} | counts.scores(), worst.listed())
+
+    def exported_config(self) -> dict[str, Any]:
+        return self.labels.config()
+
+    def exported_notes(self) -> dict[str, Any]:
+        return {"head": self.name}
+
+    def describe_labels(self) -> str | None:
+        return describe_counts(self.counts) if self.counts else None

@@ -1,0 +1,1 @@
+"""Text to token ids, with truncation and loss masks."""

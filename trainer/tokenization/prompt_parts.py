@@ -1,0 +1,90 @@
+"""Finds a prompt's system text, requests and contexts among its tokens.
+
+The prompt is written a second time with marks round each of them, so no template needs to be understood.
+"""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trainer.data.formats.chat import Conversation, Message
+from trainer.data.formats.texts import CLOSE, CONTEXT, REQUEST, SYSTEM, mark_text
+from trainer.tokenization.blocks import tokens_before
+from trainer.tokenization.tokenizer import Encoder
+
+Span = tuple[int, int]
+
+_MARK = re.compile(f"[{CONTEXT}-{CLOSE}]")
+_KIND_OF_ROLE = {"user": REQUEST, "system": SYSTEM, "developer": SYSTEM}
+
+
+@dataclass(frozen=True)
+class PromptParts:
+    """Spans of tokens. What lies outside them is the frame: start tokens, headings or a template's text."""
+
+    requests: list[Span]
+    contexts: list[Span]  # these include tools' results and earlier replies
+    systems: list[Span]
+    where: str
+
+    def within(self, length: int) -> "PromptParts":
+        """The parts that lie among the first `length` tokens."""
+
+        def clip(spans: list[Span]) -> list[Span]:
+            return [(start, min(end, length)) for start, end in spans if start < length]
+
+        return PromptParts(clip(self.requests), clip(self.contexts), clip(self.systems), self.where)
+
+
+def _mark_turn(message: Message) -> Message:
+    kind = _KIND_OF_ROLE.get(message["role"], CONTEXT)
+    return message | {"content": mark_text(message["content"], kind)} if message.get("content") else message
+
+
+def _mark_document(document: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: mark_text(each, CONTEXT) if isinstance(each, str) else each for key, each in document.items()
+    }
+
+
+def mark_conversation(conversation: Conversation) -> Conversation:
+    variables = dict(conversation.variables)
+    if variables.get("documents"):
+        variables["documents"] = list(map(_mark_document, variables["documents"]))
+    return replace(conversation, messages=list(map(_mark_turn, conversation.messages)), variables=variables)
+
+
+def _read_marks(marked: str) -> tuple[str, list[tuple[str, Span]]]:
+    """The text without its marks, and each part's kind and characters."""
+    parts = []
+    opened = None
+    for earlier_marks, mark in enumerate(_MARK.finditer(marked)):
+        place = mark.start() - earlier_marks
+        if mark[0] == CLOSE and opened:
+            kind, start = opened
+            parts.append((kind, (start, place)))
+        opened = None if mark[0] == CLOSE else (mark[0], place)
+    return _MARK.sub("", marked), parts
+
+
+def locate_parts(encoder: Encoder, marked: str, ids: list[int], where: str) -> PromptParts:
+    """`ids` are those of the unmarked prompt. Start tokens may come before them, and a target after."""
+    text, parts = _read_marks(marked)
+    (encoding,) = encoder.located([text])
+    own = encoding.ids
+    start = encoder.frame[0]
+    added = len(start) if ids[: len(start)] == start != own[: len(start)] else 0
+    spans: dict[str, list[Span]] = {REQUEST: [], CONTEXT: [], SYSTEM: []}
+    for kind, (first, last) in parts:
+        if len(parts) == 1:
+            # A frame that is measured by itself has one size for every request, as a SavedModel needs.
+            before, after = map(len, encoder.ids([text[:first].rstrip(), text[last:].lstrip()]))
+            before = max(added + before, len(start) if ids[: len(start)] == start else 0)
+            spans[kind].append((before, added + len(own) - after))
+        else:
+            spans[kind].append(
+                (added + tokens_before(encoding, first), added + tokens_before(encoding, last))
+            )
+    agreeing = added + len(os.path.commonprefix([own, ids[added:]]))
+    return PromptParts(spans[REQUEST], spans[CONTEXT], spans[SYSTEM], where).within(agreeing)

@@ -1,0 +1,1 @@
+"""Tracing TensorFlow graphs once, and reusing their parts."""

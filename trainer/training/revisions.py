@@ -1,0 +1,46 @@
+"""Holds a job to one commit of each hub model, on every worker and after every restart."""
+
+from dataclasses import dataclass
+
+from trainer.config import Config
+from trainer.hub.adapters.reading import commit_of_adapter, open_adapter
+from trainer.hub.commits import commit_key, list_models, with_commits
+from trainer.hub.files import lookup
+from trainer.outputs.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Pinned:
+    config: Config  # the user's, with a commit for each revision
+    commits: dict[str, str]  # by "hub id", or "hub id@revision" where the user named one
+
+
+def _ask_hub(config: Config, parameter: str, revision: str | None) -> str | None:
+    name = config.required(parameter)
+    model = config.model
+    if parameter == "Model.adapter":
+        return commit_of_adapter(name, revision)
+    if parameter == "Model.name" and model.adapter and not revision:
+        revision = open_adapter(model.adapter, model.adapter_revision).base_revision(name)
+    return lookup.commit_of(name, revision)
+
+
+def _find_commits(config: Config, mode: str, recorded: dict[str, str]) -> dict[str, str]:
+    values = config.parameters()
+    commits: dict[str, str] = {}
+    for name, revision in list_models(config, mode):
+        key = commit_key(values[name], values[revision])
+        known = commits.get(key) or recorded.get(key)
+        if commit := known or _ask_hub(with_commits(config, commits), name, values[revision]):
+            commits[key] = commit
+    return commits
+
+
+def pin(space: Workspace, mode: str, recorded: dict[str, str] | None = None) -> Pinned:
+    """Every worker must call it. The chief takes the `recorded` commits, or else asks the hub."""
+    commits: dict[str, str] = {}
+    with space.together():
+        if space.runtime.is_chief:
+            commits = _find_commits(space.config, mode, recorded or {})
+    commits = space.runtime.broadcast_json(commits)
+    return Pinned(with_commits(space.config, commits), commits)
