@@ -20,6 +20,7 @@ from trainer.hub.files.config_checks import NOTES_KEY, check_spec
 from trainer.hub.files.json_files import read_json_object
 from trainer.hub.files.tensors import Tensors, are_equal, holds_bfloat16, open_tensors
 from trainer.hub.files.tokenizer_files import open_tokenizer
+from trainer.hub.head_classes import LABEL_HEAD_MODULES, head_kind_of_class
 from trainer.hub.truncation import truncate_architecture
 from trainer.layers.parameters import Lora, TokenRows
 from trainer.models.spec import Tuning
@@ -27,11 +28,6 @@ from trainer.models.transformer import Transformer
 
 EXPORT_FORMAT = 1
 FROM_BFLOAT16 = "from_bfloat16"  # in the notes of an export, whose own weights are float32
-_CLASS_ENDINGS = {
-    "classification": "ForSequenceClassification",
-    "tagging": "ForTokenClassification",
-    "question_answering": "ForQuestionAnswering",
-}
 
 
 @dataclass(frozen=True)
@@ -178,9 +174,10 @@ class Pretrained:
         head = "span" if "span" in architecture.spec.heads else "labels"
         output = str(architecture.name_of(f"heads.{head}.output.weight"))
         # The classes for several tasks give their output layers the same name.
-        others = tuple(ending for each, ending in _CLASS_ENDINGS.items() if each != kind)
         is_shared = output.startswith(("classifier.", "score."))
-        return bool(self.find(architecture, output)) and not (is_shared and classes[0].endswith(others))
+        stored_kind = head_kind_of_class(classes[0])
+        is_for_other_task = is_shared and stored_kind != kind and stored_kind in LABEL_HEAD_MODULES
+        return bool(self.find(architecture, output)) and not is_for_other_task
 
 
 def came_in_bfloat16(config: dict[str, Any], weight_files: list[Path]) -> bool:

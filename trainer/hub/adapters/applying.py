@@ -19,6 +19,7 @@ from trainer.hub.architecture import HeadRequest
 from trainer.hub.files.config_checks import MAX_LABELS, NOTES_KEY
 from trainer.hub.files.tensors import LazyTensor, Tensors, are_equal
 from trainer.hub.files.tokenizer_files import open_tokenizer
+from trainer.hub.head_classes import CLASS_SUFFIXES, LABEL_HEAD_MODULES
 from trainer.hub.pretrained import Pretrained
 from trainer.hub.truncation import truncate_architecture
 from trainer.layers.parameters import Lora
@@ -28,12 +29,6 @@ from trainer.models.transformer import Transformer
 logger = logging.getLogger("trainer")
 
 MERGED = "adapters"  # in an export's notes: the digests of those that its weights hold
-_PEFT_CLASSES = {
-    "SEQ_CLS": "PeftModelForSequenceClassification",
-    "TOKEN_CLS": "PeftModelForTokenClassification",
-    "QUESTION_ANS": "PeftModelForQuestionAnswering",
-}
-_HEAD_KINDS = {"SEQ_CLS": "classification", "TOKEN_CLS": "tagging", "QUESTION_ANS": "question_answering"}
 _OUTPUT_LAYER = re.compile(r"(^|\.)(classifier|score|out_proj)\.weight$")
 
 
@@ -79,7 +74,7 @@ class Fitting:
         prefix = first.removesuffix(self.architecture.bare(first))
         # An adapter may be of the encoder alone, unless it generates.
         stacks = {"body", *(each.stack for each in self.projections.values())}
-        if self.adapter.settings.get("task_type") == "SEQ_2_SEQ_LM":
+        if self.adapter.head_kind == "seq2seq":
             stacks.add("decoder")
         for name, projection in available.items():
             module = prefix + name
@@ -91,8 +86,8 @@ class Fitting:
 
     def _check_saved_head(self) -> None:
         """The base model's own head must not stand in for one that the file has lost."""
-        kind = _HEAD_KINDS.get(self.adapter.settings.get("task_type") or "")
-        if kind is None:
+        kind = self.adapter.head_kind
+        if kind not in LABEL_HEAD_MODULES:
             return
         architecture = truncate_architecture(self.base.architecture(HeadRequest(kind)), 1)
         for path in Transformer(architecture.spec, Tuning()).parameters:
@@ -162,8 +157,8 @@ class Fitting:
 def _head_config(base: Pretrained, adapter: Adapter) -> dict[str, Any]:
     """PEFT stores no labels, so their number comes from the head."""
     config: dict[str, Any] = {}
-    if class_name := _PEFT_CLASSES.get(adapter.settings.get("task_type") or ""):
-        config["architectures"] = [class_name]
+    if adapter.head_kind in LABEL_HEAD_MODULES:
+        config["architectures"] = ["PeftModel" + CLASS_SUFFIXES[adapter.head_kind][0]]
     shapes = [tensor.shape for name, tensor in adapter.tensors.items() if _OUTPUT_LAYER.search(name)]
     if shapes and (len(shapes[0]) != 2 or not 1 <= shapes[0][0] <= MAX_LABELS):
         raise misfit(adapter, base.name, f"its head has shape {list(shapes[0])}")

@@ -9,15 +9,10 @@ import regex
 from trainer.errors import UserError
 from trainer.hub.adapters.reading import Adapter
 from trainer.hub.adapters.targets import is_named
+from trainer.hub.head_classes import LABEL_HEAD_MODULES
 from trainer.layers.parameters import LoraSize
 
 _DEFAULT_RANK = _DEFAULT_ALPHA = 8
-# PEFT saves these for a task of that type, whether or not modules_to_save lists them.
-_HEADS_BY_TASK = {
-    "SEQ_CLS": ["classifier", "score"],
-    "TOKEN_CLS": ["classifier", "score"],
-    "QUESTION_ANS": ["qa_outputs"],
-}
 # A regular expression from a file can take any time to match, and any memory to unroll its repeats.
 _MATCHING_SECONDS = 3.0
 _MAX_UNROLLED_LENGTH = 10**5
@@ -35,6 +30,7 @@ class PeftRules:
     def __init__(self, adapter: Adapter) -> None:
         self._name = adapter.name
         self._settings = adapter.settings
+        self._head_modules = LABEL_HEAD_MODULES.get(adapter.head_kind or "", [])
         self._seconds_left = _MATCHING_SECONDS
         self._rank = self._settings.get("r", _DEFAULT_RANK)
         self._alpha = self._settings.get("lora_alpha", _DEFAULT_ALPHA)
@@ -73,8 +69,7 @@ class PeftRules:
 
     def is_saved(self, name: str) -> bool:
         """Whether the module or weight lies within a module that PEFT trains and saves whole."""
-        implied = _HEADS_BY_TASK.get(self._settings.get("task_type") or "", [])
-        return any(f".{saved}." in f".{name}." for saved in self._modules_to_save + implied)
+        return any(f".{saved}." in f".{name}." for saved in self._modules_to_save + self._head_modules)
 
     def is_saved_by_name(self, module: str) -> bool:
         return any(is_named(module, saved) for saved in self._modules_to_save)

@@ -25,6 +25,7 @@ from trainer.hub.files.json_files import (
 )
 from trainer.hub.files.lookup import DESCRIPTIONS, EXTRA_WEIGHTS, is_on_hub
 from trainer.hub.files.tensors import Tensors, open_tensors
+from trainer.hub.head_classes import head_kind_of_peft_type
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -89,6 +90,10 @@ class Adapter:
     @functools.cached_property
     def digest(self) -> str:
         return file_digest(self.folder / WEIGHTS)
+
+    @property
+    def head_kind(self) -> str | None:
+        return head_kind_of_peft_type(self.settings.get("task_type"))
 
     def base_revision(self, model_name: str | None) -> str | None:
         """The hub revision that it was trained on, if `model_name` is the base that it names."""

@@ -20,20 +20,11 @@ from trainer.hub.adapters.targets import module_of, shortest_names
 from trainer.hub.export import Export, write_json
 from trainer.hub.files.lookup import EXTRA_WEIGHTS
 from trainer.hub.files.weight_files import Pending, write_file
+from trainer.hub.head_classes import PEFT_TASK_TYPES, head_kind_of_class
 from trainer.hub.recorded_config import record_config
 from trainer.layers.parameters import TOKEN_ROWS, Lora, LoraSize
 from trainer.models.transformer import INPUT_TABLE, OUTPUT_TABLE
 
-_TASK_TYPES = {
-    "ForSequenceClassification": "SEQ_CLS",
-    "ForTokenClassification": "TOKEN_CLS",
-    "ForQuestionAnswering": "QUESTION_ANS",
-    "ForCausalLM": "CAUSAL_LM",
-    "LMHeadModel": "CAUSAL_LM",
-    "ForConditionalGeneration": "SEQ_2_SEQ_LM",
-    "EncoderDecoderModel": "SEQ_2_SEQ_LM",
-    "Model": "FEATURE_EXTRACTION",
-}
 _UNUSED_MODULES = ["pooler.dense"]  # which transformers' classes may have beside ours
 
 
@@ -171,11 +162,10 @@ def write_adapter(
     if export.extra:
         write_file(folder / EXTRA_WEIGHTS, {path: export.pending(path) for path in export.extra})
 
+    head_kind = head_kind_of_class(export.class_name)
     settings = {
         "peft_type": "LORA",
-        "task_type": next(
-            (kind for end, kind in _TASK_TYPES.items() if export.class_name.endswith(end)), None
-        ),
+        "task_type": PEFT_TASK_TYPES.get(head_kind) if head_kind else "FEATURE_EXTRACTION",
         "base_model_name_or_path": os.path.expanduser(source.name),
         "revision": source.commit,
         **_size_settings(lora, adapted),
