@@ -40,8 +40,7 @@ def job(zoo, plain):
 
 @pytest.mark.parametrize("kind", [JOBS[0], *(pytest.param(kind, marks=slow) for kind in JOBS[1:])])
 def test_three_replicas_with_a_micro_batch_of_one(job, tmp_path, kind):
-    settings, wanted = job(kind)
-    jobs.assert_same_run(assert_same_with(THREE, settings, wanted, tmp_path), wanted)
+    assert_same_with(THREE, *job(kind), tmp_path)
 
 
 @slow
@@ -89,8 +88,7 @@ def test_two_workers_go_on_from_a_stop(job, forks, tmp_path, monkeypatch, kind):
     ],
 )
 def test_sharding_lora_and_compiling(job, tmp_path, kind, more, layout):
-    settings, wanted = job(kind, **more)
-    jobs.assert_same_run(assert_same_with(layout, settings, wanted, tmp_path), wanted)
+    assert_same_with(layout, *job(kind, **more), tmp_path)
 
 
 @slow

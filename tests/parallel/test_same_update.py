@@ -31,7 +31,6 @@ def sharded(level, **more):
 
 def assert_same_sharded(layout, settings, wanted, folder):
     ours = assert_same_with(layout, settings, wanted, folder)
-    jobs.assert_same_run(ours, wanted)
     assert ours.json("status.json")["sharding"] == layout["Hardware_sharding"]
 
 

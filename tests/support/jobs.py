@@ -156,8 +156,20 @@ def assert_same_run(first, second, tolerance=1e-4):
     assert first.column("step") == second.column("step")
     assert first.column("learning_rate") == second.column("learning_rate")
     np.testing.assert_allclose(first.losses, second.losses, atol=tolerance, rtol=0)
-    theirs = second.weights
-    for name, weight in first.weights.items():
-        # Softmax ignores these biases, so their gradient is rounding noise, which Adam scales up.
-        if not name.endswith(("key.bias", "k_lin.bias", "k_proj.bias", "c_attn.bias", "qa_outputs.bias")):
-            np.testing.assert_allclose(weight, theirs[name], atol=tolerance, rtol=0, err_msg=name)
+    assert_same_weights(first.weights, second.weights, tolerance)
+
+
+def assert_same_weights(ours, wanted, tolerance=1e-4):
+    """Leaves out only the biases that a softmax ignores.
+
+    Their true gradient is zero, so Adam scales their rounding noise up to whole steps.
+    """
+    assert ours.keys() == wanted.keys()
+    for name, weight in ours.items():
+        if name.endswith(("key.bias", "k_lin.bias", "k_proj.bias", "qa_outputs.bias")):
+            continue
+        expected = wanted[name]
+        if name.endswith("c_attn.bias"):  # GPT-2 fuses the query, key and value biases, in that order.
+            weight = weight.reshape(3, -1)[[0, 2]]
+            expected = expected.reshape(3, -1)[[0, 2]]
+        np.testing.assert_allclose(weight, expected, atol=tolerance, rtol=0, err_msg=name)

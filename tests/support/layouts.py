@@ -38,6 +38,8 @@ def assert_same_figures(ours, wanted):
 
 
 def assert_same_with(layout, settings, wanted, folder):
+    """Runs the job in `layout`, and compares its losses, scores and trained weights with `wanted`'s."""
     ours = jobs.run(folder, settings, **layout)
     assert_same_figures(ours, wanted)
+    jobs.assert_same_run(ours, wanted)
     return ours

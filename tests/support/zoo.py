@@ -1,9 +1,9 @@
 """Tiny random checkpoints written by PyTorch transformers, and seeded data for every task."""
 
 import copy
+import hashlib
 import json
 import random
-import zlib
 
 import tokenizers
 import torch
@@ -231,9 +231,9 @@ class Zoo:
         self.folder = folder
 
     def model(self, family="bert", head="classification", **changes):
-        folder = self.folder / "-".join(
-            [family, head, *(f"{name}{zlib.crc32(str(value).encode()):x}" for name, value in changes.items())]
-        )
+        """The folder of a checkpoint, which is cached under the names and values of `changes`."""
+        digest = hashlib.sha256(repr(sorted(changes.items())).encode()).hexdigest()[:12]
+        folder = self.folder / (f"{family}-{head}-{digest}" if changes else f"{family}-{head}")
         if not folder.exists():
             torch.manual_seed(0)
             model = _model(family, head, changes)
