@@ -95,6 +95,20 @@ def test_odd_values_still_draw(losses):
     assert not re.search(r"\b(nan|inf)\b", html)
 
 
+@pytest.mark.parametrize("values", [[1e-12, 3e-12], [-1.7e308, 1.7e308], [1e9, 1e9 + 1], [5e-324, 0]])
+def test_values_of_any_magnitude_get_an_axis(values):
+    html = report(metrics=[{"step": n, "eval_perplexity": value} for n, value in enumerate(values, 1)])
+    assert Page(html).tags.count("circle") == 2
+
+
+@pytest.mark.parametrize("steps", [1, 3, 10])
+def test_the_step_axis_has_whole_numbers(steps):
+    html = report(metrics=[{"step": steps, "loss": 1.0}])
+    step_axis = html.partition("axis bottom")[2].partition("axis left")[0]
+    labels = re.findall(r">([\d.]+)</text>", step_axis)
+    assert str(steps) in labels and all(map(str.isdigit, labels))
+
+
 def test_a_run_without_steps_says_so():
     assert "No steps were logged" in report()
 
@@ -103,7 +117,7 @@ def test_a_long_run_is_thinned_but_keeps_its_spike():
     metrics = [{"step": step, "loss": 50.0 if step == 54_321 else 0.0} for step in range(1, 100_001)]
     html = report(metrics=metrics)
     assert len(html) < 50_000
-    assert re.search(r"L[\d.]+ 12L", html), "no point reaches the top of the plot"
+    assert re.search(r"L [\d.]+ 0.0 L", html), "no point reaches the top of the plot"
 
 
 @pytest.mark.parametrize(("classes", "cut"), [(2, False), (77, False), (1000, True)])

@@ -1,1 +1,1 @@
-"""How a run is watched: its journal, console, meter and profile."""
+"""Monitoring of a run: metrics files, TensorBoard, the console, throughput and the profiler."""

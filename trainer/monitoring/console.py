@@ -16,7 +16,7 @@ _YEAR_SECONDS = 365 * 24 * 3600
 
 
 def show_table(rows: list[list[str]]) -> None:
-    """The first column to the left, the others to the right."""
+    """Aligns the first column to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for first, *others in rows:
         cells = [cell.rjust(width) for cell, width in zip(others, widths[1:], strict=True)]
@@ -29,7 +29,7 @@ def show_summary(summary: Mapping[str, str]) -> None:
         logger.info(name.ljust(width) + text.replace("\n", "\n" + " " * width))
 
 
-def number(value: Any) -> str:
+def _format_number(value: Any) -> str:
     if not isinstance(value, float):
         return "-" if value is None else f"{value:,}"
     return f"{value:.4f}" if 1e-3 <= abs(value) < 1e4 or value == 0 else f"{value:.3g}"
@@ -43,12 +43,12 @@ def show_scores(metrics: Mapping[str, Any], title: str = "Evaluation", classes: 
     if classes and metrics.get("per_class"):
         columns = ["precision", "recall", "f1", "support"]
         rows = [
-            [name, *(number(scores[column]) for column in columns)]
+            [name, *(_format_number(scores[column]) for column in columns)]
             for name, scores in metrics["per_class"].items()
         ]
         show_table([["class", *columns], *rows])
     logger.info(
-        "%s: %s", title, ", ".join(f"{name} {number(value)}" for name, value in flat(metrics).items())
+        "%s: %s", title, ", ".join(f"{name} {_format_number(value)}" for name, value in flat(metrics).items())
     )
 
 
@@ -93,24 +93,24 @@ class Progress:
             return ""
         seconds_each = (time.monotonic() - self._first_done_at) / (done - self._first_done)
         seconds = seconds_each * (self.total - done)
-        if seconds > _YEAR_SECONDS:  # as when only patience or a signal is to end the run
+        if seconds > _YEAR_SECONDS:  # The run is meant to end by early stopping or a signal.
             return "  over a year left"
         return f"  {datetime.timedelta(seconds=round(seconds))} left"
 
     def show(self, line: Mapping[str, Any]) -> None:
-        text = f"loss {number(line['loss'])}  {line['tokens_per_second']:,.0f} tokens/s"
+        text = f"loss {_format_number(line['loss'])}  {line['tokens_per_second']:,.0f} tokens/s"
         if self._bar:
             self._bar.update(self._task, description=text)
             return
         step = line["step"]
         rate = line["learning_rate"]
-        norm = number(line["grad_norm"])
+        norm = _format_number(line["grad_norm"])
         logger.info(
             f"step {step}/{self.total}  {text}  rate {rate:.2e}  grad norm {norm}{self._time_left(step)}"
         )
 
     def count(self, done: int, total: int) -> None:
-        """For passes with no log points: a plain line now and then."""
+        """Advances a pass that logs no steps, such as evaluation. With no bar, prints a line every 30 s."""
         self.advance(done)
         if not self._bar and time.monotonic() - self._shown_at > 30:
             self._shown_at = time.monotonic()

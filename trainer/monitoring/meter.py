@@ -1,4 +1,4 @@
-"""Turns the steps since the last log point into a line of metrics."""
+"""Averages the steps since the last log point into a line of metrics, with throughput and MFU."""
 
 import contextlib
 import math
@@ -24,10 +24,10 @@ _STORED_LOSS = "losses/"
 
 @dataclass
 class Window:
-    """Sums since the last line. They are checkpointed, so that a resumed run logs the same means."""
+    """Running sums since the last log point. They are checkpointed, so a resumed run logs the same means."""
 
     losses: dict[str, float] = field(default_factory=dict)
-    counted: float = 0  # steps whose loss was finite
+    counted: float = 0  # Steps whose loss was finite.
     skipped: float = 0
 
     def add(self, figures: Figures) -> None:
@@ -55,8 +55,8 @@ class Window:
 
 
 @dataclass
-class _Work:
-    """What this process has done since the last line."""
+class _Throughput:
+    """Counts the work that this process has done since the last log point."""
 
     since: float = field(default_factory=time.perf_counter)
     waited: float = 0
@@ -67,7 +67,7 @@ class _Work:
 
 
 def peak_flops(runtime: Runtime) -> float | None:
-    """Of all replicas, where the catalogue has a figure for this device and precision."""
+    """Returns the peak FLOP/s of all replicas, or None if it is unknown for this device and precision."""
     name = catalogue.known_name(runtime.device_name)
     if not name or runtime.precision == "float32":
         return None
@@ -75,7 +75,7 @@ def peak_flops(runtime: Runtime) -> float | None:
 
 
 class Meter:
-    """Holds the devices' figures unread until asked, since reading one waits for its step to end."""
+    """Collects step metrics lazily, because reading one from a device blocks until its step has ended."""
 
     def __init__(self, count_flops: FlopCounter, peak_flops: float | None, window: Window) -> None:
         self.count_flops = count_flops
@@ -85,7 +85,7 @@ class Meter:
         self._latest: Figures | None = None
         self._unread: list[Queued] = []
         self._uncounted: list[Feed] = []
-        self._work = _Work()
+        self._work = _Throughput()
 
     def add(self, feeds: Sequence[Feed], queued: Queued, waited: float) -> None:
         self._unread.append(queued)
@@ -93,7 +93,7 @@ class Meter:
         self._work.waited += waited
 
     def _count_work(self) -> None:
-        """For many steps at once, since NumPy's time goes by the call."""
+        """Counts the tokens and FLOPs of many steps at once, because each NumPy call has a fixed overhead."""
         feeds, self._uncounted = self._uncounted, []
         if not feeds:
             return
@@ -107,7 +107,7 @@ class Meter:
         self._work.flops += self.count_flops(examples)
 
     def catch_up(self) -> None:
-        """Waits for every step that has been added, and takes in its figures."""
+        """Waits for every step that has been added, and reads its metrics."""
         self._count_work()
         for queued in self._unread:
             for figures in queued.figures():
@@ -123,14 +123,14 @@ class Meter:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """For work that is not training. The steps in flight still count."""
+        """Stops the clock for work that is not training, once the steps in flight have ended."""
         self.catch_up()
         started = time.perf_counter()
         yield
         self._work.since += time.perf_counter() - started
 
     def take_line(self, step: int, learning_rate: float, epoch: float) -> dict[str, Any]:
-        """The next line then starts from nothing."""
+        """Returns the next line of metrics.jsonl, and resets the running sums."""
         update = self.latest().update
         work = self._work
         seconds = time.perf_counter() - work.since
@@ -150,5 +150,5 @@ class Meter:
             "input_wait_share": work.waited / seconds,
         }
         self.window = Window()
-        self._work = _Work()
+        self._work = _Throughput()
         return line

@@ -18,21 +18,21 @@ from trainer import storage
 
 FORMAT = 1
 STATUS_SECONDS = 1.0
-# The time in nanoseconds and the process id. Other programs put seconds and a host's name there.
+# Our event files are named by nanoseconds and a process id. Other programs use seconds and a host's name.
 OWN_EVENTS = re.compile(r"events\.out\.tfevents\.\d{19}\.\d+")
 
 
-def _finite(value: Any) -> Any:
+def _replace_non_finite(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _replace_non_finite(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_finite(item) for item in value]
+        return [_replace_non_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def json_line(value: Any, indent: int | None = None) -> str:
-    """Strict JSON in ASCII: NaN becomes null, and no text can pass for a line break."""
-    return json.dumps(_finite(value), indent=indent) + "\n"
+    """Returns strict JSON, with null for NaN. It is ASCII, so no Unicode line separator can split a line."""
+    return json.dumps(_replace_non_finite(value), indent=indent) + "\n"
 
 
 def write_text(path: Path, text: str) -> None:
@@ -47,19 +47,19 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    return parsed_lines(path.read_bytes()) if path.exists() else []
+    return parse_lines(path.read_bytes()) if path.exists() else []
 
 
-def parsed_lines(data: bytes) -> list[dict[str, Any]]:
+def parse_lines(data: bytes) -> list[dict[str, Any]]:
     lines = []
     for line in data.splitlines():
-        with contextlib.suppress(ValueError):  # cut short by a kill or a full disk
+        with contextlib.suppress(ValueError):  # A kill or a full disk may have cut the line short.
             lines.append(json.loads(line))
     return lines
 
 
-def _cut_events(path: Path, last: int) -> None:
-    """Ends an event file before its first event that is past step `last`, or is cut short."""
+def _truncate_events(path: Path, last: int) -> None:
+    """Truncates an event file at its first event that is incomplete or is past step `last`."""
     data = path.read_bytes()
     kept = 0
     with contextlib.suppress(struct.error, DecodeError):
@@ -73,7 +73,7 @@ def _cut_events(path: Path, last: int) -> None:
 
 
 class Status:
-    """status.json. With no folder, as on every worker but the chief, nothing is written."""
+    """Writes status.json. Workers other than the chief have no folder, and write nothing."""
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
@@ -96,7 +96,7 @@ class Status:
             self.update()
 
     def end(self, state: str, error: str) -> None:
-        """A full disk has no room for a new file, but the old one's block has some to spare."""
+        """Writes the final state. On a full disk it overwrites the old file, whose block has spare room."""
         try:
             self.update(state=state, error=error)
         except OSError:
@@ -112,7 +112,7 @@ class Status:
 
 
 class Journal:
-    """A line a log point. Starting at a step forgets every line after it."""
+    """Writes metrics.jsonl and TensorBoard events. A resumed run drops what was logged after `start`."""
 
     def __init__(self, folder: Path | None, start: int) -> None:
         self.folder = folder
@@ -123,11 +123,11 @@ class Journal:
         (folder / "tensorboard").mkdir(exist_ok=True)
         for earlier in (folder / "tensorboard").iterdir():
             if OWN_EVENTS.fullmatch(earlier.name):
-                _cut_events(earlier, start)
+                _truncate_events(earlier, start)
         self.events = folder / "tensorboard" / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}"
         # Tells a TensorBoard that has already read the later steps to drop them.
         restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
-        self._record(
+        self._write_events(
             event_pb2.Event(file_version="brain.Event:2"),
             event_pb2.Event(step=start + 1, session_log=restart),
         )
@@ -135,7 +135,7 @@ class Journal:
     def lines(self) -> list[dict[str, Any]]:
         return read_lines(self.metrics) if self.folder else []
 
-    def _record(self, *events: event_pb2.Event) -> None:
+    def _write_events(self, *events: event_pb2.Event) -> None:
         with storage.naming(str(self.events)), self.events.open("ab") as file:
             for event in events:
                 event.wall_time = time.time()
@@ -148,7 +148,7 @@ class Journal:
             file.write(json_line(line))
         values = [
             summary_pb2.Summary.Value(tag=name, simple_value=value)
-            for name, value in _finite(line).items()
+            for name, value in _replace_non_finite(line).items()
             if value is not None and name != "step"
         ]
-        self._record(event_pb2.Event(step=line["step"], summary=summary_pb2.Summary(value=values)))
+        self._write_events(event_pb2.Event(step=line["step"], summary=summary_pb2.Summary(value=values)))

@@ -1,18 +1,30 @@
-"""The geometry of a line chart; chart.jinja draws it."""
+"""Line charts, which leather draws as SVG and chart.jinja puts on a page.
 
+matplotlib would slow the start of every job, because Keras imports pyplot whenever it is installed.
+"""
+
+import decimal
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from xml.etree import ElementTree
 
+import leather
 import numpy as np
+from leather import theme
 
-from trainer.reports.rendering import brief, is_finite
+from trainer.reports.rendering import format_round_number, is_finite
 
-# More points than the chart has pixels would only grow the file.
-_MOST_POINTS = 600
-_MOST_DOTS = 40
+_MAX_POINTS = 600  # More points than the chart has pixels would only grow the file.
 _SMOOTH_FROM = 100
 _LARGEST = 1e300  # Differences between larger values overflow.
+
+# Charts take their font and text colour from the page, so that they follow its light or dark theme.
+theme.label_color = theme.axis_title_color = "currentColor"
+theme.tick_color = theme.zero_color = "#80889838"
+theme.tick_font_family = theme.axis_title_font_family = "inherit"
+theme.tick_font_size = theme.axis_title_font_size = 12
+theme.axis_title_gap = 2
 
 
 @dataclass(frozen=True)
@@ -24,54 +36,83 @@ class Series:
     faint: bool = False
     stepped: bool = False
 
+    def points(self) -> list[tuple[float, float]]:
+        kept = _downsample(self.y)
+        y = np.clip(self.y[kept], -_LARGEST, _LARGEST)
+        return list(zip(self.x[kept].tolist(), y.tolist(), strict=True))
 
-@dataclass(frozen=True)
-class Axis:
-    """Maps values from `low` to `high` (logarithms, given a base) onto pixels from `start` to `end`."""
 
-    low: float
-    high: float
-    start: float
-    end: float
-    ticks: list[float]
-    base: int | None = None
+class LinearScale(leather.Linear):
+    def __init__(self, values: np.ndarray | list[float]) -> None:
+        low, high = np.clip([np.min(values), np.max(values)], -_LARGEST, _LARGEST)
+        if math.isclose(low, high, rel_tol=1e-4, abs_tol=1e-30):
+            low, high = (low - abs(low) / 10, high + abs(high) / 10) if abs(low) > 1e-30 else (0, 1)
+        # leather finds ticks in decimal arithmetic, where a diverged loss needs more than the usual digits.
+        with decimal.localcontext(prec=320):
+            super().__init__(decimal.Decimal(f"{low:.8g}"), decimal.Decimal(f"{high:.8g}"))
 
-    def place(self, values: np.ndarray | float) -> np.ndarray:
-        scaled = np.log(values) / math.log(self.base) if self.base else np.asarray(values)
-        share = (scaled - self.low) / (self.high - self.low)
-        return np.round(self.start + share * (self.end - self.start), 1)
+    def project(self, value: float, start: float, end: float) -> float:
+        return round(float(super().project(value, start, end)), 1)
 
-    def labels(self) -> list[tuple[float, str]]:
-        return [(float(self.place(tick)), self._label(tick)) for tick in self.ticks]
+    def format_tick(self, value: float, *_: int) -> str:
+        return format_round_number(float(value))
 
-    def _label(self, tick: float) -> str:
+
+class StepScale(LinearScale):
+    def ticks(self) -> list[float]:
+        return [tick for tick in super().ticks() if tick == int(tick)]
+
+
+class LogScale(leather.Scale):
+    def __init__(self, values: np.ndarray | list[float], base: int) -> None:
+        self.base = base
+        self.first = math.floor(math.log(min(values), base) + 1e-6)
+        self.last = math.ceil(math.log(max(values), base) - 1e-6)
+        if self.first == self.last:
+            self.first -= 1
+            self.last += 1
+
+    def project(self, value: float, start: float, end: float) -> float:
+        share = (math.log(value, self.base) - self.first) / (self.last - self.first)
+        return round(start + share * (end - start), 1)
+
+    def ticks(self) -> list[float]:
+        powers = range(self.first, self.last + 1, math.ceil((self.last - self.first) / 9))
+        return [float(self.base) ** power for power in powers]
+
+    def format_tick(self, value: float, *_: int) -> str:
+        power = round(math.log(value, self.base))
         if self.base == 10:
-            return f"1e{round(math.log10(tick))}"
-        if self.base and tick >= 1e7:
-            return f"{self.base}^{round(math.log(tick, self.base))}"
-        return brief(tick)
-
-
-@dataclass(frozen=True)
-class Line:
-    series: Series
-    path: str
-    dots: list[tuple[float, float, float, float]]  # Pixels, then the values there.
+            return f"1e{power}"
+        return f"{self.base}^{power}" if value >= 1e7 else format_round_number(value)
 
 
 @dataclass(frozen=True)
 class Chart:
     title: str
-    x_label: str
-    width: int
-    height: int
-    x: Axis
-    y: Axis
-    lines: list[Line]
+    series: list[Series]
+    x: leather.Scale
+    y: leather.Scale
+    x_label: str = "step"
+    width: int = 414  # The size is that of the plot, without the labels around it.
+    height: int = 188
+
+    def draw_axes(self) -> str:
+        x_axis = leather.Axis(name=self.x_label).to_svg(self.width, self.height, self.x, "bottom")
+        y_axis = leather.Axis().to_svg(self.width, self.height, self.y, "left")
+        return ElementTree.tostring(x_axis, "unicode") + ElementTree.tostring(y_axis, "unicode")
+
+    def draw_line(self, series: Series, colour: str) -> str:
+        points = np.array(series.points())
+        if series.stepped:  # Each value holds until the next one is logged.
+            points = np.column_stack([points[:, 0].repeat(2)[1:], points[:, 1].repeat(2)[:-1]])
+        line = leather.Line(colour, width=1 if series.faint else 1.8)
+        drawn = line.to_svg(self.width, self.height, self.x, self.y, leather.Series(points.tolist()), None)
+        return ElementTree.tostring(drawn, "unicode")
 
 
 def logged_series(metrics: list[dict]) -> dict[str, Series]:
-    """Each logged name's finite values by step."""
+    """Returns a series for each name in metrics.jsonl, with its finite values by step."""
     points = defaultdict(list)
     for line in metrics:
         for name, value in line.items():
@@ -81,89 +122,29 @@ def logged_series(metrics: list[dict]) -> dict[str, Series]:
 
 
 def with_trend(series: Series) -> list[Series]:
-    """A noisy line drawn faintly under its running mean."""
+    """Returns a long series as a faint line under its moving average, and a short one unchanged."""
     if len(series.y) < _SMOOTH_FROM:
         return [series]
     sums = np.concatenate([[0], np.cumsum(series.y)])
     index = np.arange(len(series.y))
     # The window narrows at the start, where a loss falls fastest and a wide one would flatten it.
-    reach = np.minimum(index, len(index) // 50)
-    first = index - reach
-    last = np.minimum(index + reach + 1, len(index))
+    radius = np.minimum(index, len(index) // 50)
+    first = index - radius
+    last = np.minimum(index + radius + 1, len(index))
     mean = (sums[last] - sums[first]) / (last - first)
     return [replace(series, faint=True), replace(series, name=f"{series.name} (smoothed)", y=mean)]
 
 
-def line_chart(
-    title: str,
-    series: list[Series],
-    *,
-    x_range: tuple[float, float],
-    x_label: str = "step",
-    x_base: int | None = None,
-    y_base: int | None = None,
-    from_zero: bool = False,
-    size: tuple[int, int] = (520, 240),
-) -> Chart:
-    width, height = size
+def chart_by_step(title: str, series: list[Series], last_step: int, from_zero: bool) -> Chart:
     values = np.concatenate([np.zeros(int(from_zero)), *(one.y for one in series)])
-    values = np.clip(values, -_LARGEST, _LARGEST) if values.size else np.ones(1)
-    left = 72
-    right = width - 34
-    top = 12
-    bottom = height - 40
-    x = _log_axis(*x_range, left, right, x_base) if x_base else _step_axis(*x_range, left, right)
-    extent = float(values.min()), float(values.max()), bottom, top
-    y = _log_axis(*extent, y_base) if y_base else _linear_axis(*extent)
-    return Chart(title, x_label, width, height, x, y, [_line(one, x, y) for one in series])
+    return Chart(title, series, StepScale([0, last_step]), LinearScale(values))
 
 
-def _round_step(span: float) -> float:
-    """The gap of 1, 2 or 5 times a power of ten that cuts `span` into at most six parts."""
-    power = 10.0 ** math.floor(math.log10(span / 6))
-    return next(factor * power for factor in (1, 2, 5, 10) if factor * power * 6.001 >= span)
-
-
-def _step_axis(low: float, high: float, start: float, end: float) -> Axis:
-    high = max(high, low + 1)
-    gap = max(1, round(_round_step(high - low)))
-    ticks = [float(tick) for tick in range(math.ceil(low / gap) * gap, math.floor(high) + 1, gap)]
-    return Axis(low, high, start, end, ticks)
-
-
-def _linear_axis(low: float, high: float, start: float, end: float) -> Axis:
-    if math.isclose(low, high, rel_tol=1e-4, abs_tol=1e-30):
-        low, high = (low - abs(low) / 10, high + abs(high) / 10) if abs(low) > 1e-30 else (0, 1)
-    gap = _round_step(high - low)
-    ticks = [index * gap for index in range(math.floor(low / gap + 1e-6), math.ceil(high / gap - 1e-6) + 1)]
-    return Axis(ticks[0], ticks[-1], start, end, ticks)
-
-
-def _log_axis(low: float, high: float, start: float, end: float, base: int) -> Axis:
-    first = math.floor(math.log(low, base) + 1e-6)
-    last = math.ceil(math.log(high, base) - 1e-6)
-    if first == last:
-        first = first - 1
-        last = last + 1
-    powers = range(first, last + 1, math.ceil((last - first) / 9))
-    return Axis(first, last, start, end, [float(base) ** power for power in powers], base)
-
-
-def _line(series: Series, x_axis: Axis, y_axis: Axis) -> Line:
-    kept = _extremes(series.y)
-    x = series.x[kept]
-    y = np.clip(series.y[kept], -_LARGEST, _LARGEST)
-    points = list(zip(x_axis.place(x).tolist(), y_axis.place(y).tolist(), x, y, strict=True))
-    move = "H{:g}V{:g}" if series.stepped else "L{:g} {:g}"
-    path = "".join((move if index else "M{:g} {:g}").format(*point) for index, point in enumerate(points))
-    return Line(series, path, points if len(points) <= _MOST_DOTS else [])
-
-
-def _extremes(values: np.ndarray) -> list[int]:
-    """Indices of the ends and of each stretch's lowest and highest value, so thinning hides no spike."""
-    if len(values) <= _MOST_POINTS:
+def _downsample(values: np.ndarray) -> list[int]:
+    """Min-max downsampling: the indices of each bucket's extremes and of both ends, so no spike is lost."""
+    if len(values) <= _MAX_POINTS:
         return list(range(len(values)))
     kept = {0, len(values) - 1}
-    for stretch in np.array_split(np.arange(len(values)), _MOST_POINTS // 2):
-        kept |= {stretch[values[stretch].argmin()], stretch[values[stretch].argmax()]}
+    for bucket in np.array_split(np.arange(len(values)), _MAX_POINTS // 2):
+        kept |= {bucket[values[bucket].argmin()], bucket[values[bucket].argmax()]}
     return sorted(kept)

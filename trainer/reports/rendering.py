@@ -3,10 +3,12 @@
 import math
 import numbers
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import jinja2
 
+MAX_CLASS_ROWS = 100
 # Lone surrogates cannot be written as UTF-8, and control characters would be invisible.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff]")
 
@@ -20,7 +22,7 @@ def is_finite(value: Any) -> bool:
 
 
 def number(value: Any) -> str:
-    """Counts in full, and anything else to about four digits."""
+    """Writes a count in full, and any other number to about four digits."""
     if not is_finite(value):
         return "n/a"
     if isinstance(value, numbers.Integral) or 1000 <= abs(value) < 1e9:
@@ -30,8 +32,8 @@ def number(value: Any) -> str:
     return f"{value:.4g}"
 
 
-def brief(value: float) -> str:
-    """A round number as people type it: 3e-5, 0.25, 12,000."""
+def format_round_number(value: float) -> str:
+    """Writes a round number as people type it: 3e-5, 0.25, 12,000."""
     if 1000 <= abs(value) < 1e7:
         return f"{value:,.10g}"
     if value == 0 or 0.01 <= abs(value) < 1000:
@@ -45,7 +47,8 @@ def shorten(text: Any, length: int) -> str:
     return text if len(text) <= length else text[: length - 1] + "\N{HORIZONTAL ELLIPSIS}"
 
 
-def flat_scores(scores: dict | None) -> dict[str, Any]:
+def flat_scores(scores: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Keeps the scores that are single numbers, and drops tables such as the confusion matrix."""
     return {name: value for name, value in (scores or {}).items() if isinstance(value, numbers.Real)}
 
 
