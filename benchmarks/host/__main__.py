@@ -63,7 +63,7 @@ def time_steps(settings: dict[str, Any], cards: int, **environment: str) -> Timi
     readings = []
     with tempfile.TemporaryDirectory() as folder:
         flags = command(settings | {"Run.output_dir": folder})[3:]
-        arguments = [sys.executable, "-m", "benchmarks.host.mock_trainer", *flags]
+        arguments = [sys.executable, "-m", "tests.mock_cuda.patched_trainer", *flags]
         variables |= build.environment(variables)
         with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, env=variables) as process:
             for line in process.stdout or ():
@@ -88,7 +88,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds sst2/train.tsv")
     parser.add_argument("--cards", type=int, nargs="+", default=[1, 2, 8])
-    parser.add_argument("--baseline", help="a commit of this repository, to be timed on up to two cards")
+    parser.add_argument(
+        "--baseline", help="a revision of this repository, which runs with its own mock patches"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -98,7 +100,7 @@ def main() -> None:
             ours, baseline = [], []
             for _ in range(options.rounds):
                 ours.append(time_steps(settings, cards))
-                if earlier and cards <= 2:
+                if earlier:
                     baseline.append(time_steps(settings, cards, **earlier))
             if baseline:
                 report(options.baseline, cards, baseline, [])

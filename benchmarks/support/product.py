@@ -40,12 +40,17 @@ def command(settings: dict[str, Any], *flags: str) -> list[str]:
 
 
 def checked_out(commit: str, folder: Path) -> dict[str, str]:
-    """Unpacks a commit's package. Returns the environment in which `trainer` is that, and not this tree's."""
+    """Unpacks a commit. Returns the environment in which `trainer` and `tests` are that commit's.
+
+    The tests come too, because tests/mock_cuda patches the trainer by module paths that differ by commit.
+    """
     archive = folder / "commit.tar"
-    subprocess.run(["git", "archive", "--output", str(archive), commit, "trainer", "gin"], check=True)
+    subprocess.run(
+        ["git", "archive", "--output", str(archive), commit, "trainer", "gin", "tests"], check=True
+    )
     shutil.unpack_archive(archive, folder / "commit")
-    paths = [folder / "commit", Path(__file__).parents[2]]
-    return {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONSAFEPATH": "1"}
+    # PYTHONSAFEPATH keeps the working folder, which holds this tree, off the import path.
+    return {"PYTHONPATH": str(folder / "commit"), "PYTHONSAFEPATH": "1"}
 
 
 def json_lines(path: Path) -> list[dict[str, Any]]:
