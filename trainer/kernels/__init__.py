@@ -14,7 +14,7 @@ KERNELS = (ATTENTION, NORM, ACTIVATION, LOSS)
 
 # Triton has no tensor-core products for cards before the A100.
 LEAST_CAPABILITY = 80
-# The shared memory that a program may have: 99 KiB, but for these compute capabilities.
+# The shared memory that a program may use, by compute capability. All other cards allow 99 KiB.
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
 _LEAST_SHARED_KIB = 99
 
@@ -28,7 +28,7 @@ def has_little_shared_memory(capability: int) -> bool:
 
 
 class KernelError(Exception):
-    """A kernel cannot serve a call, so the plain maths must."""
+    """A kernel cannot handle a call, so the caller must fall back to plain TensorFlow."""
 
     def __init__(self, kernel: str, reason: str) -> None:
         super().__init__(reason)

@@ -1,4 +1,4 @@
-"""Compiled kernels, kept between runs. Triton works in a process of its own, so its faults end no run."""
+"""Compiles kernels and caches the results. Triton runs in a child process, so its crashes end no run."""
 
 import functools
 import hashlib
@@ -21,7 +21,7 @@ COMPILER_SECONDS = 120
 
 @dataclass(frozen=True)
 class Variant:
-    """All that a compiled kernel depends on, beside the sources and Triton."""
+    """Everything that a compiled kernel depends on, besides the sources and Triton's version."""
 
     kernel: str
     function: str
@@ -37,7 +37,7 @@ class Binary:
     name: str
     ptx: str
     shared_bytes: int
-    scratch_pointers: int  # which Triton adds after ours, and our kernels never use
+    scratch_pointers: int  # extra arguments that Triton appends; our kernels never use them
 
 
 def triton_version() -> str | None:
@@ -49,7 +49,7 @@ def triton_version() -> str | None:
 
 @functools.cache
 def toolchain() -> str:
-    """Changes with Triton and with any line of the kernels."""
+    """A hash of Triton's version and the kernels' sources, for cache keys."""
     sources = [file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py"))]
     return hashlib.sha256(b"\0".join([str(triton_version()).encode(), *sources])).hexdigest()
 

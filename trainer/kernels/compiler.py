@@ -18,7 +18,7 @@ _TENSOR_MEMORY_COLUMNS = 512  # of a B200, where products accumulate
 
 
 def _ptx_version(capability: int) -> int:
-    """The oldest that serves the card, since ptxas and the driver refuse a version newer than their own.
+    """The oldest PTX version for the card, since ptxas and the driver refuse one newer than their own.
 
     Every CUDA 12 reads 8.0. Blackwell cards came with CUDA 12.8 (8.7), and their later kinds with 12.9 (8.8).
     """
@@ -28,7 +28,7 @@ def _ptx_version(capability: int) -> int:
 
 
 def _without_debug_lines(ptx: str) -> str:
-    """A step holds a copy for each call, and most of the text is comments and line numbers."""
+    """Strips comments and line numbers, which are most of the text. A step holds a copy for each call."""
     code = re.split(r"\.section\s+\.debug", ptx)[0]
     lines = (line.partition("//")[0].strip() for line in code.splitlines())
     return "\n".join(line for line in lines if line and not re.match(r"\.(loc|file)\s", line)) + "\n"
@@ -60,7 +60,7 @@ def compile_variant(variant: Variant) -> Binary:
     if built.metadata.global_scratch_size:
         raise ValueError("it needs scratch memory, which XLA's call does not give")
 
-    # A profile then tells the kernels apart.
+    # Give each kernel a distinct name, so that a profile tells them apart.
     name = f"{variant.kernel}_{variant.function}"
     ptx = re.sub(rf"\b{built.metadata.name}(?=\(|_param_)", name, _without_debug_lines(built.asm["ptx"]))
     parameters = set(re.findall(rf"\b{name}_param_\d+", ptx))

@@ -15,9 +15,9 @@ from trainer.tracing.functions import in_xla_context
 
 PTX_CALL = "__gpu$xla.gpu.ptx"
 _WARP_THREADS = 32
-_MOST_CELLS = 2**31  # the kernels count cells in 32 bits
-# No kernel uses its scratch. But XLA would put a smaller one into the step's row of figures, whose address
-# changes, and then update every kernel's node in its CUDA graph at each step.
+_MOST_CELLS = 2**31  # the kernels' offsets are 32-bit
+# No kernel uses its scratch buffer. But XLA would place a smaller one inside the step's metrics output, whose
+# address changes, and would then update every kernel's CUDA graph node at each step.
 _SCRATCH_BYTES = 512
 _TRITON_TYPES = {
     tf.float16: "fp16",
@@ -30,7 +30,7 @@ _TRITON_TYPES = {
 
 @dataclass(frozen=True)
 class Launch:
-    """Operands, then results, are the function's pointers in its order. None leaves one out."""
+    """`operands` and then `results` are the kernel's pointer arguments, in order. None omits one."""
 
     kernel: str
     function: str
@@ -40,7 +40,7 @@ class Launch:
     grid: tuple[int, int]
     warps: int = 4
     stages: int = 1
-    small_tiles: dict[str, int] = field(default_factory=dict)  # constants for little shared memory
+    small_tiles: dict[str, int] = field(default_factory=dict)  # overrides if shared memory is small
 
     @property
     def given(self) -> dict[str, tf.Tensor]:
@@ -67,12 +67,12 @@ def tiles(count: int, size: int) -> int:
 
 
 def power_of_two_from(size: int) -> int:
-    """Triton's arrays have such sizes."""
+    """Triton's block sizes must be powers of two."""
     return 1 << (size - 1).bit_length()
 
 
 def known_shape(kernel: str, tensor: tf.Tensor) -> list[int]:
-    """XLA's call spells out its grid, so a kernel cannot wait for the compiler to settle a shape."""
+    """XLA's custom call has a fixed grid, so a kernel needs its shapes while the step is traced."""
     if not tensor.shape.is_fully_defined():
         raise KernelError(kernel, f"the shape {tensor.shape} is not known while the step is traced")
     return tensor.shape.as_list()
@@ -99,7 +99,7 @@ class XlaLauncher:
         def call(*operands: tf.Tensor) -> list[tf.Tensor]:
             return xla.custom_call_v2(PTX_CALL, list(operands), specs, _call_settings(launch, binary))
 
-        # A fully sharded step compiles only its blocks, and the call exists nowhere but in XLA.
+        # The custom call exists only in XLA, and under FSDP the code outside the blocks is not compiled.
         run = call if in_xla_context() else tf.function(call, jit_compile=True, autograph=False)
         return dict(zip(launch.wanted, run(*launch.given.values()), strict=False))
 

@@ -14,7 +14,7 @@ from trainer.tracing.functions import in_xla_context
 
 
 def _gelu_tanh(values: tf.Tensor) -> tf.Tensor:
-    # The cube overflows float16 from 41 up, and its gradient would then be NaN.
+    # The cube overflows float16 for inputs above 40, which would make the gradient NaN.
     wide = tf.cast(values, tf.float32)
     return tf.cast(wide * tf.sigmoid(wide * (1.5957691216 + 0.0713548163 * tf.square(wide))), values.dtype)
 
@@ -52,13 +52,13 @@ def with_bias(values: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
 
 
 def take_rows(values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-    # The reshape makes the gather's sparse gradient dense, as kernels and recomputation need it.
+    # The reshape makes the gather's sparse gradient dense, which kernels and recomputation need.
     return tf.gather(tf.reshape(values, [-1, values.shape[-1]]), rows)
 
 
 @dataclass(frozen=True)
 class Product:
-    """A projection whose bias is still to be added, so that a kernel can do it on its way."""
+    """A linear layer's output before its bias is added, so that a fused kernel can add it."""
 
     values: tf.Tensor
     bias: tf.Tensor | None
@@ -72,7 +72,7 @@ class Product:
 
 
 class Dense(Part):
-    """A projection in the compute type, with a low-rank adapter where the site asks for one."""
+    """Like torch.nn.Linear, in the compute type, with a LoRA adapter where the scope asks for one."""
 
     def __init__(
         self, site: Site, inputs: int, outputs: int, bias: bool = True, gain: float = 1.0, wide: bool = False
@@ -105,7 +105,7 @@ def _multiply(values: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
 
 
 def _can_join(layers: Sequence[Dense]) -> bool:
-    """In half precision several weights make one product at no cost, as the cast copies them anyway."""
+    """Whether to use one matmul. Joining the weights is free only where a cast copies them anyway."""
     return len(layers) > 1 and layers[0].product_type != "float32" and not any(layer.lora for layer in layers)
 
 
@@ -120,7 +120,7 @@ def _split(layers: Sequence[Dense], joined: tf.Tensor) -> list[tf.Tensor]:
 
 
 def project_together(layers: Sequence[Dense], values: tf.Tensor, noise: Noise) -> list[tf.Tensor]:
-    """Several projections of one input."""
+    """Applies several linear layers to one input, as for a fused QKV projection."""
     if not _can_join(layers):
         return [layer(values, noise=noise) for layer in layers]
     bias = None if layers[0].bias is None else tf.concat([layer.bias for layer in layers], 0)
@@ -128,7 +128,7 @@ def project_together(layers: Sequence[Dense], values: tf.Tensor, noise: Noise) -
 
 
 def products_together(layers: Sequence[Dense], values: tf.Tensor, noise: Noise) -> list[Product]:
-    """The same, with their biases still to be added."""
+    """Like `fused_linear`, but leaves the biases for a kernel to add."""
     if not _can_join(layers):
         return [layer.product(values, noise) for layer in layers]
     parts = _split(layers, _joined_product(layers, values))
@@ -136,7 +136,7 @@ def products_together(layers: Sequence[Dense], values: tf.Tensor, noise: Noise) 
 
 
 class Norm(Part):
-    """Layer norm or RMS norm. Computed in float32, returned in the compute type."""
+    """LayerNorm or RMSNorm. It computes in float32 and returns the compute type."""
 
     def __init__(self, site: Site, width: int, spec: NormSpec) -> None:
         super().__init__(site)
@@ -148,7 +148,7 @@ class Norm(Part):
     def normalisation(self) -> Normalisation:
         spec = self.spec
         weight = tf.add(self.weight, spec.offset) if spec.offset else self.weight
-        # It is a shift that asks for centring.
+        # `apply_norm` subtracts the mean only if there is a bias, so pass zeros.
         shift = tf.zeros(self.weight.shape) if spec.centred and not spec.bias else self.bias
         return Normalisation(weight, shift, spec.epsilon, self.site.dtype)
 
@@ -167,7 +167,7 @@ def normalised(values: tf.Tensor, by: Normalisation) -> tf.Tensor:
 
 @dataclass(frozen=True)
 class TrainedRows:
-    """Rows that train, and stand in for some of a frozen table's."""
+    """Trainable rows that replace some rows of a frozen embedding table, as PEFT's trainable tokens do."""
 
     ids: tuple[int, ...]
     values: tf.Tensor
@@ -177,7 +177,7 @@ class TrainedRows:
 
 
 class Table(Part):
-    """An embedding table, read in float32."""
+    """Like torch.nn.Embedding. Its output is float32."""
 
     def __init__(self, site: Site, entries: int, width: int, std: float = 1.0) -> None:
         if site.lora and site.path in site.lora.trained_tables:
@@ -190,7 +190,7 @@ class Table(Part):
             self.rows = Part(site.training(True)).weight_named(TOKEN_ROWS, shape, adapter=True)
 
     def trained_rows(self) -> TrainedRows | None:
-        """They are rounded as the table is, so that training starts from just what a frozen copy computes."""
+        """The rows are rounded to the table's dtype, so training starts from the frozen model's outputs."""
         if self.rows is None:
             return None
         rounded = tf.cast(tf.convert_to_tensor(self.rows), self.weight.dtype)
@@ -206,8 +206,8 @@ class Table(Part):
         rows = self.trained_rows()
         if rows is None:
             return vectors
-        # Below frozen layers there is no backward pass, so the rows of a tied table learn as outputs alone.
+        # Gradients do not pass through frozen layers, so tied rows then learn only via the output head.
         values = rows.values if self.site.trains else tf.stop_gradient(rows.values)
         matches = ids[..., None] == tf.constant(rows.ids, ids.dtype)
-        places = tf.argmax(tf.cast(matches, tf.float32), -1, output_type=tf.int32)
-        return tf.where(tf.reduce_any(matches, -1, keepdims=True), take_rows(values, places), vectors)
+        indices = tf.argmax(tf.cast(matches, tf.float32), -1, output_type=tf.int32)
+        return tf.where(tf.reduce_any(matches, -1, keepdims=True), take_rows(values, indices), vectors)

@@ -1,4 +1,4 @@
-"""One transformer layer: self-attention, optional cross-attention and a feed-forward network."""
+"""One transformer layer: self-attention, optional cross-attention and an MLP."""
 
 from dataclasses import dataclass
 
@@ -16,15 +16,15 @@ from trainer.layers.spec import BlockSpec
 
 @dataclass(frozen=True)
 class Context:
-    """What a block is given beside its input."""
+    """Everything that a block needs besides its hidden states."""
 
     view: View
     operations: Operations = PLAIN
-    memory: KeysValues | None = None  # an encoder's, for cross-attention
+    memory: KeysValues | None = None  # the encoder's keys and values, for cross-attention
     memory_view: View | None = None
     cache: KeysValues | None = None
-    read: tf.Tensor | None = None  # the only tokens whose output is wanted; not with a memory
-    next_norm: Normalisation | None = None  # of a pre-norm model, applied in one pass with the last sum
+    read: tf.Tensor | None = None  # indices of the only tokens whose output is needed; not with `memory`
+    next_norm: Normalisation | None = None  # the next layer's pre-norm, fused with this one's last add
 
 
 class FeedForward(Part):
@@ -51,7 +51,7 @@ class FeedForward(Part):
 
 
 class Block(Part):
-    """With `pre_norm` the residual stream grows with depth, so it stays in float32."""
+    """A pre-norm model's residual stream grows with depth, so it is kept in float32."""
 
     def __init__(self, site: Site, spec: BlockSpec) -> None:
         super().__init__(site)
@@ -71,7 +71,7 @@ class Block(Part):
         self.branch_norms = {name: norm(f"{name}_norm") for name in normed_branches}
 
     def run(self, residual: Residual, context: Context, noise: Noise) -> tuple[Residual, KeysValues]:
-        """The layer's output, and the keys and values of its self-attention."""
+        """Returns the layer's output, and its self-attention's keys and values for the KV cache."""
         spec = self.spec
         operations = context.operations
         stream = residual.stream
@@ -87,12 +87,12 @@ class Block(Part):
             mixed = take_rows(mixed, context.read)
             noise = noise.taken(context.read)
 
-        def join(stream: tf.Tensor, product: Product, site: str, rate: float | None) -> Residual:
-            if site in self.branch_norms:
-                by = self.branch_norms[site].normalisation
+        def join(stream: tf.Tensor, product: Product, name: str, rate: float | None) -> Residual:
+            if name in self.branch_norms:
+                by = self.branch_norms[name].normalisation
                 product = Product(operations.normalise(product.biased(), by), None)
-            branch = Branch(product.values, product.bias, noise.at(site).dropout(spec.width, rate))
-            norm = self._norm_after(site, context)
+            branch = Branch(product.values, product.bias, noise.at(name).dropout(spec.width, rate))
+            norm = self._norm_after(name, context)
             if norm is None:
                 return Residual(operations.add(stream, branch))
             return operations.add_then_normalise(stream, branch, norm, keeps_sum=spec.pre_norm)
@@ -119,16 +119,16 @@ class Block(Part):
             return operations.normalise(residual.stream, self.attention_norm.normalisation)
         return residual.normed
 
-    def _norm_after(self, site: str, context: Context) -> Normalisation | None:
-        """After a branch's sum comes its own norm, or in a pre-norm model the next branch's."""
+    def _norm_after(self, name: str, context: Context) -> Normalisation | None:
+        """The norm that follows a residual add: the branch's own (post-norm) or the next one's (pre-norm)."""
         norms = {"attention_output": self.attention_norm}
         if context.memory is not None:
             norms["cross_output"] = self.cross_norm
         norms["output"] = self.feed_forward_norm
         if self.spec.pre_norm:
-            if site == "output":
+            if name == "output":
                 return context.next_norm
-            sites = list(norms)
-            site = sites[sites.index(site) + 1]
-        norm = norms[site]
+            names = list(norms)
+            name = names[names.index(name) + 1]
+        norm = norms[name]
         return norm.normalisation if norm else None

@@ -23,9 +23,10 @@ from trainer.tracing.functions import (
 
 
 class BlockGraph:
-    """A method of a block, as a graph. Its flat inputs are the block's weights, and then `inputs_of`.
+    """One method of a block, traced as a graph that all layers of the same kind share.
 
-    `passes` is None where nothing gets a gradient.
+    Its flat inputs are a layer's weights followed by `inputs_of(call)`. `passes` is None if no input needs a
+    gradient.
     """
 
     def __init__(
@@ -55,20 +56,20 @@ class BlockGraph:
                 self.results = self._inference.results
 
     def inputs_of(self, call: "BlockCall") -> list[tf.Tensor]:
-        """A site is named after its layer, and an adapter's after the path of its projection too."""
+        """The call's tensors, and the hashes of this layer's dropout sites. A LoRA site includes a path."""
         sites = (call.noise.site + site.replace(self._path, call.block.site.path) for site in self._sites)
         return [*call.tensors, tf.constant([hash_site(site) for site in sites], tf.uint32)]
 
     def outputs(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """With nothing saved for a backward pass."""
+        """Runs the forward pass without keeping activations for a backward pass."""
         return self.passes.forward(inputs)[0] if self.passes else self._inference.graph(*inputs)
 
 
 @dataclass(frozen=True)
 class BlockCall:
-    """Stands for `method(block, noise, *arguments)`. The arguments begin with the block's input."""
+    """A pending `method(block, noise, *arguments)`. The first argument is the block's input."""
 
-    graphs: TraceCache[BlockGraph]  # of the block's stack
+    graphs: TraceCache[BlockGraph]  # shared by all blocks of the stack
     block: Block
     method: Callable[..., Any]
     noise: Noise
@@ -76,8 +77,8 @@ class BlockCall:
 
     @cached_property
     def parameters(self) -> list[Parameter]:
-        site = self.block.site
-        return [parameter for path, parameter in site.parameters.items() if path.startswith(site.path)]
+        scope = self.block.site
+        return [parameter for path, parameter in scope.parameters.items() if path.startswith(scope.path)]
 
     @property
     def inputs(self) -> tuple[Noise, tuple[Any, ...]]:
@@ -88,7 +89,7 @@ class BlockCall:
         return [tf.convert_to_tensor(each) for each in tensors_in(self.inputs)]
 
     def graph(self, weights: list[tf.TensorSpec], trained: list[bool], compiled: bool) -> BlockGraph:
-        """`trained` says which of the weights get a gradient."""
+        """Finds or traces the graph for this call. `trained` says which weights get a gradient."""
         names = [each.path.removeprefix(self.block.site.path) for each in self.parameters]
         differentiated = [*trained, *map(needs_gradient, self.tensors)]
         # An adapter's scale is a constant in the graph, and may differ from layer to layer.

@@ -1,4 +1,4 @@
-"""A convolution over each example's tokens, added to a layer's output and normed."""
+"""DeBERTa-v2's convolution over each example's tokens, which is added to the first layer's output."""
 
 from dataclasses import dataclass
 
@@ -27,15 +27,15 @@ class Convolution(Part):
         self.bias = self.weight_named("bias", (block.width,))
         self.norm = Norm(site.at("norm"), block.width, block.norm)
 
-    def _neighbourhoods(self, hidden: tf.Tensor, examples: tf.Tensor) -> tf.Tensor:
-        """[tokens, width x size], with zeros beyond the ends of a token's own example."""
+    def _neighbourhoods(self, hidden: tf.Tensor, segment_ids: tf.Tensor) -> tf.Tensor:
+        """Each token's window, as [tokens, hidden_size x size]. Other examples' tokens are zeroed."""
         side = self.spec.size // 2
-        rows, length = tf.unstack(tf.shape(examples), 2)
+        rows, length = tf.unstack(tf.shape(segment_ids), 2)
         hidden = tf.pad(tf.reshape(hidden, [rows, length, self.width]), [[0, 0], [side, side], [0, 0]])
-        owners = tf.pad(examples, [[0, 0], [side, side]])
+        owners = tf.pad(segment_ids, [[0, 0], [side, side]])
         neighbours = []
         for start in range(self.spec.size):
-            is_own = owners[:, start : start + length] == examples
+            is_own = owners[:, start : start + length] == segment_ids
             neighbours.append(hidden[:, start : start + length] * tf.cast(is_own[..., None], hidden.dtype))
         return tf.reshape(tf.stack(neighbours, -1), [-1, self.width * self.spec.size])
 
@@ -44,12 +44,12 @@ class Convolution(Part):
         inputs: tf.Tensor,
         stream: tf.Tensor,
         *,
-        examples: tf.Tensor,
+        segment_ids: tf.Tensor,
         noise: Noise,
         read: tf.Tensor | None,
     ) -> tf.Tensor:
-        """`inputs` has every token. With `read`, `stream` and the result have those tokens alone."""
-        neighbourhoods = self._neighbourhoods(tf.cast(inputs, self.site.dtype), examples)
+        """`inputs` holds every token. If `read` is given, `stream` and the result hold only those."""
+        neighbourhoods = self._neighbourhoods(tf.cast(inputs, self.site.dtype), segment_ids)
         if read is not None:
             neighbourhoods = take_rows(neighbourhoods, read)
             noise = noise.taken(read)

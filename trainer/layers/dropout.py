@@ -1,4 +1,4 @@
-"""Stateless dropout. A draw depends on what is dropped, never on where it lies in a batch."""
+"""Stateless dropout. A mask depends on the example and the position, never on the batch's layout."""
 
 import zlib
 from collections.abc import Callable
@@ -32,12 +32,12 @@ def hash_site(site: str) -> int:
 
 @dataclass(frozen=True)
 class Noise:
-    """The randomness of one step at one site. With no `key`, as in evaluation, nothing is dropped."""
+    """Dropout's random state for one step, at one named site. Without a `key`, nothing is dropped."""
 
     key: tf.Tensor | None = None
     row_keys: tf.Tensor | None = None
     site: str = ""
-    site_key: Callable[[str], int | tf.Tensor] = hash_site  # a graph that layers share takes it as an input
+    site_key: Callable[[str], int | tf.Tensor] = hash_site  # a shared block graph overrides this
 
     @property
     def training(self) -> bool:
@@ -53,24 +53,24 @@ class Noise:
         return replace(self, row_keys=tf.reshape(mix(mix(_word(self.key), examples), positions), [-1]))
 
     def taken(self, rows: tf.Tensor) -> "Noise":
-        """For some rows of the activation that it is bound to."""
+        """Narrows it to the given rows of the activation that it is bound to."""
         if self.key is None:
             return self
         return replace(self, row_keys=tf.gather(self.row_keys, rows))
 
     def drop(self, values: tf.Tensor, rate: float | None) -> tf.Tensor:
-        """Dropout on [rows, features]."""
+        """Applies dropout to [rows, features]."""
         dropout = self.dropout(values.shape[-1], rate)
         return dropout(values) if dropout else values
 
     def dropout(self, width: int, rate: float | None) -> Dropout | None:
-        """For rows of `width` features. None where nothing is dropped."""
+        """Returns the dropout for rows of `width` features, or None if nothing is dropped."""
         if not (self.training and rate):
             return None
         return Dropout(_odd(self._row_keys_here()), self._column_keys(tf.range(width)), rate)
 
     def attention_dropout(self, heads: int, key_positions: tf.Tensor, rate: float | None) -> Dropout | None:
-        """For attention weights. Row keys are [heads, query tokens], and column keys one a key token."""
+        """Returns attention's dropout, with [heads, query tokens] row keys and [key tokens] column keys."""
         if not (self.training and rate):
             return None
         row_keys = mix(self._row_keys_here()[None], tf.range(heads)[:, None])

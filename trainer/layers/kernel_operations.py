@@ -1,4 +1,4 @@
-"""The operations of `operations.py` on our GPU kernels. One that is not chosen keeps its plain maths."""
+"""The methods of `Operations` on our Triton kernels. Those not in `kernels` fall back to TensorFlow."""
 
 from dataclasses import dataclass, replace
 
@@ -21,7 +21,7 @@ from trainer.layers.operations import Operations, Residual, by_token
 
 @dataclass(frozen=True)
 class KernelOperations(Operations):
-    """Arrays that were cut from one product are joined again for a kernel. XLA cancels the two steps."""
+    """Tensors that were split from one matmul are concatenated again for a kernel. XLA cancels both ops."""
 
     launcher: Launcher
     kernels: tuple[str, ...] = ()

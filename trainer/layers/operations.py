@@ -18,7 +18,7 @@ from trainer.layers.basic import ACTIVATIONS, Product, normalised, soft_capped, 
 
 @dataclass(frozen=True)
 class Residual:
-    """The stream that branches are added to, and what the next branch reads of it."""
+    """The residual stream, and its normalised form that the next branch takes as input."""
 
     stream: tf.Tensor
     normed: tf.Tensor | None = None
@@ -31,13 +31,13 @@ class Operations:
         return self
 
     def intervals(self, visible: tf.Tensor) -> Intervals | None:
-        """What `attend` wants in its view, beside the bias, for a [rows, queries, keys] mask."""
+        """Converts a [rows, queries, keys] mask for the flash attention kernel. None without that kernel."""
         return None
 
     def attend(
         self, queries: tf.Tensor, seen: KeysValues, view: View, scale: float, dropout: Dropout | None
     ) -> tf.Tensor:
-        """Softmax attention of [rows, heads, length, depth] queries, as [tokens, heads x depth]."""
+        """Scaled dot-product attention, from [rows, heads, length, head_dim] to [tokens, features]."""
         keys, values = seen
         heads = queries.shape[1]
         depth = queries.shape[3]
@@ -46,7 +46,7 @@ class Operations:
         length = tf.shape(queries)[2]
 
         def regroup(tensor: tf.Tensor, count: int) -> tf.Tensor:
-            # Heads that share keys are laid end to end, so that keys are never repeated.
+            # GQA: query heads that share a KV head are stacked by length, so keys are never repeated.
             if heads == key_heads:
                 return tensor
             return tf.reshape(tensor, [rows, count, -1, tf.shape(tensor)[3]])
@@ -66,7 +66,7 @@ class Operations:
     def add_then_normalise(
         self, stream: tf.Tensor, branch: Branch, by: Normalisation, keeps_sum: bool
     ) -> Residual:
-        """The next stream is the float32 sum in a pre-norm model, which `keeps_sum`, and else its norm."""
+        """With `keeps_sum` (pre-norm) the new stream is the float32 sum. Otherwise it is the normed sum."""
         total = self.add(stream, branch)
         normed = normalised(total, by)
         return Residual(total if keeps_sum else normed, normed)
@@ -78,7 +78,7 @@ class Operations:
         return tf.cast(stream, tf.float32) + added
 
     def activate(self, products: list[Product], name: str, dropout: Dropout | None, dtype: str) -> tf.Tensor:
-        """The activation of the first product, times the second where there is one."""
+        """Activates the first projection. In a gated MLP, the second one multiplies the result."""
         inner = tf.cast(ACTIVATIONS[name](products[0].biased()), dtype)
         for factor in products[1:]:
             inner *= tf.cast(factor.biased(), dtype)
@@ -92,9 +92,9 @@ class Operations:
         labels: tf.Tensor,
         factor: tf.Tensor | None,
     ) -> Scored:
-        """Each row's loss, with `factor` times its gradient or, given none, with its likeliest id.
+        """Returns each row's loss with its gradient times `factor`, or its argmax if `factor` is None.
 
-        A label of -1 marks filler, and columns from `vocabulary` on are padding.
+        A label of -1 marks a padding row. Columns from `vocabulary` on are padding too.
         """
         width = logits.shape[1]
         if width > vocabulary:
@@ -121,5 +121,5 @@ def attention_mask(dropout: Dropout, rows: tf.Tensor | int) -> tf.Tensor:
 
 
 def by_token(heads: tf.Tensor) -> tf.Tensor:
-    """[rows, heads, length, depth] as [tokens, heads x depth]."""
+    """Reshapes [rows, heads, length, head_dim] to [tokens, heads x head_dim]."""
     return tf.reshape(tf.transpose(heads, [0, 2, 1, 3]), [-1, heads.shape[1] * heads.shape[3]])

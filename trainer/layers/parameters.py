@@ -1,4 +1,4 @@
-"""How blocks make their weights: where each is filed, whether it trains, and in which type."""
+"""How layers declare their weights: each one's path, dtype, initialisation, and whether it trains."""
 
 import contextlib
 import contextvars
@@ -15,36 +15,30 @@ import tensorflow as tf
 from trainer.errors import UserError
 
 
+@dataclass(eq=False)
 class Parameter:
-    """A weight, which ops read like a tensor. A new one is `mean` plus normal noise of deviation `std`.
+    """A weight that ops can read like a tensor. It is initialised from a normal with `mean` and `std`.
 
-    It has no storage of its own: its values lie in a flat buffer, which may be sharded over the replicas.
+    It has no storage of its own: its values lie in a `FlatParameter`, which may be sharded over the replicas.
     """
 
-    def __init__(
-        self,
-        path: str,
-        shape: tuple[int, ...],
-        dtype: str | tf.DType = "float32",
-        trains: bool = True,
-        mean: float = 0.0,
-        std: float = 0.0,
-        used_as: str = "float32",
-        variable: tf.Variable | None = None,
-    ) -> None:
-        self.path = path
-        self.shape = shape
-        self.size = math.prod(shape)
-        self.dtype = tf.as_dtype(dtype)
-        self.trains = trains
-        self.mean = mean
-        self.std = std
-        self.used_as = tf.as_dtype(used_as)  # the type that it is cast to wherever it is read
-        self.variable = variable  # only for a user's own Keras layer, which reads it directly
-        self.read: Callable[[], tf.Tensor] | None = None  # for use outside `bound`, unless it is sharded
+    path: str
+    shape: tuple[int, ...]
+    dtype: tf.DType = tf.float32
+    trains: bool = True
+    mean: float = 0.0
+    std: float = 0.0
+    used_as: tf.DType = tf.float32  # every reader casts it to this dtype
+    variable: tf.Variable | None = None  # only for a user's own Keras layer, which reads it directly
+    read: Callable[[], tf.Tensor] | None = None  # reads it outside `bind_parameters`; None if it is sharded
+
+    def __post_init__(self) -> None:
+        self.size = math.prod(self.shape)
+        self.dtype = tf.as_dtype(self.dtype)
+        self.used_as = tf.as_dtype(self.used_as)
 
     def values(self) -> tf.Tensor:
-        """In its own shape, or flat if they were cut from a buffer."""
+        """The current values. They are one-dimensional if they were cut from a flat buffer."""
         tensors = _bound.get({})
         if self in tensors:
             return tensors[self]
@@ -69,7 +63,7 @@ _bound: contextvars.ContextVar[Mapping[Parameter, tf.Tensor]] = contextvars.Cont
 
 @contextlib.contextmanager
 def bound(tensors: Mapping[Parameter, tf.Tensor]) -> Iterator[None]:
-    """While it is open, this thread reads each of these parameters as its tensor."""
+    """Makes this thread read each parameter as the given tensor, like torch.func.functional_call."""
     token = _bound.set({**_bound.get({}), **tensors})
     try:
         yield
@@ -84,13 +78,13 @@ class LoraSize(NamedTuple):
 
 @dataclass(frozen=True)
 class Lora:
-    """Low-rank adapters, beside which the model's other weights are frozen."""
+    """LoRA settings. The model's other weights are frozen. `Linear` applies the adapters."""
 
     rank: int
     scale: float = 1.0
     dropout: float = 0.0
-    targets: frozenset[str] | None = None  # the paths of projections; None is all of them
-    sizes: Mapping[str, LoraSize] = field(default_factory=dict)  # by path, in place of `rank` and `scale`
+    targets: frozenset[str] | None = None  # paths of linear layers; None means all of them
+    sizes: Mapping[str, LoraSize] = field(default_factory=dict)  # per-path overrides of `rank` and `scale`
     trained_tables: frozenset[str] = frozenset()  # the paths of token tables that train in full
 
     def adapts(self, path: str) -> bool:
@@ -100,25 +94,25 @@ class Lora:
         return self.sizes.get(path, LoraSize(self.rank, self.scale))
 
 
-# By the path of a frozen token table: the ids of the rows that train all the same.
+# For the path of each frozen embedding table, the token ids whose rows are trained nevertheless.
 TokenRows = Mapping[str, tuple[int, ...]]
 TOKEN_ROWS = "token_rows"  # the weight that holds those rows
 
 
 def is_adapter_weight(path: str) -> bool:
-    """Whether an export merges it into the weight beside it."""
+    """Whether an export merges this weight into its layer's base weight."""
     return path.endswith((".lora_a", ".lora_b", f".{TOKEN_ROWS}"))
 
 
 @dataclass(frozen=True)
 class Site:
-    """A place in the model, with the choices that hold there and below."""
+    """A path in the model, with the settings that every module under that path inherits."""
 
     dtype: str = "float32"
     init_std: float | None = 0.02  # None scales each matrix by its fan-in
     trains: bool = True
     lora: Lora | None = None
-    frozen: bool = False  # the whole model, as a teacher is
+    frozen: bool = False  # whether the whole model is frozen, as a teacher is
     token_rows: TokenRows = field(default_factory=dict)
     path: str = ""
     parameters: dict[str, Parameter] = field(default_factory=dict)
@@ -131,10 +125,10 @@ class Site:
 
 
 class Part(keras.layers.Layer):
-    """A layer that declares its weights at once and does its own casts."""
+    """A Keras layer that declares its weights in its constructor and does its own casts."""
 
     def __init__(self, site: Site) -> None:
-        # Numbered names would differ from one start to the next, and so miss the compilation cache.
+        # Keras' numbered names would differ between runs, and so miss the compilation cache.
         super().__init__(name=type(self).__name__.lower(), dtype="float32", autocast=False)
         self.site = site
         self.built = True

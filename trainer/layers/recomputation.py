@@ -12,7 +12,7 @@ from trainer.tracing.functions import in_xla_context, needs_gradient
 
 
 def optimization_barrier(*tensors: tf.Tensor) -> list[tf.Tensor]:
-    """The same tensors, none of which can be used before all are there. XLA sees through anything less."""
+    """Returns the tensors, none usable until all are computed. XLA would optimise a plain identity away."""
     return list(xla.optimization_barrier(*tensors) if in_xla_context() else tf.identity_n(tensors))
 
 
@@ -26,7 +26,7 @@ def recompute_gradients(
 def run_with_gradient(
     passes: ForwardAndBackward, weights: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], recompute: bool
 ) -> Sequence[tf.Tensor]:
-    """With `recompute`, only the inputs are kept for the backward pass."""
+    """Runs a block's graph. `recompute` is gradient checkpointing: only the inputs are kept for backward."""
 
     @tf.custom_gradient
     def forward(*tensors: tf.Tensor) -> Any:
@@ -35,11 +35,11 @@ def run_with_gradient(
 
         def backward(*gradients: tf.Tensor) -> list[tf.Tensor | None]:
             upstream = [tf.convert_to_tensor(each) for each in gradients]
-            if any(map(needs_gradient, tensors)):  # to another tape, the saved tensors would be constants
+            if any(map(needs_gradient, tensors)):  # an outer tape would see `saved` as constants
                 return passes.differentiable_backward(tensors, upstream)
             if not recompute:
                 return passes.backward(tensors, saved, upstream)
-            # Behind the barrier the inputs are new values, so the second pass is not merged with the first.
+            # The barrier hides that the inputs are the same, or XLA would reuse the first forward pass.
             held = optimization_barrier(*inputs, *upstream)
             return recompute_gradients(passes, [*weights, *held[: len(inputs)]], held[len(inputs) :])
 

@@ -1,4 +1,4 @@
-"""The numbers and choices that make a block. A dropout of None is a site that the block lacks."""
+"""The sizes and options that define a block. A dropout rate of None means that there is no such dropout."""
 
 from dataclasses import dataclass
 
@@ -6,21 +6,21 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class NormSpec:
     epsilon: float
-    centred: bool = True  # or else an RMS norm, which has no bias
+    centred: bool = True  # True for LayerNorm; False for RMSNorm, which has no bias
     bias: bool = True
-    offset: float = 0.0  # added to the stored weight
+    offset: float = 0.0  # added to the stored weight, as in Gemma's (1 + weight)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DistanceSpec:
-    """A learnt vector for each distance between two tokens, against which queries and keys are scored."""
+    """DeBERTa's disentangled attention, which learns an embedding for each relative position."""
 
-    span: int  # vectors on each side
-    reach: int | None  # with it, far distances share vectors, on a logarithmic scale that ends here
+    span: int  # the number of embeddings in each direction
+    reach: int | None  # if set, far distances share logarithmic buckets up to this one
     normed: bool
     for_queries: bool
     for_keys: bool
-    own_projections: bool  # or else those of the keys and queries serve
+    own_projections: bool  # False reuses the layer's key and query projections
     dropout: float
 
 
@@ -28,26 +28,26 @@ class DistanceSpec:
 class BlockSpec:
     width: int
     heads: int
-    key_heads: int
+    key_heads: int  # fewer than `num_heads` under grouped-query attention (GQA)
     head_size: int
     inner: int
     activation: str
     norm: NormSpec
     pre_norm: bool = False
-    entry_norm: bool = True  # whether a pre-norm block norms its input
-    branch_norms: bool = False  # on what attention and the feed-forward network add to the stream
-    head_norms: bool = False  # on each head's queries and keys
-    gated: bool = False
+    entry_norm: bool = True  # whether a pre-norm block normalises its input
+    branch_norms: bool = False  # also normalise the outputs of attention and the MLP, as Gemma 2 does
+    head_norms: bool = False  # QK-norm: normalise each head's queries and keys
+    gated: bool = False  # a gated MLP, such as SwiGLU or GeGLU
     qkv_bias: bool = True
     attention_output_bias: bool = True
     feed_forward_bias: bool = True
     joined_qkv: bool = False
     joined_gate: bool = False
-    score_scale: float | None = None  # None is one over the root of the head size
+    score_scale: float | None = None  # None means 1 / sqrt(head_dim)
     score_cap: float | None = None
     distances: DistanceSpec | None = None
     cross_attention: bool = False
-    exceeds_float16: bool = False  # the feed-forward output passes 65,504
+    exceeds_float16: bool = False  # the MLP's output may exceed 65,504
     attention_dropout: float | None = None
     attention_output_dropout: float | None = None
     activation_dropout: float | None = None

@@ -1,4 +1,4 @@
-"""Cross-entropy over a vocabulary, a chunk of tokens at a time, so the logits never exist all at once."""
+"""Fused linear cross-entropy: the LM head and its loss, in chunks, so all logits never exist at once."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,14 +12,14 @@ from trainer.layers.basic import TrainedRows, soft_capped, with_bias
 from trainer.layers.operations import PLAIN, Operations
 
 CHUNK_TOKENS = 1024
-# The kernel holds no float32 logits, and each chunk costs a pass over the table's gradient.
+# The kernel stores no float32 logits, so its chunks can be larger. Each costs a pass over the table.
 KERNEL_CHUNK_TOKENS = 4096
 _TILE = 128  # matrix units slow down on a vocabulary that is not a multiple of this
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """What gives the logits: the product of `hidden` and `table`, under a soft cap, plus `bias`."""
+    """The inputs of an LM head, whose logits are `soft_cap(hidden @ table.T, cap) + bias`."""
 
     hidden: tf.Tensor
     table: tf.Tensor
@@ -29,17 +29,19 @@ class Scoring:
     rows: TrainedRows | None = None  # of a table that is otherwise frozen
 
     def tensors(self) -> list[tf.Tensor]:
-        """Those that may get a gradient. Trained rows take the table's place among them."""
+        """The tensors that may get a gradient. If only some rows train, they replace the table."""
         table = self.table if self.rows is None else self.rows.values
         return [tf.convert_to_tensor(each) for each in (self.hidden, table, self.bias) if each is not None]
 
-    def of_first(self, words: int) -> "Scoring":
-        if self.table.shape[0] <= words:
+    def of_first(self, vocabulary: int) -> "Scoring":
+        if self.table.shape[0] <= vocabulary:
             return self
-        return replace(self, table=self.table[:words], bias=None if self.bias is None else self.bias[:words])
+        return replace(
+            self, table=self.table[:vocabulary], bias=None if self.bias is None else self.bias[:vocabulary]
+        )
 
     def over(self, tensors: Sequence[tf.Tensor]) -> "Scoring":
-        """With other values for what `tensors` gives."""
+        """Returns a copy that holds these values in place of those from `tensors()`."""
         hidden, table, *bias = tensors
         scoring = replace(self, hidden=hidden, bias=bias[0] if bias else None)
         if self.rows is None:
@@ -48,7 +50,7 @@ class Scoring:
 
 
 class _Chunks:
-    """Tokens cut into equal chunks. Real tokens come first, so chunks of filler are never computed."""
+    """Tokens cut into equal chunks. Real tokens come first, so chunks of padding can be skipped."""
 
     def __init__(self, scoring: Scoring, labels: tf.Tensor, operations: Operations) -> None:
         hidden, table, bias = scoring.hidden, scoring.table, scoring.bias
@@ -68,23 +70,23 @@ class _Chunks:
             self.table = scoring.rows.put_into(self.table)
         self.bias = None if bias is None else tf.convert_to_tensor(bias)
         if hidden.dtype != tf.float32:
-            # Softmax ignores a shared offset. GPT-2's is near -100, where half precision is coarse.
-            # A cap does not ignore it, but keeps the logits small.
+            # Softmax ignores a shared offset, so centre the table: GPT-2's logits are near -100, where half
+            # precision is coarse. Soft-capped logits cannot be centred, but they are small anyway.
             centred = self.table if self.cap else self.table - tf.reduce_mean(self.table, 0)
             spare = -self.vocabulary % _TILE
             self.table = tf.pad(tf.cast(centred, hidden.dtype), [[0, spare], [0, 0]])
             self.bias = None if bias is None else tf.pad(bias, [[0, spare]])
 
-    def cut(self, values: tf.Tensor, filler: int) -> tf.Tensor:
+    def cut(self, values: tf.Tensor, pad_value: int) -> tf.Tensor:
         padding = [[0, self.count * self.size - self.tokens]] + [[0, 0]] * (values.shape.rank - 1)
-        padded = tf.pad(values, padding, constant_values=tf.cast(filler, values.dtype))
+        padded = tf.pad(values, padding, constant_values=tf.cast(pad_value, values.dtype))
         return tf.reshape(padded, [self.count, self.size, *values.shape[1:]])
 
     def join(self, values: tf.Tensor) -> tf.Tensor:
         return tf.reshape(values, [-1, *values.shape[2:]])[: self.tokens]
 
     def logits(self, index: tf.Tensor) -> tf.Tensor:
-        """Before the cap and the bias."""
+        """One chunk's logits, before the soft cap and the bias."""
         return tf.matmul(self.hidden[index], self.table, transpose_b=True)
 
     def finished(self, logits: tf.Tensor) -> tf.Tensor:
@@ -93,18 +95,17 @@ class _Chunks:
     def through_cap(self, gradient: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         if self.cap is None:
             return gradient
-        return gradient * tf.cast(
-            1 - tf.square(tf.tanh(tf.cast(logits, tf.float32) / self.cap)), logits.dtype
-        )
+        slope = 1 - tf.square(tf.tanh(tf.cast(logits, tf.float32) / self.cap))
+        return gradient * tf.cast(slope, logits.dtype)
 
     def score(self, index: tf.Tensor, factor: tf.Tensor | None = None) -> Scored:
         logits = capped = self.logits(index)
         if self.cap:
             capped = tf.cast(soft_capped(tf.cast(logits, tf.float32), self.cap), logits.dtype)
         scored = self.operations.cross_entropy(capped, self.bias, self.vocabulary, self.labels[index], factor)
-        return (
-            scored if factor is None else replace(scored, d_logits=self.through_cap(scored.d_logits, logits))
-        )
+        if factor is None:
+            return scored
+        return replace(scored, d_logits=self.through_cap(scored.d_logits, logits))
 
     def fold(self, body: Callable[..., tuple[tf.Tensor, ...]], start: tuple[tf.Tensor, ...]) -> Any:
         if isinstance(self.count, int) and self.count == 1:
@@ -118,14 +119,14 @@ class _Chunks:
 
 
 def _put(chunks: tf.Tensor, index: tf.Tensor, chunk: tf.Tensor) -> tf.Tensor:
-    """`chunks` must not be in half precision, for which a GPU has this op only under XLA."""
+    """`chunks` must not be in half precision, for which a GPU can scatter only under XLA."""
     return tf.tensor_scatter_nd_update(chunks, [[index]], tf.cast(chunk, chunks.dtype)[None])
 
 
 def token_scores(
     scoring: Scoring, labels: tf.Tensor, operations: Operations = PLAIN
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Each token's loss and likeliest id. Not differentiable. Label -1 marks filler."""
+    """Returns each token's loss and argmax. It is not differentiable. A label of -1 marks padding."""
     chunks = _Chunks(scoring, labels, operations)
 
     def body(index: tf.Tensor, losses: tf.Tensor, best: tf.Tensor) -> tuple[tf.Tensor, ...]:
@@ -139,9 +140,9 @@ def token_scores(
 def _with_gradients(
     chunks: _Chunks, score: Callable[[tf.Tensor], Scored], scoring: Scoring
 ) -> tuple[tf.Tensor, list[tf.Tensor | None]]:
-    """The summed loss, and the float32 gradients of the hidden vectors, the table and any bias.
+    """Returns the summed loss, and the float32 gradients of the hidden states, the table and any bias.
 
-    Where only some rows of the table train, its gradient is of those alone.
+    If only some rows of the table train, the table's gradient holds only those rows.
     """
     rows = scoring.rows
     table_trains = scoring.table_trains or rows is not None
@@ -160,13 +161,10 @@ def _with_gradients(
 
     trained_shape = rows.values.shape if rows else chunks.table.shape
     d_table = tf.zeros(trained_shape if table_trains else [])
-    start = (
-        tf.zeros([]),
-        tf.zeros_like(chunks.hidden, tf.float32),
-        d_table,
-        tf.zeros(chunks.table.shape[:1]),
-    )
-    total, d_hidden, d_table, d_bias = chunks.fold(body, start)
+    total = tf.zeros([])
+    d_hidden = tf.zeros_like(chunks.hidden, tf.float32)
+    d_bias = tf.zeros(chunks.table.shape[:1])
+    total, d_hidden, d_table, d_bias = chunks.fold(body, (total, d_hidden, d_table, d_bias))
     gradients = [chunks.join(d_hidden), d_table[: chunks.vocabulary] if table_trains else None]
     return total, gradients + ([] if chunks.bias is None else [d_bias[: chunks.vocabulary]])
 
@@ -208,9 +206,9 @@ def summed_loss(
 def summed_divergence(
     student: Scoring, teacher: Scoring, labels: tf.Tensor, temperature: float, factor: tf.Tensor
 ) -> tf.Tensor:
-    """As `summed_loss`, of KL(teacher, student) at each token that is not filler.
+    """Like `summed_loss`, for distillation's KL(teacher || student) at each token that is not padding.
 
-    Either table may be padded further. A row that the teacher lacks is one that it gives no probability.
+    The two tables may differ in padding. A row that the teacher lacks has probability zero under it.
     """
     taught = _Chunks(teacher.of_first(student.table.shape[0]), labels, PLAIN)
 
@@ -229,7 +227,7 @@ def summed_divergence(
 
 
 def token_losses(scoring: Scoring, labels: tf.Tensor, operations: Operations = PLAIN) -> tf.Tensor:
-    """Each token's loss, for an objective that is not their sum. The backward pass makes the logits again."""
+    """Returns each token's loss, differentiably, as DPO needs. The backward pass recomputes the logits."""
 
     @tf.custom_gradient
     def losses(*tensors: tf.Tensor) -> Any:

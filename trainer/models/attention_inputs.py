@@ -1,4 +1,4 @@
-"""What a stack's layers see of the tokens: masks, rotations and learnt biases, made once for all layers."""
+"""Builds the attention masks, RoPE angles and relative biases that all layers of a stack share."""
 
 from dataclasses import replace
 
@@ -13,13 +13,13 @@ from trainer.models.spec import StackSpec
 
 
 def _masked(view: View, visible: tf.Tensor, asking: tf.Tensor, operations: Operations) -> View:
-    """The kernel skips the queries that are not `asking`, a [rows, length] mask, and gives them zeros."""
+    """Switches to the kernel's form of mask, if any. The kernel returns zeros for queries not `needed`."""
     intervals = operations.intervals(visible & asking[:, :, None])
     return view if intervals is None else replace(view, bias=None, intervals=intervals)
 
 
 def view_across(queries: Places, keys: Places, operations: Operations = PLAIN) -> View:
-    """For a decoder's attention to its encoder."""
+    """The mask for a decoder's attention to its encoder."""
     visible = visibility(queries, keys, causal=False)
     view = View(bias_for(visible), keys.positions, across=True)
     return _masked(view, visible, queries.examples >= 0, operations)
@@ -31,7 +31,7 @@ def _is_read(tokens: Places, read: tf.Tensor) -> tf.Tensor:
 
 
 class Views(Part):
-    """For self-attention."""
+    """Builds self-attention masks. It owns the learnt relative position weights, if the model has any."""
 
     def __init__(self, site: Site, spec: StackSpec) -> None:
         super().__init__(site)
@@ -46,11 +46,11 @@ class Views(Part):
     def own(
         self, sight: Sight, tokens: Places, operations: Operations = PLAIN, read: tf.Tensor | None = None
     ) -> View:
-        """With `read`, only those tokens' results need be right."""
+        """The mask for whole sequences. If `read` is given, only those tokens' outputs must be right."""
         spec = self.spec
         visible = visibility(tokens, tokens, spec.causal, sight.reach)
         view = self._view(sight, visible, tokens, tokens)
-        # Within an example, distance is distance along the row, so one row serves for all.
+        # Within an example, relative positions equal distances along the row, so all rows share a bias.
         length = tf.shape(tokens.positions)[1]
         if spec.relative_buckets:
             along = tf.range(length)[None]
@@ -65,7 +65,7 @@ class Views(Part):
         return _masked(view, visible, asking, operations)
 
     def of_cache(self, sight: Sight, newest: Places, cached: Places, slot: tf.Tensor) -> View:
-        """For generation: what a new token sees, once it is at `slot` in the cache."""
+        """The mask for one generated token, which goes to `cache_position` in the KV cache."""
         view = self._view(sight, visibility(newest, cached, self.spec.causal, sight.reach), newest, cached)
         if self.spec.relative_buckets:
             view = replace(view, bias=view.bias + self.relative.between(newest.positions, cached.positions))

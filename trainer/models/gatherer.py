@@ -1,4 +1,4 @@
-"""What a model asks of whoever holds its weights."""
+"""The hook through which a model runs its blocks, so that parallel/fsdp.py can gather their weights."""
 
 from collections.abc import Callable, Container
 from typing import Any
@@ -13,12 +13,12 @@ from trainer.tracing.functions import in_xla_context, needs_gradient, specs_of, 
 
 
 class ParamGatherer:
-    """These methods suit a model whose weights are all at hand while it runs."""
+    """These defaults suit a model whose weights are all unsharded while it runs."""
 
-    by_block = False  # whether a block has its weights only inside `run`
+    by_block = False  # True under FSDP, where a block's weights exist only inside `run`
 
     def load(self, value_of: Callable[[Parameter], np.ndarray], paths: Container[str]) -> None:
-        """Gives the weights among `paths` their values."""
+        """Sets the weights in `paths` to the values that `value_of` returns."""
         raise NotImplementedError("This model has not been placed on a device.")
 
     def run(self, call: BlockCall, recompute: bool) -> Any:
@@ -30,5 +30,5 @@ class ParamGatherer:
         return with_tensors(graph.results, graph.outputs([*weights, *inputs]))
 
     def anywhere(self, flag: tf.Tensor) -> tf.Tensor:
-        """For the condition of a loop over blocks: replicas that share weights must all go on, or none."""
+        """Whether `flag` holds on any replica that shares weights, since those must leave a loop together."""
         return flag

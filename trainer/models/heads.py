@@ -6,13 +6,13 @@ import tensorflow as tf
 
 from trainer.layers import vocabulary_loss
 from trainer.layers.basic import ACTIVATIONS, Dense, Norm, Table, soft_capped, with_bias
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import QUIET, Noise
 from trainer.layers.operations import Operations
 from trainer.layers.parameters import Part, Site
 from trainer.layers.spec import NormSpec
 from trainer.models.spec import HeadSpec, PooledLayerSpec
 
-# By their classes in torch.nn.
+# The keys are class names in torch.nn.
 POOLED_ACTIVATIONS = {
     "Identity": tf.identity,
     "Tanh": tf.tanh,
@@ -64,18 +64,13 @@ class Head(Part):
         return with_bias(soft_capped(logits, self.spec.cap), self.bias)
 
     def scoring(self, hidden: tf.Tensor) -> vocabulary_loss.Scoring:
-        """For the losses that never hold all logits at once."""
+        """Returns the inputs for the chunked losses of layers/vocabulary_loss.py."""
         table = self.table.weight
-        features = self.features(hidden, Noise())
+        features = self.features(hidden, QUIET)
         bias = None if self.bias is None else tf.convert_to_tensor(self.bias)
-        return vocabulary_loss.Scoring(
-            features,
-            tf.convert_to_tensor(table),
-            bias,
-            self.spec.cap,
-            table.trains,
-            self.table.trained_rows(),
-        )
+        weight = tf.convert_to_tensor(table)
+        rows = self.table.trained_rows()
+        return vocabulary_loss.Scoring(features, weight, bias, self.spec.cap, table.trains, rows)
 
     def summed_loss(
         self, hidden: tf.Tensor, labels: tf.Tensor, factor: tf.Tensor, operations: Operations

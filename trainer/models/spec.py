@@ -1,4 +1,4 @@
-"""What a family says of its model: stacks of blocks, and heads on top."""
+"""The description of a model that each family builds from its config: stacks of blocks, and heads."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -31,15 +31,15 @@ class StackSpec:
     embedding_dropout: float | None = None
     final_norm: bool = False
     final_dropout: float | None = None
-    first_entry_norm: bool = True  # of the first block, which the embeddings' norm may stand in for
-    convolution: ConvolutionSpec | None = None  # beside the first block
+    first_entry_norm: bool = True  # False if the embedding norm replaces block 0's, as in ModernBERT
+    convolution: ConvolutionSpec | None = None  # runs in parallel with the first block
 
     def sight_of(self, layer: int) -> Sight:
         return self.sights[layer % len(self.sights)]
 
     @property
     def alters_scores(self) -> str | None:
-        """What its self-attention does to the scores beside hiding some, which no kernel of ours does."""
+        """Why the flash attention kernel cannot run this self-attention, or None if it can."""
         if self.relative_buckets or self.block.distances:
             return "learns a bias for it"
         return "caps its scores" if self.block.score_cap else None
@@ -62,8 +62,8 @@ class HeadSpec:
     tied: bool = False
     fixed_bias: bool = False
     input_scale: float = 1.0
-    cap: float | None = None  # a soft one, on the logits before the bias
-    mean_pooled: bool = False  # a text is its tokens' mean, and not one of them
+    cap: float | None = None  # a soft cap, applied to the logits before the bias
+    mean_pooled: bool = False  # pool by the mean of all tokens instead of taking one token
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,8 +87,9 @@ class ModelSpec:
     heads: dict[str, HeadSpec] = field(default_factory=dict)
     after_pooling: dict[str, PooledLayerSpec] = field(default_factory=dict)  # in their order
     init_std: float | None = 0.02
-    pools_last: bool = False  # whether a text's last token stands for it, or its first
-    rereads_after: int | None = None  # a decoder with no targets reads this id, and then the encoder's tokens
+    pools_last: bool = False  # whether a text is pooled by its last token instead of its first
+    # If set, the decoder reads the encoder's tokens shifted right, as T5's classifier does.
+    rereads_after: int | None = None
     overflows_float16: bool = False
 
     @property
@@ -98,7 +99,7 @@ class ModelSpec:
 
 @dataclass(frozen=True)
 class Tuning:
-    """Which weights train, and how they are computed with."""
+    """Which weights train, and in which precision the model computes."""
 
     precision: str = "float32"
     trainable_layers: int | None = None
@@ -111,7 +112,7 @@ class Tuning:
 
 
 def with_dropout(spec: Any, rate: float, suffix: str = "dropout") -> Any:
-    """The spec with a new rate at every dropout site that it has and whose name ends in `suffix`."""
+    """Returns the spec with `rate` in each dropout field that is not None and ends in `suffix`."""
     if isinstance(spec, dict):
         return {name: with_dropout(value, rate, suffix) for name, value in spec.items()}
     if not dataclasses.is_dataclass(spec):

@@ -11,7 +11,7 @@ from trainer.layers.basic import Dense, Norm, Table
 from trainer.layers.block import Block, Context
 from trainer.layers.block_graphs import BlockCall, BlockGraph
 from trainer.layers.convolution import Convolution
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import QUIET, Noise
 from trainer.layers.operations import PLAIN, Operations, Residual
 from trainer.layers.parameters import Part, Site
 from trainer.models.attention_inputs import Views, view_across
@@ -39,7 +39,7 @@ class Tokens(Places):
         )
 
     def shifted(self, start_id: int) -> "Tokens":
-        """Each example begins with `start_id`, and loses its last token."""
+        """Shifts each example right: it begins with `start_id` and loses its last token."""
         before = tf.pad(self.ids, [[0, 0], [1, 0]])[:, :-1]
         return replace(self, ids=tf.where(self.positions == 0, start_id, before))
 
@@ -90,6 +90,7 @@ class Stack(Part):
 
     @property
     def passes(self) -> list[Block]:
+        """The block that each layer runs. ALBERT's layers all run the same one."""
         return list(self.blocks) * (self.spec.layers // len(self.blocks))
 
     def embed(self, tokens: Tokens, noise: Noise, operations: Operations = PLAIN) -> tf.Tensor:
@@ -114,7 +115,7 @@ class Stack(Part):
                 hidden = residual.normed  # the last block has applied it
             else:
                 hidden = operations.normalise(hidden, self.final_norm.normalisation)
-        # The reshape makes a gather's sparse gradient dense, as kernels and recomputation need it.
+        # The reshape makes a gather's sparse gradient dense, which kernels and recomputation need.
         hidden = tf.reshape(hidden, [-1, self.spec.block.width])
         return noise.at("final").drop(hidden, self.spec.final_dropout)
 
@@ -127,9 +128,9 @@ class Stack(Part):
         encoded: Encoded | None = None,
         read: tf.Tensor | None = None,
     ) -> list[tf.Tensor]:
-        """The [tokens, width] output of the embeddings and of each layer.
+        """Returns the [tokens, hidden_size] hidden states after the embeddings and after each layer.
 
-        With `read`, places among the rows x length, the last layer's output is of those tokens alone.
+        `read` holds flat indices into rows x length. If given, the last layer outputs only those tokens.
         """
         noise = noise.over(tokens.examples, tokens.positions)
         memory_view = None if encoded is None else view_across(tokens, encoded.tokens, operations)
@@ -140,7 +141,7 @@ class Stack(Part):
             contexts[-1] = replace(contexts[-1], view=last_view, read=read)
         passes = self.passes
         recompute = recompute or self.gatherer.by_block
-        # A recomputed block keeps one input, so it leaves the next block's norm to that block.
+        # A recomputed block should save only one input, so the next block's norm is not fused into it.
         fuses_norms = self.spec.block.pre_norm and not recompute
         next_norms: list[Norm | None] = [block.attention_norm for block in passes[1:]]
         next_norms.append(self.final_norm if self.spec.final_norm else None)
@@ -153,7 +154,7 @@ class Stack(Part):
                 context = replace(context, next_norm=next_norm.normalisation)
             residual = self._call(block, _forward, noise.at(index), (residual, context, encoded), recompute)
             if self.spec.convolution and index == 0:
-                given = {"examples": tokens.examples, "noise": noise, "read": context.read}
+                given = {"segment_ids": tokens.examples, "noise": noise, "read": context.read}
                 residual = Residual(self.convolution(states[0], residual.stream, **given))
         final_noise = noise if read is None else noise.taken(read)
         return [*states, self.finish(residual, final_noise, operations)]
@@ -173,12 +174,12 @@ class Stack(Part):
         return self.gatherer.run(BlockCall(self.graphs, block, method, noise, arguments), recompute)
 
     def memories(self, encoded: tf.Tensor, sources: Tokens) -> list[KeysValues]:
-        """For generation: each layer's keys and values of an encoder's output."""
+        """For generation: projects the encoder's output to each layer's cross-attention keys and values."""
         found: list[KeysValues] = []
         for block in self.passes:
             # Each layer waits for the one before, so that sharded weights are not all gathered at once.
             with tf.control_dependencies(found[-1] if found else []):
-                found.append(self._call(block, _remember, Noise(), (tf.identity(encoded), sources)))
+                found.append(self._call(block, _remember, QUIET, (tf.identity(encoded), sources)))
         return found
 
     def advance(
@@ -189,8 +190,8 @@ class Stack(Part):
         memories: list[KeysValues] | None = None,
         memory_view: View | None = None,
     ) -> tuple[tf.Tensor, list[KeysValues]]:
-        """For generation: the output for new tokens, and each layer's keys and values with them."""
-        stream = self.embed(tokens, Noise())
+        """For generation: runs new tokens, and returns their output and each layer's updated KV cache."""
+        stream = self.embed(tokens, QUIET)
         seen = []
         for index, (block, view) in enumerate(zip(self.passes, self._views_by_layer(view_for), strict=True)):
             context = Context(
@@ -199,9 +200,9 @@ class Stack(Part):
                 memory_view=memory_view,
                 cache=caches[index] if caches else None,
             )
-            stream, keys_values = self._call(block, _advance, Noise(), (stream, context))
+            stream, keys_values = self._call(block, _advance, QUIET, (stream, context))
             seen.append(keys_values)
-        return self.finish(Residual(stream), Noise()), seen
+        return self.finish(Residual(stream), QUIET), seen
 
 
 def _forward(

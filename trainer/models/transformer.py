@@ -16,7 +16,7 @@ from trainer.models.heads import Head, PooledLayer
 from trainer.models.spec import ModelSpec, Tuning
 from trainer.models.stack import Batch, Encoded, Stack, Tokens
 
-AFTER_POOLING = "after_pooling"  # begins the paths of the layers that act on a pooled vector
+AFTER_POOLING = "after_pooling"  # the path prefix of the layers that act on a pooled vector
 OWN_PREFIX = "own."
 TEACHER_PREFIX = "teacher_"
 # The paths of the token tables. A model whose tables are tied has only the first.
@@ -45,7 +45,7 @@ class Transformer(Part):
         super().__init__(site)
         self.spec = spec
         self.tuning = tuning
-        # Layout, which the engine chooses. Neither changes a result.
+        # The engine sets these three. They affect speed and memory, but never the results.
         self.recompute = False
         self.operations: Operations = PLAIN
         self.gatherer = ParamGatherer()
@@ -80,7 +80,7 @@ class Transformer(Part):
 
     @property
     def held(self) -> list[Parameter]:
-        """All that the devices hold: its own weights, and a teacher's."""
+        """Every parameter on the devices: the model's own, and its teacher's."""
         return [*self.parameters.values(), *(self.teacher.held if self.teacher else ())]
 
     @property
@@ -89,9 +89,9 @@ class Transformer(Part):
 
     @property
     def stacks(self) -> list[Stack]:
-        return (
-            [] if "body" in self.own else [stack for stack in (self.body, self.decoder) if stack is not None]
-        )
+        if "body" in self.own:
+            return []
+        return [stack for stack in (self.body, self.decoder) if stack is not None]
 
     def use_gatherer(self, gatherer: ParamGatherer) -> None:
         self.gatherer = gatherer
@@ -104,7 +104,7 @@ class Transformer(Part):
         self.gatherer.load(value_of, self.parameters)
 
     def adopt(self, name: str, layer: keras.Layer) -> None:
-        """Takes in a user's built Keras layer, so that it is trained, saved and exported."""
+        """Registers a user's built Keras layer, so that it is trained, saved and exported."""
         self.own[name] = layer
         for index, weight in enumerate(layer.weights):
             path = f"{OWN_PREFIX}{name}.{index}.{weight.name}"
@@ -113,12 +113,12 @@ class Transformer(Part):
             )
 
     def call(self, *, batch: Batch, noise: Noise, read: tf.Tensor | None = None) -> tf.Tensor:
-        """The last layer's [tokens, width] output: the decoder's, if there is one.
+        """Returns the last layer's [tokens, hidden_size] output, from the decoder if there is one.
 
-        `read` asks for some places among the rows x length only, which spares most of that layer's work.
+        `read` selects tokens by flat index into rows x length, which saves most of that layer's work.
         """
         if self.decoder is None and "body" not in self.own:
-            return self._body_states(batch, noise, read)[-1]
+            return self.states(batch, noise, read)[-1]
         hidden = self.states(batch, noise)[-1]
         if self.decoder is not None:
             encoded = Encoded(Tokens.of(batch, "tokens"), hidden)
@@ -130,15 +130,11 @@ class Transformer(Part):
             hidden = states[-1]
         return hidden if read is None else take_rows(hidden, read)
 
-    def _body_states(self, batch: Batch, noise: Noise, read: tf.Tensor | None = None) -> list[tf.Tensor]:
+    def states(self, batch: Batch, noise: Noise, read: tf.Tensor | None = None) -> list[tf.Tensor]:
+        """Returns the body's hidden states, as `Stack.states` does. A Keras body ignores `read`."""
         tokens = Tokens.of(batch, "tokens")
-        return self.body.states(tokens, noise.at("body"), self.operations, self.recompute, read=read)
-
-    def states(self, batch: Batch, noise: Noise) -> list[tf.Tensor]:
-        """The body's output after its embeddings and after each layer."""
         if "body" not in self.own:
-            return self._body_states(batch, noise)
-        tokens = Tokens.of(batch, "tokens")
+            return self.body.states(tokens, noise.at("body"), self.operations, self.recompute, read=read)
         inputs = {"input_ids": tokens.ids, "attention_mask": tf.cast(tokens.examples >= 0, tf.int32)}
         # Keras' dropout is stateful and batch norm mixes examples: either would tie results to layout.
         output = self.own["body"](inputs, training=False)
@@ -147,11 +143,11 @@ class Transformer(Part):
         return [tf.reshape(output, [-1, self.width])]
 
     def example_cells(self, batch: Batch) -> tf.Tensor:
-        """The token that stands for each example: its first, or in a decoder its last."""
+        """The flat index of the token that represents each example: its first, or in a decoder its last."""
         return batch["examples/last" if self.spec.pools_last else "examples/first"]
 
     def per_example(self, hidden: tf.Tensor, batch: Batch) -> tf.Tensor:
-        """Those tokens' vectors, from the output for all tokens."""
+        """Picks each example's representative vector from the output for all tokens."""
         return tf.gather(hidden, self.example_cells(batch))
 
 

@@ -1,1 +1,1 @@
-"""Optimizers, schedules and loss scaling. Keras' own clip and scale wrongly across replicas."""
+"""Optimizers, schedules and loss scaling. Keras' optimizers clip and scale wrongly across replicas."""

@@ -8,7 +8,7 @@ GROWTH_INTERVAL = 2000
 
 
 class LossScale:
-    """Halves after an overflow and doubles after a long quiet stretch. Fixed at 1 unless `dynamic`."""
+    """Like PyTorch's GradScaler: halves on overflow, doubles after a stretch without. 1 unless `dynamic`."""
 
     def __init__(self, dynamic: bool) -> None:
         self.dynamic = dynamic

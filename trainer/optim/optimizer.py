@@ -11,7 +11,7 @@ from trainer.optim.rules import AdamW, rule_for
 
 
 class Outcome(NamedTuple):
-    """Of one update: tensors in a program, and numbers once the host has read them."""
+    """What one update reports. These are tensors inside a graph, and numbers once the host has read them."""
 
     grad_norm: Any
     loss_scale: Any
@@ -19,7 +19,7 @@ class Outcome(NamedTuple):
 
 
 def _scale_in_place(weight: tf.Variable, factor: tf.Tensor, spare: tf.Tensor) -> None:
-    """With no second copy: while the variable holds `spare`, the product can reuse its own buffer."""
+    """Avoids a copy: while the variable holds `spare`, the product can overwrite the weight's buffer."""
     value = tf.raw_ops.ReadVariableOp(resource=weight.handle, dtype=weight.dtype)
     with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=weight.handle, value=spare)]):
         tf.raw_ops.AssignVariableOp(resource=weight.handle, value=value * factor)
@@ -32,8 +32,8 @@ def _zeros(name: str, shape: tuple[int, ...]) -> tf.Variable:
 class Updater:
     """Owns the optimizer's state. Every replica applies reduced gradients to its own copy or shard.
 
-    AdamW treats each value alone, so a flat buffer or a shard of one is updated like any weight, and its
-    padding stays zero. `matrices` names the weights that decay. `new_moment` makes a weight's moment.
+    AdamW is elementwise, so it updates a flat buffer or a ZeRO shard like any weight, and the padding stays
+    zero. `matrices` names the weights that decay. `new_moment` allocates a moment for a weight.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class Updater:
 
     @property
     def scalars(self) -> dict[str, tf.Variable]:
-        """What a checkpoint must hold beside the weights and moments, by its stored name."""
+        """What a checkpoint must hold besides the weights and moments, by its stored name."""
         return {"applied": self.applied, "skipped": self.skipped_in_a_row} | self.loss_scale.state
 
     @property
@@ -82,7 +82,7 @@ class Updater:
     ) -> Outcome:
         """Updates the weights, or leaves them and the moments alone if a gradient is not finite.
 
-        Where some `gradients` are shards, `squares` is the sum of squares of all whole ones, still scaled.
+        If some `gradients` are shards, `squares` must give the squared global norm, before unscaling.
         """
         scale = tf.identity(self.loss_scale.scale)
         if self.loss_scale.dynamic:
@@ -108,13 +108,13 @@ class Updater:
         return Outcome(norm, scale, skipped)
 
     def _decays(self, path: str) -> bool:
-        """Biases and norms are the vectors, in every family; only matrices decay."""
+        """Only matrices decay. In every family, the vectors are the biases and norm weights."""
         return bool(self.settings.weight_decay) and path in self.matrices
 
     def _apply_by_selection(
         self, gradients: Sequence[tf.Tensor], rate: tf.Tensor, count: tf.Tensor, finite: tf.Tensor
     ) -> None:
-        """With no branch, XLA fuses each weight's update into one pass and never waits for the host."""
+        """Uses tf.where, not a branch, so that XLA fuses each update and never waits for the host."""
         kept = 1 - rate * self.settings.weight_decay
         for (path, weight), gradient in zip(self.weights.items(), gradients, strict=True):
             moments = self.moments[path]
@@ -134,13 +134,13 @@ class Updater:
         count: tf.Tensor,
         finite: tf.Tensor,
     ) -> None:
-        """A skipped step gets factors that change nothing, since a branch would double the graph."""
+        """Uses the fused Adam op. A skipped step gets neutral factors, as a branch would double the graph."""
         clipping = tf.where(finite, clipping, 0.0)
         kept = tf.where(finite, 1 - rate * self.settings.weight_decay, 1.0)
         scalars = rule.kernel_scalars(count, rate, finite)
         previous: list[tf.Operation] = []
         for (path, weight), gradient in zip(self.weights.items(), gradients, strict=True):
-            # One weight at a time, so that its several passes find it in the CPU's cache.
+            # Update one weight at a time, so that it stays in the CPU's cache between its passes.
             with tf.control_dependencies(previous):
                 clipped = tf.math.multiply_no_nan(gradient, clipping)
                 if self._decays(path):

@@ -1,4 +1,4 @@
-"""What one optimizer does to one weight. Rules are pure; the updater stores their results."""
+"""AdamW and Adafactor, as pure update rules for one weight. `Optimizer` stores their results."""
 
 from typing import Protocol
 
@@ -13,12 +13,12 @@ class Rule(Protocol):
     def moment_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]: ...
 
     def direction(self, gradient: tf.Tensor, moments: Moments, count: tf.Tensor) -> tuple[tf.Tensor, Moments]:
-        """What to subtract per unit of learning rate, and the new moments. `count` starts at 1."""
+        """Returns the update per unit of learning rate, and the new moments. `count` starts at 1."""
         ...
 
 
 class AdamW:
-    """As torch.optim.AdamW."""
+    """Matches torch.optim.AdamW."""
 
     def __init__(self, settings: config.Optimizer) -> None:
         self.beta1 = settings.beta1
@@ -36,7 +36,7 @@ class AdamW:
         return mean * (1 / mean_share) / spread, {"mean": mean, "square": square}
 
     def kernel_scalars(self, count: tf.Tensor, rate: tf.Tensor, finite: tf.Tensor) -> dict[str, tf.Tensor]:
-        """For `apply_in_place`, with bias correction folded in. Unless `finite`, they change nothing."""
+        """The scalars for `apply_in_place`, with bias correction folded in. Neutral unless `finite`."""
         spread = tf.sqrt(_warmed(self.beta2, count))
         return {
             "beta1_power": tf.constant(0.0),
@@ -50,7 +50,7 @@ class AdamW:
     def apply_in_place(
         self, weight: tf.Variable, gradient: tf.Tensor, moments: Moments, scalars: dict[str, tf.Tensor]
     ) -> tf.Operation:
-        """The step of `direction` in one kernel, for where no compiler fuses it."""
+        """Applies `update` with TensorFlow's fused Adam op, for steps that XLA does not compile."""
         handles = {"var": weight.handle, "m": moments["mean"].handle, "v": moments["square"].handle}
         return tf.raw_ops.ResourceApplyAdam(grad=gradient, **handles, **scalars)
 
@@ -61,7 +61,7 @@ def _warmed(beta: float, count: tf.Tensor) -> tf.Tensor:
 
 
 class Adafactor:
-    """As transformers' Adafactor with a given rate: no relative step, parameter scaling or momentum."""
+    """Matches transformers' Adafactor without relative steps, parameter scaling or momentum."""
 
     def moment_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         if len(shape) < 2:

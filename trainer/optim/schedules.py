@@ -12,7 +12,7 @@ def _glide(start: float, end: float, progress: float) -> float:
 def learning_rate(settings: config.Optimizer, step: int, total_steps: int) -> float:
     """The rate of `step`, counted from 1: transformers' warm-up schedules, and PyTorch's OneCycleLR."""
     peak = settings.learning_rate
-    if total_steps == 1:  # A warm-up starts from nothing, so the only step would learn nothing.
+    if total_steps == 1:  # A warm-up starts at zero, so the only step would learn nothing.
         return peak
     done = step - 1
     if settings.schedule == "one_cycle":
@@ -25,6 +25,5 @@ def learning_rate(settings: config.Optimizer, step: int, total_steps: int) -> fl
     if done < warmup:
         return peak * done / warmup
     progress = (done - warmup) / max(1, total_steps - warmup)
-    return {"constant": peak, "linear": peak * (1 - progress), "cosine": _glide(peak, 0, progress)}[
-        settings.schedule
-    ]
+    rates = {"constant": peak, "linear": peak * (1 - progress), "cosine": _glide(peak, 0, progress)}
+    return rates[settings.schedule]

@@ -1,1 +1,1 @@
-"""Weights in flat buffers, and their collectives: replicated as in DDP, or sharded as in ZeRO-1 and FSDP."""
+"""Data parallelism over flat parameters: DDP and ZeRO-1 in data_parallel.py, FSDP (ZeRO-3) in fsdp.py."""

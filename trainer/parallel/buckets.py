@@ -1,4 +1,4 @@
-"""Small gradients laid end to end, so that the all-reduce is a few large collectives."""
+"""Gradient buckets, as in PyTorch's DDP, so that the all-reduce is a few large collectives."""
 
 import math
 from collections.abc import Sequence
@@ -12,22 +12,18 @@ Shape = tuple[int, ...]
 
 
 class Buckets:
-    """The smallest share a bucket of up to `most_values`. A gradient that has one alone keeps its shape."""
+    """Small gradients share a bucket of up to `most_values`. A gradient that is alone keeps its shape."""
 
     def __init__(self, shapes: Sequence[Shape], most_values: int) -> None:
         self._shapes = list(shapes)
         self._sizes = [math.prod(shape) for shape in shapes]
-        by_size = sorted(range(len(shapes)), key=self._sizes.__getitem__)
-        self._members = list(
-            more_itertools.constrained_batches(
-                by_size, most_values, get_len=self._sizes.__getitem__, strict=False
-            )
-        )
-
-    @property
-    def shapes(self) -> list[Shape]:
-        return [
-            self._shapes[members[0]] if len(members) == 1 else (sum(self._sizes[each] for each in members),)
+        size_of = self._sizes.__getitem__
+        by_size = sorted(range(len(shapes)), key=size_of)
+        batches = more_itertools.constrained_batches(by_size, most_values, get_len=size_of, strict=False)
+        # With the largest first, the others stay aligned and need no copy when they are cut out.
+        self._members = [batch[::-1] for batch in batches]
+        self.shapes: list[Shape] = [
+            shapes[members[0]] if len(members) == 1 else (sum(map(size_of, members)),)
             for members in self._members
         ]
 
@@ -37,10 +33,7 @@ class Buckets:
             if len(members) == 1:
                 buckets.append(gradients[members[0]])
             else:
-                # With the largest first, the others stay aligned and need no copy when they are cut out.
-                buckets.append(
-                    tf.concat([tf.reshape(gradients[each], [-1]) for each in reversed(members)], 0)
-                )
+                buckets.append(tf.concat([tf.reshape(gradients[each], [-1]) for each in members], 0))
         return buckets
 
     def unpack(self, buckets: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -49,7 +42,7 @@ class Buckets:
             if len(members) == 1:
                 gradients[members[0]] = bucket
                 continue
-            pieces = tf.split(bucket, [self._sizes[each] for each in reversed(members)])
-            for each, piece in zip(reversed(members), pieces, strict=True):
+            pieces = tf.split(bucket, [self._sizes[each] for each in members])
+            for each, piece in zip(members, pieces, strict=True):
                 gradients[each] = tf.reshape(piece, self._shapes[each])
         return [gradients[each] for each in range(len(self._shapes))]

@@ -1,4 +1,4 @@
-"""A step's collectives. Unlike a strategy's own, they have static shapes and run in nested functions."""
+"""All-reduce, reduce-scatter and all-gather. Unlike tf.distribute's, they work in nested tf.functions."""
 
 import contextlib
 import math
@@ -12,40 +12,41 @@ from trainer.layers.recomputation import optimization_barrier
 from trainer.runtime.devices import Runtime
 from trainer.runtime.host_collectives import waiting
 
-# Above the keys of runtime/host_collectives.py.
-# A process remembers each group's devices, so each set has its own.
+# These keys lie above those of runtime/host_collectives.py. TensorFlow remembers each group's devices for the
+# life of the process, so each set of devices gets its own group key.
 _FIRST_GROUP = 2_000_000
 _FIRST_INSTANCE = 3_000_000
 # All workers trace the same collectives in the same order, so they number them alike.
 _instances: dict[tuple[Any, ...], int] = {}
+_SUM = {"merge_op": "Add", "final_op": "Id"}
 
 
 def per_replica_variable(value: tf.Tensor | Callable[[], tf.Tensor]) -> tf.Variable:
-    """Inside a strategy's scope: a variable whose copies may differ."""
+    """Makes a variable whose value may differ between replicas. Call it inside a strategy's scope."""
     return tf.Variable(value, trainable=False, synchronization=tf.VariableSynchronization.ON_READ)
 
 
 class Collectives:
-    """Used inside a replica. These methods are those of a replica that is alone."""
+    """Collectives to call inside a replica, with static shapes. This base class serves a single replica."""
 
     replicas = 1
-    ranks = [0]  # of this process's replicas
+    ranks = [0]  # the ranks of this process's replicas
     is_detached = False
 
     def all_reduce(self, values: tf.Tensor) -> tf.Tensor:
         return values
 
     def reduce_scatter(self, whole: tf.Tensor) -> tf.Tensor:
-        """This replica's shard of the sum of a vector."""
+        """Sums a vector over the replicas, and returns this replica's shard of the sum."""
         return whole
 
     def all_gather(self, shard: tf.Tensor, after: tf.Tensor | None = None) -> tf.Tensor:
-        """All shards in order. Without `after`, they are fetched at once, however late they are needed."""
+        """Concatenates all shards by rank. It waits for `after`, so that the result is not held too early."""
         return shard
 
     @contextlib.contextmanager
     def detached(self) -> Iterator[None]:
-        """What is traced within has no collectives, so one replica can run it alone. Every sum is NaN."""
+        """Replaces the collectives traced within by NaNs, so that one replica can run the graph alone."""
         self.is_detached = True
         try:
             yield
@@ -60,12 +61,11 @@ class _CpuOrGpuCollectives(Collectives):
         self.timeout = runtime.communication.timeout_seconds
         self.group = _FIRST_GROUP + 2 * runtime.replicas + self.on_gpus
         with runtime.strategy.scope():
-            # Each collective also takes this variable as a token, which keeps a replica's in order.
+            # This variable is also the ordering token, which keeps a replica's collectives in order.
             self.rank = per_replica_variable(tf.zeros([], tf.int64))
         self.ranks = self._find_ranks(runtime.strategy)
-        for rank, copy in zip(
-            self.ranks, runtime.strategy.experimental_local_results(self.rank), strict=True
-        ):
+        copies = runtime.strategy.experimental_local_results(self.rank)
+        for rank, copy in zip(self.ranks, copies, strict=True):
             copy.assign(rank)
 
     def _find_ranks(self, strategy: tf.distribute.Strategy) -> list[int]:
@@ -104,22 +104,19 @@ class _CpuOrGpuCollectives(Collectives):
         return result
 
     def all_reduce(self, values: tf.Tensor) -> tf.Tensor:
-        return self._run(tf.raw_ops.CollectiveReduceV2, values, values.shape, merge_op="Add", final_op="Id")
+        return self._run(tf.raw_ops.CollectiveReduceV2, values, values.shape, **_SUM)
 
     def reduce_scatter(self, whole: tf.Tensor) -> tf.Tensor:
         if self.on_gpus:
             shape = [whole.shape[0] // self.replicas]
-            return self._run(
-                tf.raw_ops.CollectiveReduceScatterV2, whole, shape, merge_op="Add", final_op="Id"
-            )
-        # Only NCCL has a reduce-scatter. A gather copies the shard, where a slice would keep all alive.
+            return self._run(tf.raw_ops.CollectiveReduceScatterV2, whole, shape, **_SUM)
+        # Only NCCL has a reduce-scatter. tf.gather copies the shard; a slice would keep the sum alive.
         shards = tf.reshape(self.all_reduce(whole), [self.replicas, -1])
         return tf.gather(shards, tf.convert_to_tensor(self.rank))
 
     def all_gather(self, shard: tf.Tensor, after: tf.Tensor | None = None) -> tf.Tensor:
-        sent = (
-            tf.bitcast(shard, tf.float16) if shard.dtype == tf.bfloat16 else shard
-        )  # the op has no bfloat16
+        # The op does not support bfloat16, so those bits travel as float16.
+        sent = tf.bitcast(shard, tf.float16) if shard.dtype == tf.bfloat16 else shard
         with tf.control_dependencies([] if after is None else [after]):
             received = self._run(tf.raw_ops.CollectiveGatherV2, sent, [self.replicas * shard.shape[0]])
         return tf.bitcast(received, tf.bfloat16) if shard.dtype == tf.bfloat16 else received

@@ -1,4 +1,4 @@
-"""DDP and ZeRO-1: every weight is whole for a full pass. Those that are sharded are gathered before it."""
+"""DDP and ZeRO-1, in which all weights are unsharded for a whole pass. ZeRO-1 all-gathers them first."""
 
 import contextlib
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -18,14 +18,15 @@ Sources = dict[FlatParameter, list[tf.Tensor]]
 
 
 def unflatten(flat: FlatParameter, whole: tf.Tensor) -> list[tf.Tensor]:
-    """Gathered weights are widened again, so a gradient is summed in float32. XLA drops the round trip."""
+    """Splits a gathered buffer and upcasts it, so gradients sum in float32. XLA drops the round trip."""
     return [tf.cast(piece, flat.dtype) for piece in flat.split(whole)]
 
 
 def _cut_by_kernels(flat: FlatParameter, whole: tf.Tensor) -> list[tf.Tensor]:
-    """XLA would cast the buffer whole, and keep the products that read its slices out of its CUDA graphs.
+    """Splits a buffer so that XLA casts each slice separately.
 
-    A factor of one that it cannot see through keeps each cast beside its slice, and is fused with both.
+    XLA would otherwise cast the whole buffer, and leave the matmuls that read its slices out of its CUDA
+    graphs. Multiplying by a 1 that it cannot see through prevents that, and is fused with the cast.
     """
     pieces = flat.split(whole)
     if flat.keeps_shape or not in_xla_context():
@@ -37,7 +38,7 @@ def _cut_by_kernels(flat: FlatParameter, whole: tf.Tensor) -> list[tf.Tensor]:
 def flat_gradient(
     flat: FlatParameter, gradients: Sequence[tf.Tensor | None], of: Sequence[tf.Tensor]
 ) -> tf.Tensor:
-    """A tape gives None for a weight that was not used, and only some rows for a table."""
+    """Joins the weights' gradients. A tape gives None for an unused weight, and sparse rows for a table."""
     dense = []
     for gradient, weight in zip(gradients, of, strict=True):
         if gradient is None:
@@ -62,16 +63,17 @@ class DataParallel(ParamGatherer):
                 self.store.write(flat, variable, value_of)
 
     def all_gather(self, flats: Sequence[FlatParameter], after: tf.Tensor | None = None) -> list[tf.Tensor]:
-        """Without `after`, they are fetched at once, however late they are needed."""
+        """All-gathers these flat parameters. It waits for `after`, so that they are not held too early."""
         with tf.control_dependencies([] if after is None else [after]):
             shards = [tf.cast(self.store.variables[flat].value(), flat.gathered_as) for flat in flats]
         return [self.collectives.all_gather(shard, after) for shard in shards]
 
     @contextlib.contextmanager
     def unsharded(self, wholes: Sequence[tf.Tensor]) -> Iterator[Sources]:
-        """While it is open, the model can run. `wholes` are the values of `gathered`.
+        """Lets the model run within this context. `buffers` are the all-gathered values of `gathered`.
 
-        A tape must watch the pieces. If it watched a buffer, each piece's gradient would be that large.
+        It yields the tensors for a tape to watch. These are the single weights, since watching a buffer would
+        make each weight's gradient as large as the buffer.
         """
         gathered = dict(zip(self.gathered, wholes, strict=True))
         values: dict[Parameter, tf.Tensor] = {}
@@ -80,13 +82,11 @@ class DataParallel(ParamGatherer):
             variable = self.store.variables[flat]
             if flat.parameters[0].variable is not None:
                 pieces = [variable]
+            elif flat.is_sharded:
+                pieces = unflatten(flat, gathered[flat])
             else:
-                is_gathered = flat.is_sharded
-                pieces = (
-                    unflatten(flat, gathered[flat])
-                    if is_gathered
-                    else _cut_by_kernels(flat, variable.value())
-                )
+                pieces = _cut_by_kernels(flat, variable.value())
+            if flat.parameters[0].variable is None:
                 values |= zip(flat.parameters, pieces, strict=True)
             if flat.trains:
                 sources[flat] = pieces

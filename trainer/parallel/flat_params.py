@@ -1,4 +1,4 @@
-"""Weights laid end to end in a few buffers.
+"""Flat parameters, as in PyTorch's FSDP: the weights are concatenated into a few buffers.
 
 The host pays for every variable and collective of a step, whatever its size. With a variable for each
 weight and moment, that takes longer than a GPU needs for the step itself.
@@ -18,10 +18,10 @@ import tensorflow as tf
 from trainer.layers.parameters import Parameter
 from trainer.models.transformer import TEACHER_PREFIX
 
-# A buffer's gradient exists twice while it is laid end to end, so buffers are kept to 128 MiB.
+# A buffer's gradient exists twice while it is concatenated, so buffers are limited to 128 MiB.
 MOST_VALUES = 2**25
-# A product would have to copy its matrix out of a shared buffer. So unless a cast copies it anyway, a matrix
-# has a buffer to itself. In a narrow model's blocks, below this size, the many variables would cost more.
+# A matmul must copy its matrix out of a shared buffer, so a matrix gets its own unless a cast copies it
+# anyway. Smaller matrices in blocks still share one, since many variables would cost more than the copies.
 LARGE_MATRIX = 2**18
 
 _BLOCK = re.compile(r"\w+\.blocks\.\d+\.")
@@ -35,7 +35,7 @@ def _round_up(size: int, multiple: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class FlatParameter:
-    """Weights of one kind in one vector, padded with zeros. An unsharded weight alone keeps its shape."""
+    """Weights of one kind in one zero-padded vector. A single unsharded weight keeps its shape instead."""
 
     parameters: tuple[Parameter, ...]
     shards: int = 1
@@ -105,7 +105,7 @@ class FlatParameter:
         return segments
 
     def split(self, whole: tf.Tensor) -> list[tf.Tensor]:
-        """Each weight's values. They stay flat, so that the reshape is traced once for all blocks."""
+        """Returns each weight's values, still flat, so that the reshape is traced once for all blocks."""
         if self.keeps_shape:
             return [whole]
         pieces = tf.split(whole, [size for size, _ in self._segments])
@@ -170,9 +170,8 @@ def flatten_parameters(
         )
         owner = parameter.path if is_alone else parameter.path.startswith(TEACHER_PREFIX)
         types = (parameter.dtype, _narrowest_type(parameter))
-        kinds[replicas if is_sharded else 1, block, owner, is_matrix, parameter.trains, types].append(
-            parameter
-        )
+        shards = replicas if is_sharded else 1
+        kinds[shards, block, owner, is_matrix, parameter.trains, types].append(parameter)
     return [
         FlatParameter(tuple(members), shards, block)
         for (shards, block, *_), kind in kinds.items()

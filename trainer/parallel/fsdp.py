@@ -1,4 +1,4 @@
-"""FSDP: a block's weights are gathered when it runs, and again for its backward pass."""
+"""FSDP (ZeRO-3): `FullyShardedDataParallel.run` all-gathers a block's weights for each of its two passes."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from trainer.tracing.functions import in_xla_context, needs_gradient, tensors_in
 
 
 class _BlockPrograms:
-    """The two passes of one kind of block, on gathered buffers. All its layers share the two programs."""
+    """The forward and backward programs that all layers of one kind share. They take gathered buffers."""
 
     def __init__(
         self, call: BlockCall, graph: BlockGraph, flats: list[FlatParameter], compiled: bool
@@ -42,7 +42,7 @@ class _BlockPrograms:
     def _backward(
         self, wholes: list[tf.Tensor], inputs: list[tf.Tensor], upstream: list[tf.Tensor]
     ) -> tuple[list[tf.Tensor], list[tf.Tensor | None]]:
-        """The whole gradient of each buffer that trains, and the gradient of each input that has one."""
+        """Returns the unsharded gradient of each trainable buffer, and each input's gradient or None."""
         with tf.device(None):
             weights = self._weights(wholes)
             assert self.graph.passes
@@ -50,10 +50,9 @@ class _BlockPrograms:
             of_weights = []
             for flat in self.flats:
                 if flat.trains:
-                    places = [self.parameters.index(parameter) for parameter in flat.parameters]
-                    of_weights.append(
-                        flat_gradient(flat, [gradients[at] for at in places], [weights[at] for at in places])
-                    )
+                    indices = [self.parameters.index(parameter) for parameter in flat.parameters]
+                    pieces = [gradients[index] for index in indices]
+                    of_weights.append(flat_gradient(flat, pieces, [weights[index] for index in indices]))
         return of_weights, gradients[len(weights) :]
 
 
@@ -68,7 +67,7 @@ class FullyShardedDataParallel(DataParallel):
 
     @contextlib.contextmanager
     def unsharded(self, wholes: Sequence[tf.Tensor]) -> Iterator[Sources]:
-        """A block's source is this replica's shard, whose gradient comes summed over all replicas."""
+        """For a block, the tape watches this replica's shard, whose gradient arrives reduce-scattered."""
         variables = self.store.variables
         self._shards = {flat: variables[flat].value() for flat in variables if flat.block and flat.trains}
         try:
@@ -78,7 +77,10 @@ class FullyShardedDataParallel(DataParallel):
             self._shards = {}
 
     def run(self, call: BlockCall, recompute: bool) -> Any:
-        """It always recomputes, since a block's activations would keep its gathered weights alive."""
+        """Runs one block: all-gather and forward, then later all-gather, backward and reduce-scatter.
+
+        It always recomputes the forward pass, since saved activations would keep the gathered weights alive.
+        """
         flats = [flat for flat in self.store.flats if flat.block == call.block.site.path]
         weights = [tf.TensorSpec([parameter.size], parameter.dtype) for parameter in call.parameters]
         shards = [self._shards[flat] for flat in flats if flat.trains]
@@ -88,9 +90,9 @@ class FullyShardedDataParallel(DataParallel):
         if graph not in self._programs:
             self._programs[graph] = _BlockPrograms(call, graph, flats, self.compiled)
         programs = self._programs[graph]
-        # These ops stay apart from those round them, so that every layer runs the same two programs.
-        scope = uncompiled if self.compiled else contextlib.nullcontext
-        with scope():
+        # Keep these ops out of the surrounding XLA program, so that all layers reuse the same two.
+        outside_xla = uncompiled if self.compiled else contextlib.nullcontext
+        with outside_xla():
             inputs = graph.inputs_of(call)
 
         def forward() -> list[tf.Tensor]:
@@ -104,17 +106,17 @@ class FullyShardedDataParallel(DataParallel):
                     'Set Hardware.sharding="optimizer" or "none".'
                 )
             upstream = [tf.convert_to_tensor(each) for each in gradients]
-            with scope():
+            with outside_xla():
                 # Without the barrier, the second pass could start early and hold its activations meanwhile.
                 held = optimization_barrier(*inputs, *upstream)
                 wholes = self.all_gather(flats, after=held[-1])
                 of_wholes, of_inputs = programs.backward(wholes, held[: len(inputs)], held[len(inputs) :])
                 found = [*map(self.collectives.reduce_scatter, of_wholes), *of_inputs]
-                # The block below starts only once this one's whole gradients are gone.
+                # The barrier delays the previous block until this one's unsharded gradients are freed.
                 return with_tensors(found, optimization_barrier(*tensors_in(found)))
 
         differentiable = tf.custom_gradient(lambda *_: (forward(), backward))
-        with scope():
+        with outside_xla():
             outputs = differentiable(*shards, *inputs) if graph.passes else forward()
         return with_tensors(graph.results, outputs)
 

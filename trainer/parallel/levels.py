@@ -1,4 +1,4 @@
-"""Which levels of sharding a job may use."""
+"""Which levels of sharding a job may use: "none" is DDP, "optimizer" is ZeRO-1, and "full" is FSDP."""
 
 from trainer.config import Config
 from trainer.errors import UserError
@@ -7,7 +7,7 @@ LEVELS = ("none", "optimizer", "full")
 
 
 def allowed_levels(config: Config, replicas: int, training: bool) -> tuple[str, ...]:
-    """Lowest first. The plan takes the first that fits."""
+    """Returns the levels from least to most sharded. The planner takes the first that fits in memory."""
     wanted = config.hardware.sharding
     needs_whole_matrices = training and config.optimizer.name == "adafactor"
     if needs_whole_matrices and wanted in ("optimizer", "full"):
@@ -24,7 +24,7 @@ def allowed_levels(config: Config, replicas: int, training: bool) -> tuple[str, 
 
 
 def why_no_choice(config: Config, replicas: int, training: bool) -> str:
-    """For where one level alone is allowed."""
+    """Explains why `allowed_levels` returned only one level."""
     wanted = config.hardware.sharding
     if replicas == 1 and wanted != "none":
         return "there is one device"

@@ -1,4 +1,4 @@
-"""The variables behind a model's flat parameters, and how whole tensors get there and back."""
+"""Allocates the variables behind a model's flat parameters, and moves full tensors to and from the host."""
 
 import functools
 from collections.abc import Callable
@@ -24,7 +24,7 @@ def snapshot(variable: tf.Variable) -> np.ndarray:
 
 
 class ParameterStore:
-    """Sharded weights are whole only on the host, and there one buffer at a time."""
+    """When loading and saving, sharded weights are joined only on the host, one buffer at a time."""
 
     def __init__(self, model: Transformer, runtime: Runtime, sharding: str, keep_shapes: bool) -> None:
         self.runtime = runtime
@@ -36,7 +36,7 @@ class ParameterStore:
         self._by_rank = np.argsort(ranks.ravel())  # for each rank, a replica in the workers' order
 
     def allocate(self) -> None:
-        """Apart from the constructor, so that what was allocated can be freed if the rest does not fit."""
+        """This is separate from the constructor, so that `free` can be called if memory runs out midway."""
         for flat in self.flats:
             own = flat.parameters[0].variable
             self.variables[flat] = self.zeros(flat, flat.shard_shape, flat.dtype) if own is None else own
@@ -63,13 +63,13 @@ class ParameterStore:
         return flat.split(tf.convert_to_tensor(self.variables[flat]))[index]
 
     def copies_of(self, variable: tf.Variable) -> tuple[tf.Variable, ...]:
-        """One for each of this process's replicas."""
+        """Returns the variable's copy on each of this process's replicas."""
         return self.runtime.strategy.experimental_local_results(variable)
 
     def write(
         self, flat: FlatParameter, variable: tf.Variable, value_of: Callable[[Parameter], np.ndarray]
     ) -> None:
-        """`variable` holds the flat parameter's weights, or one of their moments."""
+        """Fills `variable`, which holds the flat parameter's weights or one of their optimizer moments."""
         whole = flat.join_on_host(value_of)
         if not flat.is_sharded:
             variable.assign(whole)
@@ -80,7 +80,7 @@ class ParameterStore:
                 copy.assign(shards[rank].copy())  # a CPU would adopt the view, and keep every shard alive
 
     def read(self, flat: FlatParameter, variable: tf.Variable) -> dict[str, np.ndarray]:
-        """On the chief, whole tensors by path. Every worker must call it."""
+        """Returns full tensors by path on the chief, and nothing elsewhere. Every worker must call it."""
         copies = self.copies_of(variable)
         if not flat.is_sharded:
             return flat.split_on_host(snapshot(copies[0])) if self.runtime.is_chief else {}
@@ -88,7 +88,7 @@ class ParameterStore:
         return flat.split_on_host(shards[self._by_rank].ravel()) if self.runtime.is_chief else {}
 
     def exact_weights(self) -> dict[str, np.ndarray]:
-        """On the chief, all weights but those frozen in half precision. Every worker must call it."""
+        """Like `read`, for all weights except a teacher's and those frozen in half precision."""
         weights: dict[str, np.ndarray] = {}
         for flat, variable in self.variables.items():
             is_rounded = flat.dtype != tf.float32 and not flat.trains

@@ -17,7 +17,7 @@ from trainer.tracing.subgraphs import ancestors, dependencies, is_integer, ops_i
 def _saved_tensors(
     inputs: Sequence[tf.Tensor], upstream: Sequence[tf.Tensor], gradients: Sequence[tf.Tensor], compiled: bool
 ) -> list[tf.Tensor]:
-    """Those of the forward pass from which the gradients are made."""
+    """Finds the activations of the forward pass that the backward pass reads."""
     backward_ops = {tensor.op for tensor in upstream}
     for op in ops_in_order(inputs[0].graph):
         if not backward_ops.isdisjoint(dependencies(op)):
@@ -62,13 +62,13 @@ class ForwardAndBackward:
                 "backward", [*inputs, *saved, *upstream], tensors_in(gradients), inlined=compiled
             )
 
-        # It is kept for the sake of the functions and Python callbacks that its ops refer to.
+        # This reference keeps alive the functions and Python callbacks that the copied ops refer to.
         self._both_passes = TracedFunction(both_passes, tuple(tensors_in(specs)))
 
     def _trace(
         self, inputs: Sequence[tf.Tensor], upstream: Sequence[tf.Tensor] | None = None
     ) -> tuple[Any, Sequence[tf.Tensor], list[tf.Tensor | None]]:
-        """The results, the gradients that come from above, and those of the inputs."""
+        """Traces both passes. Returns the results, the upstream gradients and the inputs' gradients."""
         sources = [
             each if wanted else None for each, wanted in zip(inputs, self._differentiated, strict=True)
         ]
@@ -77,7 +77,7 @@ class ForwardAndBackward:
             results = self._function(*with_tensors(self._specs, inputs))
         outputs = tensors_in(results)
         if upstream is None:
-            upstream = [tf.raw_ops.ZerosLike(x=output) for output in outputs]  # arguments take their place
+            upstream = [tf.raw_ops.ZerosLike(x=output) for output in outputs]  # placeholders for `subgraph`
         found = tape.gradient(outputs, tensors_in(sources), list(upstream))
         dense = (None if each is None else tf.convert_to_tensor(each) for each in found)
         return results, upstream, with_tensors(sources, dense)
@@ -85,11 +85,11 @@ class ForwardAndBackward:
     def differentiable_backward(
         self, inputs: Sequence[tf.Tensor], upstream: Sequence[tf.Tensor]
     ) -> list[tf.Tensor | None]:
-        """For a loss that holds a gradient. Both passes are traced again, where a tape sees each op."""
+        """For second derivatives, as in a gradient penalty: traces both passes again for an outer tape."""
         return self._trace(inputs, upstream)[2]
 
     def forward(self, inputs: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-        """The outputs, and what the backward pass needs."""
+        """Returns the outputs, and the activations saved for the backward pass."""
         tensors = self._forward.graph(*inputs)
         count = len(tensors_in(self.results))
         return tensors[:count], tensors[count:]

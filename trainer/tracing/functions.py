@@ -24,7 +24,7 @@ def in_xla_context() -> bool:
 
 @contextlib.contextmanager
 def traced_for_xla() -> Iterator[None]:
-    """For ops that will be compiled, though the function that is being traced is not."""
+    """Makes `in_xla_context` true, for ops that are traced now but will be compiled later."""
     context = XLAControlFlowContext()
     context.Enter()
     try:
@@ -34,7 +34,7 @@ def traced_for_xla() -> Iterator[None]:
 
 
 def uncompiled() -> contextlib.AbstractContextManager[Any]:
-    """Marks ops that are to stay outside the programs of a function that is compiled in segments."""
+    """Marks ops that must stay outside the XLA programs when a function is compiled in segments."""
     return tf.name_scope(_UNCOMPILED)
 
 
@@ -43,7 +43,7 @@ def is_marked_uncompiled(op: tf.Operation) -> bool:
 
 
 def needs_gradient(tensor: tf.Tensor) -> bool:
-    """Whether a tape is recording what is done with it."""
+    """Whether a gradient tape is recording operations on this tensor."""
     return tensor.dtype.is_floating and record.should_record_backprop([tensor])
 
 
@@ -85,7 +85,7 @@ def specs_of(value: Value) -> Value:
 
 
 class TraceCache(Generic[Value]):
-    """Traces by their signature. A signature may hold lists and dicts, so it is compared and not hashed."""
+    """Caches traces by signature. A signature may hold lists and dicts, so it is compared, not hashed."""
 
     def __init__(self) -> None:
         self._entries: list[tuple[Any, Value]] = []
@@ -100,9 +100,9 @@ class TraceCache(Generic[Value]):
 
 
 class TracedFunction:
-    """A graph with flat inputs and outputs, for a function of any structures. It names no device.
+    """Traces a function of nested structures into a device-free graph with flat inputs and outputs.
 
-    TensorFlow copies an `inlined` graph into each caller, and then takes every copy through all its passes.
+    TensorFlow copies an `inlined` graph into each caller, and then optimises every copy separately.
     """
 
     def __init__(

@@ -31,5 +31,5 @@ def gradients_owned_by(owner: object) -> Iterator[None]:
 
 def collect_models() -> None:
     """Frees the weights of every model that is no longer in use."""
-    gc.collect()  # Programs lie in cycles. Their end unregisters the gradients, which the weights outlive.
-    gc.collect()
+    gc.collect()  # This frees the programs, which unregisters their gradients.
+    gc.collect()  # This frees the weights that those gradients referred to.

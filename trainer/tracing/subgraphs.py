@@ -14,7 +14,7 @@ def is_integer(tensor: tf.Tensor) -> bool:
 
 
 def ops_in_order(graph: tf.Graph) -> list[tf.Operation]:
-    """In the order of their tracing, but each after its inputs. A loop's gradient gives it later ones."""
+    """Sorts ops topologically. Tracing order is not enough, as a loop's gradient adds inputs to the loop."""
     ordered: dict[tf.Operation, None] = {}
     pending = graph.get_operations()[::-1]
     while pending:
@@ -32,7 +32,7 @@ def dependencies(op: tf.Operation) -> list[tf.Operation]:
 
 
 def ancestors(tensors: Iterable[tf.Tensor], is_given: Callable[[tf.Tensor], bool]) -> list[tf.Tensor]:
-    """The tensors and all that they are made from, back to those that are given and including them."""
+    """Returns the tensors and everything they depend on. The walk includes but stops at given tensors."""
     found = {}
     pending = list(tensors)
     while pending:
@@ -44,7 +44,7 @@ def ancestors(tensors: Iterable[tf.Tensor], is_given: Callable[[tf.Tensor], bool
 
 
 class GraphCopy:
-    """Ops of another graph, as they are made again in the one that is being traced."""
+    """Copies ops from another graph into the one being traced, and maps their tensors to the copies."""
 
     def __init__(self, originals: Sequence[tf.Tensor], stand_ins: Sequence[tf.Tensor]) -> None:
         self._tensors: dict[Any, tf.Tensor] = {}

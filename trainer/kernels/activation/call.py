@@ -18,8 +18,8 @@ FUNCTIONS = {
     "swish": "silu",
 }
 _LARGEST_TILE = 1024  # 16 bytes for each thread of four warps
-_MOST_PROGRAMS = 512  # of the backward pass, for each tile
-_LEAST_ROWS = 4  # for each of them
+_MOST_PROGRAMS = 512  # in the backward pass, for each tile of columns
+_LEAST_ROWS = 4  # for each of those programs
 
 
 def activate(
@@ -31,7 +31,7 @@ def activate(
     dropout: Dropout | None,
     dtype: str,
 ) -> tf.Tensor:
-    """Gated, `products` holds the gate and what it multiplies side by side."""
+    """If `gated`, each row of `products` holds the gate projection followed by the up projection."""
     count, stride = known_shape(ACTIVATION, products)
     width = stride // 2 if gated else stride
     tile = min(_LARGEST_TILE, power_of_two_from(width))

@@ -1,4 +1,4 @@
-"""dropout(function(products + bias)) in one pass. Gated, a row's second half multiplies the result."""
+"""Fused dropout(function(products + bias)). If gated (SwiGLU), a row's second half multiplies the result."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ from trainer.kernels.dropout.triton import dropped
 
 @triton.jit
 def value_and_slope(x: tl.tensor, function: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Each function is x times a share that rises from 0 to 1."""
+    """Returns the activation and its derivative. Each activation is x times a gate between 0 and 1."""
     if function == "relu":
         share = tl.where(x > 0, 1.0, 0.0)
         share_slope = 0.0
@@ -54,7 +54,7 @@ def forward(
     gain: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """A program has one tile of one row."""
+    """Each program handles one tile of columns in one row."""
     stride: tl.constexpr = 2 * width if gated else width
     row = tl.program_id(0)
     columns = tl.program_id(1) * tile + tl.arange(0, tile)
@@ -85,7 +85,7 @@ def backward(
     gain: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """A program takes one tile of rows. `partial_sums` has each one's part of the bias's gradient."""
+    """Each program handles one tile of columns in many rows, and writes its part of the bias's gradient."""
     stride: tl.constexpr = 2 * width if gated else width
     columns = tl.program_id(1) * tile + tl.arange(0, tile)
     inside = columns < width

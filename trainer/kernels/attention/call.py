@@ -1,4 +1,4 @@
-"""The attention kernel's call and gradient."""
+"""The flash attention kernel's call and gradient."""
 
 import math
 from dataclasses import dataclass
@@ -11,26 +11,26 @@ from trainer.kernels.dropout.call import Dropout, key_operands, rate_constants
 from trainer.kernels.launch import Launch, Launcher, known_shape, like, power_of_two_from, tiles
 
 LARGEST_DEPTH = 256
-_LEAST_DEPTH = 16  # of a product on the tensor cores
-# The fastest on an H100 for heads of 64.
+_LEAST_DEPTH = 16  # the smallest that the tensor cores multiply
+# These tile sizes are the fastest on an H100 with head_dim 64.
 _OWN_TILE = 64
 _PARTNER_TILE = 32
-# With the usual tile, the backward pass of the deepest heads needs 112 KiB of shared memory.
+# With the usual tile, the backward pass of the largest heads needs 112 KiB of shared memory.
 _SMALL_PARTNER_TILE = 16
 
 
 @dataclass(frozen=True)
 class Intervals:
-    """Who sees whom, as [2, tokens] arrays of first and end among all rows laid end to end."""
+    """The mask as a range for each token: [2, tokens] start and end indices into the flattened rows."""
 
     keys_seen: tf.Tensor
     queries_seeing: tf.Tensor
 
     @classmethod
     def of(cls, visible: tf.Tensor) -> "Intervals":
-        """From [rows, queries, keys]. The keys that a query sees must lie together.
+        """Converts a [rows, queries, keys] mask. The keys that a query attends to must be contiguous.
 
-        The queries that see a key may have gaps, as long as the queries in the gaps see nothing at all.
+        The queries that attend to a key may have gaps, if the queries in those gaps are fully masked.
         """
         return cls(_true_range(visible), _true_range(tf.transpose(visible, [0, 2, 1])))
 
@@ -58,10 +58,10 @@ def attend(
     intervals: Intervals,
     dropout: Dropout | None,
 ) -> tf.Tensor:
-    """The [tokens, heads x depth] mix of values.
+    """Returns the [tokens, heads x head_dim] attention output.
 
-    `projections` is one [tokens, features] array of queries, keys and values side by side. Where keys
-    belong to other tokens it is two: the queries, then keys and values. Row keys are [heads, tokens].
+    `projections` is one packed QKV array of [tokens, features]. For cross-attention it is two: the
+    queries, and the packed keys and values. Dropout's row keys are [heads, tokens].
     """
     query_count = known_shape(ATTENTION, projections[0])[0]
     key_count = known_shape(ATTENTION, projections[-1])[0]
@@ -78,7 +78,7 @@ def attend(
         "own_tile": _OWN_TILE,
         "partner_tile": _PARTNER_TILE,
     }
-    # Deeper heads have more to hold in registers and in shared memory.
+    # Larger heads have more to hold in registers and in shared memory.
     warps = 4 if padded_depth <= 128 else 8
     stages = {128: 2, 256: 1}.get(padded_depth, 3)
     small_tiles = {"partner_tile": _SMALL_PARTNER_TILE} if padded_depth == LARGEST_DEPTH else {}

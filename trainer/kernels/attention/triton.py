@@ -1,7 +1,8 @@
-"""Attention in which each query sees one interval of a flat stream of keys. No score is stored.
+"""Flash attention (FlashAttention-2) with GQA and dropout, where each query attends to one range of keys.
 
-Queries, keys and values are [tokens, heads x depth] side by side in one array. For cross-attention,
-`queries` holds the first alone and `keys_values` the other two. Intervals are [2, tokens]: first and end.
+Queries, keys and values are each [tokens, heads x head_dim], packed side by side in `queries`. For cross-
+attention, keys and values are in `keys_values` instead. Intervals are [2, tokens]: start and end. A program
+owns one tile of queries or keys, and loops over tiles of their partners on the other side.
 """
 
 import triton
@@ -17,7 +18,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 def head_cells(
     tokens: tl.tensor, count: tl.tensor, stride: tl.constexpr, depth: tl.constexpr, padded_depth: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Where one head of some tokens lies, and which of those cells exist."""
+    """Returns the offsets of one head's features for these tokens, and a mask of those in bounds."""
     features = tl.arange(0, padded_depth)[None, :]
     exists = tokens[:, None] < count
     if depth < padded_depth:
@@ -98,7 +99,7 @@ def forward(
     own_tile: tl.constexpr,
     partner_tile: tl.constexpr,
 ) -> None:
-    """A program mixes the values for one head of a tile of queries, with a running softmax."""
+    """Each program computes one head's output for one tile of queries, with an online softmax."""
     query_count, key_count = load_counts(counts, alignment)
     head = tl.program_id(1)
     own = tl.program_id(0) * own_tile + tl.arange(0, own_tile)
@@ -131,7 +132,7 @@ def forward(
         value = load_head(values, partners, key_count, key_stride, depth, padded_depth)
         mix = tl.dot(weights.to(value.dtype), value, mix * shrink[:, None])
 
-    # A query that sees nothing gives zeros. Its infinite sum makes its weights zero in the backward pass.
+    # A fully masked query outputs zeros. Its infinite logsumexp zeroes its weights in the backward pass.
     sees = length > 0
     total = tl.where(sees, total, 1.0)
     mix *= (gain / total)[:, None]
@@ -170,7 +171,7 @@ def backward(
     """Each gradient has one program that owns it, so there are no atomics and results repeat bit for bit.
 
     The grid's first `key_heads` rows own tiles of keys and values, and the rest own tiles of queries.
-    A pull is the gradient of one attention weight. `mean_pulls` is their mean under the weights.
+    In the paper's terms, `d_weights` is dP and `deltas` is D = rowsum(dO * O).
     """
     query_count, key_count = load_counts(counts, alignment)
     own = tl.program_id(0) * own_tile + tl.arange(0, own_tile)

@@ -26,7 +26,7 @@ class Dropout:
         return 1 / (1 - self.rate)
 
     def kept(self, row_keys: tf.Tensor, column_keys: tf.Tensor) -> tf.Tensor:
-        """The mask, from the keys in shapes that broadcast."""
+        """Returns the keep mask. The two arrays of keys must broadcast against each other."""
         return row_keys * column_keys >= tf.constant(self.threshold, tf.uint32)
 
     def __call__(self, values: tf.Tensor) -> tf.Tensor:

@@ -8,5 +8,5 @@ import triton.language as tl
 def dropped(
     values: tl.tensor, row_keys: tl.tensor, column_keys: tl.tensor, threshold: tl.constexpr
 ) -> tl.tensor:
-    """Zero where the product of the keys falls below the threshold. The caller applies the gain."""
+    """Zeroes the values whose keys' product is below the threshold. The caller applies the gain."""
     return tl.where(row_keys * column_keys >= threshold, values, 0.0)

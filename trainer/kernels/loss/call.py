@@ -1,4 +1,4 @@
-"""The call of the kernel for the loss over a vocabulary, which gives the gradient in the same pass."""
+"""Calls the fused cross-entropy kernel, which computes the gradient in the same pass as the loss."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ _VALUES_A_WARP = 512
 
 @dataclass(frozen=True)
 class Scored:
-    """Training gets the gradient, and evaluation the likeliest ids."""
+    """The losses, with the logits' gradient in training or their argmax in evaluation."""
 
     losses: tf.Tensor
     likeliest: tf.Tensor | None = None

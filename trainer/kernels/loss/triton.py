@@ -1,4 +1,4 @@
-"""Cross-entropy of rows of logits. A program has one row, and a label of -1 marks a row of filler.
+"""Fused cross-entropy with an online softmax. Each program handles one row. A label of -1 marks padding.
 
 Rows are `width` long, of which the first `vocabulary` columns are real.
 """
@@ -31,7 +31,7 @@ def score(
     vocabulary: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """The loss, and where they are asked for, the likeliest id and `factor` times the loss's gradient."""
+    """Writes the loss and, if their pointers are given, the argmax and the gradient times `factor`."""
     row = tl.program_id(0)
     row_logits = logits + row * width
     label = tl.load(labels + row)

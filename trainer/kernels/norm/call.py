@@ -10,13 +10,13 @@ from trainer.kernels.dropout.call import Dropout, key_operands, rate_constants
 from trainer.kernels.launch import Launch, Launcher, known_shape, like, power_of_two_from, tiles
 
 LARGEST_WIDTH = 8192  # a row must fit in one program's registers
-_MOST_PROGRAMS = 1024  # of the backward pass: enough to fill a card, with few partial sums left to add
-_LEAST_ROWS = 4  # for each of them
+_MOST_PROGRAMS = 1024  # in the backward pass: enough to fill a card, with few partial sums to add
+_LEAST_ROWS = 4  # for each of those programs
 
 
 @dataclass(frozen=True)
 class Normalisation:
-    """An RMS norm has no shift."""
+    """A LayerNorm's weight and bias (`shift`). Without a `shift`, it is an RMSNorm."""
 
     weight: tf.Tensor
     shift: tf.Tensor | None
@@ -26,7 +26,7 @@ class Normalisation:
 
 @dataclass(frozen=True)
 class Branch:
-    """What joins the residual stream: dropout(product + bias)."""
+    """What is added to the residual stream: dropout(product + bias)."""
 
     product: tf.Tensor
     bias: tf.Tensor | None = None
@@ -36,7 +36,7 @@ class Branch:
 def add_and_normalise(
     launcher: Launcher, stream: tf.Tensor, branch: Branch | None, norm: Normalisation, keeps_sum: bool
 ) -> dict[str, tf.Tensor]:
-    """`normed`, and with `keeps_sum` the float32 `totals` too."""
+    """Returns `normed`, and with `keeps_sum` also `totals`, the float32 sum before the norm."""
     count, width = known_shape(NORM, stream)
     dropout = branch.dropout if branch else None
     padded_width = power_of_two_from(width)

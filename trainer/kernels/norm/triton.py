@@ -58,7 +58,7 @@ def row_sum(
 def standardised(
     total: tl.tensor, inside: tl.tensor, width: tl.constexpr, epsilon: tl.constexpr, centred: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The row at unit spread, and the factor that took it there."""
+    """Returns the row scaled to unit variance, and the reciprocal standard deviation."""
     if centred:
         total = tl.where(inside, total - tl.sum(total) / width, 0.0)
     factor = tl.rsqrt(tl.sum(total * total) / width + epsilon)
@@ -83,7 +83,7 @@ def forward(
     threshold: tl.constexpr,
     gain: tl.constexpr,
 ) -> None:
-    """A program has one row."""
+    """Each program handles one row."""
     row = tl.program_id(0)
     columns = tl.arange(0, padded_width)
     inside = columns < width
@@ -119,7 +119,7 @@ def backward(
     gain: tl.constexpr,
     stages: tl.constexpr,
 ) -> None:
-    """Programs take rows in turn. Where the sum was kept, it is given as the stream, with no branch.
+    """Each program handles many rows. If the forward pass kept the sum, that is `stream`, with no branch.
 
     `partial_sums` is [programs, 3, width]: each one's part of the gradients of weight, shift and bias.
     """

@@ -1,4 +1,4 @@
-"""Attention in which queries and keys are also scored against a learnt vector for their distance."""
+"""DeBERTa's disentangled attention: queries and keys also attend to relative position embeddings."""
 
 from dataclasses import dataclass
 
@@ -14,18 +14,18 @@ from trainer.layers.spec import BlockSpec, DistanceSpec
 
 @dataclass(frozen=True)
 class Distances:
-    vectors: tf.Tensor  # [2 x span, width]
-    rows: tf.Tensor  # the vector for each query-minus-key distance, from the row's length down to minus that
+    vectors: tf.Tensor  # [2 x span, hidden_size]
+    rows: tf.Tensor  # the row of `vectors` for each query-minus-key distance, from +length down to -length
 
 
 def row_of_distance(spec: DistanceSpec) -> np.ndarray:
-    """For distances from -n to n. Those beyond take the outermost's."""
+    """The embedding row for each distance from -n to n. Longer distances are clipped to this range."""
     furthest = spec.reach or spec.span
     distance = np.arange(-furthest, furthest + 1)
     steps = np.abs(distance)
     if spec.reach:
         exact = np.float32(spec.span // 2)
-        # Float32, as in PyTorch: a distance on a bucket's edge must fall the same way.
+        # Use float32 as PyTorch does, so that a distance on a bucket's edge lands in the same bucket.
         ratio = np.maximum(steps.astype(np.float32), exact) / exact
         share = np.log(ratio) / np.log(np.float32(spec.reach - 1) / exact)
         steps = np.where(steps <= exact, steps, np.ceil(share * (exact - 1)) + exact)
@@ -33,7 +33,7 @@ def row_of_distance(spec: DistanceSpec) -> np.ndarray:
 
 
 class DistanceTable(Table):
-    """One for all layers."""
+    """The relative position embeddings, which all layers share."""
 
     def __init__(self, site: Site, spec: DistanceSpec, block: BlockSpec) -> None:
         super().__init__(site, 2 * spec.span, block.width)
@@ -50,9 +50,9 @@ class DistanceTable(Table):
 
 
 def _by_partner(by_distance: tf.Tensor) -> tf.Tensor:
-    """[rows, heads, n, 2n] as [rows, heads, n, n], where cell (i, j) was (i, n + j - i).
+    """Turns [rows, heads, n, 2n] into [rows, heads, n, n], taking entry (i, j) from (i, n + j - i).
 
-    Reading the same cells in lines that are one shorter shifts each line by one, with no gather.
+    This is Transformer-XL's relative shift: reshaping to shorter rows shifts each one, with no gather.
     """
     rows, heads, length, _ = tf.unstack(tf.shape(by_distance), 4)
     flat = tf.reshape(by_distance, [rows, heads, -1])[:, :, length:]
@@ -60,7 +60,7 @@ def _by_partner(by_distance: tf.Tensor) -> tf.Tensor:
 
 
 class DistanceScores(Part):
-    """Calling it gives the float32 [rows, heads, queries, keys] terms to add to the scores."""
+    """Computes the c2p and p2c terms: float32 [rows, heads, queries, keys], to add to the scores."""
 
     def __init__(self, site: Site, spec: DistanceSpec, block: BlockSpec, query: Dense, key: Dense) -> None:
         super().__init__(site)
@@ -77,7 +77,7 @@ class DistanceScores(Part):
     def call(
         self, queries: tf.Tensor, keys: tf.Tensor, *, distances: Distances, scale: float, noise: Noise
     ) -> tf.Tensor:
-        # The vectors belong to no example, so a step has one mask for them.
+        # The position embeddings belong to no example, so a whole step shares one dropout mask.
         noise = noise.at("distances").over(tf.zeros([], tf.int32), tf.range(2 * self.spec.span))
         vectors = take_rows(noise.drop(distances.vectors, self.spec.dropout), distances.rows)
         noise = noise.taken(distances.rows)

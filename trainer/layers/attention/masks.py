@@ -1,4 +1,4 @@
-"""Which token may see which, and that answer in the forms that attention takes it."""
+"""Attention masks for packed rows: bidirectional, causal and sliding-window."""
 
 from dataclasses import dataclass
 
@@ -8,15 +8,15 @@ from trainer.kernels.attention.call import Intervals
 from trainer.layers.attention.disentangled import Distances
 from trainer.layers.attention.positions import Rotary, Rotation
 
-KeysValues = tuple[tf.Tensor, tf.Tensor]  # each [rows, key heads, length, depth]
+KeysValues = tuple[tf.Tensor, tf.Tensor]  # each [rows, num_kv_heads, length, head_dim]
 
-# Finite, so that a query with no key to see gets an even spread and not NaN.
+# It is finite, so that a fully masked query gets uniform weights instead of NaN.
 HIDDEN = -1e9
 
 
 @dataclass(frozen=True)
 class Places:
-    """Where [rows, length] tokens stand: in which example, with -1 for padding, and how far into it."""
+    """For [rows, length] packed tokens: each one's example (-1 for padding) and its position within it."""
 
     examples: tf.Tensor
     positions: tf.Tensor
@@ -24,14 +24,14 @@ class Places:
 
 @dataclass(frozen=True)
 class Sight:
-    """What may differ between the layers of one stack."""
+    """What may differ between the layers of one stack, like an entry of transformers' `layer_types`."""
 
-    reach: int | None = None  # the furthest that a token sees
+    reach: int | None = None  # the largest distance attended to; a causal window holds one more token
     rotary: Rotary | None = None
 
 
 def visibility(queries: Places, keys: Places, causal: bool, reach: int | None = None) -> tf.Tensor:
-    """[rows, queries, keys]. The one rule: the bias, the kernel's intervals and generation all follow it."""
+    """Which [rows, queries, keys] pairs may attend. Training, kernels and generation all use this rule."""
     visible = queries.examples[:, :, None] == keys.examples[:, None, :]
     if causal:
         visible &= queries.positions[:, :, None] >= keys.positions[:, None, :]
@@ -46,11 +46,13 @@ def bias_for(visible: tf.Tensor) -> tf.Tensor:
 
 @dataclass(frozen=True)
 class View:
+    """The mask in the form that attention takes it, with the position encodings that go with it."""
+
     bias: tf.Tensor  # float32 [rows, 1 or heads, queries, keys], added to the scores; None with intervals
     key_positions: tf.Tensor  # [rows, keys]
     rotation: Rotation | None = None
-    slot: tf.Tensor | None = None  # while generating, where the new token goes in the cache
-    intervals: Intervals | None = None  # the same as the bias, for the kernel; None if that cannot serve
-    across: bool = False  # whether the keys are other tokens than the queries
-    cap: float | None = None  # a soft one, on the scores before the bias
+    slot: tf.Tensor | None = None  # during generation, the new token's index in the KV cache
+    intervals: Intervals | None = None  # the mask for the flash attention kernel, where that is used
+    across: bool = False  # whether this is cross-attention
+    cap: float | None = None  # Gemma 2's soft cap, applied to the scores before the bias
     distances: Distances | None = None

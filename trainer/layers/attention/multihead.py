@@ -1,4 +1,4 @@
-"""Multi-head attention over packed rows, with grouped queries and a fixed-size key-value cache."""
+"""Multi-head and grouped-query attention (GQA), with RoPE, QK-norm and a static KV cache."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from trainer.layers.spec import BlockSpec
 
 
 class Attention(Part):
-    """Calling it gives the mixed values. The block applies `out`, to the tokens that are read."""
+    """Returns the attention output before `out`, which the block applies only to the tokens it needs."""
 
     def __init__(self, site: Site, spec: BlockSpec) -> None:
         super().__init__(site)
@@ -40,7 +40,7 @@ class Attention(Part):
             self.distances = DistanceScores(site.at("distances"), spec.distances, spec, self.query, self.key)
 
     def remember(self, memory: tf.Tensor, rows: tf.Tensor, noise: Noise = QUIET) -> KeysValues:
-        """The keys and values of an encoder's output, to whose tokens `noise` is bound."""
+        """Projects an encoder's output to keys and values. `noise` must be bound to the encoder's tokens."""
         keys, values = project_together([self.key, self.value], memory, noise)
         return self._split_heads(keys, rows), self._split_heads(values, rows)
 

@@ -1,4 +1,4 @@
-"""Positions that act inside attention: rotary angles and bucketed relative biases."""
+"""Position encodings inside attention: rotary embeddings (RoPE) and T5's relative position bias."""
 
 import math
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ Rotation = tuple[tf.Tensor, tf.Tensor]
 @dataclass(frozen=True)
 class Rotary:
     frequencies: tuple[float, ...]
-    gain: float = 1.0  # of queries and keys alike
+    gain: float = 1.0  # YaRN's attention factor, which scales both queries and keys
 
     def at(self, positions: tf.Tensor) -> Rotation:
         frequencies = tf.constant(self.frequencies * 2, tf.float32)
@@ -24,19 +24,19 @@ class Rotary:
 
 
 def rotate(heads: tf.Tensor, by: Rotation) -> tf.Tensor:
-    """Turns [rows, heads, length, depth], pairing each feature with the one half a head away."""
+    """Applies RoPE to [rows, heads, length, head_dim], in the layout of transformers' `rotate_half`."""
     wide = tf.cast(heads, tf.float32)
     first, second = tf.split(wide, 2, axis=-1)
     return tf.cast(wide * by[0] + tf.concat([-second, first], -1) * by[1], heads.dtype)
 
 
 def _bucket_of_distance(buckets: int, reach: int, causal: bool) -> np.ndarray:
-    """Buckets of key minus query, from -reach to reach: exact when near, logarithmic when far."""
+    """T5's bucket for each key-minus-query distance: exact when near, logarithmic when far."""
     distance = np.arange(-reach, reach + 1)
     side = buckets if causal else buckets // 2
     span = np.maximum(-distance, 0) if causal else np.abs(distance)
     exact = side // 2
-    # Float32, as in PyTorch: a distance on a bucket's edge must fall the same way.
+    # Use float32 as PyTorch does, so that a distance on a bucket's edge lands in the same bucket.
     share = np.log(np.maximum(span, 1).astype(np.float32) / exact) / math.log(reach / exact)
     far = np.minimum(exact + (share * (side - exact)).astype(np.int32), side - 1)
     return np.where(span < exact, span, far) + (0 if causal else side * (distance > 0))

@@ -12,9 +12,9 @@ from trainer.tracing.functions import in_xla_context
 
 
 def attention_scores(queries: tf.Tensor, keys: tf.Tensor, scale: float) -> tf.Tensor:
-    """The scaled [..., n, m] products of [..., n, depth] queries and [..., m, depth] keys."""
+    """The scaled [..., n, m] products of [..., n, head_dim] queries and [..., m, head_dim] keys."""
     if queries.dtype == tf.float32:
-        # There are fewer queries than scores to scale.
+        # Scaling the queries is cheaper than scaling the scores.
         return tf.matmul(queries if scale == 1 else queries * scale, keys, transpose_b=True)
 
     @tf.custom_gradient
@@ -26,27 +26,27 @@ def attention_scores(queries: tf.Tensor, keys: tf.Tensor, scale: float) -> tf.Te
             d_keys = tf.matmul(d_scores, queries, transpose_a=True)
             return d_queries * scale, d_keys * scale
 
-        # Scaling the queries instead would round them again.
+        # Scale the result, since scaling half-precision queries would round them a second time.
         return _float32_product(queries, keys) * scale, backward
 
     return multiply(queries, keys)
 
 
 def distance_scores(tokens: tf.Tensor, vectors: tf.Tensor, scale: float) -> tf.Tensor:
-    """The scaled [rows, heads, n, m] products of [rows, heads, n, depth] and [m, heads, depth]."""
+    """The scaled [rows, heads, n, m] products of [rows, heads, n, head_dim] and [m, heads, head_dim]."""
     if tokens.dtype == tf.float32:
         return tf.einsum("rhnd,mhd->rhnm", tokens, scale * vectors)
-    _, heads, _, depth = tokens.shape
+    _, heads, _, head_dim = tokens.shape
     rows, _, length, _ = tf.unstack(tf.shape(tokens), 4)
     # All rows share a head's vectors, so each head is one product.
-    by_head = tf.reshape(tf.transpose(tokens, [1, 0, 2, 3]), [heads, -1, depth])
+    by_head = tf.reshape(tf.transpose(tokens, [1, 0, 2, 3]), [heads, -1, head_dim])
     scores = attention_scores(by_head, tf.transpose(vectors, [1, 0, 2]), scale)
     return tf.transpose(tf.reshape(scores, [heads, rows, length, -1]), [1, 0, 2, 3])
 
 
 def _float32_product(queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
-    # Only XLA has a half-precision product with a float32 result. It does not make one out of the
-    # casts below, which give the same numbers but leave a T4's tensor cores idle.
+    # Only XLA has a half-precision matmul with a float32 result. The casts below give the same numbers, but
+    # XLA does not fuse them into such a matmul, so a T4's tensor cores would stay idle.
     if in_xla_context():
         return tf.raw_ops.BatchMatMulV3(x=queries, y=keys, Tout=tf.float32, adj_y=True)
     return tf.matmul(tf.cast(queries, tf.float32), tf.cast(keys, tf.float32), transpose_b=True)

@@ -1,11 +1,11 @@
-"""Runs a decoder one token at a time over a key-value cache, which grows in a few fixed sizes."""
+"""Runs a decoder one token at a time over a KV cache, which grows through a few static sizes."""
 
 import functools
 
 import tensorflow as tf
 
 from trainer.layers.attention.masks import KeysValues, Places, View
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import QUIET
 from trainer.models.attention_inputs import view_across
 from trainer.models.stack import Tokens
 from trainer.models.transformer import Transformer
@@ -15,10 +15,10 @@ _GROWTH = 8
 
 
 def _plan_rooms(most: int) -> list[int]:
-    """How many new tokens each size of the cache holds.
+    """Returns how many new tokens each size of the cache holds.
 
-    Every token rewrites the whole cache, so short answers need a small one. Every size is compiled, so
-    there are few.
+    Every token rewrites the whole cache, so short answers need a small one. Every size is compiled
+    separately, so there are only a few.
     """
     rooms = []
     room = _FIRST_ROOM
@@ -28,8 +28,8 @@ def _plan_rooms(most: int) -> list[int]:
     return [*rooms, most]
 
 
-def extend_caches(caches: list[KeysValues], slots: int) -> list[KeysValues]:
-    padding = [[0, 0], [0, 0], [0, slots], [0, 0]]
+def extend_caches(caches: list[KeysValues], extra_length: int) -> list[KeysValues]:
+    padding = [[0, 0], [0, 0], [0, extra_length], [0, 0]]
     return [(tf.pad(keys, padding), tf.pad(values, padding)) for keys, values in caches]
 
 
@@ -40,8 +40,8 @@ def _one_example_a_row(is_real: tf.Tensor) -> tf.Tensor:
 class Decoder:
     """Continues `copies` sequences for each row of right-padded, unpacked prompts.
 
-    `history` is what the decoder has seen, right-aligned with -1 before it. Its last token is not in
-    the cache yet: the first call of `logits` feeds it. `caches` has the first of the `rooms`.
+    `history` holds the decoder's prompt, left-padded with -1. The first call of `logits` feeds its last
+    token. `caches` starts at the smallest of the `capacities`.
     """
 
     def __init__(self, model: Transformer, prompts: Tokens, start_id: int, most: int, copies: int) -> None:
@@ -52,14 +52,14 @@ class Decoder:
         self.memories: list[KeysValues] | None = None
         self.memory_view: View | None = None
         rows = tf.shape(prompts.ids)[0]
-        width = tf.shape(prompts.ids)[1]
+        length = tf.shape(prompts.ids)[1]
 
         def copy(tensors: object) -> tf.Tensor:
             return tf.nest.map_structure(lambda each: tf.repeat(each, copies, axis=0), tensors)
 
         if model.decoder is None:
             lengths = tf.maximum(tf.reduce_sum(tf.cast(prompts.examples >= 0, tf.int32), 1), 1)
-            positions = tf.range(width)[None] - (width - lengths)[:, None]
+            positions = tf.range(length)[None] - (length - lengths)[:, None]
             real = positions >= 0
             positions = tf.maximum(positions, 0)
             ids = tf.gather(prompts.ids, positions, batch_dims=1)
@@ -68,7 +68,7 @@ class Decoder:
             self.caches = copy(extend_caches(seen, room - 1))
             self.history = copy(tf.where(real, ids, -1))
         else:
-            memory = model.body.states(prompts, Noise())[-1]
+            memory = model.body.states(prompts, QUIET)[-1]
             self.memories = copy(self.stack.memories(memory, prompts))
             first = tf.zeros([rows * copies, 1], tf.int32)
             sources = Places(copy(_one_example_a_row(prompts.examples >= 0)), copy(prompts.positions))
@@ -83,18 +83,18 @@ class Decoder:
         self, ids: tf.Tensor, step: tf.Tensor, caches: list[KeysValues]
     ) -> tuple[tf.Tensor, list[KeysValues]]:
         """Feeds each sequence's latest token; returns float32 logits for the next, and the new caches."""
-        width = tf.shape(self.history)[1]
-        key_positions = tf.range(tf.shape(caches[0][0])[2])[None] - (width - self.lengths)[:, None]
+        length = tf.shape(self.history)[1]
+        key_positions = tf.range(tf.shape(caches[0][0])[2])[None] - (length - self.lengths)[:, None]
         positions = (self.lengths - 1 + step)[:, None]
         examples = tf.zeros_like(positions)
         keys = Places(_one_example_a_row(key_positions >= 0), key_positions)
         newest = Places(examples, positions)
         view_for = functools.partial(
-            self.stack.views.of_cache, newest=newest, cached=keys, slot=width - 1 + step
+            self.stack.views.of_cache, newest=newest, cached=keys, slot=length - 1 + step
         )
         if self.stack.spec.max_length:
             # A sequence that reached the model's limit has ended, but its neighbours may not have.
             positions = tf.minimum(positions, self.stack.spec.max_length - 1)
         tokens = Tokens(ids=ids[:, None], positions=positions, examples=examples)
         hidden, caches = self.stack.advance(tokens, view_for, caches, self.memories, self.memory_view)
-        return self.head(hidden, noise=Noise()), caches
+        return self.head(hidden, noise=QUIET), caches

@@ -1,4 +1,4 @@
-"""Generation settings, and the rules that shape the next token's scores. Order is as in transformers."""
+"""Generation settings, logits processors and sampling. They apply in the same order as in transformers."""
 
 from dataclasses import dataclass
 
@@ -34,7 +34,7 @@ def among(ids: tf.Tensor, choices: tuple[int, ...]) -> tf.Tensor:
 
 
 def _marked(ids: tf.Tensor, vocabulary: int) -> tf.Tensor:
-    """[rows, vocabulary]: which ids occur in each row. Negative ids mark nothing."""
+    """Returns a [rows, vocabulary] mask of the ids that occur in each row. Negative ids are ignored."""
     rows = tf.shape(ids)[0]
     flat = tf.where(ids >= 0, ids + vocabulary * tf.range(rows)[:, None], -1)
     counts = tf.math.unsorted_segment_sum(tf.ones_like(flat, tf.float32), flat, rows * vocabulary)
@@ -77,7 +77,7 @@ def constrain(
 
 
 def choose(scores: tf.Tensor, search: Search, examples: tf.Tensor, step: tf.Tensor) -> tf.Tensor:
-    """The next ids. A sample depends on the seed, the example and the step alone."""
+    """Picks the next ids, greedily or by top-k and top-p sampling keyed by the seed, example and step."""
     if not search.temperature:
         return tf.argmax(scores, -1, tf.int32)
     vocabulary = scores.shape[-1]

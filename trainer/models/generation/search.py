@@ -1,4 +1,4 @@
-"""Greedy, sampled and beam search, each a compilable loop for each size of the cache."""
+"""Greedy decoding, sampling and beam search, each as one compilable loop for each size of the KV cache."""
 
 import functools
 import itertools
@@ -12,11 +12,11 @@ from trainer.models.generation.logits import Search, among, choose, constrain
 from trainer.models.stack import Tokens
 from trainer.models.transformer import Transformer
 
-NOT_FINITE = -2  # in the place of all new ids of a row whose logits were not finite
+NOT_FINITE = -2  # replaces all new ids of a row whose logits were not finite
 
 
 def generate(model: Transformer, prompts: Tokens, search: Search) -> tf.Tensor:
-    """The [rows, max_new_tokens] new ids for unpacked prompts, with -1 after each one's end."""
+    """Returns the [rows, max_new_tokens] new ids for unpacked prompts, padded with -1."""
     decoder = Decoder(model, prompts, search.start_id, search.max_new_tokens, search.beams)
     examples = prompts.examples[:, 0]
     limit = decoder.stack.spec.max_length or 2**30
@@ -25,26 +25,24 @@ def generate(model: Transformer, prompts: Tokens, search: Search) -> tf.Tensor:
 
 
 def _loop(decoder: Decoder, going: Any, body: Any, state: Any) -> Any:
-    """A further turn changes nothing for rows that have ended, so a replica can keep others company."""
+    """Under FSDP each turn holds collectives, so all replicas loop until the last has finished."""
 
-    def going_anywhere(room: int, state: Any) -> tf.Tensor:
+    def has_work(room: int, state: Any) -> tf.Tensor:
         return decoder.stack.gatherer.anywhere(going(state) & (state.step < room))
 
     def keeping_shapes(old: Any) -> list[Any]:
         return [tf.nest.map_structure(lambda new, like: tf.ensure_shape(new, like.shape), body(old), old)]
 
-    def fill(room: int, state: Any) -> Any:
-        has_work = functools.partial(going_anywhere, room)
-        return tf.while_loop(has_work, keeping_shapes, [state], parallel_iterations=1)[0]
-
-    state = fill(decoder.rooms[0], state)
-    for filled, room in itertools.pairwise(decoder.rooms):
-        state = fill(room, state._replace(caches=extend_caches(state.caches, room - filled)))
+    for filled, room in itertools.pairwise([0, *decoder.rooms]):
+        if filled:
+            state = state._replace(caches=extend_caches(state.caches, room - filled))
+        condition = functools.partial(has_work, room)
+        (state,) = tf.while_loop(condition, keeping_shapes, [state], parallel_iterations=1)
     return state
 
 
 def _find_faults(logits: tf.Tensor, ended: tf.Tensor) -> tf.Tensor:
-    """The rows that are still being written, and have a logit in any beam that is not finite."""
+    """Finds the unfinished rows that have a non-finite logit in any beam."""
     by_row = tf.reshape(tf.math.is_finite(logits), [tf.shape(ended)[0], -1])
     return ~tf.reduce_all(by_row, 1) & ~ended
 
@@ -62,9 +60,8 @@ def _single_path(decoder: Decoder, search: Search, examples: tf.Tensor, room: tf
 
     def body(path: _Path) -> _Path:
         logits, caches = decoder.logits(path.latest, path.step, path.caches)
-        ids = choose(
-            constrain(logits, search, decoder.history, path.new, path.step), search, examples, path.step
-        )
+        scores = constrain(logits, search, decoder.history, path.new, path.step)
+        ids = choose(scores, search, examples, path.step)
         new = tf.where((slots == path.step) & ~path.ended[:, None], ids[:, None], path.new)
         ended = path.ended | among(ids, search.end_ids) | (path.step + 1 >= room)
         faults = _find_faults(logits, path.ended)
@@ -83,7 +80,7 @@ class _Beams(NamedTuple):
     running_scores: tf.Tensor
     finished: tf.Tensor
     finished_scores: tf.Tensor
-    settled: tf.Tensor  # [rows]: no running beam can enter the finished ones
+    settled: tf.Tensor  # [rows]: whether no running beam can still beat a finished one
     caches: Any
 
 
@@ -91,7 +88,7 @@ def _beam_search(decoder: Decoder, search: Search, examples: tf.Tensor, room: tf
     rows = tf.shape(examples)[0]
     beams = search.beams
     slots = tf.range(search.max_new_tokens)
-    # Enough candidates that `beams` of them go on even if every beam's best ones are end tokens.
+    # Keep enough candidates that `beams` of them continue even if every beam's best are end tokens.
     candidates = beams * max(2, 1 + len(search.end_ids))
 
     def pick(values: tf.Tensor, which: tf.Tensor) -> tf.Tensor:
@@ -119,13 +116,11 @@ def _beam_search(decoder: Decoder, search: Search, examples: tf.Tensor, room: tf
         running_scores, going = tf.math.top_k(tf.where(ends, HIDDEN, scores), beams)
         order = tf.reshape(pick(parents, going) + beams * tf.range(rows)[:, None], [-1])
         hoped = search.early_stopping == "never" and search.length_penalty > 0
-        best = (
-            running_scores[:, 0] / (tf.cast(room, tf.float32) if hoped else length) ** search.length_penalty
-        )
+        best_length = tf.cast(room, tf.float32) if hoped else length
+        best = running_scores[:, 0] / best_length**search.length_penalty
         worst = finished_scores[:, -1]
-        settled = (
-            state.settled | full | ((worst > HIDDEN) if search.early_stopping is True else best <= worst)
-        )
+        cannot_improve = (worst > HIDDEN) if search.early_stopping is True else best <= worst
+        settled = state.settled | full | cannot_improve
         faults = _find_faults(logits, state.settled)
         finished = tf.where(faults[:, None, None], NOT_FINITE, finished)
         finished_scores = tf.where(faults[:, None], 0.0, finished_scores)  # so that no later beam replaces it
