@@ -75,7 +75,7 @@ class Dense(Part):
     """Like torch.nn.Linear, in the compute type, with a LoRA adapter where the scope asks for one."""
 
     def __init__(
-        self, site: Site, inputs: int, outputs: int, bias: bool = True, gain: float = 1.0, wide: bool = False
+        self, site: Site, inputs: int, outputs: int, bias: bool = True, gain: float = 1, wide: bool = False
     ) -> None:
         super().__init__(site)
         self.product_type = "float32" if wide else site.dtype

@@ -54,6 +54,6 @@ class Convolution(Part):
             neighbourhoods = take_rows(neighbourhoods, read)
             noise = noise.taken(read)
         weight = tf.reshape(tf.cast(self.weight, self.site.dtype), [self.width, -1])
-        mixed = with_bias(tf.matmul(neighbourhoods, weight, transpose_b=True), self.bias)
-        added = ACTIVATIONS[self.spec.activation](noise.at("convolution").drop(mixed, self.spec.dropout))
+        convolved = with_bias(tf.matmul(neighbourhoods, weight, transpose_b=True), self.bias)
+        added = ACTIVATIONS[self.spec.activation](noise.at("convolution").drop(convolved, self.spec.dropout))
         return self.norm(tf.cast(stream, tf.float32) + tf.cast(added, tf.float32))

@@ -16,13 +16,6 @@ def optimization_barrier(*tensors: tf.Tensor) -> list[tf.Tensor]:
     return list(xla.optimization_barrier(*tensors) if in_xla_context() else tf.identity_n(tensors))
 
 
-def recompute_gradients(
-    passes: ForwardAndBackward, inputs: Sequence[tf.Tensor], upstream: Sequence[tf.Tensor]
-) -> list[tf.Tensor | None]:
-    _, saved = passes.forward(inputs)
-    return passes.backward(inputs, saved, upstream)
-
-
 def run_with_gradient(
     passes: ForwardAndBackward, weights: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], recompute: bool
 ) -> Sequence[tf.Tensor]:
@@ -41,7 +34,7 @@ def run_with_gradient(
                 return passes.backward(tensors, saved, upstream)
             # The barrier hides that the inputs are the same, or XLA would reuse the first forward pass.
             held = optimization_barrier(*inputs, *upstream)
-            return recompute_gradients(passes, [*weights, *held[: len(inputs)]], held[len(inputs) :])
+            return passes.recompute_backward([*weights, *held[: len(inputs)]], held[len(inputs) :])
 
         return outputs, backward
 

@@ -48,8 +48,7 @@ class Views(Part):
     ) -> View:
         """The mask for whole sequences. If `read` is given, only those tokens' outputs must be right."""
         spec = self.spec
-        visible = visibility(tokens, tokens, spec.causal, sight.reach)
-        view = self._view(sight, visible, tokens, tokens)
+        view, visible = self._view(sight, tokens, tokens)
         # Within an example, relative positions equal distances along the row, so all rows share a bias.
         length = tf.shape(tokens.positions)[1]
         if spec.relative_buckets:
@@ -66,11 +65,12 @@ class Views(Part):
 
     def of_cache(self, sight: Sight, newest: Places, cached: Places, slot: tf.Tensor) -> View:
         """The mask for one generated token, which goes to `cache_position` in the KV cache."""
-        view = self._view(sight, visibility(newest, cached, self.spec.causal, sight.reach), newest, cached)
+        view, _ = self._view(sight, newest, cached)
         if self.spec.relative_buckets:
             view = replace(view, bias=view.bias + self.relative.between(newest.positions, cached.positions))
         return replace(view, slot=slot)
 
-    def _view(self, sight: Sight, visible: tf.Tensor, queries: Places, keys: Places) -> View:
+    def _view(self, sight: Sight, queries: Places, keys: Places) -> tuple[View, tf.Tensor]:
+        visible = visibility(queries, keys, self.spec.causal, sight.reach)
         rotation = sight.rotary.at(queries.positions) if sight.rotary else None
-        return View(bias_for(visible), keys.positions, rotation, cap=self.spec.block.score_cap)
+        return View(bias_for(visible), keys.positions, rotation, cap=self.spec.block.score_cap), visible

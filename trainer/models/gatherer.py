@@ -21,7 +21,7 @@ class ParamGatherer:
         """Sets the weights in `paths` to the values that `value_of` returns."""
         raise NotImplementedError("This model has not been placed on a device.")
 
-    def run(self, call: BlockCall, recompute: bool) -> Any:
+    def run(self, call: BlockCall, recompute: bool = False) -> Any:
         weights = [parameter.values() for parameter in call.parameters]
         graph = call.graph(specs_of(weights), list(map(needs_gradient, weights)), in_xla_context())
         inputs = graph.inputs_of(call)

@@ -37,8 +37,11 @@ class Head(Part):
         if spec.hidden:
             self.hidden = Dense(full.at("hidden"), width, spec.hidden)
             width = spec.hidden
-        table_site = (site if spec.over_vocabulary else full).at("output")
-        self.table = words if spec.tied and words else Table(table_site, spec.outputs, width, width**-0.5)
+        if spec.tied and words:
+            self.table = words
+        else:
+            table_site = (site if spec.over_vocabulary else full).at("output")
+            self.table = Table(table_site, spec.outputs, width, width**-0.5)
         self.bias = None
         if spec.bias:
             self.offsets = Part(full.at("output").training(not spec.fixed_bias))

@@ -1,8 +1,8 @@
 """Embeddings and a stack of blocks: an encoder or a decoder."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import tensorflow as tf
 
@@ -61,19 +61,19 @@ class Stack(Part):
         self.gatherer = ParamGatherer()
         self.graphs: TraceCache[BlockGraph] = TraceCache()
         block = spec.block
-        width = spec.embedding_width
+        size = spec.embedding_width
         frozen_layers = 0 if trainable_layers is None else spec.layers - trainable_layers
         below = site.training(trainable_layers is None)
 
-        self.words = words or Table(below.at("words"), spec.vocabulary, width)
+        self.words = words or Table(below.at("words"), spec.vocabulary, size)
         if spec.learned_positions and spec.max_length:
-            self.positions = Table(below.at("positions"), spec.max_length + spec.position_offset, width)
+            self.positions = Table(below.at("positions"), spec.max_length + spec.position_offset, size)
         if spec.token_types:
-            self.types = Table(below.at("types"), spec.token_types, width)
+            self.types = Table(below.at("types"), spec.token_types, size)
         if spec.embedding_norm:
-            self.embedding_norm = Norm(below.at("embedding_norm"), width, block.norm)
+            self.embedding_norm = Norm(below.at("embedding_norm"), size, block.norm)
         if spec.embedding_projection:
-            self.projection = Dense(below.at("projection"), width, block.width)
+            self.projection = Dense(below.at("projection"), size, block.width)
         self.views = Views(below, spec)
         first = replace(block, entry_norm=spec.first_entry_norm)
         self.blocks = [
@@ -134,10 +134,11 @@ class Stack(Part):
         """
         noise = noise.over(tokens.examples, tokens.positions)
         memory_view = None if encoded is None else view_across(tokens, encoded.tokens, operations)
-        views = self._views_by_layer(lambda sight: self.views.own(sight, tokens, operations))
+        view_for = functools.partial(self.views.own, tokens=tokens, operations=operations)
+        views = self._views_by_layer(view_for)
         contexts = [Context(view, operations, memory_view=memory_view) for view in views]
         if read is not None:
-            last_view = self.views.own(self.spec.sight_of(len(views) - 1), tokens, operations, read)
+            last_view = view_for(self.spec.sight_of(len(views) - 1), read=read)
             contexts[-1] = replace(contexts[-1], view=last_view, read=read)
         passes = self.passes
         recompute = recompute or self.gatherer.by_block
@@ -152,7 +153,8 @@ class Stack(Part):
             states.append(residual.stream)
             if fuses_norms and next_norm:
                 context = replace(context, next_norm=next_norm.normalisation)
-            residual = self._call(block, _forward, noise.at(index), (residual, context, encoded), recompute)
+            call = BlockCall(self.graphs, block, _forward, noise.at(index), (residual, context, encoded))
+            residual = self.gatherer.run(call, recompute)
             if self.spec.convolution and index == 0:
                 given = {"segment_ids": tokens.examples, "noise": noise, "read": context.read}
                 residual = Residual(self.convolution(states[0], residual.stream, **given))
@@ -163,23 +165,14 @@ class Stack(Part):
         views = {sight: view_for(sight) for sight in dict.fromkeys(self.spec.sights)}
         return [views[self.spec.sight_of(layer)] for layer in range(self.spec.layers)]
 
-    def _call(
-        self,
-        block: Block,
-        method: Callable[..., Any],
-        noise: Noise,
-        arguments: tuple[Any, ...],
-        recompute: bool = False,
-    ) -> Any:
-        return self.gatherer.run(BlockCall(self.graphs, block, method, noise, arguments), recompute)
-
     def memories(self, encoded: tf.Tensor, sources: Tokens) -> list[KeysValues]:
         """For generation: projects the encoder's output to each layer's cross-attention keys and values."""
         found: list[KeysValues] = []
         for block in self.passes:
             # Each layer waits for the one before, so that sharded weights are not all gathered at once.
             with tf.control_dependencies(found[-1] if found else []):
-                found.append(self._call(block, _remember, QUIET, (tf.identity(encoded), sources)))
+                call = BlockCall(self.graphs, block, _remember, QUIET, (tf.identity(encoded), sources))
+                found.append(self.gatherer.run(call))
         return found
 
     def advance(
@@ -200,8 +193,9 @@ class Stack(Part):
                 memory_view=memory_view,
                 cache=caches[index] if caches else None,
             )
-            stream, keys_values = self._call(block, _advance, QUIET, (stream, context))
-            seen.append(keys_values)
+            call = BlockCall(self.graphs, block, _advance, QUIET, (stream, context))
+            stream, cache = self.gatherer.run(call)
+            seen.append(cache)
         return self.finish(Residual(stream), QUIET), seen
 
 

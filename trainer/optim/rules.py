@@ -31,20 +31,21 @@ class AdamW:
     def direction(self, gradient: tf.Tensor, moments: Moments, count: tf.Tensor) -> tuple[tf.Tensor, Moments]:
         mean = self.beta1 * moments["mean"] + (1 - self.beta1) * gradient
         square = self.beta2 * moments["square"] + (1 - self.beta2) * tf.square(gradient)
-        mean_share, square_share = (_warmed(beta, count) for beta in (self.beta1, self.beta2))
+        mean_share = _warmed(self.beta1, count)
+        square_share = _warmed(self.beta2, count)
         spread = tf.sqrt(square) * tf.math.rsqrt(square_share) + self.epsilon
         return mean * (1 / mean_share) / spread, {"mean": mean, "square": square}
 
     def kernel_scalars(self, count: tf.Tensor, rate: tf.Tensor, finite: tf.Tensor) -> dict[str, tf.Tensor]:
         """The scalars for `apply_in_place`, with bias correction folded in. Neutral unless `finite`."""
-        spread = tf.sqrt(_warmed(self.beta2, count))
+        root = tf.sqrt(_warmed(self.beta2, count))
         return {
             "beta1_power": tf.constant(0.0),
             "beta2_power": tf.constant(0.0),
             "beta1": tf.where(finite, float(self.beta1), 1.0),
             "beta2": tf.where(finite, float(self.beta2), 1.0),
-            "lr": tf.where(finite, rate * spread / _warmed(self.beta1, count), 0.0),
-            "epsilon": tf.where(finite, self.epsilon * spread, 1.0),
+            "lr": tf.where(finite, rate * root / _warmed(self.beta1, count), 0.0),
+            "epsilon": tf.where(finite, self.epsilon * root, 1.0),
         }
 
     def apply_in_place(

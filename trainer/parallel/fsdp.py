@@ -10,7 +10,7 @@ from tensorflow.python.eager import record
 from trainer.errors import UserError
 from trainer.layers.block_graphs import BlockCall, BlockGraph
 from trainer.layers.parameters import Parameter
-from trainer.layers.recomputation import optimization_barrier, recompute_gradients
+from trainer.layers.recomputation import optimization_barrier
 from trainer.parallel.data_parallel import DataParallel, Sources, flat_gradient, unflatten
 from trainer.parallel.flat_params import FlatParameter
 from trainer.parallel.store import ParameterStore
@@ -46,7 +46,7 @@ class _BlockPrograms:
         with tf.device(None):
             weights = self._weights(wholes)
             assert self.graph.passes
-            gradients = recompute_gradients(self.graph.passes, [*weights, *inputs], upstream)
+            gradients = self.graph.passes.recompute_backward([*weights, *inputs], upstream)
             of_weights = []
             for flat in self.flats:
                 if flat.trains:
@@ -76,7 +76,7 @@ class FullyShardedDataParallel(DataParallel):
         finally:
             self._shards = {}
 
-    def run(self, call: BlockCall, recompute: bool) -> Any:
+    def run(self, call: BlockCall, recompute: bool = False) -> Any:
         """Runs one block: all-gather and forward, then later all-gather, backward and reduce-scatter.
 
         It always recomputes the forward pass, since saved activations would keep the gathered weights alive.

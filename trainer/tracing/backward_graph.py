@@ -99,3 +99,9 @@ class ForwardAndBackward:
     ) -> list[tf.Tensor | None]:
         """Each input's gradient, or None."""
         return with_tensors(self._gradients, self._backward.graph(*inputs, *saved, *upstream))
+
+    def recompute_backward(
+        self, inputs: Sequence[tf.Tensor], upstream: Sequence[tf.Tensor]
+    ) -> list[tf.Tensor | None]:
+        _, saved = self.forward(inputs)
+        return self.backward(inputs, saved, upstream)

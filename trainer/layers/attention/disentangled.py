@@ -62,14 +62,16 @@ def _by_partner(by_distance: tf.Tensor) -> tf.Tensor:
 class DistanceScores(Part):
     """Computes the c2p and p2c terms: float32 [rows, heads, queries, keys], to add to the scores."""
 
-    def __init__(self, site: Site, spec: DistanceSpec, block: BlockSpec, query: Dense, key: Dense) -> None:
+    def __init__(self, site: Site, block: BlockSpec, query: Dense, key: Dense) -> None:
         super().__init__(site)
-        self.spec = spec
+        assert block.distances
+        self.spec = spec = block.distances
         self.head_shape = (block.heads, block.head_size)
 
         def projection(name: str, shared: Dense) -> Dense:
-            own = spec.own_projections
-            return Dense(site.at(name), block.width, block.heads * block.head_size) if own else shared
+            if not spec.own_projections:
+                return shared
+            return Dense(site.at(name), block.width, block.heads * block.head_size)
 
         self.key = projection("key", key) if spec.for_queries else None
         self.query = projection("query", query) if spec.for_keys else None

@@ -26,7 +26,7 @@ class Places:
 class Sight:
     """What may differ between the layers of one stack, like an entry of transformers' `layer_types`."""
 
-    reach: int | None = None  # the largest distance attended to; a causal window holds one more token
+    reach: int | None = None  # the largest distance attended to, not the window's length
     rotary: Rotary | None = None
 
 

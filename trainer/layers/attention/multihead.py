@@ -8,7 +8,7 @@ from trainer.layers.attention.disentangled import DistanceScores
 from trainer.layers.attention.masks import KeysValues, View
 from trainer.layers.attention.positions import rotate
 from trainer.layers.basic import Dense, Norm, project_together
-from trainer.layers.dropout import QUIET, Noise
+from trainer.layers.dropout import Noise
 from trainer.layers.operations import Operations
 from trainer.layers.parameters import Part, Site
 from trainer.layers.spec import BlockSpec
@@ -22,14 +22,14 @@ class Attention(Part):
         self.spec = spec
         width = spec.width
         bias = spec.qkv_bias
-        usual_scale = spec.head_size**-0.5
-        self.scale = spec.score_scale or usual_scale
+        self.scale = spec.score_scale or spec.head_size**-0.5
+        query_gain = spec.head_size**-0.5 / self.scale  # T5 folds the usual scale into the initial weights
         query_width = spec.heads * spec.head_size
         key_width = spec.key_heads * spec.head_size
         if spec.joined_qkv:
             self.qkv = Dense(site.at("qkv"), width, 3 * query_width, bias)
         else:
-            self.query = Dense(site.at("query"), width, query_width, bias, gain=usual_scale / self.scale)
+            self.query = Dense(site.at("query"), width, query_width, bias, gain=query_gain)
             self.key = Dense(site.at("key"), width, key_width, bias)
             self.value = Dense(site.at("value"), width, key_width, bias)
         self.out = Dense(site.at("out"), query_width, width, spec.attention_output_bias)
@@ -37,9 +37,9 @@ class Attention(Part):
             self.query_norm = Norm(site.at("query_norm"), spec.head_size, spec.norm)
             self.key_norm = Norm(site.at("key_norm"), spec.head_size, spec.norm)
         if spec.distances:
-            self.distances = DistanceScores(site.at("distances"), spec.distances, spec, self.query, self.key)
+            self.distances = DistanceScores(site.at("distances"), spec, self.query, self.key)
 
-    def remember(self, memory: tf.Tensor, rows: tf.Tensor, noise: Noise = QUIET) -> KeysValues:
+    def remember(self, memory: tf.Tensor, rows: tf.Tensor, noise: Noise) -> KeysValues:
         """Projects an encoder's output to keys and values. `noise` must be bound to the encoder's tokens."""
         keys, values = project_together([self.key, self.value], memory, noise)
         return self._split_heads(keys, rows), self._split_heads(values, rows)

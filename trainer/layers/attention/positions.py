@@ -50,5 +50,6 @@ class RelativeBias(Table):
 
     def between(self, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
         """The [rows, heads, queries, keys] bias between two [rows, length] arrays of positions."""
-        distance = tf.clip_by_value(keys[:, None, :] - queries[:, :, None], -self.reach, self.reach)
+        distance = keys[:, None, :] - queries[:, :, None]
+        distance = tf.clip_by_value(distance, -self.reach, self.reach)
         return tf.transpose(self(tf.gather(self.buckets, distance + self.reach)), [0, 3, 1, 2])

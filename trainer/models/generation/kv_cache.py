@@ -64,7 +64,8 @@ class Decoder:
             positions = tf.maximum(positions, 0)
             ids = tf.gather(prompts.ids, positions, batch_dims=1)
             aligned = Tokens(ids=ids, positions=positions, examples=_one_example_a_row(real))
-            _, seen = self.stack.advance(aligned, functools.partial(self.stack.views.own, tokens=aligned))
+            view_for = functools.partial(self.stack.views.own, tokens=aligned)
+            _, seen = self.stack.advance(aligned, view_for)
             self.caches = copy(extend_caches(seen, room - 1))
             self.history = copy(tf.where(real, ids, -1))
         else:
@@ -72,7 +73,7 @@ class Decoder:
             self.memories = copy(self.stack.memories(memory, prompts))
             first = tf.zeros([rows * copies, 1], tf.int32)
             sources = Places(copy(_one_example_a_row(prompts.examples >= 0)), copy(prompts.positions))
-            self.memory_view = view_across(Places(examples=first, positions=first), sources)
+            self.memory_view = view_across(Places(first, first), sources)
             block = self.stack.spec.block
             empty = tf.zeros([rows * copies, block.key_heads, room, block.head_size], model.site.dtype)
             self.caches = [(empty, empty) for _ in self.stack.passes]
