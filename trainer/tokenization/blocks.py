@@ -1,4 +1,4 @@
-"""A text of any length, tokenised in bounded memory to the ids that it has as a whole."""
+"""Tokenises a stream of text in bounded memory, giving the ids that it would have as one string."""
 
 import bisect
 import itertools
@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 
 from more_itertools import chunked
 
+from trainer.tokenization.long_texts import MARGIN_CHARACTERS
 from trainer.tokenization.tokenizer import Encoder
 
 WINDOW_CHARACTERS = 2**14
-MARGIN_CHARACTERS = 2**9  # far longer than a word, which is as far as a token depends on its neighbours
 _WINDOWS_AT_ONCE = 32
 
 
 class _Window(NamedTuple):
-    """Some pieces of the text, with margins so that their first and last tokens are the true ones."""
+    """Consecutive pieces, with text around them so that the tokens at their edges come out right."""
 
     text: str
-    seams: list[int]  # where in `text` the first piece starts, and where each piece ends
+    boundaries: list[int]  # where in `text` the first piece starts, and where each piece ends
 
 
-def _groups(pieces: Iterable[str]) -> Iterator[list[str]]:
+def _group_pieces(pieces: Iterable[str]) -> Iterator[list[str]]:
     group: list[str] = []
     size = 0
     for piece in pieces:
@@ -35,23 +35,25 @@ def _groups(pieces: Iterable[str]) -> Iterator[list[str]]:
         yield group
 
 
-def _windows(pieces: Iterable[str]) -> Iterator[_Window]:
+def _make_windows(pieces: Iterable[str]) -> Iterator[_Window]:
     before = ""
-    for group, following in itertools.pairwise(itertools.chain(_groups(pieces), [[]])):
+    for group, following in itertools.pairwise(itertools.chain(_group_pieces(pieces), [[]])):
         own = "".join(group)
         after = "".join(following)[:MARGIN_CHARACTERS]
-        seams = list(itertools.accumulate(map(len, group), initial=len(before)))
-        yield _Window(before + own + after, seams)
+        boundaries = list(itertools.accumulate(map(len, group), initial=len(before)))
+        yield _Window(before + own + after, boundaries)
         before = own[-MARGIN_CHARACTERS:]
 
 
-def _encoded(encoder: Encoder, pieces: Iterable[str]) -> Iterator[tuple[_Window, Any]]:
-    for windows in chunked(_windows(pieces), _WINDOWS_AT_ONCE):
-        yield from zip(windows, encoder.located([window.text for window in windows]), strict=True)
+def _encode_windows(tokenizer: Encoder, pieces: Iterable[str]) -> Iterator[tuple[_Window, Any]]:
+    for windows in chunked(_make_windows(pieces), _WINDOWS_AT_ONCE):
+        yield from zip(
+            windows, tokenizer.encode_with_offsets([window.text for window in windows]), strict=True
+        )
 
 
-def tokens_before(encoding: Any, character: int) -> int:
-    """How many tokens lie wholly before this place in the text."""
+def count_tokens_before(encoding: Any, character: int) -> int:
+    """Counts the tokens that end at or before this character offset."""
     if not character:
         return 0
     return bisect.bisect_right(
@@ -59,30 +61,34 @@ def tokens_before(encoding: Any, character: int) -> int:
     )
 
 
-def ids_of(encoder: Encoder, pieces: Iterable[str]) -> Iterator[list[int]]:
-    """The ids of the pieces' joined text, some thousands at a time."""
+def ids_of(tokenizer: Encoder, pieces: Iterable[str]) -> Iterator[list[int]]:
+    """Yields the ids of the concatenated pieces, a few thousand at a time."""
     slices = (
         piece[start : start + WINDOW_CHARACTERS]
         for piece in pieces
         for start in range(0, len(piece), WINDOW_CHARACTERS)
     )
-    for window, encoding in _encoded(encoder, slices):
-        start = tokens_before(encoding, window.seams[0])
-        end = tokens_before(encoding, window.seams[-1])
+    for window, encoding in _encode_windows(tokenizer, slices):
+        start = count_tokens_before(encoding, window.boundaries[0])
+        end = count_tokens_before(encoding, window.boundaries[-1])
         yield encoding.ids[start:end]
 
 
-def ids_of_each(encoder: Encoder, texts: Sequence[str]) -> Iterator[list[int]]:
-    """The ids of separate texts. One that is larger than a batch of windows is tokenised in those."""
-    most = _WINDOWS_AT_ONCE * WINDOW_CHARACTERS
-    usual = encoder.ids([text if len(text) <= most else "" for text in texts])
+def ids_of_each(tokenizer: Encoder, texts: Sequence[str]) -> Iterator[list[int]]:
+    """Yields the ids of each text. A very long text is streamed, to bound the memory."""
+    max_characters = _WINDOWS_AT_ONCE * WINDOW_CHARACTERS
+    usual = tokenizer.ids([text if len(text) <= max_characters else "" for text in texts])
     for text, ids in zip(texts, usual, strict=True):
-        yield ids if len(text) <= most else list(itertools.chain.from_iterable(ids_of(encoder, [text])))
+        yield (
+            ids
+            if len(text) <= max_characters
+            else list(itertools.chain.from_iterable(ids_of(tokenizer, [text])))
+        )
 
 
-def ids_by_piece(encoder: Encoder, pieces: Iterable[str]) -> Iterator[list[int]]:
-    """The same ids, as a list for each piece. A token goes to the piece that it ends in."""
-    for window, encoding in _encoded(encoder, pieces):
+def ids_by_piece(tokenizer: Encoder, pieces: Iterable[str]) -> Iterator[list[int]]:
+    """Like `ids_of`, but yields a list for each piece. A token belongs to the piece that it ends in."""
+    for window, encoding in _encode_windows(tokenizer, pieces):
         ids = encoding.ids
-        places = [tokens_before(encoding, seam) for seam in window.seams]
+        places = [count_tokens_before(encoding, boundary) for boundary in window.boundaries]
         yield from (ids[start:end] for start, end in itertools.pairwise(places))

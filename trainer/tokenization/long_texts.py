@@ -1,4 +1,4 @@
-"""Tokenises a very long text in windows. At once, the tokenizers library takes over 150 bytes a character."""
+"""Tokenises a very long text in windows, since the tokenizers library needs over 150 bytes a character."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from trainer.tokenization.special_tokens import Template, fill_template
 
 LONGEST_AT_ONCE = 2**18  # characters
 WINDOW_CHARACTERS = 2**16
-MARGIN_CHARACTERS = 2**9  # far longer than a word, which is as far as a token depends on its neighbours
+MARGIN_CHARACTERS = 2**9  # A token depends only on its own word, and words are far shorter than this.
 
 
 class _Tokens(NamedTuple):
@@ -23,7 +23,7 @@ def is_long(text: str) -> bool:
 
 
 def _tokenise_windows(backend: tokenizers.Tokenizer, text: str) -> Iterator[_Tokens]:
-    """A window is read with a margin on each side, and gives the tokens that start within it."""
+    """Encodes each window with a margin on both sides, and keeps the tokens that start inside it."""
     first = 0
     for start in range(0, len(text) + 1, WINDOW_CHARACTERS):
         end = start + WINDOW_CHARACTERS
@@ -32,7 +32,7 @@ def _tokenise_windows(backend: tokenizers.Tokenizer, text: str) -> Iterator[_Tok
         starts = offsets[:, 0]
         own = (starts >= start) & (starts < end)
         yield _Tokens(np.array(encoding.ids, np.int32)[own], offsets[own])
-        # The next margin opens where a token does, so that a run of one letter is cut at the same places.
+        # Start the next margin on a token boundary, so that a run of one letter splits at the same places.
         first = end - MARGIN_CHARACTERS
         nearby = starts[(starts <= first) & (starts > first - MARGIN_CHARACTERS)]
         if len(nearby):
@@ -46,7 +46,7 @@ def _list_ids(windows: list[np.ndarray]) -> list[int]:
 
 
 def read_ids(backend: tokenizers.Tokenizer, text: str, enough: int | None = None) -> list[int]:
-    """Without special tokens. The rest of the text is not read once there are `enough`."""
+    """Returns ids without special tokens. Stops reading the text once there are `enough` of them."""
     windows = []
     count = 0
     for tokens in _tokenise_windows(backend, text):
@@ -58,7 +58,7 @@ def read_ids(backend: tokenizers.Tokenizer, text: str, enough: int | None = None
 
 
 class _Offsets(Sequence[Any]):
-    """Reads as a list of (start, end), in a tenth of its memory."""
+    """Behaves like a list of (start, end) tuples, in a tenth of the memory."""
 
     def __init__(self, array: np.ndarray) -> None:
         self._array = array
@@ -72,7 +72,7 @@ class _Offsets(Sequence[Any]):
 
 
 class LongEncoding:
-    """What tasks use of the library's `Encoding`, for a text or a pair that is too long to have one."""
+    """Stands in for the library's `Encoding` when a text or a pair is too long to encode in one call."""
 
     def __init__(self, backend: tokenizers.Tokenizer, texts: Sequence[str], template: Template) -> None:
         parts = [list(_tokenise_windows(backend, text)) for text in texts]

@@ -1,112 +1,119 @@
-"""A decoder's examples. Each text is tokenised whole, and then the part to learn is marked."""
+"""Token sequences with loss masks, for SFT and DPO.
+
+A prompt and its target are tokenised as one text, and the mask is laid over the result. Tokenising them apart
+would give other tokens where they meet. For a chat, chat/conversations.py passes the spans of the assistant's
+replies to `mask_spans`.
+"""
 
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from trainer.tokenization import truncation
-from trainer.tokenization.blocks import tokens_before
+from trainer.tokenization.blocks import count_tokens_before
 from trainer.tokenization.prompt_parts import PromptParts
 from trainer.tokenization.tokenizer import Encoder
 
 
 class Passage(NamedTuple):
     ids: list[int]
-    learnt: list[bool]
-    target: str  # the text of what is learnt
+    learnt: list[bool]  # True for each token that the model is trained to predict
+    target: str  # the text of the tokens that have a loss
     fused: bool = False  # whether one token holds the prompt's end and the target's start
-    parts: PromptParts | None = None  # of the prompt, where it may have to be cut
+    parts: PromptParts | None = None  # of the prompt, set only if the sequence is too long
 
     def learnt_ids(self) -> list[int]:
-        return [each for each, is_learnt in zip(self.ids, self.learnt, strict=True) if is_learnt]
+        return [each for each, has_loss in zip(self.ids, self.learnt, strict=True) if has_loss]
 
     def measure_longest_target(self) -> int:
-        """In tokens. Each reply of a conversation is a target of its own."""
+        """Counts tokens. Each reply of a conversation is a separate target."""
         runs = itertools.groupby(self.learnt)
-        return max((len(list(run)) for is_learnt, run in runs if is_learnt), default=0)
+        return max((len(list(run)) for has_loss, run in runs if has_loss), default=0)
 
 
-def of_spans(encoding: Any, spans: Sequence[tuple[int, int]], text: str) -> Passage:
-    """Marks the tokens that end within the spans, which count characters."""
-    learnt = [False] * len(encoding)
+def mask_spans(encoding: Any, spans: Sequence[tuple[int, int]], text: str) -> Passage:
+    """Puts a loss on each token that ends within one of the spans, which are ranges of characters."""
+    loss_mask = [False] * len(encoding)
     for span in spans:
-        start, end = (tokens_before(encoding, character) for character in span)
-        learnt[start:end] = [True] * (end - start)
-    return Passage(encoding.ids, learnt, "".join(text[start:end].strip() for start, end in spans))
+        start, end = (count_tokens_before(encoding, character) for character in span)
+        loss_mask[start:end] = [True] * (end - start)
+    return Passage(encoding.ids, loss_mask, "".join(text[start:end].strip() for start, end in spans))
 
 
-def missing_start(encoder: Encoder, ids: list[int]) -> list[int]:
-    """The tokenizer's start tokens, unless the text was written with them."""
-    start = encoder.frame[0]
+def missing_start(tokenizer: Encoder, ids: list[int]) -> list[int]:
+    """Returns the tokenizer's start tokens, or nothing if the ids already begin with them."""
+    start = tokenizer.frame[0]
     return [] if ids[: len(start)] == start else start
 
 
-def missing_end(encoder: Encoder, text: str) -> list[int]:
-    """The end token, unless the text was written with it. Chat templates put a line break after it."""
-    written = text.rstrip().endswith(encoder.backend.id_to_token(encoder.end_id))
-    return [] if written else [encoder.end_id]
+def missing_end(tokenizer: Encoder, text: str) -> list[int]:
+    """Returns the end token, or nothing if the text ends with it. A template may add a line break to it."""
+    written = text.rstrip().endswith(tokenizer.backend.id_to_token(tokenizer.end_id))
+    return [] if written else [tokenizer.end_id]
 
 
-def of_prompts(encoder: Encoder, prompts: Sequence[str]) -> list[list[int]]:
+def encode_prompts(tokenizer: Encoder, prompts: Sequence[str]) -> list[list[int]]:
     # Without a start token, an empty prompt would leave nothing to continue from.
-    return [missing_start(encoder, ids) + ids or [encoder.end_id] for ids in encoder.ids(prompts)]
+    return [missing_start(tokenizer, ids) + ids or [tokenizer.end_id] for ids in tokenizer.ids(prompts)]
 
 
-def _joined(encoder: Encoder, encoding: Any, prompt: str, target: str) -> Passage:
+def _mask_completion(tokenizer: Encoder, encoding: Any, prompt: str, target: str) -> Passage:
     ids = encoding.ids
-    given = tokens_before(encoding, len(prompt))
-    unknown = encoder.tokenizer.unk_token_id
+    given = count_tokens_before(encoding, len(prompt))
+    unknown = tokenizer.tokenizer.unk_token_id
     fused = given < len(ids) and encoding.token_to_chars(given)[0] < len(prompt)
     if fused and ids[given] == unknown:
-        # WordPiece cannot spell the word that the join makes, and both of its halves would be lost.
-        prompt_ids, target_ids = encoder.ids([prompt, target])
+        # WordPiece has no tokens for the word that spans the join, so tokenise the two texts apart.
+        prompt_ids, target_ids = tokenizer.ids([prompt, target])
         if target_ids[:1] != [unknown]:
-            learnt = [False] * len(prompt_ids) + [True] * len(target_ids)
-            return Passage(prompt_ids + target_ids, learnt, target)
+            loss_mask = [False] * len(prompt_ids) + [True] * len(target_ids)
+            return Passage(prompt_ids + target_ids, loss_mask, target)
     return Passage(ids, [False] * given + [True] * (len(ids) - given), target, fused)
 
 
-def of_targets(encoder: Encoder, prompts: Sequence[str], targets: Sequence[str]) -> list[Passage]:
-    """Each prompt with its target and one end token, which are learnt."""
-    encodings = encoder.located([prompt + target for prompt, target in zip(prompts, targets, strict=True)])
-    passages = []
+def encode_completions(tokenizer: Encoder, prompts: Sequence[str], targets: Sequence[str]) -> list[Passage]:
+    """Encodes prompts with their targets. The loss covers only the target and one end token."""
+    encodings = tokenizer.encode_with_offsets(
+        [prompt + target for prompt, target in zip(prompts, targets, strict=True)]
+    )
+    sequences = []
     for encoding, prompt, target in zip(encodings, prompts, targets, strict=True):
-        joined = _joined(encoder, encoding, prompt, target)
-        start = missing_start(encoder, joined.ids)
+        joined = _mask_completion(tokenizer, encoding, prompt, target)
+        start = missing_start(tokenizer, joined.ids)
         if not start and joined.learnt[:1] != [False]:
-            start = [encoder.end_id]  # nothing would come before the target, to predict it from
-        end = missing_end(encoder, target)
-        learnt = [False] * len(start) + joined.learnt + [True] * len(end)
-        passages.append(joined._replace(ids=start + joined.ids + end, learnt=learnt))
-    return passages
+            start = [tokenizer.end_id]  # The target's first token needs a token to be predicted from.
+        end = missing_end(tokenizer, target)
+        loss_mask = [False] * len(start) + joined.learnt + [True] * len(end)
+        sequences.append(joined._replace(ids=start + joined.ids + end, learnt=loss_mask))
+    return sequences
 
 
-def as_one_request(encoder: Encoder, ids: list[int], where: str) -> PromptParts:
-    """A plain prompt has no frame but its start tokens."""
-    start = 0 if missing_start(encoder, ids) else len(encoder.frame[0])
+def plain_prompt_parts(tokenizer: Encoder, ids: list[int], where: str) -> PromptParts:
+    """Treats everything after the start tokens as a single request."""
+    start = 0 if missing_start(tokenizer, ids) else len(tokenizer.frame[0])
     return PromptParts([(start, len(ids))], [], [], where)
 
 
-def cut(encoder: Encoder, passage: Passage, size: int) -> Passage:
-    """A long prompt is cut, down to half the length, before the target loses its end."""
-    return cut_alike(encoder, [passage], size)[0]
+def cut(tokenizer: Encoder, sequence: Passage, size: int) -> Passage:
+    """Shortens the prompt first, down to half of `size`, and only then cuts off the target's end."""
+    return cut_alike(tokenizer, [sequence], size)[0]
 
 
-def cut_alike(encoder: Encoder, passages: list[Passage], size: int) -> list[Passage]:
-    """As `cut`, for several targets after one prompt, of which all keep the same part."""
-    longest = max(passages, key=lambda passage: len(passage.ids))
+def cut_alike(tokenizer: Encoder, sequences: list[Passage], size: int) -> list[Passage]:
+    """Like `cut`, for several targets of one prompt, as in DPO. All keep the same prompt tokens."""
+    longest = max(sequences, key=lambda sequence: len(sequence.ids))
     excess = len(longest.ids) - size
     if excess <= 0:
-        return passages
-    prompt_length = min([*passage.learnt, True].index(True) for passage in passages)
+        return sequences
+    prompt_length = min([*sequence.learnt, True].index(True) for sequence in sequences)
     prompt = longest.ids[:prompt_length]
-    if any(passage.ids[:prompt_length] != prompt for passage in passages):
-        return [cut(encoder, passage, size) for passage in passages]
-    parts = (longest.parts or as_one_request(encoder, prompt, "A row")).within(prompt_length)
+    if any(sequence.ids[:prompt_length] != prompt for sequence in sequences):
+        return [cut(tokenizer, sequence, size) for sequence in sequences]
+    parts = (longest.parts or plain_prompt_parts(tokenizer, prompt, "A row")).within(prompt_length)
     room = max(prompt_length - excess, size // 2)
-    kept = truncation.choose_tokens(encoder, prompt, parts, room, size - 1).tolist()
+    kept = truncation.choose_tokens(tokenizer, prompt, parts, room, size - 1).tolist()
 
     def keep(values: list[Any]) -> list[Any]:
         return [*itertools.compress(values, kept), *values[prompt_length:]][:size]
 
-    return [each._replace(ids=keep(each.ids), learnt=keep(each.learnt), parts=None) for each in passages]
+    return [each._replace(ids=keep(each.ids), learnt=keep(each.learnt), parts=None) for each in sequences]

@@ -1,4 +1,4 @@
-"""An example's ids as text on one line, with what is learnt between ⟦ and ⟧."""
+"""Shows an example as one line of text, with the tokens that have a loss between ⟦ and ⟧."""
 
 import itertools
 import os
@@ -9,9 +9,9 @@ import numpy as np
 
 from trainer.tokenization.tokenizer import TRUNCATED, Encoder
 
-MOST_CHARACTERS = 1000  # of a stretch that is all learnt, or all given
-_MOST_VALUES = 20
-# These would break the line, or be obeyed by a terminal.
+MOST_CHARACTERS = 1000  # shown of each run of tokens with, or without, a loss
+_MAX_VALUES = 20
+# Control characters would break the line, or be interpreted by a terminal.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _INPUTS = ("tokens/ids", "tokens/types", "targets/ids", "picks/positions")
 _BOOKKEEPING = (
@@ -23,7 +23,7 @@ _BOOKKEEPING = (
 )
 
 
-def _shortened(text: str) -> str:
+def _shorten(text: str) -> str:
     if len(text) > MOST_CHARACTERS:
         half = MOST_CHARACTERS // 2
         text = f"{text[:half]} … {text[-half:]}"
@@ -31,64 +31,62 @@ def _shortened(text: str) -> str:
 
 
 def learnt(text: str) -> str:
-    return f"⟦{_shortened(text)}⟧"
+    return f"⟦{_shorten(text)}⟧"
 
 
-def _decoded(encoder: Encoder, ids: np.ndarray) -> str:
-    return encoder.backend.decode(ids[ids >= 0].tolist(), skip_special_tokens=False)
+def _decode(tokenizer: Encoder, ids: np.ndarray) -> str:
+    return tokenizer.backend.decode(ids[ids >= 0].tolist(), skip_special_tokens=False)
 
 
-def _stretches(encoder: Encoder, ids: np.ndarray, cuts: Sequence[int]) -> list[str]:
-    """The text, cut before each of these tokens. Decoded apart, stretches would lose or gain spaces."""
-    text = _decoded(encoder, ids)
-    places = [len(os.path.commonprefix([text, _decoded(encoder, ids[:cut])])) for cut in cuts]
+def _decode_and_split(tokenizer: Encoder, ids: np.ndarray, cuts: Sequence[int]) -> list[str]:
+    """Decodes the ids and splits the text at `cuts`. Decoding each part alone would change its spaces."""
+    text = _decode(tokenizer, ids)
+    places = [len(os.path.commonprefix([text, _decode(tokenizer, ids[:cut])])) for cut in cuts]
     return [text[start:end] for start, end in itertools.pairwise([0, *places, len(text)])]
 
 
-def plain(encoder: Encoder, ids: np.ndarray) -> str:
-    return _shortened(_decoded(encoder, ids))
+def plain(tokenizer: Encoder, ids: np.ndarray) -> str:
+    return _shorten(_decode(tokenizer, ids))
 
 
-def marked(encoder: Encoder, ids: np.ndarray, is_learnt: np.ndarray) -> str:
-    cuts = [place for place in range(1, len(ids)) if is_learnt[place] != is_learnt[place - 1]]
-    stretches = zip([0, *cuts], _stretches(encoder, ids, cuts), strict=True)
-    return "".join(learnt(text) if is_learnt[start] else _shortened(text) for start, text in stretches)
+def marked(tokenizer: Encoder, ids: np.ndarray, has_loss: np.ndarray) -> str:
+    cuts = [place for place in range(1, len(ids)) if has_loss[place] != has_loss[place - 1]]
+    stretches = zip([0, *cuts], _decode_and_split(tokenizer, ids, cuts), strict=True)
+    return "".join(learnt(text) if has_loss[start] else _shorten(text) for start, text in stretches)
 
 
-def tagged(encoder: Encoder, ids: np.ndarray, tags: Sequence[str | None]) -> str:
+def tagged(tokenizer: Encoder, ids: np.ndarray, tags: Sequence[str | None]) -> str:
     """Each tag follows the token that carries it."""
     cuts = [place + 1 for place, tag in enumerate(tags) if tag is not None]
-    *stretches, rest = map(_shortened, _stretches(encoder, ids, cuts))
+    *stretches, rest = map(_shorten, _decode_and_split(tokenizer, ids, cuts))
     marks = [learnt(tag) for tag in tags if tag is not None]
     return "".join(text + mark for text, mark in zip(stretches, marks, strict=True)) + rest
 
 
-def answered(encoder: Encoder, ids: np.ndarray, answer: str) -> str:
-    return f"{plain(encoder, ids)} → {learnt(answer)}"
-
-
-def labelled(encoder: Encoder, ids: np.ndarray, label: str | list[str] | float) -> str:
+def labelled(tokenizer: Encoder, ids: np.ndarray, label: str | list[str] | float) -> str:
     if isinstance(label, list):
-        return answered(encoder, ids, ", ".join(label))
-    return answered(encoder, ids, f"{label:g}" if isinstance(label, float) else label)
+        label = ", ".join(label)
+    elif isinstance(label, float):
+        label = f"{label:g}"
+    return f"{plain(tokenizer, ids)} → {learnt(label)}"
 
 
-def _values(values: np.ndarray) -> str:
+def _format_values(values: np.ndarray) -> str:
     flat = np.ravel(values).tolist()
-    shown = [f"{value:g}" if isinstance(value, float) else str(value) for value in flat[:_MOST_VALUES]]
-    if len(flat) > _MOST_VALUES:
+    shown = [f"{value:g}" if isinstance(value, float) else str(value) for value in flat[:_MAX_VALUES]]
+    if len(flat) > _MAX_VALUES:
         shown.append("…")
     return " ".join(shown)
 
 
-def of_fields(encoder: Encoder, example: dict[str, np.ndarray]) -> str:
-    """For any task: the text, then the tokens that it predicts and its other fields."""
+def of_fields(tokenizer: Encoder, example: dict[str, np.ndarray]) -> str:
+    """The default preview for a task: the text, then the tokens to predict and the other fields."""
     answers = []
     for field, values in example.items():
         if field == "picks/labels" and values.dtype.kind == "i":
-            answers.append(_decoded(encoder, values))
+            answers.append(_decode(tokenizer, values))
         elif field not in (*_INPUTS, *_BOOKKEEPING, TRUNCATED, "targets/labels"):
-            answers.append(f"{field.partition('/')[2]}: {_values(values)}")
+            answers.append(f"{field.partition('/')[2]}: {_format_values(values)}")
     if not answers:
-        return plain(encoder, example["tokens/ids"])
-    return answered(encoder, example["tokens/ids"], "; ".join(answers))
+        return plain(tokenizer, example["tokens/ids"])
+    return labelled(tokenizer, example["tokens/ids"], "; ".join(answers))

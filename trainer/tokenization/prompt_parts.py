@@ -10,7 +10,7 @@ from typing import Any
 
 from trainer.data.formats.chat import Conversation, Message
 from trainer.data.formats.texts import CLOSE, CONTEXT, REQUEST, SYSTEM, mark_text
-from trainer.tokenization.blocks import tokens_before
+from trainer.tokenization.blocks import count_tokens_before
 from trainer.tokenization.tokenizer import Encoder
 
 Span = tuple[int, int]
@@ -21,7 +21,7 @@ _KIND_OF_ROLE = {"user": REQUEST, "system": SYSTEM, "developer": SYSTEM}
 
 @dataclass(frozen=True)
 class PromptParts:
-    """Spans of tokens. What lies outside them is the frame: start tokens, headings or a template's text."""
+    """Spans of tokens. All other tokens are fixed text: start tokens, headings or the template's words."""
 
     requests: list[Span]
     contexts: list[Span]  # these include tools' results and earlier replies
@@ -29,7 +29,7 @@ class PromptParts:
     where: str
 
     def within(self, length: int) -> "PromptParts":
-        """The parts that lie among the first `length` tokens."""
+        """Returns the parts, clipped to the first `length` tokens."""
 
         def clip(spans: list[Span]) -> list[Span]:
             return [(start, min(end, length)) for start, end in spans if start < length]
@@ -56,7 +56,7 @@ def mark_conversation(conversation: Conversation) -> Conversation:
 
 
 def _read_marks(marked: str) -> tuple[str, list[tuple[str, Span]]]:
-    """The text without its marks, and each part's kind and characters."""
+    """Returns the text without its marks, and the kind and the character span of each marked part."""
     parts = []
     opened = None
     for earlier_marks, mark in enumerate(_MARK.finditer(marked)):
@@ -68,23 +68,24 @@ def _read_marks(marked: str) -> tuple[str, list[tuple[str, Span]]]:
     return _MARK.sub("", marked), parts
 
 
-def locate_parts(encoder: Encoder, marked: str, ids: list[int], where: str) -> PromptParts:
+def locate_parts(tokenizer: Encoder, marked: str, ids: list[int], where: str) -> PromptParts:
     """`ids` are those of the unmarked prompt. Start tokens may come before them, and a target after."""
     text, parts = _read_marks(marked)
-    (encoding,) = encoder.located([text])
+    (encoding,) = tokenizer.encode_with_offsets([text])
     own = encoding.ids
-    start = encoder.frame[0]
+    start = tokenizer.frame[0]
     added = len(start) if ids[: len(start)] == start != own[: len(start)] else 0
     spans: dict[str, list[Span]] = {REQUEST: [], CONTEXT: [], SYSTEM: []}
     for kind, (first, last) in parts:
         if len(parts) == 1:
-            # A frame that is measured by itself has one size for every request, as a SavedModel needs.
-            before, after = map(len, encoder.ids([text[:first].rstrip(), text[last:].lstrip()]))
+            # Tokenise the fixed text alone, so that its size is the same for every request, as in a
+            # SavedModel.
+            before, after = map(len, tokenizer.ids([text[:first].rstrip(), text[last:].lstrip()]))
             before = max(added + before, len(start) if ids[: len(start)] == start else 0)
             spans[kind].append((before, added + len(own) - after))
         else:
             spans[kind].append(
-                (added + tokens_before(encoding, first), added + tokens_before(encoding, last))
+                (added + count_tokens_before(encoding, first), added + count_tokens_before(encoding, last))
             )
     agreeing = added + len(os.path.commonprefix([own, ids[added:]]))
     return PromptParts(spans[REQUEST], spans[CONTEXT], spans[SYSTEM], where).within(agreeing)

@@ -1,4 +1,4 @@
-"""A decoder's rows as tokens: prompts to answer, and passages to learn."""
+"""Tokenises a causal LM's rows: prompts for generation, and masked sequences for training."""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -16,13 +16,13 @@ from trainer.tokenization.loss_masks import Passage
 from trainer.tokenization.prompt_parts import PromptParts
 from trainer.tokenization.tokenizer import Encoder
 
-_FEWEST_CHARACTERS = 2**17
-_MOST_CHARACTERS_A_TOKEN = 16
+_MIN_CHARACTERS = 2**17
+_MAX_CHARACTERS_PER_TOKEN = 16
 
 
 def _clip_text(text: str, tokens: int) -> str:
-    """Tokenising takes some 200 bytes a character, so a huge text first loses what no cut would keep."""
-    each_end = max(_FEWEST_CHARACTERS, _MOST_CHARACTERS_A_TOKEN * tokens)
+    """Drops the middle of a huge text that truncation would drop anyway, to save memory in tokenising."""
+    each_end = max(_MIN_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN * tokens)
     return text[:each_end] + text[-each_end:] if len(text) > 2 * each_end else text
 
 
@@ -46,16 +46,16 @@ def clip_conversation(row: rows.TextRow, tokens: int) -> rows.TextRow:
 
 
 def take_prompt(conversation: Conversation) -> Conversation:
-    """The turns before the first learnt reply to a user. An assistant's greeting is no such reply."""
+    """Returns the turns before the first trained reply to a user, so an assistant's greeting is kept."""
     roles = [message["role"] for message in conversation.messages]
     asked = roles.index("user") if "user" in roles else 0
-    replies = (place for place, is_learnt in enumerate(conversation.learnt) if is_learnt and place > asked)
+    replies = (place for place, has_loss in enumerate(conversation.learnt) if has_loss and place > asked)
     return conversation.first(next(replies, len(roles)))
 
 
 @dataclass(frozen=True)
 class Prompter:
-    encoder: Encoder
+    tokenizer: Encoder
     template: Template
 
     def _locate_parts(self, row: rows.TextRow, ids: list[int]) -> PromptParts:
@@ -65,21 +65,21 @@ class Prompter:
         elif isinstance(row.text, ComposedText):
             marked = row.text.marked
         else:
-            return loss_masks.as_one_request(self.encoder, ids, row.where)
-        return prompt_parts.locate_parts(self.encoder, marked, ids, row.where)
+            return loss_masks.plain_prompt_parts(self.tokenizer, ids, row.where)
+        return prompt_parts.locate_parts(self.tokenizer, marked, ids, row.where)
 
     def encode_prompts(self, records: list[rows.TextRow], split: Split) -> list[list[int]]:
-        """Uncut. Conversations and plain prompts may be mixed."""
+        """Does not truncate. The rows may mix conversations and plain prompts."""
         texts = [rows.shown(record.text) for record in records]
         return [
             self.template.prompt(record.target, record.where, split)
             if isinstance(record.target, Conversation)
             else ids
-            for record, ids in zip(records, loss_masks.of_prompts(self.encoder, texts), strict=True)
+            for record, ids in zip(records, loss_masks.encode_prompts(self.tokenizer, texts), strict=True)
         ]
 
     def choose_tokens(self, row: rows.TextRow, ids: list[int], room: int, limit: int) -> np.ndarray:
-        return truncation.choose_tokens(self.encoder, ids, self._locate_parts(row, ids), room, limit)
+        return truncation.choose_tokens(self.tokenizer, ids, self._locate_parts(row, ids), room, limit)
 
     def cut_prompt(self, row: rows.TextRow, ids: list[int], room: int, limit: int) -> list[int]:
         """A prompt within the limit stays whole. Any other is cut to `room`."""
@@ -88,19 +88,21 @@ class Prompter:
         return list(itertools.compress(ids, self.choose_tokens(row, ids, room, limit)))
 
     def encode_passages(self, records: list[rows.TextRow], split: Split) -> list[Passage]:
-        """Uncut. Those that are too long know their prompt's parts."""
+        """Does not truncate, but gives each sequence that is too long the `parts` that truncation needs."""
         if isinstance(records[0].target, Conversation):
             whole = [self.template.passage(record.target, record.where, split) for record in records]
         else:
             prompts = [rows.shown(record.text) for record in records]
-            whole = loss_masks.of_targets(self.encoder, prompts, [record.target for record in records])
-        return list(map(self._with_parts, records, whole))
+            whole = loss_masks.encode_completions(
+                self.tokenizer, prompts, [record.target for record in records]
+            )
+        return list(map(self._add_prompt_parts, records, whole))
 
-    def _with_parts(self, row: rows.TextRow, passage: Passage) -> Passage:
-        if len(passage.ids) <= self.encoder.max_length or not any(passage.learnt):
-            return passage
+    def _add_prompt_parts(self, row: rows.TextRow, sequence: Passage) -> Passage:
+        if len(sequence.ids) <= self.tokenizer.max_length or not any(sequence.learnt):
+            return sequence
         if isinstance(row.target, Conversation):
-            # The reply stays, since a template is given a prompt without its final reply.
+            # Keep the reply here, because rendering a prompt removes the final reply.
             reply = row.target.learnt.index(True, 1)
             row = row._replace(target=row.target.first(reply + 1))
-        return passage._replace(parts=self._locate_parts(row, passage.ids))
+        return sequence._replace(parts=self._locate_parts(row, sequence.ids))

@@ -1,4 +1,4 @@
-"""A tokenizer's special tokens round one text or two, and how many tokens of each fit between them."""
+"""Adds special tokens to a text or a pair, and truncates the texts to fit between them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import tokenizers
 
 
 class Slot(NamedTuple):
-    """A place in the post-processor's template: a special token's id, or else which text goes there."""
+    """An entry of the post-processor's template. `value` is a special token's id, or a text's index."""
 
     special: int
     value: int
@@ -18,7 +18,7 @@ Template = tuple[Slot, ...]
 
 
 def read_templates(backend: tokenizers.Tokenizer) -> tuple[Template, Template]:
-    """For a text, and for a pair. They are read off one-token texts, which serves every post-processor."""
+    """Returns the templates for a text and for a pair. Probing finds them for any kind of post-processor."""
     probe = tokenizers.Tokenizer(tokenizers.models.WordLevel({"text": 0, "pair": 1}, "text"))
     if backend.post_processor is not None:
         probe.post_processor = backend.post_processor
@@ -30,7 +30,7 @@ def read_templates(backend: tokenizers.Tokenizer) -> tuple[Template, Template]:
 
 
 def fill_template(template: Template, parts: Sequence[list[int]]) -> tuple[list[int], list[int]]:
-    """The ids of the texts with their special tokens, and the type ids."""
+    """Returns the ids of the texts with their special tokens, and the token type ids."""
     ids: list[int] = []
     types: list[int] = []
     for slot in template:
@@ -40,14 +40,14 @@ def fill_template(template: Template, parts: Sequence[list[int]]) -> tuple[list[
     return ids, types
 
 
-def truncate_parts(parts: Sequence[list[int]], room: int, keeps_end: bool) -> list[list[int]]:
-    """As transformers' `longest_first`: the shorter text of a pair keeps up to half of the room."""
+def truncate_parts(parts: Sequence[list[int]], room: int, truncates_left: bool) -> list[list[int]]:
+    """Truncates as transformers' `longest_first` does: a pair's shorter text gets up to half of `room`."""
     allowed = [room]
     if len(parts) == 2:
         first, second = map(len, parts)
         shorter = min(first, second, room // 2)
         allowed = [room - shorter, shorter] if first > second else [shorter, room - shorter]
     return [
-        ids[max(0, len(ids) - most) :] if keeps_end else ids[:most]
-        for ids, most in zip(parts, allowed, strict=True)
+        ids[max(0, len(ids) - max_tokens) :] if truncates_left else ids[:max_tokens]
+        for ids, max_tokens in zip(parts, allowed, strict=True)
     ]

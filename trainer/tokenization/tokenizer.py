@@ -1,4 +1,4 @@
-"""Text to token ids, within the model's true limits."""
+"""A task's tokenizer, which keeps texts within the model's maximum length."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ from trainer.hub.pretrained import Pretrained
 from trainer.tokenization import long_texts, special_tokens
 
 TRUNCATED = "examples/truncated"  # 1 where a text was cut. Its prediction then has `truncated: true`.
-_CHARACTERS_A_BATCH = 2**20
+_BATCH_CHARACTERS = 2**20
 
 
 def checked_length(wanted: int | None, limit: int | None, usual: int, parameter: str, model: str) -> int:
@@ -25,27 +25,27 @@ def checked_length(wanted: int | None, limit: int | None, usual: int, parameter:
     return wanted or min(usual, limit or usual)
 
 
-def _parts_of(text: Text) -> Sequence[str]:
+def _list_parts(text: Text) -> Sequence[str]:
     return [text] if isinstance(text, str) else text
 
 
 def _count_characters(text: Text) -> int:
-    return sum(map(len, _parts_of(text)))
+    return sum(map(len, _list_parts(text)))
 
 
 def _is_long(text: Text) -> bool:
-    return any(map(long_texts.is_long, _parts_of(text)))
+    return any(map(long_texts.is_long, _list_parts(text)))
 
 
 def _batch_texts(texts: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
-    """The library's working memory grows with the characters that it is given at once."""
+    """Splits texts into batches, since the library's memory use grows with the characters in a call."""
     return more_itertools.constrained_batches(
-        texts, _CHARACTERS_A_BATCH, max_count=2**14, get_len=_count_characters, strict=False
+        texts, _BATCH_CHARACTERS, max_count=2**14, get_len=_count_characters, strict=False
     )
 
 
 class Encoder:
-    """The Rust tokenizer, called directly: transformers' wrapper costs more than the tokenising."""
+    """Calls the Rust tokenizer directly, as transformers' wrapper takes longer than the tokenising."""
 
     def __init__(self, source: Pretrained, data: config.Data, usual_length: int) -> None:
         self.tokenizer = source.tokenizer
@@ -53,7 +53,8 @@ class Encoder:
         self.spec = source.architecture(HeadRequest("none")).spec
         self.has_segments = self.spec.body.token_types > 1
         limit = self.spec.body.max_length
-        usual_length = source.notes.get("max_length", usual_length)  # as it was trained
+        # An export records the length it was trained at.
+        usual_length = source.notes.get("max_length", usual_length)
         self.max_length = checked_length(data.max_length, limit, usual_length, "Data.max_length", source.name)
         self._configured_end = getattr(source.config, "eos_token_id", None)
         self.backend.no_padding()
@@ -62,7 +63,7 @@ class Encoder:
 
     @functools.cached_property
     def frame(self) -> tuple[list[int], list[int]]:
-        """The special tokens before and after a single text."""
+        """The ids of the special tokens that go before a single text, and of those that go after it."""
         (probe,) = self.whole(["a"], special=True)
         own = [place for place, sequence in enumerate(probe.sequence_ids) if sequence is not None]
         return probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
@@ -72,7 +73,7 @@ class Encoder:
         return special_tokens.read_templates(self.backend)
 
     @property
-    def _keeps_end(self) -> bool:
+    def _truncates_left(self) -> bool:
         return self.tokenizer.truncation_side == "left"
 
     @functools.cached_property
@@ -83,7 +84,7 @@ class Encoder:
         raise UserError("The model has no end token. Set eos_token in its tokenizer_config.json.")
 
     def unframed(self, ids: list[int]) -> list[int]:
-        """Without the start and end tokens that a text was written with, so that framing doubles none."""
+        """Removes start and end tokens that the text itself contains, so that they are not added twice."""
         before, after = self.frame
         if ids[: len(before)] == before:
             ids = ids[len(before) :]
@@ -91,17 +92,17 @@ class Encoder:
             ids = ids[: -len(after)]
         return ids
 
-    def located(self, texts: Sequence[str]) -> list[Any]:
-        """Uncut encodings without special tokens. A token's offsets cover all of it, spaces included."""
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[Any]:
+        """Encodes without truncation or special tokens. A token's offsets include its spaces."""
         processor = self.backend.post_processor
-        self.backend.post_processor = None  # RoBERTa's would trim the offsets
+        self.backend.post_processor = None  # RoBERTa's post-processor would trim spaces off the offsets.
         try:
             return self.whole(texts)
         finally:
             self.backend.post_processor = processor
 
     def whole(self, texts: Sequence[Text], special: bool = False) -> list[Any]:
-        """Uncut encodings, with offsets."""
+        """Returns the library's `Encoding` of each text or pair. `special` adds the special tokens."""
         self.backend.no_truncation()
         encodings = []
         for batch in _batch_texts(texts):
@@ -113,18 +114,18 @@ class Encoder:
         return encodings
 
     def _encode_long(self, text: Text, special: bool) -> long_texts.LongEncoding:
-        parts = _parts_of(text)
+        parts = _list_parts(text)
         template = tuple(slot for slot in self._templates[len(parts) - 1] if special or not slot.special)
         return long_texts.LongEncoding(self.backend, parts, template)
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
-        """Uncut ids, without special tokens."""
+        """Returns each text's ids, without truncation or special tokens."""
         return list(self._read_ids(texts))
 
     def _read_ids(self, texts: Sequence[str], enough: int | None = None) -> Iterator[list[int]]:
-        """Of a very long text that will lose its end, no more is read than gives `enough` tokens."""
+        """Stops reading a very long text after `enough` tokens, unless truncation keeps its end."""
         self.backend.no_truncation()
-        enough = None if self._keeps_end else enough
+        enough = None if self._truncates_left else enough
         for batch in _batch_texts(texts):
             usual = [text for text in batch if not long_texts.is_long(text)]
             encoded = iter(self.backend.encode_batch_fast(usual, add_special_tokens=False))
@@ -135,16 +136,16 @@ class Encoder:
                     yield next(encoded).ids
 
     def _read_parts(self, texts: Sequence[Text], max_length: int) -> Iterator[list[list[int]]]:
-        """For each text or pair, the ids of its one or two parts, as far as cutting needs them."""
-        ids = self._read_ids([part for text in texts for part in _parts_of(text)], max_length + 1)
+        """Yields the ids of each text, or of both texts of a pair, as far as truncation needs them."""
+        ids = self._read_ids([part for text in texts for part in _list_parts(text)], max_length + 1)
         for text in texts:
-            parts = [next(ids) for _ in _parts_of(text)]
+            parts = [next(ids) for _ in _list_parts(text)]
             if len(parts) == 2 and min(map(len, parts)) > max_length and _is_long(text):
-                parts = self.ids(text)  # an odd token goes to the longer part, so both must be counted
+                parts = self.ids(text)  # An odd token goes to the longer text, so count both in full.
             yield parts
 
     def encode_rows(self, records: list[TextRow], split: Split) -> dict[str, Any]:
-        """The fields of the rows' texts. Those that are cut are counted, and marked if they are predicted."""
+        """Encodes the rows' texts and counts the truncated ones. Predictions also get a flag for that."""
         columns, cut = self.framed([record.text for record in records])
         split.remarks[CUT] += cut
         if split.name != "predict":
@@ -152,7 +153,7 @@ class Encoder:
         return columns
 
     def framed(self, texts: Sequence[Text], max_length: int | None = None) -> tuple[dict[str, Any], int]:
-        """The fields of texts or pairs with their special tokens, and how many were cut."""
+        """Encodes texts or pairs with special tokens. Returns the fields and the number truncated."""
         max_length = max_length or self.max_length
         columns: dict[str, list[Any]] = {"tokens/ids": [], "tokens/types": [], TRUNCATED: []}
         for parts in self._read_parts(texts, max_length):
@@ -160,7 +161,7 @@ class Encoder:
             room = max(1, max_length - sum(slot.special for slot in template))
             is_cut = sum(map(len, parts)) > room
             if is_cut:
-                parts = special_tokens.truncate_parts(parts, room, self._keeps_end)
+                parts = special_tokens.truncate_parts(parts, room, self._truncates_left)
             ids, types = special_tokens.fill_template(template, parts)
             # GPT-2 has no special tokens, so an empty text would have no token to stand for it.
             columns["tokens/ids"].append(ids or [self.end_id])
@@ -171,18 +172,18 @@ class Encoder:
         return columns, sum(columns[TRUNCATED])
 
     def frame_written(self, texts: Sequence[str], max_length: int) -> dict[str, Any]:
-        """The fields of `framed`, for texts that may be written with their start and end tokens already."""
+        """Like `framed`, but adds the start and end tokens only to texts that do not have them yet."""
         before, after = self.frame
         room = max(1, max_length - len(before) - len(after))
         columns: dict[str, list[Any]] = {"tokens/ids": [], TRUNCATED: []}
         for ids in map(self.unframed, self._read_ids(texts, len(before) + room + len(after) + 1)):
-            (kept,) = special_tokens.truncate_parts([ids], room, self._keeps_end)
+            (kept,) = special_tokens.truncate_parts([ids], room, self._truncates_left)
             columns["tokens/ids"].append(before + kept + after or [self.end_id])
             columns[TRUNCATED].append(len(ids) > room)
         return columns
 
     def framed_once(self, texts: Sequence[str], max_length: int) -> tuple[list[list[int]], int]:
-        """The ids of `frame_written`, and how many texts were cut."""
+        """Returns only the ids of `frame_written`, and the number of truncated texts."""
         columns = self.frame_written(texts, max_length)
         return columns["tokens/ids"], sum(columns[TRUNCATED])
 

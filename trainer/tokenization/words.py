@@ -1,4 +1,4 @@
-"""A sentence's words as the tokens that transformers gives them with `is_split_into_words=True`."""
+"""Makes single words tokenise as they do with transformers' `is_split_into_words=True`."""
 
 import transformers
 from tokenizers import decoders, normalizers, pre_tokenizers
@@ -7,8 +7,8 @@ from trainer.hub.pretrained import Pretrained
 
 
 def expect_split_words(source: Pretrained) -> None:
-    """Byte-level tokenizers learnt words with the space before them. The export's is set to add it too."""
-    source.tokenizer_digest  # noqa: B018  # A job's identity holds the tokenizer as it was stored.
+    """Makes a byte-level tokenizer, and so the export's, add the space that its words were trained with."""
+    source.tokenizer_digest  # noqa: B018  # Cache the digest now, since it must cover the stored tokenizer.
     tokenizer = source.tokenizer
     backend = tokenizer.backend_tokenizer
     if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel):
@@ -19,9 +19,9 @@ def expect_split_words(source: Pretrained) -> None:
     if not isinstance(backend.decoder, decoders.ByteLevel):
         return
     if type(tokenizer) is not transformers.PreTrainedTokenizerFast:
-        return  # such as Qwen's, whose class builds its normalizer anew when the export is loaded
+        return  # A class such as Qwen's rebuilds its normalizer on loading, and would lose the change.
     probe = backend.encode("a", add_special_tokens=False)
     if not backend.decode(probe.ids).startswith(" "):
-        # Llama 3's splits by a pattern first, so its own setting would put a space before every piece.
+        # Llama 3's tokenizer splits by a pattern first, so add_prefix_space would affect every piece.
         earlier = [] if backend.normalizer is None else [backend.normalizer]
         backend.normalizer = normalizers.Sequence([*earlier, normalizers.Prepend(" ")])

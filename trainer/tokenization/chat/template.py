@@ -18,23 +18,23 @@ from trainer.errors import UserError
 from trainer.hub.pretrained import Pretrained
 from trainer.tokenization.chat import template_worker
 
-# Stands for "</think>" in a reply whose thought the template would cut out. `render` puts the tag back.
+# Replaces "</think>" in a reply whose reasoning the template would remove. `render` restores the tag.
 HIDDEN_THOUGHT_END = "e7c1a94b0d5f4e38"
 PROBE = "Some other words"
-_MOST_TEMPLATE_CHARACTERS = 2**20
+_MAX_TEMPLATE_CHARACTERS = 2**20
 _REMEDY = "Correct it, or give another in Data.chat_template."
 _WORKER_ENVIRONMENT = {"TRANSFORMERS_VERBOSITY": "error", "OPENBLAS_NUM_THREADS": "1"}
 
 
-class Refusal(UserError):
-    """The template does not take these messages, though it may take others."""
+class TemplateRejection(UserError):
+    """The template rejects these messages, though it may accept others."""
 
 
 def _read_template(path: str) -> str:
     """A file that is too long is read only far enough to be refused."""
     try:
         with storage.reading(os.path.expanduser(path)) as file, file.open(encoding="utf-8-sig") as stream:
-            return stream.read(_MOST_TEMPLATE_CHARACTERS + 1)
+            return stream.read(_MAX_TEMPLATE_CHARACTERS + 1)
     except (OSError, UnicodeDecodeError) as error:
         raise UserError(
             f"Data.chat_template must be a Jinja template or a UTF-8 file with one, but {path} "
@@ -107,40 +107,42 @@ _worker = _Worker()
 class Renderer:
     """Writes what the tokenizer's `apply_chat_template` would, on a fixed date."""
 
-    def __init__(self, tokenizer: Any, variables: dict[str, Any], date: str | None) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, hf_tokenizer: Any, variables: dict[str, Any], date: str | None) -> None:
+        self.hf_tokenizer = hf_tokenizer
         self.variables = variables
         self.date = date or datetime.date.today().isoformat()
-        self._special_tokens = tokenizer.special_tokens_map
+        self._special_tokens = hf_tokenizer.special_tokens_map
 
     def mentions(self, word: str) -> bool:
-        return word in str(self.tokenizer.chat_template)
+        return word in str(self.hf_tokenizer.chat_template)
 
     def cache_key(self) -> list[Any]:
-        """All that the text depends on, beside the conversation."""
+        """Everything that the rendered text depends on, apart from the conversation."""
         date = self.date if self.mentions("strftime_now") else None
-        return [self.tokenizer.chat_template, self._special_tokens, self.variables, date]
+        return [self.hf_tokenizer.chat_template, self._special_tokens, self.variables, date]
 
     def _choose_template(self, variables: dict[str, Any], where: str) -> str:
-        if not self.tokenizer.chat_template:
-            raise Refusal(
+        if not self.hf_tokenizer.chat_template:
+            raise TemplateRejection(
                 f"{where} holds messages or conversations, but the model's tokenizer has no chat template. "
                 "Use an instruction-tuned checkpoint, Data.chat_template, or prompt and target columns."
             )
         try:
-            template = self.tokenizer.get_chat_template(tools=variables.get("tools"))
+            template = self.hf_tokenizer.get_chat_template(tools=variables.get("tools"))
         except ValueError as error:
-            raise Refusal(
+            raise TemplateRejection(
                 f"{where}: the model has no default chat template. Set Data.chat_template."
             ) from error
-        if not isinstance(template, str) or len(template) > _MOST_TEMPLATE_CHARACTERS:
+        if not isinstance(template, str) or len(template) > _MAX_TEMPLATE_CHARACTERS:
             raise UserError(
-                f"The chat template is not a text of at most {_MOST_TEMPLATE_CHARACTERS:,} characters. "
+                f"The chat template is not a text of at most {_MAX_TEMPLATE_CHARACTERS:,} characters. "
                 f"{_REMEDY}"
             )
         return template
 
-    def _ask(self, conversation: Conversation, where: str, as_parts: bool, **options: bool) -> dict[str, Any]:
+    def _request_render(
+        self, conversation: Conversation, where: str, as_parts: bool, **options: bool
+    ) -> dict[str, Any]:
         variables = self._special_tokens | self.variables | conversation.variables
         request = {
             "template": self._choose_template(variables, where),
@@ -151,41 +153,45 @@ class Renderer:
         try:
             line = json.dumps(request, default=str)
         except (TypeError, ValueError, RecursionError) as error:
-            raise Refusal(f"{where}: these messages are not plain data: {error}") from error
+            raise TemplateRejection(f"{where}: these messages are not plain data: {error}") from error
         answer = _worker.ask(line)
         if "fault" in answer:
             subject = f"{where}: the" if where else "The"
             raise UserError(f"{subject} chat template {answer['fault']}. {_REMEDY}")
         if "refusal" in answer:
             given = "".join(f" and {name}" for name in conversation.variables)
-            raise Refusal(f"{where}: the chat template refuses these messages{given}: {answer['refusal']}")
+            raise TemplateRejection(
+                f"{where}: the chat template refuses these messages{given}: {answer['refusal']}"
+            )
         return answer
 
     @functools.cached_property
     def _needs_parts(self) -> bool:
-        """Some templates of models that also take images write a content only if it is a list of parts."""
+        """Whether contents must be lists of parts, as some multimodal models' templates require."""
         for as_parts in (False, True):
-            with contextlib.suppress(Refusal):
-                if PROBE in self._ask(said("user", PROBE), "", as_parts)["text"]:
+            with contextlib.suppress(TemplateRejection):
+                if PROBE in self._request_render(said("user", PROBE), "", as_parts)["text"]:
                     return as_parts
         return False
 
-    def render(self, conversation: Conversation, where: str, prompting: bool = False) -> str:
-        answer = self._ask(conversation, where, self._needs_parts, add_generation_prompt=prompting)
+    def render(self, conversation: Conversation, where: str, as_prompt: bool = False) -> str:
+        answer = self._request_render(conversation, where, self._needs_parts, add_generation_prompt=as_prompt)
         return answer["text"].replace(HIDDEN_THOUGHT_END, "</think>")
 
     def find_marked(self, conversation: Conversation, where: str) -> list[tuple[int, int]]:
         """The spans of the text that the template's own {% generation %} blocks write."""
         if not self.mentions("endgeneration"):
             return []
-        answer = self._ask(conversation, where, self._needs_parts, return_assistant_tokens_mask=True)
+        answer = self._request_render(
+            conversation, where, self._needs_parts, return_assistant_tokens_mask=True
+        )
         if HIDDEN_THOUGHT_END in answer["text"]:
-            return []  # These spans are of another text than `render` gives.
+            return []  # Restoring the tag shifts the text, so these spans would be wrong.
         return [(start, end) for start, end in answer["marked"]]
 
-    def try_render(self, conversation: Conversation, prompting: bool = False) -> str:
+    def try_render(self, conversation: Conversation, as_prompt: bool = False) -> str:
         """The text, or an empty one if the template refuses these messages."""
         try:
-            return self.render(conversation, "", prompting)
-        except Refusal:
+            return self.render(conversation, "", as_prompt)
+        except TemplateRejection:
             return ""

@@ -1,4 +1,7 @@
-"""Puts tool calls, thoughts and system turns in the form that a chat template writes. Probes find it."""
+"""Converts tool calls, reasoning and system turns to the form that a chat template expects.
+
+Templates do not declare that form, so it is found by rendering small probe conversations.
+"""
 
 import contextlib
 import functools
@@ -27,15 +30,11 @@ def _write_json(arguments: Any) -> str:
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
 
 
-def _drop_keys(message: Message, *keys: str) -> Message:
-    return {key: value for key, value in message.items() if key not in keys}
-
-
 def _hide_thought(message: Message) -> Message:
     return message | {"content": message["content"].replace("</think>", HIDDEN_THOUGHT_END)}
 
 
-class TemplateForms:
+class MessageAdapter:
     def __init__(self, renderer: Renderer) -> None:
         self.renderer = renderer
 
@@ -50,7 +49,7 @@ class TemplateForms:
 
     @functools.cached_property
     def _empty_content(self) -> Message:
-        """What a reply that only calls tools has. DeepSeek's templates write calls only beside a null."""
+        """The content for a reply that only calls tools. DeepSeek's templates need it to be null."""
         forms: list[Message] = [{"content": ""}, {"content": None}]
         written = (
             form for form in forms for as_text in (False, True) if PROBE in self._probe_call(as_text, **form)
@@ -72,11 +71,11 @@ class TemplateForms:
 
     @functools.cached_property
     def _cuts_thoughts(self) -> bool:
-        """The R1 distillations think in a reply's content, but their template cuts that out."""
+        """Whether the template strips <think> blocks from replies, as those of the R1 distillations do."""
         reply = {"content": f"<think>\n{PROBE}\n</think>\n\nHello"}
         if PROBE in self._probe(**reply):
             return False
-        # A template that closes a thought of its own has no place for the reply's.
+        # If the template writes a </think> of its own, the reply's reasoning cannot be put back.
         uncut = self._probe(**_hide_thought(reply))
         return PROBE in uncut and uncut.count("</think>") == 1
 
@@ -93,7 +92,8 @@ class TemplateForms:
         thoughts = thoughts_of(message)
         if len(thoughts) == 1 and "</think>" not in message["content"] and self._thinks_in_content:
             content = f"<think>\n{thoughts[0].strip()}\n</think>\n\n{message['content']}"
-            message = _drop_keys(message, *THOUGHT_KEYS) | {"content": content}
+            message = {key: value for key, value in message.items() if key not in THOUGHT_KEYS}
+            message["content"] = content
         if "</think>" in message["content"] and self._cuts_thoughts:
             message = _hide_thought(message)
         return message
@@ -108,7 +108,7 @@ class TemplateForms:
         if PROBE in self.renderer.try_render(asked.then(said("assistant", "Hi"))):
             return None
         separator, found, _ = (
-            self.renderer.try_render(asked, prompting=True).partition(PROBE)[2].partition("Hello")
+            self.renderer.try_render(asked, as_prompt=True).partition(PROBE)[2].partition("Hello")
         )
         return separator if found and not separator.strip() else None
 
@@ -129,8 +129,8 @@ class TemplateForms:
     def adapt(self, conversation: Conversation) -> Conversation:
         conversation = self._adapt_system(conversation)
         messages = []
-        for message, is_learnt in zip(conversation.messages, conversation.learnt, strict=True):
-            if is_learnt:
+        for message, has_loss in zip(conversation.messages, conversation.learnt, strict=True):
+            if has_loss:
                 message = self._adapt_thought(message)
             if message.get("tool_calls"):
                 message = self._adapt_calls(message)

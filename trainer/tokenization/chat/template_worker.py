@@ -14,16 +14,16 @@ import types
 from typing import Any
 
 MOST_BYTES = 2**29
-# A longer conversation earns more time and more text.
-_LEAST_SECONDS = 2
-_CHARACTERS_A_SECOND = 50_000
-_LEAST_CHARACTERS = 2**16
-_GROWTH = 16
-_MOST_MESSAGE_CHARACTERS = 300
+# The limits on time and on output size grow with the length of the conversation.
+_BASE_SECONDS = 2
+_CHARACTERS_PER_SECOND = 50_000
+_BASE_CHARACTERS = 2**16
+_MAX_GROWTH = 16
+_MAX_MESSAGE_CHARACTERS = 300
 
 
 def _render(library: Any, request: dict[str, Any], size: int) -> dict[str, Any]:
-    """A "refusal" is of these messages. A "fault" is the template's own, whatever it is given."""
+    """A "refusal" rejects these particular messages. A "fault" means that the template itself is broken."""
     import jinja2
 
     # Templates read the date through `strftime_now`, which transformers does not let a caller replace.
@@ -40,13 +40,13 @@ def _render(library: Any, request: dict[str, Any], size: int) -> dict[str, Any]:
         return {"refusal": _describe(error)}
     except Exception as error:  # A template's expressions can raise any error.
         return {"fault": f"fails with {type(error).__name__}: {_describe(error)}"}
-    if len(text) > _LEAST_CHARACTERS + _GROWTH * size:
+    if len(text) > _BASE_CHARACTERS + _MAX_GROWTH * size:
         return {"fault": f"writes {len(text):,} characters for a conversation of {size:,}"}
     return {"text": text, "marked": marked[0] if marked else []}
 
 
 def _describe(error: Exception) -> str:
-    return str(error)[:_MOST_MESSAGE_CHARACTERS]
+    return str(error)[:_MAX_MESSAGE_CHARACTERS]
 
 
 def _limit_memory() -> None:
@@ -68,7 +68,7 @@ def main() -> None:
         request = json.loads(line)
         size = len(line) - len(json.dumps(request["template"]))
         # This timer counts CPU time, so a busy machine does not set it off. Its signal ends the process.
-        signal.setitimer(signal.ITIMER_PROF, _LEAST_SECONDS + size / _CHARACTERS_A_SECOND)
+        signal.setitimer(signal.ITIMER_PROF, _BASE_SECONDS + size / _CHARACTERS_PER_SECOND)
         answer = _render(chat_template_utils, request, size)
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(answer), flush=True)

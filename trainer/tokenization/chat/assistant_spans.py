@@ -1,4 +1,4 @@
-"""Finds the assistant's replies in the text that a chat template writes for a conversation.
+"""Finds the assistant's replies in a rendered chat. Their spans become the assistant-only loss mask.
 
 A reply starts where the prompt for it ends, and ends where the conversation would if it were the last turn.
 Reasoning templates write a turn differently once others follow it, so those shorter texts need not be
@@ -13,24 +13,23 @@ from typing import NamedTuple
 from trainer.data.formats.chat import Conversation, Message, thoughts_of
 from trainer.errors import UserError
 from trainer.tokenization.chat.template import HIDDEN_THOUGHT_END, Renderer
+from trainer.tokenization.prompt_parts import Span
 
 _MARKER = "b52d80f6c3a74e19"
 _TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]")
 _TAG_WITH_LINE_BREAKS = re.compile(rf"(?:{_TAG.pattern})\n*")
 _UNFINISHED_TAG = re.compile(r"<[^<>\s]{0,40}\Z")
 
-Span = tuple[int, int]  # in characters
-
 
 class _Rendered(NamedTuple):
     conversation: Conversation
     text: str
-    prompting: bool = False
+    as_prompt: bool = False
 
 
 class _Start(NamedTuple):
     place: int
-    missing: int  # how many characters of the end of the reply's prompt the text lacks
+    missing: int  # how many characters at the end of the generation prompt are absent from the text
 
 
 class _Reply(NamedTuple):
@@ -51,7 +50,7 @@ def _mark_end(message: Message) -> Message:
 
 
 def _count_shared(one: str, other: str) -> int:
-    """The length of the texts' common start. It ends within no tag, as two tags may start alike."""
+    """Returns the length of the common prefix. It never ends inside a tag, as two tags may start alike."""
     shared = os.path.commonprefix([one, other])
     return len(shared if shared == other else _UNFINISHED_TAG.sub("", shared))
 
@@ -73,13 +72,13 @@ def _keeps_thought(text: str, message: Message) -> bool:
     return True
 
 
-def _keep_thoughts(text: str, spans: list[Span], messages: list[Message]) -> bool:
+def _keeps_all_thoughts(text: str, spans: list[Span], messages: list[Message]) -> bool:
     pairs = zip(spans, messages, strict=True)
     return all(_keeps_thought(text[start:end], message) for (start, end), message in pairs)
 
 
 def split_closing(closing: str) -> tuple[str, str]:
-    """What follows the last reply, as the reply's own end and any prompt for another reply.
+    """Splits the text after the last reply into the end of that turn and any generation prompt.
 
     Llama 3's first template writes that prompt even when it is not asked for.
     """
@@ -90,7 +89,7 @@ def split_closing(closing: str) -> tuple[str, str]:
 
 
 def _prefer_marked(text: str, span: Span, marked: list[Span], message: Message) -> Span:
-    """The template's own mark for this reply, unless that leaves out its thought or its end."""
+    """Prefers the template's {% generation %} span, unless that omits the reply's reasoning or its end."""
     overlapping = [(start, end) for start, end in marked if start < span[1] and end > span[0]]
     if not overlapping:
         return span
@@ -99,7 +98,7 @@ def _prefer_marked(text: str, span: Span, marked: list[Span], message: Message) 
     return (start, end) if is_whole else span
 
 
-class ReplyFinder:
+class AssistantSpanFinder:
     """`text` is the whole conversation's. `unasked_prompt` is the second part of `split_closing`."""
 
     def __init__(
@@ -107,14 +106,14 @@ class ReplyFinder:
     ) -> None:
         self.unasked_prompt = unasked_prompt
         self.renderer = renderer
-        self.whole = _Rendered(conversation, text)
+        self.full = _Rendered(conversation, text)
         self.where = where
 
-    def _render_first(self, count: int, prompting: bool = False) -> _Rendered:
-        if count == len(self.whole.conversation.messages):
-            return self.whole
-        conversation = self.whole.conversation.first(count)
-        return _Rendered(conversation, self.renderer.render(conversation, self.where, prompting), prompting)
+    def _render_first(self, count: int, as_prompt: bool = False) -> _Rendered:
+        if count == len(self.full.conversation.messages):
+            return self.full
+        conversation = self.full.conversation.first(count)
+        return _Rendered(conversation, self.renderer.render(conversation, self.where, as_prompt), as_prompt)
 
     def _rewriting_error(self) -> UserError:
         return UserError(
@@ -126,7 +125,7 @@ class ReplyFinder:
         conversation = rendered.conversation.with_message(
             turn, _mark_end(rendered.conversation.messages[turn])
         )
-        before, found, after = self.renderer.try_render(conversation, rendered.prompting).partition(_MARKER)
+        before, found, after = self.renderer.try_render(conversation, rendered.as_prompt).partition(_MARKER)
         if found and rendered.text.startswith(before):
             return len(before)
         # The marker may change what comes before it, as when it keeps trailing spaces from being trimmed.
@@ -145,8 +144,8 @@ class ReplyFinder:
 
     def _find_end(self, turn: int, as_last: _Rendered) -> int:
         closing = as_last.text[self._find_anchor(as_last, turn) :]
-        anchor = self._find_anchor(self.whole, turn)
-        rest = self.whole.text[anchor:]
+        anchor = self._find_anchor(self.full, turn)
+        rest = self.full.text[anchor:]
         shared = _count_shared(rest[: len(closing)], closing)
         # gpt-oss ends the last reply with one tag, and earlier ones with another.
         if (
@@ -158,50 +157,50 @@ class ReplyFinder:
         return anchor + shared
 
     def _find_reply(self, turn: int) -> _Reply:
-        prompt = self._render_first(turn, prompting=True)
+        prompt = self._render_first(turn, as_prompt=True)
         as_last = self._render_first(turn + 1)
         start_as_last = self._find_start(as_last, prompt)
-        start = start_as_last if as_last is self.whole else self._find_start(self.whole, prompt)
+        start = start_as_last if as_last is self.full else self._find_start(self.full, prompt)
         own = as_last.text[start_as_last.place :].removesuffix(self.unasked_prompt)
-        is_unchanged = self.whole.text.startswith(own, start.place)
+        is_unchanged = self.full.text.startswith(own, start.place)
         end = start.place + len(own) if is_unchanged else self._find_end(turn, as_last)
         if end < start.place:
             raise self._rewriting_error()
         return _Reply(turn, start, end, as_last, start_as_last)
 
     def _write_each_as_last(self, replies: list[_Reply]) -> tuple[str, list[Span]]:
-        """The whole text, with each of these replies as the template writes it when it is the last turn."""
+        """Rewrites the text so that each reply appears as the template writes it when it is the last turn."""
         text = ""
         spans = []
         copied = 0  # how much of the whole text has been used
         for turn, start, end, as_last, start_as_last in replies:
             # Both texts hold the prompt up to here.
             missing = max(start.missing, start_as_last.missing)
-            text += self.whole.text[copied : start.place + start.missing - missing]
+            text += self.full.text[copied : start.place + start.missing - missing]
             opened = start_as_last.place + start_as_last.missing - missing
             text += as_last.text[opened : start_as_last.place]
             reply = as_last.text[start_as_last.place : self._find_anchor(as_last, turn)]
-            reply += self.whole.text[self._find_anchor(self.whole, turn) : end]
+            reply += self.full.text[self._find_anchor(self.full, turn) : end]
             spans.append((len(text), len(text) + len(reply)))
             text += reply
             copied = end
-        return text + self.whole.text[copied:], spans
+        return text + self.full.text[copied:], spans
 
-    def find_learnt(self) -> tuple[str, list[Span]]:
-        """The text to train on, and where the learnt replies are in it."""
-        conversation, text, _ = self.whole
-        # A template cannot write the prompt for a reply that nothing comes before.
-        turns = [turn for turn, is_learnt in enumerate(conversation.learnt) if is_learnt and turn]
+    def find_spans(self) -> tuple[str, list[Span]]:
+        """Returns the text to train on, and the character spans of the replies that have a loss."""
+        conversation, text, _ = self.full
+        # Skip a reply in the first turn, since a template cannot render an empty prompt for it.
+        turns = [turn for turn, has_loss in enumerate(conversation.learnt) if has_loss and turn]
         messages = [conversation.messages[turn] for turn in turns]
         replies = [self._find_reply(turn) for turn in turns]
         spans = [(reply.start.place, reply.end) for reply in replies]
-        if _keep_thoughts(text, spans, messages):
+        if _keeps_all_thoughts(text, spans, messages):
             marked = self.renderer.find_marked(conversation, self.where)
             pairs = zip(spans, messages, strict=True)
             return text, [_prefer_marked(text, span, marked, message) for span, message in pairs]
         # Qwen3's template, among others, removes the thoughts that come before the last request.
         text, spans = self._write_each_as_last(replies)
-        if not _keep_thoughts(text, spans, messages):
+        if not _keeps_all_thoughts(text, spans, messages):
             raise UserError(
                 f"{self.where}: the model's chat template leaves out a thought, which is a reply's "
                 '"reasoning_content" or a tagged part of its content. Give a template that writes it in '
