@@ -17,7 +17,7 @@ from tests.support import jobs, reference
 from tests.support import zoo as tiny
 from tests.support.mock_hub import MODEL
 from trainer import UserError
-from trainer.hub.adapters.reading import adapter_commit, open_adapter
+from trainer.hub.adapters.reading import commit_of_adapter, open_adapter
 from trainer.hub.adapters.writing import write_adapter
 from trainer.hub.export import Export, write_model
 from trainer.jobs.job import Job
@@ -272,8 +272,8 @@ def test_our_adapter_names_its_bases_commit(zoo, hub, tmp_path):  # noqa: F811
 
 def test_an_adapter_on_the_hub_opens_at_a_commit(hub, classifier_adapter, tmp_path):  # noqa: F811
     commit = hub.push(classifier_adapter)
-    assert adapter_commit(MODEL) == commit
-    assert adapter_commit(str(classifier_adapter)) is None
+    assert commit_of_adapter(MODEL, None) == commit
+    assert commit_of_adapter(str(classifier_adapter), None) is None
     newer = shutil.copytree(classifier_adapter, tmp_path / "newer")
     edit_json(newer / "adapter_config.json", lora_alpha=7)
     hub.push(newer)

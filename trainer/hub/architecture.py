@@ -1,13 +1,12 @@
-"""What a family file returns: the model's spec, and each weight's name in a Hugging Face checkpoint."""
+"""A model's spec, and the mapping from our parameter paths to a Hugging Face checkpoint's weight names."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from trainer.errors import UserError
-from trainer.layers.basic import ACTIVATIONS
-from trainer.models.spec import HeadSpec, ModelSpec, PooledLayerSpec
+from trainer.models.spec import HeadSpec, ModelSpec, PooledLayerSpec, StackSpec
 from trainer.models.transformer import TEACHER_PREFIX
 
 Value = TypeVar("Value")
@@ -39,22 +38,22 @@ class Heads:
 class Architecture:
     spec: ModelSpec
     class_name: str
-    prefix: str  # of the body's weights, which a checkpoint with no head leaves out
-    names: dict[str, str]  # our module or weight, to theirs; {} is the layer
+    prefix: str  # of the body's weights, such as "bert.", which a checkpoint with no head leaves out
+    names: dict[str, str]  # maps our path of a module or a weight to theirs; {} is the layer's index
     aliases: dict[str, str] = field(default_factory=dict)  # a tied weight's other names, which are read first
     transposed: str | None = None  # matches the names that are stored as [inputs, outputs]
-    carried: dict[str, tuple[int, ...]] = field(default_factory=dict)  # unused, but the class has them
-    prefixes: tuple[str, ...] = ()  # those of all the family's classes, where they differ
-    spare: str | None = None  # matches what the family's checkpoints may hold and this class does not use
+    # Shapes of weights that we never use, but must export because the class has them.
+    carried: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    prefixes: tuple[str, ...] = ()  # the prefixes of all the family's classes, where those differ
+    ignored: str | None = None  # matches the names of stored weights that this class may ignore
 
-    def bare(self, name: str) -> str:
-        """Without the body's prefix."""
+    def unprefixed(self, name: str) -> str:
         prefixes = (prefix for prefix in (self.prefix, *self.prefixes) if prefix and name.startswith(prefix))
         return name.removeprefix(next(prefixes, ""))
 
     def forms_of(self, name: str) -> list[str]:
-        """What a weight is called in a checkpoint of any of the family's classes."""
-        bare = self.bare(name)
+        """Lists the names that a weight may have in checkpoints of the family's various classes."""
+        bare = self.unprefixed(name)
         return [name, bare, *(prefix + bare for prefix in self.prefixes)]
 
     def name_of(self, path: str) -> str | None:
@@ -68,26 +67,44 @@ class Architecture:
         return name.format(layer.group(1) if layer else "")
 
     def without_prefix(self) -> "Architecture":
-        names = {path: self.bare(name) for path, name in self.names.items()}
+        names = {path: self.unprefixed(name) for path, name in self.names.items()}
         return replace(self, names=names, prefix="", prefixes=(*filter(None, [self.prefix]), *self.prefixes))
 
     def is_in_body(self, name: str) -> bool:
         """Whether a weight of that name lies in the embeddings or the layers."""
-        general = re.sub(r"\.\d+\.", ".{}.", self.bare(name))
+        general = self._without_layer_index(name)
         modules = (each for path, each in self.names.items() if not path.startswith("heads."))
-        return any(
-            general.startswith(re.sub(r"\.\d+\.", ".{}.", self.bare(module)) + ".") for module in modules
-        )
+        return any(general.startswith(self._without_layer_index(module) + ".") for module in modules)
+
+    def _without_layer_index(self, name: str) -> str:
+        return re.sub(r"\.\d+\.", ".{}.", self.unprefixed(name))
 
     def is_transposed(self, name: str) -> bool:
         return bool(self.transposed and re.search(self.transposed, name))
 
 
-def under(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
+def prefixed(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
     return {ours + path: theirs + name for path, name in names.items()}
 
 
-def offered(config: Any, request: HeadRequest, options: Mapping[str, Value]) -> Value:
+def single_stack(
+    config: Any, body: StackSpec, prefix: str, names: dict[str, str], heads: Heads, pools_last: bool = False
+) -> Architecture:
+    """Builds the architecture of an encoder-only or a decoder-only model."""
+    # The output bias has two names. ALBERT's checkpoints hold both, and only the decoder's is trained.
+    bias = heads.names.get("language.output.bias")
+    return Architecture(
+        spec=ModelSpec(
+            body=body, heads=heads.specs, init_std=config.initializer_range, pools_last=pools_last
+        ),
+        class_name=heads.class_name,
+        prefix=prefix,
+        names=prefixed("body.", prefix, names) | prefixed("heads.", "", heads.names),
+        aliases={bias.removesuffix("bias") + "decoder.bias": bias} if bias else {},
+    )
+
+
+def select_head(config: Any, request: HeadRequest, options: Mapping[str, Value]) -> Value:
     if request.kind not in options:
         tasks = ", ".join(kind for kind in options if kind not in ("none", "pretraining"))
         wanted = {"pretraining": "a sentence objective", "none": "features"}.get(request.kind, request.kind)
@@ -100,18 +117,3 @@ def offered(config: Any, request: HeadRequest, options: Mapping[str, Value]) -> 
             + (remedies.get(request.kind, "") if "masked_lm" in options else "")
         )
     return options[request.kind]
-
-
-def supported(config: Any, setting: str, allowed: Collection[Any]) -> Any:
-    """The config's value, or the first allowed one where it has none. Any other value is refused."""
-    value = getattr(config, setting, None)
-    if value is not None and value not in allowed:
-        raise UserError(
-            f"This {config.model_type} checkpoint's config.json has {setting}={value!r}, which is not "
-            f"supported. Supported: {', '.join(map(repr, allowed))}."
-        )
-    return next(iter(allowed)) if value is None else value
-
-
-def activation(config: Any, setting: str) -> str:
-    return supported(config, setting, ACTIVATIONS)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trainer.hub.files.lookup import EXTRA_WEIGHTS
-from trainer.hub.files.weight_files import Pending, write_file, write_weights
+from trainer.hub.files.weight_files import PendingTensor, write_file, write_weights
 from trainer.hub.pretrained import EXPORT_FORMAT, FROM_BFLOAT16, NOTES_KEY
 from trainer.hub.weights import StartingWeights
 from trainer.layers.parameters import TOKEN_ROWS, is_adapter_weight
@@ -19,7 +19,10 @@ _STALE_KEYS = ("torch_dtype", "_name_or_path", "_num_labels", "num_labels", "aut
 
 
 class Export:
-    """A model's weights as they are now. `exact` has them by path, but for those frozen in half precision."""
+    """A trained model's weights, under their Hugging Face names.
+
+    `exact` has the float32 values by path, except those of weights that are frozen in half precision.
+    """
 
     def __init__(self, weights: StartingWeights, exact: Mapping[str, np.ndarray]) -> None:
         self.weights = weights
@@ -30,8 +33,8 @@ class Export:
         self.class_name = (
             architecture.class_name.split("For")[0] + "Model" if own_head else architecture.class_name
         )
-        self.known: dict[str, str] = {}  # paths, by their names in that class
-        self.extra: list[str] = []  # the paths for which it has none
+        self.known: dict[str, str] = {}  # maps a weight's name in that class to our path
+        self.extra: list[str] = []  # the paths of the weights that the class lacks
         for path in weights.model.parameters:
             if is_adapter_weight(path) or path.startswith(AFTER_POOLING):
                 continue
@@ -44,48 +47,48 @@ class Export:
             else:
                 self.known[name] = path
 
-    def _exact(self, path: str) -> np.ndarray:
-        """In float32. A weight that is frozen in half precision comes from the source, unrounded."""
+    def _read_float32(self, path: str) -> np.ndarray:
+        """Returns float32 values. A weight frozen in half precision is read again from the checkpoint."""
         if path in self.exact:
             return self.exact[path]
         return self.weights.value(self.weights.model.parameters[path])
 
-    def _merged(self, path: str, name: str | None) -> np.ndarray:
+    def _merge_lora(self, path: str, name: str | None) -> np.ndarray:
         model = self.weights.model
-        value = self._exact(path)
+        value = self._read_float32(path)
         module = path.removesuffix("weight")
         if model.tuning.lora and f"{module}lora_a" in model.parameters:
-            change = self._exact(f"{module}lora_b") @ self._exact(f"{module}lora_a")
+            change = self._read_float32(f"{module}lora_b") @ self._read_float32(f"{module}lora_a")
             value = value + np.float32(model.tuning.lora.size_at(module).scale) * change
         if module + TOKEN_ROWS in model.parameters:
             value = value.copy()
-            value[list(model.tuning.token_rows[module])] = self._exact(module + TOKEN_ROWS)
-        return self._laid_out(value, name)
+            value[list(model.tuning.token_rows[module])] = self._read_float32(module + TOKEN_ROWS)
+        return self._to_stored_layout(value, name)
 
-    def _laid_out(self, value: np.ndarray, name: str | None) -> np.ndarray:
+    def _to_stored_layout(self, value: np.ndarray, name: str | None) -> np.ndarray:
         return np.atleast_2d(value.T) if name and self.architecture.is_transposed(name) else value
 
     def unmerged(self, path: str, name: str) -> np.ndarray:
-        """Without its adapter, and laid out as it is stored under `name`."""
-        return self._laid_out(self._exact(path), name)
+        """Returns the weight without its LoRA update, in the layout that `name` is stored in."""
+        return self._to_stored_layout(self._read_float32(path), name)
 
-    def pending(self, path: str, name: str | None = None) -> Pending:
-        """With its adapter merged, and laid out as it is stored under `name`."""
-        return Pending(
-            4 * self.weights.model.parameters[path].size, functools.partial(self._merged, path, name)
+    def pending(self, path: str, name: str | None = None) -> PendingTensor:
+        """Returns the weight with its LoRA update merged, in the layout that `name` is stored in."""
+        return PendingTensor(
+            4 * self.weights.model.parameters[path].size, functools.partial(self._merge_lora, path, name)
         )
 
     @property
     def unties_tables(self) -> bool:
         """Whether the output layer differs from the input table, though the source's config ties the two."""
         spec = self.architecture.spec
-        # T5's setting says whether outputs are scaled, and must stay.
+        # In T5, tie_word_embeddings also decides whether outputs are scaled, so it must not change.
         if "language" not in spec.heads or spec.decoder:
             return False
         return self.weights.source.config.tie_word_embeddings and not spec.heads["language"].tied
 
     def own_config(self, task_config: dict[str, Any], notes: dict[str, Any]) -> dict[str, Any]:
-        """What the export's config.json has beyond the source's."""
+        """Returns the entries that the export's config.json adds to the checkpoint's."""
         origin = {FROM_BFLOAT16: True} if self.weights.source.from_bfloat16 else {}
         return task_config | {
             "architectures": [] if self.own_body else [self.class_name],
@@ -106,10 +109,10 @@ def write_model(
     notes: dict[str, Any],
     exact: Mapping[str, np.ndarray],
 ) -> list[str]:
-    """Returns what a user should know about the export."""
+    """Returns warnings for the user."""
     export = Export(weights, exact)
     known = {name: export.pending(path, name) for name, path in export.known.items()}
-    known |= {name: Pending(value.nbytes, value.view) for name, value in weights.carried.items()}
+    known |= {name: PendingTensor(value.nbytes, value.view) for name, value in weights.carried.items()}
     if known:
         write_weights(folder, known)
     config = {key: value for key, value in weights.source.stored_config.items() if key not in _STALE_KEYS}

@@ -1,4 +1,4 @@
-"""Joins the user's Generation settings with the checkpoint's generation_config.json."""
+"""Merges the user's Generation settings with the checkpoint's generation_config.json."""
 
 from typing import Any
 
@@ -65,7 +65,7 @@ def check_stored_settings(source: Pretrained) -> None:
 
 
 def merged(source: Pretrained, chosen: config.Generation) -> dict[str, Any]:
-    """The settings in effect, as a generation_config.json."""
+    """Returns the settings in effect, with the keys of a generation_config.json."""
     asked = {_RENAMED.get(name, name): value for name, value in vars(chosen).items()}
     settings = {name: getattr(source.config, name, None) for name in _IDS}
     if settings["eos_token_id"] is None:
@@ -93,7 +93,7 @@ def _ids(value: int | list[int] | None) -> tuple[int, ...]:
 
 
 def as_trained(settings: dict[str, Any], taught: list[int], pad_id: int | None) -> dict[str, Any]:
-    """The settings, made to stop at the end tokens that training teaches and to pad as the tokenizer does.
+    """Makes generation stop at the end tokens used in training, and pad with the tokenizer's token.
 
     A base model that was given a chat tokenizer, for one, names other tokens in its config.
     """
@@ -107,7 +107,7 @@ def as_trained(settings: dict[str, Any], taught: list[int], pad_id: int | None) 
 
 
 def config_ids(source: Pretrained, settings: dict[str, Any], end_id: int) -> dict[str, int]:
-    """For an export's config.json, where PyTorch's training and other programs look for these ids."""
+    """Returns token ids for an export's config.json, where other programs look for them."""
     shared = ("pad_token_id", "decoder_start_token_id")
     ids: dict[str, int] = {name: settings[name] for name in shared if name in settings}
     if end_id not in _ids(getattr(source.config, "eos_token_id", None)):
@@ -120,13 +120,13 @@ def end_ids(settings: dict[str, Any]) -> tuple[int, ...]:
 
 
 def _stated_new_tokens(settings: dict[str, Any]) -> int | None:
-    # max_length counts the decoder's start token. Without one it counts prompts, which differ.
+    # max_length includes the decoder's start token. In a causal LM it includes the prompt, so it is ignored.
     length = settings.get("max_length") if "decoder_start_token_id" in settings else None
     return settings.get("max_new_tokens", length - 1 if length else None)
 
 
 def with_new_tokens(settings: dict[str, Any], positions: int | None, needed: int) -> dict[str, Any]:
-    """The settings with a length: their own or the default, raised to the `needed` new tokens."""
+    """Sets a generation length: the stated one or the default, raised to at least `needed` tokens."""
     stated = _stated_new_tokens(settings)
     if stated and stated >= needed:
         return settings

@@ -1,4 +1,4 @@
-"""Keeps the paths of this machine, and of its buckets, out of exports, which are made to be uploaded."""
+"""Keeps local and bucket paths out of exports, since exports are made to be shared."""
 
 import json
 import os
@@ -14,10 +14,10 @@ from trainer.data.cache import digest
 from trainer.errors import UserError
 from trainer.hub.export import write_json
 
-PATHS_FILE = ".trainer-paths.json"  # in a run's folder: the path that each of its exports' aliases stands for
+PATHS_FILE = ".trainer-paths.json"  # in a run's folder; maps the aliases in its exports to paths
 _ALIAS = "local:"
 _CONFIGS = ("config.json", "tokenizer_config.json")
-_PATH_KEYS = ("name_or_path", "_file")  # the endings under which transformers notes where it loaded from
+_PATH_KEYS = ("name_or_path", "_file")  # suffixes of the keys in which transformers records paths
 
 
 def is_hub_id(name: str) -> bool:
@@ -40,7 +40,7 @@ def without_path_keys(value: Any) -> Any:
 
 
 def remove_from_configs(folder: Path) -> None:
-    """A checkpoint's configs may bring paths along, as each half of an encoder-decoder does."""
+    """Removes paths that were copied from the checkpoint's configs, such as an encoder-decoder's halves'."""
     for file in (folder / name for name in _CONFIGS):
         stored = json.loads(file.read_bytes()) if file.exists() else {}
         cleaned = without_path_keys(stored)
@@ -49,7 +49,7 @@ def remove_from_configs(folder: Path) -> None:
 
 
 def make_alias(name: str | None, paths: dict[str, str]) -> str | None:
-    """What an export calls another model. A hub id stays, and a path is added to `paths`."""
+    """Returns the name under which an export refers to another model. Records a path's alias in `paths`."""
     if name is None or is_hub_id(name):
         return name
     path = name if storage.is_remote(name) else os.path.abspath(os.path.expanduser(name))

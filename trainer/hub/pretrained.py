@@ -1,4 +1,4 @@
-"""A checkpoint as the user named it: config, tokenizer and tensors."""
+"""Opens a pretrained checkpoint: its config, its tokenizer and its lazily read tensors."""
 
 import copy
 import functools
@@ -13,10 +13,10 @@ import transformers
 from trainer import config as settings
 from trainer.data.cache import digest, file_digest
 from trainer.errors import UserError
-from trainer.hub.architecture import Architecture, HeadRequest, supported
+from trainer.hub.architecture import Architecture, HeadRequest
 from trainer.hub.families import FAMILIES, encoder_decoder
 from trainer.hub.files import lookup
-from trainer.hub.files.config_checks import NOTES_KEY, check_spec
+from trainer.hub.files.config_checks import NOTES_KEY, check_setting, check_spec
 from trainer.hub.files.json_files import read_json_object
 from trainer.hub.files.tensors import Tensors, are_equal, holds_bfloat16, open_tensors
 from trainer.hub.files.tokenizer_files import open_tokenizer
@@ -27,27 +27,27 @@ from trainer.models.spec import Tuning
 from trainer.models.transformer import Transformer
 
 EXPORT_FORMAT = 1
-FROM_BFLOAT16 = "from_bfloat16"  # in the notes of an export, whose own weights are float32
+FROM_BFLOAT16 = "from_bfloat16"  # a key in an export's notes: the model came from a bfloat16 checkpoint
 
 
 @dataclass(frozen=True)
 class Pretrained:
     name: str
     stored_config: dict[str, Any]
-    generation: dict[str, Any]
-    tokenizer: Any
-    weight_files: list[Path]
-    tensors: Tensors = field(repr=False)
-    may_lack: str | None = None  # matches the body weights that are drawn anew when absent
-    folder: Path | None = None  # where its files are, on this machine
+    generation: dict[str, Any] = field(default_factory=dict)
+    tokenizer: Any = None
+    weight_files: list[Path] = field(default_factory=list)
+    tensors: Tensors = field(default_factory=dict, repr=False)
+    may_lack: str | None = None  # matches the body weights that are initialised randomly if they are absent
+    folder: Path | None = None  # the local folder that holds its files
     commit: str | None = None  # of a model from the hub
     from_bfloat16: bool = False
-    # These describe an adapter that is on it.
+    # The remaining fields are set only when an adapter has been applied.
     base: "Pretrained | None" = None  # the checkpoint without the adapter
     adapter_files: tuple[str, Path] | None = None  # the adapter's name and its folder
     lora: Lora | None = None
     token_rows: TokenRows = field(default_factory=dict)
-    replaced: frozenset[str] = frozenset()  # the names of the whole tensors that it brought
+    replaced: frozenset[str] = frozenset()  # the names of the tensors that the adapter replaces in full
 
     @functools.cached_property
     def config(self) -> Any:
@@ -68,9 +68,8 @@ class Pretrained:
     def check_config(self) -> None:
         """Refuses a family or a setting that we cannot run. Needs no tokenizer and no weights."""
         spec = self.architecture(HeadRequest("none")).spec
-        supported(
-            self.config, "is_causal", [spec.body.causal]
-        )  # transformers lets it override any model's mask
+        # In transformers, is_causal can override any model's attention mask.
+        check_setting(self.config, "is_causal", [spec.body.causal])
 
     def check_shape(self, architecture: Architecture, name: str, wanted: tuple[int, ...]) -> None:
         """`name` is a stored tensor's, and `wanted` the shape of its weight in the model."""
@@ -84,7 +83,7 @@ class Pretrained:
             )
 
     def check_first_layers(self) -> None:
-        """Finds sizes that the weights belie at once, before anything of those sizes is read or made."""
+        """Compares the first layer's shapes with the config, before a wrong size can exhaust the memory."""
         architecture = truncate_architecture(self.architecture(HeadRequest("none")), 1)
         for path, parameter in Transformer(architecture.spec, Tuning()).parameters.items():
             if name := self.find(architecture, str(architecture.name_of(path))):
@@ -111,11 +110,11 @@ class Pretrained:
         return [file_digest(file) for file in self.weight_files]
 
     def fingerprint(self) -> str:
-        """Of the content, so that a model may move between runs."""
+        """A digest of the content and not of the path, so that a model may be moved between runs."""
         return digest([self.stored_config, self.tokenizer_digest, self.weight_digests])
 
     def find(self, architecture: Architecture, name: str) -> str | None:
-        """The stored name of a weight: with or without the body's prefix, or that of a tied twin."""
+        """Returns the name that a weight is stored under: with or without the prefix, or a tied weight's."""
         twins = [alias for alias, original in architecture.aliases.items() if original == name]
         forms = (form for each in [*twins, name] for form in architecture.forms_of(each))
         return next((form for form in forms if form in self.tensors), None)
@@ -132,7 +131,7 @@ class Pretrained:
 
     def architecture(self, request: HeadRequest) -> Architecture:
         if request.kind == "bare":
-            return self._bare()
+            return self._bare_architecture()
         tied = self._describe(request)
         table = tied.name_of("heads.language.output.weight")
         if "language" not in tied.spec.heads or table is None:
@@ -142,7 +141,7 @@ class Pretrained:
         stored_words = self.find(tied, words)
         declared = self.stored_config.get("decoder", self.stored_config).get("tie_word_embeddings", True)
         if stored_table and stored_words:
-            # The tensors decide, since transformers 5 says that every T5 is tied.
+            # Compare the tensors, since transformers 5 reports every T5 as tied.
             shared = declared and are_equal(self.tensors[stored_table], self.tensors[stored_words])
         elif self.config.model_type == "t5":
             shared = bool(self.tensors) or tied.spec.heads["language"].input_scale != 1
@@ -154,15 +153,16 @@ class Pretrained:
             return replace(tied, aliases=tied.aliases | {table: words})
         return self._describe(replace(request, tied=False))
 
-    def _bare(self) -> Architecture:
-        """AutoModel's class may have a pooler, which nothing here uses."""
+    def _bare_architecture(self) -> Architecture:
+        """The architecture as AutoModel saves it. A pooler is never used here, but is kept for the export."""
         architecture = self.architecture(HeadRequest("none")).without_prefix()
-        has_prefix = any(architecture.bare(name) != name for name in self.tensors)
-        # Beside a body that has a prefix, a pooler that has none belongs to a classifier.
-        body = [name for name in self.tensors if not has_prefix or architecture.bare(name) != name]
-        poolers = [name for name in body if architecture.bare(name).startswith("pooler.")]
+        has_prefix = any(architecture.unprefixed(name) != name for name in self.tensors)
+        # If the body's names have a prefix, a pooler without one is part of a classifier.
+        body = [name for name in self.tensors if not has_prefix or architecture.unprefixed(name) != name]
+        poolers = [name for name in body if architecture.unprefixed(name).startswith("pooler.")]
         return replace(
-            architecture, carried={architecture.bare(name): self.tensors[name].shape for name in poolers}
+            architecture,
+            carried={architecture.unprefixed(name): self.tensors[name].shape for name in poolers},
         )
 
     def has_head(self, kind: str) -> bool:
@@ -192,8 +192,8 @@ def _declares_bfloat16(config: dict[str, Any]) -> bool:
     return any(_declares_bfloat16(config[half]) for half in ("encoder", "decoder") if half in config)
 
 
-def _open(name: str, revision: str | None, with_weights: bool) -> Pretrained:
-    Pretrained(name, lookup.stored_config(name, revision), {}, None, [], {}).check_config()
+def _open_checkpoint(name: str, revision: str | None, with_weights: bool) -> Pretrained:
+    Pretrained(name, lookup.stored_config(name, revision)).check_config()
     folder = lookup.locate(name, with_weights, revision)
     weights = lookup.weight_files(folder) if with_weights else []
     if with_weights and not weights:
@@ -205,13 +205,11 @@ def _open(name: str, revision: str | None, with_weights: bool) -> Pretrained:
     stored = lookup.read_config(folder / "config.json")
     # Older checkpoints keep their generation settings in config.json.
     generation = folder / "generation_config.json"
-    bare = Pretrained(
-        name, stored, read_json_object(generation) if generation.exists() else stored, None, [], {}
-    )
-    tokenizer = open_tokenizer(name, folder, bare.config)
-    source = replace(
-        bare,
-        tokenizer=tokenizer,
+    source = Pretrained(
+        name,
+        stored,
+        generation=read_json_object(generation) if generation.exists() else stored,
+        tokenizer=open_tokenizer(name, folder, Pretrained(name, stored).config),
         weight_files=weights,
         tensors=open_tensors(weights),
         folder=folder,
@@ -222,15 +220,15 @@ def _open(name: str, revision: str | None, with_weights: bool) -> Pretrained:
     return source
 
 
-def _joined(encoder: Pretrained, decoder: Pretrained) -> Pretrained:
+def _join_encoder_decoder(encoder: Pretrained, decoder: Pretrained) -> Pretrained:
     """An encoder-decoder warm-started from two encoders. Only its cross-attention is new."""
     tokenizer = encoder.tokenizer
     if tokenizer.get_vocab() != decoder.tokenizer.get_vocab():
         raise UserError("Model.name and Model.decoder_name must share one vocabulary.")
     tensors: Tensors = {}
-    prefix = encoder_decoder.half(encoder.config, HeadRequest("none")).prefix
+    prefix = encoder_decoder.describe_half(encoder.config, HeadRequest("none")).prefix
     tensors |= {f"encoder.{name.removeprefix(prefix)}": read for name, read in encoder.tensors.items()}
-    prefix = encoder_decoder.half(decoder.config, HeadRequest("none")).prefix
+    prefix = encoder_decoder.describe_half(decoder.config, HeadRequest("none")).prefix
     for name, read in decoder.tensors.items():
         tensors["decoder." + re.sub(r"^(?=embeddings\.|encoder\.)", prefix, name)] = read
     ids = {
@@ -253,7 +251,9 @@ def open_pretrained(model: settings.Model, with_weights: bool = True) -> Pretrai
     with_weights = with_weights and not model.random_weights
     if model.name is None:
         raise UserError("Model.name is not set. Add --gin_param='Model.name=\"...\"'.")
-    first = _open(model.name, model.revision, with_weights)
+    first = _open_checkpoint(model.name, model.revision, with_weights)
     if model.decoder_name is None or first.config.model_type == "encoder-decoder":
-        return first  # also the export of a warm start, run with the gin file that trained it
-    return _joined(first, _open(model.decoder_name, model.decoder_revision, with_weights))
+        return first  # This may be an exported warm start, opened with the gin file that trained it.
+    return _join_encoder_decoder(
+        first, _open_checkpoint(model.decoder_name, model.decoder_revision, with_weights)
+    )

@@ -10,7 +10,7 @@ from trainer.runtime.precision import RangeNeed
 
 def range_need(name: str, revision: str | None) -> RangeNeed:
     config = lookup.stored_config(name, revision)
-    spec = Pretrained(name, config, {}, None, [], {}).architecture(HeadRequest("none")).spec
+    spec = Pretrained(name, config).architecture(HeadRequest("none")).spec
     if spec.overflows_float16:
         return RangeNeed.OVERFLOWS_FLOAT16
     folder = Path(name).expanduser()

@@ -1,4 +1,4 @@
-"""Notices that a base or a reference model computes something else, though its weights are the same."""
+"""Detects that a base or a reference model's config has changed, though its weights are the same."""
 
 import dataclasses
 from typing import Any
@@ -9,11 +9,11 @@ from trainer.hub.local_paths import without_path_keys
 from trainer.hub.pretrained import Pretrained
 from trainer.models.spec import ModelSpec, with_dropout
 
-_NOT_OF_THE_BODY = (NOTES_KEY, "id2label", "label2id")
+_HEAD_KEYS = (NOTES_KEY, "id2label", "label2id")
 
 
 def record_config(source: Pretrained) -> dict[str, Any]:
-    kept = {key: value for key, value in source.stored_config.items() if key not in _NOT_OF_THE_BODY}
+    kept = {key: value for key, value in source.stored_config.items() if key not in _HEAD_KEYS}
     return without_path_keys(kept)
 
 
@@ -22,6 +22,6 @@ def _describe_body(source: Pretrained) -> ModelSpec:
 
 
 def matches_config(source: Pretrained, recorded: dict[str, Any], where: str) -> bool:
-    """Compares what the two configs build, since transformers spells one config in many ways."""
+    """Compares the specs that the configs give, since transformers can write one config in many ways."""
     check_stored_config(recorded, where)
     return _describe_body(dataclasses.replace(source, stored_config=recorded)) == _describe_body(source)

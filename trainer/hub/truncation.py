@@ -1,4 +1,4 @@
-"""A checkpoint's architecture with its first few layers alone, and the tuning that goes with them."""
+"""Cuts a model down to its first few layers, and adjusts its LoRA and frozen layers to match."""
 
 import re
 from dataclasses import replace
@@ -9,12 +9,12 @@ from trainer.models.spec import ModelSpec, StackSpec
 
 
 def count_layers(spec: ModelSpec) -> int:
-    """Of the deeper stack."""
+    """For an encoder-decoder, counts the layers of the deeper stack."""
     return max(stack.layers for stack in spec.stacks)
 
 
 def _truncate_stack(stack: StackSpec, layers: int) -> StackSpec:
-    # A pattern's first global layer may be its sixth, so each type of layer moves to the front.
+    # The first full-attention layer may be the sixth, so keep one layer of each type.
     layer_types = tuple(dict.fromkeys(stack.sights))
     kept = max(layers, len(layer_types))
     return stack if stack.layers <= kept else replace(stack, layers=kept, sights=layer_types)
@@ -25,12 +25,12 @@ def truncate_architecture(architecture: Architecture, layers: int) -> Architectu
     spec = architecture.spec
     body = _truncate_stack(spec.body, layers)
     decoder = spec.decoder and _truncate_stack(spec.decoder, layers)
-    # The weights of the removed layers have no place now, and must not have the checkpoint refused.
-    return replace(architecture, spec=replace(spec, body=body, decoder=decoder), spare=".")
+    # The removed layers' weights are now unused, which must not be reported as an error.
+    return replace(architecture, spec=replace(spec, body=body, decoder=decoder), ignored=".")
 
 
 def truncate_trainable_layers(trainable: int | None, full: ModelSpec, truncated: ModelSpec) -> int | None:
-    """A frozen layer remains wherever the full model has one."""
+    """If the full model has a frozen layer, the truncated one keeps at least one too."""
     if trainable is None:
         return None
     kept = count_layers(truncated)
@@ -50,7 +50,7 @@ def truncate_lora(lora: Lora, truncated: ModelSpec) -> Lora:
     def move(path: str) -> str:
         return re.sub(r"^(body|decoder)\.blocks\.(\d+)\.", move_target, path)
 
-    # The layer that is kept has its own rank, where it is adapted too.
+    # If the kept layer is a target itself, its own rank takes precedence.
     moved = {move(path): lora.size_at(path) for path in sorted(lora.targets)}
     kept = {path: lora.size_at(path) for path in lora.targets if move(path) == path}
     return replace(lora, targets=frozenset(moved), sizes=moved | kept)

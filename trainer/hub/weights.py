@@ -1,4 +1,4 @@
-"""Gives each of a model's weights its starting value: from the checkpoint, or drawn from the seed."""
+"""Gives each weight its initial value: loaded from the checkpoint, or initialised from the seed."""
 
 import re
 from collections.abc import Collection
@@ -11,8 +11,8 @@ from trainer.hub.pretrained import Pretrained
 from trainer.layers.parameters import TOKEN_ROWS, Parameter, is_adapter_weight
 from trainer.models.transformer import TEACHER_PREFIX, Transformer
 
-# Tensors that a checkpoint may hold and a task may leave: other heads, and buffers that we compute.
-_SPARE = (
+# Stored tensors that may be ignored: the heads of other tasks, and buffers that we compute.
+_IGNORED = (
     r"(^|\.)(cls|classifier|pre_classifier|classification_head|score|qa_outputs|lm_head|predictions|pooler"
     r"|sop_classifier|multiple_choice_head|vocab_(transform|layer_norm|projector)|heads|own)\."
     r"|(position_ids|token_type_ids|\.attn\.(masked_)?bias|inv_freq|final_logits_bias|\.version)$"
@@ -20,7 +20,7 @@ _SPARE = (
 )
 
 
-def _listed(names: Collection[str]) -> str:
+def _format_names(names: Collection[str]) -> str:
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
     return ", ".join(sorted(names)[:3]) + more
 
@@ -37,29 +37,29 @@ class StartingWeights:
         self.stored: dict[str, str] = {}
         self._kept_rows: dict[str, dict[int, int]] = {}
         for path in model.parameters:
-            # Beside a user's own body, the checkpoint's heads belong to another model.
+            # With a user's own body, the checkpoint's heads do not apply.
             name = None if "body" in model.own else architecture.name_of(path)
             found = path if path in source.tensors else name and source.find(architecture, name)
             if found:
                 self.stored[path] = found
-        # The user's own layers were drawn by Keras, and are kept so that a run can start over.
+        # Keras has initialised the user's own layers. Keep those values, so that a run can start over.
         self._own = {
             path: parameter.variable.numpy()
             for path, parameter in model.parameters.items()
             if parameter.variable is not None
         }
-        # Only the export needs these, but the file may have changed by then.
+        # Only the export needs these, but they are read now since the file may have changed by then.
         self.carried = {}
         for name, shape in architecture.carried.items():
             found = source.find(architecture, name)
             self.carried[name] = source.tensors[found]() if found else np.zeros(shape, np.float32)
 
     def forget(self, pattern: str) -> None:
-        """Has the matching weights drawn anew, though the checkpoint holds them."""
+        """Reinitialises the matching weights, though the checkpoint holds them."""
         self.stored = {path: name for path, name in self.stored.items() if not re.match(pattern, path)}
 
     def keep_rows(self, pattern: str, rows: dict[int, int]) -> None:
-        """Has the matching weights drawn anew, but for the given rows: each starts as a stored row."""
+        """Reinitialises the matching weights, except for `rows`, which maps a new row to a stored one."""
         self._kept_rows = {path: rows for path in self.stored if re.match(pattern, path)}
 
     def new_modules(self) -> list[str]:
@@ -70,7 +70,7 @@ class StartingWeights:
 
     @property
     def new(self) -> list[str]:
-        """Paths of the weights that the checkpoint does not supply, adapters and fixed zeros aside."""
+        """The paths of the weights that the checkpoint lacks, except for adapters and fixed zeros."""
         return [
             path
             for path in self.model.parameters
@@ -92,14 +92,14 @@ class StartingWeights:
         missing = [name for name in missing if not (source.may_lack and re.search(source.may_lack, name))]
         if missing:
             raise UserError(
-                f"{source.name} lacks weights that its config.json calls for: {_listed(missing)}."
+                f"{source.name} lacks weights that its config.json calls for: {_format_names(missing)}."
             )
         twins = {*architecture.aliases, *architecture.aliases.values()}
         used = {*self.stored.values(), *(form for name in twins for form in architecture.forms_of(name))}
-        spare = re.compile("|".join(filter(None, [_SPARE, architecture.spare])))
-        if unused := [name for name in source.tensors if name not in used and not spare.search(name)]:
+        ignored = re.compile("|".join(filter(None, [_IGNORED, architecture.ignored])))
+        if unused := [name for name in source.tensors if name not in used and not ignored.search(name)]:
             raise UserError(
-                f"{source.name} has weights that its config.json has no place for: {_listed(unused)}."
+                f"{source.name} has weights that its config.json has no place for: {_format_names(unused)}."
             )
         for path, name in self.stored.items():
             if path not in self._kept_rows:

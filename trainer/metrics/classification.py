@@ -1,4 +1,4 @@
-"""Scores that several tasks share, and the worst mistakes for the report."""
+"""Precision, recall, F1 and correlations, and the worst mistakes for the report."""
 
 import heapq
 import warnings
@@ -13,7 +13,7 @@ MISTAKES_KEPT = 25
 
 @dataclass(frozen=True)
 class Decisions:
-    """True and predicted classes, as ids or as [examples, classes] marks. An id of -1 is no class."""
+    """True and predicted classes, as ids or as multi-hot [examples, classes]. The id -1 means no class."""
 
     names: Sequence[str]
     true: np.ndarray
@@ -22,7 +22,7 @@ class Decisions:
 
     @classmethod
     def counted(cls, pairs: Mapping[tuple[str | None, str | None], int]) -> "Decisions":
-        """From how often each true name met each predicted one."""
+        """Builds them from a count of each pair of a true and a predicted name."""
         names = sorted({name for pair in pairs for name in pair if name is not None})
         id_of = {name: index for index, name in enumerate(names)} | {None: -1}
         true = np.array([id_of[name] for name, _ in pairs])
@@ -34,10 +34,11 @@ class Decisions:
 
         true = self.true
         predicted = self.predicted
-        if true.ndim == 2:  # scikit-learn would take a single column of marks for ids
+        if true.ndim == 2:  # scikit-learn would read a single multi-hot column as ids, so add one.
             true, predicted = (np.pad(marks, [(0, 0), (0, 1)]) for marks in (true, predicted))
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The number of unique classes")  # it suspects a regression
+            # scikit-learn suspects a regression task
+            warnings.filterwarnings("ignore", "The number of unique classes")
             return precision_recall_fscore_support(
                 true, predicted, labels=classes, average=average, sample_weight=self.repeats, zero_division=0
             )
@@ -57,7 +58,7 @@ class Decisions:
         }
 
     def averaged(self, average: Literal["micro", "macro"]) -> dict[str, float]:
-        """Over the classes that occur or are predicted."""
+        """Averages over the classes that occur or are predicted."""
         if self.true.ndim == 2:
             present = np.flatnonzero((self.true | self.predicted).any(0))
         else:

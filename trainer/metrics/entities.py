@@ -1,4 +1,4 @@
-"""Entities in a sequence of tags, read as seqeval's default mode and conlleval read them."""
+"""Entity-level scores for NER. BIO and BIOES tags are read as in seqeval's default mode and conlleval."""
 
 import re
 from collections import Counter
@@ -8,18 +8,18 @@ from typing import Any
 from trainer.metrics.classification import Decisions
 
 OPENING = "BSU"  # the prefixes of a word that starts an entity
-CLOSING = "ESLU"  # and of one that ends it
+CLOSING = "ESLU"  # the prefixes of a word that ends an entity
 _PREFIXED = re.compile(r"[BIMESLU]-.*|[BIMES]")
 
 
-def _usual_prefix(tag: str) -> str:
-    """`b-PER` and `B_PER` as `B-PER`."""
+def _normalise_prefix(tag: str) -> str:
+    """Rewrites `b-PER` and `B_PER` as `B-PER`."""
     return re.sub(r"(?i)^([BIMESLU])[-_]", lambda found: f"{found[1].upper()}-", tag)
 
 
 def usual_spellings(tag_set: Sequence[str]) -> dict[str, str]:
-    """Where no tag is `O`, those with no prefix stand for it: `0`, `o` or `Other` is no entity."""
-    spellings = {tag: _usual_prefix(tag) for tag in tag_set}
+    """Maps each tag to its standard form. If `O` is absent, tags with no prefix, such as `0`, become `O`."""
+    spellings = {tag: _normalise_prefix(tag) for tag in tag_set}
     if "O" in tag_set:
         return spellings
     return {tag: usual if _PREFIXED.fullmatch(usual) else "O" for tag, usual in spellings.items()}
@@ -27,12 +27,12 @@ def usual_spellings(tag_set: Sequence[str]) -> dict[str, str]:
 
 def are_entities(tag_set: Sequence[str]) -> bool:
     """Whether tags say where spans begin and end. Bare ids and parts of speech do not."""
-    inside = [_usual_prefix(tag) for tag in tag_set if tag not in ("O", "o", "0")]
+    inside = [_normalise_prefix(tag) for tag in tag_set if tag not in ("O", "o", "0")]
     return 2 * sum(_PREFIXED.fullmatch(tag) is not None for tag in inside) > len(inside)
 
 
 def spell_as_entities(tag_set: Sequence[str]) -> dict[str, str]:
-    """Each tag with a prefix that says how words are grouped, also where the model's tags have none."""
+    """Maps each tag to one with a BIOES prefix, even if the model's tags have no prefixes."""
     if are_entities(tag_set):
         return usual_spellings(tag_set)
     # Beside `O`, bare types such as `PER` mark runs of words. Parts of speech mark one word each.
@@ -41,14 +41,14 @@ def spell_as_entities(tag_set: Sequence[str]) -> dict[str, str]:
 
 
 def split_tag(tag: str) -> tuple[str, str]:
-    """Its prefix and its entity type. A tag with no prefix marks one word by itself."""
+    """Returns the prefix and the entity type. A tag with no prefix marks a one-word entity."""
     if tag == "O" or _PREFIXED.fullmatch(tag):
         return tag[0], tag[2:] or "_"
     return "S", tag
 
 
 def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
-    """Each entity's type, first word and last word."""
+    """Returns each entity's type, and the indices of its first and last words."""
     found = set()
     start = 0
     open_type = None
@@ -84,7 +84,7 @@ class EntityCounts:
 
 
 class WordCounts:
-    """For tags that are no entities: each tag's scores over words."""
+    """Word-level scores for each tag, for tags such as parts of speech that do not form entities."""
 
     def __init__(self) -> None:
         self.pairs: Counter[tuple[str | None, str | None]] = Counter()  # true tag, and predicted

@@ -12,7 +12,7 @@ _OTHER_UNSPACED = (
 )
 _UNSPACED = rf"\p{{Han}}{_OTHER_UNSPACED}"
 _WIDE_PUNCTUATION = r"\u3001-\u303f\u30fb\uff01-\uff0f\uff1a-\uff20\uff5b-\uff65"
-_ALONE = regex.compile(f"[{_UNSPACED}{_WIDE_PUNCTUATION}]")
+_SEPARATE_CHARACTER = regex.compile(f"[{_UNSPACED}{_WIDE_PUNCTUATION}]")
 _HAN = regex.compile(r"\p{Han}")
 _NOT_CHINESE = regex.compile(f"[{_OTHER_UNSPACED}]")
 # Vowel signs are marks, not letters, and Persian has joiners inside its words.
@@ -50,9 +50,9 @@ def corpus_scores(texts: Sequence[str], references: Sequence[str], lowercase: bo
 
     chrf = sacrebleu.CHRF(lowercase=lowercase).corpus_score(texts, [references])
     splitter = "zh" if _are_chinese(references) else "13a"
-    if splitter == "13a":  # which splits only at spaces and ASCII punctuation
-        texts = [_ALONE.sub(r" \g<0> ", text) for text in texts]
-        references = [_ALONE.sub(r" \g<0> ", text) for text in references]
+    if splitter == "13a":  # This tokenizer splits only at spaces and ASCII punctuation.
+        texts = [_SEPARATE_CHARACTER.sub(r" \g<0> ", text) for text in texts]
+        references = [_SEPARATE_CHARACTER.sub(r" \g<0> ", text) for text in references]
     bleu = sacrebleu.BLEU(lowercase=lowercase, force=True, tokenize=splitter).corpus_score(
         texts, [references]
     )

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
-def _words(answer: str) -> list[str]:
+def _normalise_answer(answer: str) -> list[str]:
     return re.sub(r"\b(a|an|the)\b", " ", answer.lower().translate(_PUNCTUATION)).split()
 
 
@@ -20,6 +20,6 @@ def _f1(predicted: list[str], true: list[str]) -> float:
 
 def match(answer: str, accepted: Sequence[str]) -> tuple[float, float]:
     """The best exact match and F1 over the accepted answers. With none, the right answer is empty."""
-    predicted = _words(answer)
-    references = [words for words in map(_words, accepted) if words] or [[]]
+    predicted = _normalise_answer(answer)
+    references = [words for words in map(_normalise_answer, accepted) if words] or [[]]
     return float(predicted in references), max(_f1(predicted, words) for words in references)

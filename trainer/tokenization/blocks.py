@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from more_itertools import chunked
+from more_itertools import chunked, flatten
 
 from trainer.tokenization.long_texts import MARGIN_CHARACTERS
 from trainer.tokenization.tokenizer import Encoder
@@ -47,9 +47,8 @@ def _make_windows(pieces: Iterable[str]) -> Iterator[_Window]:
 
 def _encode_windows(tokenizer: Encoder, pieces: Iterable[str]) -> Iterator[tuple[_Window, Any]]:
     for windows in chunked(_make_windows(pieces), _WINDOWS_AT_ONCE):
-        yield from zip(
-            windows, tokenizer.encode_with_offsets([window.text for window in windows]), strict=True
-        )
+        encodings = tokenizer.encode_with_offsets([window.text for window in windows])
+        yield from zip(windows, encodings, strict=True)
 
 
 def count_tokens_before(encoding: Any, character: int) -> int:
@@ -79,11 +78,8 @@ def ids_of_each(tokenizer: Encoder, texts: Sequence[str]) -> Iterator[list[int]]
     max_characters = _WINDOWS_AT_ONCE * WINDOW_CHARACTERS
     usual = tokenizer.ids([text if len(text) <= max_characters else "" for text in texts])
     for text, ids in zip(texts, usual, strict=True):
-        yield (
-            ids
-            if len(text) <= max_characters
-            else list(itertools.chain.from_iterable(ids_of(tokenizer, [text])))
-        )
+        is_streamed = len(text) > max_characters
+        yield list(flatten(ids_of(tokenizer, [text]))) if is_streamed else ids
 
 
 def ids_by_piece(tokenizer: Encoder, pieces: Iterable[str]) -> Iterator[list[int]]:

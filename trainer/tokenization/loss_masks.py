@@ -73,9 +73,8 @@ def _mask_completion(tokenizer: Encoder, encoding: Any, prompt: str, target: str
 
 def encode_completions(tokenizer: Encoder, prompts: Sequence[str], targets: Sequence[str]) -> list[Passage]:
     """Encodes prompts with their targets. The loss covers only the target and one end token."""
-    encodings = tokenizer.encode_with_offsets(
-        [prompt + target for prompt, target in zip(prompts, targets, strict=True)]
-    )
+    texts = [prompt + target for prompt, target in zip(prompts, targets, strict=True)]
+    encodings = tokenizer.encode_with_offsets(texts)
     sequences = []
     for encoding, prompt, target in zip(encodings, prompts, targets, strict=True):
         joined = _mask_completion(tokenizer, encoding, prompt, target)

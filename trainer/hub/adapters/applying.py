@@ -1,4 +1,4 @@
-"""A checkpoint with an adapter on it: merged for scoring and predicting, and kept apart for training."""
+"""Applies a LoRA adapter to a checkpoint: merged for inference, and kept separate for training."""
 
 import functools
 import logging
@@ -12,7 +12,7 @@ import numpy as np
 from trainer.errors import UserError
 from trainer.hub.adapters.base_checksums import check_base
 from trainer.hub.adapters.peft_rules import PeftRules
-from trainer.hub.adapters.reading import REMEDY, Adapter, is_factor, misfit
+from trainer.hub.adapters.reading import REMEDY, Adapter, is_lora_matrix, mismatch_error
 from trainer.hub.adapters.tables import AdaptedTables, adapt_tables
 from trainer.hub.adapters.targets import Projection, projections_of
 from trainer.hub.architecture import HeadRequest
@@ -28,19 +28,20 @@ from trainer.models.transformer import Transformer
 
 logger = logging.getLogger("trainer")
 
-MERGED = "adapters"  # in an export's notes: the digests of those that its weights hold
+MERGED = "adapters"  # a key in an export's notes: the digests of the adapters merged into it
 _OUTPUT_LAYER = re.compile(r"(^|\.)(classifier|score|out_proj)\.weight$")
 
 
-class Fitting:
-    """An adapter's tensors beside those of its base model."""
+class _AdapterOnBase:
+    """Matches an adapter's tensors to its base model's weights, and checks that they fit."""
 
     def __init__(self, base: Pretrained, adapter: Adapter) -> None:
         self.base = base
         self.adapter = adapter
         self.rules = PeftRules(adapter)
+        self._mismatch = functools.partial(mismatch_error, adapter, base.name)
         self.architecture = base.architecture(HeadRequest("none"))
-        bare = self.architecture.bare
+        bare = self.architecture.unprefixed
         self._stored_as = {bare(name): name for name in base.tensors}
         available = {bare(each.name): each for each in projections_of(self.architecture)}
         self.projections = {
@@ -48,31 +49,28 @@ class Fitting:
         }
         if not self.projections:
             own = ", ".join(adapter.modules[:3]) or "nothing"
-            raise self._misfit(f"it adapts none of that model's projections, but {own}")
+            raise self._mismatch(f"it adapts none of that model's projections, but {own}")
         for module, projection in self.projections.items():
             self._check_shapes(module, projection.outputs, projection.inputs)
         self._check_targets(available)
         self._check_saved_head()
-
-    def _misfit(self, cause: str) -> UserError:
-        return misfit(self.adapter, self.base.name, cause)
 
     def _check_shapes(self, module: str, outputs: int, inputs: int) -> None:
         rank = self.rules.size_of(module).rank
         for factor, wanted in (("lora_A", (rank, inputs)), ("lora_B", (outputs, rank))):
             name = f"{module}.{factor}.weight"
             if name not in self.adapter.tensors:
-                raise self._misfit(f"it lacks {name}")
+                raise self._mismatch(f"it lacks {name}")
             if (shape := self.adapter.tensors[name].shape) != wanted:
-                raise self._misfit(f"{name} has shape {list(shape)}, where {list(wanted)} is needed")
+                raise self._mismatch(f"{name} has shape {list(shape)}, where {list(wanted)} is needed")
 
     def _check_targets(self, available: dict[str, Projection]) -> None:
         """The file must hold an adapter for each projection that its settings choose, and for no other."""
         if not self.adapter.settings.get("target_modules"):
             return
         first = next(iter(self.projections))
-        prefix = first.removesuffix(self.architecture.bare(first))
-        # An adapter may be of the encoder alone, unless it generates.
+        prefix = first.removesuffix(self.architecture.unprefixed(first))
+        # An adapter may cover only the encoder, unless it was trained to generate.
         stacks = {"body", *(each.stack for each in self.projections.values())}
         if self.adapter.head_kind == "seq2seq":
             stacks.add("decoder")
@@ -80,12 +78,12 @@ class Fitting:
             module = prefix + name
             is_target = projection.stack in stacks and self.rules.is_target(module)
             if is_target and module not in self.projections and not self.rules.is_saved(module):
-                raise self._misfit(f"it lacks {module}.lora_A.weight, which its target_modules call for")
+                raise self._mismatch(f"it lacks {module}.lora_A.weight, which its target_modules call for")
             if module in self.projections and not is_target:
-                raise self._misfit(f"it adapts {module}, which its target_modules leave out")
+                raise self._mismatch(f"it adapts {module}, which its target_modules leave out")
 
     def _check_saved_head(self) -> None:
-        """The base model's own head must not stand in for one that the file has lost."""
+        """Refuses an adapter whose head is missing, since the base model's head would silently be used."""
         kind = self.adapter.head_kind
         if kind not in LABEL_HEAD_MODULES:
             return
@@ -94,18 +92,18 @@ class Fitting:
             name = str(architecture.name_of(path))
             is_due = path.startswith("heads.") and self.rules.is_saved(name)
             if is_due and not any(form in self.adapter.tensors for form in architecture.forms_of(name)):
-                raise self._misfit(f"it lacks {name}, which belongs to its head")
+                raise self._mismatch(f"it lacks {name}, which belongs to its head")
 
     def lora(self, tables: AdaptedTables) -> Lora:
         sizes = {projection.path: self.rules.size_of(name) for name, projection in self.projections.items()}
         dropout = self.adapter.settings.get("lora_dropout", 0.0)
         return Lora(*self.rules.usual_size, dropout, frozenset(sizes), sizes, tables.saved)
 
-    def _stored(self, name: str) -> str:
-        return self._stored_as.get(self.architecture.bare(name), name)
+    def _stored_name(self, name: str) -> str:
+        return self._stored_as.get(self.architecture.unprefixed(name), name)
 
     def _merge(self, module: str, weight: LazyTensor) -> np.ndarray:
-        name = self._stored(f"{module}.weight")
+        name = self._stored_name(f"{module}.weight")
         change = (
             self.adapter.tensors[f"{module}.lora_B.weight"]()
             @ self.adapter.tensors[f"{module}.lora_A.weight"]()
@@ -113,22 +111,22 @@ class Fitting:
         change *= np.float32(self.rules.size_of(module).scale)
         merged = weight() + (change.T if self.architecture.is_transposed(name) else change)
         if not np.isfinite(merged).all():
-            raise self._misfit(f"merging it makes {name} overflow")
+            raise self._mismatch(f"merging it makes {name} overflow")
         return merged
 
-    def merged(self, modules: list[str], into: Tensors) -> Tensors:
+    def merge_modules(self, modules: list[str], into: Tensors) -> Tensors:
         tensors = {}
         for module in modules:
-            name = self._stored(f"{module}.weight")
+            name = self._stored_name(f"{module}.weight")
             if name not in into or len(into[name].shape) != 2:
-                raise self._misfit(f"it adapts {module}, for which that model has no matrix of its own")
+                raise self._mismatch(f"it adapts {module}, for which that model has no matrix of its own")
             shape = into[name].shape
             self._check_shapes(module, *(shape[::-1] if self.architecture.is_transposed(name) else shape))
             tensors[name] = LazyTensor(shape, functools.partial(self._merge, module, into[name]))
         return tensors
 
     def factors(self) -> Tensors:
-        """Under our own paths, from which the model's adapters then start."""
+        """Returns the LoRA matrices A and B under our parameter paths, as initial values for training."""
         return {
             projection.path + factor.lower(): self.adapter.tensors[f"{module}.{factor}.weight"]
             for module, projection in self.projections.items()
@@ -136,11 +134,11 @@ class Fitting:
         }
 
     def heads(self, tables: AdaptedTables) -> Tensors:
-        """Heads train in full here, so the adapters that PEFT put on theirs are merged."""
+        """Returns the adapter's heads. We train heads in full, so any LoRA on a head is merged into it."""
         heads: Tensors = {}
         for name, tensor in self.adapter.tensors.items():
-            stored = self._stored(name)
-            if is_factor(name) or name in tables.used:
+            stored = self._stored_name(name)
+            if is_lora_matrix(name) or name in tables.used:
                 continue
             if stored in self.base.tensors and are_equal(tensor, self.base.tensors[stored]):
                 continue
@@ -151,7 +149,7 @@ class Fitting:
                 )
             heads[stored] = tensor
         modules = [module for module in self.adapter.modules if module not in self.projections]
-        return heads | self.merged(modules, self.base.tensors | tables.tensors | heads)
+        return heads | self.merge_modules(modules, self.base.tensors | tables.tensors | heads)
 
 
 def _head_config(base: Pretrained, adapter: Adapter) -> dict[str, Any]:
@@ -161,7 +159,7 @@ def _head_config(base: Pretrained, adapter: Adapter) -> dict[str, Any]:
         config["architectures"] = ["PeftModel" + CLASS_SUFFIXES[adapter.head_kind][0]]
     shapes = [tensor.shape for name, tensor in adapter.tensors.items() if _OUTPUT_LAYER.search(name)]
     if shapes and (len(shapes[0]) != 2 or not 1 <= shapes[0][0] <= MAX_LABELS):
-        raise misfit(adapter, base.name, f"its head has shape {list(shapes[0])}")
+        raise mismatch_error(adapter, base.name, f"its head has shape {list(shapes[0])}")
     if shapes and shapes[0][0] != base.config.num_labels:
         names = [f"LABEL_{index}" for index in range(shapes[0][0])]
         config |= {
@@ -171,8 +169,8 @@ def _head_config(base: Pretrained, adapter: Adapter) -> dict[str, Any]:
     return config
 
 
-def _notice_another_base(base: Pretrained, adapter: Adapter) -> None:
-    """Of an adapter that has no checksums. The result is PEFT's, and a base is often a renamed copy."""
+def _warn_of_other_base(base: Pretrained, adapter: Adapter) -> None:
+    """Without checksums a different name only gives a warning, since a base is often a renamed copy."""
     trained_on = adapter.settings.get("base_model_name_or_path")
     if trained_on and PurePosixPath(trained_on).name != PurePosixPath(base.name).name:
         logger.warning(
@@ -191,18 +189,20 @@ def with_adapter(base: Pretrained, adapter: Adapter, training: bool) -> Pretrain
         # One gin file serves every mode, so it may still name the adapter that training began with.
         logger.info("%s has the adapter %s merged into it already.", base.name, adapter.name)
         return base
-    fitting = Fitting(base, adapter)
+    adapted_base = _AdapterOnBase(base, adapter)
     if "base_checksums" in adapter.notes:
         check_base(base, adapter)
     else:
-        _notice_another_base(base, adapter)
-    tables = adapt_tables(base, adapter, fitting.rules)
+        _warn_of_other_base(base, adapter)
+    tables = adapt_tables(base, adapter, adapted_base.rules)
     tensors: Tensors = {}
     heads: Tensors = {}
     if base.tensors:  # A plan reads no weights.
-        heads = fitting.heads(tables)
+        heads = adapted_base.heads(tables)
         projections = (
-            fitting.factors() if training else fitting.merged(list(fitting.projections), base.tensors)
+            adapted_base.factors()
+            if training
+            else adapted_base.merge_modules(list(adapted_base.projections), base.tensors)
         )
         tensors = base.tensors | tables.tensors | heads | projections
     config = base.stored_config | (adapter.notes.get("config") or _head_config(base, adapter)) | tables.config
@@ -214,7 +214,7 @@ def with_adapter(base: Pretrained, adapter: Adapter, training: bool) -> Pretrain
         generation=adapter.notes.get("generation") or base.generation,
         tensors=tensors,
         base=base,
-        lora=fitting.lora(tables),
+        lora=adapted_base.lora(tables),
         token_rows=tables.token_rows,
         replaced=frozenset(heads) | tables.replaced,
     )

@@ -1,4 +1,4 @@
-"""Ties an adapter to the values of its base model's weights, however the base's files are cut or named."""
+"""Checks that an adapter is applied to its own base model, however that model's files are sharded."""
 
 import zlib
 
@@ -17,7 +17,7 @@ def _checksum(tensor: np.ndarray) -> str:
 
 
 def checksum_base(export: Export) -> dict[str, str]:
-    """By name, of the base model's weights that stay frozen under the adapter."""
+    """Returns a checksum, by name, of each base weight that stays frozen under the adapter."""
     weights = export.weights
     source = weights.source
     base = source.base or source
@@ -27,7 +27,7 @@ def checksum_base(export: Export) -> dict[str, str]:
         name = architecture.name_of(path)
         is_from_base = stored in base.tensors and stored not in source.replaced
         if name and is_from_base and not weights.model.parameters[path].trains:
-            # The base's file may be gone by now. It is needed only if an adapter has changed some rows.
+            # The base's file may be gone by now, so read it only if an adapter has changed this weight.
             is_intact = source.tensors[stored] is base.tensors[stored]
             checksums[name] = _checksum(
                 export.unmerged(path, stored) if is_intact else base.tensors[stored]()

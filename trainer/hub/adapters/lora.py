@@ -1,4 +1,4 @@
-"""The adapters that a training job gets: new ones by its settings, or those that it goes on from."""
+"""A training job's LoRA configuration: from its settings, or from the adapter that it continues."""
 
 import math
 from dataclasses import replace
@@ -19,7 +19,7 @@ def new_lora(options: config.Model, architecture: Architecture) -> Lora | None:
         if rank is None and (options.lora_targets is not None or options.lora_dropout):
             raise UserError("Model.lora_targets and Model.lora_dropout need adapters. Set Model.lora_rank.")
         return None
-    paths = None if options.lora_targets is None else targets.chosen(architecture, options.lora_targets)
+    paths = None if options.lora_targets is None else targets.select_paths(architecture, options.lora_targets)
     return Lora(rank, (options.lora_alpha or rank) / rank, options.lora_dropout or 0.0, paths)
 
 
@@ -34,7 +34,7 @@ def continued_lora(
     disagrees = {
         "lora_rank": options.lora_rank not in (None, lora.rank),
         "lora_alpha": options.lora_alpha and not math.isclose(options.lora_alpha, lora.scale * lora.rank),
-        "lora_targets": wanted is not None and targets.chosen(architecture, wanted) != lora.targets,
+        "lora_targets": wanted is not None and targets.select_paths(architecture, wanted) != lora.targets,
     }
     if name := next((name for name, differs in disagrees.items() if differs), None):
         raise UserError(

@@ -1,4 +1,4 @@
-"""What an adapter's settings say of each module, by the rules with which PEFT reads them."""
+"""Interprets an adapter_config.json for each module, by the same rules as PEFT."""
 
 import math
 import time
@@ -13,7 +13,7 @@ from trainer.hub.head_classes import LABEL_HEAD_MODULES
 from trainer.layers.parameters import LoraSize
 
 _DEFAULT_RANK = _DEFAULT_ALPHA = 8
-# A regular expression from a file can take any time to match, and any memory to unroll its repeats.
+# A regular expression from an untrusted file could take unbounded time or memory.
 _MATCHING_SECONDS = 3.0
 _MAX_UNROLLED_LENGTH = 10**5
 
@@ -30,6 +30,7 @@ class PeftRules:
     def __init__(self, adapter: Adapter) -> None:
         self._name = adapter.name
         self._settings = adapter.settings
+        self._modules_to_save = _as_list(self._settings.get("modules_to_save"))
         self._head_modules = LABEL_HEAD_MODULES.get(adapter.head_kind or "", [])
         self._seconds_left = _MATCHING_SECONDS
         self._rank = self._settings.get("r", _DEFAULT_RANK)
@@ -40,7 +41,7 @@ class PeftRules:
         return LoraSize(rank, alpha / rank ** (0.5 if self._settings.get("use_rslora") else 1))
 
     def _match(self, pattern: str, module: str) -> regex.Match[str] | None:
-        """Of the module's whole name."""
+        """Matches the module's whole name, within a budget of time for the whole adapter."""
         started = time.thread_time()
         repeats = math.prod(max(1.0, float(count)) for count in regex.findall(r"\{\s*(\d+)", pattern))
         try:
@@ -74,10 +75,6 @@ class PeftRules:
     def is_saved_by_name(self, module: str) -> bool:
         return any(is_named(module, saved) for saved in self._modules_to_save)
 
-    @property
-    def _modules_to_save(self) -> list[str]:
-        return _as_list(self._settings.get("modules_to_save"))
-
     def _is_chosen_by(self, setting: str, module: str) -> bool:
         """A string is a pattern for the whole name, and a list has the ends of names."""
         wanted = self._settings.get(setting) or []
@@ -98,7 +95,7 @@ class PeftRules:
             return False
         targets = self._settings["target_modules"]
         layers = _as_list(self._settings.get("layers_to_transform"))
-        # A pattern, or a module's whole name, chooses its own layers.
+        # layers_to_transform does not apply to a pattern, or to a module that is listed by its full name.
         if not layers or isinstance(targets, str) or module in targets:
             return True
         return self._find_layer(module) in layers

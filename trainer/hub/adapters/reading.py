@@ -1,4 +1,4 @@
-"""An adapter as the user named it: its settings and tensors. Variants that we lack are refused."""
+"""Opens a PEFT adapter: its settings and tensors. Refuses LoRA variants that are not implemented."""
 
 import functools
 import re
@@ -39,8 +39,8 @@ _RANK = whole_number(1, 2**16)
 _ALPHA = number(-1e9, 1e9)
 _NAMES = STRING | list_of(STRING) | NULL
 _INDEX = whole_number(0, MAX_VOCABULARY)
-# Any other setting is refused if it is switched on, so that PEFT's next variant is too.
-_FOLLOWED = {
+# The settings that we implement. An unknown one is refused if it is on, as it may be a new LoRA variant.
+_IMPLEMENTED = {
     "r": _RANK,
     "rank_pattern": object_of(_RANK) | NULL,
     "lora_alpha": _ALPHA,
@@ -57,12 +57,12 @@ _FOLLOWED = {
     "base_model_name_or_path": STRING | NULL,
     "revision": STRING | NULL,
 }
-_SHOWN_BY_THE_TENSORS = ("fan_in_fan_out", "ensure_weight_tying")
+_IMPLIED_BY_TENSORS = ("fan_in_fan_out", "ensure_weight_tying")
 _WITHOUT_EFFECT = (
     *("inference_mode", "auto_mapping", "peft_version"),
     *("megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
 )
-_UNSLOTH_PREFIX = "unsloth_"  # of its notes on how it trained, which PEFT ignores
+_UNSLOTH_PREFIX = "unsloth_"  # Unsloth records how it trained under such keys, and PEFT ignores them.
 _NOTES_TYPES = {
     "format": whole_number(1, 2**31),
     "config": OBJECT,
@@ -102,27 +102,24 @@ class Adapter:
 
     @property
     def modules(self) -> list[str]:
-        """Those that it adapts."""
-        return list(dict.fromkeys(name.rpartition(".lora_")[0] for name in self.tensors if is_factor(name)))
+        """The names of the modules that have LoRA matrices."""
+        return list(
+            dict.fromkeys(name.rpartition(".lora_")[0] for name in self.tensors if is_lora_matrix(name))
+        )
 
 
-def misfit(adapter: Adapter, base_name: str, cause: str) -> UserError:
+def mismatch_error(adapter: Adapter, base_name: str, cause: str) -> UserError:
     trained_on = adapter.settings.get("base_model_name_or_path")
     hint = f" It was trained on {trained_on}." if trained_on else ""
     return UserError(f"The adapter {adapter.name} does not fit {base_name}: {cause}.{hint}")
 
 
-def is_factor(name: str) -> bool:
+def is_lora_matrix(name: str) -> bool:
     return name.endswith((".lora_A.weight", ".lora_B.weight"))
 
 
-def adapter_commit(name: str, revision: str | None = None) -> str | None:
-    """The commit that a hub adapter's revision stands for now. A folder has none."""
-    return download(name, revision or None, [CONFIG], first=CONFIG).name if is_on_hub(name) else None
-
-
 def commit_of_adapter(name: str, revision: str | None) -> str | None:
-    """The commit that a hub adapter's revision stands for now. A folder has none."""
+    """Resolves a hub adapter's revision to a commit. Returns None for a folder."""
     return _locate(name, revision).name if is_on_hub(name) else None
 
 
@@ -142,7 +139,7 @@ def _refuse_variants(name: str, settings: dict[str, Any]) -> None:
                 f"The adapter {name} has {key}={settings[key]!r}, which is not supported. "
                 f"Supported: {', '.join(map(repr, allowed))}."
             )
-    known = (*_FOLLOWED, *_ALLOWED, *_SHOWN_BY_THE_TENSORS, *_WITHOUT_EFFECT)
+    known = (*_IMPLEMENTED, *_ALLOWED, *_IMPLIED_BY_TENSORS, *_WITHOUT_EFFECT)
     for key, value in settings.items():
         if value and key not in known and not key.startswith(_UNSLOTH_PREFIX):
             variant = f" ({_VARIANTS[key]})" if key in _VARIANTS else ""
@@ -162,7 +159,7 @@ def _read_notes(name: str, path: Path) -> dict[str, Any]:
 
 
 def unwrap_name(stored_name: str) -> str:
-    """A tensor's name without the modules that PEFT has put round its own."""
+    """Removes PEFT's wrapper modules from a tensor's name."""
     wrappers = r"\.(token_adapter\.base_layer|base_layer|modules_to_save)\."
     return re.sub(wrappers, ".", stored_name.removeprefix(PREFIX))
 
@@ -172,7 +169,7 @@ def open_adapter(name: str, revision: str | None = None) -> Adapter:
     folder = _locate(name, revision)
     settings = read_json_object(folder / CONFIG)
     _refuse_variants(name, settings)
-    check_types(settings, _FOLLOWED, str(folder / CONFIG))
+    check_types(settings, _IMPLEMENTED, str(folder / CONFIG))
     if not (folder / WEIGHTS).exists():
         raise UserError(
             f"{name} has no {WEIGHTS}. Pickled weights (adapter_model.bin) are never read, as they can "
@@ -180,7 +177,7 @@ def open_adapter(name: str, revision: str | None = None) -> Adapter:
         )
     notes = _read_notes(name, folder / NOTES)
     stored = open_tensors([folder / WEIGHTS, *folder.glob(EXTRA_WEIGHTS)])
-    # Beside a saved module PEFT may store the original, which it does not run.
+    # PEFT may store a saved module's original too, but never runs it.
     tensors = {unwrap_name(key): tensor for key, tensor in stored.items() if ".original_module." not in key}
     if lost := [each for each in notes.get("tensors", []) if each not in tensors]:
         raise UserError(f"The adapter {name} lacks {lost[0]}, which it was written with. Copy it again.")

@@ -1,6 +1,7 @@
-"""The input and output token tables under an adapter, which may replace them, or some of their rows."""
+"""Applies an adapter's changes to the input and output embeddings: whole tables, or some of their rows."""
 
 import contextlib
+import functools
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from trainer.errors import UserError
 from trainer.hub.adapters.peft_rules import PeftRules
-from trainer.hub.adapters.reading import REMEDY, ROWS_SUFFIX, Adapter, misfit
+from trainer.hub.adapters.reading import REMEDY, ROWS_SUFFIX, Adapter, mismatch_error
 from trainer.hub.adapters.targets import module_of
 from trainer.hub.architecture import Architecture, HeadRequest
 from trainer.hub.files.config_checks import MAX_VOCABULARY
@@ -20,27 +21,27 @@ from trainer.models.transformer import INPUT_TABLE, OUTPUT_TABLE
 
 @dataclass(frozen=True)
 class AdaptedTables:
-    tensors: Tensors = field(default_factory=dict)  # in place of the base model's
+    tensors: Tensors = field(default_factory=dict)  # these replace the base model's tensors
     replaced: frozenset[str] = frozenset()  # the names of those that come whole from the adapter
     saved: frozenset[str] = frozenset()  # the paths of the tables that PEFT trains in full
     token_rows: TokenRows = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)  # what changes in config.json
-    used: frozenset[str] = frozenset()  # the names of the adapter's tensors that all this accounts for
+    used: frozenset[str] = frozenset()  # the names of the adapter's tensors that were read for the tables
 
 
 @dataclass(frozen=True)
 class _Table:
-    """What the base model and the adapter have of one table."""
+    """One embedding table, as the base model and the adapter each store it."""
 
-    names: list[str]  # that its weight may have in a checkpoint, the usual one first
+    names: list[str]  # the names that it may have in a checkpoint, with the usual one first
     base: LazyTensor | None
-    whole: LazyTensor | None
+    replacement: LazyTensor | None
     is_saved: bool
     ids: tuple[int, ...]
     rows: LazyTensor | None
 
     def merge(self) -> LazyTensor | None:
-        table = self.whole or self.base
+        table = self.replacement or self.base
         rows = self.rows
         if table is None or rows is None:
             return table
@@ -89,20 +90,18 @@ class _TableReader:
         return _Table(
             names=names,
             base=self.base.tensors[stored] if stored else None,
-            whole=self._take(modules, ".weight"),
+            replacement=self._take(modules, ".weight"),
             is_saved=any(map(self.rules.is_saved_by_name, modules)),
             ids=tuple(next(filter(None, (self.rules.token_indices(each, is_input) for each in modules)), ())),
             rows=self._take(modules, ROWS_SUFFIX),
         )
 
     def check(self, table: _Table, shape: tuple[int, int]) -> None:
-        def refuse(cause: str) -> UserError:
-            return misfit(self.adapter, self.base.name, cause)
-
+        refuse = functools.partial(mismatch_error, self.adapter, self.base.name)
         name = table.names[0]
-        if table.is_saved and table.whole is None:
+        if table.is_saved and table.replacement is None:
             raise refuse(f"it lacks {name}, which its modules_to_save call for")
-        stored = table.whole or table.base
+        stored = table.replacement or table.base
         if stored and stored.shape != shape:
             raise refuse(f"{name} has shape {list(stored.shape)}, where {list(shape)} is needed")
         if not table.ids and table.rows is None:
@@ -114,19 +113,19 @@ class _TableReader:
 
 
 def _follow_input(output: _Table, words: _Table) -> _Table:
-    """The output layer of a base model that ties it. PEFT's saved modules are copies, and tied to nothing."""
+    """Passes the input table's changes to a tied output layer, unless PEFT saved an untied copy of that."""
     output = replace(output, base=words.base)
     if output.is_saved:
         return output
-    if output.whole is None and not words.is_saved:
-        output = replace(output, whole=words.whole)
+    if output.replacement is None and not words.is_saved:
+        output = replace(output, replacement=words.replacement)
     if not output.ids or output.ids == words.ids:
         output = replace(output, ids=words.ids, rows=words.rows)
     return output
 
 
-def _changes(table: _Table) -> bool:
-    return bool(table.whole or table.is_saved or table.ids or table.rows)
+def _is_changed(table: _Table) -> bool:
+    return bool(table.replacement or table.is_saved or table.ids or table.rows)
 
 
 def _merge_tables(reader: _TableReader, tables: dict[str, _Table], was_tied: bool) -> AdaptedTables:
@@ -141,16 +140,12 @@ def _merge_tables(reader: _TableReader, tables: dict[str, _Table], was_tied: boo
         if tensor := merged[path]:
             names = [name for name in table.names if name in reader.base.tensors] or table.names[:1]
             tensors |= dict.fromkeys(names, tensor)
-            if table.whole and not (table.base and are_equal(table.whole, table.base)):
+            if table.replacement and not (table.base and are_equal(table.replacement, table.base)):
                 replaced.update(names)
     saved = {path for path, table in tables.items() if table.is_saved}
     language = reader.architecture.spec.heads.get("language")
-    if (
-        OUTPUT_TABLE in saved
-        and language
-        and language.bias
-        and replaced.isdisjoint(tables[OUTPUT_TABLE].names)
-    ):
+    has_bias = language is not None and language.bias
+    if OUTPUT_TABLE in saved and has_bias and replaced.isdisjoint(tables[OUTPUT_TABLE].names):
         saved.remove(OUTPUT_TABLE)  # It is unchanged, and was saved only because its bias was trained.
     path_in_model = {path: INPUT_TABLE if is_tied else path for path in tables}
     return AdaptedTables(
@@ -169,7 +164,7 @@ def adapt_tables(base: Pretrained, adapter: Adapter, rules: PeftRules) -> Adapte
     words = reader.read(INPUT_TABLE)
     output = reader.read(OUTPUT_TABLE)
     assert words is not None
-    if not _changes(words) and not (output and _changes(output)):
+    if not _is_changed(words) and not (output and _is_changed(output)):
         return AdaptedTables()
     if words.is_saved and spec.decoder:
         raise UserError(
@@ -179,11 +174,13 @@ def adapt_tables(base: Pretrained, adapter: Adapter, rules: PeftRules) -> Adapte
     was_tied = "language" in spec.heads and spec.heads["language"].tied
     if output and was_tied:
         output = _follow_input(output, words)
-    vocabulary = words.whole.shape[0] if words.whole and words.whole.shape else spec.body.vocabulary
+    vocabulary = (
+        words.replacement.shape[0] if words.replacement and words.replacement.shape else spec.body.vocabulary
+    )
     is_resized = vocabulary != spec.body.vocabulary
     tables = {INPUT_TABLE: words}
     # A classifier's adapter may resize the input table alone, as it has no use for the other.
-    if output and (_changes(output) or not is_resized):
+    if output and (_is_changed(output) or not is_resized):
         tables[OUTPUT_TABLE] = output
     for table in tables.values():
         reader.check(table, (min(vocabulary, MAX_VOCABULARY), spec.body.embedding_width))

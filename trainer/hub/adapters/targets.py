@@ -1,4 +1,4 @@
-"""The projections that an adapter may sit on, and the names by which PEFT chooses among them."""
+"""Lists the linear layers that LoRA can adapt, and selects them by name as PEFT's target_modules does."""
 
 import re
 from collections.abc import Collection
@@ -13,8 +13,8 @@ from trainer.models.transformer import Transformer
 
 @dataclass(frozen=True)
 class Projection:
-    path: str  # ours, with its closing dot
-    name: str  # the module's in transformers
+    path: str  # our parameter path, with a trailing dot
+    name: str  # the module's name in transformers
     outputs: int
     inputs: int
 
@@ -43,7 +43,7 @@ def is_named(module: str, target: str) -> bool:
     return f".{module}".endswith(f".{target}")
 
 
-def _matching(projections: list[Projection], target: str, as_pattern: bool) -> list[Projection]:
+def _match_projections(projections: list[Projection], target: str, as_pattern: bool) -> list[Projection]:
     named = [each for each in projections if target == "all-linear" or is_named(each.name, target)]
     if named or not as_pattern:
         return named
@@ -55,12 +55,12 @@ def _matching(projections: list[Projection], target: str, as_pattern: bool) -> l
         ) from error
 
 
-def chosen(architecture: Architecture, wanted: str | list[str]) -> frozenset[str]:
-    """Paths. As in PEFT, a list has the ends of modules' names, and a string may be a regular expression."""
+def select_paths(architecture: Architecture, wanted: str | list[str]) -> frozenset[str]:
+    """Returns the targets' paths. As in PEFT, a list has name suffixes, and a string may be a regex."""
     projections = projections_of(architecture)
     paths: set[str] = set()
     for target in [wanted] if isinstance(wanted, str) else wanted or [""]:
-        found = _matching(projections, target, as_pattern=isinstance(wanted, str))
+        found = _match_projections(projections, target, as_pattern=isinstance(wanted, str))
         if not found:
             names = dict.fromkeys(re.split(r"\.\d+\.", each.name)[-1] for each in projections)
             raise UserError(
@@ -72,11 +72,12 @@ def chosen(architecture: Architecture, wanted: str | list[str]) -> frozenset[str
 
 
 def shortest_names(adapted: Collection[str], others: Collection[str]) -> list[str]:
-    """Targets with which PEFT finds the `adapted` modules and none of the `others`."""
-    taken = {end for module in others for end in _ends(module)}
-    return sorted({next((end for end in _ends(module) if end not in taken), module) for module in adapted})
+    """Returns short target_modules with which PEFT finds the `adapted` modules and none of the `others`."""
+    taken = {end for module in others for end in _list_suffixes(module)}
+    shortest = (next((end for end in _list_suffixes(each) if end not in taken), each) for each in adapted)
+    return sorted(set(shortest))
 
 
-def _ends(module: str) -> list[str]:
+def _list_suffixes(module: str) -> list[str]:
     parts = module.split(".")
     return [".".join(parts[-count:]) for count in range(1, len(parts) + 1)]

@@ -19,17 +19,17 @@ from trainer.hub.adapters.reading import (
 from trainer.hub.adapters.targets import module_of, shortest_names
 from trainer.hub.export import Export, write_json
 from trainer.hub.files.lookup import EXTRA_WEIGHTS
-from trainer.hub.files.weight_files import Pending, write_file
+from trainer.hub.files.weight_files import PendingTensor, write_file
 from trainer.hub.head_classes import PEFT_TASK_TYPES, head_kind_of_class
 from trainer.hub.recorded_config import record_config
 from trainer.layers.parameters import TOKEN_ROWS, Lora, LoraSize
 from trainer.models.transformer import INPUT_TABLE, OUTPUT_TABLE
 
-_UNUSED_MODULES = ["pooler.dense"]  # which transformers' classes may have beside ours
+_UNUSED_MODULES = ["pooler.dense"]  # transformers' classes may have these, though our models do not
 
 
-def _saved_module(export: Export, name: str) -> str:
-    """PEFT copies a head whole, and would wrap a part of it twice. A pooler lies within the body."""
+def _module_to_save(export: Export, name: str) -> str:
+    """Returns the modules_to_save entry for a weight: a whole head, or PEFT would wrap parts twice."""
     prefix = export.architecture.prefix
     if prefix and name.startswith(prefix):
         return module_of(name)
@@ -39,58 +39,58 @@ def _saved_module(export: Export, name: str) -> str:
 
 
 def _is_replaced(export: Export, path: str) -> bool:
-    """Whether the weight started as something else than the base model's."""
+    """Whether the weight's initial value did not come from the base model."""
     weights = export.weights
     return path in weights.new or weights.stored.get(path) in weights.source.replaced
 
 
-def _heads(export: Export) -> tuple[list[str], dict[str, Pending]]:
-    """The modules that differ from the base model's, and all their weights under every name."""
+def _collect_heads(export: Export) -> tuple[list[str], dict[str, PendingTensor]]:
+    """Returns the head modules that differ from the base model's, and their weights under every alias."""
     weights = export.weights
     architecture = export.architecture
     paths = {name: path for name, path in export.known.items() if path.startswith("heads.")}
-    # The output table alone is no reason to save a head, since `_tables` sees to it.
+    # A changed output table is no reason to save the head, since `_collect_tables` saves that table.
     changed = [
         name
         for name, path in paths.items()
         if path != f"{OUTPUT_TABLE}weight"
         and (weights.model.parameters[path].trains or _is_replaced(export, path))
     ]
-    modules = sorted({_saved_module(export, name) for name in changed})
+    modules = sorted({_module_to_save(export, name) for name in changed})
     paths |= {
         alias: export.known[name] for alias, name in architecture.aliases.items() if name in export.known
     }
     saved = {
         name: export.pending(path, name)
         for name, path in paths.items()
-        if _saved_module(export, name) in modules
+        if _module_to_save(export, name) in modules
     }
     return modules, saved
 
 
 @dataclass
 class _Tables:
-    """What an adapter holds of the token tables."""
+    """The parts of the embedding tables that go into the adapter."""
 
-    tensors: dict[str, Pending] = field(default_factory=dict)
+    tensors: dict[str, PendingTensor] = field(default_factory=dict)
     modules_to_save: list[str] = field(default_factory=list)
     token_indices: dict[str, list[int]] = field(default_factory=dict)
 
 
-def _pending_rows(export: Export, path: str, ids: list[int]) -> Pending:
+def _pending_rows(export: Export, path: str, ids: list[int]) -> PendingTensor:
     table = export.pending(path)
     width = export.weights.model.parameters[path].shape[1]
-    return Pending(4 * len(ids) * width, lambda: table.make()[ids])
+    return PendingTensor(4 * len(ids) * width, lambda: table.make()[ids])
 
 
-def _tables(export: Export, modules: dict[str, str], saved_heads: list[str]) -> _Tables:
+def _collect_tables(export: Export, modules: dict[str, str], saved_heads: list[str]) -> _Tables:
     """`modules` has the name of each module by its path. A tied output layer is not among them."""
     model = export.weights.model
     source = export.weights.source
     language = export.architecture.spec.heads.get("language")
     output = export.architecture.name_of(f"{OUTPUT_TABLE}weight")
-    is_in_saved_head = bool(language and output and _saved_module(export, output) in saved_heads)
-    # PEFT puts rows into both tables wherever the base's config ties them, and into no saved module.
+    is_in_saved_head = bool(language and output and _module_to_save(export, output) in saved_heads)
+    # PEFT applies trainable tokens to both tables if the config ties them, and never to a saved module.
     rows_fit_peft = not export.unties_tables and not is_in_saved_head
     tables = _Tables()
     for path in (INPUT_TABLE, OUTPUT_TABLE):
@@ -137,7 +137,7 @@ def _size_settings(lora: Lora, adapted: dict[str, str]) -> dict[str, Any]:
 def write_adapter(
     folder: Path, export: Export, config: dict[str, Any], generation: dict[str, Any] | None
 ) -> str:
-    """Returns the adapter's digest. `config` has what the merged export's adds to the base model's."""
+    """Returns the adapter's digest. `config` has the entries that a merged export would add."""
     model = export.weights.model
     source = export.weights.source
     lora = model.tuning.lora
@@ -148,11 +148,11 @@ def write_adapter(
         if name.endswith("weight")
     }
     if not model.heads:  # AutoModel's modules have no prefix
-        modules = {path: export.architecture.bare(module) for path, module in modules.items()}
+        modules = {path: export.architecture.unprefixed(module) for path, module in modules.items()}
     adapted = {path: module for path, module in modules.items() if f"{path}lora_a" in model.parameters}
     others = [module for path, module in modules.items() if path not in adapted]
-    saved_modules, tensors = _heads(export)
-    tables = _tables(export, modules, saved_modules)
+    saved_modules, tensors = _collect_heads(export)
+    tables = _collect_tables(export, modules, saved_modules)
     tensors |= tables.tensors
     saved_modules += tables.modules_to_save
     for path, module in adapted.items():

@@ -1,4 +1,4 @@
-"""A file a family: each turns a transformers config into an `Architecture`."""
+"""The supported model families. Each turns a transformers config into an `Architecture`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,10 +15,8 @@ from trainer.hub.families import (
     gemma,
     gpt2,
     llama,
-    mistral,
     modernbert,
     mpnet,
-    qwen,
     roberta,
     t5,
 )
@@ -32,17 +30,17 @@ FAMILIES: dict[str, Callable[[Any, HeadRequest], Architecture]] = {
     "distilbert": distilbert.describe,
     "electra": electra.describe,
     "encoder-decoder": encoder_decoder.describe,
-    "gemma": gemma.describe_first,
-    "gemma2": gemma.describe_second,
-    "gemma3_text": gemma.describe_third,
+    "gemma": gemma.describe_gemma1,
+    "gemma2": gemma.describe_gemma2,
+    "gemma3_text": gemma.describe_gemma3,
     "gpt2": gpt2.describe,
     "llama": llama.describe,
-    "mistral": mistral.describe,
+    "mistral": llama.describe_mistral,
     "modernbert": modernbert.describe,
     "mpnet": mpnet.describe,
     "mt5": t5.describe,
-    "qwen2": qwen.describe,
-    "qwen3": qwen.describe,
+    "qwen2": llama.describe_qwen,
+    "qwen3": llama.describe_qwen,
     "roberta": roberta.describe,
     "t5": t5.describe,
     "xlm-roberta": roberta.describe,

@@ -1,10 +1,11 @@
-"""ALBERT: narrow embeddings, and one layer applied many times."""
+"""ALBERT: BERT with factorised embeddings, and one layer's weights shared by all layers."""
 
 from dataclasses import replace
 from typing import Any
 
-from trainer.hub.architecture import Architecture, HeadRequest, Heads, offered, supported, under
+from trainer.hub.architecture import Architecture, HeadRequest, Heads, prefixed, select_head, single_stack
 from trainer.hub.families import bert
+from trainer.hub.files.config_checks import check_setting
 from trainer.models.spec import HeadSpec
 
 _BLOCK_NAMES = {
@@ -20,7 +21,7 @@ _BLOCK_NAMES = {
 _BODY_NAMES = (
     bert.EMBEDDING_NAMES
     | {"projection": "encoder.embedding_hidden_mapping_in"}
-    | under("blocks.{}.", "encoder.albert_layer_groups.0.albert_layers.0.", _BLOCK_NAMES)
+    | prefixed("blocks.{}.", "encoder.albert_layer_groups.0.albert_layers.0.", _BLOCK_NAMES)
 )
 _LANGUAGE_NAMES = {
     "language.transform": "predictions.dense",
@@ -31,8 +32,8 @@ _LANGUAGE_NAMES = {
 
 
 def describe(config: Any, request: HeadRequest) -> Architecture:
-    supported(config, "num_hidden_groups", [1])
-    supported(config, "inner_group_num", [1])
+    check_setting(config, "num_hidden_groups", [1])
+    check_setting(config, "inner_group_num", [1])
     body = bert.stack(config)
     dropout = config.classifier_dropout_prob
     body = replace(
@@ -45,11 +46,7 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
     pooled = HeadSpec(outputs=request.outputs, transform=config.hidden_size, dropout=dropout)
     language = {"language": bert.language_head(request, body, config.hidden_act)}
     options = bert.token_heads("Albert", request, dropout) | {
-        "classification": Heads(
-            "AlbertForSequenceClassification",
-            {"labels": pooled},
-            {"labels.transform": "albert.pooler", "labels.output": "classifier"},
-        ),
+        "classification": bert.classification_head("Albert", pooled, "albert.pooler"),
         "masked_lm": Heads("AlbertForMaskedLM", language, _LANGUAGE_NAMES),
         "pretraining": Heads(
             "AlbertForPreTraining",
@@ -58,4 +55,4 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
             | {"sentence.transform": "albert.pooler", "sentence.output": "sop_classifier.classifier"},
         ),
     }
-    return bert.encoder(config, body, "albert.", _BODY_NAMES, offered(config, request, options))
+    return single_stack(config, body, "albert.", _BODY_NAMES, select_head(config, request, options))

@@ -1,8 +1,9 @@
-"""BART: a post-norm encoder-decoder over one table of words."""
+"""BART: a post-norm encoder-decoder with shared token embeddings."""
 
 from typing import Any
 
-from trainer.hub.architecture import Architecture, HeadRequest, activation, offered, supported, under
+from trainer.hub.architecture import Architecture, HeadRequest, prefixed, select_head
+from trainer.hub.files.config_checks import check_setting, read_activation
 from trainer.layers.spec import BlockSpec, NormSpec
 from trainer.models.spec import HeadSpec, ModelSpec, StackSpec
 
@@ -13,17 +14,17 @@ _ATTENTION_NAMES = {
     ".out": ".out_proj",
     "_norm": "_layer_norm",
 }
-_STACK_NAMES = {"positions": "embed_positions", "embedding_norm": "layernorm_embedding"} | under(
+_STACK_NAMES = {"positions": "embed_positions", "embedding_norm": "layernorm_embedding"} | prefixed(
     "blocks.{}.",
     "layers.{}.",
-    under("attention", "self_attn", _ATTENTION_NAMES)
-    | under("cross", "encoder_attn", _ATTENTION_NAMES)
+    prefixed("attention", "self_attn", _ATTENTION_NAMES)
+    | prefixed("cross", "encoder_attn", _ATTENTION_NAMES)
     | {"feed_forward.up": "fc1", "feed_forward.down": "fc2", "feed_forward_norm": "final_layer_norm"},
 )
 
 
 def _stack(config: Any, side: str) -> StackSpec:
-    supported(config, f"{side}_layerdrop", [0])
+    check_setting(config, f"{side}_layerdrop", [0])
     heads = getattr(config, f"{side}_attention_heads")
     block = BlockSpec(
         width=config.d_model,
@@ -31,7 +32,7 @@ def _stack(config: Any, side: str) -> StackSpec:
         key_heads=heads,
         head_size=config.d_model // heads,
         inner=getattr(config, f"{side}_ffn_dim"),
-        activation=activation(config, "activation_function"),
+        activation=read_activation(config, "activation_function"),
         norm=NormSpec(1e-5),
         cross_attention=side == "decoder",
         attention_dropout=config.attention_dropout,
@@ -55,9 +56,9 @@ def _stack(config: Any, side: str) -> StackSpec:
 
 
 def describe(config: Any, request: HeadRequest) -> Architecture:
-    supported(config, "tie_word_embeddings", [True])
+    check_setting(config, "tie_word_embeddings", [True])
     language = HeadSpec(outputs=config.vocab_size, over_vocabulary=True, tied=request.tied, fixed_bias=True)
-    heads = offered(config, request, {"seq2seq": {"language": language}, "none": {}})
+    heads = select_head(config, request, {"seq2seq": {"language": language}, "none": {}})
     body = _stack(config, "encoder")
     decoder = _stack(config, "decoder")
     return Architecture(
@@ -69,8 +70,8 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
             "heads.language.output.weight": "lm_head.weight",
             "heads.language.output.bias": "final_logits_bias",
         }
-        | under("body.", "model.encoder.", _STACK_NAMES)
-        | under("decoder.", "model.decoder.", _STACK_NAMES),
+        | prefixed("body.", "model.encoder.", _STACK_NAMES)
+        | prefixed("decoder.", "model.decoder.", _STACK_NAMES),
         aliases={
             f"model.{side}.embed_tokens.weight": "model.shared.weight" for side in ("encoder", "decoder")
         },

@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from trainer.hub.architecture import Architecture, HeadRequest, Heads, activation, offered, supported, under
+from trainer.hub.architecture import Architecture, HeadRequest, Heads, prefixed, select_head, single_stack
+from trainer.hub.files.config_checks import check_setting, read_activation
 from trainer.layers.spec import BlockSpec, NormSpec
-from trainer.models.spec import HeadSpec, ModelSpec, StackSpec
+from trainer.models.spec import HeadSpec, StackSpec
 
 EMBEDDING_NAMES = {
     "words": "embeddings.word_embeddings",
@@ -20,11 +21,11 @@ _ATTENTION_NAMES = {
     ".out": "output.dense",
     "_norm": "output.LayerNorm",
 }
-BODY_NAMES = EMBEDDING_NAMES | under(
+BODY_NAMES = EMBEDDING_NAMES | prefixed(
     "blocks.{}.",
     "encoder.layer.{}.",
-    under("attention", "attention.", _ATTENTION_NAMES)
-    | under("cross", "crossattention.", _ATTENTION_NAMES)
+    prefixed("attention", "attention.", _ATTENTION_NAMES)
+    | prefixed("cross", "crossattention.", _ATTENTION_NAMES)
     | {
         "feed_forward.up": "intermediate.dense",
         "feed_forward.down": "output.dense",
@@ -40,14 +41,14 @@ LANGUAGE_NAMES = {
 
 
 def stack(config: Any) -> StackSpec:
-    supported(config, "position_embedding_type", ["absolute"])
+    check_setting(config, "position_embedding_type", ["absolute"])
     block = BlockSpec(
         width=config.hidden_size,
         heads=config.num_attention_heads,
         key_heads=config.num_attention_heads,
         head_size=config.hidden_size // config.num_attention_heads,
         inner=config.intermediate_size,
-        activation=activation(config, "hidden_act"),
+        activation=read_activation(config, "hidden_act"),
         norm=NormSpec(config.layer_norm_eps),
         cross_attention=getattr(config, "add_cross_attention", False),
         attention_dropout=config.attention_probs_dropout_prob,
@@ -84,18 +85,23 @@ def language_head(request: HeadRequest, body: StackSpec, function: str) -> HeadS
 
 
 def language_heads(body: StackSpec, masked: Heads, causal_class: str) -> dict[str, Heads]:
-    """One head serves for both kinds of language model."""
+    """The same head serves a masked LM and, if the config makes the model a decoder, a causal LM."""
     causal = {"causal_lm": replace(masked, class_name=causal_class)} if body.causal else {}
     return {"masked_lm": masked} | causal
 
 
+def classification_head(family: str, spec: HeadSpec, transform: str, output: str = "classifier") -> Heads:
+    """`transform` and `output` are the checkpoint's names for the head's two layers."""
+    names = {"labels.transform": transform, "labels.output": output}
+    return Heads(f"{family}ForSequenceClassification", {"labels": spec}, names)
+
+
 def pooling_head(family: str, request: HeadRequest, width: int, dropout: float, function: str) -> Heads:
-    """RoBERTa's classifier, which others have taken over."""
+    """RoBERTa's classification head, which ELECTRA and MPNet also use."""
     labels = HeadSpec(
         outputs=request.outputs, input_dropout=dropout, transform=width, activation=function, dropout=dropout
     )
-    names = {"labels.transform": "classifier.dense", "labels.output": "classifier.out_proj"}
-    return Heads(f"{family}ForSequenceClassification", {"labels": labels}, names)
+    return classification_head(family, labels, "classifier.dense", "classifier.out_proj")
 
 
 def token_heads(
@@ -116,33 +122,14 @@ def token_heads(
     }
 
 
-def _bias_alias(names: dict[str, str]) -> dict[str, str]:
-    """The output bias has two names. ALBERT's checkpoints hold both, and only the decoder's is trained."""
-    bias = names.get("language.output.bias")
-    return {bias.removesuffix("bias") + "decoder.bias": bias} if bias else {}
-
-
-def encoder(config: Any, body: StackSpec, prefix: str, names: dict[str, str], heads: Heads) -> Architecture:
-    return Architecture(
-        spec=ModelSpec(body=body, heads=heads.specs, init_std=config.initializer_range),
-        class_name=heads.class_name,
-        prefix=prefix,
-        names=under("body.", prefix, names) | under("heads.", "", heads.names),
-        aliases=_bias_alias(heads.names),
-    )
-
-
 def describe(config: Any, request: HeadRequest) -> Architecture:
     body = stack(config)
     width = config.hidden_size
     dropout = head_dropout(config)
     language = {"language": language_head(request, body, config.hidden_act)}
+    labels = HeadSpec(outputs=request.outputs, transform=width, dropout=dropout)
     options = token_heads("Bert", request, dropout) | {
-        "classification": Heads(
-            "BertForSequenceClassification",
-            {"labels": HeadSpec(outputs=request.outputs, transform=width, dropout=dropout)},
-            {"labels.transform": "bert.pooler.dense", "labels.output": "classifier"},
-        ),
+        "classification": classification_head("Bert", labels, "bert.pooler.dense"),
         **language_heads(body, Heads("BertForMaskedLM", language, LANGUAGE_NAMES), "BertLMHeadModel"),
         "pretraining": Heads(
             "BertForPreTraining",
@@ -151,4 +138,4 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
             | {"sentence.transform": "bert.pooler.dense", "sentence.output": "cls.seq_relationship"},
         ),
     }
-    return encoder(config, body, "bert.", BODY_NAMES, offered(config, request, options))
+    return single_stack(config, body, "bert.", BODY_NAMES, select_head(config, request, options))

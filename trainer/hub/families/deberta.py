@@ -1,11 +1,12 @@
-"""DeBERTa-v2 and v3, which share a config: BERT that scores queries and keys against their distance."""
+"""DeBERTa-v2 and v3, which share a config: BERT with disentangled attention over relative positions."""
 
 from dataclasses import replace
 from typing import Any
 
 from trainer.errors import UserError
-from trainer.hub.architecture import Architecture, HeadRequest, Heads, activation, offered, supported, under
+from trainer.hub.architecture import Architecture, HeadRequest, Heads, prefixed, select_head, single_stack
 from trainer.hub.families import bert
+from trainer.hub.files.config_checks import check_setting, read_activation
 from trainer.layers.convolution import ConvolutionSpec
 from trainer.layers.spec import DistanceSpec
 from trainer.models.spec import HeadSpec, StackSpec
@@ -19,7 +20,7 @@ _PROJECTION_NAMES = {
 }
 _BODY_NAMES = (
     bert.BODY_NAMES
-    | under("blocks.{}.attention.", "encoder.layer.{}.attention.self.", _PROJECTION_NAMES)
+    | prefixed("blocks.{}.attention.", "encoder.layer.{}.attention.self.", _PROJECTION_NAMES)
     | {
         "distances": "encoder.rel_embeddings",
         "distances.norm": "encoder.LayerNorm",
@@ -27,11 +28,11 @@ _BODY_NAMES = (
         "convolution.norm": "encoder.conv.LayerNorm",
     }
 )
-_NEWER_LANGUAGE_NAMES = under(
+_NEWER_LANGUAGE_NAMES = prefixed(
     "language.", "lm_predictions.lm_head.", {"transform": "dense", "norm": "LayerNorm", "output.bias": "bias"}
 )
-# What the published checkpoints keep from pretraining.
-_SPARE = r"^(mask|lm)_predictions\.|\.position_embeddings\.|_embeddings\._weight$"
+# Published checkpoints keep these unused weights from pretraining.
+_IGNORED = r"^(mask|lm)_predictions\.|\.position_embeddings\.|_embeddings\._weight$"
 
 
 def _distances(config: Any, terms: list[str]) -> DistanceSpec | None:
@@ -58,16 +59,16 @@ def _convolution(config: Any) -> ConvolutionSpec | None:
         return None
     if size % 2 == 0:
         raise UserError(f"This checkpoint's config.json has conv_kernel_size={size}. Supported: odd sizes.")
-    supported(config, "conv_groups", [1])
-    function = activation(config, "conv_act") if hasattr(config, "conv_act") else "tanh"
+    check_setting(config, "conv_groups", [1])
+    function = read_activation(config, "conv_act") if hasattr(config, "conv_act") else "tanh"
     return ConvolutionSpec(size, function, config.hidden_dropout_prob)
 
 
 def _stack(config: Any) -> StackSpec:
-    supported(config, "is_decoder", [False])
-    supported(config, "embedding_size", [config.hidden_size])
+    check_setting(config, "is_decoder", [False])
+    check_setting(config, "embedding_size", [config.hidden_size])
     body = bert.stack(config)
-    head_size = supported(config, "attention_head_size", [body.block.head_size])
+    head_size = check_setting(config, "attention_head_size", [body.block.head_size])
     terms = [term for term in ("c2p", "p2c") if term in (config.pos_att_type or [])]
     scale = (head_size * (1 + len(terms))) ** -0.5
     return replace(
@@ -86,21 +87,17 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         outputs=request.outputs,
         input_dropout=config.pooler_dropout,
         transform=config.hidden_size,
-        activation=activation(config, "pooler_hidden_act"),
+        activation=read_activation(config, "pooler_hidden_act"),
         dropout=dropout if getattr(config, "cls_dropout", None) is None else config.cls_dropout,
     )
     language = bert.language_head(request, body, config.hidden_act)
     options = bert.token_heads("DebertaV2", request, dropout) | {
-        "classification": Heads(
-            "DebertaV2ForSequenceClassification",
-            {"labels": labels},
-            {"labels.transform": "pooler.dense", "labels.output": "classifier"},
-        ),
+        "classification": bert.classification_head("DebertaV2", labels, "pooler.dense"),
         "masked_lm": Heads(
             "DebertaV2ForMaskedLM",
             {"language": language if config.legacy else replace(language, tied=True)},
             bert.LANGUAGE_NAMES if config.legacy else _NEWER_LANGUAGE_NAMES,
         ),
     }
-    architecture = bert.encoder(config, body, "deberta.", _BODY_NAMES, offered(config, request, options))
-    return replace(architecture, spare=_SPARE, aliases=architecture.aliases if config.legacy else {})
+    architecture = single_stack(config, body, "deberta.", _BODY_NAMES, select_head(config, request, options))
+    return replace(architecture, ignored=_IGNORED, aliases=architecture.aliases if config.legacy else {})

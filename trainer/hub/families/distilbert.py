@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from trainer.hub.architecture import Architecture, HeadRequest, Heads, activation, offered, under
+from trainer.hub.architecture import Architecture, HeadRequest, Heads, prefixed, select_head, single_stack
 from trainer.hub.families import bert
+from trainer.hub.files.config_checks import read_activation
 from trainer.layers.spec import BlockSpec, NormSpec
 from trainer.models.spec import HeadSpec, StackSpec
 
@@ -26,7 +27,7 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         key_heads=config.n_heads,
         head_size=config.dim // config.n_heads,
         inner=config.hidden_dim,
-        activation=activation(config, "activation"),
+        activation=read_activation(config, "activation"),
         norm=NormSpec(1e-12),
         attention_dropout=config.attention_dropout,
         output_dropout=config.dropout,
@@ -45,18 +46,14 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         outputs=request.outputs, transform=config.dim, activation="relu", dropout=config.seq_classif_dropout
     )
     options = bert.token_heads("DistilBert", request, config.dropout, config.qa_dropout) | {
-        "classification": Heads(
-            "DistilBertForSequenceClassification",
-            {"labels": labels},
-            {"labels.transform": "pre_classifier", "labels.output": "classifier"},
-        ),
+        "classification": bert.classification_head("DistilBert", labels, "pre_classifier"),
         "masked_lm": Heads(
             "DistilBertForMaskedLM",
             {"language": bert.language_head(request, body, config.activation)},
-            under(
+            prefixed(
                 "language.", "vocab_", {"transform": "transform", "norm": "layer_norm", "output": "projector"}
             ),
         ),
     }
-    names = bert.EMBEDDING_NAMES | under("blocks.{}.", "transformer.layer.{}.", _BLOCK_NAMES)
-    return bert.encoder(config, body, "distilbert.", names, offered(config, request, options))
+    names = bert.EMBEDDING_NAMES | prefixed("blocks.{}.", "transformer.layer.{}.", _BLOCK_NAMES)
+    return single_stack(config, body, "distilbert.", names, select_head(config, request, options))

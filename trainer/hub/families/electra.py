@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from trainer.hub.architecture import Architecture, HeadRequest, Heads, offered
+from trainer.hub.architecture import Architecture, HeadRequest, Heads, select_head, single_stack
 from trainer.hub.families import bert
 
 _LANGUAGE_NAMES = {
@@ -26,6 +26,6 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         **bert.language_heads(body, masked, "ElectraForCausalLM"),
     }
     names = bert.BODY_NAMES | {"projection": "embeddings_project"}
-    architecture = bert.encoder(config, body, "electra.", names, offered(config, request, options))
+    architecture = single_stack(config, body, "electra.", names, select_head(config, request, options))
     # Checkpoints may hold a projection even where the widths are equal. transformers leaves it out too.
-    return replace(architecture, spare=_OTHER_HEADS + r"|embeddings_project\.")
+    return replace(architecture, ignored=_OTHER_HEADS + r"|embeddings_project\.")

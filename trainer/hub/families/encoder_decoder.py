@@ -3,22 +3,23 @@
 from typing import Any
 
 from trainer.errors import UserError
-from trainer.hub.architecture import Architecture, HeadRequest, offered, supported
+from trainer.hub.architecture import Architecture, HeadRequest, select_head
 from trainer.hub.families import bert, roberta
+from trainer.hub.files.config_checks import check_setting
 from trainer.models.spec import ModelSpec
 
 HALVES = {"bert": bert.describe} | dict.fromkeys(["roberta", "xlm-roberta", "camembert"], roberta.describe)
 
 
-def half(config: Any, request: HeadRequest) -> Architecture:
-    return HALVES[supported(config, "model_type", HALVES)](config, request)
+def describe_half(config: Any, request: HeadRequest) -> Architecture:
+    return HALVES[check_setting(config, "model_type", HALVES)](config, request)
 
 
 def describe(config: Any, request: HeadRequest) -> Architecture:
-    supported(config, "tie_encoder_decoder", [False])
-    kind = offered(config, request, {"seq2seq": "masked_lm", "none": "none"})
-    encoder = half(config.encoder, HeadRequest("none"))
-    decoder = half(config.decoder, HeadRequest(kind, tied=request.tied))
+    check_setting(config, "tie_encoder_decoder", [False])
+    kind = select_head(config, request, {"seq2seq": "masked_lm", "none": "none"})
+    encoder = describe_half(config.encoder, HeadRequest("none"))
+    decoder = describe_half(config.decoder, HeadRequest(kind, tied=request.tied))
     width = config.encoder.hidden_size
     if width != config.decoder.hidden_size:
         raise UserError(

@@ -1,10 +1,12 @@
 """GPT-2, and the heads that Llama shares with it."""
 
+from dataclasses import replace
 from typing import Any
 
-from trainer.hub.architecture import Architecture, HeadRequest, Heads, activation, offered, supported, under
+from trainer.hub.architecture import Architecture, HeadRequest, Heads, prefixed, select_head, single_stack
+from trainer.hub.files.config_checks import check_setting, read_activation
 from trainer.layers.spec import BlockSpec, NormSpec
-from trainer.models.spec import HeadSpec, ModelSpec, StackSpec
+from trainer.models.spec import HeadSpec, StackSpec
 
 _BLOCK_NAMES = {
     "attention.qkv": "attn.c_attn",
@@ -14,7 +16,7 @@ _BLOCK_NAMES = {
     "feed_forward.down": "mlp.c_proj",
     "feed_forward_norm": "ln_2",
 }
-_BODY_NAMES = {"words": "wte", "positions": "wpe", "final_norm": "ln_f"} | under(
+_BODY_NAMES = {"words": "wte", "positions": "wpe", "final_norm": "ln_f"} | prefixed(
     "blocks.{}.", "h.{}.", _BLOCK_NAMES
 )
 
@@ -45,15 +47,15 @@ def decoder_heads(
 
 
 def describe(config: Any, request: HeadRequest) -> Architecture:
-    supported(config, "scale_attn_by_inverse_layer_idx", [False])
-    supported(config, "add_cross_attention", [False])
+    check_setting(config, "scale_attn_by_inverse_layer_idx", [False])
+    check_setting(config, "add_cross_attention", [False])
     block = BlockSpec(
         width=config.n_embd,
         heads=config.n_head,
         key_heads=config.n_head,
         head_size=config.n_embd // config.n_head,
         inner=config.n_inner or 4 * config.n_embd,
-        activation=activation(config, "activation_function"),
+        activation=read_activation(config, "activation_function"),
         norm=NormSpec(config.layer_norm_epsilon),
         pre_norm=True,
         joined_qkv=True,
@@ -73,11 +75,7 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         embedding_dropout=config.embd_pdrop,
         final_norm=True,
     )
-    heads = offered(config, request, decoder_heads(config, request, "GPT2", "GPT2LMHeadModel", "classifier"))
-    return Architecture(
-        spec=ModelSpec(body=body, heads=heads.specs, init_std=config.initializer_range, pools_last=True),
-        class_name=heads.class_name,
-        prefix="transformer.",
-        names=under("body.", "transformer.", _BODY_NAMES) | under("heads.", "", heads.names),
-        transposed=r"\.c_\w+\.weight$",
-    )
+    options = decoder_heads(config, request, "GPT2", "GPT2LMHeadModel", "classifier")
+    heads = select_head(config, request, options)
+    architecture = single_stack(config, body, "transformer.", _BODY_NAMES, heads, pools_last=True)
+    return replace(architecture, transposed=r"\.c_\w+\.weight$")

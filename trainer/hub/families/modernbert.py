@@ -1,10 +1,11 @@
-"""ModernBERT: a pre-norm encoder with rotary positions, in which most layers see only nearby tokens."""
+"""ModernBERT: a pre-norm encoder with RoPE, and sliding-window attention in most layers."""
 
 from dataclasses import replace
 from typing import Any
 
-from trainer.hub.architecture import Architecture, HeadRequest, Heads, activation, offered, supported, under
-from trainer.hub.families import bert, rotary
+from trainer.hub.architecture import Architecture, HeadRequest, Heads, prefixed, select_head, single_stack
+from trainer.hub.families import rotary
+from trainer.hub.files.config_checks import check_setting, read_activation
 from trainer.layers.spec import BlockSpec, NormSpec
 from trainer.models.spec import HeadSpec, StackSpec
 
@@ -20,7 +21,7 @@ _BODY_NAMES = {
     "words": "embeddings.tok_embeddings",
     "embedding_norm": "embeddings.norm",
     "final_norm": "final_norm",
-} | under("blocks.{}.", "layers.{}.", _BLOCK_NAMES)
+} | prefixed("blocks.{}.", "layers.{}.", _BLOCK_NAMES)
 
 
 def _stack(config: Any) -> StackSpec:
@@ -30,7 +31,7 @@ def _stack(config: Any) -> StackSpec:
         key_heads=config.num_attention_heads,
         head_size=config.hidden_size // config.num_attention_heads,
         inner=config.intermediate_size,
-        activation=activation(config, "hidden_activation"),
+        activation=read_activation(config, "hidden_activation"),
         norm=NormSpec(config.norm_eps, bias=config.norm_bias),
         pre_norm=True,
         gated=True,
@@ -60,7 +61,7 @@ def _stack(config: Any) -> StackSpec:
 
 def _heads(task: str, name: str, spec: HeadSpec, output: str = "classifier") -> Heads:
     names = {"transform": "head.dense", "norm": "head.norm", "output": output}
-    return Heads(f"ModernBertFor{task}", {name: spec}, under(f"{name}.", "", names))
+    return Heads(f"ModernBertFor{task}", {name: spec}, prefixed(f"{name}.", "", names))
 
 
 def describe(config: Any, request: HeadRequest) -> Architecture:
@@ -68,7 +69,7 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         outputs=request.outputs,
         transform=config.hidden_size,
         transform_bias=config.classifier_bias,
-        activation=activation(config, "classifier_activation"),
+        activation=read_activation(config, "classifier_activation"),
         norm=True,
         dropout=config.classifier_dropout,
     )
@@ -80,7 +81,7 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         over_vocabulary=True,
         tied=request.tied,
     )
-    by_mean = supported(config, "classifier_pooling", ["cls", "mean"]) == "mean"
+    by_mean = check_setting(config, "classifier_pooling", ["cls", "mean"]) == "mean"
     options = {
         "none": Heads("ModernBertModel"),
         "classification": _heads("SequenceClassification", "labels", replace(head, mean_pooled=by_mean)),
@@ -88,7 +89,7 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         "question_answering": _heads("QuestionAnswering", "span", replace(head, outputs=2)),
         "masked_lm": _heads("MaskedLM", "language", language, "decoder"),
     }
-    architecture = bert.encoder(
-        config, _stack(config), "model.", _BODY_NAMES, offered(config, request, options)
+    architecture = single_stack(
+        config, _stack(config), "model.", _BODY_NAMES, select_head(config, request, options)
     )
-    return replace(architecture, spare=r"^(head|decoder)\.")
+    return replace(architecture, ignored=r"^(head|decoder)\.")

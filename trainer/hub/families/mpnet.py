@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from trainer.hub.architecture import Architecture, HeadRequest, Heads, offered, supported, under
+from trainer.hub.architecture import Architecture, HeadRequest, Heads, prefixed, select_head, single_stack
 from trainer.hub.families import bert, roberta
+from trainer.hub.files.config_checks import check_setting
 
-# transformers has these in its code, whatever the config says.
+# transformers hard-codes these, whatever the config says.
 _POSITION_OFFSET = 2
 _BUCKETS = 32
 _REACH = 128
@@ -19,19 +20,19 @@ _ATTENTION_NAMES = {
 }
 _BODY_NAMES = (
     bert.BODY_NAMES
-    | under("blocks.{}.attention", "encoder.layer.{}.attention.", _ATTENTION_NAMES)
+    | prefixed("blocks.{}.attention", "encoder.layer.{}.attention.", _ATTENTION_NAMES)
     | {"relative": "encoder.relative_attention_bias"}
 )
 
 
 def describe(config: Any, request: HeadRequest) -> Architecture:
-    supported(config, "is_decoder", [False])
+    check_setting(config, "is_decoder", [False])
     body = replace(
         bert.stack(config),
         token_types=0,
         position_offset=_POSITION_OFFSET,
         max_length=config.max_position_embeddings - _POSITION_OFFSET,
-        relative_buckets=supported(config, "relative_attention_num_buckets", [_BUCKETS]),
+        relative_buckets=check_setting(config, "relative_attention_num_buckets", [_BUCKETS]),
         relative_reach=_REACH,
     )
     dropout = config.hidden_dropout_prob
@@ -40,4 +41,4 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         "classification": bert.pooling_head("MPNet", request, config.hidden_size, dropout, "tanh"),
         "masked_lm": Heads("MPNetForMaskedLM", language, roberta.LANGUAGE_NAMES),
     }
-    return bert.encoder(config, body, "mpnet.", _BODY_NAMES, offered(config, request, options))
+    return single_stack(config, body, "mpnet.", _BODY_NAMES, select_head(config, request, options))

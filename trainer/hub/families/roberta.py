@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from trainer.hub.architecture import Architecture, HeadRequest, Heads, offered
+from trainer.hub.architecture import Architecture, HeadRequest, Heads, select_head, single_stack
 from trainer.hub.families import bert
 
 _CLASSES = {"roberta": "Roberta", "xlm-roberta": "XLMRoberta", "camembert": "Camembert"}
@@ -29,4 +29,4 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         "classification": bert.pooling_head(family, request, config.hidden_size, dropout, "tanh"),
         **bert.language_heads(body, masked, f"{family}ForCausalLM"),
     }
-    return bert.encoder(config, body, "roberta.", bert.BODY_NAMES, offered(config, request, options))
+    return single_stack(config, body, "roberta.", bert.BODY_NAMES, select_head(config, request, options))

@@ -1,4 +1,4 @@
-"""Rotary positions and windows, as transformers' configs state them for each kind of layer."""
+"""Reads RoPE, its scaling (linear, Llama 3, YaRN) and sliding windows from a transformers config."""
 
 import math
 from collections.abc import Sequence
@@ -15,8 +15,8 @@ SLIDING = "sliding_attention"
 _KINDS = ("default", "linear", "llama3", "yarn")
 
 
-def _yarn_unscaled(rope: dict[str, Any], depth: int) -> np.ndarray:
-    """How far each frequency stays as it was: wholly if it turned often over the original length."""
+def _yarn_ramp(rope: dict[str, Any], depth: int) -> np.ndarray:
+    """Returns YaRN's ramp: 1 for a high frequency, which is kept, and 0 for a low one, which is scaled."""
 
     def pair_that_turns(times: float) -> float:
         wavelength = rope["original_max_position_embeddings"] / times
@@ -57,13 +57,13 @@ def _rotary(config: Any, rope: dict[str, Any], depth: int) -> Rotary:
         turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
         unscaled = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
     if kind == "yarn":
-        unscaled = _yarn_unscaled(rope, depth)
+        unscaled = _yarn_ramp(rope, depth)
     scaled = frequencies * (unscaled + (1 - unscaled) / factor)
     return Rotary(tuple(scaled.tolist()), _yarn_gain(rope, factor) if kind == "yarn" else 1.0)
 
 
 def sights(config: Any, depth: int, kinds: Sequence[str], reach: int | None = None) -> tuple[Sight, ...]:
-    """For layers of these kinds. `reach` is the furthest that a sliding layer's tokens see."""
+    """Describes layers of these types. `reach` is the furthest distance that a sliding layer attends to."""
     if unknown := set(kinds) - {FULL, SLIDING}:
         raise UserError(
             f"This checkpoint's config.json has layer_types with {', '.join(sorted(unknown))}, which is not "
@@ -78,7 +78,7 @@ def sights(config: Any, depth: int, kinds: Sequence[str], reach: int | None = No
 
 
 def longest(config: Any) -> int:
-    """YaRN is switched on by its parameters alone, so the config's own limit may be the original one."""
+    """Returns the context length. With YaRN, max_position_embeddings may still be the original length."""
     rope = config.rope_parameters
     if rope.get("rope_type") != "yarn" or not rope["factor"]:
         return config.max_position_embeddings

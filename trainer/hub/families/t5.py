@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from trainer.hub.architecture import Architecture, HeadRequest, Heads, activation, offered, under
+from trainer.hub.architecture import Architecture, HeadRequest, Heads, prefixed, select_head
 from trainer.hub.families import bert
+from trainer.hub.files.config_checks import read_activation
 from trainer.layers.spec import BlockSpec, NormSpec
 from trainer.models.spec import HeadSpec, ModelSpec, StackSpec
 
@@ -14,16 +15,16 @@ _ATTENTION_NAMES = {"query": "q", "key": "k", "value": "v", "out": "o"}
 def _stack_names(gated: bool, feed_forward: int) -> dict[str, str]:
     inputs = {"gate": "wi_0", "up": "wi_1"} if gated else {"up": "wi"}
     block = (
-        under("attention.", "0.SelfAttention.", _ATTENTION_NAMES)
-        | under("cross.", "1.EncDecAttention.", _ATTENTION_NAMES)
-        | under("feed_forward.", f"{feed_forward}.DenseReluDense.", inputs | {"down": "wo"})
+        prefixed("attention.", "0.SelfAttention.", _ATTENTION_NAMES)
+        | prefixed("cross.", "1.EncDecAttention.", _ATTENTION_NAMES)
+        | prefixed("feed_forward.", f"{feed_forward}.DenseReluDense.", inputs | {"down": "wo"})
         | {
             "attention_norm": "0.layer_norm",
             "cross_norm": "1.layer_norm",
             "feed_forward_norm": f"{feed_forward}.layer_norm",
         }
     )
-    return under("blocks.{}.", "block.{}.layer.", block) | {
+    return prefixed("blocks.{}.", "block.{}.layer.", block) | {
         "relative": "block.0.layer.0.SelfAttention.relative_attention_bias",
         "final_norm": "final_layer_norm",
     }
@@ -37,7 +38,7 @@ def _encoder(config: Any) -> StackSpec:
         key_heads=config.num_heads,
         head_size=config.d_kv,
         inner=config.d_ff,
-        activation=activation(config, "dense_act_fn"),
+        activation=read_activation(config, "dense_act_fn"),
         norm=NormSpec(config.layer_norm_epsilon, centred=False),
         pre_norm=True,
         gated=config.is_gated_act,
@@ -82,16 +83,11 @@ def _heads(config: Any, request: HeadRequest) -> Heads:
         "seq2seq": Heads(
             f"{family}ForConditionalGeneration", {"language": language}, {"language.output": "lm_head"}
         ),
-        "classification": Heads(
-            f"{family}ForSequenceClassification",
-            {"labels": labels},
-            {
-                "labels.transform": "classification_head.dense",
-                "labels.output": "classification_head.out_proj",
-            },
+        "classification": bert.classification_head(
+            family, labels, "classification_head.dense", "classification_head.out_proj"
         ),
     }
-    return offered(config, request, options)
+    return select_head(config, request, options)
 
 
 def describe(config: Any, request: HeadRequest) -> Architecture:
@@ -115,8 +111,8 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
     prefix = "transformer." if request.kind in ("classification", "tagging") else ""
     names = (
         {"body.words": "shared"}
-        | under("body.", "encoder.", _stack_names(block.gated, feed_forward=1))
-        | under("decoder.", "decoder.", _stack_names(block.gated, feed_forward=2))
+        | prefixed("body.", "encoder.", _stack_names(block.gated, feed_forward=1))
+        | prefixed("decoder.", "decoder.", _stack_names(block.gated, feed_forward=2))
     )
     tables = [f"{prefix}{side}.embed_tokens.weight" for side in ("encoder", "decoder")]
     return Architecture(
@@ -124,7 +120,7 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         class_name=heads.class_name,
         prefix=prefix,
         prefixes=("transformer.",),
-        names=under("", prefix, names) | under("heads.", "", heads.names),
+        names=prefixed("", prefix, names) | prefixed("heads.", "", heads.names),
         aliases=dict.fromkeys(tables, f"{prefix}shared.weight"),
-        spare=None if spec.decoder else r"(^|\.)decoder\.",
+        ignored=None if spec.decoder else r"(^|\.)decoder\.",
     )

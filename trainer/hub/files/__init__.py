@@ -1,1 +1,1 @@
-"""A checkpoint's files: found, downloaded, checked and read. No code or pickle is ever run."""
+"""Finds, downloads, checks and reads a checkpoint's files. Never runs their code or pickles."""

@@ -1,13 +1,15 @@
-"""Refuses a config.json that no model has, before transformers or a family builds anything from it."""
+"""Refuses a config.json with impossible or unsupported values, before anything is built from it."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 from trainer.errors import UserError
 from trainer.hub.files.json_files import NULL, OBJECT, STRING, JsonType, check_types, list_of, whole_number
+from trainer.layers.basic import ACTIVATIONS
 from trainer.models.spec import ModelSpec
 
-NOTES_KEY = "tf_trainer"  # in config.json: what only this trainer reads
+NOTES_KEY = "tf_trainer"  # the section of config.json that only this trainer reads
 MAX_LABELS = 2**19
 MAX_VOCABULARY = 2**23
 _MAX_LAYERS = 512
@@ -76,6 +78,21 @@ def check_stored_config(config: dict[str, Any], where: str) -> None:
             check_stored_config(config[half], f'{where}, under "{half}",')
 
 
+def check_setting(config: Any, setting: str, allowed: Collection[Any]) -> Any:
+    """Returns the config's value, or the first allowed one if it has none. Refuses any other value."""
+    value = getattr(config, setting, None)
+    if value is not None and value not in allowed:
+        raise UserError(
+            f"This {config.model_type} checkpoint's config.json has {setting}={value!r}, which is not "
+            f"supported. Supported: {', '.join(map(repr, allowed))}."
+        )
+    return next(iter(allowed)) if value is None else value
+
+
+def read_activation(config: Any, setting: str) -> str:
+    return check_setting(config, setting, ACTIVATIONS)
+
+
 def _check_numbers(value: Any, field: str, where: str) -> None:
     """No number in a spec is negative, and every rate of dropout is below 1."""
     if dataclasses.is_dataclass(value):
@@ -91,7 +108,7 @@ def _check_numbers(value: Any, field: str, where: str) -> None:
 
 
 def check_spec(spec: ModelSpec, where: str) -> None:
-    """Checks what follows from several settings, or from one that has another name in each family."""
+    """Checks values that depend on several settings, or whose setting each family names differently."""
     for stack in spec.stacks:
         block = stack.block
         if not 1 <= block.head_size <= _MAX_HEAD_SIZE or block.heads % block.key_heads:

@@ -13,8 +13,8 @@ from trainer.storage.retries import patient
 
 logger = logging.getLogger("trainer")
 
-# By name, since the hub's releases use different HTTP clients. Failing to connect is not among them:
-# that is also how a misspelt folder shows on a machine with no network.
+# Errors are matched by name, since huggingface_hub's releases use different HTTP clients. A failure to
+# connect is not retried, because a misspelt folder on a machine with no network gives one too.
 _BROKEN_TRANSFERS = ("ReadError", "ReadTimeout", "RemoteProtocolError")
 
 
@@ -29,7 +29,7 @@ def download(
     warned = False
 
     def snapshot() -> str:
-        # As in transformers, a file settles the commit. A mirror's listing may name one that it lacks.
+        # As in transformers, get the commit from a file. A mirror's listing may name a commit that it lacks.
         commit = Path(huggingface_hub.hf_hub_download(name, first, revision=revision)).parent.name
         ignored = None if in_subfolders else ["*/*"]
         return huggingface_hub.snapshot_download(
@@ -44,7 +44,7 @@ def download(
 
     try:
         return Path(patient(Retry(_is_outage))(snapshot, on_error=warn_once)())
-    except TrainerError:  # from the handler of SIGTERM
+    except TrainerError:  # raised by the SIGTERM handler
         raise
     except RetryError as error:
         raise Interrupted(
@@ -74,6 +74,6 @@ def _is_outage(error: BaseException) -> bool:
 
 
 def _first_line(error: BaseException) -> str:
-    if isinstance(error.__cause__, HfHubHTTPError):  # which has the status
+    if isinstance(error.__cause__, HfHubHTTPError):  # The cause has the HTTP status.
         error = error.__cause__
     return str(error).strip().partition("\n")[0]

@@ -1,4 +1,4 @@
-"""Reads a model's JSON files, which anybody may have written: within limits, and with their types checked."""
+"""Reads a model's JSON files, which are untrusted, so their sizes are limited and their types checked."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -13,7 +13,7 @@ _MAX_DEPTH = 32
 
 @dataclass(frozen=True)
 class FileLimit:
-    """A parsed value takes up to 100 bytes, however short its text. So values have a limit of their own."""
+    """The number of values is limited too, since a short value can take 100 bytes once it is parsed."""
 
     bytes: int
     values: int
@@ -22,22 +22,22 @@ class FileLimit:
 CONFIG_LIMIT = FileLimit(bytes=32 * 2**20, values=2 * 10**6)
 
 
-def _unreadable(path: Path, cause: object) -> UserError:
+def unreadable_error(path: Path, cause: object) -> UserError:
     return UserError(f"Cannot read {path}: {cause}. Download or copy the model again.")
 
 
 def read_limited(path: Path, limit: FileLimit) -> bytes:
     try:
         if not path.is_file():  # Reading a pipe or a device would never end.
-            raise _unreadable(path, "there is no such file")
+            raise unreadable_error(path, "there is no such file")
         if path.stat().st_size > limit.bytes:
-            raise _unreadable(path, f"it is larger than {limit.bytes // 2**20} MiB")
+            raise unreadable_error(path, f"it is larger than {limit.bytes // 2**20} MiB")
         content = path.read_bytes()
     except OSError as error:
-        raise _unreadable(path, error) from error
+        raise unreadable_error(path, error) from error
     separators = (b",", b"[", b"{") if path.suffix == ".json" else (b"\n",)
     if sum(map(content.count, separators)) > limit.values:
-        raise _unreadable(path, f"it holds more than {limit.values:,} values")
+        raise unreadable_error(path, f"it holds more than {limit.values:,} values")
     return content
 
 
@@ -45,7 +45,7 @@ def parse_json(path: Path, limit: FileLimit) -> Any:
     try:
         return json.loads(read_limited(path, limit))
     except (ValueError, RecursionError) as error:
-        raise _unreadable(path, error) from error
+        raise unreadable_error(path, error) from error
 
 
 def read_json(path: Path) -> Any:
@@ -56,14 +56,14 @@ def read_json(path: Path) -> Any:
         objects = [child for each in level if isinstance(each, dict) for child in each.values()]
         level = objects + [child for each in level if isinstance(each, list) for child in each]
     if level:
-        raise _unreadable(path, f"it is nested more than {_MAX_DEPTH} levels deep")
+        raise unreadable_error(path, f"it is nested more than {_MAX_DEPTH} levels deep")
     return value
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
     value = read_json(path)
     if not isinstance(value, dict):
-        raise _unreadable(path, "it does not hold a JSON object")
+        raise unreadable_error(path, "it does not hold a JSON object")
     return value
 
 

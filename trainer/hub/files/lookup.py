@@ -1,4 +1,4 @@
-"""Finds a checkpoint's files: in a folder, on gs:// or on the Hugging Face hub. No code, no pickle."""
+"""Finds a checkpoint's files in a local folder, on gs:// or on the Hugging Face hub."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,7 @@ from trainer.hub.files.config_checks import check_stored_config
 from trainer.hub.files.download import download
 from trainer.hub.files.json_files import STRING, object_of, read_json_object
 
-EXTRA_WEIGHTS = "trainer_weights.safetensors"  # those that no Hugging Face class has
+EXTRA_WEIGHTS = "trainer_weights.safetensors"  # holds the weights that no Hugging Face class has
 DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja"]
 _SAFETENSORS = ["model.safetensors", "model-*.safetensors", EXTRA_WEIGHTS]
 _KERAS_WEIGHTS = ["tf_model.h5", "tf_model-*.h5"]
@@ -21,7 +21,7 @@ def is_on_hub(name: str) -> bool:
 
 
 def commit_of(name: str, revision: str | None) -> str | None:
-    """The commit that a hub model's revision stands for now. A folder has none."""
+    """Resolves a hub model's revision to a commit. Returns None for a folder."""
     return download(name, revision or None, DESCRIPTIONS).name if is_on_hub(name) else None
 
 
@@ -32,7 +32,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def stored_config(name: str, revision: str | None) -> dict[str, Any]:
-    """A model's config.json, for which no weights are fetched."""
+    """Reads a model's config.json without downloading its weights."""
     path = storage.join(name, "config.json")
     if storage.is_remote(name) and storage.exists(path):
         return read_config(storage.local_copy(path))

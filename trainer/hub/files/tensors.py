@@ -13,6 +13,7 @@ import numpy as np
 import safetensors
 
 from trainer.errors import UserError
+from trainer.hub.files.json_files import unreadable_error
 
 _MAX_HEADER_BYTES = 16 * 2**20  # room for over 100,000 tensors
 _FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
@@ -42,7 +43,7 @@ def _reporting_damage(path: Path) -> Iterator[None]:
         yield
     # h5py raises RuntimeError and KeyError for a damaged file.
     except (OSError, ValueError, RuntimeError, KeyError, safetensors.SafetensorError) as error:
-        raise UserError(f"Cannot read {path}: {error}. Download or copy the model again.") from error
+        raise unreadable_error(path, error) from error
 
 
 def open_tensors(files: list[Path]) -> Tensors:
@@ -50,7 +51,7 @@ def open_tensors(files: list[Path]) -> Tensors:
     for path in files:
         with _reporting_damage(path):
             version = _version(path)
-            found = _keras_tensors(path) if path.suffix == ".h5" else _safetensors(path)
+            found = _index_keras_file(path) if path.suffix == ".h5" else _index_safetensors(path)
         for name, tensor in found.items():
             modern_name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
             read = functools.partial(_read_finite, version, path, name, tensor)
@@ -72,27 +73,23 @@ def _version(path: Path) -> tuple[int, int]:
 
 
 def _read_finite(version: tuple[int, int], path: Path, name: str, tensor: LazyTensor) -> np.ndarray:
-    with _reporting_damage(path):
-        values = _from_version(version, path, tensor)
+    """Checks the file's version before and after reading, so that weights of two versions never mix."""
+    values = None
+    with _reporting_damage(path), contextlib.suppress(FileNotFoundError):
+        if _version(path) == version:
+            read = tensor()
+            values = read if _version(path) == version else None
+    if values is None:
+        raise UserError(
+            f"{path} was changed or removed while this job needed it. "
+            "Run the same command again; to resume a run, put the file back first."
+        )
     if not np.isfinite(values).all():
         raise UserError(
             f"In {path}, {name} has values that are not finite (NaN or infinity). "
             "The file is damaged, or the training that wrote it diverged."
         )
     return values
-
-
-def _from_version(version: tuple[int, int], path: Path, read: Callable[[], np.ndarray]) -> np.ndarray:
-    """A model is too large to copy, so an edit of its file ends the job before two versions mix."""
-    with contextlib.suppress(FileNotFoundError):
-        if _version(path) == version:
-            values = read()
-            if _version(path) == version:
-                return values
-    raise UserError(
-        f"{path} was changed or removed while this job needed it. "
-        "Run the same command again; to resume a run, put the file back first."
-    )
 
 
 def _open_safetensors(path: Path) -> safetensors.safe_open:
@@ -105,7 +102,7 @@ def _open_safetensors(path: Path) -> safetensors.safe_open:
     return safetensors.safe_open(path, "np")
 
 
-def _safetensors(path: Path) -> Tensors:
+def _index_safetensors(path: Path) -> Tensors:
     def read(name: str) -> np.ndarray:
         with _open_safetensors(path) as file:
             if (dtype := file.get_slice(name).get_dtype()) not in _FLOAT_TYPES:
@@ -136,7 +133,7 @@ def _to_torch_layout(key: str, values: np.ndarray) -> np.ndarray:
     return values.T if re.search(r"/kernel(:\d+)?$", key) else values
 
 
-def _keras_tensors(path: Path) -> Tensors:
+def _index_keras_file(path: Path) -> Tensors:
     def read(key: str) -> np.ndarray:
         with h5py.File(path, "r") as file:
             return _to_torch_layout(key, np.asarray(file[key], np.float32))

@@ -13,19 +13,19 @@ from trainer.storage.tensor_files import save_tensors
 FILE_BYTES = 5 * 10**9
 
 
-class Pending(NamedTuple):
-    """A tensor that is made only when its file is written."""
+class PendingTensor(NamedTuple):
+    """A tensor that is computed only when its file is written, so one shard is in memory at a time."""
 
     bytes: int
     make: Callable[[], np.ndarray]
 
 
-def write_file(file: Path, tensors: Mapping[str, Pending]) -> None:
+def write_file(file: Path, tensors: Mapping[str, PendingTensor]) -> None:
     contiguous = {name: np.asarray(tensor.make(), order="C") for name, tensor in tensors.items()}
     save_tensors(contiguous, file, metadata={"format": "pt"})
 
 
-def write_weights(folder: Path, tensors: Mapping[str, Pending]) -> None:
+def write_weights(folder: Path, tensors: Mapping[str, PendingTensor]) -> None:
     """A file holds up to FILE_BYTES, or one tensor that is larger."""
     groups = list(
         more_itertools.constrained_batches(

@@ -1,4 +1,4 @@
-"""What sentence-transformers stores with a CrossEncoder, read and written."""
+"""Reads and writes the settings that sentence-transformers stores with a CrossEncoder."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,13 +7,12 @@ from typing import Any
 from trainer.errors import UserError
 from trainer.hub.files.json_files import read_json
 from trainer.hub.pretrained import Pretrained
+from trainer.hub.sentence_transformers.modules import MODEL_CONFIG, MODULES_FILE
 
 SIGMOID = "torch.nn.modules.activation.Sigmoid"
 IDENTITY = "torch.nn.modules.linear.Identity"
-_LISTING = "modules.json"
-_MODEL_CONFIG = "config_sentence_transformers.json"
 _TEXT_CONFIG = "sentence_bert_config.json"
-# In config.json, where that library's releases 4 and 5 keep the activation, and where those before do.
+# The activation's key in config.json: a section in that library's releases 4 and 5, and a flat key before.
 _SECTION = "sentence_transformers"
 _FLAT_KEY = "sbert_ce_default_activation_function"
 _TEMPLATE = "a chat template"
@@ -25,7 +24,7 @@ class CrossEncoder:
     activation: str  # the PyTorch class that turns a logit into the score
     max_length: int | None = None
     prompt: str = ""  # goes before the first text
-    unsupported: list[str] = field(default_factory=list)  # what else it scores with, for a message
+    unsupported: list[str] = field(default_factory=list)  # features that we lack, worded for a message
     stored_files: dict[str, Any] = field(default_factory=dict)
 
     def exported_files(self, activation: str, max_length: int) -> dict[str, Any]:
@@ -33,16 +32,16 @@ class CrossEncoder:
         if self.unsupported or not self.stored_files:
             return {}
         files = dict(self.stored_files)
-        files[_MODEL_CONFIG] = files[_MODEL_CONFIG] | {"activation_fn": activation}
+        files[MODEL_CONFIG] = files[MODEL_CONFIG] | {"activation_fn": activation}
         if "max_seq_length" in files.get(_TEXT_CONFIG, {}):
             files[_TEXT_CONFIG] = files[_TEXT_CONFIG] | {"max_seq_length": max_length}
         return files
 
 
 def is_saved_cross_encoder(folder: Path) -> bool:
-    if not (folder / _LISTING).exists() or not (folder / _MODEL_CONFIG).exists():
+    if not (folder / MODULES_FILE).exists() or not (folder / MODEL_CONFIG).exists():
         return False
-    config = read_json(folder / _MODEL_CONFIG)
+    config = read_json(folder / MODEL_CONFIG)
     return isinstance(config, dict) and config.get("model_type") == "CrossEncoder"
 
 
@@ -55,7 +54,7 @@ def describe_activation(source: Pretrained, activation: str) -> dict[str, Any]:
 
 
 def read_cross_encoder(source: Pretrained) -> CrossEncoder | None:
-    """None for a checkpoint that does not say that it is one."""
+    """Returns None unless the checkpoint declares that it is a CrossEncoder."""
     try:
         return _read_settings(source)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
@@ -76,17 +75,17 @@ def _read_settings(source: Pretrained) -> CrossEncoder | None:
             return None
         unsupported = [_TEMPLATE] if source.tokenizer.chat_template else []
         return CrossEncoder(str(activation), source.notes.get("max_length", max_length), "", unsupported)
-    names = (_LISTING, _MODEL_CONFIG, _TEXT_CONFIG)
+    names = (MODULES_FILE, MODEL_CONFIG, _TEXT_CONFIG)
     files: dict[str, Any] = {name: read_json(folder / name) for name in names if (folder / name).exists()}
-    model = files[_MODEL_CONFIG]
+    model = files[MODEL_CONFIG]
     max_length = files.get(_TEXT_CONFIG, {}).get("max_seq_length") or max_length
-    # The folder is the base model's, so what an adapter of ours has recorded is newer than its files.
+    # These files are the base model's, so the notes of an adapter trained here take precedence.
     if source.adapter_files and "head" in source.notes:
         max_length = source.notes.get("max_length", max_length)
         activation = IDENTITY if config.get("problem_type") else activation
     else:
         activation = model.get("activation_fn") or activation
-    kinds = [module["type"].rpartition(".")[2] for module in files[_LISTING]]
+    kinds = [module["type"].rpartition(".")[2] for module in files[MODULES_FILE]]
     unsupported = [f"the module {kind}" for kind in kinds if kind != "Transformer"]
     if "message" in (files.get(_TEXT_CONFIG, {}).get("modality_config") or ()):
         unsupported.append(_TEMPLATE)

@@ -14,7 +14,7 @@ from trainer.models.transformer import AFTER_POOLING
 KINDS = ("Dense", "LayerNorm", "Dropout", "Normalize")
 WEIGHTS = "model.safetensors"
 _POOLED = "sentence_embedding"  # that library's name for the pooled vector
-_LARGEST_WIDTH = 2**16
+_MAX_FEATURES = 2**16
 
 
 class Unsupported(Exception):
@@ -44,7 +44,7 @@ def _parse_dense(config: dict[str, Any], inputs: int) -> PooledLayerSpec:
     if config["in_features"] != inputs:
         raise ValueError(f"the module Dense takes {config['in_features']} features, but gets {inputs}")
     outputs = config["out_features"]
-    if not isinstance(outputs, int) or not 0 < outputs <= _LARGEST_WIDTH:
+    if not isinstance(outputs, int) or not 0 < outputs <= _MAX_FEATURES:
         raise ValueError(f"the module Dense has out_features={outputs!r}")
     return PooledLayerSpec(
         kind="Dense",
@@ -89,7 +89,7 @@ def list_weight_shapes(spec: PooledLayerSpec) -> dict[str, tuple[int, ...]]:
 
 
 def open_layer_weights(name: str, spec: PooledLayerSpec, file: Path) -> Tensors:
-    """Under our own paths, from which the model's layer then starts."""
+    """Returns the layer's initial weights, under our parameter paths."""
     if not file.exists():
         raise UserError(
             f"The module {spec.kind} in {file.parent} has no {WEIGHTS}. Pickled weights (pytorch_model.bin) "
@@ -104,7 +104,7 @@ def open_layer_weights(name: str, spec: PooledLayerSpec, file: Path) -> Tensors:
 
 
 def write_layer_weights(folder: Path, export: Export) -> None:
-    """Each module's go into its own folder, which holds its config already."""
+    """Writes each module's weights into its folder, which holds its config already."""
     for name, spec in export.architecture.spec.after_pooling.items():
         paths = {weight: f"{AFTER_POOLING}.{name}.{weight}" for weight in list_weight_shapes(spec)}
         if paths:

@@ -1,29 +1,29 @@
-"""What a sentence-transformers checkpoint does to its texts and token vectors, read and written."""
+"""Reads and writes a sentence-transformers checkpoint's modules: pooling, further layers and prompts."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from trainer import storage
 from trainer.errors import UserError
-from trainer.hub.adapters.reading import NOTES as ADAPTER_NOTES
+from trainer.hub.adapters import reading
 from trainer.hub.files.download import download
 from trainer.hub.files.json_files import read_json
+from trainer.hub.files.lookup import is_on_hub
 from trainer.hub.pretrained import Pretrained
-from trainer.hub.sentence_transformers import layers as sentence_layers
+from trainer.hub.sentence_transformers import layers
 from trainer.hub.sentence_transformers.layers import Unsupported
 from trainer.models.spec import PooledLayerSpec
 
-_LISTING = "modules.json"
-_MODEL_CONFIG = "config_sentence_transformers.json"
+MODULES_FILE = "modules.json"
+MODEL_CONFIG = "config_sentence_transformers.json"
 # The first of these that exists counts. The others are the names that early checkpoints gave it.
 _TEXT_CONFIGS = [
     f"sentence_{family}_config.json"
     for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
 _SWITCH = "pooling_mode_"
-# Our name for each pooling, and its older switch, which every version of that library reads.
-# Their order is that in which several are joined.
+# Maps our name for each pooling to its boolean key, which every version of that library reads.
+# Several poolings are concatenated in this order.
 _SWITCHES = {
     "first": "cls_token",
     "max": "max_tokens",
@@ -33,29 +33,29 @@ _SWITCHES = {
     "last": "lasttoken",
 }
 _OUR_NAMES = {switch: name for name, switch in _SWITCHES.items()} | {"cls": "first"}
-_FOLLOWED = ("max_seq_length", "do_lower_case")
+_IMPLEMENTED = ("max_seq_length", "do_lower_case")
 _HARMLESS = ("module_output_name", "unpad_inputs")
-_MOST_MODULES = 64  # and the most poolings, so that a malformed file cannot ask for an endless model
+_MAX_MODULES = 64  # also limits poolings, so that a malformed file cannot ask for a huge model
 
 
 @dataclass(frozen=True)
 class SentenceModules:
-    """The default is that of any other checkpoint."""
+    """The defaults, such as mean pooling, apply to a checkpoint that has no modules.json."""
 
-    poolings: list[str] = field(default_factory=lambda: ["mean"])  # several are joined end to end
+    poolings: list[str] = field(default_factory=lambda: ["mean"])  # several are concatenated
     pools_prompt: bool = True
     layers: dict[str, PooledLayerSpec] = field(default_factory=dict)  # by their folders in an export
     weight_files: dict[str, Path] = field(default_factory=dict)  # of those layers
-    kept_dimensions: int | None = None  # how many of a vector's first values are given out
+    kept_dimensions: int | None = None  # truncate_dim: how many leading dimensions are output
     max_length: int | None = None
     lower_case: bool = False
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt: str | None = None  # its name
     similarity: str = "cosine"
-    unsupported: list[str] = field(default_factory=list)  # what it asks for that we cannot do
+    unsupported: list[str] = field(default_factory=list)  # features that we lack, worded for a message
 
     def vector_width(self, token_width: int) -> int:
-        """After the last layer."""
+        """Returns the size of the embedding after the last layer."""
         return [token_width * len(self.poolings), *(each.outputs for each in self.layers.values())][-1]
 
     @property
@@ -79,11 +79,11 @@ class SentenceModules:
         if self.kept_dimensions:
             model["truncate_dim"] = self.kept_dimensions
         configs = {"1_Pooling": self._format_pooling(token_width)}
-        configs |= {folder: sentence_layers.format_layer(layer) for folder, layer in self.layers.items()}
+        configs |= {folder: layers.format_layer(layer) for folder, layer in self.layers.items()}
         return {
-            _LISTING: listing,
+            MODULES_FILE: listing,
             _TEXT_CONFIGS[0]: {"max_seq_length": self.max_length, "do_lower_case": self.lower_case},
-            _MODEL_CONFIG: model,
+            MODEL_CONFIG: model,
         } | {f"{folder}/config.json": config for folder, config in configs.items() if config}
 
     def _format_pooling(self, token_width: int) -> dict[str, Any]:
@@ -106,13 +106,13 @@ class _Checkpoint:
     def locate_file(self, module: dict[str, Any], file: str) -> Path:
         """The hub's files in a module's folder are fetched only now. The file may not exist."""
         path = f"{PurePosixPath(module['path']).name}/{file}".removeprefix("/")
-        on_hub = not storage.is_remote(self.name) and not Path(self.name).expanduser().exists()
-        if on_hub and not (self.folder / path).exists():
-            return download(self.name, self.folder.name, [path], in_subfolders=True, first=_LISTING) / path
+        if is_on_hub(self.name) and not (self.folder / path).exists():
+            folder = download(self.name, self.folder.name, [path], in_subfolders=True, first=MODULES_FILE)
+            return folder / path
         return self.folder / path
 
     def read_config(self, *names: str) -> dict[str, Any]:
-        """The first of those files that it has."""
+        """Reads the first of these files that exists."""
         files = (self.folder / name for name in names)
         return next((read_json(file) for file in files if file.exists()), {})
 
@@ -120,25 +120,26 @@ class _Checkpoint:
 def read_sentence_modules(source: Pretrained, token_width: int) -> SentenceModules:
     """An adapter's own modules take the place of its base model's."""
     places = [source.adapter_files, source.folder and (source.name, source.folder)]
-    found = next((_Checkpoint(*place) for place in places if place and (place[1] / _LISTING).exists()), None)
+    checkpoints = (_Checkpoint(*place) for place in places if place)
+    found = next((each for each in checkpoints if (each.folder / MODULES_FILE).exists()), None)
     if found is None:
         return SentenceModules()
     try:
         modules = _add_settings(_read_listing(found, token_width, bool(source.tensors)), found, source)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise UserError(
-            f"The sentence-transformers files of {found.name} ({_LISTING} and those that it lists) are not "
-            f"valid: {error!r}. Download or save the model again."
+            f"The sentence-transformers files of {found.name} ({MODULES_FILE} and those that it lists) "
+            f"are not valid: {error!r}. Download or save the model again."
         ) from error
     adapter_folder = source.adapter_files[1] if source.adapter_files else found.folder
-    if adapter_folder != found.folder and (adapter_folder / ADAPTER_NOTES).exists():
+    if adapter_folder != found.folder and (adapter_folder / reading.NOTES).exists():
         return replace(modules, max_length=None)  # The adapter's notes have the length of its training.
     return modules
 
 
 def _read_listing(checkpoint: _Checkpoint, token_width: int, with_weights: bool) -> SentenceModules:
-    listed: Any = read_json(checkpoint.folder / _LISTING)
-    if len(listed) > _MOST_MODULES:
+    listed: Any = read_json(checkpoint.folder / MODULES_FILE)
+    if len(listed) > _MAX_MODULES:
         raise ValueError(f"there are {len(listed):,} modules")
     modules = SentenceModules()
     is_pooled = False
@@ -150,9 +151,9 @@ def _read_listing(checkpoint: _Checkpoint, token_width: int, with_weights: bool)
             if kind == "Pooling" and not is_pooled:
                 modules = _parse_pooling(read_json(checkpoint.locate_file(module, "config.json")))
                 is_pooled = True
-            elif kind in sentence_layers.KINDS and is_pooled:
+            elif kind in layers.KINDS and is_pooled:
                 modules = _add_layer(modules, checkpoint, module, token_width, with_weights)
-            elif kind in ("Pooling", *sentence_layers.KINDS):
+            elif kind in ("Pooling", *layers.KINDS):
                 raise Unsupported(f"the module {kind} {'twice' if is_pooled else 'before any pooling'}")
             elif kind != "Transformer":
                 raise Unsupported(f"the module {kind}")
@@ -168,7 +169,7 @@ def _parse_pooling(config: dict[str, Any]) -> SentenceModules:
     ]
     modes = config.get("pooling_mode") or switched_on or "mean"
     poolings = [_OUR_NAMES.get(mode, mode) for mode in ([modes] if isinstance(modes, str) else modes)]
-    if len(poolings) > _MOST_MODULES:
+    if len(poolings) > _MAX_MODULES:
         raise ValueError(f"there are {len(poolings):,} poolings")
     for mode in poolings:
         if mode not in _SWITCHES:
@@ -186,17 +187,17 @@ def _add_layer(
     kind = module["type"].rpartition(".")[2]
     file = checkpoint.locate_file(module, "config.json")
     config = {} if kind == "Normalize" and not file.exists() else read_json(file)
-    layer = sentence_layers.parse_layer(kind, config, modules.vector_width(token_width))
+    layer = layers.parse_layer(kind, config, modules.vector_width(token_width))
     name = f"{len(modules.layers) + 2}_{kind}"  # The transformer and the pooling come first.
     weight_files = dict(modules.weight_files)
-    if with_weights and sentence_layers.list_weight_shapes(layer):
-        weight_files[name] = checkpoint.locate_file(module, sentence_layers.WEIGHTS)
+    if with_weights and layers.list_weight_shapes(layer):
+        weight_files[name] = checkpoint.locate_file(module, layers.WEIGHTS)
     return replace(modules, layers=modules.layers | {name: layer}, weight_files=weight_files)
 
 
 def _add_settings(modules: SentenceModules, checkpoint: _Checkpoint, source: Pretrained) -> SentenceModules:
     texts = checkpoint.read_config(*_TEXT_CONFIGS)
-    model = checkpoint.read_config(_MODEL_CONFIG)
+    model = checkpoint.read_config(MODEL_CONFIG)
     prompts = {name: prompt or "" for name, prompt in (model.get("prompts") or {}).items()}
     if not all(isinstance(prompt, str) for prompt in prompts.values()):
         raise ValueError("a prompt is no text")
@@ -232,10 +233,10 @@ def _find_tokenizer_limit(source: Pretrained) -> int | None:
 
 
 def _list_other_settings(texts: dict[str, Any]) -> list[str]:
-    """Those that would change how a text is read."""
+    """Lists the settings that we do not implement and that would change how a text is encoded."""
     plain = {
         "transformer_task": texts.get("transformer_task") == "feature-extraction",
         "modality_config": list(texts.get("modality_config") or ()) == ["text"],
     }
-    known = (*_FOLLOWED, *_HARMLESS)
+    known = (*_IMPLEMENTED, *_HARMLESS)
     return [name for name, value in texts.items() if value and name not in known and not plain.get(name)]

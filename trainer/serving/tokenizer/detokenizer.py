@@ -6,14 +6,14 @@ from typing import Any
 import tensorflow as tf
 
 from trainer.serving.tokenizer import strings
-from trainer.serving.tokenizer.subwords import byte_letters
+from trainer.serving.tokenizer.subwords import bytes_to_unicode
 
-# What transformers may close up afterwards, in its order.
-_GAPS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+# The spaces that transformers' clean_up_tokenization_spaces removes, in its order.
+_CLEANED_UP_SPACES = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 def _as_bytes(tokens: list[str]) -> list[bytes]:
-    byte_of = {letter: byte for byte, letter in enumerate(byte_letters())}
+    byte_of = {letter: byte for byte, letter in enumerate(bytes_to_unicode())}
     # An added token is stored as it is written.
     return [
         bytes(byte_of[letter] for letter in token) if set(token) <= byte_of.keys() else token.encode()
@@ -21,8 +21,8 @@ def _as_bytes(tokens: list[str]) -> list[bytes]:
     ]
 
 
-def _spellings(backend: Any, tokens: list[str]) -> tuple[list[Any], list[Any]]:
-    """Each token's text at the start, and after another token."""
+def _decode_tokens(backend: Any, tokens: list[str]) -> tuple[list[Any], list[Any]]:
+    """Returns each token's text at the start of a sequence, and its text after another token."""
     decoder = backend.decoder
     if decoder is None:
         return tokens, [f" {token}" for token in tokens]
@@ -36,8 +36,8 @@ def _spellings(backend: Any, tokens: list[str]) -> tuple[list[Any], list[Any]]:
     ]
 
 
-def _closes_gaps(tokenizer: Any) -> bool:
-    """Which tokenizers do so has changed between releases, so it is tried."""
+def _cleans_up_spaces(tokenizer: Any) -> bool:
+    """Tests whether decoding removes spaces before punctuation, since that depends on the release."""
     ids = tokenizer.encode("a ' a . a", add_special_tokens=False)
     return tokenizer.decode(ids) != tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
 
@@ -54,8 +54,8 @@ class Detokenizer(tf.Module):
         self.is_written = tf.constant(
             [token is not None and each not in skipped for each, token in enumerate(tokens)]
         )
-        self.first, self.later = map(tf.constant, _spellings(backend, [token or "" for token in tokens]))
-        self.gaps = _GAPS if _closes_gaps(tokenizer) else ()
+        self.first, self.later = map(tf.constant, _decode_tokens(backend, [token or "" for token in tokens]))
+        self.gaps = _CLEANED_UP_SPACES if _cleans_up_spaces(tokenizer) else ()
 
     def __call__(self, ids: tf.RaggedTensor) -> tf.Tensor:
         ids = ids.with_values(tf.minimum(ids.values, self.beyond))

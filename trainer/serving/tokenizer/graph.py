@@ -13,8 +13,8 @@ import tokenizers
 
 from trainer.errors import UserError
 from trainer.serving.tokenizer import strings
-from trainer.serving.tokenizer.normalizers import normalizer_steps
-from trainer.serving.tokenizer.pre_tokenizers import flattened, word_steps
+from trainer.serving.tokenizer.normalizers import flatten_sequence, normalizer_steps
+from trainer.serving.tokenizer.pre_tokenizers import word_steps
 from trainer.serving.tokenizer.probes import HARD_TEXTS
 from trainer.serving.tokenizer.subwords import subword_model
 from trainer.tokenization.special_tokens import read_templates
@@ -47,8 +47,8 @@ class AddedTokens(tf.Module):
         if tokens:
             ids = {text: token["id"] for text, token in tokens.items()}
             self.ids = strings.table(ids, tf.string, tf.int32, -1)
-        self.eat_before = [token["id"] for token in tokens.values() if token["lstrip"]]
-        self.eat_after = [token["id"] for token in tokens.values() if token["rstrip"]]
+        self.lstrip_ids = [token["id"] for token in tokens.values() if token["lstrip"]]
+        self.rstrip_ids = [token["id"] for token in tokens.values() if token["rstrip"]]
 
     def __call__(self, texts: tf.Tensor, encode: Callable[[tf.Tensor], tf.RaggedTensor]) -> tf.RaggedTensor:
         if not self.pattern:
@@ -57,11 +57,11 @@ class AddedTokens(tf.Module):
         ids = tf.where(is_token, self.ids.lookup(pieces.values), -1)
         gaps = tf.where(is_token, b"", pieces.values)
         # A row starts and ends with a gap, so a token's neighbours are in its own row.
-        sides = (self.eat_before, -1, strings.strip_right), (self.eat_after, 1, strings.strip_left)
-        for eaters, shift, strip in sides:
-            if eaters:
-                eaten = tf.reduce_any(tf.roll(ids, shift, 0)[:, None] == list(eaters), 1)
-                gaps = tf.where(eaten, strip(gaps), gaps)
+        sides = (self.lstrip_ids, -1, strings.strip_right), (self.rstrip_ids, 1, strings.strip_left)
+        for token_ids, shift, strip in sides:
+            if token_ids:
+                is_stripped = tf.reduce_any(tf.roll(ids, shift, 0)[:, None] == list(token_ids), 1)
+                gaps = tf.where(is_stripped, strip(gaps), gaps)
         tokens = tf.RaggedTensor.from_row_lengths(ids[is_token], tf.cast(is_token, tf.int64), validate=False)
         return strings.regroup(pieces, tf.concat([tokens, encode(gaps)], 1))
 
@@ -74,12 +74,13 @@ class GraphTokenizer(tf.Module):
         self.truncate_left = truncate_left
         self.templates = read_templates(backend)
 
-        splitters = flattened(spec["pre_tokenizer"])
+        splitters = flatten_sequence(spec["pre_tokenizer"], "pretokenizers")
         self.word_steps = [step for splitter in splitters for step in word_steps(splitter)]
         byte_level = [splitter["type"] == "ByteLevel" for splitter in splitters]
         if any(byte_level[:-1]):
             raise strings.unsupported("pre-tokenizer after ByteLevel")
-        self.normalizer_steps = normalizer_steps(spec["normalizer"])
+        normalizers = flatten_sequence(spec["normalizer"], "normalizers")
+        self.normalizer_steps = [step for normalizer in normalizers for step in normalizer_steps(normalizer)]
         self.subwords = subword_model(spec["model"], any(byte_level))
 
         normalize = backend.normalizer.normalize_str if backend.normalizer is not None else str
@@ -107,17 +108,16 @@ class GraphTokenizer(tf.Module):
         rows = tf.size(text)
         encoded = self.encode(text if pair is None else tf.concat([text, pair], 0))
         lengths = encoded.row_lengths()
-        kept = (
-            tf.minimum(lengths, room)
-            if pair is None
-            else _longest_first(lengths[:rows], lengths[rows:], room)
-        )
+        if pair is None:
+            kept = tf.minimum(lengths, room)
+        else:
+            kept = _longest_first(lengths[:rows], lengths[rows:], room)
         places = strings.positions_from_end(encoded) if self.truncate_left else strings.positions(encoded)
         encoded = strings.keep(encoded, places < tf.gather(kept, encoded.value_rowids()))
         return self.framed(encoded) if pair is None else self.framed(encoded[:rows], encoded[rows:])
 
     def framed(self, *texts: tf.RaggedTensor) -> tuple[tf.RaggedTensor, tf.RaggedTensor]:
-        """The ids of texts, or of pairs, with the special tokens round them; and their type ids."""
+        """Adds the special tokens to texts or pairs. Returns the ids and the token type ids."""
         template = self.templates[len(texts) > 1]
         rows = texts[0].nrows(tf.int32)
         parts = [
@@ -134,16 +134,17 @@ class GraphTokenizer(tf.Module):
     def encode(
         self, texts: tf.Tensor, subwords: Callable[[tf.Tensor], tf.RaggedTensor] | None = None
     ) -> tf.RaggedTensor:
-        """Uncut ids, without special tokens. `subwords` takes the place of the model."""
+        """Returns ids without truncation or special tokens. `subwords` replaces the subword model."""
 
-        def of_normalized(texts: tf.Tensor) -> tf.RaggedTensor:
+        def encode_normalized(texts: tf.Tensor) -> tf.RaggedTensor:
             words = self.words(texts)
             distinct, index = tf.unique(words.values)
             return strings.regroup(words, tf.gather((subwords or self.subwords)(distinct), index))
 
         with tf.device("CPU"):
             return self.raw_tokens(
-                strings.valid(texts), lambda raw: self.normalized_tokens(self.normalized(raw), of_normalized)
+                strings.valid(texts),
+                lambda raw: self.normalized_tokens(self.normalized(raw), encode_normalized),
             )
 
     def normalized(self, texts: tf.Tensor) -> tf.Tensor:
@@ -160,7 +161,7 @@ class GraphTokenizer(tf.Module):
 
 
 def _longest_first(first: tf.Tensor, second: tf.Tensor, room: int) -> tf.Tensor:
-    """How many tokens each text may keep, the first texts' then the second's."""
+    """Returns how many tokens each text may keep: those of all first texts, then those of all second."""
     shorter = tf.minimum(tf.minimum(first, second), room // 2)
     first_is_longer = first > second
     allowed = tf.where(first_is_longer, room - shorter, shorter)

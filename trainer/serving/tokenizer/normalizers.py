@@ -19,18 +19,21 @@ Step = Callable[[tf.Tensor], tf.Tensor]
 _PORTABLE_PATTERN = re.compile(r"([\w ▁](\+|\{[1-9]\d*,?\d*\})?)+")
 
 
-def normalizer_steps(spec: dict | None) -> list[Step]:
+def flatten_sequence(spec: dict | None, key: str) -> list[dict]:
+    """Lists the parts of a normalizer or a pre-tokenizer. A Sequence keeps its parts under `key`."""
+    if spec and spec["type"] == "Sequence":
+        return [piece for part in spec[key] for piece in flatten_sequence(part, key)]
+    return [spec] if spec else []
+
+
+def normalizer_steps(spec: dict) -> list[Step]:
     match spec:
-        case None:
-            return []
-        case {"type": "Sequence", "normalizers": parts}:
-            return [step for part in parts for step in normalizer_steps(part)]
         case {"type": "BertNormalizer"}:
             return _bert_steps(spec)
         case {"type": "NFC" | "NFD" | "NFKC" | "NFKD" as form}:
             return [functools.partial(_normal_form, form=form)]
         case {"type": "Lowercase" | "StripAccents" | "Nmt" as name}:
-            return [CharacterMap(_changes(getattr(normalizers, name)()))]
+            return [CharacterMap(_find_changes(getattr(normalizers, name)()))]
         case {"type": "Strip", "strip_left": left, "strip_right": right}:
             return [strings.strip_left] * left + [strings.strip_right] * right
         case {"type": "Replace", "pattern": {"String": text}} if text:
@@ -49,12 +52,12 @@ def _bert_steps(spec: dict) -> list[Step]:
     chinese = spec["handle_chinese_chars"]
     lower = spec["lowercase"]
     if not (lower if spec["strip_accents"] is None else spec["strip_accents"]):
-        return [CharacterMap(_changes(normalizers.BertNormalizer(clean, chinese, False, lower)))]
+        return [CharacterMap(_find_changes(normalizers.BertNormalizer(clean, chinese, False, lower)))]
     # Only NFD looks at a character's neighbours: it reorders marks.
     return [
-        CharacterMap(_changes(normalizers.BertNormalizer(clean, chinese, False, False))),
+        CharacterMap(_find_changes(normalizers.BertNormalizer(clean, chinese, False, False))),
         functools.partial(_normal_form, form="NFD"),
-        CharacterMap(_changes(normalizers.BertNormalizer(False, False, True, lower))),
+        CharacterMap(_find_changes(normalizers.BertNormalizer(False, False, True, lower))),
     ]
 
 
@@ -62,7 +65,7 @@ def _replace(pattern: str, content: str) -> Step:
     return functools.partial(tf.strings.regex_replace, pattern=pattern, rewrite=content.replace("\\", "\\\\"))
 
 
-def _changes(normalizer: normalizers.Normalizer) -> dict[str, str]:
+def _find_changes(normalizer: normalizers.Normalizer) -> dict[str, str]:
     normalize = normalizer.normalize_str
     found = strings.candidates(lambda block: normalize(block) != block)
     return {old: new for old in found if (new := normalize(old)) != old}
@@ -90,7 +93,7 @@ def _normal_form(texts: tf.Tensor, form: str) -> tf.Tensor:
 
 @functools.cache
 def _disputed_characters() -> str:
-    """Characters newer than the tokenizers library's normalization tables, which it leaves alone."""
+    """Characters that TensorFlow normalizes, but that the tokenizers library's older tables lack."""
     known = strings.all_characters()[:0x20000]  # Later planes gain no marks or decompositions.
     # The marks around a character change places exactly when it is a mark itself.
     probes = [f"\u0345{character}\u0334" for character in known]
@@ -113,7 +116,7 @@ class Precompiled(CharacterMap):
     LONGEST = 5
 
     def __init__(self, blob: bytes) -> None:
-        super().__init__(_short_rules(blob))
+        super().__init__(_read_short_rules(blob))
         marks = members(r"\p{GCB=Extend}\p{GCB=ZWJ}\p{GCB=SpacingMark}")
         normalize = normalizers.Precompiled(blob).normalize_str
         if normalize("ª") == "a":
@@ -131,8 +134,8 @@ class Precompiled(CharacterMap):
         return strings.join(graphemes.with_values(new))
 
 
-def _short_rules(blob: bytes) -> dict[bytes, bytes]:
-    """The rules that can apply. The blob is a size, a Darts double-array trie, then C strings."""
+def _read_short_rules(blob: bytes) -> dict[bytes, bytes]:
+    """Reads the rules short enough to apply. The blob has a size, a Darts double-array trie and strings."""
     size = int.from_bytes(blob[:4], "little")
     units = np.frombuffer(blob, "<u4", size // 4, 4).astype(np.int64)
     targets = blob[4 + size :]

@@ -1,7 +1,7 @@
 """Where each token lies in its text, as TensorFlow ops.
 
-The graph's tokenizer keeps no alignment. But its tokens cover the normalised text from end to end, apart
-from spaces. So characters and tokens both get a size in normalised bytes, and their running totals meet.
+The graph's tokenizer keeps no alignment, but its tokens cover the whole normalised text apart from spaces.
+So each character and each token is measured in normalised bytes, and their cumulative sums are matched.
 """
 
 import json
@@ -11,16 +11,10 @@ import tensorflow as tf
 
 from trainer.serving.tokenizer import strings
 from trainer.serving.tokenizer.graph import GraphTokenizer
-from trainer.serving.tokenizer.normalizers import members
+from trainer.serving.tokenizer.normalizers import flatten_sequence, members
 from trainer.serving.tokenizer.subwords import Unigram
 
 _JOINING = r"\p{GCB=Extend}\p{GCB=ZWJ}\p{GCB=SpacingMark}\p{GCB=V}\p{GCB=T}"
-
-
-def _replaced_strings(spec: dict | None) -> list[str]:
-    if spec and spec["type"] == "Sequence":
-        return [text for part in spec["normalizers"] for text in _replaced_strings(part)]
-    return [spec["pattern"]["String"]] if spec and "String" in spec.get("pattern", {}) else []
 
 
 def _row_sums(rows: tf.RaggedTensor) -> tf.Tensor:
@@ -35,8 +29,9 @@ class Offsets(tf.Module):
         model = spec["model"]
         is_unigram = model["type"] == "Unigram"
         self.spaces = "[ ▁]" if is_unigram else " "
-        # What the normalizer may treat as one.
-        wholes = [strings.literal(text) for text in _replaced_strings(spec["normalizer"]) if text.strip()]
+        # A cluster is a run of characters that the normalizer may treat as one unit.
+        patterns = [each.get("pattern", {}) for each in flatten_sequence(spec["normalizer"], "normalizers")]
+        wholes = [strings.literal(each["String"]) for each in patterns if each.get("String", "").strip()]
         self.cluster = "|".join([*wholes, f"(?s:.)[{strings.ranges(members(_JOINING))}]*"])
         self.replaced = "|".join(wholes)
         self.adds_first_space = is_unigram
@@ -44,15 +39,12 @@ class Offsets(tf.Module):
 
         sizes = [0] * (max(backend.get_vocab().values()) + 1)
         for token, index in backend.get_vocab().items():
-            if model["type"] == "BPE":  # a letter of its vocabulary is a byte
+            if model["type"] == "BPE":  # Each letter of a byte-level vocabulary stands for one byte.
                 sizes[index] = len(token.replace("Ġ", ""))
+            elif is_unigram:
+                sizes[index] = len(token.replace("▁", "").encode())
             else:
-                piece = (
-                    token.replace("▁", "")
-                    if is_unigram
-                    else token.removeprefix(model["continuing_subword_prefix"])
-                )
-                sizes[index] = len(piece.encode())
+                sizes[index] = len(token.removeprefix(model["continuing_subword_prefix"]).encode())
         for index, token in backend.get_added_tokens_decoder().items():
             sizes[index] = len(token.content.replace(" ", "").encode())
         self.sizes = tf.constant(sizes, tf.int32)
@@ -61,7 +53,7 @@ class Offsets(tf.Module):
         return tf.strings.length(tf.strings.regex_replace(texts, self.spaces, ""))
 
     def _sizes_within(self, words: tf.Tensor) -> tf.RaggedTensor:
-        """Of each word's tokens. An unknown token's size is not in the vocabulary."""
+        """Returns the sizes of each word's tokens. An unknown token's size is worked out from the word."""
         subwords = self.tokenizer.subwords
         if isinstance(subwords, Unigram):
             letters = strings.characters(words)
@@ -75,7 +67,7 @@ class Offsets(tf.Module):
 
     def _token_sizes(self, texts: tf.Tensor) -> tf.RaggedTensor:
         def as_negative(words: tf.Tensor) -> tf.RaggedTensor:
-            return -1 - self._sizes_within(words)  # which tells them from the ids of added tokens
+            return -1 - self._sizes_within(words)  # Negative, to tell them from the ids of added tokens.
 
         mixed = self.tokenizer.encode(texts, as_negative)
         added = tf.gather(self.sizes, tf.maximum(mixed.values, 0))
@@ -87,16 +79,16 @@ class Offsets(tf.Module):
         return tf.gather(_row_sums(words.with_values(self._size(words.values))), index)
 
     def _character_sizes(self, texts: tf.Tensor) -> tf.RaggedTensor:
-        """As in the library, a letter stands for its merged accents, and a replaced string's end for it."""
+        """As in the library, a merged cluster's size goes to its letter, or to a replaced string's end."""
         clusters = strings.cut(texts, self.cluster, rb"\0" + strings.MARK)
         letters = strings.characters(clusters.values)
         alone = letters.with_values(self._normalised_size(letters.values))
-        together = self._normalised_size(clusters.values)
+        cluster_sizes = self._normalised_size(clusters.values)
         owners = letters.value_rowids()
         is_replaced = tf.gather(tf.strings.regex_full_match(clusters.values, self.replaced), owners)
         places = tf.where(is_replaced, strings.positions_from_end(letters), strings.positions(letters))
-        merged = tf.where(places == 0, tf.gather(together, owners), 0)
-        sizes = tf.where(tf.gather(together == _row_sums(alone), owners), alone.values, merged)
+        merged = tf.where(places == 0, tf.gather(cluster_sizes, owners), 0)
+        sizes = tf.where(tf.gather(cluster_sizes == _row_sums(alone), owners), alone.values, merged)
         return strings.regroup(clusters, letters.with_values(sizes))
 
     def __call__(self, texts: tf.Tensor) -> tuple[tf.RaggedTensor, tf.RaggedTensor]:

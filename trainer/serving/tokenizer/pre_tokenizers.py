@@ -11,12 +11,6 @@ from trainer.serving.tokenizer import strings
 Step = Callable[[tf.Tensor], tf.RaggedTensor]
 
 
-def flattened(spec: dict | None) -> list[dict]:
-    if spec and spec["type"] == "Sequence":
-        return [piece for part in spec["pretokenizers"] for piece in flattened(part)]
-    return [spec] if spec else []
-
-
 def word_steps(spec: dict) -> list[Step]:
     match spec:
         case {"type": "BertPreTokenizer" | "WhitespaceSplit" as name}:
@@ -28,7 +22,7 @@ def word_steps(spec: dict) -> list[Step]:
         case {"type": "Metaspace", "prepend_scheme": scheme}:
             raise strings.unsupported(f"Metaspace pre-tokenizer with prepend_scheme {scheme!r}")
         case {"type": "ByteLevel", "add_prefix_space": prefix, "use_regex": split}:
-            return ([_space_first] if prefix else []) + (_gpt2_steps() if split else [])
+            return ([_add_prefix_space] if prefix else []) + (_gpt2_steps() if split else [])
     raise strings.unsupported(f"{spec['type']} pre-tokenizer")
 
 
@@ -46,26 +40,28 @@ def _character_steps(pre_tokenizer: pre_tokenizers.PreTokenizer) -> list[Step]:
     return steps
 
 
-def _starting_with(texts: tf.Tensor, prefix: str) -> tf.Tensor:
+def _ensure_prefix(texts: tf.Tensor, prefix: str) -> tf.Tensor:
     present = tf.strings.substr(texts, 0, len(prefix.encode())) == prefix
     return tf.where(present, texts, prefix + texts)
 
 
-def _whole(texts: tf.Tensor) -> tf.RaggedTensor:
+def _as_single_words(texts: tf.Tensor) -> tf.RaggedTensor:
     return tf.RaggedTensor.from_uniform_row_length(texts, tf.constant(1, tf.int64), validate=False)
 
 
-def _space_first(texts: tf.Tensor) -> tf.RaggedTensor:
-    return _whole(_starting_with(texts, " "))
+def _add_prefix_space(texts: tf.Tensor) -> tf.RaggedTensor:
+    return _as_single_words(_ensure_prefix(texts, " "))
 
 
 def _metaspace(texts: tf.Tensor, spec: dict) -> tf.RaggedTensor:
     space = spec["replacement"]
     texts = tf.strings.regex_replace(texts, " ", space)
     if spec["prepend_scheme"] == "always":
-        texts = _starting_with(texts, space)
+        texts = _ensure_prefix(texts, space)
     return (
-        strings.cut(texts, strings.literal(space), strings.MARK + rb"\0") if spec["split"] else _whole(texts)
+        strings.cut(texts, strings.literal(space), strings.MARK + rb"\0")
+        if spec["split"]
+        else _as_single_words(texts)
     )
 
 

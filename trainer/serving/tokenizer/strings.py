@@ -43,7 +43,7 @@ def literal(text: str) -> str:
 
 
 def ranges(characters: Iterable[str]) -> str:
-    """The inside of a character class."""
+    """Returns the characters as ranges, for use between the brackets of a regular expression."""
     codes = enumerate(sorted(set(map(ord, characters))))
     runs = ([code for _, code in run] for _, run in itertools.groupby(codes, lambda pair: pair[1] - pair[0]))
     return "".join(f"\\x{{{run[0]:x}}}-\\x{{{run[-1]:x}}}" for run in runs)
@@ -118,7 +118,7 @@ def keep(rows: tf.RaggedTensor, wanted: tf.Tensor) -> tf.RaggedTensor:
 
 
 def regroup(outer: tf.RaggedTensor, inner: tf.RaggedTensor) -> tf.RaggedTensor:
-    """Given a row of `inner` for each value of `outer`, chains those that belong to one outer row."""
+    """`inner` has a row for each value of `outer`. Concatenates those that belong to one row of `outer`."""
     splits = tf.gather(inner.row_splits, outer.row_splits)
     return tf.RaggedTensor.from_row_splits(inner.values, splits, validate=False)
 

@@ -21,7 +21,7 @@ def subword_model(spec: dict, byte_level: bool) -> tf.Module:
     for option in refused + ["continuing_subword_prefix"] * byte_level:
         if spec.get(option):
             raise strings.unsupported(f"{kind} model with {option}")
-    return {"WordPiece": WordPiece, "Unigram": Unigram, "BPE": BytePairs}[kind](spec)
+    return {"WordPiece": WordPiece, "Unigram": Unigram, "BPE": ByteLevelBPE}[kind](spec)
 
 
 class WordPiece(tf.Module):
@@ -144,13 +144,13 @@ class Unigram(tf.Module):
         return tf.scatter_nd(visited[:, None], tf.ones_like(visited), [count + 1])[1:] > 0
 
 
-class BytePairs(tf.Module):
+class ByteLevelBPE(tf.Module):
     """Merges each word's best-ranked pair until none is left, in all words at once."""
 
     def __init__(self, spec: dict) -> None:
         super().__init__()
         vocabulary = spec["vocab"]
-        byte_ids = [vocabulary.get(letter, -1) for letter in byte_letters()]
+        byte_ids = [vocabulary.get(letter, -1) for letter in bytes_to_unicode()]
         if spec["unk_token"] is not None and -1 in byte_ids:
             raise strings.unsupported("BPE model with an unknown token for missing bytes")
         merges = [(vocabulary[a], vocabulary[b], vocabulary[a + b]) for a, b in spec["merges"]]
@@ -162,9 +162,9 @@ class BytePairs(tf.Module):
         ranks = {a * self.size + b: rank for rank, (a, b, _) in enumerate(merges)}
         self.ranks = strings.table(ranks or {-1: self.no_rank}, tf.int64, tf.int64, self.no_rank)
         self.merged = tf.constant([merged for *_, merged in merges] + [-1], tf.int64)
-        # Unless a merge can create a pair that outranks it, all its places in a word can go together.
+        # If no merge creates a pair that outranks it, all its occurrences in a word can merge in one round.
         made = {merged: rank for rank, (*_, merged) in enumerate(merges)}
-        self.together = all(
+        self.merges_all_at_once = all(
             made.get(part, -1) < rank for rank, merge in enumerate(merges) for part in merge[:2]
         )
 
@@ -189,7 +189,7 @@ class BytePairs(tf.Module):
         ranks = tf.where(joinable, ranks, tf.constant(self.no_rank, tf.int64))
         best = (ranks < self.no_rank) & (ranks == tf.gather(tf.math.segment_min(ranks, owners), owners))
         places = tf.range(tf.size(ids))
-        if self.together:
+        if self.merges_all_at_once:
             # Pairs overlap in "aaa", so every other one of a run is merged.
             runs = tf.cumsum(tf.cast(~(best & tf.roll(best, 1, 0)), tf.int32)) - 1
             chosen = best & ((places - tf.gather(tf.math.segment_min(places, runs), runs)) % 2 == 0)
@@ -202,7 +202,7 @@ class BytePairs(tf.Module):
         return tf.gather(ids, left), tf.gather(owners, left), tf.reduce_any(chosen)
 
 
-def byte_letters() -> list[str]:
+def bytes_to_unicode() -> list[str]:
     """How a byte-level vocabulary spells each byte: as itself if visible in Latin-1, else from U+0100 on."""
     spare = itertools.count(256)
     return [chr(byte if chr(byte).isprintable() and byte != 32 else next(spare)) for byte in range(256)]

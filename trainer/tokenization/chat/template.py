@@ -26,7 +26,7 @@ _REMEDY = "Correct it, or give another in Data.chat_template."
 _WORKER_ENVIRONMENT = {"TRANSFORMERS_VERBOSITY": "error", "OPENBLAS_NUM_THREADS": "1"}
 
 
-class TemplateRejection(UserError):
+class Refusal(UserError):
     """The template rejects these messages, though it may accept others."""
 
 
@@ -123,14 +123,14 @@ class Renderer:
 
     def _choose_template(self, variables: dict[str, Any], where: str) -> str:
         if not self.hf_tokenizer.chat_template:
-            raise TemplateRejection(
+            raise Refusal(
                 f"{where} holds messages or conversations, but the model's tokenizer has no chat template. "
                 "Use an instruction-tuned checkpoint, Data.chat_template, or prompt and target columns."
             )
         try:
             template = self.hf_tokenizer.get_chat_template(tools=variables.get("tools"))
         except ValueError as error:
-            raise TemplateRejection(
+            raise Refusal(
                 f"{where}: the model has no default chat template. Set Data.chat_template."
             ) from error
         if not isinstance(template, str) or len(template) > _MAX_TEMPLATE_CHARACTERS:
@@ -140,9 +140,7 @@ class Renderer:
             )
         return template
 
-    def _request_render(
-        self, conversation: Conversation, where: str, as_parts: bool, **options: bool
-    ) -> dict[str, Any]:
+    def _ask(self, conversation: Conversation, where: str, as_parts: bool, **options: bool) -> dict[str, Any]:
         variables = self._special_tokens | self.variables | conversation.variables
         request = {
             "template": self._choose_template(variables, where),
@@ -153,38 +151,34 @@ class Renderer:
         try:
             line = json.dumps(request, default=str)
         except (TypeError, ValueError, RecursionError) as error:
-            raise TemplateRejection(f"{where}: these messages are not plain data: {error}") from error
+            raise Refusal(f"{where}: these messages are not plain data: {error}") from error
         answer = _worker.ask(line)
         if "fault" in answer:
             subject = f"{where}: the" if where else "The"
             raise UserError(f"{subject} chat template {answer['fault']}. {_REMEDY}")
         if "refusal" in answer:
             given = "".join(f" and {name}" for name in conversation.variables)
-            raise TemplateRejection(
-                f"{where}: the chat template refuses these messages{given}: {answer['refusal']}"
-            )
+            raise Refusal(f"{where}: the chat template refuses these messages{given}: {answer['refusal']}")
         return answer
 
     @functools.cached_property
     def _needs_parts(self) -> bool:
         """Whether contents must be lists of parts, as some multimodal models' templates require."""
         for as_parts in (False, True):
-            with contextlib.suppress(TemplateRejection):
-                if PROBE in self._request_render(said("user", PROBE), "", as_parts)["text"]:
+            with contextlib.suppress(Refusal):
+                if PROBE in self._ask(said("user", PROBE), "", as_parts)["text"]:
                     return as_parts
         return False
 
     def render(self, conversation: Conversation, where: str, as_prompt: bool = False) -> str:
-        answer = self._request_render(conversation, where, self._needs_parts, add_generation_prompt=as_prompt)
+        answer = self._ask(conversation, where, self._needs_parts, add_generation_prompt=as_prompt)
         return answer["text"].replace(HIDDEN_THOUGHT_END, "</think>")
 
     def find_marked(self, conversation: Conversation, where: str) -> list[tuple[int, int]]:
         """The spans of the text that the template's own {% generation %} blocks write."""
         if not self.mentions("endgeneration"):
             return []
-        answer = self._request_render(
-            conversation, where, self._needs_parts, return_assistant_tokens_mask=True
-        )
+        answer = self._ask(conversation, where, self._needs_parts, return_assistant_tokens_mask=True)
         if HIDDEN_THOUGHT_END in answer["text"]:
             return []  # Restoring the tag shifts the text, so these spans would be wrong.
         return [(start, end) for start, end in answer["marked"]]
@@ -193,5 +187,5 @@ class Renderer:
         """The text, or an empty one if the template refuses these messages."""
         try:
             return self.render(conversation, "", as_prompt)
-        except TemplateRejection:
+        except Refusal:
             return ""
