@@ -33,5 +33,5 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """Labels and paths are the user's text, and must not steer the terminal."""
+    """Escapes control characters, so that a label or a path cannot send escape codes to the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)

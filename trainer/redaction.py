@@ -16,7 +16,7 @@ _CREDENTIAL = re.compile(
 )
 # A name with such an ending, as in password_file, says where a secret is or what it is like.
 _ABOUT_A_SECRET = re.compile(r"class|column|dir|env|field|file|ids?|label|length|name|path|tag|type|var")
-# In this field most tokens belong to a vocabulary, and most keys to a record.
+# In NLP most tokens belong to a vocabulary and most keys to a record, as in pad_token and label_key.
 _ROLE = re.compile(
     "answer|bos|cls|end|eos|eot|id|image|input|label|mask|metric|output|pad|padding|prompt|sep|separator"
     "|sort|special|start|stop|target|text|unk|unknown"
@@ -27,7 +27,7 @@ _SHORTEST_CREDENTIAL = 8
 _SHORTEST_REPLACED = 4  # A shorter secret would be found in unrelated text.
 
 # In each of these, the first group is the secret.
-_FORMS = [
+_SECRET_PATTERNS = [
     re.compile(r"://[^\s:/@]*:(?!\d+/)([^\s'\"]+)@"),
     re.compile(r"https?://([^\s:/@'\"]+):?@"),
     re.compile(r"[?&](?:[\w-]*signature|sig|key|code)=([^\s&#'\"]+)", re.IGNORECASE),
@@ -76,15 +76,15 @@ def _is_secret_token_or_key(words: list[str], value: str) -> bool:
 
 
 def _find_spans(text: str) -> Iterator[tuple[int, int]]:
-    for form in _FORMS:
-        yield from (found.span(1) for found in form.finditer(text))
+    for pattern in _SECRET_PATTERNS:
+        yield from (found.span(1) for found in pattern.finditer(text))
     for found in _PAIR.finditer(text):
         name, value = (group for group in range(1, _PAIR.groups + 1) if found[group] is not None)
         if is_secret(found[name], found[value]):
             yield found.span(value)
 
 
-def _mask_forms(text: str, found: set[str]) -> str:
+def _mask_patterns(text: str, found: set[str]) -> str:
     pieces = []
     done = 0
     for start, end in sorted(_find_spans(text)):
@@ -104,7 +104,7 @@ def _list_texts(value: Any) -> list[str]:
 
 
 def _name_item(sequence: list | tuple, index: int) -> str:
-    """An item is named by a flag before it, or by the first of a pair such as an HTTP header."""
+    """Returns an item's name: the flag before it, or the first half of a pair such as an HTTP header."""
     before = sequence[index - 1] if index else None
     if not isinstance(before, str):
         return ""
@@ -121,7 +121,7 @@ def mask_value(name: str, value: Any, found: set[str], known: Collection[str] = 
         found.update(_list_texts(value))
         return MASK
     if isinstance(value, str):
-        return _mask_forms(value, found)
+        return _mask_patterns(value, found)
     if isinstance(value, dict):
         # A number under the key "password" is a class's id or weight.
         return {
@@ -153,4 +153,4 @@ def _find_in_environment() -> set[str]:
 
 def mask_message(text: str, secrets: Collection[str] = ()) -> str:
     """An error's text without `secrets`, those of the environment, or anything that has a secret's form."""
-    return _mask_forms(mask_known(text, {*secrets, *_find_in_environment()}), set())
+    return _mask_patterns(mask_known(text, {*secrets, *_find_in_environment()}), set())

@@ -84,7 +84,7 @@ def test_sessions_that_keep_dying_are_an_interruption(gcs, remote):
     gcs.inject = lambda request: 410 if request.method == "PUT" else None
     with pytest.raises(Interrupted, match="lost the upload"):
         storage.write_bytes(remote, bytes(9 << 20))
-    assert gcs.faults == transfer.MOST_SESSIONS
+    assert gcs.faults == transfer.MAX_SESSIONS
 
 
 def test_a_session_that_cannot_open_means_a_missing_bucket(gcs, remote):

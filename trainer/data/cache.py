@@ -2,12 +2,8 @@
 
 import contextlib
 import copy
-import fcntl
 import hashlib
-import json
-import logging
 import mmap
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,51 +13,20 @@ import numpy as np
 from trainer import storage
 from trainer.data.examples import Examples, spans, stream_of
 from trainer.errors import UserError
-
-logger = logging.getLogger("trainer")
+from trainer.storage import atomic_cache
+from trainer.storage.checksums import digest, file_digest  # noqa: F401
 
 FORMAT = 2  # part of every key, so a new format builds a new cache
-_MARKER = "contents.json"
 _READS_BETWEEN_RELEASES = 2048
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _seal(folder: Path, value: Any) -> str:
-    """Changes with any byte of the folder's files, and with the value that describes them."""
-    checksums = {file.name: storage.file_checksum(file) for file in folder.iterdir() if file.name != _MARKER}
-    return digest([value, checksums])
-
-
-def _whole_contents(folder: Path) -> dict[str, Any] | None:
-    if not (folder / _MARKER).exists():
-        return None
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        contents = json.loads((folder / _MARKER).read_bytes())
-        if contents["seal"] == _seal(folder, contents["value"]):
-            return contents
-    logger.warning("The token cache %s is damaged, so it is built again.", folder)
-    return None
-
-
 def is_cached(root: Path, key: Any) -> bool:
-    return _whole_contents(_folder_for(root, key)) is not None
-
-
-def _folder_for(root: Path, key: Any) -> Path:
-    return root / digest([FORMAT, key])[:32]
+    return atomic_cache.read_entry(atomic_cache.path_for(root, [FORMAT, key])) is not None
 
 
 @contextlib.contextmanager
-def _writing_to(root: Path) -> Iterator[None]:
-    """Only for the cache's own files. An error of the task that fills them is reported as itself."""
+def _explain_write_errors(root: Path) -> Iterator[None]:
+    """Wraps only the cache's own writes, so that an OSError in a task's code is not blamed on the cache."""
     try:
         yield
     except OSError as error:
@@ -72,35 +37,25 @@ def _writing_to(root: Path) -> Iterator[None]:
 
 
 def cached(root: Path, key: Any, build: Callable[[Path], Any]) -> tuple[Path, Any]:
-    """A folder that `build` filled, and the JSON value that it returned. Built once for all processes."""
-    folder = _folder_for(root, key)
-    with contextlib.ExitStack() as locked:
-        with _writing_to(root):
-            root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            fcntl.flock(locked.enter_context(folder.with_suffix(".lock").open("w")), fcntl.LOCK_EX)
-            if contents := _whole_contents(folder):
-                return folder, contents["value"]
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir(mode=0o700)
-        try:
-            value = json.loads(json.dumps(build(folder)))
-            with _writing_to(root):
-                (folder / _MARKER).write_text(json.dumps({"value": value, "seal": _seal(folder, value)}))
-        except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)  # it may be what fills the disk
-            raise
-        return folder, value
+    """Returns the folder that `build` filled and its JSON result. Only one process builds it."""
+    folder = atomic_cache.path_for(root, [FORMAT, key])
+    warning = f"The token cache {folder} is damaged, so it is built again."
+    return folder, atomic_cache.get_or_build(folder, build, warning, lambda: _explain_write_errors(root))
+
+
+def _field_path(folder: Path, name: str) -> Path:
+    return folder / name.replace("/", ".")
 
 
 def _append(folder: Path, name: str, values: np.ndarray) -> None:
-    with _writing_to(folder.parent), (folder / name.replace("/", ".")).open("ab") as file:
+    with _explain_write_errors(folder.parents[1]), _field_path(folder, name).open("ab") as file:
         file.write(values.tobytes())
 
 
 def _convert_to_floats(folder: Path, name: str, dtype: str) -> None:
-    file = folder / name.replace("/", ".")
+    file = _field_path(folder, name)
     converted = file.with_name(f"{file.name}.floats")
-    with _writing_to(folder.parent):
+    with _explain_write_errors(folder.parents[1]):
         with file.open("rb") as source, converted.open("wb") as target:
             while block := source.read(1 << 24):
                 target.write(np.frombuffer(block, dtype).astype(np.float32).tobytes())
@@ -118,7 +73,10 @@ def _check_same_fields(chunk: Examples, layout: dict[str, Any]) -> None:
 
 
 def write_examples(folder: Path, chunks: Iterable[Examples]) -> dict[str, Any]:
-    """Appends the chunks to a file a field, and returns what `TokenCache` needs to open them."""
+    """Writes one file for each field, and returns the layout that `TokenCache` needs to open them.
+
+    `folder` is a scratch folder, which lies two levels below the cache's root.
+    """
     layout: dict[str, Any] = {"count": 0, "fields": {}, "streams": {}}
     for chunk in filter(len, chunks):
         chunk.check_lengths(chunk.fields)
@@ -126,7 +84,7 @@ def write_examples(folder: Path, chunks: Iterable[Examples]) -> dict[str, Any]:
         layout["count"] += len(chunk)
         for name, values in chunk.fields.items():
             dtype, shape = layout["fields"].setdefault(name, (values.dtype.name, values.shape[1:]))
-            if values.dtype.kind == "f" and np.dtype(dtype).kind != "f":  # The first values were all whole.
+            if values.dtype.kind == "f" and np.dtype(dtype).kind != "f":  # Earlier chunks had only integers.
                 _convert_to_floats(folder, name, dtype)
                 dtype = "float32"
                 layout["fields"][name] = (dtype, shape)
@@ -157,7 +115,7 @@ class TokenCache:
         self.fields = {name: self._map(name, *kind) for name, kind in layout["fields"].items()}
 
     def _map(self, name: str, dtype: str, shape: list[int]) -> np.ndarray:
-        with (self.folder / name.replace("/", ".")).open("rb") as file:
+        with _field_path(self.folder, name).open("rb") as file:
             if not file.seek(0, 2):
                 return np.zeros([0, *shape], dtype)
             self._maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
@@ -167,10 +125,10 @@ class TokenCache:
         return self.layout["count"] if self.subset is None else len(self.subset)
 
     def content_digest(self) -> str:
-        """Changes with any of these examples, and with which of them are in the subset."""
-        # The digests of the texts only serve to choose the subset.
+        """A digest of the examples' contents and of which ones are in the subset."""
+        # The texts' digests are left out, since they are used only to choose the subset.
         names = [name for name in (*self.streams, *self.fields) if name != "examples/digest"]
-        checksums = {name: storage.file_checksum(self.folder / name.replace("/", ".")) for name in names}
+        checksums = {name: storage.file_checksum(_field_path(self.folder, name)) for name in names}
         subset = None if self.subset is None else hashlib.sha256(self.subset.tobytes()).hexdigest()
         return digest([checksums, subset])
 
@@ -180,7 +138,7 @@ class TokenCache:
         return view
 
     def with_streams(self, renamed: dict[str, str]) -> "TokenCache":
-        """Those streams alone, under their new names."""
+        """Returns a view that has only the streams in `renamed`, under their new names."""
         view = copy.copy(self)
         view.streams = {renamed[old]: sizes for old, sizes in self.streams.items() if old in renamed}
         view._offsets = {renamed[old]: offsets for old, offsets in self._offsets.items() if old in renamed}
@@ -192,7 +150,7 @@ class TokenCache:
         return view
 
     def joined(self, other: "TokenCache") -> "TokenCache":
-        """With the fields of another cache of the same examples."""
+        """Returns a view that also has the fields of another cache of the same examples."""
         view = copy.copy(self)
         view.fields = self.fields | other.fields
         view._maps = self._maps + other._maps
@@ -203,14 +161,14 @@ class TokenCache:
         return self.fields[field] if self.subset is None else self.fields[field][self.subset]
 
     def take(self, which: np.ndarray) -> Examples:
-        """The chosen examples, with their place in the file's cache as `examples/index`."""
+        """The chosen examples, with their indices in the whole cache as `examples/index`."""
         which = which if self.subset is None else self.subset[which]
         lengths = {stream: offsets[which + 1] - offsets[which] for stream, offsets in self._offsets.items()}
         entries = {stream: spans(self._offsets[stream][which], lengths[stream]) for stream in lengths}
         fields = {name: values[entries.get(stream_of(name), which)] for name, values in self.fields.items()}
         self._reads += len(which)
         if self._reads >= _READS_BETWEEN_RELEASES:
-            # Mapped pages count as this process's memory until it lets go of them.
+            # Mapped pages count as this process's memory (RSS) until they are released.
             self._reads = 0
             for mapped in self._maps:
                 mapped.madvise(mmap.MADV_DONTNEED)

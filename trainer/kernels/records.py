@@ -1,37 +1,22 @@
-"""Small JSON records in the cache folder. One that is damaged or cannot be written is only made again."""
+"""Caches compiled kernels and the results of checking them. A lost record is simply computed again."""
 
 import contextlib
-import hashlib
-import json
-import uuid
 from pathlib import Path
 from typing import Any
 
 from trainer import storage
+from trainer.storage import atomic_cache
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
-def _path(key: str) -> Path:
-    return storage.cache_folder() / "kernels" / f"{_digest(key)[:32]}.record"
+def _record_path(key: str) -> Path:
+    return atomic_cache.path_for(storage.cache_folder() / "kernels", key).with_suffix(".record")
 
 
 def read_record(key: str) -> Any:
-    """None where there is no sound one."""
-    with contextlib.suppress(OSError, UnicodeDecodeError):
-        checksum, _, text = _path(key).read_text().partition("\n")
-        if checksum == _digest(text):
-            return json.loads(text)
-    return None
+    """Returns None if the record is absent or damaged."""
+    return atomic_cache.read_record(_record_path(key))
 
 
 def write_record(key: str, record: Any) -> None:
-    path = _path(key)
-    text = json.dumps(record)
-    partial = path.with_suffix(f".{uuid.uuid4().hex}")  # workers may share the folder
     with contextlib.suppress(OSError):
-        path.parent.mkdir(exist_ok=True)
-        partial.write_text(f"{_digest(text)}\n{text}")
-        partial.replace(path)
+        atomic_cache.write_record(_record_path(key), record)

@@ -1,4 +1,4 @@
-"""Format 1 read every file below a folder: its test split too, and this trainer's own outputs."""
+"""Data fingerprints as format 1 made them: of every file in a folder, even test splits and our outputs."""
 
 import glob
 import os
@@ -7,13 +7,13 @@ from pathlib import Path
 
 from trainer import storage
 from trainer.config.loading import shipped
-from trainer.data.cache import digest, file_digest
+from trainer.storage.checksums import digest, file_digest
 from trainer.data.files import saved_datasets
 
 _CLUTTER = re.compile(r"\..*|~\$.*|_SUCCESS|__MACOSX|Thumbs\.db|desktop\.ini")
 
 
-def _locate(path: str) -> list[Path]:
+def _expand_path(path: str) -> list[Path]:
     if storage.is_remote(path):
         names = sorted(storage.glob(path)) if glob.has_magic(path) else [path]
         return [storage.local_copy(name) for name in names]
@@ -34,8 +34,8 @@ def _list_files(path: Path) -> list[Path]:
 def fingerprint(path: str, target_path: str | None) -> str:
     """What format 1 would record for these paths today."""
     texts, targets = (
-        [file for match in _locate(each) for file in _list_files(match)] if each else []
+        [file for match in _expand_path(each) for file in _list_files(match)] if each else []
         for each in (path, target_path)
     )
-    foldered = len({file.parent for file in texts}) > 1
-    return digest([(file.parent.name if foldered else "", file_digest(file)) for file in texts + targets])
+    has_subfolders = len({file.parent for file in texts}) > 1
+    return digest([(file.parent.name if has_subfolders else "", file_digest(file)) for file in texts + targets])

@@ -1,12 +1,11 @@
-"""Keeps the folders of XLA's persistent compilation cache sound, and within their size.
+"""Verifies the entries of XLA's persistent compilation cache, and keeps it within its size limit.
 
 TensorFlow writes an entry under a temporary name and then renames it, so a killed process leaves no torn
-entry. It raises on one that is damaged in any other way, so those are removed before it looks.
+entry. It raises on one that is damaged in any other way, so those are removed before it starts.
 """
 
 import contextlib
 import fcntl
-import hashlib
 import os
 import shutil
 import tempfile
@@ -14,11 +13,13 @@ import time
 from pathlib import Path
 from typing import IO, BinaryIO
 
+from trainer.storage import atomic_cache
+from trainer.storage.checksums import file_digest
+
 LEAST_FREE_BYTES = 2 * 2**30
 _PROBE_BYTES = 64 * 2**20
 _DAY_SECONDS = 24 * 3600
 _LOCK = ".lock"
-_CHECKSUM_CHARACTERS = 64
 # An entry is a protocol buffer with three length-delimited fields: its key, its HLO and its executable.
 _FIELD_TAGS = (b"\x0a", b"\x12", b"\x1a")
 
@@ -45,7 +46,7 @@ def has_room(folder: Path) -> bool:
 
 
 def mark_in_use(folder: Path) -> IO:
-    """The mark lasts until the returned file is closed, or this process ends in any way."""
+    """Takes a shared lock, which lasts until the returned file is closed or this process ends."""
     file = (folder / _LOCK).open("a+b")
     with contextlib.suppress(OSError):  # Without locks, every folder counts as in use.
         fcntl.flock(file, fcntl.LOCK_SH)
@@ -56,29 +57,28 @@ def verify_entries(folder: Path) -> None:
     """Removes damaged entries, and records the checksums of new ones."""
     for entry in folder.glob("*.pb"):
         with contextlib.suppress(FileNotFoundError):  # Another process has just removed it.
-            if not _is_sound(entry):
-                _remove(entry)
+            if not _is_intact(entry):
+                _remove_entry(entry)
 
 
-def _is_sound(entry: Path) -> bool:
-    record = entry.with_suffix(".sha256")
-    recorded = record.read_bytes() if record.exists() else b""
-    recorded_checksum, _, recorded_version = recorded.partition(b" ")
+def _is_intact(entry: Path) -> bool:
+    record_path = entry.with_suffix(".sha256")
+    record = atomic_cache.read_record(record_path)
     with entry.open("rb") as file:
         status = os.fstat(file.fileno())
-        version = f"{status.st_size} {status.st_mtime_ns}".encode()
-        # Reading every entry would slow each start, and spoil the access times that eviction goes by.
-        if version == recorded_version:
+        version = [status.st_size, status.st_mtime_ns]
+        # Reading every entry would slow each start, and reset the access times that LRU eviction uses.
+        if record and record["version"] == version:
             return True
-        checksum = hashlib.file_digest(file, "sha256").hexdigest().encode()
-        if len(recorded_checksum) == _CHECKSUM_CHARACTERS and checksum != recorded_checksum:
+        checksum = file_digest(entry)
+        if record and record["checksum"] != checksum:
             return False
         # A machine that loses power may keep an entry's name and only the start of its content.
         if not _has_all_fields(file, status.st_size):
             return False
         with contextlib.suppress(OSError):  # An entry with no record is only verified again.
             os.fsync(file.fileno())
-            record.write_bytes(checksum + b" " + version)
+            atomic_cache.write_record(record_path, {"checksum": checksum, "version": version})
     return True
 
 
@@ -102,27 +102,27 @@ def _read_varint(file: BinaryIO) -> int:
     return value
 
 
-def evict(root: Path, most_bytes: int) -> None:
+def evict(root: Path, max_bytes: int) -> None:
     """Removes the least recently used entries of all folders under `root`, until the rest fit.
 
-    TensorFlow raises if an entry vanishes between its looking and its reading. So a folder that a
+    TensorFlow raises if an entry vanishes between its check and its read. So a folder that a
     process is using keeps what was used within the last day, even if that leaves the cache too large.
     """
     yesterday = time.time() - _DAY_SECONDS
     with contextlib.ExitStack() as locks:
         idle = {folder for folder in root.glob("*/") if _lock_if_idle(folder, locks)}
 
-        def may_go(file: Path, status: os.stat_result) -> bool:
+        def may_evict(file: Path, status: os.stat_result) -> bool:
             return file.parent in idle or _last_use(status) < yesterday
 
-        for partial, status in _statuses(root, "*/*.tmp"):
-            if may_go(partial, status):
+        for partial, status in _stat_files(root, "*/*.tmp"):
+            if may_evict(partial, status):
                 partial.unlink(missing_ok=True)
-        entries = sorted(_statuses(root, "*/*.pb"), key=lambda found: _last_use(found[1]))
-        excess = sum(status.st_size for _, status in entries) - most_bytes
+        entries = sorted(_stat_files(root, "*/*.pb"), key=lambda found: _last_use(found[1]))
+        excess = sum(status.st_size for _, status in entries) - max_bytes
         for entry, status in entries:
-            if excess > 0 and may_go(entry, status):
-                _remove(entry)
+            if excess > 0 and may_evict(entry, status):
+                _remove_entry(entry)
                 excess -= status.st_size
 
 
@@ -135,7 +135,7 @@ def _lock_if_idle(folder: Path, locks: contextlib.ExitStack) -> bool:
     return True
 
 
-def _statuses(root: Path, pattern: str) -> list[tuple[Path, os.stat_result]]:
+def _stat_files(root: Path, pattern: str) -> list[tuple[Path, os.stat_result]]:
     found = []
     for file in root.glob(pattern):
         with contextlib.suppress(FileNotFoundError):  # Another process has just renamed or removed it.
@@ -147,6 +147,6 @@ def _last_use(status: os.stat_result) -> float:
     return max(status.st_atime, status.st_mtime)
 
 
-def _remove(entry: Path) -> None:
+def _remove_entry(entry: Path) -> None:
     entry.with_suffix(".sha256").unlink(missing_ok=True)
     entry.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""XLA's flags, which it reads from the environment once: those of the compilation cache."""
+"""Turns on XLA's persistent compilation cache through TF_XLA_FLAGS, which TensorFlow reads only once."""
 
 import atexit
 import contextlib
@@ -31,9 +31,9 @@ def set_flags(hardware: Hardware) -> None:
     """Call before TensorFlow is imported. A flag that the user has set is left alone."""
     for_gpus_only = hardware.compilation_cache is None
     wanted = _will_use_gpus(hardware) if for_gpus_only else hardware.compilation_cache
-    if not wanted or _flag(_DIRECTORY) is not None:
+    if not wanted or _read_flag(_DIRECTORY) is not None:
         return
-    if _may_use_unlike_cards():
+    if _may_use_mixed_gpus():
         logger.warning("The compilation cache is off, as one card's programs may not suit the others.")
         return
     try:
@@ -42,31 +42,31 @@ def set_flags(hardware: Hardware) -> None:
     except (OSError, UserError) as error:
         logger.warning("The compilation cache is off: %s.", str(error).rstrip("."))
         return
-    _add_flag(_DIRECTORY, f'"{folder}"')
+    _set_default_flag(_DIRECTORY, f'"{folder}"')
     if for_gpus_only:
-        _add_flag(_DEVICE_TYPES, "GPU")
+        _set_default_flag(_DEVICE_TYPES, "GPU")
     if not has_room:
         logger.warning("The disk of %s is nearly full, so newly compiled programs are not kept.", folder)
-        _add_flag(_READ_ONLY, "true")
+        _set_default_flag(_READ_ONLY, "true")
 
 
 def cache_is_on() -> bool:
     """Whether this process writes the GPU programs that it compiles to a cache, ours or the user's."""
-    device_types = _flag(_DEVICE_TYPES)
+    device_types = _read_flag(_DEVICE_TYPES)
     covers_gpus = not device_types or "GPU" in device_types.split(",")
-    is_read_only = _flag(_READ_ONLY) not in (None, "false", "0")
-    return bool(_flag(_DIRECTORY)) and covers_gpus and not is_read_only
+    is_read_only = _read_flag(_READ_ONLY) not in (None, "false", "0")
+    return bool(_read_flag(_DIRECTORY)) and covers_gpus and not is_read_only
 
 
-def _flag(name: str) -> str | None:
-    """Its last value in TF_XLA_FLAGS, which is empty if it has none."""
+def _read_flag(name: str) -> str | None:
+    """Returns the flag's last value in TF_XLA_FLAGS: "" if it has no value, and None if it is not set."""
     pattern = rf"""(?<!\S){name}(?:=("[^"]*"|'[^']*'|\S*))?(?!\S)"""
     values = re.findall(pattern, os.environ.get("TF_XLA_FLAGS", ""))
     return values[-1].strip("\"'") if values else None
 
 
-def _add_flag(name: str, value: str) -> None:
-    if _flag(name) is None:
+def _set_default_flag(name: str, value: str) -> None:
+    if _read_flag(name) is None:
         os.environ["TF_XLA_FLAGS"] = f"{os.environ.get('TF_XLA_FLAGS', '')} {name}={value}".strip()
 
 
@@ -74,34 +74,34 @@ def _will_use_gpus(hardware: Hardware) -> bool:
     return not hardware.cpu_replicas and not machine.wants_tpu(hardware) and machine.has_cuda_driver()
 
 
-def _may_use_unlike_cards() -> bool:
-    """TensorFlow would load one card's entry on every other."""
+def _may_use_mixed_gpus() -> bool:
+    """With GPUs of different models, TensorFlow would load code compiled for one on the others."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return len(machine.gpu_models()) > 1 and (visible is None or "," in visible)
 
 
-def _prepare_folder(folder: Path, most_bytes: int) -> bool:
+def _prepare_folder(folder: Path, max_bytes: int) -> bool:
     """Returns whether the disk has room for new entries."""
     compilation_cache.make_private(folder.parent)
     folder.mkdir(mode=0o700, exist_ok=True)
     if not os.access(folder, os.W_OK):
         raise PermissionError(f"{folder} cannot be written")
-    compilation_cache.evict(folder.parent, most_bytes)
+    compilation_cache.evict(folder.parent, max_bytes)
     mark = compilation_cache.mark_in_use(folder)
-    atexit.register(_release_folder, folder, mark, most_bytes)
+    atexit.register(_release_folder, folder, mark, max_bytes)
     compilation_cache.verify_entries(folder)
     return compilation_cache.has_room(folder)
 
 
-def _release_folder(folder: Path, mark: IO, most_bytes: int) -> None:
+def _release_folder(folder: Path, mark: IO, max_bytes: int) -> None:
     mark.close()
     with contextlib.suppress(OSError):  # The next start does the same.
         compilation_cache.verify_entries(folder)
-        compilation_cache.evict(folder.parent, most_bytes)
+        compilation_cache.evict(folder.parent, max_bytes)
 
 
 def toolchain(with_cpu: bool = False) -> str:
-    """TensorFlow keys an entry by its program alone, but machine code suits one compiler and device."""
+    """A digest of the compiler and devices. TensorFlow's own cache key covers only the program."""
     models = machine.gpu_models()
     parts = [os.environ.get(name, "") for name in ("XLA_FLAGS", "TPU_ACCELERATOR_TYPE")] + sorted(models)
     # Among cards of one model it does not matter which a restarted job is given.

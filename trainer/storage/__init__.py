@@ -1,7 +1,7 @@
 """Local and gs:// paths behind one small interface. Google's client is imported on first use."""
 
 from trainer.storage.cache import cache_folder, cache_location, local_copy
-from trainer.storage.checksums import UNKNOWN_CHECKSUM, Checksum, file_checksum
+from trainer.storage.checksums import UNKNOWN_CHECKSUM, Checksum, Checksums, file_checksum
 from trainer.storage.files import (
     checksum,
     exists,
@@ -17,7 +17,7 @@ from trainer.storage.files import (
     write_bytes,
     writing,
 )
-from trainer.storage.paths import is_remote, join, refuse_other_schemes
+from trainer.storage.paths import is_hidden, is_remote, join, refuse_other_schemes
 from trainer.storage.publish import publishing
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.write_errors import naming
@@ -25,6 +25,7 @@ from trainer.storage.write_errors import naming
 __all__ = [
     "UNKNOWN_CHECKSUM",
     "Checksum",
+    "Checksums",
     "RunFolder",
     "cache_folder",
     "cache_location",
@@ -33,6 +34,7 @@ __all__ = [
     "file_checksum",
     "glob",
     "is_folder",
+    "is_hidden",
     "is_remote",
     "join",
     "list_files",

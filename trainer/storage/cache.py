@@ -1,18 +1,13 @@
 """The cache folder, and local copies of remote files in it."""
 
-import hashlib
-import json
-import logging
 import os
 from collections.abc import Collection
 from pathlib import Path
 
 from trainer.errors import UserError
-from trainer.storage import local, scratch
+from trainer.storage import atomic_cache
 from trainer.storage.paths import is_remote, join
 from trainer.storage.write_errors import naming
-
-logger = logging.getLogger("trainer")
 
 
 def cache_location() -> Path:
@@ -22,7 +17,7 @@ def cache_location() -> Path:
 
 
 def cache_folder(part: str | None = None) -> Path:
-    """The cache folder, or a part of it that only this user can enter. Made if it is missing.
+    """Creates and returns the cache folder, or a subfolder of it that only this user can enter.
 
     An existing cache folder keeps its permissions, since it may be one that others use too, such as /tmp.
     """
@@ -45,7 +40,7 @@ def cache_folder(part: str | None = None) -> Path:
 
 
 def local_copy(path: str, only: Collection[str] | None = None) -> Path:
-    """A local path as it is; a remote file or folder under its own name in the cache.
+    """Downloads a gs:// file or folder into the cache, under its own name. A local path is returned as it is.
 
     With `only`, a folder's other files are not downloaded.
     """
@@ -53,10 +48,10 @@ def local_copy(path: str, only: Collection[str] | None = None) -> Path:
         return Path(path)
     from trainer.storage.gcs import objects
 
-    return objects.until_unchanged(lambda: _cached(path.rstrip("/"), only))
+    return objects.until_unchanged(lambda: _download_once(path.rstrip("/"), only))
 
 
-def _cached(path: str, only: Collection[str] | None) -> Path:
+def _download_once(path: str, only: Collection[str] | None) -> Path:
     from trainer.storage.gcs import objects
 
     name = path.rpartition("/")[2]
@@ -69,40 +64,13 @@ def _cached(path: str, only: Collection[str] | None) -> Path:
         raise objects.absent(path)
     versions = sorted((entry.path, entry.generation) for entry in entries.values())
     downloads = cache_folder("downloads")
-    copy = downloads / hashlib.sha256(json.dumps([path, versions]).encode()).hexdigest()[:32]
-    if _is_whole(copy):
-        return copy / name
-    with (
-        naming(str(downloads)),
-        scratch.scratch_folder(downloads) as staged,
-        copy.with_suffix(".lock").open("ab") as file,
-    ):
-        # The rename is what makes this safe. The lock saves a host's workers from each downloading it.
-        scratch.lock(file, wait=True)
-        if _is_whole(copy):
-            return copy / name
+    copy = atomic_cache.path_for(downloads, [path, versions])
+
+    def download(folder: Path) -> None:
         for relative, entry in entries.items():
-            local.flush(objects.download(entry, staged, relative))
-        local.write_bytes(str(copy.with_suffix(".json")), _checksums(staged))
-        if copy.exists():
-            logger.warning("The copy of %s in %s was damaged, so it was downloaded again.", path, downloads)
-            local.remove(str(copy))
-        try:
-            staged.rename(copy)
-        except OSError:
-            if not copy.exists():
-                raise
+            objects.download(entry, folder, relative)
+
+    warning = f"The copy of {path} in {downloads} was damaged, so it is downloaded again."
+    with naming(str(downloads)):
+        atomic_cache.get_or_build(copy, download, warning)
     return copy / name
-
-
-def _checksums(folder: Path) -> bytes:
-    names = local.list_files(str(folder))
-    return json.dumps({name: local.checksum(str(folder / name)) for name in names}).encode()
-
-
-def _is_whole(copy: Path) -> bool:
-    # Not the bucket's own checksums, which for a compressed object are of other bytes.
-    try:
-        return copy.with_suffix(".json").read_bytes() == _checksums(copy)
-    except FileNotFoundError:
-        return False

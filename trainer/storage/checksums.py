@@ -1,8 +1,13 @@
-"""CRC32C, chosen because GCS keeps it for every object: a remote file is checked without a download."""
+"""Checksums that detect damage, and SHA-256 digests that identify content.
+
+The checksum is CRC32C, which GCS keeps for every object, so a remote file is checked without a download.
+"""
 
 import base64
+import hashlib
+import json
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 
 class Checksum(NamedTuple):
@@ -10,6 +15,7 @@ class Checksum(NamedTuple):
     crc32c: str  # In base64, as GCS writes it.
 
 
+Checksums = dict[str, Checksum]  # by file name
 UNKNOWN_CHECKSUM = Checksum(0, "")  # No file has it, not even an empty one.
 
 
@@ -26,3 +32,12 @@ def stream_checksum(stream: BinaryIO) -> Checksum:
 def file_checksum(path: Path) -> Checksum:
     with path.open("rb") as stream:
         return stream_checksum(stream)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -22,7 +22,7 @@ def _backend(path: str) -> ModuleType:
 
 
 def _disk_for(path: str) -> str:
-    """What to name when there is no room. A remote file passes through the temporary folder."""
+    """The path that a disk-full error should name. A remote file passes through the temporary folder."""
     return tempfile.gettempdir() if is_remote(path) else path
 
 
@@ -61,7 +61,7 @@ def read_bytes(path: str) -> bytes:
 
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[Path]:
-    """The file on the local disk for the length of the block. A download is not kept."""
+    """Yields a local path to the file. A gs:// file is downloaded, and deleted after the block."""
     with naming(_disk_for(path)), _backend(path).reading(path) as file:
         yield file
 
@@ -85,7 +85,7 @@ def write_bytes(path: str, data: bytes) -> None:
 
 @contextlib.contextmanager
 def writing(path: str) -> Iterator[Path]:
-    """A local name to write to. The file becomes `path`, atomically, when the block succeeds."""
+    """Yields a local path to write to. The file becomes `path`, atomically, when the block succeeds."""
     refuse_other_schemes(path)
     with naming(_disk_for(path)), _backend(path).writing(path) as file:
         yield file

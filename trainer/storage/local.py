@@ -1,4 +1,4 @@
-"""Files on a local or mounted disk. gcs.py has the same functions for gs://."""
+"""Files on a local or mounted disk. gcs/objects.py has the same functions for gs://."""
 
 import contextlib
 import errno
@@ -63,7 +63,7 @@ def reading(path: str) -> Iterator[Path]:
 
 
 def flush(path: Path) -> None:
-    """Put a file or a folder's entries on the disk, so that a power cut cannot reorder writes."""
+    """Calls fsync on a file or folder, so that a power cut cannot reorder writes."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         with naming(str(path)):  # A network disk may find only now that it is full.
@@ -97,7 +97,7 @@ def upload(local: Path, path: str) -> None:
 
 
 def move(file: Path, path: str) -> None:
-    """Within one file system."""
+    """Moves a file atomically. Both paths must be on one file system."""
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     flush(file)

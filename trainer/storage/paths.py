@@ -1,4 +1,4 @@
-"""Path strings. pathlib is no use for gs://, since it folds the double slash."""
+"""Path strings. pathlib cannot hold gs:// paths, since it collapses the double slash."""
 
 import posixpath
 import re
@@ -10,6 +10,11 @@ SCHEME = "gs://"
 
 def is_remote(path: str) -> bool:
     return path.startswith(SCHEME)
+
+
+def is_hidden(name: str) -> bool:
+    """Whether any part of a relative path starts with a dot."""
+    return any(part.startswith(".") for part in name.split("/"))
 
 
 def join(base: str, *parts: str) -> str:

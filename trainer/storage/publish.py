@@ -16,29 +16,28 @@ from trainer.storage.write_errors import naming
 def publishing(
     destination: str, last: str | None = None, keep: Callable[[str], bool] = lambda name: False
 ) -> Iterator[Path]:
-    """An empty local folder that replaces `destination` when the block succeeds.
+    """Yields an empty local folder that replaces `destination` when the block succeeds.
 
-    The files that `keep` chooses stay, unless the new folder has their names. They rule out a rename, as
-    GCS always does. The file `last` then says that the folder is whole.
+    Existing files that `keep` accepts stay, unless the new folder has the same names. If any stay, or on
+    GCS, one rename cannot do it. Then `last` is removed first and written last, as a commit marker.
     """
     refuse_other_schemes(destination)
     remote = is_remote(destination)
-    beside = Path(tempfile.gettempdir()) if remote else Path(destination).resolve().parent
-    with naming(str(beside) if remote else destination), scratch.scratch_folder(beside) as staged:
+    parent = Path(tempfile.gettempdir()) if remote else Path(destination).resolve().parent
+    with naming(str(parent) if remote else destination), scratch.scratch_folder(parent) as staged:
         yield staged
         names = files.list_files(str(staged))
         if last is not None and last not in names:
             raise ValueError(f"{last} was to complete {destination}, but was not written.")
-        others = [name for name in _entries(destination) if name not in names]
+        others = [name for name in _list_files_and_links(destination) if name not in names]
         stale = [name for name in others if not keep(name)]
         if remote or stale != others:
-            _file_by_file(staged, destination, last, stale)
+            _replace_file_by_file(staged, destination, last, stale)
         else:
             _rename(staged, Path(destination).resolve())
 
 
-def _entries(folder: str) -> list[str]:
-    """A folder's files, and its links to other folders."""
+def _list_files_and_links(folder: str) -> list[str]:
     links = [] if is_remote(folder) else [path for path in Path(folder).rglob("*") if path.is_symlink()]
     return sorted({*files.list_files(folder), *(str(link.relative_to(folder)) for link in links)})
 
@@ -54,12 +53,12 @@ def _rename(staged: Path, target: Path) -> None:
             staged.rename(target)
             break
         except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # Else another process got in between.
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # These mean that we lost a race.
                 raise
     local.flush(target.parent)
 
 
-def _file_by_file(staged: Path, destination: str, last: str | None, stale: list[str]) -> None:
+def _replace_file_by_file(staged: Path, destination: str, last: str | None, stale: list[str]) -> None:
     for name in [last, *stale] if last else stale:
         files.remove(join(destination, name))
     put = files.upload if is_remote(destination) else local.move

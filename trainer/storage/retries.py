@@ -20,6 +20,6 @@ def seconds_from_environment(name: str, default: float) -> float:
 
 
 def patient(policy: Retry) -> Retry:
-    """The policy with our pace and limit. When its time is up it raises google.api_core's RetryError."""
-    patience = seconds_from_environment("TRAINER_RETRY_SECONDS", 180)
-    return policy.with_delay(initial=0.1, maximum=8, multiplier=2).with_timeout(patience)
+    """Adds exponential backoff and our time limit, after which the policy raises RetryError."""
+    timeout = seconds_from_environment("TRAINER_RETRY_SECONDS", 180)
+    return policy.with_delay(initial=0.1, maximum=8, multiplier=2).with_timeout(timeout)

@@ -1,4 +1,4 @@
-"""The claim of one writer on an output folder."""
+"""Locks an output folder for one writer: with a file lock on a disk, and with a lease on GCS."""
 
 import contextlib
 import logging
@@ -20,8 +20,9 @@ logger = logging.getLogger("trainer")
 class RunFolder:
     """While entered, this process is the folder's only writer.
 
-    Small live files are written under `local` with ordinary file I/O. That is the folder itself, or for
-    gs:// a mirror whose changes are uploaded in the background. It starts with the files that `live` chooses.
+    Small files that change often, such as logs, are written under `local` with ordinary file I/O. That is
+    the folder itself, or for gs:// a mirror whose changes are uploaded in the background. The mirror starts
+    with the files that `live` accepts.
     """
 
     local: Path
@@ -53,7 +54,7 @@ class RunFolder:
         if self._lease and self._mirror:
             self._lease.confirm()
             self._mirror.sync()
-        elif not is_remote(self.path):  # A machine that is taken away loses what is only in memory.
+        elif not is_remote(self.path):  # A preempted machine loses what is only in the page cache.
             for file in (*self.local.glob("*.jsonl"), *self.local.glob("tensorboard/events.*")):
                 if self._live(str(file.relative_to(self.local))):
                     local.flush(file)
@@ -68,7 +69,7 @@ class RunFolder:
         self.local = Path(self.path)
         try:
             self.local.mkdir(parents=True, exist_ok=True)
-            # Never deleted: two processes could then each lock a file of this name.
+            # The lock file is never deleted, or two processes could each lock a file of this name.
             file = stack.enter_context((self.local / ".lock").open("ab"))
             if not scratch.lock(file, wait=False):
                 logger.warning("%s has no file locks, so a second run on it would not be refused.", self.path)

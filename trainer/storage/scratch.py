@@ -1,6 +1,6 @@
-"""Temporary folders that outlive a kill only until the next one is made beside them.
+"""Temporary folders. Those that a killed process leaves are removed when the next one is made beside them.
 
-Each holds a file lock while in use. The kernel drops the lock with its process, so an unlocked one is litter.
+Each is locked while in use. The lock ends with its process, so an unlocked folder has been abandoned.
 """
 
 import contextlib
@@ -30,23 +30,23 @@ def lock(file: IO, wait: bool) -> bool:
     return True
 
 
-def sweep(parent: Path) -> None:
+def _remove_abandoned(parent: Path) -> None:
     """Remove the scratch folders that dead processes of this user left in `parent`."""
     for folder in parent.glob(PREFIX + "*"):
         with contextlib.suppress(OSError):
             if folder.is_symlink() or folder.stat().st_uid != os.getuid():
                 continue
-            if not all(map(_CONTENTS.fullmatch, os.listdir(folder))):  # Only its name is like ours.
+            if not all(map(_CONTENTS.fullmatch, os.listdir(folder))):  # It is someone else's folder.
                 continue
             with (folder / "lock").open("ab") as file:
                 if lock(file, wait=False):
                     shutil.rmtree(folder)
 
 
-def _claim_new(parent: Path) -> tuple[Path, IO]:
+def _create_locked(parent: Path) -> tuple[Path, IO]:
     while True:
         folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent))
-        # Another process may sweep the folder away before it is locked.
+        # Another process may remove the folder as abandoned before it is locked.
         with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as closing:
             file = closing.enter_context((folder / "lock").open("ab"))
             lock(file, wait=True)
@@ -60,8 +60,8 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """An empty folder under `parent` (or the temporary folder). It may be renamed to keep it."""
     parent = parent or Path(tempfile.gettempdir())
     parent.mkdir(parents=True, exist_ok=True)
-    sweep(parent)
-    folder, file = _claim_new(parent)
+    _remove_abandoned(parent)
+    folder, file = _create_locked(parent)
     try:
         with file:
             (folder / "content").mkdir()

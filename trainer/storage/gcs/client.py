@@ -28,7 +28,7 @@ class Changed(TrainerError):
     """The object is no longer at the generation that the request named."""
 
 
-class Garbled(Exception):
+class ChecksumMismatch(Exception):
     """A download differs from the object's checksum."""
 
 
@@ -37,13 +37,13 @@ def library_retry() -> Retry:
     return patient(DEFAULT_RETRY)
 
 
-def _library_gives_up_on(error: Exception) -> bool:
-    """Garbled bytes, and a token service that is briefly down. Another try mends both."""
+def _is_also_transient(error: Exception) -> bool:
+    """Errors that the library does not retry but we do: corrupt transfers and token service outages."""
     if isinstance(error, auth.RefreshError):
         return error.retryable or isinstance(error.__cause__, auth.TransportError)
     if isinstance(error, api.BadRequest):
         return "CRC32C" in str(error)
-    return isinstance(error, Garbled | requests.JSONDecodeError)
+    return isinstance(error, ChecksumMismatch | requests.JSONDecodeError)
 
 
 @functools.cache
@@ -55,11 +55,11 @@ def _client(emulator: str | None) -> Client:
 def call(path: str, request: Callable[[Any, str], T]) -> T:
     """Run `request(bucket, object name)` until it works. It must be safe to repeat.
 
-    The library's policy goes round the whole request, so that one that writes can check the lease
+    The library's retry policy wraps the whole request, so that a write can check the lease
     before each attempt. A 404 is raised as FileNotFoundError.
     """
     bucket, name = split(path)
-    retried = patient(Retry(_library_gives_up_on))(library_retry()(request))
+    retried = patient(Retry(_is_also_transient))(library_retry()(request))
     try:
         client = _client(os.environ.get("STORAGE_EMULATOR_HOST"))
         return retried(client.bucket(bucket), name)

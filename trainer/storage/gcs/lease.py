@@ -1,6 +1,6 @@
-"""The claim on a gs:// folder: an object that its holder keeps rewriting.
+"""A lease on a gs:// folder: a lock object that expires unless its holder keeps rewriting it.
 
-Every write names the generation it replaces, so only one process can win it. Clocks are never
+Every write is a compare-and-swap on the generation, so only one process can win. Clocks are never
 compared between hosts: a newcomer watches the generation for a lease's length, on its own clock.
 """
 
@@ -60,7 +60,7 @@ class Lease:
         self._stop.set()
         self._renewer.join()
         if self._failure:
-            return  # The fence stays, against a save that is still under way.
+            return  # The fence stays, to stop a save that is still under way.
         transfer.fences.pop(self._folder, None)
         try:
             objects.delete(self._path, if_generation=self._generation)
@@ -79,7 +79,7 @@ class Lease:
                     self._renew()
         self.check()
 
-    def _holder(self) -> _Holder | None:
+    def _read_holder(self) -> _Holder | None:
         try:
             data, generation = objects.read_versioned(self._path)
         except FileNotFoundError:
@@ -99,7 +99,7 @@ class Lease:
             self._generation = transfer.send(io.BytesIO(data), self._path, if_generation=replacing)
         except Changed:
             # A write whose reply was lost makes its own retry fail.
-            current = self._holder()
+            current = self._read_holder()
             if current is None or current.token != self._token:
                 return False
             self._generation = current.generation
@@ -112,7 +112,7 @@ class Lease:
         since = 0.0
         renewals = 0
         while True:
-            holder = self._holder()
+            holder = self._read_holder()
             if holder and holder != watched:
                 if watched is None:
                     logger.info(

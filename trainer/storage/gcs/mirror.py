@@ -1,4 +1,4 @@
-"""A local folder for a gs:// run's small live files, uploaded as they change."""
+"""A local folder for a gs:// run's logs and other small files, uploaded as they change."""
 
 import logging
 import os
@@ -14,20 +14,16 @@ from trainer.errors import TrainerError
 from trainer.storage import local, scratch
 from trainer.storage.checksums import Checksum, file_checksum
 from trainer.storage.gcs import objects
-from trainer.storage.paths import join
+from trainer.storage.paths import is_hidden, join
 from trainer.storage.write_errors import naming
 
 logger = logging.getLogger("trainer")
 
 SYNC_SECONDS = 5.0
-# Two writes within one tick of the file system's clock leave the same timestamp.
-_SETTLED_NANOSECONDS = 2 * 10**9
+# Two writes within one tick of the file system's clock leave the same timestamp, so only older ones count.
+_STABLE_NANOSECONDS = 2 * 10**9
 # Systems clear old files from the temporary folder, and a deletion here is passed on to the bucket.
 _TOUCH_NANOSECONDS = 3600 * 10**9
-
-
-def _is_hidden(name: str) -> bool:
-    return any(part.startswith(".") for part in name.split("/"))
 
 
 class Mirror:
@@ -36,7 +32,7 @@ class Mirror:
         self._folder = folder
         self._remote = remote
         self._uploaded: dict[str, Checksum] = {}
-        self._settled: dict[str, tuple[int, ...]] = {}
+        self._stable_versions: dict[str, tuple[int, ...]] = {}
         self._failure: TrainerError | None = None
         self._syncing = threading.Lock()
         self._stop = threading.Event()
@@ -44,7 +40,7 @@ class Mirror:
 
     def __enter__(self) -> Self:
         with naming(str(self._folder)):
-            objects.until_unchanged(self._fill)
+            objects.until_unchanged(self._download_existing)
         self._uploader.start()
         return self
 
@@ -66,7 +62,7 @@ class Mirror:
     def sync(self) -> None:
         with self._syncing:
             try:
-                names = [name for name in local.list_files(str(self._folder)) if not _is_hidden(name)]
+                names = [name for name in local.list_files(str(self._folder)) if not is_hidden(name)]
                 # The status goes last, so whoever reads "finished" finds the results there too.
                 for name in sorted(names, key=lambda name: name == "status.json"):
                     self._upload_if_changed(name)
@@ -75,16 +71,16 @@ class Mirror:
                     if not (self._folder / name).exists():
                         objects.delete(join(self._remote, name))
                         del self._uploaded[name]
-                        self._settled.pop(name, None)
+                        self._stable_versions.pop(name, None)
             except OSError as error:
                 raise TrainerError(f"Could not upload the logs to {self._remote}: {error}") from error
 
-    def _fill(self) -> None:
+    def _download_existing(self) -> None:
         events = objects.entries(join(self._remote, "tensorboard"))
         entries = objects.entries(self._remote, recursive=False)
         entries |= {join("tensorboard", name): entry for name, entry in events.items()}
         for name, entry in entries.items():
-            if self._wanted(name) and not _is_hidden(name):
+            if self._wanted(name) and not is_hidden(name):
                 self._uploaded[name] = file_checksum(objects.download(entry, self._folder, name))
 
     def _upload_if_changed(self, name: str) -> None:
@@ -95,10 +91,10 @@ class Mirror:
             if now - stat.st_mtime_ns > _TOUCH_NANOSECONDS:
                 os.utime(file)
             version = (stat.st_ino, stat.st_size, stat.st_ctime_ns)
-            if self._settled.get(name) == version:
+            if self._stable_versions.get(name) == version:
                 return
             with naming(tempfile.gettempdir()), scratch.scratch_folder() as folder:
-                # A copy holds still while the run goes on appending to the original.
+                # Upload a snapshot, since the run may go on appending to the original.
                 snapshot = Path(shutil.copyfile(file, folder / "snapshot"))
                 checksum = file_checksum(snapshot)
                 if self._uploaded.get(name) != checksum:
@@ -108,8 +104,8 @@ class Mirror:
             if error.filename == str(file):  # Renamed or removed since the listing.
                 return
             raise
-        if now - stat.st_ctime_ns > _SETTLED_NANOSECONDS:
-            self._settled[name] = version
+        if now - stat.st_ctime_ns > _STABLE_NANOSECONDS:
+            self._stable_versions[name] = version
 
     def _keep_syncing(self) -> None:
         try:

@@ -16,7 +16,7 @@ from trainer.errors import UserError
 from trainer.storage import scratch
 from trainer.storage.checksums import Checksum
 from trainer.storage.gcs.client import Changed, call, library_retry
-from trainer.storage.gcs.transfer import Entry, no_bucket, pass_fence, receive, send
+from trainer.storage.gcs.transfer import Entry, no_bucket, check_fence, receive, send
 from trainer.storage.paths import split
 
 T = TypeVar("T")
@@ -103,18 +103,18 @@ def glob(pattern: str) -> list[str]:
     return sorted(Entry.of(blob).path for blob in files if _matches(blob.name.split("/"), name.split("/")))
 
 
-def _existing(path: str) -> Entry:
+def _stat_or_raise(path: str) -> Entry:
     if entry := stat(path):
         return entry
     raise absent(path)
 
 
 def checksum(path: str) -> Checksum:
-    return _existing(path).checksum
+    return _stat_or_raise(path).checksum
 
 
 def until_unchanged(read: Callable[[], T]) -> T:
-    """Start a read again when what it reads is replaced under it."""
+    """Repeats a read if another process replaces the object meanwhile."""
     for _ in range(10):
         with contextlib.suppress(Changed):
             return read()
@@ -125,7 +125,7 @@ def read_versioned(path: str) -> tuple[bytes, int]:
     """An object's content, and the generation that it belongs to."""
 
     def read() -> tuple[bytes, int]:
-        entry = _existing(path)
+        entry = _stat_or_raise(path)
         stream = io.BytesIO()
         receive(entry, stream)
         return stream.getvalue(), entry.generation
@@ -150,7 +150,7 @@ def download(entry: Entry, folder: Path, relative: str) -> Path:
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[Path]:
     with scratch.scratch_folder() as folder:
-        yield until_unchanged(lambda: download(_existing(path), folder, path.rpartition("/")[2]))
+        yield until_unchanged(lambda: download(_stat_or_raise(path), folder, path.rpartition("/")[2]))
 
 
 def write_bytes(path: str, data: bytes) -> None:
@@ -176,7 +176,7 @@ def delete(path: str, if_generation: int | None = None) -> None:
 
     def attempt(bucket: Any, _: str) -> None:
         if if_generation is None:
-            pass_fence(path)
+            check_fence(path)
         bucket.delete_blob(name, if_generation_match=if_generation, retry=None)
 
     with contextlib.suppress(FileNotFoundError):

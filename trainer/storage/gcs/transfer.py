@@ -15,15 +15,15 @@ from google.api_core import exceptions as api
 
 from trainer.errors import Interrupted, UserError
 from trainer.storage.checksums import Checksum, stream_checksum
-from trainer.storage.gcs.client import Changed, Garbled, call, library_retry
+from trainer.storage.gcs.client import Changed, ChecksumMismatch, call, library_retry
 from trainer.storage.paths import split
 
 CHUNK_BYTES = 32 << 20
 SINGLE_REQUEST_BYTES = 8 << 20  # The library's own limit for an upload in one request.
 WRITE_GAP_SECONDS = 1.0  # GCS allows one write a second to an object.
-MOST_SESSIONS = 5  # Counted, not timed: a large file may take longer than any retry is given.
+MAX_SESSIONS = 5  # A count, since a large upload may outlast any time limit for retries.
 
-# By folder, a function that raises unless this process still holds the folder's lease. It runs before
+# Fencing: each folder's function raises unless this process still holds its lease. It runs before
 # every attempt to write or delete there, so a process that was frozen or cut off cannot harm its successor.
 fences: dict[str, Callable[[], None]] = {}
 
@@ -54,18 +54,18 @@ def no_bucket(path: str) -> UserError:
     return UserError(f"The bucket {split(path)[0]} of {path} does not exist. Check its name, or create it.")
 
 
-def pass_fence(path: str) -> None:
+def check_fence(path: str) -> None:
     for folder, confirm in list(fences.items()):
         if path.startswith(folder):
             confirm()
 
 
-def _await_turn(path: str) -> None:
+def _wait_for_rate_limit(path: str) -> None:
     if (last := _last_writes.get(path)) is not None:
         time.sleep(max(0, last + WRITE_GAP_SECONDS - time.monotonic()))
 
 
-def _note_write(path: str) -> None:
+def _record_write_time(path: str) -> None:
     with _last_writes_lock:
         now = time.monotonic()
         for old in [old for old, last in _last_writes.items() if now - last > WRITE_GAP_SECONDS]:
@@ -94,10 +94,10 @@ def send(stream: BinaryIO, path: str, if_generation: int | None = None) -> int:
     in_chunks = size > SINGLE_REQUEST_BYTES
 
     def attempt(bucket: Any, name: str) -> int:
-        if if_generation is None:  # A conditional write is its own fence.
-            pass_fence(path)
+        if if_generation is None:  # A conditional write needs no fence, since GCS checks it.
+            check_fence(path)
         blob = bucket.blob(name, chunk_size=CHUNK_BYTES)
-        blob.crc32c = crc32c  # GCS then refuses a garbled upload, and the old object stays.
+        blob.crc32c = crc32c  # GCS then refuses a corrupt upload, and the old object stays.
         kind, encoding = mimetypes.guess_type(name)
         with _upload_session() if in_chunks else contextlib.nullcontext():
             blob.upload_from_file(
@@ -111,21 +111,21 @@ def send(stream: BinaryIO, path: str, if_generation: int | None = None) -> int:
             )
         return blob.generation
 
-    _await_turn(path)
+    _wait_for_rate_limit(path)
     try:
-        for _ in range(MOST_SESSIONS - 1):
+        for _ in range(MAX_SESSIONS - 1):
             with contextlib.suppress(_SessionLost):
                 return call(path, attempt)
         return call(path, attempt)
     except _SessionLost as error:
         raise Interrupted(
-            f"Cloud Storage lost the upload of {path} {MOST_SESSIONS} times: {error}. "
+            f"Cloud Storage lost the upload of {path} {MAX_SESSIONS} times: {error}. "
             "Run the same command again to resume."
         ) from error
     except FileNotFoundError:
         raise no_bucket(path) from None
     finally:
-        _note_write(path)
+        _record_write_time(path)
 
 
 def receive(entry: Entry, stream: BinaryIO) -> None:
@@ -157,7 +157,7 @@ def _receive_stored(entry: Entry, stream: BinaryIO) -> None:
         )
         # The library checks no download that came in chunks.
         if stream_checksum(stream) != entry.checksum:
-            raise Garbled("the download fails its checksum")
+            raise ChecksumMismatch("the download fails its checksum")
 
     with contextlib.suppress(FileNotFoundError):
         return call(entry.path, attempt)
