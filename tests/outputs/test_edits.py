@@ -94,10 +94,10 @@ def test_after_a_kill_the_old_export_does_not_pass_for_an_edit(run, monkeypatch)
     assert contents(run / "model") == later and not (run / "backups").exists()
 
 
-@pytest.mark.parametrize("ledger", [None, b'{"format": 1, "wr'])
-def test_no_edit_is_lost_with_the_ledger(run, ledger):
+@pytest.mark.parametrize("manifest", [None, b'{"format": 1, "wr'])
+def test_no_edit_is_lost_with_the_manifest(run, manifest):
     (run / ".trainer-wrote.json").unlink()
-    put(run, {".trainer-wrote.json": ledger} if ledger else {})
+    put(run, {".trainer-wrote.json": manifest} if manifest else {})
     put(run / "model", {"config.json": config_file("neg"), "README.md": b"Mine", "notes.txt": b"Mine"})
     export(run, LATER)
     assert contents(run / "model") == LATER | {"README.md": b"Mine", "notes.txt": b"Mine"}

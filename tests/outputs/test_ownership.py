@@ -14,7 +14,7 @@ from tests.support import jobs
 from tests.support.gcs import emulated_gcs
 from trainer import UserError, storage
 from trainer.commands import MODES
-from trainer.migrations.outputs import complete_ledger
+from trainer.migrations.outputs import rebuild_manifest
 from trainer.outputs import manifest
 from trainer.outputs import names as outputs
 from trainer.outputs.export_damage import Changes, changes_in, is_well_formed
@@ -81,7 +81,7 @@ def contents(folder):
 
 def as_released(files):
     return {
-        name: data for name, data in files.items() if name not in (outputs.LEDGER, outputs.TRAINING_SCORES)
+        name: data for name, data in files.items() if name not in (outputs.MANIFEST, outputs.TRAINING_SCORES)
     }
 
 
@@ -110,7 +110,7 @@ def test_each_file_that_we_write_is_refused_alone_when_it_is_not_ours(settings, 
 
 
 @pytest.mark.slow
-def test_every_modes_files_are_known_again_with_or_without_the_ledger(folder, settings, every_mode):
+def test_every_modes_files_are_known_again_with_or_without_the_manifest(folder, settings, every_mode):
     for files in (as_released(contents(every_mode)), contents(every_mode)):
         put(folder, files)
         for mode in MODES:
@@ -145,15 +145,17 @@ def test_hidden_leftovers_and_a_copied_config_vouch_for_nothing(settings, every_
     ours = contents(every_mode)
     put(
         tmp_path / "emptied",
-        {outputs.LEDGER: ours[outputs.LEDGER], ".lock": b"", "predictions.jsonl": THEIRS},
+        {outputs.MANIFEST: ours[outputs.MANIFEST], ".lock": b"", "predictions.jsonl": THEIRS},
     )
     put(tmp_path / "copied", {"config.gin": ours["config.gin"]})
-    for name, stranger in (("emptied", "predictions.jsonl"), ("copied", "config.gin")):
-        with pytest.raises(UserError, match=stranger):
+    for name, foreign in (("emptied", "predictions.jsonl"), ("copied", "config.gin")):
+        with pytest.raises(UserError, match=foreign):
             look(tmp_path / name, settings, "predict")
 
 
-def test_in_our_own_folder_a_stranger_stops_only_the_mode_that_would_replace_it(settings, trained, tmp_path):
+def test_in_our_folder_a_foreign_file_stops_only_the_mode_that_would_replace_it(
+    settings, trained, tmp_path
+):
     put(tmp_path, contents(trained) | {"predictions.jsonl": THEIRS})
     before = contents(tmp_path)
     jobs.run(tmp_path, settings)
@@ -218,6 +220,10 @@ def test_every_file_is_as_readable_as_the_umask_allows(trained):
     assert modes == {(False, 0o640), (True, 0o750)}
 
 
+def recorded_model(folder):
+    return manifest.read_manifest(str(folder))[1]["model"]
+
+
 def flipped(data):
     return data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]
 
@@ -236,30 +242,31 @@ def test_a_truncated_export_is_made_again_and_an_edited_card_stays(folder, setti
 
 
 @pytest.mark.parametrize("damage", [halved, lambda data: b""])
-def test_a_file_that_is_cut_short_is_noticed_with_or_without_the_ledger(trained, tmp_path, damage):
-    whole, written = contents(trained / "model"), manifest.read(str(trained))["model"]
+def test_a_file_that_is_cut_short_is_noticed_with_or_without_the_manifest(trained, tmp_path, damage):
+    whole, written = contents(trained / "model"), recorded_model(trained)
+    shutil.copy(trained / "job.json", tmp_path)
     for name in whole.keys() - {"README.md"}:
         put(tmp_path / "model", whole | {name: damage(whole[name])})
-        rebuilt = complete_ledger(str(tmp_path), None, True, is_well_formed)["model"]
+        rebuilt = rebuild_manifest(str(tmp_path), ["job.json", "model"], None, is_well_formed)[1]["model"]
         for files in (written, rebuilt) if name.endswith((".json", ".safetensors")) else [written]:
             assert changes_in(str(tmp_path / "model"), files) == Changes(damaged=[name])
 
 
 def test_a_flipped_bit_in_the_weights_is_damage(trained, tmp_path):
-    whole, written = contents(trained / "model"), manifest.read(str(trained))["model"]
+    whole, written = contents(trained / "model"), recorded_model(trained)
     put(tmp_path, whole | {"model.safetensors": flipped(whole["model.safetensors"])})
     assert changes_in(str(tmp_path), written) == Changes(damaged=["model.safetensors"])
 
 
 def test_a_model_that_was_saved_again_by_its_user_is_no_damage(trained, tmp_path):
-    whole, written = contents(trained / "model"), manifest.read(str(trained))["model"]
+    whole, written = contents(trained / "model"), recorded_model(trained)
     config = json.dumps(json.loads(whole["config.json"]) | {"note": "tuned"}).encode()
     put(tmp_path, whole | {"config.json": config, "model.safetensors": flipped(whole["model.safetensors"])})
     assert changes_in(str(tmp_path), written) == Changes(edited=["config.json", "model.safetensors"])
 
 
 def test_converted_weights_and_a_corrected_card_are_no_damage(trained, tmp_path):
-    whole, written = contents(trained / "model"), manifest.read(str(trained))["model"]
+    whole, written = contents(trained / "model"), recorded_model(trained)
     weights = safetensors.numpy.load(whole["model.safetensors"])
     halves = safetensors.numpy.save({name: value.astype("float16") for name, value in weights.items()})
     put(tmp_path, whole | {"model.safetensors": halves, "README.md": whole["README.md"].upper()})

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from trainer import storage
 from trainer.config.loading import shipped
-from trainer.storage.checksums import digest, file_digest
 from trainer.data.files import saved_datasets
+from trainer.storage.checksums import digest, file_digest
 
 _CLUTTER = re.compile(r"\..*|~\$.*|_SUCCESS|__MACOSX|Thumbs\.db|desktop\.ini")
 
@@ -38,4 +38,6 @@ def fingerprint(path: str, target_path: str | None) -> str:
         for each in (path, target_path)
     )
     has_subfolders = len({file.parent for file in texts}) > 1
-    return digest([(file.parent.name if has_subfolders else "", file_digest(file)) for file in texts + targets])
+    return digest(
+        [(file.parent.name if has_subfolders else "", file_digest(file)) for file in texts + targets]
+    )

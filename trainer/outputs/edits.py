@@ -10,32 +10,35 @@ from pathlib import Path
 from trainer import storage
 from trainer.hub.export import write_json
 from trainer.hub.pretrained import NOTES_KEY
-from trainer.outputs import names as outputs
+from trainer.outputs import names
 from trainer.outputs.export_damage import CARD, CONFIG, changes_in, is_weights, is_well_formed
-from trainer.outputs.manifest import Files
+from trainer.storage import Checksums
 
 logger = logging.getLogger("trainer")
 
 
-def back_up(run_folder: str, names: Sequence[str]) -> None:
+def back_up(run_folder: str, files: Sequence[str]) -> None:
     """Copies files that are about to be replaced into a new folder under backups/."""
-    if not names:
+    if not files:
         return
-    numbered = (storage.join(run_folder, outputs.BACKUPS, str(number)) for number in itertools.count(1))
+    numbered = (storage.join(run_folder, names.BACKUPS, str(number)) for number in itertools.count(1))
     backup = next(folder for folder in numbered if not storage.exists(folder))
-    for name in names:
-        with storage.reading(storage.join(run_folder, name)) as file:
-            storage.upload(file, storage.join(backup, name))
+    for name in files:
+        with (
+            storage.reading(storage.join(run_folder, name)) as file,
+            storage.writing(storage.join(backup, name)) as copy,
+        ):
+            shutil.copy(file, copy)  # This keeps the mode, since a config with a secret is private.
     logger.warning(
         "These files are written anew. They may hold your changes, so the old ones are now in %s: %s",
         backup,
-        ", ".join(names),
+        ", ".join(files),
     )
 
 
 def carry_over(
-    run_folder: str, export: str, staged: Path, fresh: Files, written: Files, replaced: Files
-) -> Files:
+    run_folder: str, export: str, staged: Path, fresh: Checksums, written: Checksums, replaced: Checksums
+) -> Checksums:
     """Puts the edits that still apply into `staged`, and backs the others up.
 
     `fresh` has the checksums of the new export, and `written` those of the last. Returns the files that
@@ -62,7 +65,7 @@ def carry_over(
         logger.warning(
             "%s stays as you have edited it. Bring its figures up to date from %s.",
             storage.join(folder, CARD),
-            storage.join(run_folder, outputs.REPORT),
+            storage.join(run_folder, names.REPORT),
         )
     for name in kept:
         with storage.reading(storage.join(folder, name)) as file:
@@ -81,5 +84,5 @@ def _merge_config(edited: str, fresh: Path) -> None:
 
 
 def _is_worth_keeping(path: str) -> bool:
-    """Broken JSON may be an edit with a slip in it. Broken weights are only large."""
+    """Invalid JSON may be an edit with a typo. Invalid weights are useless, and too large to keep."""
     return not is_weights(path) or is_well_formed(path)

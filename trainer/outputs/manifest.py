@@ -1,40 +1,225 @@
-"""Which of the outputs that bear no signature we wrote, and the checksums of an export's files."""
+"""The manifest, which says which files in an output folder are ours. All others are foreign.
 
+An output is entered in the manifest before it appears, so a kill never leaves a file of ours that looks
+foreign. A foreign file is never replaced: the job is refused instead.
+"""
+
+import contextlib
 import json
+import os
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from trainer import storage
-from trainer.outputs import names
+from trainer.config import Config
+from trainer.errors import UserError
+from trainer.hub.pretrained import NOTES_KEY
+from trainer.migrations import outputs as migration
+from trainer.outputs import edits, names
+from trainer.outputs.export_damage import is_well_formed
+from trainer.storage import Checksums
 
-FORMAT = 1
-Files = dict[str, storage.Checksum]
+FORMAT = 1  # Format 1 listed only the exports and the predictions.
+Entries = dict[str, Checksums]  # For each output, the checksums of its files as we wrote them.
 
-
-def checksums_in(folder: Path) -> Files:
-    return {name: storage.file_checksum(folder / name) for name in storage.list_files(str(folder))}
+# These change too often to have checksums, so their entries are empty.
+_ALWAYS_OURS = (names.STATUS, names.MANIFEST, names.LOCK, names.LEASE)
+_TRAINING_STATE = (names.JOB_FILE, names.METRICS, names.CHECKPOINTS, names.TENSORBOARD)
+# A file that lacks its key has been damaged or replaced since the manifest was written.
+_EXPECTED_KEYS = {
+    names.STATUS: b'"resumed_from"',
+    names.JOB_FILE: b'"identity"',
+    names.METRICS: b'"real_token_share"',
+}
+_MAX_LISTED = 8  # in a message, for each folder
 
 
 def replaced_by(output: str) -> str:
-    """The entry for the files that an output takes the place of. It lasts until they are gone."""
+    """The name of the entry for an output's previous files, which a kill may leave in place."""
     return f"{output} (replaced)"
 
 
-def read(folder: str) -> dict[str, Files] | None:
-    """None if it is absent or damaged."""
+def checksums_in(folder: Path) -> Checksums:
+    return {name: storage.file_checksum(folder / name) for name in storage.list_files(str(folder))}
+
+
+def read_manifest(folder: str) -> tuple[int | None, Entries | None]:
+    """Returns the format and the entries. Both are None if the manifest is absent or damaged."""
     try:
-        wrote = json.loads(storage.read_bytes(storage.join(folder, names.LEDGER)))["wrote"]
-        return {
+        stored = json.loads(storage.read_bytes(storage.join(folder, names.MANIFEST)))
+        return stored["format"], {
             output: {name: storage.Checksum(**checksum) for name, checksum in files.items()}
-            for output, files in wrote.items()
+            for output, files in stored["wrote"].items()
         }
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
-        return None
+    except (FileNotFoundError, IsADirectoryError, ValueError, KeyError, TypeError, AttributeError):
+        return None, None
 
 
-def write(folder: str, entries: dict[str, Files]) -> None:
-    wrote = {
-        output: {name: checksum._asdict() for name, checksum in files.items()}
-        for output, files in entries.items()
-    }
-    text = json.dumps({"format": FORMAT, "wrote": wrote}, indent=2)
-    storage.write_bytes(storage.join(folder, names.LEDGER), text.encode())
+class Manifest:
+    """Opening it writes nothing, so it can be consulted before the folder is locked."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.folder = config.required("Run.output_dir")
+        storage.refuse_other_schemes(self.folder)
+        self._listing = self._list_folder()
+        version, stored = read_manifest(self.folder) if names.MANIFEST in self._listing else (None, None)
+        self._stored = stored if version == FORMAT else None
+        if self._stored and self._is_up_to_date():
+            self._was_rebuilt = False
+            self._is_used = True
+            entries = self._stored
+        else:
+            self._was_rebuilt = True
+            self._is_used, entries = migration.rebuild_manifest(
+                self.folder, self._listing, stored, is_well_formed
+            )
+        # Once the user has deleted an output, whatever appears under its name is theirs.
+        self._entries = {
+            name: files
+            for name, files in entries.items()
+            if name in (*_ALWAYS_OURS, *_TRAINING_STATE) or self._exists(name.removesuffix(replaced_by("")))
+        }
+
+    @property
+    def is_training_run(self) -> bool:
+        return names.JOB_FILE in self._entries
+
+    def files_of(self, name: str) -> Checksums:
+        """The checksums of an output's files, as we last wrote them."""
+        return self._entries.get(name, {})
+
+    def refuse_for_mode(self, mode: str) -> None:
+        """Refuses a folder with foreign files under the names that this mode writes.
+
+        A folder that no job has used yet may be another program's, so there every mode's names count.
+        """
+        if self._is_used:
+            outputs = names.written_by(mode)
+        else:
+            outputs = [name for name in names.NAMES if mode == "train" or not self._holds_input_model(name)]
+        if version := self.config.export.version:
+            outputs = [names.saved_model(version) if name == names.SAVED_MODEL else name for name in outputs]
+        elif self._is_used:  # The export will take a version that is free.
+            outputs = [name for name in outputs if name != names.SAVED_MODEL]
+        if mode == "train" and self.config.model.uses_lora:
+            outputs = [*outputs, names.ADAPTER]
+        self._refuse(outputs)
+
+    def refuse_foreign_files(self, outputs: Iterable[str]) -> None:
+        """Looks again just before a write, since a job may have run for days since it first looked."""
+        self._listing = self._list_folder()
+        self._refuse(outputs)
+
+    def record(self, written: Entries) -> None:
+        """Enters outputs in the stored manifest. Call it before they appear in the folder."""
+        entries = self._entries | {name: {} for name in _ALWAYS_OURS} | written
+        self._entries = {
+            name: files for name, files in entries.items() if files or not name.endswith(replaced_by(""))
+        }
+        if self._entries == self._stored:
+            return
+        wrote = {
+            output: {name: checksum._asdict() for name, checksum in files.items()}
+            for output, files in self._entries.items()
+        }
+        text = json.dumps({"format": FORMAT, "wrote": wrote}, indent=2)
+        storage.write_bytes(self._path(names.MANIFEST), text.encode())
+        self._stored = self._entries
+
+    def save_if_rebuilt(self) -> None:
+        """A finished run may write nothing else. Other folders stay unchanged until a job is accepted."""
+        if self._was_rebuilt and self._is_used and names.MODEL in self._entries:
+            self._refuse([names.MANIFEST])
+            self.record({})
+
+    @contextlib.contextmanager
+    def writing(self, name: str, mirror: Path | None = None) -> Iterator[Path]:
+        """Yields a local file that becomes the output `name` when the block succeeds.
+
+        If `mirror` is given, the file goes into that local copy of the folder.
+        """
+        with storage.writing(storage.join(str(mirror or self.folder), name)) as staged:
+            yield staged
+            if name == names.JOB_FILE:  # This is the first file that a training run writes.
+                self.record({output: {} for output in _TRAINING_STATE})
+            else:
+                self._record_file(name, storage.file_checksum(staged))
+
+    def _record_file(self, name: str, fresh: storage.Checksum) -> None:
+        """Also backs up the file that is there now, if it has changed since we wrote it."""
+        self.refuse_foreign_files([name])
+        previous = {}
+        if self._exists(name) and (found := storage.checksum(self._path(name))) != fresh:
+            previous = {name: found}
+            written = self.files_of(name).get(name)
+            if written and found not in (written, self.files_of(replaced_by(name)).get(name)):
+                edits.back_up(self.folder, [name])
+        self.record({name: {name: fresh}, replaced_by(name): previous})
+
+    def _path(self, name: str) -> str:
+        return storage.join(self.folder, name)
+
+    def _list_folder(self) -> list[str]:
+        try:
+            return storage.list_names(self.folder)
+        except OSError as error:
+            raise UserError(
+                f"Cannot read the output folder {self.folder}: {error.strerror}. "
+                "Set Run.output_dir to a folder that can be read and written."
+            ) from error
+
+    def _exists(self, name: str) -> bool:
+        path = self._path(name)
+        return name.partition("/")[0] in self._listing and (storage.exists(path) or os.path.islink(path))
+
+    def _is_up_to_date(self) -> bool:
+        """`rm *` spares the hidden manifest, which must not then claim what is put in the folder next."""
+        return names.STATUS in self._listing and all(
+            key in (storage.read_head(self._path(name)) or b"")
+            for name, key in _EXPECTED_KEYS.items()
+            if name in self._listing
+        )
+
+    def _holds_input_model(self, name: str) -> bool:
+        """Whether the job reads its model from under this name, as with Model.name="model"."""
+        model = Path(os.path.realpath(os.path.expanduser(self.config.model.name or "")))
+        return names.is_folder(name) and model.is_relative_to(os.path.realpath(self._path(name)))
+
+    def _has_foreign_model(self) -> bool:
+        """Whether the user has put another model in the place of ours, whose config has our notes."""
+        try:
+            return NOTES_KEY not in json.loads(storage.read_head(self._path("model/config.json")) or b"")
+        except (ValueError, TypeError):  # A damaged export is ours to repair.
+            return False
+
+    def _refuse(self, outputs: Iterable[str]) -> None:
+        if foreign := [file for name in sorted(outputs) for file in self._find_foreign(name)]:
+            raise UserError(
+                f"{self.folder} holds files that this trainer did not write, under names that it uses: "
+                f"{', '.join(foreign)}. They are untouched. Move them, or choose another Run.output_dir."
+            )
+
+    def _find_foreign(self, name: str) -> list[str]:
+        """Returns the foreign files or folders that are in the way of one output."""
+        parent = name.partition("/")[0]
+        if not self._exists(parent):
+            return []
+        if not names.is_folder(name):
+            return [] if name in self._entries and not storage.is_folder(self._path(name)) else [name]
+        for folder in dict.fromkeys([parent, name]):
+            if self._exists(folder) and not storage.is_folder(self._path(folder)):
+                return [folder]
+        # Users may add files to our folders, and we leave those alone.
+        if name in self._entries and not (name == names.MODEL and self._has_foreign_model()):
+            return []
+        files = [f"{name}/{file}" for file in storage.list_files(self._path(name))]
+        files = [file for file in files if not storage.is_hidden(file)]
+        if name == names.CHECKPOINTS:  # Name each step's folder, and not its files.
+            files = sorted({re.sub(r"^([^/]*/[^/]*/).*", r"\1", file) for file in files})
+        elif files and name != names.TENSORBOARD:
+            files = [f"{name}/"]
+        if len(files) > _MAX_LISTED:
+            return [*files[:_MAX_LISTED], f"{len(files) - _MAX_LISTED:,} more in {name}/"]
+        return files

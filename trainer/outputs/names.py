@@ -1,7 +1,8 @@
-"""The names that the modes write in an output folder, and how our files are told from others'."""
+"""The names that the modes write in an output folder."""
 
 from trainer.config.modes import MODES
 from trainer.jobs import JOB_FILE
+from trainer.migrations.outputs import SIGNATURES  # noqa: F401
 from trainer.monitoring.metrics_writer import OWN_EVENTS
 
 STATUS = "status.json"
@@ -14,13 +15,13 @@ PLAN = "plan.json"
 CHECK = "check.json"
 PREDICTIONS = "predictions.jsonl"
 MODEL = "model"
-ADAPTER = "adapter"  # of a LoRA run alone
+ADAPTER = "adapter"  # written only by LoRA runs
 SAVED_MODELS = "saved_model"  # a folder for each version
 SAVED_MODEL = f"{SAVED_MODELS}/1"  # in the lists below, it stands for the job's own version
 CHECKPOINTS = "checkpoints"
-BACKUPS = "backups"  # of outputs that were changed, and then written again
+BACKUPS = "backups"  # copies of edited outputs, made before they are replaced
 TENSORBOARD = "tensorboard"
-LEDGER = ".trainer-wrote.json"
+MANIFEST = ".trainer-wrote.json"
 LOCK = ".lock"
 LEASE = ".lease"
 
@@ -49,35 +50,17 @@ def is_folder(name: str) -> bool:
 
 
 def config_of(mode: str) -> str:
-    """Where a mode puts its config in a training run's folder."""
+    """The name of a mode's config in a training run's folder, where config.gin belongs to training."""
     return CONFIG if mode == "train" else f"config-{mode}.gin"
 
 
 def written_by(mode: str) -> list[str]:
     if mode == "plan":
-        return [*_RESULTS[mode], LOCK, LEASE]
-    return list(dict.fromkeys([*_RESULTS[mode], CONFIG, config_of(mode), STATUS, LEDGER, LOCK, LEASE]))
+        return [*_RESULTS[mode], MANIFEST, LOCK, LEASE]
+    return list(dict.fromkeys([*_RESULTS[mode], CONFIG, config_of(mode), STATUS, MANIFEST, LOCK, LEASE]))
 
 
 NAMES = sorted({name for mode in MODES for name in written_by(mode)})
-
-# What the start of a file holds if we wrote it. Stored folders rely on these words, so they must stay.
-_CONFIG_WORDS = (b"Run.output_dir = ", b"\nRun.profile_steps = ", b"\nHardware.tpu_wait_minutes = ")
-_SCORE_WORDS = (b'{\n  "examples": ',)
-SIGNATURES = {
-    JOB_FILE: (b'"format"', b'"identity"', b'"Model.name"'),
-    STATUS: (b'"format"', b'"state"', b'"resumed_from"', b'"packed"'),
-    METRICS: (b'"step"', b'"real_token_share"'),
-    PLAN: (b'"format"', b'"accumulation_steps"', b'"row_lengths"'),
-    SCORES: _SCORE_WORDS,
-    TRAINING_SCORES: _SCORE_WORDS,
-    REPORT: (b"<!DOCTYPE html>", b"content=\"default-src 'none'; style-src 'unsafe-inline'\"", b"--page: "),
-    "find_lr.json": (b'{\n  "learning_rate": ', b'"rates"'),
-    "find_lr.svg": (b"<title>Loss by learning rate</title>",),
-    CHECK: (b'"format"', b'"first_disagreement"', b'"tolerances"'),
-    LEDGER: (b'"format"', b'"wrote"'),
-    LEASE: (b'"token"', b'"holder"', b'"seconds"'),
-} | {config_of(mode): _CONFIG_WORDS for mode in MODES}
 
 
 def is_live(name: str) -> bool:
@@ -85,4 +68,4 @@ def is_live(name: str) -> bool:
     folder, _, within = name.partition("/")
     if folder == TENSORBOARD:
         return bool(OWN_EVENTS.fullmatch(within))
-    return name in SIGNATURES
+    return name in NAMES and name not in (PREDICTIONS, *FOLDERS)

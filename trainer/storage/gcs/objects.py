@@ -16,7 +16,7 @@ from trainer.errors import UserError
 from trainer.storage import scratch
 from trainer.storage.checksums import Checksum
 from trainer.storage.gcs.client import Changed, call, library_retry
-from trainer.storage.gcs.transfer import Entry, no_bucket, check_fence, receive, send
+from trainer.storage.gcs.transfer import Entry, check_fence, no_bucket, receive, send
 from trainer.storage.paths import split
 
 T = TypeVar("T")
