@@ -12,12 +12,11 @@ from absl import app, flags
 from absl import logging as absl_logging
 
 from trainer import api
-from trainer.commands import usage
-from trainer.commands.terminal import Console
+from trainer.commands.terminal import ConsoleHandler, help_text, ignore_output_errors, version_text
 from trainer.config.loading import load_config
 from trainer.config.modes import COMPARE, MODES
 from trainer.errors import Interrupted, TrainerError, UserError, printable
-from trainer.runtime import environment, restart, streams
+from trainer.runtime import environment, restart
 
 GIN_FILES = flags.DEFINE_multi_string("gin_file", [], "A gin file: local, on gs:// or under gin/. Repeats.")
 GIN_PARAMS = flags.DEFINE_multi_string("gin_param", [], "A binding, such as Training.epochs=5. Repeats.")
@@ -26,10 +25,10 @@ _HELP_FLAGS = ("--help", "-help", "-h", "-?", "--helpshort")
 
 
 def _set_up_output() -> None:
-    streams.outlive_readers()
+    ignore_output_errors()
     logger = logging.getLogger("trainer")
     logger.setLevel(logging.INFO)
-    logger.addHandler(Console())
+    logger.addHandler(ConsoleHandler())
     logger.propagate = False
     absl_logging.set_verbosity(absl_logging.WARNING)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -39,7 +38,7 @@ def _set_up_output() -> None:
 
 
 def _import_transformers_without_torch() -> None:
-    """Where PyTorch is installed, transformers would import it: seconds and 200 MB, for nothing."""
+    """If PyTorch is installed, transformers would import it, which wastes seconds and 200 MB."""
     if "torch" not in sys.modules:
         sys.modules["torch"] = None  # type: ignore[assignment]
         try:
@@ -49,7 +48,7 @@ def _import_transformers_without_torch() -> None:
 
 
 def _stop_now(*_: object) -> NoReturn:
-    """Outside the training loop there is nothing to save."""
+    """Handles SIGTERM outside the training loop, where there is nothing to save."""
     raise Interrupted("Stopped. Run the same command again.")
 
 
@@ -90,9 +89,9 @@ def main(arguments: list[str]) -> int:
 
 
 def _parse_flags(arguments: list[str]) -> list[str]:
-    for asking, text in ((_HELP_FLAGS, usage.help_text), (("--version",), usage.version_text)):
-        if set(asking) & set(arguments):
-            streams.outlive_readers()
+    for spellings, text in ((_HELP_FLAGS, help_text), (("--version",), version_text)):
+        if set(spellings) & set(arguments):
+            ignore_output_errors()
             print(text())
             sys.exit(0)
     try:

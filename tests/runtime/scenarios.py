@@ -43,6 +43,10 @@ def exchange(job):
         assert job.gather([2**62 + index]).tolist() == [[2**62 + n] for n in range(3)]
         assert job.gather([[index, 0.1]], np.float32).shape == (3, 1, 2)
         assert job.gather([]).shape == (3, 0)
+    hosts = job.runtime.hosts
+    assert hosts.all_gather({"text": "é" * 5 * index}) == [{"text": "é" * 5 * n} for n in range(3)]
+    assert hosts.broadcast([index, None]) == [0, None]
+    assert hosts.any(index == 2) and not hosts.any(False)
     say("index", index)
 
 
@@ -64,12 +68,12 @@ def exchange_in_slices(job):
             assert max(sent) == 1000
             host_collectives.SLICE_BYTES = 2**16
         tracemalloc.start()
-        gathered = job.runtime.gather(own)
+        gathered = job.runtime.hosts.all_gather_array(own)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < gathered.nbytes + 2**20 + own.nbytes * (not own.flags.c_contiguous)
         np.testing.assert_array_equal(gathered, arrays, strict=True)
-        np.testing.assert_array_equal(job.runtime.broadcast(own), arrays[0], strict=True)
+        np.testing.assert_array_equal(job.runtime.hosts.broadcast_array(own), arrays[0], strict=True)
     say("exchanged")
 
 

@@ -57,7 +57,7 @@ def test_a_slurm_node_whose_name_does_not_resolve_is_refused(monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
     monkeypatch.setattr(
-        "trainer.runtime.host_collectives.join", lambda *_: pytest.fail("It went on to join.")
+        "trainer.runtime.host_collectives.join_cluster", lambda *_: pytest.fail("It went on to join.")
     )
     step = {"STEP_NUM_TASKS": "2", "STEP_NODELIST": "n[1-2]", "STEP_TASKS_PER_NODE": "1(x2)"}
     for name, value in (step | {"NODEID": "0", "LOCALID": "0"}).items():

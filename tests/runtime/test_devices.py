@@ -9,7 +9,7 @@ from trainer.config import Hardware
 from trainer.errors import UserError
 from trainer.runtime import devices, machine
 from trainer.runtime.devices import connect
-from trainer.runtime.host_collectives import BACKSTOP_SECONDS
+from trainer.runtime.host_collectives import BACKSTOP_SECONDS, HostCollectives
 from trainer.runtime.peers import watching_peers
 from trainer.runtime.precision import RangeNeed
 
@@ -41,7 +41,7 @@ def test_a_plain_machine(caplog):
     assert (runtime.name, runtime.kind, runtime.precision) == ("one_device", "CPU", "float32")
     assert runtime.is_chief and runtime.has_xla and runtime.memory_bytes is runtime.host_device is None
     assert runtime.communication.timeout_seconds == 7 + BACKSTOP_SECONDS
-    assert runtime.gather(np.array([1, 2])).tolist() == [[1, 2]]
+    assert runtime.hosts.all_gather_array(np.array([1, 2])).tolist() == [[1, 2]]
     assert connect(Hardware(precision="bfloat16")).precision == "bfloat16"
     assert not caplog.records
 
@@ -56,7 +56,7 @@ def test_cards_are_chosen_over_the_cpu(monkeypatch, cards, name):
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["card"] * cards)
     monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda card: {"device_name": "H100"})
     monkeypatch.setattr(devices, "_gpu_memory", lambda: 2**36)
-    monkeypatch.setattr(devices, "_mirrored", lambda kind, count: tf.distribute.get_strategy())
+    monkeypatch.setattr(devices, "_mirrored_strategy", lambda kind, count: tf.distribute.get_strategy())
     runtime = connect(Hardware())
     assert (runtime.name, runtime.kind, runtime.device_name) == (name, "GPU", "H100")
     assert (runtime.precision, runtime.memory_bytes) == ("float16", 2**36)
@@ -86,8 +86,8 @@ def test_the_oldest_card_of_any_worker_decides_on_bfloat16(
         tf.config.experimental, "get_device_details", lambda card: {"compute_capability": card}
     )
     monkeypatch.setattr(devices, "_gpu_memory", lambda: 2**36)
-    monkeypatch.setattr(devices.collectives, "join", lambda *_: strategy)
-    monkeypatch.setattr(devices.collectives, "gather", lambda own, *_: np.stack([own, other]))
+    monkeypatch.setattr(devices.host_collectives, "join_cluster", lambda *_: strategy)
+    monkeypatch.setattr(HostCollectives, "all_gather", lambda _, own: [own, other])
     assert connect(Hardware(), RangeNeed.STORED_IN_BFLOAT16).precision == precision
     assert tf.config.experimental.tensor_float_32_execution_enabled() == (precision != "float32")
 

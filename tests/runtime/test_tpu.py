@@ -185,7 +185,7 @@ def test_a_host_with_no_server_is_named(hosts):
 def test_an_outage_of_the_api_does_not_stop_a_job(api):
     pod = connect(POD).pod
     api.answers = [503]
-    assert pod.trouble() is None
+    assert pod.check_health() is None
 
 
 def test_outside_the_cloud_the_zone_is_asked_for():

@@ -95,7 +95,7 @@ class Job:
             return float(self._step(tf.fill([1000], float(value)))[0])
 
     def gather(self, values, dtype=np.int64):
-        return self.runtime.gather(np.array(values, dtype))
+        return self.runtime.hosts.all_gather_array(np.array(values, dtype))
 
     def variable(self, scale=1.0, dtype=tf.float32):
         with self.runtime.strategy.scope():

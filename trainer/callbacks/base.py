@@ -1,4 +1,4 @@
-"""What a callback is told, and what it may ask for. docs/python.md describes this interface."""
+"""The base class of users' callbacks. docs/python.md describes this interface."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -45,8 +45,8 @@ class Callback:
         self._request = "finish"
 
 
-def take_request(callback: Callback) -> Request | None:
-    """It is forgotten, so that the same object can serve the resumed run."""
+def pop_request(callback: Callback) -> Request | None:
+    """Returns the callback's request and clears it, so that the same object can serve a resumed run."""
     request = callback._request
     callback._request = None
     return request

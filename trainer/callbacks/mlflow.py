@@ -49,7 +49,7 @@ class MLflow(Callback):
         self.experiment = named or "tf-trainer"
         self._experiment_id = None if named else os.environ.get("MLFLOW_EXPERIMENT_ID")
         self.run_name = run_name
-        self.run_id: str | None = None  # MLflow's
+        self.run_id: str | None = None  # the id of the run in MLflow
 
     def on_start(self, run: RunInfo) -> None:
         self.run_id = None
@@ -79,7 +79,7 @@ class MLflow(Callback):
         began = time.monotonic()
         try:
             yield
-        except Exception as error:  # as varied as MLflow's stores
+        except Exception as error:  # Each of MLflow's backends raises errors of its own.
             if self._retry_at is None:
                 logger.warning(
                     "Logging to MLflow failed. The job goes on, and metrics.jsonl has every figure. %s",
@@ -105,7 +105,7 @@ class MLflow(Callback):
         stored = self._find_or_create_run()
         self.run_id = stored.info.run_id
         self._log_settings(stored.data.params)
-        # Steps after the last checkpoint are taken again, with the same figures. MLflow would keep both.
+        # Steps after the last checkpoint are taken again, with the same metrics. MLflow would keep both.
         history = self._client.get_metric_history(self.run_id, "epoch")
         self._last_step = max((point.step for point in history), default=0)
         self._sent = 0
@@ -127,7 +127,7 @@ class MLflow(Callback):
         return client.create_run(experiment, tags={RUN_TAG: run.id}, run_name=name)
 
     def _log_settings(self, stored: dict[str, str]) -> None:
-        """A parameter can never change there, so a resume's other value becomes a tag."""
+        """MLflow's parameters are immutable, so a value that changes on resuming is logged as a tag."""
         entities = self._mlflow.entities
         own = {name: value for name, value in self._run.settings.items() if not name.startswith("MLflow.")}
         new = [entities.Param(name, value) for name, value in own.items() if name not in stored]
@@ -138,11 +138,11 @@ class MLflow(Callback):
         ]
         self._client.log_batch(self.run_id, params=new, tags=changed)
 
-    def _log(self, figures: dict[str, Any], step: int) -> None:
+    def _log(self, values: dict[str, Any], step: int) -> None:
         now = int(time.time() * 1000)
         metrics = [
             self._mlflow.entities.Metric(_to_mlflow_name(name), float(value), now, step)
-            for name, value in figures.items()
+            for name, value in values.items()
             if isinstance(value, int | float)
         ]
         self._client.log_batch(self.run_id, metrics=metrics)

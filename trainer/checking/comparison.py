@@ -1,4 +1,4 @@
-"""What is kept of a stage's steps, and how far that is from the reference's."""
+"""The measurements of a stage of --mode=check, and their errors against the reference's."""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ import numpy as np
 
 Arrays = dict[str, np.ndarray]
 
-_MOST_SAMPLED = 2**20  # elements of one tensor
+_MAX_SAMPLED = 2**20  # elements of one tensor
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Measurement:
 
     @property
     def defect(self) -> str:
-        """Why these figures cannot be right, whatever the reference's are. Empty if they can."""
+        """Why this measurement is wrong regardless of the reference, such as a NaN. Otherwise empty."""
         arrays = [np.array(self.losses + self.grad_norms), *self.gradients.values(), *self.updates.values()]
         if not all(np.isfinite(each).all() for each in arrays):
             return "some figures are not finite"
@@ -34,7 +34,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Errors:
-    """Relative differences from the reference, or the most that they may be."""
+    """Relative errors against the reference, or the tolerances for them."""
 
     loss: float
     grad_norm: float
@@ -58,7 +58,7 @@ _ROUNDING_MARGIN = 3
 
 
 def widen_tolerances(tolerances: Errors, rounding: Errors) -> Errors:
-    """For a job that half precision rounds more than most, even on a CPU."""
+    """Allows for a job whose rounding errors in half precision are unusually large, even on a CPU."""
     widened = asdict(tolerances)
     for name, error in asdict(rounding).items():
         allowed = min(_ROUNDING_MARGIN * (error or 0), getattr(WIDEST_TOLERANCES, name))
@@ -67,15 +67,15 @@ def widen_tolerances(tolerances: Errors, rounding: Errors) -> Errors:
 
 
 def _sample_tensor(tensor: np.ndarray) -> np.ndarray:
-    stride = -(-tensor.size // _MOST_SAMPLED)
-    # A stride that shared a factor with the rows' length would never meet some columns.
+    stride = -(-tensor.size // _MAX_SAMPLED)
+    # A stride that shared a factor with the row length would never sample some columns.
     while tensor.ndim > 1 and math.gcd(stride, tensor.shape[-1]) > 1:
         stride += 1
     return tensor.reshape(-1)[::stride].copy()
 
 
 def sample_state(state: Mapping[str, np.ndarray], kind: str) -> Arrays:
-    """From a checkpoint's tensors of one kind, such as "weights"."""
+    """Samples each of a checkpoint's tensors of one kind, such as "weights"."""
     prefix = f"{kind}/"
     return {
         name.removeprefix(prefix): _sample_tensor(tensor)
@@ -103,8 +103,8 @@ def _compare_tensors(found: Arrays, expected: Arrays) -> float:
     return float(np.linalg.norm(differences) / np.linalg.norm(sizes))
 
 
-def _compare_figures(found: list[float], expected: list[float]) -> float:
-    """Relative to the largest, since a loss may fall close to zero on a batch that it meets again."""
+def _compare_scalars(found: list[float], expected: list[float]) -> float:
+    """The error is relative to the largest value, since the loss on a repeated batch may fall near zero."""
     return float(np.abs(np.subtract(found, expected)).max() / np.abs(expected).max())
 
 
@@ -115,8 +115,8 @@ def measure_errors(found: Measurement, reference: Measurement) -> Errors:
 
     with np.errstate(all="ignore"):
         return Errors(
-            loss=_compare_figures(found.losses, reference.losses),
-            grad_norm=_compare_figures(found.grad_norms, reference.grad_norms),
+            loss=_compare_scalars(found.losses, reference.losses),
+            grad_norm=_compare_scalars(found.grad_norms, reference.grad_norms),
             gradient=_compare_tensors(found.gradients, reference.gradients) if reference.gradients else None,
             update=_compare_tensors(weigh_updates(found.updates), weigh_updates(reference.updates)),
         )

@@ -1,4 +1,4 @@
-"""The order of the stages: the reference, the planned layout, and one feature at a time if they differ."""
+"""Runs the stages of --mode=check: the reference, the planned layout, then each feature if they differ."""
 
 import logging
 from collections.abc import Callable
@@ -37,22 +37,22 @@ from trainer.tracing.gradient_registry import collect_models
 
 logger = logging.getLogger("trainer")
 
-# The rows that are no feature of a layout.
+# The table has these rows, and one for each feature of a layout.
 REFERENCE_ROW = "reference"
 PLANNED_ROW = "as planned"
 RESUME_ROW = "save and resume"
 
-COMPUTED = "computed"  # of the reference, which has nothing to agree with
+COMPUTED = "computed"  # only for the reference, which is compared with nothing
 AGREES = "agrees"
 DISAGREES = "disagrees"
-INCLUDED = "included"  # in a stage that has its row further up
+INCLUDED = "included"  # tested as part of a stage in an earlier row
 NOT_USED = "not used"  # by this job on these devices
 NOT_RUN = "not run"
 
 
 @dataclass(frozen=True)
 class Row:
-    """A note is always our own words, never an error's message, which may hold paths or the user's text."""
+    """A row of the table. Its note never quotes an error, which may hold paths or the user's text."""
 
     name: str
     result: str
@@ -66,7 +66,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Failure:
-    """Why a stage gave no figures."""
+    """Why a stage gave no measurement."""
 
     result: str
     note: str
@@ -74,14 +74,14 @@ class Failure:
 
 @dataclass
 class Findings:
-    layout: Layout  # that the planned stage really had
+    layout: Layout  # the layout that the planned stage ended up with
     rows: dict[str, Row] = field(default_factory=dict)
     first_disagreement: str | None = None
     first_step_seconds: float | None = None
     step_seconds: float | None = None
 
 
-def _judge(name: str, found: Measurement, errors: Errors, tolerances: Errors) -> Row:
+def _judge_row(name: str, found: Measurement, errors: Errors, tolerances: Errors) -> Row:
     agrees = not found.defect and errors.are_within(tolerances)
     return Row(
         name,
@@ -95,7 +95,7 @@ def _judge(name: str, found: Measurement, errors: Errors, tolerances: Errors) ->
 
 
 class Procedure:
-    """Every worker must run it. The chief compares, and tells the others, so all take the same turns."""
+    """Every worker must run it. The chief compares and broadcasts each row, so all take the same branches."""
 
     def __init__(
         self, workload: Workload, planned: Layout, runtime: Runtime, store: CheckpointStore, scratch: Path
@@ -105,7 +105,7 @@ class Procedure:
         self._runtime = runtime
         self._store = store
         self._scratch = scratch
-        self._reference: Measurement | None = None  # the chief's alone
+        self._reference: Measurement | None = None  # only on the chief
         self._rounding: dict[str, Errors | None] = {}  # by precision
         self._findings = Findings(planned)
         for name in (REFERENCE_ROW, PLANNED_ROW, *FEATURES, RESUME_ROW):
@@ -118,7 +118,7 @@ class Procedure:
 
     def _find_disagreement(self) -> str | None:
         logger.info("Computing the reference on the CPU.")
-        if self._record(self._share_row(self._compute_reference)).result != COMPUTED:
+        if self._record(self._broadcast_row(self._compute_reference)).result != COMPUTED:
             return REFERENCE_ROW
         logger.info("Running the planned layout.")
         planned = self._record(self._run_planned())
@@ -160,7 +160,7 @@ class Procedure:
         for feature in features:
             self._record(Row(feature, INCLUDED))
 
-    def _share_row(self, make_row: Callable[[], Row]) -> Row:
+    def _broadcast_row(self, make_row: Callable[[], Row]) -> Row:
         return Row(**broadcast_from_chief(self._runtime, lambda: asdict(make_row())))
 
     # The stages.
@@ -168,7 +168,7 @@ class Procedure:
     def _run_stage(
         self, layout: Layout, use: Callable[[Stage], Measurement] = Stage.train, dropout: bool = True
     ) -> Measurement | Failure:
-        """Nothing of the model outlives this call."""
+        """Builds a model in this layout, measures it and frees it."""
         is_alone = self._runtime.workers == 1 or not needs_all_devices(layout, self._runtime)
         workload = self._workload if dropout else remove_dropout(self._workload)
         try:
@@ -183,7 +183,7 @@ class Procedure:
             logger.warning("TensorFlow failed: %s", error.message)
             return Failure(DISAGREES, f"TensorFlow raised {type(error).__name__}")
         finally:
-            collect_models()  # The next stage needs the room.
+            collect_models()  # The next stage needs the memory.
 
     def _compute_reference(self) -> Row:
         found = self._run_stage(REFERENCE)
@@ -195,9 +195,9 @@ class Procedure:
 
     def _run_feature(self, name: str, layout: Layout) -> Row:
         if not needs_all_devices(layout, self._runtime):
-            return self._share_row(lambda: self._compare(name, layout, self._run_stage(layout)))
+            return self._broadcast_row(lambda: self._compare(name, layout, self._run_stage(layout)))
         found = self._run_stage(layout)
-        return self._share_row(lambda: self._compare(name, layout, found))
+        return self._broadcast_row(lambda: self._compare(name, layout, found))
 
     def _run_planned(self) -> Row:
         found = self._run_stage(self._planned, self._train_and_resume)
@@ -205,7 +205,7 @@ class Procedure:
         for feature in FEATURES:
             if uses_feature(self._planned, feature) and not uses_feature(layout, feature):
                 self._record(Row(feature, NOT_RUN, "the smaller job does not call for it"))
-        return self._share_row(lambda: self._compare(PLANNED_ROW, layout, found))
+        return self._broadcast_row(lambda: self._compare(PLANNED_ROW, layout, found))
 
     def _train_and_resume(self, stage: Stage) -> Measurement:
         self._findings.layout = stage.layout
@@ -228,8 +228,8 @@ class Procedure:
         resumed = stage.finish_steps()
         # A GPU adds in no fixed order, so the same steps need not give the same bits.
         tolerances = TOLERANCES[stage.layout.precision]
-        return self._share_row(
-            lambda: _judge(RESUME_ROW, resumed, measure_errors(resumed, unbroken), tolerances)
+        return self._broadcast_row(
+            lambda: _judge_row(RESUME_ROW, resumed, measure_errors(resumed, unbroken), tolerances)
         )
 
     # What the chief does alone.
@@ -244,17 +244,17 @@ class Procedure:
         tolerances = TOLERANCES[precision]
         may_be_rounding = precision != "float32" and errors.are_within(WIDEST_TOLERANCES)
         if errors.are_within(tolerances) or not may_be_rounding:
-            return _judge(name, found, errors, tolerances)
+            return _judge_row(name, found, errors, tolerances)
         if precision not in self._rounding:
             self._rounding[precision] = self._measure_rounding(precision)
         rounding = self._rounding[precision]
         if rounding is None:
-            return _judge(name, found, errors, tolerances)
-        row = _judge(name, found, errors, widen_tolerances(tolerances, rounding))
+            return _judge_row(name, found, errors, tolerances)
+        row = _judge_row(name, found, errors, widen_tolerances(tolerances, rounding))
         return replace(row, rounding=asdict(rounding))
 
     def _measure_rounding(self, precision: str) -> Errors | None:
-        """What half precision alone does to this job. It has no dropout, so it cannot excuse a wrong mask."""
+        """The errors of half precision alone. Dropout is off, so a wrong mask cannot widen the tolerances."""
         logger.info("Measuring on the CPU how much %s rounds this model.", precision)
         exact = self._run_stage(REFERENCE, dropout=False)
         # Without XLA, most CPUs multiply half-precision matrices very slowly.

@@ -1,4 +1,4 @@
-"""One checkpoint folder: safetensors shards, and a marker written last that lists and checksums them."""
+"""One checkpoint's files: safetensors shards, then a marker with their checksums that commits it."""
 
 import hashlib
 import json
@@ -40,11 +40,11 @@ class NewerCheckpoint(UserError):
     """A later release wrote the checkpoint."""
 
 
-def _shards(arrays: dict[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:
+def _split_into_shards(arrays: dict[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:
     shard: dict[str, np.ndarray] = {}
     size = 0
     for name, array in arrays.items():
-        # safetensors writes an array's buffer as it lies, so a transposed view would be scrambled.
+        # safetensors writes an array's buffer in memory order, so a transposed view would be scrambled.
         array = np.asarray(array, order="C")
         if shard and size + array.nbytes > SHARD_BYTES:
             yield shard
@@ -59,7 +59,7 @@ def write_arrays(folder: str, arrays: dict[str, np.ndarray]) -> dict[str, storag
     # Fresh names leave an earlier save of this step whole until its marker is replaced.
     save_id = secrets.token_hex(4)
     files = {}
-    for index, shard in enumerate(_shards(arrays)):
+    for index, shard in enumerate(_split_into_shards(arrays)):
         name = f"arrays-{index:05}-{save_id}.safetensors"
         with storage.writing(storage.join(folder, name)) as file:
             save_tensors(shard, file)
@@ -99,28 +99,28 @@ def _read_marker(folder: str, step: int) -> dict[str, Any]:
     digest = content.pop("sha256", None)
     version = content.get("format_version")
     # A flipped bit can turn the version from 1 into 3. The digest then still fits the true version.
-    written_as_ours = digest == _digest({**content, "format_version": FORMAT_VERSION})
-    if isinstance(version, int) and version > FORMAT_VERSION and not written_as_ours:
+    fits_our_version = digest == _digest({**content, "format_version": FORMAT_VERSION})
+    if isinstance(version, int) and version > FORMAT_VERSION and not fits_our_version:
         raise NewerCheckpoint(
             f"The checkpoint {folder} has format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade the trainer, or choose another Run.output_dir."
         )
-    if version != FORMAT_VERSION or not written_as_ours:
+    if version != FORMAT_VERSION or not fits_our_version:
         raise DamagedCheckpoint(folder, f"{MARKER} fails its checksum")
     if content["step"] != step:
         raise DamagedCheckpoint(folder, f"it holds step {content['step']}")
     return content
 
 
-def _compare(folder: str, name: str, found: storage.Checksum, expected: dict[str, Any]) -> None:
+def _check_checksum(folder: str, name: str, found: storage.Checksum, expected: dict[str, Any]) -> None:
     if found.size != expected["size"]:
         raise DamagedCheckpoint(folder, f"{name} has {found.size:,} bytes instead of {expected['size']:,}")
     if found.crc32c != expected["crc32c"]:
         raise DamagedCheckpoint(folder, f"{name} fails its checksum")
 
 
-def own_files(folder: str, step: int) -> list[str]:
-    """What a save wrote in a step's folder, whole or not, with the marker first."""
+def list_saved_files(folder: str, step: int) -> list[str]:
+    """The files that a save wrote in a step's folder, even if it did not finish. The marker comes first."""
     names = storage.list_names(folder)
     shards = [name for name in names if SHARD.fullmatch(name)]
     if MARKER not in names:
@@ -134,11 +134,11 @@ def own_files(folder: str, step: int) -> list[str]:
 
 
 def verify(folder: str, step: int) -> tuple[set[str], int | None]:
-    """The names of a whole checkpoint's files, and the step that it pins. Downloads only the marker."""
+    """Checks the checksums without downloading arrays. Returns the file names and the pinned step."""
     marker = _read_marker(folder, step)
     for name, expected in marker["files"].items():
         try:
-            _compare(folder, name, storage.checksum(storage.join(folder, name)), expected)
+            _check_checksum(folder, name, storage.checksum(storage.join(folder, name)), expected)
         except FileNotFoundError:
             raise DamagedCheckpoint(folder, f"{name} is missing") from None
     return {MARKER, *marker["files"]}, marker["pinned"]
@@ -163,7 +163,7 @@ def read(folder: str, step: int) -> Checkpoint:
         path = storage.join(folder, name)
         try:
             with storage.reading(path) as file:
-                _compare(folder, name, storage.file_checksum(file), expected)
+                _check_checksum(folder, name, storage.file_checksum(file), expected)
                 arrays.update(safetensors.numpy.load_file(file))
         except FileNotFoundError:
             if storage.exists(path):  # The trouble is with the temporary folder, not the checkpoint.

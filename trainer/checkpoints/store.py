@@ -18,12 +18,10 @@ from trainer.checkpoints.format import MARKER, Checkpoint, DamagedCheckpoint, Ne
 from trainer.errors import Interrupted, TrainerError, UserError
 from trainer.storage import scratch
 
-__all__ = ["Checkpoint", "CheckpointStore", "DamagedCheckpoint"]
-
 logger = logging.getLogger("trainer")
 
 
-def _plain(value: Any) -> Any:
+def _numpy_to_json(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     raise TypeError(f"A checkpoint's record cannot hold a {type(value).__name__}.")
@@ -58,9 +56,12 @@ class CheckpointStore:
         so they must not be changed in place until the save ends.
         """
         self.wait()
-        snapshot = json.loads(json.dumps(record, default=_plain))
+        snapshot = json.loads(json.dumps(record, default=_numpy_to_json))
         self._saving = threading.Thread(
-            target=self._save, args=(step, dict(arrays), snapshot, pinned), name="checkpoint", daemon=True
+            target=self._write_checkpoint,
+            args=(step, dict(arrays), snapshot, pinned),
+            name="checkpoint",
+            daemon=True,
         )
         self._saving.start()
 
@@ -77,19 +78,23 @@ class CheckpointStore:
 
     def steps(self) -> list[int]:
         """The committed steps, newest first. Only loading one shows that it is still whole."""
-        return [step for step in self._begun() if storage.exists(storage.join(self.path(step), MARKER))]
+        return [
+            step
+            for step in self._list_step_folders()
+            if storage.exists(storage.join(self.path(step), MARKER))
+        ]
 
     def load(self, step: int) -> Checkpoint:
         try:
             return checkpoint_format.read(self.path(step), step)
         except OSError as error:
-            # Not damage: falling back would lose a checkpoint that may be fine.
+            # This does not count as damage, since falling back would lose a checkpoint that may be fine.
             raise TrainerError(f"Cannot read the checkpoint {self.path(step)}: {error}") from error
 
     def latest(self, accept: Callable[[Checkpoint], bool] | None = None) -> Checkpoint | None:
         """The newest checkpoint that is whole and accepted."""
-        for step in self._begun():
-            if self._is_another_programs(step):
+        for step in self._list_step_folders():
+            if self._is_foreign(step):
                 logger.warning("%s is not this trainer's, and is left alone.", self.path(step))
                 continue
             try:
@@ -99,7 +104,7 @@ class CheckpointStore:
                 continue
             if accept is None or accept(checkpoint):
                 return checkpoint
-            del checkpoint  # Or two would be in memory at once.
+            del checkpoint  # Otherwise two would be in memory at once.
         return None
 
     def newest_record(self) -> dict[str, Any] | None:
@@ -112,80 +117,82 @@ class CheckpointStore:
     def path(self, step: int) -> str:
         return storage.join(self.folder, f"step-{step}")
 
-    def _begun(self) -> list[int]:
+    def _list_step_folders(self) -> list[int]:
         matches = (re.fullmatch(r"step-(0|[1-9][0-9]*)", name) for name in storage.list_names(self.folder))
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
-    def _save(
+    def _write_checkpoint(
         self, step: int, arrays: dict[str, np.ndarray], record: dict[str, Any], pinned: int | None
     ) -> None:
         folder = self.path(step)
-        doing = f"Saving the checkpoint {folder}"
+        action = f"Saving the checkpoint {folder}"
         try:
-            self._make_way(step)
+            self._remove_stale_steps(step)
             files = checkpoint_format.write_arrays(folder, arrays)
             arrays.clear()
             if self._before_commit:
                 self._before_commit()
             checkpoint_format.write_marker(folder, step, files, record, pinned)
-            doing = f"Removing old checkpoints from {self.folder}"
+            action = f"Removing old checkpoints from {self.folder}"
             self._prune(step)
         except BaseException as error:  # A panic in safetensors is no Exception, and must not vanish.
             # An outage or a missing permission keeps its own exit code.
             kind = next((kind for kind in (Interrupted, UserError) if isinstance(error, kind)), TrainerError)
-            failure = kind(f"{doing} failed: {str(error) or type(error).__name__}")
+            failure = kind(f"{action} failed: {str(error) or type(error).__name__}")
             failure.__cause__ = error
             self._failure = failure
 
-    def _is_another_programs(self, step: int) -> bool:
+    def _is_foreign(self, step: int) -> bool:
+        """Whether another program wrote what has this step's name."""
         folder = self.path(step)
         if os.path.isfile(folder):
             return True
-        return bool(storage.list_names(folder)) and not checkpoint_format.own_files(folder, step)
+        return bool(storage.list_names(folder)) and not checkpoint_format.list_saved_files(folder, step)
 
     def _may_remove(self, step: int) -> bool:
-        if os.path.islink(self.path(step)):  # We make no links, and what it leads to lies elsewhere.
+        if os.path.islink(self.path(step)):  # The trainer makes no links, so this one is the user's.
             return False
         try:
             return self._is_this_job(checkpoint_format.read_record(self.path(step), step))
         except NewerCheckpoint:
             return False
         except DamagedCheckpoint:
-            return not self._is_another_programs(step)
+            return not self._is_foreign(step)
 
-    def _make_way(self, saving: int) -> None:
+    def _remove_stale_steps(self, saving: int) -> None:
         committed = self.steps()
         if saving in committed and not self._may_remove(saving):
             raise UserError(f"its {MARKER} is not this job's. Move that folder away; the run then resumes.")
-        for step in self._begun():
-            # What a killed save left may be what fills the disk. A resume passed over the later steps,
-            # and has dropped the metrics that led to them.
+        for step in self._list_step_folders():
+            # Unfinished saves go first, since they may be what fills the disk. Later steps are stale too:
+            # the run resumed from before them, and dropped their metrics.
             if (step not in committed or step > saving) and self._may_remove(step):
                 self._remove(step)
 
     def _prune(self, saved: int) -> None:
+        """Keeps the newest `keep` intact checkpoints and the steps that they pin, and removes the rest."""
         whole = 0
         spared = set()
-        for step in filter(self._may_remove, self._begun()):
+        for step in filter(self._may_remove, self._list_step_folders()):
             try:
                 needed, pinned = checkpoint_format.verify(self.path(step), step)
             except DamagedCheckpoint:
-                if step == saved:  # It does not read back, so the older ones are all there is.
+                if step == saved:  # The new checkpoint is bad, so the older ones must stay.
                     raise
                 self._remove(step)
                 continue
             whole += 1
             if whole <= self._keep:
                 spared.add(pinned)
-            self._remove(step, but=needed if whole <= self._keep or step in spared else ())
+            self._remove(step, keep=needed if whole <= self._keep or step in spared else ())
 
-    def _remove(self, step: int, but: Collection[str] = ()) -> None:
+    def _remove(self, step: int, keep: Collection[str] = ()) -> None:
         folder = self.path(step)
         # The marker goes first, so that a half-removed checkpoint is not listed.
-        for name in checkpoint_format.own_files(folder, step):
-            if name not in but:
+        for name in checkpoint_format.list_saved_files(folder, step):
+            if name not in keep:
                 storage.remove(storage.join(folder, name))
         if not storage.is_remote(folder):
             scratch.sweep(Path(folder))
-            with contextlib.suppress(OSError):  # It holds what is kept, or what someone has added.
+            with contextlib.suppress(OSError):  # The folder may still hold kept files, or the user's.
                 os.rmdir(folder)

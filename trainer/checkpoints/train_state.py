@@ -1,4 +1,4 @@
-"""All that training changes, as whole tensors by name. It is the same however the devices hold it."""
+"""The full state dict: weights and optimizer state as unsharded tensors by name, whatever the layout."""
 
 from collections.abc import Callable, Iterator, Mapping
 
@@ -12,7 +12,7 @@ from trainer.parallel.flat_params import FlatParameter
 from trainer.parallel.store import ParameterStore, snapshot
 
 Shape = tuple[int, ...]
-ValueOf = Callable[[str, Shape], np.ndarray]
+GetArray = Callable[[str, Shape], np.ndarray]
 _WEIGHTS = "weights"
 
 
@@ -22,17 +22,17 @@ class State:
         self.store = store
         self.runtime = store.runtime
 
-    def _buffers(self) -> Iterator[tuple[str, FlatParameter, tf.Variable]]:
-        """Each one's kind, which is "weights" or a moment's name, its flat parameter and its variable."""
+    def _trained_buffers(self) -> Iterator[tuple[str, FlatParameter, tf.Variable]]:
+        """Yields each trained buffer with its kind, which is "weights" or an optimizer moment's name."""
         for flat, weights in self.store.variables.items():
             if flat.trains:
                 yield _WEIGHTS, flat, weights
                 yield from ((kind, flat, moment) for kind, moment in self.updater.moments[flat.name].items())
 
     def read(self) -> dict[str, np.ndarray]:
-        """A copy on the chief. The other workers must call it too, and keep nothing."""
+        """Copies the state to the chief's host. The other workers must call it too, and get nothing."""
         arrays: dict[str, np.ndarray] = {}
-        for kind, flat, variable in self._buffers():
+        for kind, flat, variable in self._trained_buffers():
             arrays |= {f"{kind}/{path}": each for path, each in self.store.read(flat, variable).items()}
         if self.runtime.is_chief:
             arrays |= {
@@ -43,40 +43,40 @@ class State:
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
         """Empties `arrays` as it goes, so that the host's copy shrinks while the devices' is made."""
 
-        def stored(name: str, shape: Shape) -> np.ndarray:
+        def pop_array(name: str, shape: Shape) -> np.ndarray:
             if name not in arrays or arrays[name].shape != shape:
                 raise UserError(f"The checkpoint has no {name} of shape {shape}: it is another model's.")
             return arrays.pop(name)
 
-        for kind, flat, variable in self._buffers():
-            self._write(kind, flat, variable, stored)
+        for kind, flat, variable in self._trained_buffers():
+            self._write(kind, flat, variable, pop_array)
         for name, scalar in self.updater.scalars.items():
             # A run in another precision has stored no loss scale.
             if name in arrays or not name.startswith("loss_scale/"):
-                scalar.assign(stored(name, ()))
+                scalar.assign(pop_array(name, ()))
 
     def take_chiefs_weights(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Needs no shared disk: the chief's `arrays` go through the collective, one at a time."""
+        """Loads the chief's `arrays` on every worker. They are broadcast, so no shared disk is needed."""
 
-        def from_chief(name: str, shape: Shape) -> np.ndarray:
+        def broadcast_array(name: str, shape: Shape) -> np.ndarray:
             own = arrays[name] if self.runtime.is_chief else np.zeros(shape, np.float32)
-            return self.runtime.broadcast(own)
+            return self.runtime.hosts.broadcast_array(own)
 
-        for kind, flat, variable in self._buffers():
+        for kind, flat, variable in self._trained_buffers():
             if kind == _WEIGHTS:
-                self._write(kind, flat, variable, from_chief)
+                self._write(kind, flat, variable, broadcast_array)
 
-    def _write(self, kind: str, flat: FlatParameter, variable: tf.Variable, value_of: ValueOf) -> None:
-        def of_parameter(parameter: Parameter) -> np.ndarray:
+    def _write(self, kind: str, flat: FlatParameter, variable: tf.Variable, get_array: GetArray) -> None:
+        def get_parameter(parameter: Parameter) -> np.ndarray:
             # Adafactor's moments are smaller than their weight.
             shape = tuple(variable.shape) if flat.keeps_shape else parameter.shape
-            return value_of(f"{kind}/{parameter.path}", shape)
+            return get_array(f"{kind}/{parameter.path}", shape)
 
-        self.store.write(flat, variable, of_parameter)
+        self.store.write(flat, variable, get_parameter)
 
     def forget_updates(self) -> None:
-        """Puts everything but the weights back to before step 1."""
-        moments = [variable for kind, _, variable in self._buffers() if kind != _WEIGHTS]
+        """Resets the optimizer's state and the loss scale. The weights stay as they are."""
+        moments = [variable for kind, _, variable in self._trained_buffers() if kind != _WEIGHTS]
         for variable in (*moments, *self.updater.scalars.values()):
             for copy in self.store.copies_of(variable):
                 with tf.device(copy.device):

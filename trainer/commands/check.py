@@ -23,18 +23,18 @@ from trainer.outputs.names import CHECK
 from trainer.outputs.workspace import Workspace, workspace
 from trainer.runtime.devices import Runtime
 from trainer.storage.scratch import PREFIX, scratch_folder
-from trainer.training import revisions
+from trainer.training.revisions import pin_revisions
 
 logger = logging.getLogger("trainer")
 
 
 @contextlib.contextmanager
 def _open_temporary_store(space: Workspace) -> Iterator[CheckpointStore]:
-    """In the output folder, where a real resume reads, but apart from a training run's checkpoints."""
+    """A store in the output folder, as a real resume uses, but apart from a training run's checkpoints."""
     with contextlib.ExitStack() as cleanup:
 
         def make_folder() -> str:
-            if storage.is_remote(space.config.required("Run.output_dir")):
+            if storage.is_remote(space.root):
                 name = PREFIX + uuid.uuid4().hex
                 cleanup.callback(storage.remove, space.path(name))
                 return name
@@ -60,10 +60,10 @@ def _show_overview(job: Job, workload: Workload, runtime: Runtime) -> None:
 
 def _check_devices(space: Workspace) -> dict[str, Any]:
     runtime = space.runtime
-    pinned = revisions.pin(space, "check")
+    pinned = pin_revisions(space, "check")
     with scratch_folder() as scratch, _open_temporary_store(space) as store:
-        with space.together():
-            job, train, _ = training_job(pinned.config)
+        with space.sharing_user_errors():
+            job, train, _ = training_job(pinned)
             workload = prepare_workload(job, train, runtime.replicas, scratch)
         planned = plan_layout(job, train, runtime)
         scaled = replace(planned, micro_batch_size=scale_micro_batch(job, train, workload, planned))
@@ -86,7 +86,7 @@ def run(config: Config) -> dict[str, Any]:
         result = _check_devices(space)
         space.refuse_strangers(CHECK)
         space.write(CHECK, result)
-    # Raised inside the workspace, it would look to the other workers like the loss of a peer.
+    # This is raised outside the workspace, or the other workers would take it for a lost peer.
     if not result["passed"]:
         raise TrainerError(
             f"The check failed, first at: {result['first_disagreement']}. "

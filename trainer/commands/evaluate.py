@@ -14,6 +14,6 @@ def run(config: Config) -> dict[str, Any]:
         scores, overview = infer(space, "eval", Inference.evaluate)
         if space.status.folder:
             results.report(space, overview, [], scores)
-        else:  # a training run's report, with its curves, stays
+        else:  # The folder holds a training run, whose report and curves must stay.
             results.write_scores(space, scores)
         return scores.metrics

@@ -1,4 +1,4 @@
-"""--mode=find_lr: raises the learning rate step by step, and suggests one from how the loss answers."""
+"""--mode=find_lr: the learning rate range test. It raises the rate at each step and watches the loss."""
 
 import contextlib
 import logging
@@ -16,7 +16,7 @@ from trainer.jobs.session import Session
 from trainer.monitoring import console
 from trainer.outputs.workspace import workspace
 from trainer.tasks.base import total_loss
-from trainer.training import revisions
+from trainer.training.revisions import pin_revisions
 
 logger = logging.getLogger("trainer")
 
@@ -27,25 +27,26 @@ SMOOTHING = 0.9
 DIVERGED = 4  # times the lowest loss
 
 
-def smoothed(losses: list[float]) -> list[float]:
+def smooth_losses(losses: list[float]) -> list[float]:
+    """An exponential moving average with bias correction."""
     weights = SMOOTHING ** np.arange(len(losses))
     return (np.convolve(losses, weights)[: len(losses)] / np.cumsum(weights)).tolist()
 
 
 def suggested(rates: list[float], losses: list[float]) -> float:
     """A tenth of the rate at the lowest smoothed loss, where training is already close to unstable."""
-    settled = len(losses) // 10  # the first averages rest on too few batches
-    return rates[settled + int(np.argmin(losses[settled:]))] / 10
+    skipped = len(losses) // 10  # the first averages rest on too few batches
+    return rates[skipped + int(np.argmin(losses[skipped:]))] / 10
 
 
 def _has_diverged(losses: list[float]) -> bool:
     if len(losses) <= STEPS // 4:
         return False
-    curve = smoothed(losses)
+    curve = smooth_losses(losses)
     return curve[-1] > DIVERGED * min(curve[STEPS // 10 :])
 
 
-def _sweep(session: Session) -> tuple[list[float], list[float]]:
+def _sweep_rates(session: Session) -> tuple[list[float], list[float]]:
     rates = np.geomspace(LOWEST, HIGHEST, STEPS).tolist()
     losses: list[float] = []
     one_by_one = (range(step, step + 1) for step in range(1, STEPS + 1))
@@ -62,26 +63,25 @@ def _sweep(session: Session) -> tuple[list[float], list[float]]:
                 break
     if not losses:
         raise TrainerError("The loss is not finite even before training. Check the model and the labels.")
-    return rates[: len(losses)], smoothed(losses)
+    return rates[: len(losses)], smooth_losses(losses)
 
 
 def run(config: Config) -> dict[str, Any]:
     with workspace(config, "find_lr") as space:
-        pinned = revisions.pin(space, "find_lr")
-        with space.together():
-            job, train, _ = training_job(pinned.config)
+        pinned = pin_revisions(space, "find_lr")
+        with space.sharing_user_errors():
+            job, train, _ = training_job(pinned)
         session = Session(job, space.runtime, train)
         console.show_summary(
             summary.of_training(session) | {"Steps": f"up to {STEPS}, from rate {LOWEST:g} up"}
         )
-        rates, losses = session.retrying(lambda _: _sweep(session))
-        result = {"learning_rate": suggested(rates, losses), "rates": rates, "losses": losses}
+        rates, losses = session.retrying(lambda _: _sweep_rates(session))
+        rate = suggested(rates, losses)
+        result = {"learning_rate": rate, "rates": rates, "losses": losses}
         space.refuse_strangers("find_lr.json", "find_lr.svg")
         space.write("find_lr.json", result)
-        space.write("find_lr.svg", reports.rate_report(rates, losses, suggested(rates, losses)))
+        space.write("find_lr.svg", reports.rate_report(rates, losses, rate))
         logger.info(
-            "Suggested: Optimizer.learning_rate=%.1e. The plot is %s",
-            result["learning_rate"],
-            space.path("find_lr.svg"),
+            "Suggested: Optimizer.learning_rate=%.1e. The plot is %s", rate, space.path("find_lr.svg")
         )
         return result

@@ -1,4 +1,4 @@
-"""A trained model and one file, set up for eval or predict."""
+"""What eval and predict share: loading the model and the data, and running one over the other."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -12,20 +12,20 @@ from trainer.monitoring import console
 from trainer.outputs import results
 from trainer.outputs.workspace import Workspace
 from trainer.planning.planner import row_widths
-from trainer.training import revisions
+from trainer.training.revisions import pin_revisions
 
 Result = TypeVar("Result")
 
 
 def infer(space: Workspace, split: str, work: Callable[[Inference], Result]) -> tuple[Result, dict[str, str]]:
-    """The result of `work`, tried again in a smaller layout if memory runs out, and the start-up summary."""
+    """Returns the result of `work` and the start-up summary. If memory runs out, `work` is retried."""
     config = space.config
     runtime = space.runtime
-    with space.together():
+    with space.sharing_user_errors():
         config.required(f"Data.{split}")
-    pinned = revisions.pin(space, split)
-    with space.together():
-        job, dataset = inference_job(pinned.config, split)
+    pinned = pin_revisions(space, split)
+    with space.sharing_user_errors():
+        job, dataset = inference_job(pinned, split)
     if split == "eval":
         results.record_evaluation_data(space, dataset)
     dataset = with_guidance(job, dataset, runtime)

@@ -8,36 +8,37 @@ from typing import Any
 from trainer.callbacks import Callback
 from trainer.config import Config
 from trainer.errors import Interrupted, UserError
+from trainer.hub.commits import with_commits
 from trainer.jobs.identity import evaluation_digest, identity, refuse_changes
 from trainer.jobs.job import training_job
 from trainer.jobs.record import settled_schema
 from trainer.jobs.session import Session
 from trainer.outputs import results
 from trainer.outputs.workspace import workspace
-from trainer.training import revisions, stored_run
-from trainer.training.callback_list import Listeners, callbacks_of
-from trainer.training.resume import agree_on_job
+from trainer.training.callback_list import CallbackList, build_callbacks
+from trainer.training.resume import agree_on_job, load_or_create_record, read_stored_run
+from trainer.training.revisions import agree_on_commits
 from trainer.training.trainer import Trainer
 
 logger = logging.getLogger("trainer")
 
 
 def run(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
-    listeners = Listeners(callbacks_of(config, callbacks))
+    callback_list = CallbackList(build_callbacks(config, callbacks))
     try:
-        scores = _run(config, listeners)
+        scores = _train(config, callback_list)
     except (Interrupted, KeyboardInterrupt):
-        listeners.end("failed" if listeners.failure else "preempted", {})
+        callback_list.on_end("failed" if callback_list.failure else "preempted", {})
         raise
     except BaseException:
-        listeners.end("failed", {})
+        callback_list.on_end("failed", {})
         raise
-    listeners.end("finished", scores)
-    listeners.raise_any_failure()  # one that came too late to stop the run
+    callback_list.on_end("finished", scores)
+    callback_list.raise_any_failure()  # A callback may have failed too late to stop the run.
     return scores
 
 
-def _run(config: Config, listeners: Listeners) -> dict[str, Any]:
+def _train(config: Config, callback_list: CallbackList) -> dict[str, Any]:
     training = config.training
     if not config.data.mixture:
         config.required("Data.train")
@@ -46,24 +47,23 @@ def _run(config: Config, listeners: Listeners) -> dict[str, Any]:
     if training.best_metric and not (config.data.eval or config.data.eval_share):
         raise UserError("Training.best_metric needs evaluation data. Set Data.eval or Data.eval_share.")
     with workspace(config, "train") as space:
-        stored, recorded_commits = stored_run.read(space)
-        pinned = revisions.pin(space, "train", recorded_commits)
-        with space.together():
-            record = stored_run.record_to_go_on_with(space, stored, pinned.config)
-        with space.together():
-            job, train_data, evaluation = training_job(record.apply_to(pinned.config), record.schema)
+        stored, recorded_commits = space.ask_chief(lambda: read_stored_run(space))
+        commits = agree_on_commits(space, "train", recorded_commits)
+        pinned = with_commits(config, commits)
+        with space.sharing_user_errors():
+            record = load_or_create_record(space, stored, pinned)
+        with space.sharing_user_errors():
+            job, train_data, evaluation = training_job(record.apply_to(pinned), record.schema)
             current = identity(job, train_data, evaluation)
             if stored:
-                refuse_changes(record.identity, current, config.required("Run.output_dir"))
+                refuse_changes(record.identity, current, space.root)
             schema = settled_schema(job, train_data)
-            record = dataclasses.replace(record, identity=current, schema=schema, commits=pinned.commits)
-            trainer = Trainer(space, record, evaluation_digest(config, evaluation), listeners)
+            record = dataclasses.replace(record, identity=current, schema=schema, commits=commits)
+            trainer = Trainer(space, record, evaluation_digest(config, evaluation), callback_list)
             trainer.refuse_foreign_model()
         session = Session(job, space.runtime, train_data, evaluation)
         agree_on_job(session, trainer.identity)
-        with space.together():
-            is_done = trainer.is_finished(session) and trainer.has_scores()
-        if space.runtime.broadcast_json(is_done):
+        if space.ask_chief(lambda: trainer.is_finished(session) and trainer.has_scores()):
             logger.info("This job has already finished. Its model is in %s", space.path("model"))
             return results.training_scores(space) if evaluation else {}
         return trainer.train(session)

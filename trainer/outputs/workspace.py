@@ -2,11 +2,10 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from trainer import storage
 from trainer.config import Config
@@ -25,11 +24,13 @@ from trainer.runtime.peers import watching_peers
 
 @dataclass(frozen=True)
 class Workspace:
+    """A job's devices and its output folder. Only the chief writes to the folder."""
+
     config: Config
     runtime: Runtime
-    folder: storage.RunFolder | None  # the chief's alone
+    folder: storage.RunFolder | None  # None on every worker but the chief
     status: Status
-    ownership: Ownership | None = None  # with the folder
+    ownership: Ownership | None = None  # set together with `folder`
 
     @property
     def local(self) -> Path | None:
@@ -43,13 +44,13 @@ class Workspace:
         return storage.join(self.root, name)
 
     def refuse_strangers(self, *names: str) -> None:
-        """Again, just before writing: a job may have run for days since it first looked."""
+        """Checks for foreign files again before writing, since the job may have started days ago."""
         if self.ownership:
             self.ownership.refuse_strangers_under(names)
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Path]:
-        """A local file that becomes `name` when the block succeeds. For the chief."""
+        """Yields a local file that becomes `name` if the block succeeds. Only the chief may call it."""
         assert self.ownership
         with storage.writing(self.path(name)) as staged:
             yield staged
@@ -63,7 +64,7 @@ class Workspace:
 
     @contextlib.contextmanager
     def publishing(self, name: str, last: str) -> Iterator[Path]:
-        """The same for a folder. Files that others have added to it stay, and no edit is lost."""
+        """Like `writing`, for a folder. Files that others have added to it stay, and no edit is lost."""
         assert self.ownership
         written = self.ownership.files_of(name)
         replaced = self.ownership.files_of(manifest.replaced_by(name))
@@ -85,21 +86,21 @@ class Workspace:
             )
 
     def write_config(self, name: str) -> None:
-        """It must give the job again, so it keeps any secret. Then only its owner may read it."""
+        """The file must reproduce the job, so it keeps secrets. If it has any, only its owner may read it."""
         if self.local:
             with storage.writing(str(self.local / name)) as staged:
                 staged.touch(0o600 if find_secrets(self.config).values else 0o666)
                 staged.write_text(resolved_text(self.config), encoding="utf-8", errors="replace")
 
     def upgrade(self) -> None:
-        """Adds what this folder lacks of today's records."""
+        """Adds the records that a folder from an earlier release lacks."""
         if self.ownership and self.local:
             self.ownership.store_ledger()
             if self.ownership.is_training_run:
                 migration.write_training_scores(self.local)
 
     def begin(self) -> None:
-        """From here on, this job's status and config are the folder's."""
+        """Replaces the folder's status.json and config.gin with this job's."""
         self.status.folder = self.local
         if self.ownership:
             self.ownership.record({})
@@ -109,15 +110,22 @@ class Workspace:
         )
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """A block with no collective in it. If one worker's config or data is refused, all exit with 2."""
+    def sharing_user_errors(self) -> Iterator[None]:
+        """If the block raises UserError on one worker, it does so on all. It must hold no collective."""
         try:
             yield
         except UserError:
-            self.runtime.gather(np.ones(1, np.int64))
+            self.runtime.hosts.all_gather(True)
             raise
-        if len(refused := np.flatnonzero(self.runtime.gather(np.zeros(1, np.int64)))):
-            raise UserError(f"Worker {refused[0]} refused the job; its log has the cause.")
+        refused = self.runtime.hosts.all_gather(False)
+        if any(refused):
+            raise UserError(f"Worker {refused.index(True)} refused the job; its log has the cause.")
+
+    def ask_chief(self, question: Callable[[], Any]) -> Any:
+        """Calls `question` on the chief alone. Every worker gets its result, as JSON data, or a UserError."""
+        with self.sharing_user_errors():
+            answer = question() if self.runtime.is_chief else None
+        return self.runtime.hosts.broadcast(answer)
 
 
 def claimed_folder(config: Config, mode: str) -> storage.RunFolder:
@@ -151,13 +159,13 @@ def workspace(config: Config, mode: str) -> Iterator[Workspace]:
 
         try:
             with watching_peers(runtime, config.hardware.peer_timeout_seconds, on_lost):
-                with space.together():
+                with space.sharing_user_errors():
                     if runtime.is_chief:
                         folder = claim.enter_context(claimed_folder(config, mode))
                         # Read anew, since another job may have ended while this one waited for the claim.
                         space = Workspace(config, runtime, folder, status, Ownership(config))
                         space.upgrade()
-                # A training run's status and config outlive other modes, and commands that are refused.
+                # Neither another mode nor a refused command may overwrite a training run's status and config.
                 if not (space.local and (space.local / outputs.JOB_FILE).exists()):
                     space.begin()
                 elif mode != "train":

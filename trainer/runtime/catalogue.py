@@ -12,7 +12,7 @@ class Device(NamedTuple):
 
     @property
     def usable_gib(self) -> float:
-        """Less an allowance for the driver, the runtime and the compiled programs."""
+        """The memory left after an allowance for the driver, the runtime and the compiled programs."""
         return self.memory_gib - 1
 
 

@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import json
 import logging
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -45,7 +43,7 @@ class Runtime:
 
     @property
     def local_replicas(self) -> range:
-        """The numbers of those that this process runs."""
+        """The indices of the replicas that this process runs."""
         count = self.replicas // self.workers
         return range(self.worker_index * count, (self.worker_index + 1) * count)
 
@@ -53,59 +51,41 @@ class Runtime:
     def local_devices(self) -> tuple[str, ...]:
         return self.strategy.extended.worker_devices
 
-    def gather(self, values: np.ndarray) -> np.ndarray:
-        """Every worker's int64 or float32 array, as [workers, ...]. Also a barrier.
-
-        All workers must make the same calls, in the same order and with the same shapes.
-        """
-        values = np.asarray(values)
-        if self.workers == 1:
-            return values[np.newaxis].copy()
-        return host_collectives.gather(
-            values, self.worker_index, self.workers, self.communication.timeout_seconds
-        )
-
-    def broadcast(self, values: np.ndarray) -> np.ndarray:
-        """The chief's int64 or float32 array. The other workers pass any of the same shape and type."""
-        if self.workers == 1:
-            return values
+    @property
+    def hosts(self) -> host_collectives.HostCollectives:
+        """For exchanging values with the other workers."""
         timeout = self.communication.timeout_seconds
-        return host_collectives.broadcast(values, self.worker_index, self.workers, timeout)
+        return host_collectives.HostCollectives(self.worker_index, self.workers, timeout)
 
-    def broadcast_json(self, value: Any) -> Any:
-        """The chief's value, which must be JSON data. What the other workers pass is ignored."""
-        text = json.dumps(value).encode()
-        length = int(self.gather(np.array([len(text)], np.int64))[0, 0])
-        padded = length + -length % 8
-        words = np.frombuffer(text[:padded].ljust(padded), np.int64)
-        return json.loads(self.broadcast(words).tobytes())
+    def gather(self, values: np.ndarray) -> np.ndarray:
+        return self.hosts.all_gather_array(values)
 
 
 def connect(hardware: Hardware, need: RangeNeed = RangeNeed.NONE) -> Runtime:
-    """`need` is that of the job's models, which jobs/connect.py finds out."""
+    """`need` says whether the job's models need more range than float16 has, for "auto" precision."""
     # Grappler takes longer than the rest of start-up together, and XLA and oneDNN do their own rewriting.
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
-    runtime = _on_tpu(hardware) if machine.wants_tpu(hardware) else _on_cpus_or_gpus(hardware, need)
+    runtime = _connect_tpu(hardware) if machine.wants_tpu(hardware) else _on_cpus_or_gpus(hardware, need)
     if runtime.kind != "CPU":
-        collect_models()  # the plan counts on the room of an earlier job's weights
+        collect_models()  # The plan assumes that an earlier job's weights have been freed.
     # Left on, this rounds the factors of a float32 product to TF32 on a GPU, and to bfloat16 on a TPU.
     tf.config.experimental.enable_tensor_float_32_execution(runtime.precision != "float32")
     return runtime
 
 
 def _on_cpus_or_gpus(hardware: Hardware, need: RangeNeed) -> Runtime:
-    cluster = _chosen_cluster(hardware)
+    cluster = _choose_cluster(hardware)
     # Setting cpu_replicas asks for the CPU, even beside a card.
     gpus = [] if hardware.cpu_replicas else tf.config.get_visible_devices("GPU")
     if not gpus and not hardware.cpu_replicas and (warning := machine.idle_accelerator_warning()):
         logger.warning(warning)
     kind, count = ("GPU", len(gpus)) if gpus else ("CPU", hardware.cpu_replicas or 1)
-    communication = _communication(hardware, kind)
+    communication = _communication_options(hardware, kind)
     if cluster:
         name = "multi_worker"
-        strategy = host_collectives.join(cluster, len(gpus), communication)
+        strategy = host_collectives.join_cluster(cluster, len(gpus), communication)
     else:
-        name, strategy = _on_one_host(hardware, kind, count)
+        name, strategy = _choose_local_strategy(hardware, kind, count)
     capability = min(map(gpu_capability, gpus), default=0)
     precision = choose_precision(hardware, kind, capability, need)
     runtime = Runtime(
@@ -126,10 +106,10 @@ def _on_cpus_or_gpus(hardware: Hardware, need: RangeNeed) -> Runtime:
     )
     if hardware.xla and not runtime.has_xla:
         raise UserError("Hardware.xla is True, but tensorflow-tpu has no XLA for CPUs. Leave it at None.")
-    return _meet(runtime, cluster, hardware, need) if cluster else runtime
+    return _rendezvous(runtime, cluster, hardware, need) if cluster else runtime
 
 
-def _on_tpu(hardware: Hardware) -> Runtime:
+def _connect_tpu(hardware: Hardware) -> Runtime:
     if hardware.cpu_replicas:
         raise UserError('Hardware.cpu_replicas asks for the CPU, but Hardware.strategy is "tpu". Drop one.')
     found = tpu.connect(hardware)
@@ -150,12 +130,12 @@ def _on_tpu(hardware: Hardware) -> Runtime:
         memory_bytes=found.memory_bytes,
         has_xla=True,
         host_device=found.host_device,
-        communication=_communication(hardware, "TPU"),
+        communication=_communication_options(hardware, "TPU"),
         pod=found.pod,
     )
 
 
-def _chosen_cluster(hardware: Hardware) -> Cluster | None:
+def _choose_cluster(hardware: Hardware) -> Cluster | None:
     if hardware.strategy not in ("auto", "multi_worker"):
         return None
     cluster = find_cluster()
@@ -172,14 +152,13 @@ def _chosen_cluster(hardware: Hardware) -> Cluster | None:
     return cluster
 
 
-def _meet(runtime: Runtime, cluster: Cluster, hardware: Hardware, need: RangeNeed) -> Runtime:
-    """Waits for every worker, checks that they are alike, and settles on what suits them all."""
+def _rendezvous(runtime: Runtime, cluster: Cluster, hardware: Hardware, need: RangeNeed) -> Runtime:
+    """Waits for every worker, checks that they are alike, and picks settings that suit the weakest card."""
     if runtime.workers > 1:
         logger.info("Worker %d of %d is waiting for the others.", runtime.worker_index, runtime.workers)
     gpus = len(runtime.strategy.extended.worker_devices) if runtime.kind == "GPU" else 0
-    own = np.array([gpus, runtime.memory_bytes or 0, runtime.capability, need], np.int64)
     try:
-        counts, memory, capabilities, needs = runtime.gather(own).T
+        gathered = runtime.hosts.all_gather([gpus, runtime.memory_bytes or 0, runtime.capability, need])
     except tf.errors.OpError as error:
         limit = runtime.communication.timeout_seconds - host_collectives.BACKSTOP_SECONDS
         raise Interrupted(
@@ -187,22 +166,23 @@ def _meet(runtime: Runtime, cluster: Cluster, hardware: Hardware, need: RangeNee
             f"(Hardware.peer_timeout_seconds). Check that all have started and can reach "
             f"{', '.join(cluster.addresses)}."
         ) from error
+    counts, memory, capabilities, needs = zip(*gathered, strict=True)
     if len(set(counts)) > 1:
         found = ", ".join(f"{address} has {n}" for address, n in zip(cluster.addresses, counts, strict=True))
         raise UserError(f"Every worker needs the same number of usable GPUs, but {found}.")
-    capability = int(capabilities.min())
-    precision = choose_precision(hardware, runtime.kind, capability, RangeNeed(needs.max()))
+    capability = min(capabilities)
+    precision = choose_precision(hardware, runtime.kind, capability, RangeNeed(max(needs)))
     return dataclasses.replace(
         runtime,
         # Each worker works out the layout alone, so all must plan for the same, smallest, card.
-        memory_bytes=int(memory.min()) or None,
+        memory_bytes=min(memory) or None,
         capability=capability,
         precision=precision.name,
         precision_reason=precision.reason,
     )
 
 
-def _on_one_host(hardware: Hardware, kind: str, count: int) -> tuple[str, tf.distribute.Strategy]:
+def _choose_local_strategy(hardware: Hardware, kind: str, count: int) -> tuple[str, tf.distribute.Strategy]:
     if hardware.strategy == "mirrored" and kind == "CPU" and not hardware.cpu_replicas:
         raise UserError(
             'Hardware.strategy is "mirrored", but TensorFlow sees no GPU. Check nvidia-smi and install '
@@ -214,7 +194,7 @@ def _on_one_host(hardware: Hardware, kind: str, count: int) -> tuple[str, tf.dis
         return "one_device", tf.distribute.OneDeviceStrategy(f"/device:{kind}:0")
     if kind == "CPU":
         _ensure_logical_cpus(count)
-    return "mirrored", _mirrored(kind, count)
+    return "mirrored", _mirrored_strategy(kind, count)
 
 
 def _ensure_logical_cpus(count: int) -> None:
@@ -232,16 +212,16 @@ def _ensure_logical_cpus(count: int) -> None:
 
 
 @functools.cache
-def _mirrored(kind: str, count: int) -> tf.distribute.Strategy:
+def _mirrored_strategy(kind: str, count: int) -> tf.distribute.Strategy:
     class MirroredStrategy(tf.distribute.MirroredStrategy):
-        # Every strategy numbers its collectives from this base, and a process remembers each
-        # number's devices and shapes. Hence one strategy, and one base, for a set of devices.
+        # Every strategy numbers its collectives from this base, and TensorFlow remembers the devices and
+        # shapes of each number. So each set of devices gets one cached strategy, with a base of its own.
         _collective_key_base = 100 * count + 50 * (kind == "GPU")
 
     return MirroredStrategy([f"/device:{kind}:{index}" for index in range(count)])
 
 
-def _communication(hardware: Hardware, kind: str) -> tf.distribute.experimental.CommunicationOptions:
+def _communication_options(hardware: Hardware, kind: str) -> tf.distribute.experimental.CommunicationOptions:
     choices = tf.distribute.experimental.CommunicationImplementation
     return tf.distribute.experimental.CommunicationOptions(
         timeout_seconds=hardware.peer_timeout_seconds + host_collectives.BACKSTOP_SECONDS,

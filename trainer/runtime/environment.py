@@ -40,7 +40,7 @@ def prepare(hardware: Hardware | None = None) -> None:
     if "tensorflow" in sys.modules:
         return
     quiet = os.environ["TF_CPP_MIN_LOG_LEVEL"] != "0"
-    with _stderr_held_back() if quiet else contextlib.nullcontext():
+    with _holding_back_stderr() if quiet else contextlib.nullcontext():
         importlib.import_module("tensorflow")
     if quiet:
         logging.getLogger("tensorflow").setLevel(logging.ERROR)
@@ -61,7 +61,7 @@ def tpu_variables(hardware: Hardware) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _stderr_held_back() -> Iterator[None]:
+def _holding_back_stderr() -> Iterator[None]:
     """Shows what was written to stderr only if the block fails.
 
     TensorFlow's libraries log while they load, before they read the log level. A child process

@@ -1,11 +1,17 @@
-"""Joins worker processes into one strategy, and lets their hosts exchange arrays."""
+"""Connects the worker processes, and lets them exchange Python values and NumPy arrays.
+
+These collectives run on the hosts' CPUs. Those of a training step, such as the all-reduce of
+gradients, are in parallel/collectives.py.
+"""
 
 import contextlib
 import contextvars
 import ctypes
+import json
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,15 +22,15 @@ from tensorflow.python.eager import context
 from trainer.errors import UserError
 from trainer.runtime.cluster import Cluster
 
-# Group keys, far above those that strategies count up to. The heartbeat has its own, since it runs
-# in a thread and in no fixed order with the job's exchanges.
+# Collective group keys, far above those that tf.distribute assigns. The heartbeat has its own group,
+# because its thread sends in no fixed order with the job's own collectives.
 JOB_GROUP = 1_000_000
 HEARTBEAT_GROUP = 1_000_001
 
 # A gRPC message over 2 GiB ends the worker that receives it. Small slices also keep the copies small.
 SLICE_BYTES = 64 * 2**20
 
-# All workers meet each kind of array in the same order, so they number them alike.
+# An instance key for each shape and dtype. All workers see these in the same order, so their keys agree.
 _instances: dict[int, dict[tuple[tuple[int, ...], str], int]] = {JOB_GROUP: {}, HEARTBEAT_GROUP: {}}
 
 # TensorFlow's own timeout frees a collective that is still running, which now and then crashes the
@@ -32,6 +38,86 @@ _instances: dict[int, dict[tuple[tuple[int, ...], str], int]] = {JOB_GROUP: {}, 
 BACKSTOP_SECONDS = 2.0
 _waiting_since: dict[int, float] = {}  # by thread
 _broadcasts = contextvars.ContextVar("broadcasts", default=True)
+
+
+@dataclass(frozen=True)
+class HostCollectives:
+    """All workers must make the same calls in the same order. Each returns once all have made it."""
+
+    rank: int  # 0 for the chief
+    workers: int
+    timeout: float
+    group: int = JOB_GROUP
+
+    def barrier(self) -> None:
+        self.any(False)
+
+    def any(self, flag: bool) -> bool:
+        """Whether the flag is true on any worker."""
+        return bool(self.all_gather_array(np.array([flag], np.int64)).any())
+
+    def all_gather(self, value: Any) -> list[Any]:
+        """Every worker's value, in rank order. Values travel as JSON, so a tuple comes back as a list."""
+        text = json.dumps(value).encode()
+        longest = int(self.all_gather_array(np.array([len(text)], np.int64)).max())
+        # The op sums int64 words, so the text is padded with spaces to a whole number of them.
+        words = np.frombuffer(text.ljust(longest + -longest % 8), np.int64)
+        return [json.loads(row.tobytes()) for row in self.all_gather_array(words)]
+
+    def broadcast(self, value: Any) -> Any:
+        """The chief's value, as JSON data. What the other workers pass is ignored."""
+        return self.all_gather(value if self.rank == 0 else None)[0]
+
+    def all_gather_array(self, values: np.ndarray) -> np.ndarray:
+        """Every worker's int64 or float32 array, as [workers, ...]. All must pass the same shape."""
+        values = np.asarray(values)
+        if self.workers == 1:
+            return values[np.newaxis].copy()
+        flat = values.reshape(-1)
+        gathered = np.empty((self.workers, flat.size), values.dtype)
+        for part in _split_into_slices(flat.size, self.workers * values.itemsize):
+            # TensorFlow's all-gather orders its results by device name and not by rank. So each worker
+            # fills its own row of zeros, and the rows are summed.
+            rows = np.zeros_like(gathered[:, part])
+            rows[self.rank] = flat[part]
+            gathered[:, part] = self._all_reduce(rows)
+        return gathered.reshape(self.workers, *values.shape)
+
+    def broadcast_array(self, values: np.ndarray) -> np.ndarray:
+        """The chief's int64 or float32 array. The other workers pass any of the same shape and dtype."""
+        if self.workers == 1:
+            return values
+        flat = values.reshape(-1) if self.rank == 0 else np.zeros(values.size, values.dtype)
+        for part in _split_into_slices(flat.size, values.itemsize):
+            received = self._all_reduce(flat[part])
+            if self.rank != 0:
+                flat[part] = received
+        return flat.reshape(values.shape)
+
+    def _all_reduce(self, values: np.ndarray) -> np.ndarray:
+        instances = _instances[self.group]
+        instance = instances.setdefault((values.shape, values.dtype.name), len(instances))
+        with waiting(), tf.device("/device:CPU:0"):
+            total = tf.raw_ops.CollectiveReduceV2(
+                # The op cannot take an empty array.
+                input=values if values.size else np.zeros(1, values.dtype),
+                group_size=self.workers,
+                group_key=self.group,
+                # Instance keys, too, must differ between groups.
+                instance_key=self.group + 2 * instance,
+                ordering_token=[],
+                merge_op="Add",
+                final_op="Id",
+                communication_hint="ring",
+                timeout_seconds=self.timeout,
+            )
+        return total.numpy() if values.size else values
+
+
+def _split_into_slices(size: int, item_bytes: int) -> list[slice]:
+    """An empty array has one slice too, so that its exchange is still a barrier."""
+    step = max(1, SLICE_BYTES // item_bytes)
+    return [slice(start, start + step) for start in range(0, max(1, size), step)]
 
 
 @contextlib.contextmanager
@@ -45,10 +131,11 @@ def waiting() -> Iterator[None]:
 
 
 def longest_wait() -> float:
+    """The seconds for which any thread of this process has been blocked in a collective."""
     return max((time.monotonic() - since for since in _waiting_since.copy().values()), default=0.0)
 
 
-def join(
+def join_cluster(
     cluster: Cluster, gpus: int, communication: tf.distribute.experimental.CommunicationOptions
 ) -> tf.distribute.Strategy:
     """Starts this worker's server. It does not wait for the others."""
@@ -78,7 +165,7 @@ def join(
         raise UserError(
             f"Several workers must connect before TensorFlow runs anything. Start a new process. ({error})"
         ) from error
-    _adapt_broadcast(strategy.extended)
+    _patch_variable_broadcast(strategy.extended)
     return strategy
 
 
@@ -95,8 +182,8 @@ def without_broadcast() -> Iterator[None]:
         _broadcasts.reset(token)
 
 
-def _adapt_broadcast(extended: Any) -> None:
-    """Makes it optional, and lets it take bfloat16, which its op does not."""
+def _patch_variable_broadcast(extended: Any) -> None:
+    """Patches the broadcast of a new variable's value, to make it optional and to support bfloat16."""
     from_chief = extended._get_variable_creator_initial_value
     from_first_replica = mirrored_strategy.MirroredExtended._get_variable_creator_initial_value
 
@@ -119,56 +206,6 @@ def _adapt_broadcast(extended: Any) -> None:
     extended._get_variable_creator_initial_value = initial_value
 
 
-def gather(
-    values: np.ndarray, index: int, workers: int, timeout: float, group: int = JOB_GROUP
-) -> np.ndarray:
-    """Every worker's values, stacked in worker order. Returns once all have called it."""
-    flat = values.reshape(-1)
-    gathered = np.empty((workers, flat.size), values.dtype)
-    for cells in _slices(flat.size, workers * values.itemsize):
-        # A sum of rows, as an all-gather orders them by device name.
-        rows = np.zeros_like(gathered[:, cells])
-        rows[index] = flat[cells]
-        gathered[:, cells] = _sum_over_workers(rows, workers, timeout, group)
-    return gathered.reshape(workers, *values.shape)
-
-
-def broadcast(values: np.ndarray, index: int, workers: int, timeout: float) -> np.ndarray:
-    """The chief's values. Of the other workers' arrays, only the shape and type are read."""
-    flat = values.reshape(-1) if index == 0 else np.zeros(values.size, values.dtype)
-    for cells in _slices(flat.size, values.itemsize):
-        received = _sum_over_workers(flat[cells], workers, timeout, JOB_GROUP)
-        if index != 0:
-            flat[cells] = received
-    return flat.reshape(values.shape)
-
-
-def _slices(size: int, cell_bytes: int) -> list[slice]:
-    """An empty array has one slice too, so that the workers still meet."""
-    step = max(1, SLICE_BYTES // cell_bytes)
-    return [slice(start, start + step) for start in range(0, max(1, size), step)]
-
-
-def _sum_over_workers(values: np.ndarray, workers: int, timeout: float, group: int) -> np.ndarray:
-    kinds = _instances[group]
-    instance = kinds.setdefault((values.shape, values.dtype.name), len(kinds))
-    with waiting(), tf.device("/device:CPU:0"):
-        total = tf.raw_ops.CollectiveReduceV2(
-            # The op cannot take an empty array.
-            input=values if values.size else np.zeros(1, values.dtype),
-            group_size=workers,
-            group_key=group,
-            # Instance keys, too, must differ between groups.
-            instance_key=group + 2 * instance,
-            ordering_token=[],
-            merge_op="Add",
-            final_op="Id",
-            communication_hint="ring",
-            timeout_seconds=timeout,
-        )
-    return total.numpy() if values.size else values
-
-
 def has_died(index: int, seconds: float) -> bool:
     """Whether a worker's process is gone or is a new one. One that is only slow to answer has not died."""
     task = f"/job:worker/replica:0/task:{index}"
@@ -177,7 +214,7 @@ def has_died(index: int, seconds: float) -> bool:
     except (tf.errors.UnavailableError, tf.errors.FailedPreconditionError):
         return True
     except tf.errors.DeadlineExceededError:
-        return False
+        pass
     return False
 
 

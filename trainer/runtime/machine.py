@@ -46,7 +46,7 @@ def local_tpu() -> str | None:
 
 
 def unsupported_tpu() -> str | None:
-    """A sentence that says so, if this machine's TPU is one that no TensorFlow can drive."""
+    """A message for the user if TensorFlow does not support this machine's TPU, or else None."""
     generation = local_tpu()
     if generation not in _UNSUPPORTED_TPUS:
         return None
@@ -96,9 +96,9 @@ def has_cuda_driver() -> bool:
 @functools.cache
 def gpu_models() -> frozenset[str]:
     """Each model of NVIDIA card on this machine, with its driver's version."""
-    driver = " ".join(_lines_of(NVIDIA_DRIVER / "version", "NVRM"))
+    driver = " ".join(_read_lines_starting(NVIDIA_DRIVER / "version", "NVRM"))
     cards = NVIDIA_DRIVER.glob("gpus/*/information")
-    if models := {f"{model} {driver}" for card in cards for model in _lines_of(card, "Model:")}:
+    if models := {f"{model} {driver}" for card in cards for model in _read_lines_starting(card, "Model:")}:
         return frozenset(models)
     # WSL2 and some container sandboxes lack those files. This command can take seconds, so it comes last.
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
@@ -110,10 +110,10 @@ def gpu_models() -> frozenset[str]:
 
 
 def cpu_features() -> set[str]:
-    return _lines_of(Path("/proc/cpuinfo"), "flags")
+    return _read_lines_starting(Path("/proc/cpuinfo"), "flags")
 
 
-def _lines_of(file: Path, start: str) -> set[str]:
+def _read_lines_starting(file: Path, start: str) -> set[str]:
     try:
         return {line for line in file.read_text().splitlines() if line.startswith(start)}
     except OSError:
@@ -121,7 +121,7 @@ def _lines_of(file: Path, start: str) -> set[str]:
 
 
 def idle_accelerator_warning() -> str | None:
-    """For a job that landed on the CPU: the accelerator that it misses, and the remedy."""
+    """Tells a job that runs on the CPU about an accelerator that it cannot use, and how to fix that."""
     if unsupported := unsupported_tpu():
         return f"{unsupported} The job runs on the CPU."
     if generation := local_tpu():

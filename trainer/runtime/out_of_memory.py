@@ -11,17 +11,17 @@ import tensorflow as tf
 
 from trainer.runtime.devices import Runtime
 
-# More than a run's constants and inputs take on a card, and little enough to lose.
+# The slack when comparing a card's memory use: more than a run's constants and inputs take.
 _UNCERTAIN_BYTES = 8 * 2**20
 
 
 class OutOfMemoryOnAllWorkers(tf.errors.ResourceExhaustedError):
-    """Every worker raises it at the same point, with no collective under way. So all can go on."""
+    """Every worker raises this at the same point, with no collective in flight, so all can retry."""
 
 
 @contextlib.contextmanager
 def shared_with_workers(runtime: Runtime) -> Iterator[None]:
-    """For a block with no collective in it. If one worker runs out of memory there, all do."""
+    """If one worker runs out of memory in the block, all raise. The block must hold no collective."""
     message = None
     try:
         yield
@@ -29,14 +29,14 @@ def shared_with_workers(runtime: Runtime) -> Iterator[None]:
         if not _is_exhausted_device(error):
             raise
         message = error.message
-    if runtime.gather(np.array([message is not None], np.int64)).any():
+    if runtime.hosts.any(message is not None):
         raise OutOfMemoryOnAllWorkers(None, None, message or "Another worker ran out of memory.")
 
 
 def _is_exhausted_device(error: tf.errors.OpError) -> bool:
     """TensorFlow raises the same error when the disk of its compilation cache is full."""
-    is_of_a_disk = any(os.strerror(code) in error.message for code in (errno.ENOSPC, errno.EDQUOT))
-    return isinstance(error, tf.errors.ResourceExhaustedError) and not is_of_a_disk
+    is_disk_full = any(os.strerror(code) in error.message for code in (errno.ENOSPC, errno.EDQUOT))
+    return isinstance(error, tf.errors.ResourceExhaustedError) and not is_disk_full
 
 
 def is_out_of_memory(error: tf.errors.OpError, runtime: Runtime) -> bool:
@@ -49,13 +49,13 @@ def is_out_of_memory(error: tf.errors.OpError, runtime: Runtime) -> bool:
 
 
 def bytes_in_use(runtime: Runtime) -> np.ndarray:
-    """On each of this process's cards. Empty if it has none."""
+    """The memory in use on each of this process's GPUs. The array is empty if it has none."""
     cards = [device for device in runtime.local_devices if "GPU" in device]
     return np.array([tf.config.experimental.get_memory_info(card)["current"] for card in cards], np.int64)
 
 
 def free(variable: tf.Variable) -> None:
-    """At once, however many graphs and tracebacks still refer to the variable. It cannot be read again."""
+    """Frees the variable's buffer now, even if graphs or tracebacks still refer to the variable."""
     with tf.device(variable.device):
         tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.zeros([0], variable.dtype))
 
@@ -76,7 +76,10 @@ class DonatedVariables:
         return tf.config.experimental.get_memory_info(self.device)["current"]
 
     def forget_freed_buffers(self) -> None:
-        """Call it once the card is idle. No call tells which buffers were freed, but it is all or none."""
+        """Leaks the buffers that XLA has already freed, to prevent a double free. The card must be idle.
+
+        No API says whether they were freed. Either all or none were, so the drop in memory use tells.
+        """
         size = sum(variable.shape.num_elements() * variable.dtype.size for variable in self.variables)
         returned = self._bytes_at_rest - self._bytes_in_use()
         if returned + _UNCERTAIN_BYTES < size / 2:

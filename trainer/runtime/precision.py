@@ -10,7 +10,7 @@ _AUTO = {"CPU": "float32", "GPU": "float16", "TPU": "bfloat16"}
 
 
 class RangeNeed(enum.IntEnum):
-    """How much a model needs more range than float16 has. A job has the greatest need of its models."""
+    """How badly a model needs a wider range than float16 has. A job takes the maximum over its models."""
 
     NONE = 0
     STORED_IN_BFLOAT16 = 1
@@ -19,7 +19,7 @@ class RangeNeed(enum.IntEnum):
 
 class Precision(NamedTuple):
     name: str
-    reason: str | None = None  # Set where the models had a say, for the summary.
+    reason: str | None = None  # For the summary. It is set only if a model's range affected the choice.
 
 
 def choose_precision(hardware: Hardware, kind: str, capability: int, need: RangeNeed) -> Precision:

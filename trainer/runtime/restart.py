@@ -1,4 +1,4 @@
-"""Starting the command again in the same process id, with some notes for the new start."""
+"""Restarts the command with exec, which is the only way to get back GPU memory that XLA has leaked."""
 
 import json
 import os
@@ -12,7 +12,7 @@ _first_environment: dict[str, str] = {}
 
 
 class RestartNeeded(Interrupted):
-    """The job ends as a preempted one does. The command line then calls `start_again`."""
+    """Unwinds the job as a preemption would. The command line then calls `start_again`."""
 
     def __init__(self, message: str, notes: dict[str, Any]) -> None:
         super().__init__(message)
@@ -20,7 +20,7 @@ class RestartNeeded(Interrupted):
 
 
 def allow() -> None:
-    """For the command line. A program that calls the trainer must not be replaced."""
+    """Only the command line calls this, since exec would replace a program that imports the trainer."""
     _first_environment.update(os.environ)
 
 
@@ -29,7 +29,7 @@ def is_allowed() -> bool:
 
 
 def notes() -> dict[str, Any]:
-    """All that earlier starts have left."""
+    """What the process passed on when it restarted, such as the smaller layout to use."""
     return json.loads(os.environ.get(_NOTES, "{}"))
 
 

@@ -32,7 +32,7 @@ def stop_requests() -> Iterator[threading.Event]:
     try:
         yield requested
     except RestartNeeded as needed:
-        if requested.is_set():  # which the new start would not know
+        if requested.is_set():  # The restarted process would not know of the request to stop.
             raise Interrupted("Stopped. Run the same command again to resume.") from needed
         raise
     finally:

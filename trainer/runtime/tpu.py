@@ -43,18 +43,18 @@ class Pod:
                 f'Outside Google Cloud, the TPU "{name}" needs Hardware.tpu_zone and Hardware.tpu_project.'
             ) from error
 
-    def trouble(self) -> str | None:
-        """None when the TPU is healthy, else its condition. Raises when waiting cannot help."""
+    def check_health(self) -> str | None:
+        """Returns what is wrong with the TPU, or None if it is healthy. Raises if waiting cannot help."""
         try:
             state = self._client.state()
             health = self._client.health()
             healthy = not self._client.api_available() or (state, health) == ("READY", "HEALTHY")
             if healthy:
                 self._hosts = [f"{at['ipAddress']}:{at['port']}" for at in self._client.network_endpoints()]
-        except Exception as error:  # Three libraries' errors, with no common base.
-            failure = self._lookup_failure(error)
+        except Exception as error:  # The three libraries involved share no base class of errors.
+            failure = self._explain_api_error(error)
             # An outage of the API is no reason to stop a job whose hosts still answer.
-            return self.silent_host() if self._connected else failure
+            return self.find_silent_host() if self._connected else failure
         if state in ("PREEMPTED", "TERMINATED"):
             raise Interrupted(
                 f'The TPU "{self.name}" was {state.lower()}. Create it again, then run the same command.'
@@ -63,9 +63,9 @@ class Pod:
             raise Interrupted(
                 f'The TPU "{self.name}" is {state.lower()}. Start it, then run the same command.'
             )
-        return self.silent_host() if healthy else f"state {state}, health {health or 'unknown'}"
+        return self.find_silent_host() if healthy else f"state {state}, health {health or 'unknown'}"
 
-    def silent_host(self) -> str | None:
+    def find_silent_host(self) -> str | None:
         """Names a host that fails a gRPC handshake. TensorFlow would wait for it for ever."""
         options = [("grpc.use_local_subchannel_pool", 1)]  # A new connection each time.
         with contextlib.ExitStack() as stack:
@@ -80,7 +80,7 @@ class Pod:
                     return f"no TensorFlow server answers at {host}"
         return None
 
-    def _lookup_failure(self, error: Exception) -> str:
+    def _explain_api_error(self, error: Exception) -> str:
         # The client turns every failed request into a ValueError.
         cause = error.__context__ if isinstance(error, ValueError) and error.__context__ else error
         status = getattr(cause, "status_code", None)
@@ -100,15 +100,15 @@ class Pod:
         # The client's own wait_for_healthy would wait out a TPU that is already preempted.
         deadline = time.monotonic() + 60 * minutes
         reported = None
-        while trouble := self.trouble():
+        while problem := self.check_health():
             if time.monotonic() >= deadline:
                 raise Interrupted(
-                    f'The TPU "{self.name}" is not healthy after {minutes:g} minutes ({trouble}). '
+                    f'The TPU "{self.name}" is not healthy after {minutes:g} minutes ({problem}). '
                     "Run the same command again, or raise Hardware.tpu_wait_minutes."
                 )
-            if trouble != reported:
-                logger.info('Waiting for the TPU "%s" (%s).', self.name, trouble)
-                reported = trouble
+            if problem != reported:
+                logger.info('Waiting for the TPU "%s" (%s).', self.name, problem)
+                reported = problem
             time.sleep(POLL_SECONDS)
         self._connected = True
 
@@ -132,7 +132,7 @@ class Tpu:
 
     @property
     def memory_bytes(self) -> int:
-        """Of one replica. Where the generation is in doubt, the smallest that it may be."""
+        """The memory of one replica. If the generation is uncertain, the smallest candidate counts."""
         names = [catalogue.known_name(f"TPU {each}") for each in (self.generation or "").split("/")]
         sizes = [catalogue.DEVICES[name or _SMALLEST].memory_gib for name in names]
         return int(min(sizes) * 2**30)
@@ -151,21 +151,21 @@ def connect(hardware: Hardware) -> Tpu:
     if not machine.has_tpu_build():
         raise UserError("This TensorFlow has no TPU kernels. Install the TPU build with docker/setup-tpu.sh.")
     if not name:
-        return Tpu(_start_local_chips(), _generation(os.environ.get("TPU_ACCELERATOR_TYPE")) or chips)
+        return Tpu(_start_local_chips(), _parse_generation(os.environ.get("TPU_ACCELERATOR_TYPE")) or chips)
     pod = Pod(name, hardware)
     pod.wait_until_healthy(hardware.tpu_wait_minutes)
     try:
         resolver = pod.resolver()
         tf.config.experimental_connect_to_cluster(resolver)
-        return Tpu(_start(resolver), _generation(pod.accelerator_type()), HOST_DEVICE, pod)
+        return Tpu(_initialize_tpu(resolver), _parse_generation(pod.accelerator_type()), HOST_DEVICE, pod)
     except (tf.errors.UnavailableError, tf.errors.DeadlineExceededError, tf.errors.AbortedError) as error:
-        pod.trouble()  # Raises a better message if it has just been preempted.
+        pod.check_health()  # Raises a better message if it has just been preempted.
         raise Interrupted(
             f'The connection to the TPU "{name}" broke as it started. Its hosts must run a pod runtime of '
             f"TensorFlow {tf.__version__}. ({_first_line(error)})"
         ) from error
     except (tf.errors.NotFoundError, tf.errors.UnknownError) as error:
-        pod.trouble()
+        pod.check_health()
         raise UserError(
             f'TensorFlow found no TPU cores in "{name}". Its hosts must run a pod runtime of '
             f"TensorFlow {tf.__version__}, and no other job may hold them. ({_first_line(error)})"
@@ -174,7 +174,7 @@ def connect(hardware: Hardware) -> Tpu:
 
 def _start_local_chips() -> tf.distribute.Strategy:
     try:
-        return _start(tf.distribute.cluster_resolver.TPUClusterResolver("local"))
+        return _initialize_tpu(tf.distribute.cluster_resolver.TPUClusterResolver("local"))
     except tf.errors.OpError as error:  # libtpu reports a missing or busy device under several codes.
         if not machine.libtpu():
             raise UserError(
@@ -188,7 +188,7 @@ def _start_local_chips() -> tf.distribute.Strategy:
         ) from error
 
 
-def _start(resolver: tf.distribute.cluster_resolver.TPUClusterResolver) -> tf.distribute.Strategy:
+def _initialize_tpu(resolver: tf.distribute.cluster_resolver.TPUClusterResolver) -> tf.distribute.Strategy:
     tf.tpu.experimental.initialize_tpu_system(resolver)
     return tf.distribute.TPUStrategy(resolver)
 
@@ -197,6 +197,6 @@ def _first_line(error: tf.errors.OpError) -> str:
     return error.message.strip().partition("\n")[0]
 
 
-def _generation(accelerator_type: str | None) -> str | None:
+def _parse_generation(accelerator_type: str | None) -> str | None:
     """Turns "v3-32" into "v3"."""
     return accelerator_type.split("-")[0].replace("v5litepod", "v5e") if accelerator_type else None

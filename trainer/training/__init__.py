@@ -1,1 +1,1 @@
-"""A training run: starting or resuming it, the loop, and the hooks between steps."""
+"""A training run. trainer.py resumes, saves and exports it, and loop.py takes its steps."""

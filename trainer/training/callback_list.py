@@ -1,24 +1,25 @@
-"""A run's callbacks. What one raises is kept until the run has saved and its peers know to stop."""
+"""The hook that calls the users' callbacks."""
 
 import copy
+import json
 import logging
 import threading
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from trainer.callbacks.base import Callback, RunInfo, take_request
+from trainer.callbacks.base import Callback, RunInfo, pop_request
 from trainer.config import Config
 from trainer.config.loading import put_in_force
 from trainer.errors import UserError
+from trainer.monitoring.metrics_writer import json_line
 from trainer.runtime.devices import Runtime
+from trainer.training.loop import Hook, HookContext
 
 logger = logging.getLogger("trainer")
 
 
-def callbacks_of(config: Config, given: Sequence[Callback]) -> list[Callback]:
-    """Those that gin names, then those that were passed."""
+def build_callbacks(config: Config, given: Sequence[Callback]) -> list[Callback]:
+    """The callbacks that Run.callbacks names, followed by those that were passed."""
     put_in_force(config)
     named = [
         each() if callable(each) and not isinstance(each, Callback) else each
@@ -32,52 +33,74 @@ def callbacks_of(config: Config, given: Sequence[Callback]) -> list[Callback]:
     return callbacks
 
 
-class Listeners:
-    def __init__(self, callbacks: Sequence[Callback] = ()) -> None:
+class CallbackList(Hook):
+    """Calls the callbacks on the chief, and turns their requests into decisions of all workers.
+
+    If a callback raises, its exception is held back until the run has saved and all workers have stopped.
+    """
+
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
         self.callbacks = list(callbacks)
         self.failure: BaseException | None = None
         self._stop = threading.Event()
-        self._finishes = False
+        self._wants_finish = False
         self._has_started = False
 
     @property
-    def want_checkpoints(self) -> bool:
+    def wants_checkpoints(self) -> bool:
         return any(type(each).on_checkpoint is not Callback.on_checkpoint for each in self.callbacks)
 
-    def tell(self, hook: str, *arguments: Any) -> None:
+    def call_event(self, event: str, *arguments: Any) -> None:
         for callback in self.callbacks:
             try:
-                getattr(callback, hook)(*copy.deepcopy(arguments))
+                getattr(callback, event)(*copy.deepcopy(arguments))
             except BaseException as error:  # sys.exit must not cost the steps since the last save.
                 if self.failure is None:
-                    # Its text may hold a secret, and is shown when it is raised again.
-                    logger.warning("%s.%s raised %s.", type(callback).__name__, hook, type(error).__name__)
+                    # The message may hold a secret, so it is not shown until the error is raised again.
+                    logger.warning("%s.%s raised %s.", type(callback).__name__, event, type(error).__name__)
                     self.failure = error
                 self._stop.set()
-            if request := take_request(callback):
-                self._finishes |= request == "finish"
+            if request := pop_request(callback):
+                self._wants_finish |= request == "finish"
                 self._stop.set()
 
-    def start(self, run: RunInfo, stop: threading.Event, runtime: Runtime) -> None:
+    def on_start(self, run: RunInfo, stop: threading.Event, runtime: Runtime) -> None:
         """Every worker must call it. From here on, a request or a failure sets `stop`."""
         self._stop = stop
         self._has_started = True
         if not runtime.is_chief:
             self.callbacks = []
-        self.tell("on_start", run)
-        has_failed = runtime.gather(np.array([self.failure is not None], np.int64))[0, 0]
-        if has_failed:
+        self.call_event("on_start", run)
+        if runtime.hosts.any(self.failure is not None):
             raise self.failure or UserError(
                 "A callback of worker 0 failed at the start; its log has the cause."
             )
 
-    def agree_to_finish(self, runtime: Runtime) -> bool:
-        """Every worker must call it, once they have agreed to stop."""
-        return bool(runtime.gather(np.array([self._finishes and not self.failure], np.int64))[0, 0])
+    def after_step(self, context: HookContext) -> None:
+        if context.line is not None:
+            self.call_event("on_log", json.loads(json_line(context.line)))
+        if context.scores:
+            self.call_event("on_evaluation", context.step, context.scores.metrics)
+        # A single worker has nobody to agree with, so a request takes effect at this very step.
+        if context.session.runtime.workers == 1 and self._stop.is_set():
+            context.requests = context.requests._replace(stop=True)
+        if context.requests.stop and not context.is_last:
+            self._apply_finish_request(context)
 
-    def end(self, state: str, scores: dict[str, Any]) -> None:
+    def _apply_finish_request(self, context: HookContext) -> None:
+        """Tells `finish` from `stop` before the checkpoint is saved, since that records the difference."""
+        if not context.session.runtime.hosts.any(self._wants_finish and not self.failure):
+            return
+        if context.step <= context.session.idle_steps:
+            # No weight has changed yet, so take another step. The request still stands after it.
+            context.requests = context.requests._replace(stop=False)
+            return
+        context.is_finished_by_callback = True
+        context.ends_early = True
+
+    def on_end(self, state: str, scores: dict[str, Any]) -> None:
         if self._has_started:
-            self.tell("on_end", state, scores)
+            self.call_event("on_end", state, scores)
 
     def raise_any_failure(self) -> None:
         if self.failure:

@@ -1,197 +1,146 @@
-"""What happens between steps, in the order in which it happens."""
+"""The hooks that run between steps. `Trainer._run_loop` puts them in order."""
 
-import json
 import logging
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from trainer.engine.inference import Inference
 from trainer.errors import Interrupted, TrainerError
 from trainer.jobs.best_metric import Best, greater_is_better, value_of
 from trainer.jobs.session import Session
 from trainer.monitoring import console
-from trainer.monitoring.meter import Meter
-from trainer.monitoring.metrics_writer import Journal, Status, json_line
+from trainer.monitoring.metrics_writer import Journal, Status
 from trainer.tasks.base import Scores
-from trainer.training.callback_list import Listeners
-from trainer.training.loop import Hook, Moment
-from trainer.training.requests import RequestPoll
-from trainer.training.state import Position
+from trainer.training.loop import Hook, HookContext, RequestPoll, TrainerState
 
 logger = logging.getLogger("trainer")
 
-MOST_SKIPS = 50
+MAX_SKIPPED_STEPS = 50
 
 
-class BackgroundCheck(Hook):
-    """Raises if a save or an upload has failed on its thread."""
+@dataclass
+class ProgressHook(Hook):
+    """Advances the progress bar, and raises if a save or an upload has failed on its thread."""
 
-    def __init__(self, check: Callable[[], None]) -> None:
-        self.check = check
+    progress: console.Progress
+    check_background: Callable[[], None]
 
-    def __call__(self, moment: Moment) -> None:
-        self.check()
+    def after_step(self, context: HookContext) -> None:
+        self.progress.advance(context.step)
+        self.check_background()
 
 
-class Scoring(Hook):
-    def __init__(self, session: Session, inference: Inference, meter: Meter, best: Best) -> None:
+class EvaluationHook(Hook):
+    """Evaluates, keeps track of the best score, and asks for early stopping."""
+
+    def __init__(self, session: Session, best: Best) -> None:
         self.settings = session.config.training
         self.period = self.settings.eval_every or session.feeder.order.steps_per_epoch
         self.greater_is_better = bool(greater_is_better(session.task))
-        self.inference = inference
-        self.meter = meter
         self.best = best
-        self.latest: dict[int, Scores] = {}  # by its step
+        self.latest: dict[int, Scores] = {}  # the latest evaluation, by its step
 
-    def __call__(self, moment: Moment) -> None:
-        if not self.is_due(moment):
+    def after_step(self, context: HookContext) -> None:
+        if not self.is_due(context):
             return
-        with self.meter.paused():
-            moment.scores = self.inference.evaluate()
-        self.latest = {moment.step: moment.scores}
+        assert context.session.inference
+        with context.meter.paused():
+            context.scores = context.session.inference.evaluate()
+        self.latest = {context.step: context.scores}
         if metric := self.settings.best_metric:
-            value = value_of(metric, moment.scores.metrics)
-            is_best = self.best.offer(value, moment.step, self.greater_is_better)
-            moment.ends_early = self.best.is_out_of(self.settings.patience)
-            moment.must_save = is_best or moment.ends_early
+            value = value_of(metric, context.scores.metrics)
+            is_best = self.best.offer(value, context.step, self.greater_is_better)
+            context.ends_early = self.best.is_out_of(self.settings.patience)
+            context.must_save = is_best or context.ends_early
 
 
-class Logging(Hook):
-    def __init__(
-        self,
-        session: Session,
-        meter: Meter,
-        journal: Journal,
-        status: Status,
-        progress: console.Progress,
-        listeners: Listeners,
-    ) -> None:
-        self.period = session.config.training.log_every
-        self.session = session
-        self.meter = meter
-        self.journal = journal
-        self.status = status
-        self.progress = progress
-        self.listeners = listeners
+@dataclass
+class LoggingHook(Hook):
+    """Writes a line of metrics to the console, metrics.jsonl and TensorBoard."""
 
-    def __call__(self, moment: Moment) -> None:
-        if not (self.is_due(moment) or moment.scores):
+    writer: Journal
+    status: Status
+    progress: console.Progress
+    period: int | None
+
+    def after_step(self, context: HookContext) -> None:
+        if not (self.is_due(context) or context.scores):
             return
-        step = moment.step
-        epoch = step / self.session.feeder.order.steps_per_epoch
-        line = self.meter.take_line(step, self.session.learning_rate(step), epoch)
+        step = context.step
+        epoch = step / context.session.feeder.order.steps_per_epoch
+        line = context.meter.take_line(step, context.session.learning_rate(step), epoch)
         self.progress.show(line)
-        if moment.scores:
-            line |= {f"eval_{name}": value for name, value in console.flat(moment.scores.metrics).items()}
-            console.show_scores(moment.scores.metrics, f"Step {step}", classes=False)
-        self.journal.write(line)
+        if context.scores:
+            line |= {f"eval_{name}": value for name, value in console.flat(context.scores.metrics).items()}
+            console.show_scores(context.scores.metrics, f"Step {step}", classes=False)
+        self.writer.write(line)
         self.status.advance(step)
-        self.listeners.tell("on_log", json.loads(json_line(line)))
-        if moment.scores:
-            self.listeners.tell("on_evaluation", step, moment.scores.metrics)
+        context.line = line
 
 
-class StopAtOnce(Hook):
-    """A lone worker has no peer to tell, so what a callback has just asked for holds for this step."""
+class DivergenceHook(Hook):
+    """Ends a run whose steps are all skipped because their gradients are not finite."""
 
-    def __init__(self, poll: RequestPoll) -> None:
-        self.poll = poll
-
-    def __call__(self, moment: Moment) -> None:
-        if self.poll.runtime.workers == 1 and self.poll.stop.is_set():
-            moment.requests = moment.requests._replace(stop=True)
-
-
-class Finishing(Hook):
-    """Tells a callback's `finish` from a stop before the save, so that the checkpoint records it."""
-
-    def __init__(self, session: Session, listeners: Listeners) -> None:
-        self.session = session
-        self.listeners = listeners
-
-    def __call__(self, moment: Moment) -> None:
-        if not moment.requests.stop or moment.is_last:
-            return
-        if not self.listeners.agree_to_finish(self.session.runtime):
-            return
-        if moment.step <= self.session.idle_steps:  # The request still stands after the next step.
-            moment.requests = moment.requests._replace(stop=False)
-            return
-        moment.is_finished_by_callback = True
-        moment.ends_early = True
-
-
-class DivergenceCheck(Hook):
-    """Ends a run whose steps are all skipped."""
-
-    def __init__(self, meter: Meter, session: Session) -> None:
-        self.meter = meter
-        self.precision = session.runtime.precision
-        self.idle_steps = session.idle_steps
-
-    def __call__(self, moment: Moment) -> None:
-        if moment.step % MOST_SKIPS == 0:  # however rarely the run logs
-            self.meter.catch_up()
+    def after_step(self, context: HookContext) -> None:
+        if context.step % MAX_SKIPPED_STEPS == 0:  # The metrics are otherwise read only when the run logs.
+            context.meter.catch_up()
         learnt_nothing = False
-        if moment.is_last or moment.ends_early:
-            latest_skips = int(self.meter.latest().update.skipped_in_a_row)
-            learnt_nothing = latest_skips >= max(moment.step - self.idle_steps, 1)
-        skips = self.meter.longest_skip
-        if skips >= MOST_SKIPS or learnt_nothing:
-            raise TrainerError(self._explained(skips, moment.step))
+        if context.is_last or context.ends_early:
+            latest_skips = int(context.meter.latest().update.skipped_in_a_row)
+            learnt_nothing = latest_skips >= max(context.step - context.session.idle_steps, 1)
+        skips = context.meter.longest_skip
+        if skips >= MAX_SKIPPED_STEPS or learnt_nothing:
+            raise TrainerError(self._explain_divergence(context, skips))
 
-    def _explained(self, skips: int, step: int) -> str:
-        if all(map(math.isfinite, self.meter.latest().losses.values())):
+    def _explain_divergence(self, context: HookContext, skips: int) -> str:
+        if all(map(math.isfinite, context.meter.latest().losses.values())):
             cause = "the loss is finite, so the backward pass overflows"
         else:
             cause = "the loss itself is not finite"
         remedies = "Lower Optimizer.learning_rate, check the model and labels"
-        if self.precision == "float16":
+        if context.session.runtime.precision == "float16":
             remedies += ', or use Hardware.precision="bfloat16" or "float32"'
         return (
-            f"The gradients were not finite for {skips} steps running, up to step {step}: {cause}. "
+            f"The gradients were not finite for {skips} steps running, up to step {context.step}: {cause}. "
             f"Those steps changed no weight, and earlier checkpoints are kept. {remedies}."
         )
 
 
-class Saving(Hook):
-    def __init__(
-        self,
-        period: int | None,
-        save: Callable[[Position], None],
-        meter: Meter,
-        best: Best,
-        poll: RequestPoll,
-    ) -> None:
-        self.period = period
-        self.save = save
-        self.meter = meter
-        self.best = best
-        self.poll = poll
+@dataclass
+class CheckpointHook(Hook):
+    """Decides when a checkpoint is saved."""
 
-    def __call__(self, moment: Moment) -> None:
-        is_needed = moment.is_last or moment.requests.stop or moment.must_save
-        if not (is_needed or moment.requests.save or self.is_due(moment)):
+    save_checkpoint: Callable[[Session, TrainerState], None]
+    best: Best
+    poll: RequestPoll
+    period: int | None
+
+    def after_step(self, context: HookContext) -> None:
+        is_needed = context.is_last or context.requests.stop or context.must_save
+        if not (is_needed or context.requests.save or self.is_due(context)):
             return
         # Weights that give only NaN must not push the last good checkpoint out.
-        is_diverging = self.meter.latest().update.skipped_in_a_row >= 2
-        if is_diverging and not (is_needed or moment.scores):
+        is_diverging = context.meter.latest().update.skipped_in_a_row >= 2
+        if is_diverging and not (is_needed or context.scores):
             return
-        with self.meter.paused():
-            self.save(Position(moment.step, self.meter.window, self.best, moment.is_finished_by_callback))
+        with context.meter.paused():
+            state = TrainerState(
+                context.step, context.meter.window, self.best, context.is_finished_by_callback
+            )
+            self.save_checkpoint(context.session, state)
         self.poll.note_save()
 
 
-class Stopping(Hook):
-    def __init__(self, session: Session) -> None:
-        self.patience = session.config.training.patience
+class StopHook(Hook):
+    """Acts on a request to stop, once the checkpoint is on its way."""
 
-    def __call__(self, moment: Moment) -> None:
-        if moment.is_finished_by_callback:
-            logger.info("Stopping early at step %d, as a callback asked.", moment.step)
-        elif moment.requests.stop and not moment.is_last:
+    def after_step(self, context: HookContext) -> None:
+        if context.is_finished_by_callback:
+            logger.info("Stopping early at step %d, as a callback asked.", context.step)
+        elif context.requests.stop and not context.is_last:
             raise Interrupted(
-                f"Stopped and saved at step {moment.step}. Run the same command again to resume."
+                f"Stopped and saved at step {context.step}. Run the same command again to resume."
             )
-        elif moment.ends_early:
-            logger.info("Stopping early: no better score in %d evaluations.", self.patience)
+        elif context.ends_early:
+            patience = context.session.config.training.patience
+            logger.info("Stopping early: no better score in %d evaluations.", patience)

@@ -1,22 +1,58 @@
-"""Where a run starts. The chief chooses, and every worker loads the same checkpoint."""
+"""Resuming a run. The chief reads the output folder and picks a checkpoint, which every worker loads."""
 
 import dataclasses
 import logging
+import uuid
 from typing import Any
 
-import numpy as np
-
+from trainer import storage
 from trainer.checkpoints.store import Checkpoint, CheckpointStore, DamagedCheckpoint
+from trainer.config import Config
 from trainer.data.cache import digest
 from trainer.errors import UserError
+from trainer.jobs import COMMITS, JOB_FILE
 from trainer.jobs.identity import refuse_changes
+from trainer.jobs.record import RunRecord, new_schema, refuse_newer_format
 from trainer.jobs.session import Session
-from trainer.training.state import Position
+from trainer.migrations import runs as run_migration
+from trainer.monitoring.metrics_writer import read_json
+from trainer.outputs.workspace import Workspace
+from trainer.training.loop import TrainerState
 
 logger = logging.getLogger("trainer")
 
 
+def _open_store(space: Workspace) -> CheckpointStore:
+    return CheckpointStore(space.path("checkpoints"), space.config.checkpoints.keep)
+
+
+def read_stored_run(space: Workspace) -> tuple[dict[str, Any], dict[str, str]]:
+    """The record of the run in the output folder, if any, and its hub commits. Only the chief may call it."""
+    assert space.local
+    job_file = read_json(space.local / JOB_FILE)
+    refuse_newer_format(job_file, space.root)
+    # A finished run's checkpoints may have been deleted.
+    has_model = storage.exists(space.path("model/config.json"))
+    stored = _open_store(space).newest_record() or (job_file if has_model else {})
+    refuse_newer_format(stored, space.root)
+    if run_migration.is_outdated(stored):
+        stored = run_migration.with_folder_facts(stored, space.local)
+    return stored, (stored or job_file).get(COMMITS, {})
+
+
+def load_or_create_record(space: Workspace, stored: dict[str, Any], config: Config) -> RunRecord:
+    if not stored:
+        return RunRecord(uuid.uuid4().hex, schema=new_schema())
+    if not run_migration.is_outdated(stored):
+        return RunRecord.from_json(stored)
+    upgraded = run_migration.upgrade(stored, config)
+    if space.local:
+        run_migration.write_upgrade(upgraded, stored, _open_store(space), space.local)
+    return upgraded.record
+
+
 def agree_on_job(session: Session, identity: dict[str, Any]) -> None:
+    """Raises UserError on every worker unless all were given the same job."""
     training = session.config.training
     plan = session.plan
     # Workers that differed in any of these would wait for each other in different collectives.
@@ -33,19 +69,14 @@ def agree_on_job(session: Session, identity: dict[str, Any]) -> None:
             session.config.checkpoints.every_steps,
         ],
     }
-    digests = [digest(value) for value in shared.values()]
-    counts = session.runtime.gather(np.array([len(digests)], np.int64))
-    own = np.resize([int(each[:15], 16) for each in digests], counts.max()).astype(np.int64)
-    differing = [
-        name
-        for name, column in zip(shared, session.runtime.gather(own).T, strict=False)
-        if len(set(column)) > 1
-    ]
+    workers = session.runtime.hosts.all_gather({name: digest(value) for name, value in shared.items()})
+    names = dict.fromkeys(name for digests in workers for name in digests)
+    differing = [name for name in names if len({digests.get(name) for digests in workers}) > 1]
     if differing:
         raise UserError(f"The workers differ in {', '.join(differing)}. Give all the same command and files.")
 
 
-def _best_is_whole(store: CheckpointStore, checkpoint: Checkpoint) -> bool:
+def _has_intact_best(store: CheckpointStore, checkpoint: Checkpoint) -> bool:
     best = checkpoint.record["best"]["step"]
     try:
         return best in (None, checkpoint.step) or store.load(best) is not None
@@ -56,18 +87,21 @@ def _best_is_whole(store: CheckpointStore, checkpoint: Checkpoint) -> bool:
         return False
 
 
-def resume(session: Session, store: CheckpointStore, identity: dict[str, Any]) -> Position:
+def resume_from_checkpoint(
+    session: Session, store: CheckpointStore, identity: dict[str, Any]
+) -> TrainerState:
+    """Loads the newest usable checkpoint, if there is one. Every worker must call it."""
     runtime = session.runtime
     total = session.total_steps
-    checkpoint = store.latest(lambda found: _best_is_whole(store, found)) if runtime.is_chief else None
-    step = int(runtime.gather(np.array([checkpoint.step if checkpoint else 0], np.int64))[0, 0])
+    checkpoint = store.latest(lambda found: _has_intact_best(store, found)) if runtime.is_chief else None
+    step = runtime.hosts.broadcast(checkpoint.step if checkpoint else 0)
     if not step:
-        return Position()
+        return TrainerState()
     try:
         checkpoint = checkpoint or store.load(step)
     except DamagedCheckpoint:
         checkpoint = None
-    if not runtime.gather(np.array([checkpoint is not None], np.int64)).all() or checkpoint is None:
+    if runtime.hosts.any(checkpoint is None) or checkpoint is None:
         raise UserError(
             f"Not every worker can read step-{step} in {store.folder}. "
             "Put Run.output_dir on gs:// or a shared disk."
@@ -78,17 +112,17 @@ def resume(session: Session, store: CheckpointStore, identity: dict[str, Any]) -
             f"The run has reached step {step}, past the {total} asked for. "
             "Raise Training.steps or Training.epochs."
         )
-    position = Position.of(checkpoint.record)
+    state = TrainerState.from_json(checkpoint.record)
     if (before := checkpoint.record["total_steps"]) != total:
-        if position.best.is_out_of(session.config.training.patience):
+        if state.best.is_out_of(session.config.training.patience):
             raise UserError(
-                f"The run stopped early at step {step}, after {position.best.evaluations_since} evaluations "
+                f"The run stopped early at step {step}, after {state.best.evaluations_since} evaluations "
                 "with no better score. To train on, also raise Training.patience or set it to None."
             )
         logger.warning(
             "The run now has %d steps, not %d, so the learning-rate schedule changes.", total, before
         )
-        position = dataclasses.replace(position, finished=False)  # whoever asks for more steps wants them
+        state = dataclasses.replace(state, finished=False)  # More steps override a callback's finish.
     session.restore(checkpoint.arrays)
     logger.info("Resuming after step %d.", step)
-    return position
+    return state

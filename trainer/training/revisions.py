@@ -1,18 +1,10 @@
-"""Holds a job to one commit of each hub model, on every worker and after every restart."""
-
-from dataclasses import dataclass
+"""Pins each hub model to one commit, so that every worker and every restart loads the same files."""
 
 from trainer.config import Config
 from trainer.hub.adapters.reading import commit_of_adapter, open_adapter
 from trainer.hub.commits import commit_key, list_models, with_commits
 from trainer.hub.files import lookup
 from trainer.outputs.workspace import Workspace
-
-
-@dataclass(frozen=True)
-class Pinned:
-    config: Config  # the user's, with a commit for each revision
-    commits: dict[str, str]  # by "hub id", or "hub id@revision" where the user named one
 
 
 def _ask_hub(config: Config, parameter: str, revision: str | None) -> str | None:
@@ -36,11 +28,14 @@ def _find_commits(config: Config, mode: str, recorded: dict[str, str]) -> dict[s
     return commits
 
 
-def pin(space: Workspace, mode: str, recorded: dict[str, str] | None = None) -> Pinned:
-    """Every worker must call it. The chief takes the `recorded` commits, or else asks the hub."""
-    commits: dict[str, str] = {}
-    with space.together():
-        if space.runtime.is_chief:
-            commits = _find_commits(space.config, mode, recorded or {})
-    commits = space.runtime.broadcast_json(commits)
-    return Pinned(with_commits(space.config, commits), commits)
+def agree_on_commits(space: Workspace, mode: str, recorded: dict[str, str]) -> dict[str, str]:
+    """Every worker must call it. The chief takes the `recorded` commits, or else asks the hub.
+
+    The keys are "hub id", or "hub id@revision" where the user named a revision.
+    """
+    return space.ask_chief(lambda: _find_commits(space.config, mode, recorded))
+
+
+def pin_revisions(space: Workspace, mode: str) -> Config:
+    """The job's config with a commit for each revision. Every worker must call it."""
+    return with_commits(space.config, agree_on_commits(space, mode, {}))

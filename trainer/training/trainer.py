@@ -8,52 +8,63 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from trainer import storage
 from trainer.callbacks import RunInfo
 from trainer.checkpoints.store import CheckpointStore
 from trainer.config.loading import spelled, spelled_settings
 from trainer.errors import Interrupted, TrainerError, UserError
 from trainer.jobs import summary
-from trainer.jobs.best_metric import require_direction, value_of
+from trainer.jobs.best_metric import Best, require_direction, value_of
 from trainer.jobs.identity import find_changes
 from trainer.jobs.record import SCORED, RunRecord
 from trainer.jobs.session import Session
 from trainer.monitoring import console
-from trainer.monitoring.metrics_writer import read_json, read_lines
+from trainer.monitoring.meter import Meter, peak_flops
+from trainer.monitoring.metrics_writer import Journal, read_json, read_lines
+from trainer.monitoring.profiling import Profiler
 from trainer.outputs import results
 from trainer.outputs.names import ADAPTER, JOB_FILE, METRICS, MODEL
 from trainer.outputs.workspace import Workspace
+from trainer.planning.flops import FlopCounter
 from trainer.runtime.signals import stop_requests
 from trainer.tasks.base import Scores
-from trainer.training.callback_list import Listeners
-from trainer.training.resume import resume
-from trainer.training.setup import Surroundings, Trained, train
-from trainer.training.state import Position
+from trainer.training import hooks
+from trainer.training.callback_list import CallbackList
+from trainer.training.loop import Hook, RequestPoll, TrainerState, run_loop
+from trainer.training.resume import resume_from_checkpoint
 
 logger = logging.getLogger("trainer")
 
 
+@dataclasses.dataclass(frozen=True)
+class TrainOutput:
+    last_step: int
+    best: Best
+    scores: dict[int, Scores]  # the latest evaluation, by its step
+    lines: list[dict[str, Any]]  # of metrics.jsonl
+
+
 class Trainer:
-    def __init__(self, space: Workspace, record: RunRecord, to_score: str, listeners: Listeners) -> None:
-        self.listeners = listeners
+    def __init__(
+        self, space: Workspace, record: RunRecord, eval_digest: str, callbacks: CallbackList
+    ) -> None:
+        self.callbacks = callbacks
         self.space = space
         self.identity = record.identity
-        self.to_score = to_score  # the digest of the evaluation that this command asks for
+        self.eval_digest = eval_digest  # the digest of the evaluation that this command asks for
         self.store = CheckpointStore(
-            space.path("checkpoints"), space.config.checkpoints.keep, self._before_commit, self._is_this_job
+            space.path("checkpoints"), space.config.checkpoints.keep, self._sync_folder, self._is_this_job
         )
         self.job_file = read_json(space.local / JOB_FILE) if space.local else {}
         if self._is_this_job(self.job_file):  # A run that was killed before its first save keeps its id.
             record = dataclasses.replace(record, id=self.job_file["id"])
         self.record = record
-        self._has_started = False  # a run that is tried again starts its callbacks once
+        self._has_started = False  # A retry after running out of memory must not start the callbacks again.
 
     def _is_this_job(self, stored: dict[str, Any]) -> bool:
         return "identity" in stored and not find_changes(stored["identity"], self.identity)
 
-    def _before_commit(self) -> None:
+    def _sync_folder(self) -> None:
         # A checkpoint must never be ahead of the metrics that a resume would keep.
         if self.space.folder:
             self.space.folder.sync()
@@ -62,14 +73,13 @@ class Trainer:
         if not self.space.folder or self.store.steps() or not storage.list_files(self.space.path("model")):
             return
         if not (self._is_this_job(self.job_file) and storage.exists(self.space.path("model/config.json"))):
-            folder = self.space.config.required("Run.output_dir")
             raise UserError(
-                f"{folder} has a model/ that training would replace. Choose another Run.output_dir."
+                f"{self.space.root} has a model/ that training would replace. Choose another Run.output_dir."
             )
 
     def has_scores(self) -> bool:
         """Whether a finished run's scores are of the evaluation data and settings that are given now."""
-        if not self.to_score or self.job_file.get(SCORED) == self.to_score:
+        if not self.eval_digest or self.job_file.get(SCORED) == self.eval_digest:
             return True
         if not self.store.steps():
             raise UserError(
@@ -80,34 +90,35 @@ class Trainer:
         return False
 
     def is_finished(self, session: Session) -> bool:
-        # Both facts come from one file, since a kill may part the uploads of two.
+        # Both values come from one file, since a kill could fall between the uploads of two files.
         status = read_json(self.space.local / "status.json") if self.space.local else {}
         ended = (status.get("state"), status.get("total_steps")) == ("finished", session.total_steps)
         return ended and results.exports_are_whole(self.space)
 
-    def _save(self, session: Session, position: Position) -> None:
-        self.space.status.update(step=position.step)
-        self.store.wait()  # before copying, or two copies of the state would be in memory
+    def save_checkpoint(self, session: Session, state: TrainerState) -> None:
+        """Every worker must call it, to gather the shards. The chief then writes in the background."""
+        self.space.status.update(step=state.step)
+        self.store.wait()  # Otherwise two copies of the tensors would be in memory.
         arrays = session.state()
         if self.space.folder:
-            record = position.record() | {"total_steps": session.total_steps} | self.record.to_json()
-            self.store.save(position.step, arrays, record, pinned=position.best.step)
-            if self.listeners.want_checkpoints:
+            record = state.to_json() | {"total_steps": session.total_steps} | self.record.to_json()
+            self.store.save(state.step, arrays, record, pinned=state.best.step)
+            if self.callbacks.wants_checkpoints:
                 self.store.wait()
-                self.listeners.tell("on_checkpoint", position.step, self.store.path(position.step))
+                self.callbacks.call_event("on_checkpoint", state.step, self.store.path(state.step))
 
-    def _check(self) -> None:
+    def _check_background(self) -> None:
         self.store.check()
         if self.space.folder:
             self.space.folder.check()
 
     @contextlib.contextmanager
-    def _saves_completed(self) -> Iterator[None]:
+    def _completing_saves(self) -> Iterator[None]:
         try:
             yield
         except Interrupted:
             self.store.wait()  # "stopped and saved" is only true if this does not raise
-            self.listeners.raise_any_failure()
+            self.callbacks.raise_any_failure()
             raise
         except Exception:
             with contextlib.suppress(TrainerError):
@@ -115,63 +126,87 @@ class Trainer:
             raise
         self.store.wait()
 
-    def _attempt(self, session: Session, stop: threading.Event, is_retry: bool) -> Trained:
+    def _resume_and_train(self, session: Session, stop: threading.Event, is_retry: bool) -> TrainOutput:
         space = self.space
-        position = resume(session, self.store, self.identity)
+        state = resume_from_checkpoint(session, self.store, self.identity)
         space.begin()
         layout = summary.layout_status(space.runtime, session.plan)
-        space.status.update(step=position.step, total_steps=session.total_steps, **layout)
+        space.status.update(step=state.step, total_steps=session.total_steps, **layout)
         if not is_retry:
-            space.status.update(resumed_from=position.step or None)
+            space.status.update(resumed_from=state.step or None)
         space.write(JOB_FILE, self.record.to_json())
-        if (metric := space.config.training.best_metric) and session.inference and not position.step:
-            value_of(metric, session.inference.evaluate(batches=1).metrics)  # a misspelling fails now
+        if (metric := space.config.training.best_metric) and session.inference and not state.step:
+            # Score one batch, so that a misspelt metric fails before any training.
+            value_of(metric, session.inference.evaluate(batches=1).metrics)
             require_direction(session.task)
         if not self._has_started:
             self._has_started = True
-            self.listeners.start(self._info(position.step, session.total_steps), stop, space.runtime)
-        save = functools.partial(self._save, session)
-        with self._saves_completed():
-            return train(
-                session, position, Surroundings(save, self._check, space.status, stop, self.listeners)
-            )
+            self.callbacks.on_start(self._describe_run(state.step, session.total_steps), stop, space.runtime)
+        with self._completing_saves():
+            return self._run_loop(session, state, stop)
 
-    def _info(self, step: int, total_steps: int) -> RunInfo:
+    def _run_loop(self, session: Session, start: TrainerState, stop: threading.Event) -> TrainOutput:
+        config = session.config
+        status = self.space.status
+        writer = Journal(status.folder, start.step)
+        if start.finished or start.best.is_out_of(config.training.patience):
+            return TrainOutput(start.step, start.best, {}, writer.lines())
+
+        meter = Meter(FlopCounter(session.model), peak_flops(session.runtime), start.window)
+        poll = RequestPoll(session.runtime, stop, config.checkpoints.every_minutes)
+        progress = console.Progress("Training", start.step, session.total_steps)
+        evaluation = hooks.EvaluationHook(session, start.best) if session.inference else None
+        in_order: list[Hook] = [
+            hooks.ProgressHook(progress, self._check_background),
+            *([evaluation] if evaluation else []),
+            hooks.LoggingHook(writer, status, progress, period=config.training.log_every),
+            self.callbacks,
+            hooks.DivergenceHook(),
+            hooks.CheckpointHook(
+                self.save_checkpoint, start.best, poll, period=config.checkpoints.every_steps
+            ),
+            hooks.StopHook(),
+        ]
+        with progress, Profiler(config.run.profile_steps, status.folder) as profiler:
+            last_step = run_loop(session, start.step, in_order, poll, meter, profiler)
+        return TrainOutput(last_step, start.best, evaluation.latest if evaluation else {}, writer.lines())
+
+    def _describe_run(self, step: int, total_steps: int) -> RunInfo:
         space = self.space
         lines = read_lines(space.local / METRICS) if space.local else []
         return RunInfo(
             id=self.record.id,
-            output_dir=space.config.required("Run.output_dir"),
+            output_dir=space.root,
             step=step,
             total_steps=total_steps,
             settings=spelled_settings(space.config),
             lines=[line for line in lines if line["step"] <= step],
         )
 
-    def _final_scores(self, session: Session, trained: Trained, is_retry: bool) -> Scores | None:
+    def _load_and_score_best(self, session: Session, output: TrainOutput, is_retry: bool) -> Scores | None:
         """Puts the weights to export in the model, and scores them."""
-        step = trained.best.step or trained.last_step
-        self.space.runtime.gather(np.zeros(1, np.int64))  # the chief's last save is committed
-        if step != trained.last_step:
+        step = output.best.step or output.last_step
+        self.space.runtime.hosts.barrier()  # Wait until the chief has committed its last checkpoint.
+        if step != output.last_step:
             logger.info("The best %s was at step %d.", session.config.training.best_metric, step)
-        if step != trained.last_step or is_retry:
+        if step != output.last_step or is_retry:
             session.take_chiefs_weights(self.store.load(step).arrays if self.space.folder else {})
-        if step in trained.scores:
-            return trained.scores[step]
+        if step in output.scores:
+            return output.scores[step]
         return session.inference.evaluate() if session.inference else None
 
     def train(self, session: Session) -> dict[str, Any]:
         overview = summary.of_training(session)
         console.show_summary(overview)
         with stop_requests() as stop:
-            trained = session.retrying(functools.partial(self._attempt, session, stop))
-            scores = session.retrying(functools.partial(self._final_scores, session, trained))
+            output = session.retrying(functools.partial(self._resume_and_train, session, stop))
+            scores = session.retrying(functools.partial(self._load_and_score_best, session, output))
             exact = session.store.exact_weights()
             if self.space.folder:
                 results.export_model(self.space, session, scores, exact)
                 results.write_training_scores(self.space, scores)
-                results.report(self.space, overview, trained.lines, scores)
-                self.space.write(JOB_FILE, self.record.to_json() | {SCORED: self.to_score})
+                results.report(self.space, overview, output.lines, scores)
+                self.space.write(JOB_FILE, self.record.to_json() | {SCORED: self.eval_digest})
                 logger.info(
                     "The model is in %s, and a report in %s", *map(self.space.path, ("model", "report.html"))
                 )

@@ -36,7 +36,7 @@ class Verdict:
 
 
 def visible_cards() -> list[Card]:
-    """Takes none of their memory."""
+    """Lists the GPUs without allocating any of their memory."""
     return [Card(gpu_name(gpu), gpu_capability(gpu)) for gpu in tf.config.get_visible_devices("GPU")]
 
 
@@ -72,12 +72,13 @@ def verdict(hardware: Hardware, precision: str) -> Verdict:
         reason = "Triton is not installed (pip install '.[gpu]' brings it)"
         return Verdict(card.capability, failures=dict.fromkeys(KERNELS, reason))
 
-    # The card, the driver, TensorFlow, Triton and our sources. A failure may pass, so it is not kept.
+    # The key covers the card, the driver, TensorFlow, Triton and our sources. Only a pass is cached,
+    # since a failure may be temporary.
     key = json.dumps(["check", card.name, precision, xla_flags.toolchain(), compilation.toolchain()])
     if read_record(key):
         return Verdict(card.capability)
     logger.info("Checking our GPU kernels on this %s. A pass is remembered.", card.name)
-    # Workers with nothing to check wait for this one, but only so long.
+    # Workers that have a cached result wait for this one, and must not time out meanwhile.
     seconds = min(TRIAL_SECONDS, hardware.peer_timeout_seconds / 2) if find_cluster() else TRIAL_SECONDS
     failures = _run_trials(card.capability, precision, seconds)
     if not failures:
@@ -87,7 +88,7 @@ def verdict(hardware: Hardware, precision: str) -> Verdict:
 
 @functools.cache  # Once TensorFlow holds the cards' memory, a second trial could not start.
 def _run_trials(capability: int, precision: str, seconds: float) -> dict[str, str]:
-    """In a process of their own, since a bad kernel aborts its process or spoils its use of the card."""
+    """Uses a subprocess, since a bad kernel may abort its process or corrupt its CUDA context."""
     try:
         finished = subprocess.run(
             [*TRIALS, str(capability), precision],

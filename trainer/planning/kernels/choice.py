@@ -1,4 +1,4 @@
-"""Which kernels a job uses, and why the rest of it takes the plain path."""
+"""Which fused kernels a job uses, and why the rest takes the plain path of ordinary TensorFlow ops."""
 
 import logging
 from dataclasses import dataclass, field
@@ -30,8 +30,8 @@ class KernelChoice:
         return KernelOperations(XlaLauncher(self.capability), self.kernels) if self.kernels else PLAIN
 
     def describe(self) -> str:
-        """For the summary."""
-        reasons = _by_reason(self.plain)
+        """The text of the summary's "Kernels" line."""
+        reasons = _group_by_reason(self.plain)
         if not self.kernels and len(reasons) == 1:
             return f"the plain path: {next(iter(reasons))}"
         lines = [f"ours for {', '.join(self.kernels)}"] if self.kernels else []
@@ -39,14 +39,14 @@ class KernelChoice:
         return "\n".join(lines)
 
 
-def _by_reason(reasons: dict[str, str]) -> dict[str, str]:
-    """Each reason once, with a list of what it is the reason for."""
+def _group_by_reason(reasons: dict[str, str]) -> dict[str, str]:
+    """Maps each reason to a comma-separated list of the parts that it applies to."""
     return {
         reason: ", ".join(part for part in reasons if reasons[part] == reason) for reason in reasons.values()
     }
 
 
-def _not_covered(config: Config, spec: ModelSpec) -> dict[str, str]:
+def _find_unsupported(config: Config, spec: ModelSpec) -> dict[str, str]:
     if config.model.keras_model:
         return dict.fromkeys(KERNELS, "Model.keras_model brings its own layers")
     reasons = {}
@@ -68,7 +68,7 @@ def kernels_for(config: Config, spec: ModelSpec, checked: Verdict) -> KernelChoi
     needed = [kernel for kernel in KERNELS if kernel != LOSS or "language" in spec.heads]
     if checked.obstacle:
         return KernelChoice(plain=dict.fromkeys(needed, checked.obstacle))
-    reasons = checked.failures | _not_covered(config, spec)
+    reasons = checked.failures | _find_unsupported(config, spec)
     kernels = tuple(kernel for kernel in needed if kernel not in reasons)
     plain = {kernel: reasons[kernel] for kernel in needed if kernel in reasons}
     if ATTENTION in kernels and spec.body.alters_scores:
@@ -77,7 +77,7 @@ def kernels_for(config: Config, spec: ModelSpec, checked: Verdict) -> KernelChoi
 
 
 def choose_kernels(config: Config, spec: ModelSpec, runtime: Runtime) -> KernelChoice:
-    """All workers must call this. The choice changes the micro-batch size, so they take the same one."""
+    """All workers must call this. They must agree, since the choice changes the micro-batch size."""
     if 0 < runtime.capability < LEAST_CAPABILITY:
         # Another worker's old card may have changed the precision, which it is now too late to check.
         own = Verdict(obstacle=obstacle(config.hardware, runtime.precision, {runtime.capability}))
@@ -93,6 +93,6 @@ def choose_kernels(config: Config, spec: ModelSpec, runtime: Runtime) -> KernelC
     failures = {} if own.obstacle else elsewhere | own.failures
     choice = kernels_for(config, spec, Verdict(own.capability, own.obstacle, failures))
     failed = {kernel: reason for kernel, reason in choice.plain.items() if reason == failures.get(kernel)}
-    for reason, kernels in _by_reason(failed).items():
+    for reason, kernels in _group_by_reason(failed).items():
         logger.warning("Going on without our GPU kernels for %s, which is slower: %s.", kernels, reason)
     return choice

@@ -1,4 +1,4 @@
-"""Holds each kernel to the plain maths on this machine's cards. Runs as a process of its own.
+"""Compares each kernel with plain TensorFlow ops on this machine's cards. It runs in a subprocess.
 
 python -m trainer.planning.kernels.trials CAPABILITY PRECISION
 """
@@ -20,7 +20,7 @@ from trainer.layers.dropout import Noise
 from trainer.layers.kernel_operations import KernelOperations
 from trainer.layers.operations import PLAIN, Operations
 
-# Of a result's norm. In half precision that is about five roundings.
+# Relative to the norm of a result. In half precision this is about five roundings.
 TOLERANCE = {"float32": 1e-5, "float16": 5e-3, "bfloat16": 3e-2}
 Tensors = dict[str, tf.Tensor]
 
@@ -44,7 +44,7 @@ def _noise(count: int) -> Noise:
 
 
 def packed_rows(lengths: list[list[int]], width: int) -> np.ndarray:
-    """Whose each token is, for examples of the given lengths in each row. Padding is -1."""
+    """Segment ids for rows that pack examples of the given lengths. Padding is -1."""
     rows = [np.repeat(np.arange(len(row)), row) for row in lengths]
     return np.stack([np.pad(row, (0, width - len(row)), constant_values=-1) for row in rows])
 
@@ -99,7 +99,7 @@ def activation_trial(count: int, width: int, name: str, rate: float, gated: bool
 
 
 def loss_trial(count: int, width: int, vocabulary: int, biased: bool, training: bool) -> Trial:
-    labels = np.linspace(-1, vocabulary - 1, count).astype(np.int32)  # filler first, and the last id last
+    labels = np.linspace(-1, vocabulary - 1, count).astype(np.int32)  # from padding (-1) to the highest id
 
     def run(operations: Operations, given: Tensors) -> Tensors:
         factor = tf.constant(3.0) if training else None
@@ -115,11 +115,11 @@ def loss_trial(count: int, width: int, vocabulary: int, biased: bool, training: 
 
 def start_up_trials() -> dict[str, list[Trial]]:
     """The forms that BERT and Llama use, over several tiles, with padding and an empty row."""
-    owners = packed_rows([[70, 9, 57], [100], []], 136)
-    together = (owners[:, :, None] == owners[:, None, :]) & (owners[:, :, None] >= 0)
-    causal = together & np.tri(136, dtype=bool)
+    segment_ids = packed_rows([[70, 9, 57], [100], []], 136)
+    same_segment = (segment_ids[:, :, None] == segment_ids[:, None, :]) & (segment_ids[:, :, None] >= 0)
+    causal = same_segment & np.tri(136, dtype=bool)
     return {
-        ATTENTION: [attention_trial(together, 2, 2, 64, 0.1), attention_trial(causal, 4, 2, 128, 0.0)],
+        ATTENTION: [attention_trial(same_segment, 2, 2, 64, 0.1), attention_trial(causal, 4, 2, 128, 0.0)],
         NORM: [norm_trial(40, 768, 0.1, True, False), norm_trial(40, 2048, 0.0, False, True)],
         ACTIVATION: [
             activation_trial(40, 3072, "gelu", 0.0, False, True),
@@ -130,15 +130,17 @@ def start_up_trials() -> dict[str, list[Trial]]:
 
 
 def results(trial: Trial, operations: Operations, given: Tensors) -> Tensors:
-    """The trial's results in float32, and the gradients of its inputs under a fixed pull on each result."""
+    """The trial's results in float32, and its inputs' gradients for fixed random output gradients."""
     with tf.GradientTape() as tape:
         tape.watch(given)
         found = {name: tf.cast(each, tf.float32) for name, each in trial.run(operations, given).items()}
     if not trial.differentiable:
         return found
     rng = np.random.default_rng(1)
-    pulls = {name: tf.constant(rng.standard_normal(each.shape, np.float32)) for name, each in found.items()}
-    gradients = tape.gradient(found, given, pulls)
+    upstream = {
+        name: tf.constant(rng.standard_normal(each.shape, np.float32)) for name, each in found.items()
+    }
+    gradients = tape.gradient(found, given, upstream)
     return found | {f"gradient of {name}": tf.cast(each, tf.float32) for name, each in gradients.items()}
 
 
