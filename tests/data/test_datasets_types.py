@@ -6,7 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from trainer.config import Data
-from trainer.data import in_memory, readers
+from trainer.data import readers
+from trainer.data.readers import in_memory
 from trainer.data.readers.cells import without_nulls
 from trainer.errors import UserError
 

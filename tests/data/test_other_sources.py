@@ -16,7 +16,8 @@ from tests.support import jobs
 from tests.support.traps import Trap
 from tests.support.zoo import LABELS
 from trainer.config import Data
-from trainer.data import in_memory, readers
+from trainer.data import readers
+from trainer.data.readers import in_memory
 from trainer.errors import Interrupted, UserError
 from trainer.jobs.job import Job
 

@@ -6,10 +6,9 @@ from typing import Any
 from trainer import config
 from trainer.data import readers
 from trainer.data.formats.columns import Columns
+from trainer.data.readers.cells import YES_NO_VALUES, parse_flat_list
 from trainer.errors import UserError
 
-_YES = ("1", "true", "yes")
-_NO = ("0", "false", "no")
 _WRITTEN_LIST = re.compile(r"""\[\s*((['"]).*\2|[\d, ]*)\s*\]""")
 _BRACKETED = re.compile(r"\[([^][]*)\]")
 
@@ -19,7 +18,8 @@ def _listed(cell: Any, separator: str | None) -> list[Any] | None:
     if isinstance(cell, list):
         return cell
     if isinstance(cell, str) and _WRITTEN_LIST.fullmatch(cell.strip()):  # as a data frame saves a list
-        return ["".join(parts) for parts in re.findall(r"""'([^']*)'|"([^"]*)"|(\d+)""", cell)]
+        # Backslashes stay as typed, since trained models have stored their class names that way.
+        return parse_flat_list(cell.replace("\\", "\\\\"))
     return str("" if cell is None else cell).split(separator) if separator else None
 
 
@@ -56,8 +56,8 @@ def labels_in(
 
 def _is_marked(row: readers.Row, table: readers.Table, index: int) -> bool:
     mark = (readers.label_of(row.values[index]) or "0").lower()
-    if mark not in _YES + _NO:
+    if mark not in YES_NO_VALUES:
         raise UserError(
             f"{row.where}: {table.columns[index]!r} is {mark!r}. Each label column must hold 0 or 1."
         )
-    return mark in _YES
+    return YES_NO_VALUES[mark] == 1

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from trainer.data import column_names
-from trainer.labels.vocabulary import is_number
+from trainer.data.readers.cells import is_number
 
 _SEPARATORS = "|;,"
 _COLLECTION = re.compile(r"\[.*,.*\]|\(.*,.*\)|\{.*[,:].*\}")

@@ -53,10 +53,7 @@ class Translation:
         self.labels = labels
         self.rows = rows_of_classes(class_names, labels)
 
-    def labels_of(self, integers: list[str], where: str) -> list[str]:
-        return [self._label(integer, where) for integer in integers]
-
-    def _label(self, integer: str, where: str) -> str:
+    def to_label(self, integer: str, where: str) -> str:
         name = name_of(integer, self.class_names, where)
         if name not in self.rows:
             raise UserError(

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from trainer.data.readers.cells import is_number
 from trainer.errors import UserError
 from trainer.labels.class_names import NO_LABEL, name_of
-from trainer.labels.vocabulary import is_number
 
 
 def added(surveys: Mapping[str, dict[str, Any]]) -> dict[str, Any]:

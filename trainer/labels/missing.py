@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection
 
-from trainer.labels.vocabulary import is_number
+from trainer.data.readers.cells import is_number
 
-_IGNORED = "-100"  # what PyTorch's loss passes over
+IGNORE_INDEX = "-100"  # the label that PyTorch's cross-entropy ignores
 _WRITTEN_BY_PROGRAMS = {"nan", "<na>", "#n/a", "#value!", "#div/0!", "#ref!", "#num!", "#name?", "\\n"}
 _MARKS = _WRITTEN_BY_PROGRAMS | {"na", "n/a", "n.a.", "n.a", "null", "none", "nil", "missing"}
 _DASHES = re.compile(r"[-–—.?]+")
@@ -18,7 +18,7 @@ def is_missing_mark(label: str) -> bool:
 
 
 def may_be_missing(label: str) -> bool:
-    return is_missing_mark(label) or label == _IGNORED
+    return is_missing_mark(label) or label == IGNORE_INDEX
 
 
 def _is_numeric(label: str) -> bool:
@@ -37,9 +37,9 @@ def find_missing_marks(labels: Collection[str], are_names_given: bool) -> set[st
         return marks
     if not are_numeric(others):
         return set() if are_names_given else {mark for mark in marks if mark.lower() in _WRITTEN_BY_PROGRAMS}
-    class_ids = others - {_IGNORED}
-    if _IGNORED in others and "100" not in class_ids and all(map(str.isdecimal, class_ids)):
-        marks.add(_IGNORED)
+    class_ids = others - {IGNORE_INDEX}
+    if IGNORE_INDEX in others and "100" not in class_ids and all(map(str.isdecimal, class_ids)):
+        marks.add(IGNORE_INDEX)
     return marks
 
 

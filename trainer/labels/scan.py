@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from trainer import config
 from trainer.data import column_names, readers
 from trainer.data.formats.columns import Columns
+from trainer.data.readers.cells import is_number
 from trainer.labels import missing
 from trainer.labels.cells import labels_in, numbers_in
-from trainer.labels.vocabulary import is_number
 
 MOST_CLASSES = 100_000
 _MOST_WORDS = 64  # more than there are marks for a missing value

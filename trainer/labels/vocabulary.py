@@ -7,15 +7,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from trainer.data.readers import label_of
+from trainer.data.readers.cells import is_number
 from trainer.data.schema import DataSchema
 from trainer.errors import UserError, suggestion
 from trainer.hub.pretrained import Pretrained
 
 logger = logging.getLogger("trainer")
-
-
-def is_number(label: str) -> bool:
-    return re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", label) is not None
 
 
 def _in_order(names: Collection[str]) -> list[str]:

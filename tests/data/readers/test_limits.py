@@ -14,7 +14,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.support.reading import cells
-from trainer.data import in_memory, limits
+from trainer.data import limits
+from trainer.data.readers import in_memory
 from trainer.errors import UserError
 
 MEBIBYTE = 2**20

@@ -81,7 +81,7 @@ class Layout:
 
     def _choose_menu(self, sample: Sequence[Examples]) -> None:
         limits = self.limits
-        few = self.limits.shapes == "few"
+        few = limits.shapes == "few"
         shares = ([0.9] if limits.packed else [0.5, 0.9]) if few else []
         options: list[Widths] = []
         for share in [*shares, None]:

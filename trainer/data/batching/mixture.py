@@ -6,26 +6,16 @@ from fractions import Fraction
 
 import numpy as np
 
-from trainer.data.batching.order import hashed, permuted
+from trainer.data.batching.order import Epochs, hashed, permuted
 
 
-class MixedOrder:
+class MixedOrder(Epochs):
     """The sources lie end to end. Each is read in passes of its own, a new permutation each time."""
 
     def __init__(self, counts: Sequence[int], weights: Sequence[float], batch_size: int, seed: int) -> None:
+        super().__init__(sum(counts), batch_size, seed)
         self.counts = list(counts)
-        self.count = sum(counts)
-        self.batch_size = batch_size
-        self.seed = seed
         self._weights = [Fraction(str(weight)) for weight in weights]
-
-    @property
-    def steps_per_epoch(self) -> int:
-        """An epoch draws as many examples as the sources hold together."""
-        return -(-self.count // self.batch_size)
-
-    def epoch(self, step: int) -> int:
-        return (step - 1) // self.steps_per_epoch
 
     def drawn_by(self, step: int) -> list[int]:
         """How many examples each source has given after that step.

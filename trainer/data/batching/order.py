@@ -45,13 +45,12 @@ _WINDOW = 4096  # places permuted at once: NumPy's overhead would dominate a sin
 
 
 @dataclass
-class Order:
-    """A full permutation each epoch, cut into steps. An epoch's last step may be short."""
+class Epochs:
+    """Counts steps in epochs. An epoch draws `count` examples."""
 
     count: int
     batch_size: int
     seed: int
-    _window: tuple[tuple[int, int], np.ndarray] | None = None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -59,6 +58,12 @@ class Order:
 
     def epoch(self, step: int) -> int:
         return (step - 1) // self.steps_per_epoch
+
+
+class Order(Epochs):
+    """Shuffles all examples anew in each epoch, and cuts them into steps. The last step may be short."""
+
+    _window: tuple[tuple[int, int], np.ndarray] | None = None  # the last one computed, by epoch and number
 
     def examples(self, step: int) -> np.ndarray:
         """The examples of `step`, counted from 1."""

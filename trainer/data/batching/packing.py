@@ -29,7 +29,7 @@ def pack(examples: Examples, widths: dict[str, int]) -> np.ndarray:
             room = widths["tokens"]
             target_room = widths.get("targets", 0)
             row = opened
-            opened = opened + 1
+            opened += 1
         rows[example] = row
         if room > size:
             bisect.insort(free, (room - size, target_room - target, row))

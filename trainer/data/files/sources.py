@@ -33,13 +33,9 @@ def _partitions_among(folders: Sequence[str]) -> tuple[str, ...]:
     return tuple(folder for folder in folders if re.match("[^=]+=", folder))
 
 
-def _expand_home(path: str) -> str:
-    return path if storage.is_remote(path) else os.path.expanduser(path)
-
-
 def _parse_path(path: str) -> tuple[str, str | None]:
     """The file, folder or pattern, and the split that is named after it."""
-    location = _expand_home(path)
+    location = os.path.expanduser(path)
     named = re.fullmatch(rf"(.+){splits.SEPARATOR}([^/]+)", location)
     return (named[1], named[2]) if named and not storage.exists(location) else (location, None)
 
@@ -53,7 +49,7 @@ def split_folder(path: str, role: str) -> str:
 
 
 def _choose_split_path(path: str, role: str) -> str:
-    folder = _expand_home(path)
+    folder = os.path.expanduser(path)
     if path in stand_ins.get() or not storage.is_folder(folder):
         return path
     if (saved := saved_datasets.saved_splits(folder)) is not None:

@@ -1,12 +1,11 @@
 """Conversations as people store them, in OpenAI's or ShareGPT's form, as a chat template expects them."""
 
-import ast
 import json
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trainer.data.readers.cells import as_text, shorten
+from trainer.data.readers.cells import as_text, parse_literal, shorten
 from trainer.data.split import Split
 from trainer.errors import UserError
 
@@ -69,7 +68,7 @@ def check_template_kwargs(cell: Any, name: str) -> dict[str, Any]:
     """Further variables for a chat template, from a setting or a cell."""
     if not isinstance(cell, dict) and not as_text(cell).strip():
         return {}
-    kwargs = _parse_written(cell) if isinstance(cell, str) else cell
+    kwargs = parse_literal(cell) if isinstance(cell, str) else cell
     if not (isinstance(kwargs, dict) and all(isinstance(key, str) for key in kwargs)):
         raise UserError(f'{name} must be a record such as {{"enable_thinking": False}}, not {shorten(cell)}.')
     if reserved := [key for key in kwargs if key in _RESERVED_KWARGS]:
@@ -81,16 +80,7 @@ def check_template_kwargs(cell: Any, name: str) -> dict[str, Any]:
 
 def parsed(cell: Any) -> Any:
     """A CSV cell holds a list of records as JSON, or as a data frame prints it."""
-    return _parse_written(cell) if isinstance(cell, str) and _WRITTEN_RECORDS.match(cell) else cell
-
-
-def _parse_written(cell: str) -> Any:
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(cell.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return cell
+    return parse_literal(cell) if isinstance(cell, str) and _WRITTEN_RECORDS.match(cell) else cell
 
 
 def looks_like_records(cell: Any) -> bool:

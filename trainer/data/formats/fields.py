@@ -1,15 +1,23 @@
 """The usual names of the fields in a language model's records, and what their cells hold."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trainer.config import Data
 from trainer.data import column_names
-from trainer.data.formats import chat
-from trainer.data.formats.columns.contents import Column
+from trainer.data.formats import chat, related_columns
+from trainer.data.formats.columns import Columns, Need, Needs, choose_columns
 from trainer.data.readers import Table
 from trainer.data.readers.cells import as_text
-from trainer.data.readers.columns import matches
+from trainer.data.readers.columns import (
+    Column,
+    find_best_named,
+    find_column,
+    find_named,
+    list_columns,
+    matches,
+)
 from trainer.data.split import Split
 from trainer.errors import UserError
 
@@ -29,12 +37,19 @@ VARIABLES = {
     "documents": "documents",
     TEMPLATE_KWARGS: TEMPLATE_KWARGS,
 }
+_MAYBE_CONTEXTS = ("passage", "paragraph", "document", "article", "dialogue", "schema", "text", "source_text")
+_SOURCES = ("source", "src")
+_LEAST_WORDS_OF_A_SOURCE = 8
+
 # These belong to the example, but no form here has a place for them.
 PREFERENCES = ("chosen", "rejected", "chosen_response", "rejected_response", "response_j", "response_k")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 HISTORIES = ("history", "chat_history")
 MORE_ASKED = ("choices", "options", *HISTORIES, *_MEDIA)
 WEIGHTS = ("weight", "sample_weight", "loss_weight")  # of a whole row
+_MAYBE_ASKED = ("background", "knowledge", "evidence", "story", "table", "constraints")
+_MORE_ANSWERED = ("reasoning", "reasoning_content", "thinking", "cot", "complex_cot", "solution")
+_SEVERAL_ANSWERS = ("answers", "responses", "completions", "replies")
 
 
 def texts_in(cell: Any) -> Iterator[str]:
@@ -64,16 +79,8 @@ def is_lost(column: Column, cell: Any, example: str) -> bool:
     return not holds(example, cell)
 
 
-def list_columns(table: Table) -> list[Column]:
-    return [Column(table, index) for index in range(len(table.columns))] if table.has_header else []
-
-
-def find_named(columns: list[Column], keys: Iterable[str]) -> list[Column]:
-    return [column for key in keys for column in columns if column.key == key]
-
-
-def sample_cells(column: Column) -> list[Any]:
-    return [row.values[column.index] for row in column.table.sample()]
+def _named_columns(table: Table) -> list[Column]:
+    return list_columns(table) if table.has_header else []
 
 
 def is_restated(column: Column, others: list[Column]) -> bool:
@@ -90,7 +97,7 @@ def join_titles(columns: list[Column]) -> str:
 
 
 def is_chat(column: Column) -> bool:
-    return any(map(chat.is_conversation, sample_cells(column)[:20]))
+    return any(map(chat.is_conversation, column.cells[:20]))
 
 
 def find_given_target(columns: list[Column], data: Data) -> list[Column]:
@@ -102,8 +109,7 @@ def find_given_target(columns: list[Column], data: Data) -> list[Column]:
 def find_named_targets(columns: list[Column]) -> list[Column]:
     """Those with the best name. A number under it, beside sentences, may be a class: both are given."""
     found = [column for tier in TARGETS for column in columns if column.key in tier and column.values]
-    best = next((tier for tier in TARGETS if any(column.key in tier for column in found)), frozenset())
-    named = [column for column in found if column.key in best]
+    named = find_best_named(found, TARGETS)
     if all(column.numeric for column in named):
         named += [column for column in found if column.sentences]
     return named
@@ -116,9 +122,14 @@ def find_requests(columns: list[Column]) -> list[Column]:
     ]
 
 
+def _template_variables(columns: list[Column]) -> dict[str, Column]:
+    """The column for each variable of a chat template. Of two that give the same one, the first wins."""
+    return {VARIABLES[column.key]: column for column in reversed(find_named(columns, VARIABLES))}
+
+
 def refuse_judgements(table: Table, split: Split, data: Data) -> None:
     """Records that say how good a reply is. Learning each as it stands would teach the bad ones too."""
-    columns = list_columns(table)
+    columns = _named_columns(table)
     if not split.labelled or data.target_column is not None:
         return
     text_is_chosen = data.text_column is not None and not any(
@@ -143,3 +154,210 @@ def refuse_judgements(table: Table, split: Split, data: Data) -> None:
             f"{table.path}: {verdicts[0].title} marks some replies as bad, but all would be learnt. "
             f"Remove those rows, and set Data.target_column to {replies[0].title}."
         )
+
+
+# Records with a prompt and a target, or with one text.
+
+
+@dataclass(frozen=True)
+class TextFields:
+    main: Columns
+    request: Column  # the main text
+    system: list[Column]
+    contexts: list[Column]
+    variables: dict[str, Column]
+    unusable: list[Column]  # these belong to the example, unless the rest already holds them
+    unusable_replies: list[Column]
+    other_replies: list[Column]  # where the target is empty, the row's reply may be in one of these
+
+    @property
+    def is_bare_request(self) -> bool:
+        """An instruction or a question, unlike a prompt, which ends as its writer wants it to."""
+        return self.request.key in (*INSTRUCTIONS, *SPEAKERS)
+
+    @property
+    def needs_headings(self) -> bool:
+        return self.is_bare_request and bool(self.system or self.contexts)
+
+    def by_role(self) -> dict[str, list[Column]]:
+        roles = {"system": self.system, "context": self.contexts}
+        return roles | {name: [column] for name, column in self.variables.items()}
+
+
+def _with_request_named(table: Table, split: Split, data: Data) -> Data:
+    """Beside a request, `input` or `text` is its context, not a rival for the one column of text."""
+    columns = _named_columns(table)
+    targets = find_given_target(columns, data)
+    requests = find_requests([column for column in columns if column not in targets])
+    if not requests:
+        return data
+    if data.target_column is None:
+        targets = find_named_targets(columns)
+    if split.labelled:
+        if len(targets) != 1:
+            return data
+        return replace(data, text_column=requests[0].index, target_column=targets[0].index)
+    texts = find_named(columns, ["text"])
+    if texts and not targets and is_restated(requests[0], texts):
+        return data
+    return replace(data, text_column=requests[0].index)
+
+
+def _contexts(request: Column, target: Column | None, others: list[Column]) -> list[Column]:
+    maybe = [column for column in find_named(others, _MAYBE_CONTEXTS) if column.phrases]
+    # `source` mostly says where a record came from.
+    paired = request.key == "instruction" and target is not None and target.key in ("target", "tgt")
+    if request.key in INSTRUCTIONS:
+        sources = find_named(others, _SOURCES)
+        maybe += [column for column in sources if paired or column.mean_words >= _LEAST_WORDS_OF_A_SOURCE]
+    # A column that has the request in it is the whole example, written out.
+    maybe = [column for column in maybe if not is_restated(request, [column])]
+    return find_requests(others) + find_named(others, CONTEXTS) + maybe
+
+
+def prompt_parts(table: Table) -> list[Column]:
+    """The columns that belong to a prompt, beside its request."""
+    return find_named(_named_columns(table), (*SYSTEM, *CONTEXTS, *VARIABLES, *MORE_ASKED))
+
+
+def _more_asked(others: list[Column]) -> list[Column]:
+    """Parts of a request that have no place in its prompt."""
+    found = find_named(others, (*VARIABLES, *MORE_ASKED))
+    found += [column for column in find_named(others, _MAYBE_ASKED) if column.sentences]
+    return found + [column for column in others if related_columns.is_option(column) and column not in found]
+
+
+def _refuse_lone_request(request: Column, others: list[Column], split: Split) -> None:
+    """Without a target the requests would be learnt, where their replies are surely meant."""
+    if request.key not in (*REQUESTS, "input"):
+        return
+    replies = [column for column in others if column.sentences or column.key in column_names.LABEL[0]]
+    replies += find_named_targets([column for column in others if column not in replies])
+    if replies := [column for column in replies if not is_restated(column, [request])]:
+        raise UserError(
+            f"{request.table.path}: only {request.title} would be learnt, "
+            f"without {join_titles(replies[:10])}. "
+            f"Name the target in Data.target_column, or set Data.text_column to {request.title} to learn "
+            "it alone."
+        )
+
+
+def of_texts(table: Table, split: Split, data: Data, target: Need, as_chat: bool = False) -> TextFields:
+    text_is_set = data.text_column is not None or data.pair_column is not None
+    gathers = not text_is_set
+    settings = _with_request_named(table, split, data) if gathers and target != "none" else data
+    main = choose_columns(table, split, Needs(settings, target=target))
+    request = Column(table, main.text)
+    reply = None if main.target is None else Column(table, main.target)
+    others = [column for column in _named_columns(table) if column.index not in main.used]
+    system = find_named(others, SYSTEM)
+    contexts = _contexts(request, reply, others)
+    is_request = request.key in (*REQUESTS, *SPEAKERS)
+    unusable = _more_asked(others) if is_request else []
+    unusable += [column for column in others if is_chat(column) and column not in unusable]
+    unusable = [column for column in unusable if column.key not in PREFERENCES]
+    if split.labelled and is_request:
+        unusable += find_named(others, WEIGHTS)
+    unusable_replies = []
+    other_replies = []
+    if reply and split.labelled and data.target_column is None:
+        other_replies = find_named(others, sorted(frozenset(CHATS[:-1]).union(*TARGETS)))
+    if split.labelled and is_request and data.target_column is None:
+        unusable_replies = find_named(others, (*_MORE_ANSWERED, *(_SEVERAL_ANSWERS if not reply else ())))
+        other_replies = [column for column in other_replies if column not in unusable_replies]
+    if reply and split.labelled and data.target_column is None and reply.key in (*SYSTEM, *CONTEXTS):
+        raise UserError(
+            f"{table.path} has no column that looks like the target: {reply.title} sounds like part of the "
+            "prompt. Set Data.target_column."
+        )
+    is_running_text = target == "none" or (split.labelled and reply is None)
+    if is_running_text and target != "none" and not text_is_set:
+        _refuse_lone_request(request, others, split)
+    if is_running_text or not gathers:
+        left_out = [column for column in system + contexts if not is_running_text or column.phrases]
+        return TextFields(main, request, [], [], {}, left_out + unusable, unusable_replies, other_replies)
+    variables = {}
+    if as_chat:
+        variables = _template_variables(unusable)
+    unusable = [column for column in unusable if column not in variables.values()]
+    return TextFields(main, request, system, contexts, variables, unusable, unusable_replies, other_replies)
+
+
+# Records with a conversation.
+
+
+@dataclass(frozen=True)
+class ChatFields:
+    turns: Column
+    reply: Column | None
+    system: list[Column]
+    variables: dict[str, Column]
+    unusable: list[Column]  # these belong to the example, unless the rest already holds them
+
+    def by_role(self) -> dict[str, list[Column]]:
+        roles = {"chat messages": [self.turns], "reply": [self.reply] if self.reply else []}
+        return roles | {"system": self.system} | {name: [column] for name, column in self.variables.items()}
+
+
+def _chat_column(table: Table, data: Data) -> Column | None:
+    columns = _named_columns(table)
+    if data.text_column is not None:
+        if not matches(table, data.text_column):
+            return None
+        column = Column(table, find_column(table, data.text_column, "Data.text_column"))
+        return column if isinstance(column.cells[0], list) or is_chat(column) else None
+    for column in find_named(columns, ["messages"]):
+        if _holds_records(column):
+            return column
+    replies = find_given_target(columns, data) + find_named_targets(columns)
+    others = [column for column in columns if column not in replies and column.key not in HISTORIES]
+    chats = [column for column in others if is_chat(column) and column.key not in PREFERENCES]
+    # Under its usual name, a list in some other form is an error: the text is certainly no other column.
+    usual = [each for each in find_named(others, CHATS[:-1]) if _holds_records(each)]
+    chats = (usual or find_named(chats, CHATS))[:1] or chats
+    if len(chats) > 1:
+        raise UserError(
+            f"{table.path}: {join_titles(chats)} hold conversations. Name one in Data.text_column."
+        )
+    if not chats:
+        # A whole conversation may stand as the reply, as `chosen` often does.
+        return next((column for column in replies[:1] if _has_request(column)), None)
+    flat = find_named(columns, (*REQUESTS, *SYSTEM, *CONTEXTS, "text")) + replies
+    flat = [column for column in flat if not column.nested and column is not chats[0] and not is_chat(column)]
+    return None if flat and is_restated(chats[0], flat) else chats[0]
+
+
+def _holds_records(column: Column) -> bool:
+    return any(map(chat.looks_like_records, column.cells))
+
+
+def _has_request(column: Column) -> bool:
+    return is_chat(column) and all(map(chat.has_request, filter(None, column.cells[:20])))
+
+
+def of_chats(table: Table, split: Split, data: Data) -> ChatFields | None:
+    """None if the records are not conversations."""
+    turns = _chat_column(table, data)
+    return None if turns is None else around_chat(turns, split, data)
+
+
+def around_chat(turns: Column, split: Split, data: Data) -> ChatFields:
+    """The roles of the other columns, when this one holds the turns."""
+    table = turns.table
+    others = [column for column in _named_columns(table) if column.index != turns.index]
+    if data.target_column is None:
+        replies = [column for column in find_named_targets(others) if not column.numeric]
+    elif split.labelled:
+        wanted = find_column(table, data.target_column, "Data.target_column")
+        replies = [column for column in others if column.index == wanted]
+    else:
+        replies = []
+    if len(replies) > 1:
+        raise UserError(f"{table.path}: the reply could be {join_titles(replies)}. Set Data.target_column.")
+    variables = _template_variables(others)
+    unusable = find_named(others, (*CONTEXTS, *MORE_ASKED))
+    if turns.key not in CHATS:
+        unusable += find_requests(others)
+    if split.labelled:
+        unusable += find_named(others, WEIGHTS)
+    return ChatFields(turns, next(iter(replies), None), find_named(others, SYSTEM), variables, unusable)

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 from trainer.config import Data
 from trainer.data import readers
-from trainer.data.formats import chat, chat_fields, fields, rows, text_fields
+from trainer.data.formats import chat, fields, rows
 from trainer.data.formats.chat import Conversation
-from trainer.data.formats.columns import Columns
-from trainer.data.formats.columns.contents import Column
 from trainer.data.formats.texts import CONTEXT, REQUEST, SYSTEM, ComposedText, Text, mark_text
 from trainer.data.readers.cells import shorten, without_nulls
+from trainer.data.readers.columns import Column
 from trainer.data.split import Split
 from trainer.errors import UserError
 
@@ -79,30 +78,15 @@ class PromptRow(NamedTuple):
     where: str
 
 
-def _rows(
-    table: readers.Table, split: Split, roles: dict[str, list[Column]], main: Columns | None = None
-) -> Iterator[readers.Row]:
-    """Tells the summary which column has which role."""
-    descriptions = [main.describe(table)] if main else []
-    used = list(main.used) if main else []
-    for role, columns in roles.items():
-        if columns:
-            descriptions.append(f"{role}: {', '.join(column.title for column in columns)}")
-            used += [column.index for column in columns]
-    return rows.rows_of(table, split, "; ".join(descriptions), used)
-
-
 def _name_left_out(
     row: readers.Row, columns: list[Column], example: str, split: Split, setting: str, is_set: bool
 ) -> None:
     """Whoever names the columns has chosen, and only gets a notice."""
     lost = [column.title for column in columns if fields.is_lost(column, row.values[column.index], example)]
-    if not lost:
-        return
     if is_set:
         for title in lost:
             split.notice(f"{split.path}: {title} is left out of the examples, since {setting} is set.")
-    else:
+    elif lost:
         raise UserError(
             f"{row.where}: {' and '.join(lost)} would be left out of the example. Write that into the "
             f"text, remove it, or set {setting} to do without it."
@@ -128,7 +112,7 @@ def _not_in(prompt: str, row: readers.Row, columns: list[Column]) -> str:
     return paragraphs(*(text for text in texts if not fields.holds(prompt, text)))
 
 
-def _nested(row: readers.Row, column: Column) -> Any:
+def read_nested_cell(row: readers.Row, column: Column) -> Any:
     cell = chat.parsed(row.values[column.index])
     return without_nulls(cell) if column.table.fills_with_nulls else cell
 
@@ -136,7 +120,7 @@ def _nested(row: readers.Row, column: Column) -> Any:
 def _variables(row: readers.Row, columns: dict[str, Column]) -> dict[str, Any]:
     variables: dict[str, Any] = {}
     for name, column in columns.items():
-        cell = _nested(row, column)
+        cell = read_nested_cell(row, column)
         if name == fields.TEMPLATE_KWARGS:
             variables |= chat.check_template_kwargs(cell, f"{row.where}: {column.title}")
             continue
@@ -160,12 +144,10 @@ def _record(item: Any) -> Any:
         return item
 
 
-def prompts(
-    table: readers.Table, split: Split, data: Data, found: text_fields.TextFields
-) -> Iterator[PromptRow]:
+def prompts(table: readers.Table, split: Split, data: Data, found: fields.TextFields) -> Iterator[PromptRow]:
     main = found.main
     text_is_set = data.text_column is not None or data.pair_column is not None
-    for row in _rows(table, split, found.by_role(), main):
+    for row in rows.rows_with_roles(table, split, main.by_role(table) | found.by_role()):
         request = rows.text_in(row, main, data.prefix)
         target = None if main.target is None else readers.text_of(row, main.target)
         # A finished prompt often comes with the parts that it was made of.
@@ -185,14 +167,13 @@ def _with_reply(
     asked: Conversation, row: readers.Row, column: Column, is_prompt: bool, split: Split, data: Data
 ) -> Conversation:
     """Where the reply has a column of its own, the turns before it are only its prompt."""
-    cell = _nested(row, column)
+    cell = read_nested_cell(row, column)
     if isinstance(cell, dict):
         cell = [cell]
     if isinstance(cell, list) and cell:
         reply = chat.conversation_in(cell, row.where, split)
         if reply.messages[: len(asked.messages)] == asked.messages:
-            count = len(asked.messages)
-            reply = Conversation(reply.messages[count:], reply.learnt[count:])
+            reply = reply.after(len(asked.messages))
     elif (text := _text(row, column)) or column.key == "completion":
         reply = chat.said("assistant", text)
     else:
@@ -232,14 +213,14 @@ def _with_system(conversation: Conversation, row: readers.Row, columns: list[Col
 
 
 def conversations(
-    table: readers.Table, split: Split, data: Data, found: chat_fields.ChatFields
+    table: readers.Table, split: Split, data: Data, found: fields.ChatFields
 ) -> Iterator[rows.TextRow]:
     """A conversation is a row with no text, whose target is its turns."""
-    for row in _rows(table, split, found.by_role()):
+    for row in rows.rows_with_roles(table, split, found.by_role()):
         if row.blank:
             yield rows.TextRow("", chat.said("user", ""), row.where)
             continue
-        conversation = chat.conversation_in(_nested(row, found.turns), row.where, split)
+        conversation = chat.conversation_in(read_nested_cell(row, found.turns), row.where, split)
         if found.reply and split.labelled:
             conversation = _with_reply(
                 conversation, row, found.reply, found.turns.key == "prompt", split, data
@@ -251,7 +232,7 @@ def conversations(
 
 
 def exchanges(
-    table: readers.Table, split: Split, data: Data, found: chat_fields.ChatFields
+    table: readers.Table, split: Split, data: Data, found: fields.ChatFields
 ) -> Iterator[PromptRow]:
     """For a model with no chat template: conversations of one request and its reply."""
     for _, conversation, where in conversations(table, split, data, found):

@@ -8,6 +8,7 @@ from trainer import config
 from trainer.data import readers
 from trainer.data.formats.columns import Columns, Needs, choose_columns
 from trainer.data.formats.texts import Text
+from trainer.data.readers.columns import Column, describe_roles, indices_in
 from trainer.data.split import Split
 from trainer.errors import UserError
 
@@ -35,6 +36,12 @@ def rows_of(
     split.remarks.update({f"skipped: {reason}": count for reason, count in table.skipped.items()})
 
 
+def rows_with_roles(
+    table: readers.Table, split: Split, roles: dict[str, list[Column]]
+) -> Iterator[readers.Row]:
+    return rows_of(table, split, describe_roles(roles), indices_in(roles))
+
+
 def text_in(row: readers.Row, columns: Columns, prefix: str) -> Text:
     text = prefix + readers.text_of(row, columns.text)
     return text if columns.pair is None else (text, readers.text_of(row, columns.pair))
@@ -42,7 +49,7 @@ def text_in(row: readers.Row, columns: Columns, prefix: str) -> Text:
 
 def table_texts(table: readers.Table, split: Split, data: config.Data, **needs: Any) -> Iterator[TextRow]:
     columns = choose_columns(table, split, Needs(data, **needs))
-    for row in rows_of(table, split, columns.describe(table), columns.used):
+    for row in rows_with_roles(table, split, columns.by_role(table)):
         target = None if columns.target is None else readers.text_of(row, columns.target)
         yield TextRow(text_in(row, columns, data.prefix), target, row.where)
 

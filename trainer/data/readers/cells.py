@@ -1,6 +1,9 @@
 """A row, and its cells as texts, labels and numbers."""
 
+import ast
+import contextlib
 import functools
+import json
 import math
 import re
 import unicodedata
@@ -15,6 +18,10 @@ _WHOLE = re.compile(r"([+-]?(?:0|[1-9][0-9]*))(?:\.0+|,00?)?")
 _EXPONENT = re.compile(r"-?[0-9]\.[0-9]+[eE][+-]?[0-9]{1,2}|-?[0-9][eE][+-][0-9]{2}")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([ ,.'])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
+_LIST_ITEM = re.compile(r"""('(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")|(-?\d+)""")
+
+NO_YES_PAIRS = (("0", "1"), ("false", "true"), ("no", "yes"))
+YES_NO_VALUES = {word: float(value) for pair in NO_YES_PAIRS for value, word in enumerate(pair)}
 
 
 class Row(NamedTuple):
@@ -59,6 +66,29 @@ def as_text(value: Any) -> str:
         # Data frames store an empty cell as NaN, and a whole number beside it as a float.
         return "" if math.isnan(value) else repr(value).removesuffix(".0")
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def parse_literal(text: str) -> Any:
+    """The value that a cell spells as JSON or as a Python literal. Any other text is returned as it is."""
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text.strip())
+    return text
+
+
+def parse_flat_list(text: str) -> list[str] | None:
+    """The strings and integers of a printed list, or None if a string is malformed.
+
+    `parse_literal` cannot read these: NumPy prints no commas, and Python would join `['a' 'b']` into one.
+    """
+    try:
+        return [integer or ast.literal_eval(quoted) for quoted, integer in _LIST_ITEM.findall(text)]
+    except (SyntaxError, ValueError):
+        return None
 
 
 class _JsonObject(dict):

@@ -1,13 +1,119 @@
 """Finding a table's columns by name or index, and naming them in messages."""
 
 import json
-from collections.abc import Sequence
+import re
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from trainer.data import column_names
-from trainer.data.readers.cells import shorten
+from trainer.data.readers.cells import NO_YES_PAIRS, as_text, is_categorical, is_numeric, shorten
 from trainer.data.readers.table import Table
 from trainer.errors import UserError, suggestion
+
+_YES_OR_NO = [set(pair) for pair in (*NO_YES_PAIRS, ("n", "y"))]
+_FIRST_UNSPACED = 0xE00  # Thai; Chinese and Japanese come later
+_CODE = re.compile(r"\d|://|\w@\w")  # a serial number, a date, a link or an address
+
+
+class Column:
+    def __init__(self, table: Table, index: int) -> None:
+        self.table = table
+        self.index = index
+        self.name = table.columns[index]
+        self.key = column_names.key(self.name)
+        self.title = title(table, index)
+
+    @cached_property
+    def cells(self) -> list[Any]:
+        return [row.values[self.index] for row in self.table.sample()]
+
+    @cached_property
+    def values(self) -> list[str]:
+        """The cells that are not empty."""
+        return [text for cell in self.cells if (text := as_text(cell).strip())]
+
+    @cached_property
+    def nested(self) -> bool:
+        return any(isinstance(cell, list | dict) for cell in self.cells)
+
+    @cached_property
+    def mean_words(self) -> float:
+        return statistics.fmean(len(value.split()) for value in self.values or [""])
+
+    @cached_property
+    def numeric(self) -> bool:
+        return is_numeric(self.values)
+
+    @cached_property
+    def categorical(self) -> bool:
+        return is_categorical(self.values)
+
+    @cached_property
+    def wordy(self) -> bool:
+        """Several words a cell, with spaces between them or in a script that has none."""
+        unspaced = (sum(ord(char) >= _FIRST_UNSPACED for char in value[:50]) for value in self.values or [""])
+        return self.mean_words >= 1.8 or statistics.fmean(unspaced) >= 5
+
+    @cached_property
+    def phrases(self) -> bool:
+        """Wordy, and neither lists nor times such as `2024-05-01 10:00`."""
+        with_letters = sum(any(map(str.isalpha, value)) for value in self.values)
+        return self.wordy and not self.nested and with_letters * 2 > len(self.values)
+
+    @property
+    def sentences(self) -> bool:
+        return self.phrases and not self.categorical
+
+    @property
+    def codes(self) -> bool:
+        coded = sum(_CODE.search(value) is not None for value in self.values)
+        return not self.phrases and coded >= len(self.values) * 0.9
+
+    @property
+    def yes_or_no(self) -> bool:
+        return {value.lower() for value in self.values} in _YES_OR_NO
+
+    @cached_property
+    def is_id(self) -> bool:
+        """An index or an id by its name or its numbers. An empty column counts as one."""
+        if self.table.has_header and self.key and column_names.is_identifier(self.name):
+            return True
+        if any(self.key in tier for tier in column_names.LABEL + column_names.TEXT):
+            return False
+        if len(self.values) < 2 or not all(value.isdecimal() and len(value) < 20 for value in self.values):
+            return not self.values
+        count = len(self.values)
+        unique = len(set(self.values)) == count
+        if not self.name:
+            return unique
+        numbers = list(map(int, self.values))
+        counts_up = numbers == list(range(numbers[0], numbers[0] + count))
+        if self.index == 0 and len(self.table.columns) > 2:
+            return counts_up or (unique and count > 20)
+        return counts_up and count > 5
+
+
+def list_columns(table: Table) -> list[Column]:
+    return [Column(table, index) for index in range(len(table.columns))]
+
+
+def find_named(columns: list[Column], keys: Iterable[str]) -> list[Column]:
+    """The columns that have one of these names, in the order of the names."""
+    return [column for key in keys for column in columns if column.key == key]
+
+
+def find_first_named(columns: list[Column], keys: Iterable[str]) -> Column | None:
+    return next(iter(find_named(columns, keys)), None)
+
+
+def find_best_named(columns: list[Column], tiers: column_names.Tiers) -> list[Column]:
+    """The columns of the first tier of names that matches any."""
+    for tier in tiers:
+        if found := [column for column in columns if column.key in tier]:
+            return found
+    return []
 
 
 def title(table: Table, index: int) -> str:
@@ -27,10 +133,20 @@ def not_used(table: Table, used: Sequence[int | None]) -> str:
     return f"; not used: {', '.join(others[:30])}{more}" if others else ""
 
 
-def roles(table: Table, **indices: int | None) -> str:
+def describe_roles(roles: Mapping[str, list[Column]]) -> str:
+    """For the summary, as in `text: "review"; label: "stars"`. Roles with no column are left out."""
+    titles = {role: ", ".join(column.title for column in columns) for role, columns in roles.items()}
+    return "; ".join(f"{role}: {joined}" for role, joined in titles.items() if joined)
+
+
+def indices_in(roles: Mapping[str, list[Column]]) -> list[int]:
+    return [column.index for columns in roles.values() for column in columns]
+
+
+def describe_reading(table: Table, **indices: int | None) -> str:
     """For the summary: the column that each role has, then those not used."""
-    used = [f"{role}: {title(table, index)}" for role, index in indices.items() if index is not None]
-    return "; ".join(used) + not_used(table, list(indices.values()))
+    roles = {role: [Column(table, index)] for role, index in indices.items() if index is not None}
+    return describe_roles(roles) + not_used(table, indices_in(roles))
 
 
 def matches(table: Table, wanted: str | int) -> list[int]:
@@ -66,11 +182,10 @@ def named_column(table: Table, wanted: Any, parameter: str, tiers: column_names.
     """The column that a setting names, or else the one with the likeliest of the usual names."""
     if wanted is not None:
         return find_column(table, wanted, parameter)
-    by_tier = ([name for name in table.columns if column_names.key(name) in tier] for tier in tiers)
-    found = next(filter(None, by_tier), [])
+    found = find_best_named(list_columns(table), tiers)
     if len(found) > 1:
-        raise UserError(f"{table.path}: set {parameter} to {' or '.join(found)}.")
-    return table.columns.index(found[0]) if found else None
+        raise UserError(f"{table.path}: set {parameter} to {' or '.join(column.name for column in found)}.")
+    return found[0].index if found else None
 
 
 def needed_column(table: Table, wanted: Any, parameter: str, tiers: column_names.Tiers) -> int:

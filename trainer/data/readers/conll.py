@@ -1,7 +1,5 @@
 """Sentences with a tag for each word: CoNLL columns, or records that hold lists."""
 
-import ast
-import contextlib
 import itertools
 import re
 import statistics
@@ -15,8 +13,8 @@ from trainer.config import Data
 from trainer.data import column_names
 from trainer.data.files.sources import source_files
 from trainer.data.files.streams import container
-from trainer.data.readers.cells import as_text, label_of, shorten
-from trainer.data.readers.columns import named_column, needed_column, roles
+from trainer.data.readers.cells import as_text, label_of, parse_flat_list, shorten
+from trainer.data.readers.columns import describe_reading, named_column, needed_column
 from trainer.data.readers.csv.dialect import BARE, LOOSE, Dialect, given_delimiter
 from trainer.data.readers.csv.header import filled
 from trainer.data.readers.json_records import is_json
@@ -26,6 +24,8 @@ from trainer.errors import UserError
 
 _TAG = re.compile(r"O|[BIESLU]-\S+|[A-Z][A-Z$]{0,7}|\d+")
 _COMMENT = re.compile(r"(# [\w. ]+ = |# new(doc|par))[^\t]*$")
+# No space may follow the bracket, since `[ 1 ]` is a sentence of three words.
+_LIST_START = re.compile(r"""\[(['"]|\d+[,\] ]|\])""")
 _NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # CoNLL-U's multi-word ranges and empty nodes.
 
 
@@ -63,7 +63,7 @@ def _read_file(file: Path, name: str, data: Data, keep_blank: bool) -> Iterator[
     text = TextFile(file, data) if container(file) == "text" else None
     if text is None or is_json(text, data) or _is_table(text, data):
         if part := open_part(file, data):
-            yield from _read_records(Table(name, [part], data), data, keep_blank)
+            yield from _read_records(Table(name, [part]), data, keep_blank)
     elif layout := _layout(text, data):
         yield from _read_columns(text, data, layout.delimiter, layout.width)
     else:
@@ -95,7 +95,7 @@ def _read_records(table: Table, data: Data, keep_blank: bool) -> Iterator[Senten
     tags_at = named_column(table, wanted, "Data.label_column", column_names.TAGS)
     stored = [] if tags_at is None else table.class_names.get(tags_at, [])
     tag_names = {str(index): name for index, name in enumerate(stored)}
-    read_as = roles(table, words=words_at, tags=tags_at)
+    read_as = describe_reading(table, words=words_at, tags=tags_at)
     for row in table.rows(keep_blank):
         words = _as_texts(row.values[words_at], row.where)
         tags = None
@@ -112,11 +112,9 @@ def _read_records(table: Table, data: Data, keep_blank: bool) -> Iterator[Senten
 
 
 def _as_texts(value: Any, where: str) -> list[str]:
-    if isinstance(value, str) and re.match(r"""\[(['"]|\d+[,\] ]|\])""", value) and value.endswith("]"):
-        # A list as a data frame writes it into a cell. NumPy leaves the commas out.
-        items = re.findall(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|-?\d+""", value)
-        with contextlib.suppress(SyntaxError, ValueError):
-            return [str(ast.literal_eval(item)) for item in items]
+    if isinstance(value, str) and _LIST_START.match(value) and value.endswith("]"):
+        if (items := parse_flat_list(value)) is not None:
+            return items
     elif not any(isinstance(item, list | dict) for item in (value if isinstance(value, list) else [value])):
         return list(map(as_text, value)) if isinstance(value, list) else as_text(value).split()
     raise UserError(

@@ -1,16 +1,13 @@
 """Questions about a passage: SQuAD's nested JSON, or flat records."""
 
-import ast
-import contextlib
-import json
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from trainer.config import Data
 from trainer.data import column_names
-from trainer.data.readers.cells import as_text, shorten, text_of
-from trainer.data.readers.columns import named_column, needed_column, roles
+from trainer.data.readers.cells import as_list, as_text, parse_literal, shorten, text_of
+from trainer.data.readers.columns import describe_reading, named_column, needed_column
 from trainer.data.readers.table import Table, open_table
 from trainer.errors import UserError
 
@@ -66,14 +63,14 @@ def _flat(table: Table, data: Data, keep_blank: bool) -> Iterator[Question]:
     keys = {column_names.key(name): index for index, name in enumerate(table.columns)}
     id_at = next((keys[name] for name in ("id", "qid", "question_id") if name in keys), None)
     start_at = keys.get("answer_start")
-    read_as = roles(
+    read_as = describe_reading(
         table, id=id_at, question=question_at, context=context_at, answers=answers_at, start=start_at
     )
     for number, row in enumerate(table.rows(keep_blank), 1):
         context = text_of(row, context_at)
         cell = None if answers_at is None else row.values[answers_at]
         if isinstance(cell, str) and cell.startswith(("{", "[{", "['", '["', "[]")):
-            cell = _parsed(cell)
+            cell = parse_literal(cell)
         elif start_at is not None and not isinstance(cell, dict | None):
             cell = {"text": cell, "answer_start": row.values[start_at]}
         identifier = ("" if id_at is None else text_of(row, id_at)) or str(number)
@@ -81,22 +78,14 @@ def _flat(table: Table, data: Data, keep_blank: bool) -> Iterator[Question]:
         yield Question(identifier, text_of(row, question_at), context, answers, row.where, row.place, read_as)
 
 
-def _parsed(cell: str) -> Any:
-    """A list or record, as a data frame writes it into a cell."""
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(cell)
-    return cell
-
-
 def _answers(value: Any, context: str, where: str) -> list[tuple[str, int]] | None:
     """A given start is passed on as it is, for the task to hold against the context."""
     answers = []
-    for item in [] if value is None else _listed(value):
+    for item in [] if value is None else as_list(value):
         record = item if isinstance(item, dict) else {"text": item}
-        texts = _listed(record.get("text"))
+        texts = as_list(record.get("text"))
         starts = (
-            [None] * len(texts) if record.get("answer_start") is None else _listed(record["answer_start"])
+            [None] * len(texts) if record.get("answer_start") is None else as_list(record["answer_start"])
         )
         if len(starts) != len(texts) or any(isinstance(text, list | dict | None) for text in texts):
             raise UserError(f'{where}: give each answer a "text" and an "answer_start", not {shorten(item)}.')
@@ -105,10 +94,6 @@ def _answers(value: Any, context: str, where: str) -> list[tuple[str, int]] | No
             (text, _start(text, start.strip(), context, where)) for text, start in pairs if text.strip()
         ]
     return None if value is None else answers
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def _start(text: str, typed: str, context: str, where: str) -> int:

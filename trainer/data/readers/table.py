@@ -21,8 +21,8 @@ from trainer.data.readers.csv.dialect import (
     fits_given_delimiter,
     given_delimiter,
 )
+from trainer.data.readers.in_memory import Spooled
 from trainer.data.readers.json_records import JsonTable, is_json
-from trainer.data.readers.memory import Spooled
 from trainer.data.readers.part import Part, first_few
 from trainer.data.readers.partitions import Partition, parse_keys
 from trainer.data.readers.text import TextFile
@@ -39,7 +39,7 @@ _READERS: dict[str, Callable[[Path], Part]] = {
 
 
 class Table:
-    def __init__(self, path: str, parts: Sequence[Part], data: Data) -> None:
+    def __init__(self, path: str, parts: Sequence[Part]) -> None:
         self.path = path
         self.parts = parts
         self.has_header = parts[0].has_header
@@ -135,7 +135,7 @@ def open_table(path: str, data: Data) -> Table:
         for source, keys in zip(sources, parse_keys([each.partitions for each in sources]), strict=True):
             if part := open_part(source.file, data):
                 parts.append(Partition(part, source.partitions, keys) if keys else part)
-    if not parts or not (table := Table(path, parts, data)).sample():
+    if not parts or not (table := Table(path, parts)).sample():
         raise UserError(f"{path} holds no rows of data. Save or export it again.")
     return table
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from trainer.data import readers
 from trainer.data.formats.columns import Columns
+from trainer.data.readers.cells import is_number
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.labels import missing
 from trainer.labels.cells import labels_in
 from trainer.labels.class_names import NO_LABEL, Translation, find_binary_targets, name_of
 from trainer.labels.scan import has_text
-from trainer.labels.vocabulary import is_number
 from trainer.tasks.base import Task
 from trainer.tasks.classification import classes
 from trainer.tasks.classification.problems import Binary, MultiLabel, Regression, SingleLabel, to_probability
@@ -52,7 +52,7 @@ class LabelReader:
             self._skip(f"{row.where} has {labels[0]}, which in this column means no label.")
             return None
         if self.translation:
-            present = self.translation.labels_of(present, row.where)
+            present = [self.translation.to_label(integer, row.where) for integer in present]
         if self.binary_targets:
             present = [name_of(integer, self.binary_targets, row.where) for integer in present]
         if isinstance(self.problem, MultiLabel):

@@ -8,12 +8,18 @@ from typing import Any, NamedTuple
 
 from trainer.config import Data
 from trainer.data import readers
-from trainer.data.formats import chat as turns
-from trainer.data.formats import chat_fields, fields, rows, text_fields
+from trainer.data.formats import chat, fields, rows
 from trainer.data.formats.chat import Conversation
-from trainer.data.formats.columns.contents import Column
-from trainer.data.readers.cells import as_text, without_nulls
-from trainer.data.readers.columns import listing
+from trainer.data.formats.prompts import read_nested_cell
+from trainer.data.readers.cells import as_text
+from trainer.data.readers.columns import (
+    Column,
+    describe_roles,
+    find_first_named,
+    indices_in,
+    list_columns,
+    listing,
+)
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.tasks.dpo import prompts
@@ -24,7 +30,7 @@ _CHATS = ("conversations", "messages")
 _PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input", *_CHATS)
 _SAMPLED_ROWS = 20
 
-Reading = chat_fields.ChatFields | text_fields.TextFields
+Reading = fields.ChatFields | fields.TextFields
 
 
 class Pair(NamedTuple):
@@ -34,10 +40,10 @@ class Pair(NamedTuple):
     @property
     def prompt(self) -> rows.TextRow:
         """The row without its reply."""
-        chat = self.chosen.target
-        if not isinstance(chat, Conversation):
+        conversation = self.chosen.target
+        if not isinstance(conversation, Conversation):
             return self.chosen._replace(target=None)
-        return self.chosen._replace(target=chat.first(chat.learnt.index(True, 1)).unlearnt())
+        return self.chosen._replace(target=conversation.first(conversation.learnt.index(True, 1)).unlearnt())
 
 
 @dataclass(frozen=True)
@@ -53,29 +59,18 @@ class PairFields:
         if self.readings:
             others = self.readings[0].by_role()
             roles |= {role: others[role] for role in others if role not in ("reply", "chat messages")}
-        named = [
-            f"{role}: {', '.join(each.title for each in columns)}"
-            for role, columns in roles.items()
-            if columns
-        ]
-        used = [column.index for columns in roles.values() for column in columns]
-        return "; ".join([table.description, *named]) + readers.not_used(table, used)
+        return f"{table.description}; {describe_roles(roles)}{readers.not_used(table, indices_in(roles))}"
 
 
 # Choosing the columns.
 
 
-def _first_named(table: readers.Table, keys: tuple[str, ...]) -> Column | None:
-    columns = [Column(table, index) for index in range(len(table.columns))]
-    return next((column for key in keys for column in columns if column.key == key), None)
-
-
 def _sampled(column: Column) -> list[Any]:
-    return [row.values[column.index] for row in column.table.sample()[:_SAMPLED_ROWS]]
+    return column.cells[:_SAMPLED_ROWS]
 
 
 def _is_turns(cell: Any) -> bool:
-    return turns.is_conversation([cell] if isinstance(cell, dict) else cell)
+    return chat.is_conversation([cell] if isinstance(cell, dict) else cell)
 
 
 def _holds_turns(column: Column | None) -> bool:
@@ -83,13 +78,13 @@ def _holds_turns(column: Column | None) -> bool:
 
 
 def _holds_whole_chats(column: Column) -> bool:
-    return any(map(turns.has_request, _sampled(column)))
+    return any(map(chat.has_request, _sampled(column)))
 
 
 def _ends_with_replies(column: Column) -> bool:
     """Beside whole conversations, such a "messages" is a copy of one of them, and no prompt."""
-    cells = [turns.parsed(cell) for cell in _sampled(column) if turns.is_conversation(cell)]
-    return column.key in _CHATS and not any(turns.has_request(cell[-1:]) for cell in cells)
+    cells = [chat.parsed(cell) for cell in _sampled(column) if chat.is_conversation(cell)]
+    return column.key in _CHATS and not any(chat.has_request(cell[-1:]) for cell in cells)
 
 
 def _start_alike(chosen: Column, rejected: Column) -> bool:
@@ -101,12 +96,12 @@ def _start_alike(chosen: Column, rejected: Column) -> bool:
 
 def _chat_fields(found: PairFields, split: Split, data: Data) -> PairFields:
     """Each side is read as a whole conversation, which `with_prompts_once` makes of it."""
-    whole = chat_fields.around_chat(found.chosen, split, replace(data, target_column=found.chosen.index))
+    whole = fields.around_chat(found.chosen, split, replace(data, target_column=found.chosen.index))
     checked = [column.index for column in whole.unusable]
     if found.prompt and not _holds_turns(found.prompt) and found.prompt.index not in checked:
         whole = replace(whole, unusable=[*whole.unusable, found.prompt])
     chosen = whole
-    history = _first_named(found.chosen.table, _CHATS)
+    history = find_first_named(list_columns(found.chosen.table), _CHATS)
     if history and not _holds_whole_chats(found.chosen):
         chosen = replace(whole, unusable=[*whole.unusable, history])
     return replace(found, readings=(chosen, replace(whole, turns=found.rejected)))
@@ -117,14 +112,15 @@ def pair_fields(table: readers.Table, split: Split, data: Data, as_chat: bool) -
         raise UserError(
             'The replies are "chosen" and "rejected". Unset Data.target_column and Data.pair_column.'
         )
-    chosen = _first_named(table, _CHOSEN)
-    rejected = _first_named(table, _REJECTED)
+    columns = list_columns(table)
+    chosen = find_first_named(columns, _CHOSEN)
+    rejected = find_first_named(columns, _REJECTED)
     if chosen is None or rejected is None:
         raise UserError(f'{table.path} needs the columns "prompt", "chosen" and "rejected". {listing(table)}')
     is_whole = _holds_whole_chats(chosen)
-    prompt = _first_named(table, _PROMPTS)
+    prompt = find_first_named(columns, _PROMPTS)
     if data.text_column is not None:
-        prompt = Column(table, readers.find_column(table, data.text_column, "Data.text_column"))
+        prompt = columns[readers.find_column(table, data.text_column, "Data.text_column")]
     if prompt and (prompt.index == chosen.index or is_whole and _ends_with_replies(prompt)):
         prompt = None
     found = PairFields(prompt, chosen, rejected, None)
@@ -136,7 +132,7 @@ def pair_fields(table: readers.Table, split: Split, data: Data, as_chat: bool) -
         return found
     if any(map(_holds_turns, (prompt, chosen, rejected))):
         return _chat_fields(found, split, data)
-    texts = text_fields.of_texts(table, split, replace(data, target_column=chosen.index), "required", as_chat)
+    texts = fields.of_texts(table, split, replace(data, target_column=chosen.index), "required", as_chat)
     other = replace(texts, main=replace(texts.main, target=rejected.index))
     return PairFields(texts.request, chosen, rejected, (texts, other))
 
@@ -166,11 +162,9 @@ def _read_turns(row: readers.Row, column: Column, role: str, split: Split) -> Co
     """A cell's turns. A text, even an empty one, is one turn of that role."""
     cell = row.values[column.index]
     if not (_is_turns(cell) or isinstance(cell, list | dict) and cell):
-        return turns.said(role, "" if isinstance(cell, list | dict) else as_text(cell))
-    cell = turns.parsed(cell)
-    if column.table.fills_with_nulls:
-        cell = without_nulls(cell)
-    return turns.conversation_in([cell] if isinstance(cell, dict) else cell, row.where, split)
+        return chat.said(role, "" if isinstance(cell, list | dict) else as_text(cell))
+    cell = read_nested_cell(row, column)
+    return chat.conversation_in([cell] if isinstance(cell, dict) else cell, row.where, split)
 
 
 def _add_prompt(
@@ -197,7 +191,10 @@ def _edit_chats(found: PairFields, split: Split, row: readers.Row) -> dict[int, 
     chats = [_read_turns(row, column, "assistant", split) for column in sides]
     if found.prompt:
         chats = _add_prompt(row, found.prompt, chats, split)
-    return {column.index: turns.store_turns(chat) for column, chat in zip(sides, chats, strict=True)}
+    return {
+        column.index: chat.store_turns(conversation)
+        for column, conversation in zip(sides, chats, strict=True)
+    }
 
 
 def _read_texts(row: readers.Row, columns: list[Column]) -> list[str]:
@@ -212,7 +209,7 @@ def _edit_texts(columns: list[Column], always_repeated: bool, row: readers.Row) 
 
 def with_prompts_once(table: readers.Table, split: Split, found: PairFields) -> readers.Table:
     """The table for `found.readings`: of whole conversations, or of texts that lack their prompt."""
-    if found.readings and isinstance(found.readings[0], chat_fields.ChatFields):
+    if found.readings and isinstance(found.readings[0], fields.ChatFields):
         return _EditedTable(table, functools.partial(_edit_chats, found, split))
     assert found.prompt
     columns = [found.prompt, found.chosen, found.rejected]
@@ -225,7 +222,7 @@ def with_prompts_once(table: readers.Table, split: Split, found: PairFields) -> 
 
 def of_whole_texts(table: readers.Table, split: Split, data: Data, found: PairFields) -> Iterator[Pair]:
     """Each text starts with the prompt."""
-    parts = text_fields.prompt_parts(table)
+    parts = fields.prompt_parts(table)
     for row in rows.rows_of(table, split, ""):
         texts = _read_texts(row, [found.chosen, found.rejected])
         if lost := [column for column in parts if fields.is_lost(column, row.values[column.index], texts[0])]:
@@ -242,15 +239,20 @@ def of_whole_texts(table: readers.Table, split: Split, data: Data, found: PairFi
 def after_shared_turns(pair: Pair) -> Pair:
     """In whole conversations, the turns before the first that differs are the prompt."""
     chats = [side.target for side in pair]
-    if not all(isinstance(chat, Conversation) for chat in chats):
+    if not all(isinstance(conversation, Conversation) for conversation in chats):
         return pair
-    turns_of_both = zip(*(chat.messages[:-1] for chat in chats), strict=False)
+    turns_of_both = zip(*(conversation.messages[:-1] for conversation in chats), strict=False)
     shared = [*(one == other for one, other in turns_of_both), False].index(False)
-    marked = [replace(chat, learnt=[False] * shared + chat.learnt[shared:]) for chat in chats]
-    for name, chat in zip(Pair._fields, marked, strict=True):
-        if not any(chat.learnt[1:]):
+    marked = [
+        replace(conversation, learnt=[False] * shared + conversation.learnt[shared:])
+        for conversation in chats
+    ]
+    for name, conversation in zip(Pair._fields, marked, strict=True):
+        if not any(conversation.learnt[1:]):
             raise UserError(
                 f"{pair.chosen.where}: the {name} conversation has no reply to learn after its prompt. "
                 'Add one; an empty reply is {"role": "assistant", "content": ""}.'
             )
-    return Pair(*(side._replace(target=chat) for side, chat in zip(pair, marked, strict=True)))
+    return Pair(
+        *(side._replace(target=conversation) for side, conversation in zip(pair, marked, strict=True))
+    )

@@ -8,10 +8,9 @@ from typing import NamedTuple
 from trainer.config import Data
 from trainer.data import column_names, readers
 from trainer.data.formats import rows
-from trainer.data.formats.columns import Columns, Needs, choose_columns
-from trainer.data.formats.columns.contents import Column
-from trainer.data.readers.cells import as_text, shorten
-from trainer.data.readers.columns import listing
+from trainer.data.formats.columns import Columns, Needs, choose_columns, remember_columns
+from trainer.data.readers.cells import as_list, as_text, shorten
+from trainer.data.readers.columns import Column, find_first_named, list_columns, listing
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.tasks.embedding import score_columns
@@ -45,9 +44,7 @@ class GroupColumns:
         if self.score:
             role = "distance" if self.is_reversed else "score"
             return {"texts": [self.anchor, *self.partners], role: [self.score]}
-        return {"anchor": [self.anchor], "positive": self.partners} | (
-            {"negatives": self.negatives} if self.negatives else {}
-        )
+        return {"anchor": [self.anchor], "positive": self.partners, "negatives": self.negatives}
 
     @property
     def is_symmetric(self) -> bool:
@@ -59,7 +56,7 @@ def _chosen(
 ) -> Column | None:
     if wanted is not None:
         return columns[readers.find_column(columns[0].table, wanted, parameter)]
-    return next((column for key in keys for column in columns if column.key == key), None)
+    return find_first_named(columns, keys)
 
 
 def _is_negative(column: Column) -> bool:
@@ -115,7 +112,7 @@ def _choose_score(
 def group_columns(
     table: readers.Table, split: Split, data: Data, higher_is_closer: bool | None
 ) -> GroupColumns:
-    columns = [Column(table, index) for index in range(len(table.columns))]
+    columns = list_columns(table)
     anchor = _chosen(columns, data.text_column, "Data.text_column", _ANCHORS)
     partners = _choose_partners(columns, data)
     partners = [column for column in partners if column is not anchor]
@@ -142,8 +139,7 @@ def group_columns(
             f"{table.path} has negatives, which pairs that are scored by {score.title} cannot use. "
             f"Remove one or the other. {score_columns.UNSCORED}"
         )
-    split.columns = Columns(anchor.index, partners[0].index, (score.index,) if score else ()).record(table)
-    split.header = list(table.columns) if table.has_header else []
+    remember_columns(split, table, Columns(anchor.index, partners[0].index, (score.index,) if score else ()))
     if higher_is_closer is None:
         higher_is_closer = not (score and score_columns.falls_with_likeness(score))
     return GroupColumns(anchor, partners, negatives, score, is_reversed=not higher_is_closer)
@@ -153,13 +149,13 @@ def column_to_embed(split: Split, data: Data) -> str | int | None:
     """For predicting. None leaves the choice to the usual rules."""
     if data.text_column is not None or not readers.holds_records(split.path, data):
         return data.text_column
-    columns = readers.open_table(split.path, data).columns
-    return next((name for name in columns if column_names.key(name) == "anchor"), None)
+    anchor = find_first_named(list_columns(readers.open_table(split.path, data)), ["anchor"])
+    return anchor.name if anchor else None
 
 
 def _texts_in(row: readers.Row, column: Column) -> list[str]:
     cell = row.values[column.index]
-    items = score_columns.list_items(cell)
+    items = as_list(cell)
     is_printed_list = isinstance(cell, str) and _LIST_IN_A_CELL.fullmatch(cell)
     if is_printed_list or any(isinstance(item, list | tuple | dict) for item in items):
         raise UserError(
@@ -187,10 +183,7 @@ def text_groups(split: Split, data: Data, higher_is_closer: bool | None) -> Iter
     """A row with several partners gives a group for each, as if each had a row of its own."""
     table = readers.open_table(split.path, data)
     found = group_columns(table, split, data, higher_is_closer)
-    roles = found.by_role()
-    description = "; ".join(f"{role}: {', '.join(each.title for each in roles[role])}" for role in roles)
-    used = [each.index for role in roles.values() for each in role]
-    for row in rows.rows_of(table, split, description, used):
+    for row in rows.rows_with_roles(table, split, found.by_role()):
         anchors = _texts_in(row, found.anchor)
         if len(anchors) > 1:
             raise UserError(

@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from trainer.data import readers
-from trainer.data.formats.columns.contents import Column
-from trainer.data.readers.cells import as_text, is_number
+from trainer.data.readers.cells import YES_NO_VALUES, as_list, as_text, is_number
+from trainer.data.readers.columns import Column, find_named
 from trainer.errors import UserError
 
 SIMILARITIES = ("score", "similarity", "similarity_score", "relatedness_score")
@@ -20,17 +19,12 @@ _NEGATED = re.compile(r"(is_?)?((not_|non_?|ir|un)(relevant|related)|negative)")
 _DISTANCE_WORDS = {"distance", "distances", "dist", "dissimilarity", "divergence"}
 _DOUBTFUL_WORDS = {"score", "scores", "label", "labels", "similarity", "sim", "rank", "rating", "grade"}
 _DOUBTFUL_WORDS |= {"relevance", "relevant", "relatedness"}
-_VERDICTS = dict.fromkeys(("true", "yes", "y", "relevant"), 1.0)
-_VERDICTS |= dict.fromkeys(("false", "no", "n", "irrelevant", "not relevant"), 0.0)
-
-
-def list_items(cell: Any) -> list[Any]:
-    return list(cell) if isinstance(cell, list | tuple) else [cell]
+_VERDICTS = YES_NO_VALUES | {"y": 1.0, "relevant": 1.0, "n": 0.0, "irrelevant": 0.0, "not relevant": 0.0}
 
 
 def _collect_values(column: Column, rows: Iterable[readers.Row]) -> set[str]:
     """The distinct cells, and items of lists, in lower case."""
-    items = (item for row in rows for item in list_items(row.values[column.index]))
+    items = (item for row in rows for item in as_list(row.values[column.index]))
     return {as_text(item).strip().lower() for item in items} - {""}
 
 
@@ -47,11 +41,10 @@ def falls_with_likeness(column: Column) -> bool:
 
 
 def _is_yes_or_no(column: Column) -> bool:
-    words = {"0", "1", *_VERDICTS}
     values = _collect_values(column, column.table.sample())
-    if len(values) == 1 and values <= words:  # The file may be sorted by this column.
+    if len(values) == 1 and values <= _VERDICTS.keys():  # The file may be sorted by this column.
         values = _collect_values(column, column.table.rows())
-    return len(values) == 2 and values <= words
+    return len(values) == 2 and values <= _VERDICTS.keys()
 
 
 def find_score(columns: list[Column], has_negatives: bool) -> Column | None:
@@ -59,7 +52,7 @@ def find_score(columns: list[Column], has_negatives: bool) -> Column | None:
     judgements = list(filter(is_judgement, columns))
     if has_negatives:
         return next(iter(judgements), None)
-    named = [column for key in SIMILARITIES + MAYBE_SCORES for column in columns if column.key == key]
+    named = find_named(columns, SIMILARITIES + MAYBE_SCORES)
     distances = [column for column in columns if is_distance(column) and not column.phrases]
     lists = [column for column in columns if column.key in ("scores", "labels") and column.nested]
     return next(iter(named + judgements + distances + lists), None)
@@ -91,7 +84,7 @@ def refuse_possible_judgements(unused: list[Column]) -> None:
 def read_scores(row: readers.Row, column: Column) -> list[float]:
     """The cell's one score, or one for each item of its list."""
     scores = []
-    for item in list_items(row.values[column.index]):
+    for item in as_list(row.values[column.index]):
         verdict = _VERDICTS.get(as_text(item).strip().lower())
         scores.append(readers.number_of(row._replace(values=[item]), 0) if verdict is None else verdict)
     return scores
@@ -99,7 +92,7 @@ def read_scores(row: readers.Row, column: Column) -> list[float]:
 
 def approves_every_pair(column: Column) -> bool:
     """Whether a judgement says yes throughout, as in a file that lists the relevant pairs alone."""
-    yes = "0" if falls_with_likeness(column) else "1"
-    approvals = {yes, *(word for word, verdict in _VERDICTS.items() if verdict == float(yes))}
+    approval = 0.0 if falls_with_likeness(column) else 1.0
+    approvals = {word for word, verdict in _VERDICTS.items() if verdict == approval}
     cells = (row.values[column.index] for row in column.table.rows())
-    return all(as_text(item).strip().lower() in approvals for cell in cells for item in list_items(cell))
+    return all(as_text(item).strip().lower() in approvals for cell in cells for item in as_list(cell))

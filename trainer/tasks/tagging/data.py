@@ -9,11 +9,11 @@ from trainer.data import readers
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.labels.class_names import NO_LABEL, telling_names
+from trainer.labels.missing import IGNORE_INDEX
 from trainer.labels.vocabulary import Labels, rows_of_classes
 from trainer.tasks.tagging import raw_text
 
 NO_TAG = ""  # no reader gives an empty tag
-_IGNORED = "-100"  # what PyTorch's loss passes over
 _FEWEST_TO_JUDGE = 20
 
 
@@ -64,7 +64,7 @@ def to_predict(sentence: readers.Sentence) -> readers.Sentence:
 
 
 def _with_gaps(sentence: readers.Sentence, tags: list[str], split: Split, data: config.Data) -> list[str]:
-    marks = {_IGNORED, NO_LABEL} if sentence.tag_names else {_IGNORED}
+    marks = {IGNORE_INDEX, NO_LABEL} if sentence.tag_names else {IGNORE_INDEX}
     found = marks.intersection(tags)
     if not found:
         return tags

@@ -3,7 +3,7 @@
 import re
 
 from trainer.data import column_names
-from trainer.data.formats.columns.contents import Column
+from trainer.data.readers.columns import Column
 
 _PAIRS = (*column_names.PAIRS, ("text", "text_pair"))
 _STEMS = column_names.ANY_TEXT - {"source"}  # `source1` and `source2` say where two texts came from
