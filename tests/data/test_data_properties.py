@@ -114,7 +114,7 @@ def test_200_batches_of_differing_lengths_take_few_shapes(shapes, packed, most_s
     ]
     placements = list(map(layout_for(steps[:48], 32, packed=packed, shapes=shapes, widest=128).place, steps))
     assert (
-        len({(each.shape.rows, each.shape.widths["tokens"], each.shape.example_slots) for each in placements})
+        len({(each.shape.rows, each.shape.widths["tokens"], each.shape.max_examples) for each in placements})
         <= most_shapes
     )
     assert lengths.sum() / sum(map(layout.computed_tokens, placements)) > least_share

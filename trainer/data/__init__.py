@@ -1,1 +1,1 @@
-"""From the user's files to packed batches: readers, the token cache, order and layout. NumPy only."""
+"""From the user's files to packed batches: readers, the token cache, shuffling and packing. NumPy only."""

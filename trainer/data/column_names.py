@@ -1,4 +1,4 @@
-"""Column names that say what a column is for. In each tuple, an earlier set wins over a later one."""
+"""The usual names of columns, by role. Each role has tiers of names, and an earlier tier wins."""
 
 import re
 import unicodedata
@@ -46,12 +46,12 @@ _NUMBERED = re.compile(r"(?:([12])_(.+)|(.+?)(?:_?([12])|_([ab])))")
 
 
 def fold(name: str) -> str:
-    """A name apart from its case and stray spaces."""
+    """Normalises a name's case and spaces."""
     return " ".join(unicodedata.normalize("NFKC", name).replace("\u200b", "").casefold().split())
 
 
 def key(name: str) -> str:
-    """A name apart from its punctuation too: `Review Text` and `reviewText` are `review_text`."""
+    """Normalises a name to snake case: `Review Text` and `reviewText` become `review_text`."""
     return re.sub(r"[\W_]+", "_", fold(re.sub(r"(?<=[a-z])(?=[A-Z][a-zD])", "_", name))).strip("_")
 
 
@@ -59,14 +59,14 @@ def is_identifier(name: str) -> bool:
     return _IDENTIFIER.fullmatch(key(name)) is not None
 
 
-def pair_member(name: str) -> tuple[str, bool] | None:
+def parse_pair_member(name: str) -> tuple[str, bool] | None:
     """For `sentence1`, `text_b` or `#2 String`: the stem, and whether it is the first of the two."""
     match = _NUMBERED.fullmatch(key(name))
     return (match[2] or match[3], (match[1] or match[4] or match[5]) in "1a") if match else None
 
 
 def is_chosen(cell: str, data: Data) -> bool:
-    """Whether a setting names a column so."""
+    """Whether a setting such as Data.text_column gives this name."""
     labels = data.label_column if isinstance(data.label_column, list | tuple) else [data.label_column]
     chosen = (data.text_column, data.pair_column, data.target_column, *labels)
     spelled = (name for name in chosen if isinstance(name, str) and not name.isdigit())
@@ -81,5 +81,5 @@ def is_known(cell: str, data: Data) -> bool:
         return True
     if cell.rstrip()[-1] in ".!?:" or cell.lstrip()[0] in "=*":
         return False
-    member = pair_member(cell)
+    member = parse_pair_member(cell)
     return key(cell) in _KNOWN or key(cell) in ("id", "idx", "index") or bool(member and member[0] in _KNOWN)

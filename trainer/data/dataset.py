@@ -8,7 +8,7 @@ from trainer.data.cache import TokenCache
 from trainer.data.record_file import Spool
 from trainer.data.split import Split
 
-SOURCE = "examples/source"  # in a mixture: the place of an example's file among the sources
+SOURCE = "examples/source"  # in a mixture, the index of each example's file
 _DIGESTS_AT_ONCE = 2**20
 
 
@@ -16,10 +16,10 @@ _DIGESTS_AT_ONCE = 2**20
 class Dataset:
     split: Split
     examples: TokenCache
-    fingerprint: str  # of the files' content
-    file_split: Split  # how the file was read; not `split` for a share held out from training
-    records: Spool | None = None  # pairs of a place and a record, where the examples are scored or predicted
-    sources: tuple["Dataset", ...] = ()  # of a mixture
+    fingerprint: str  # a digest of the files' content
+    file_split: Split  # how the file was read; differs from `split` for held-out examples
+    records: Spool | None = None  # (row index, record) pairs, kept for evaluation and prediction
+    sources: tuple["Dataset", ...] = ()  # the datasets that a mixture draws from
 
     def describe(self) -> str:
         if self.sources and self.split.name == "train":
@@ -38,7 +38,7 @@ class Dataset:
 
 
 def count_seen_in_training(train: Dataset, evaluation: Dataset) -> int:
-    """How many evaluation rows have a text that is also trained on."""
+    """Counts the evaluation rows whose text is also in the training data (data leakage)."""
     if "examples/record" not in evaluation.examples.fields:
         return 0
     _, firsts = np.unique(evaluation.examples.column("examples/record"), return_index=True)

@@ -1,7 +1,8 @@
-"""A set of examples, held column by column.
+"""A ragged batch of examples, stored as one flat array for each field.
 
-A field is named `stream/name`. In the streams `tokens`, `targets` and `picks` (positions that get
-vocabulary logits) an example has any number of entries; in `examples` it has exactly one.
+A field is named `stream/name`, and the fields of a stream have equal lengths. In `tokens`, `targets` and
+`picks` (the label positions, where vocabulary logits are computed) an example has any number of entries. In
+`examples` it has exactly one.
 """
 
 import itertools
@@ -27,11 +28,11 @@ def starts_of(lengths: np.ndarray) -> np.ndarray:
 
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The ranges from each start, end to end."""
+    """Concatenates `range(start, start + length)` for each start and length."""
     return np.repeat(starts - starts_of(lengths), lengths) + np.arange(lengths.sum())
 
 
-def _narrowed(name: str, values: np.ndarray) -> np.ndarray:
+def _to_32_bits(name: str, values: np.ndarray) -> np.ndarray:
     # NumPy holds integers beyond 64 bits as objects.
     may_overflow = values.dtype.kind in "iuO" and not np.can_cast(values.dtype, np.int32)
     if may_overflow and values.size and (values.min() < _INT32.min or values.max() > _INT32.max):
@@ -49,29 +50,32 @@ class Examples:
 
     @classmethod
     def of(cls, columns: Mapping[str, Any]) -> "Examples":
-        """From a list for each field, with an item for each example. Values become int32 or float32."""
+        """Builds examples from a list for each field, with an item an example.
+
+        Values become int32 or float32.
+        """
         fields = {}
         lengths: dict[str, np.ndarray] = {}
         for name, column in columns.items():
             if stream_of(name) == "examples":
-                fields[name] = _narrowed(name, np.asarray(column))
+                fields[name] = _to_32_bits(name, np.asarray(column))
             else:
-                own = np.fromiter(map(len, column), np.int64, len(column))
-                if not np.array_equal(lengths.setdefault(stream_of(name), own), own):
+                sizes = np.fromiter(map(len, column), np.int64, len(column))
+                if not np.array_equal(lengths.setdefault(stream_of(name), sizes), sizes):
                     first = next(other for other in columns if stream_of(other) == stream_of(name))
                     raise UserError(
                         f"The fields {first} and {name} differ in length for some example. "
                         "Give the fields of a stream equally many entries in each example."
                     )
                 flat = list(itertools.chain.from_iterable(column))
-                fields[name] = _narrowed(name, np.array(flat, dtype=None if flat else np.int32))
+                fields[name] = _to_32_bits(name, np.array(flat, dtype=None if flat else np.int32))
         if len({len(column) for column in columns.values()}) > 1:
             counts = ", ".join(f"{name} has {len(column)}" for name, column in columns.items())
             raise UserError(f"Each field needs one item for each example, but {counts}.")
         return cls(fields, lengths)
 
     def check_lengths(self, names: Iterable[str]) -> None:
-        """A field with an entry too many or too few would hand its entries to the wrong examples."""
+        """Refuses a field of the wrong length, since its entries would be given to the wrong examples."""
         for name in names:
             stream = stream_of(name)
             wanted = self.lengths[stream].sum() if stream in self.lengths else len(self)
@@ -92,17 +96,18 @@ class Examples:
         return spans(np.zeros(len(self), np.int64), self.lengths[stream])
 
     def owners(self, stream: str) -> np.ndarray:
-        """Each entry's example, counted within this set."""
+        """The index of each entry's example within this set."""
         return np.repeat(np.arange(len(self)), self.lengths[stream])
 
     def updated(self, fields: Mapping[str, np.ndarray], **lengths: np.ndarray) -> "Examples":
-        narrowed = {name: _narrowed(name, values) for name, values in fields.items()}
+        """A copy with these fields added or replaced. Keywords give the lengths of new streams."""
+        narrowed = {name: _to_32_bits(name, values) for name, values in fields.items()}
         examples = replace(self, fields=self.fields | narrowed, lengths=self.lengths | lengths)
         examples.check_lengths(fields)
         return examples
 
     def with_picks(self, chosen: np.ndarray, labels: np.ndarray, stream: str = "tokens") -> "Examples":
-        """Asks for vocabulary logits where `chosen`; both arrays run along `stream`."""
+        """Adds the positions where `chosen` is true, and their labels. Both arrays run along `stream`."""
         counts = np.bincount(self.owners(stream)[chosen], minlength=len(self))
         fields = {"picks/positions": self.positions(stream)[chosen], "picks/labels": labels[chosen]}
         return self.updated(fields, picks=counts)

@@ -10,8 +10,8 @@ RECORD_CHARACTERS = 32_000_000
 BLANK_LINES = 2_000_000  # A spreadsheet may pad a table with up to 1,048,576.
 JSON_DEPTH = 100
 COLUMNS = 20_000
-RECORD_BYTES = 4 * RECORD_CHARACTERS  # Of a row of Arrow or Parquet, which may also hold an image.
-# Text packs to a third or a tenth of its size. A small file may pack as well as it likes.
+RECORD_BYTES = 4 * RECORD_CHARACTERS  # For an Arrow or Parquet row, which may also hold an image.
+# Text compresses 3 to 10 times. Files that expand to less than EXPANDED_BYTES are exempt from the ratio.
 EXPANSION = 200
 EXPANDED_BYTES = 32_000_000
 _MOST_BITS = 14_000  # Python refuses to write an integer of over 4,300 digits.

@@ -1,4 +1,4 @@
-"""Records set aside on the disk, so that scores and predictions never go back to the user's file."""
+"""Keeps a task's records on disk, so that evaluation and prediction never reread the user's file."""
 
 import os
 import pickle
@@ -16,20 +16,20 @@ class _Span(NamedTuple):
 
 
 class Spool:
-    """Can be gone through any number of times, with one chunk in memory.
+    """A sequence of records that can be iterated many times, with one chunk in memory.
 
-    A task's records are any Python objects, hence pickle. The file has no name, so only what this
-    process wrote is ever loaded, and it goes with the process.
+    Records can be any Python objects, so they are pickled. That is safe because the file has no name: only
+    this process can write to it, and it is deleted when the process ends.
     """
 
     def __init__(self, chunks: Iterable[list[Any]]) -> None:
-        folder = storage.cache_folder()  # the temporary folder may be in memory
+        folder = storage.cache_folder()  # /tmp may be a RAM disk
         self._chunks: list[_Span | list[Any]] = []
         with storage.naming(str(folder)), tempfile.TemporaryFile(dir=folder) as file:
             for chunk in chunks:
                 try:
                     data = pickle.dumps(chunk)
-                except (pickle.PicklingError, AttributeError, TypeError):  # of a local class, say
+                except (pickle.PicklingError, AttributeError, TypeError):  # such as a local class's objects
                     self._chunks.append(chunk)
                     continue
                 self._chunks.append(_Span(file.tell(), len(data)))

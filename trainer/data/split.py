@@ -1,4 +1,4 @@
-"""One of the user's files, as a task meets it."""
+"""A train, eval or predict split: its file, and the statistics that are gathered while it is read."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from trainer.data.schema import DataSchema
 
 @dataclass
 class Split:
-    """One of the user's files, and what is learnt about it while it is read."""
+    """A task's `read` and `encode` get one of these, and fill in what they find."""
 
     name: str  # "train", "eval" or "predict"
     path: str
@@ -19,16 +19,16 @@ class Split:
     read_as: str = ""
     rows: int = 0
     longest_target: int = 0  # in tokens, where the task generates text
-    remarks: Counter[str] = field(default_factory=Counter)  # what happened, to how many rows
-    notices: list[str] = field(default_factory=list)  # warnings, given again whenever the cache is used
-    columns: dict[str, Any] | None = None  # those that were chosen, by role
-    schema: DataSchema = field(default_factory=DataSchema)  # the task's, for code that has only the split
+    remarks: Counter[str] = field(default_factory=Counter)  # row counts for the summary, by reason
+    notices: list[str] = field(default_factory=list)  # logged again whenever the token cache is reused
+    columns: dict[str, Any] | None = None  # the chosen columns, by role
+    schema: DataSchema = field(default_factory=DataSchema)  # the same object as `Task.schema`
     header: list[str] = field(default_factory=list)  # the names of all columns, where the file gives them
-    ignores_labels: bool = False  # a training file whose texts are all that is needed
-    selected: np.ndarray | None = None  # marks the rows of running text to use, if not all
+    ignores_labels: bool = False  # true if training needs only the texts
+    selected: np.ndarray | None = None  # a mask of the plain-text rows to use; None means all
 
     def count_row(self) -> bool:
-        """Counts a row of running text, and says whether to use it."""
+        """Counts a row of plain text, and returns whether `selected` includes it."""
         self.rows += 1
         return self.selected is None or bool(self.selected[self.rows - 1])
 
@@ -38,7 +38,7 @@ class Split:
 
     @property
     def keeps_blank_rows(self) -> bool:
-        """Each row of a file gets a prediction."""
+        """Predictions line up with the input file, so its blank rows are kept."""
         return self.name == "predict"
 
     def notice(self, message: str) -> None:

@@ -1,7 +1,7 @@
-"""Holds a job to one version of the user's files.
+"""Makes sure that a job reads one version of the user's files.
 
-A job reads its files only while it starts. Nothing is copied: the files are looked at again after each
-reading, and if they have changed, what was read is thrown away and the job starts over.
+A job reads its files only while it starts. They are not copied. Instead they are checked after each pass, and
+if they have changed, the job discards what it read and starts again.
 """
 
 import contextlib
@@ -25,14 +25,14 @@ ATTEMPTS = 3
 _TICK_NANOSECONDS = 2 * 10**9
 
 
-class Edited(UserError):
+class FileChanged(UserError):
     def __init__(self, path: str) -> None:
         super().__init__(f"{path} keeps changing while it is read. Finish writing it, or name a copy.")
         self.path = path
 
 
 class _Stamp(NamedTuple):
-    """What any edit of a file changes, even one that keeps its size and puts its date back."""
+    """Changes with any edit of a file, even one that keeps its size and restores its modification time."""
 
     inode: int
     size: int
@@ -51,12 +51,12 @@ class Version:
         self.path = path
         self._stamped_at = time.time_ns()
         self._stamps = _stamps(path)
-        # Beside their content, this is all that decides how the files are read.
+        # Apart from the content, only these names affect how the files are read.
         self.layout = [[each.file.suffixes, *each[1:]] for each in readers.list_sources(path)]
         try:
             self.digests = {file: file_digest(file) for file in self._stamps}
         except FileNotFoundError:
-            raise Edited(path) from None
+            raise FileChanged(path) from None
 
     def _is_current(self) -> bool:
         now = time.time_ns()
@@ -73,12 +73,12 @@ class Version:
         with contextlib.suppress(FileNotFoundError, UserError):  # removed, or emptied for rewriting
             if self._is_current():
                 return
-        raise Edited(self.path)
+        raise FileChanged(self.path)
 
 
 def fingerprint(texts: Version, targets: Version | None) -> str:
-    """Of the content, so that the files may move. A run's checkpoints hold it, so it must not change."""
-    # A file's folder is its class when there is a folder for each.
+    """A digest of the content, so that files may move. Checkpoints store it, so it must not change."""
+    # With a folder for each class, the folder's name is the label, so it counts as content.
     foldered = len({file.parent for file in texts.digests}) > 1
     files = [*texts.digests.items(), *(targets.digests.items() if targets else [])]
     return digest([(file.parent.name if foldered else "", content) for file, content in files])
@@ -86,7 +86,7 @@ def fingerprint(texts: Version, targets: Version | None) -> str:
 
 @contextlib.contextmanager
 def unchanged(versions: list[Version]) -> Iterator[None]:
-    """Raises Edited unless the block read these very versions. A half-written file is no fault of its own."""
+    """Raises FileChanged if a file changed during the block, in place of any error that this caused."""
     try:
         yield
     except Exception:
@@ -98,15 +98,15 @@ def unchanged(versions: list[Version]) -> Iterator[None]:
 
 
 def again_if_edited(start: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For the function that does all of a job's reading."""
+    """Decorates the function that does all of a job's reading, to retry it if a file changes."""
 
     @functools.wraps(start)
     def attempts(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         for _ in range(ATTEMPTS - 1):
             try:
                 return start(*arguments, **options)
-            except Edited as edited:
-                logger.warning("%s changed while it was read, so it is read again.", edited.path)
+            except FileChanged as change:
+                logger.warning("%s changed while it was read, so it is read again.", change.path)
         return start(*arguments, **options)
 
     return attempts

@@ -5,14 +5,14 @@ import re
 from trainer.errors import UserError, suggestion
 from trainer.labels.vocabulary import Labels, rows_of_classes
 
-NO_LABEL = "-1"  # as the datasets library writes it; in any other column it is a class
+NO_LABEL = "-1"  # in a ClassLabel column, as the datasets library writes it; elsewhere -1 is a class
 _POSITIVE = re.compile(r"1|yes|true|pos(itive)?|relevant")
 _NEGATIVE = re.compile(r"0|no|false|neg(ative)?")
 _NEGATION = r"(not?|non|ir|un|in|dis)[ _-]?"
 
 
 def telling_names(class_names: list[str] | None) -> list[str] | None:
-    """The names, unless they only repeat the integers."""
+    """The class names, or None if they only repeat the integers."""
     numbered = (name.removeprefix("LABEL_") == str(index) for index, name in enumerate(class_names or []))
     return None if all(numbered) else class_names
 
@@ -45,8 +45,8 @@ def find_binary_targets(class_names: list[str], where: str) -> list[str]:
     )
 
 
-class Translation:
-    """From one file's integers to the model's labels."""
+class ClassLabelMap:
+    """Maps the integers of one file's ClassLabel column to the model's labels."""
 
     def __init__(self, class_names: list[str], labels: Labels) -> None:
         self.class_names = class_names

@@ -1,4 +1,4 @@
-"""The surveys of a mixture's sources as one."""
+"""Merges the scans of a mixture's sources."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from trainer.labels.class_names import NO_LABEL, name_of
 
 
 def added(surveys: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
-    """Flags hold if any source has them, and counts add up. Of other values, the first that is set stands."""
+    """Flags are joined with `any`, and counts are summed. For other values, the first that is set wins."""
     merged: dict[str, Any] = {}
     for key in next(iter(surveys.values())):
         values = [survey[key] for survey in surveys.values()]
@@ -28,7 +28,7 @@ def added(surveys: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
 
 
 def check_alike(kinds: Mapping[str, str]) -> None:
-    """`kinds` says what each source has, by its path."""
+    """Refuses sources that differ. `kinds` maps each source's path to a description of what it has."""
     (first, kind), *others = kinds.items()
     for path, other in others:
         if other != kind:
@@ -38,7 +38,7 @@ def check_alike(kinds: Mapping[str, str]) -> None:
 
 
 def check_labels_alike(surveys: Mapping[str, dict[str, Any]]) -> None:
-    """Otherwise 0 and "negative" would become two classes."""
+    """Refuses a mix of numbers and names, since 0 and "negative" would become two classes."""
     labelled = {path: survey["counts"] for path, survey in surveys.items() if survey["counts"]}
     if labelled:
         check_alike(
@@ -50,7 +50,7 @@ def check_labels_alike(surveys: Mapping[str, dict[str, Any]]) -> None:
 
 
 def by_class_name(survey: dict[str, Any], names: list[str] | None, path: str) -> dict[str, Any]:
-    """Each source numbers its declared classes in its own way."""
+    """Counts a ClassLabel's rows by name, since each source may number its classes differently."""
     if not survey["class_names"]:
         return survey
     counts = {label: count for label, count in survey["counts"].items() if label != NO_LABEL}

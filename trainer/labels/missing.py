@@ -3,7 +3,9 @@
 import re
 from collections.abc import Collection
 
+from trainer.config import Data
 from trainer.data.readers.cells import is_number
+from trainer.errors import UserError
 
 IGNORE_INDEX = "-100"  # the label that PyTorch's cross-entropy ignores
 _WRITTEN_BY_PROGRAMS = {"nan", "<na>", "#n/a", "#value!", "#div/0!", "#ref!", "#num!", "#name?", "\\n"}
@@ -13,7 +15,7 @@ _BRACKETED = re.compile(r"\([^()]{0,30}\)|\[[^][]{0,30}\]")
 
 
 def is_missing_mark(label: str) -> bool:
-    """Whether it would mean a missing value where a number is due."""
+    """Whether the label would mean a missing value in a column of numbers."""
     return label.lower() in _MARKS or _DASHES.fullmatch(label) is not None
 
 
@@ -30,7 +32,10 @@ def are_numeric(labels: Collection[str]) -> bool:
 
 
 def find_missing_marks(labels: Collection[str], are_names_given: bool) -> set[str]:
-    """Among names, `NA` may be a region and `None` a class, so only what a program wrote counts there."""
+    """The labels that mean a missing value.
+
+    Among class names, `NA` may be a region and `None` a class, so only marks such as `nan` count there.
+    """
     marks = set(filter(is_missing_mark, labels))
     others = set(labels) - marks
     if {label.lower() for label in others} == {"yes", "no"} and not are_names_given:
@@ -47,3 +52,8 @@ def is_placeholder(text: str) -> bool:
     """Whether a text cell is empty, or holds only a dash or a unit in brackets."""
     text = text.strip()
     return not text or is_missing_mark(text) or _BRACKETED.fullmatch(text) is not None
+
+
+def refuse_unless_skipping(problem: str, data: Data) -> None:
+    if not data.skip_unlabelled:
+        raise UserError(f"{problem} Fill it in, or set Data.skip_unlabelled=True.")

@@ -1,24 +1,78 @@
-"""What a training file's label column holds over all its rows, and whether that can be classes."""
+"""Reads a classification file's labels, and scans them all to find the classes."""
 
+import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from trainer import config
 from trainer.data import column_names, readers
 from trainer.data.formats.columns import Columns
-from trainer.data.readers.cells import is_number
+from trainer.data.readers.cells import YES_NO_VALUES, is_number, parse_flat_list
+from trainer.errors import UserError
 from trainer.labels import missing
-from trainer.labels.cells import labels_in, numbers_in
 
+_WRITTEN_LIST = re.compile(r"""\[\s*((['"]).*\2|[\d, ]*)\s*\]""")
+_BRACKETED = re.compile(r"\[([^][]*)\]")
 MOST_CLASSES = 100_000
 _MOST_WORDS = 64  # more than there are marks for a missing value
 _ROWS_UNDER_A_HEADER = 2  # that may give units or descriptions
 
 
+def _split_labels(cell: Any, separator: str | None) -> list[Any] | None:
+    """The labels of a cell that holds several, else None."""
+    if isinstance(cell, list):
+        return cell
+    if isinstance(cell, str) and _WRITTEN_LIST.fullmatch(cell.strip()):  # as a data frame saves a list
+        # Backslashes stay as typed, since trained models have stored their class names that way.
+        return parse_flat_list(cell.replace("\\", "\\\\"))
+    return str("" if cell is None else cell).split(separator) if separator else None
+
+
+def read_number_list(cell: Any, separator: str | None) -> list[float] | None:
+    """The items of a cell that lists only numbers, or only true and false. Else None."""
+    if isinstance(cell, str) and (written := _BRACKETED.fullmatch(cell.strip())):
+        items = re.findall(r"[^\s,;]+", written[1])
+    elif isinstance(cell, str) and separator:
+        items = cell.split(separator)
+    elif isinstance(cell, list):
+        items = cell
+    else:
+        return None
+    try:
+        return [float({"true": "1", "false": "0"}.get(str(item).lower(), str(item))) for item in items]
+    except ValueError:
+        return None
+
+
+def labels_in(
+    row: readers.Row, table: readers.Table, columns: Columns, options: config.Classification
+) -> str | list[str] | None:
+    """One label, a list of labels, or None for an empty cell."""
+    if len(columns.labels) > 1:
+        return [table.columns[index] for index in columns.labels if _is_marked(row, table, index)]
+    cell = row.values[columns.labels[0]]
+    listed = _split_labels(cell, options.label_separator)
+    if any(isinstance(item, list | dict) for item in listed or [cell]) and listed != []:
+        raise UserError(f"{row.where}: the label is a nested value. Give a name, a number or a list of them.")
+    if listed is None:
+        return readers.label_of(cell)
+    return list(dict.fromkeys(label for item in listed if (label := readers.label_of(item)) is not None))
+
+
+def _is_marked(row: readers.Row, table: readers.Table, index: int) -> bool:
+    mark = (readers.label_of(row.values[index]) or "0").lower()
+    if mark not in YES_NO_VALUES:
+        raise UserError(
+            f"{row.where}: {table.columns[index]!r} is {mark!r}. Each label column must hold 0 or 1."
+        )
+    return YES_NO_VALUES[mark] == 1
+
+
 @dataclass
 class Survey:
-    """The default stands in for the file when a job is only planned."""
+    """What the scan found. The defaults are used when a job is planned without data."""
 
     column: str = "label"
     counts: dict[str, int] = field(default_factory=lambda: {"0": 1, "1": 1})
@@ -28,8 +82,9 @@ class Survey:
     fractions: bool = False
     words: list[list[str]] = field(default_factory=list)  # the first labels that are no numbers, and where
     vector: str | None = None  # the first cell and where it is, if cells give a number for each class
-    units: list[str] = field(default_factory=list)  # the labels of rows that give units or notes
-    odd: list[list[str]] = field(default_factory=list)  # labels that may be such, or classes, and where
+    units: list[str] = field(default_factory=list)  # labels of rows that hold units or notes
+    # labels that may be either notes or classes, and where
+    odd: list[list[str]] = field(default_factory=list)
     class_names: list[str] | None = None  # of a Parquet ClassLabel; `counts` has its integers
 
     @property
@@ -52,7 +107,10 @@ class Survey:
 
     @property
     def looks_like_ids(self) -> bool:
-        """Whether nearly every row has a label of its own. A telling name earns a small file some trust."""
+        """Whether nearly every row has a different label.
+
+        A column with a usual label name needs more rows.
+        """
         if self.lists or self.class_names:
             return False
         labelled = sum(self.counts.values())
@@ -106,7 +164,7 @@ class _UnitRows:
             del self.textless[label]
 
     def record_in(self, survey: Survey, files: int) -> None:
-        """Each file has a row of units at most once. A label that many empty texts have is their class."""
+        """A file has at most one row of units, so a label that occurs more often without text is a class."""
         counts = survey.counts
         rare = [label for label in self.textless if counts[label] <= files]
         others = [label for label in counts if not missing.is_missing_mark(label)]
@@ -131,7 +189,7 @@ def survey_labels(table: readers.Table, columns: Columns, options: config.Classi
         given = labels_in(row, table, columns, options)
         survey.rows += 1
         survey.lists |= isinstance(given, list)
-        if numbers := numbers_in(row.values[first], options.label_separator):
+        if numbers := read_number_list(row.values[first], options.label_separator):
             vectors.add(numbers, row.where)
         for label in given if isinstance(given, list) else filter(None, [given]):
             is_new = label not in counts

@@ -1,4 +1,4 @@
-"""Label names and their ids, agreed between the data and a checkpoint's trained head."""
+"""Label names and their ids (id2label), matched between the data and a checkpoint's classification head."""
 
 import logging
 import re
@@ -15,45 +15,45 @@ from trainer.hub.pretrained import Pretrained
 logger = logging.getLogger("trainer")
 
 
-def _in_order(names: Collection[str]) -> list[str]:
+def _sort_names(names: Collection[str]) -> list[str]:
     numeric = all(map(is_number, names))
     return sorted(names, key=lambda name: (float(name.replace(",", ".")) if numeric else 0, name))
 
 
 def are_placeholders(names: Sequence[str]) -> bool:
-    """Whether names only number their classes: LABEL_0 and on, or integers among which is 0."""
+    """Whether the names are only numbers, such as LABEL_0, LABEL_1 or 0, 1."""
     numbers = [name.removeprefix("LABEL_") for name in names]
     return "0" in numbers and all(number.isdecimal() or number == "-1" for number in numbers)
 
 
-def _loosely(name: str) -> str:
+def _normalise_name(name: str) -> str:
     return re.sub(r"(?<=[^\W\d])[ _-]+(?=\w)", " ", name.casefold())
 
 
 def match_names(found: Collection[str], known: Sequence[str]) -> dict[str, int]:
-    """The place in `known` of each found name that is there, apart from case. No place is given twice."""
-    places: dict[str, int] = {}
-    for form in (str, _loosely):
-        taken = set(places.values())
-        free = {form(name): place for place, name in enumerate(known) if place not in taken}
+    """Maps each found name to its index in `known`, ignoring case. No index is used twice."""
+    indices: dict[str, int] = {}
+    for form in (str, _normalise_name):
+        taken = set(indices.values())
+        free = {form(name): index for index, name in enumerate(known) if index not in taken}
         for name in found:
-            if name not in places and form(name) in free:
-                places[name] = free.pop(form(name))
-    return places
+            if name not in indices and form(name) in free:
+                indices[name] = free.pop(form(name))
+    return indices
 
 
 def _match_shortened(found: Collection[str], known: Sequence[str]) -> dict[str, int]:
-    """As `neg` and `pos` are `NEGATIVE` and `POSITIVE`. Only where that pairs off every name."""
+    """Matches `neg` and `pos` to `NEGATIVE` and `POSITIVE`, but only if every name finds a partner."""
     if len(found) != len(known) or len(known) > 100:
         return {}
-    places = {}
+    indices = {}
     for name in found:
-        ours = _loosely(name)
-        theirs = enumerate(map(_loosely, known))
-        alike = [place for place, other in theirs if other.startswith(ours) or ours.startswith(other)]
+        ours = _normalise_name(name)
+        theirs = enumerate(map(_normalise_name, known))
+        alike = [index for index, other in theirs if other.startswith(ours) or ours.startswith(other)]
         if len(alike) == 1:
-            places[name] = alike[0]
-    return places if len(set(places.values())) == len(known) else {}
+            indices[name] = alike[0]
+    return indices if len(set(indices.values())) == len(known) else {}
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Labels:
     names: list[str]
     ids: dict[str, int]
     from_checkpoint: bool = False
-    # In a new output layer: the rows that start as a row of the checkpoint's, and as which.
+    # For a new head: maps each row that is initialised from the checkpoint to its row there.
     kept_rows: dict[int, int] = field(default_factory=dict)
 
     @classmethod
@@ -114,46 +114,46 @@ def trained_labels(source: Pretrained, kind: str) -> Labels:
 
 
 def labels_to_train(source: Pretrained, kind: str, found: Collection[str], schema: DataSchema) -> Labels:
-    """The checkpoint's labels if the data has just those. Else new ones, which keep the rows they share."""
+    """The checkpoint's labels if the data has exactly those. Otherwise new ones, reusing shared rows."""
     stored = Labels.stored(source, kind)
     if stored and sorted(stored.ids.get(label, -1) for label in found) == list(range(len(stored.names))):
-        return _as_begun(stored, schema)
-    names = _in_order(found)
+        return _keep_resumed_order(stored, schema)
+    names = _sort_names(found)
     if stored is None:
-        return _as_begun(Labels.new(names), schema)
+        return _keep_resumed_order(Labels.new(names), schema)
     rows = match_names(names, stored.names)
     if not rows and stored.names[1:2] == ["LABEL_1"] and are_placeholders(names):
         rows = {name: stored.ids[name] for name in names if name in stored.ids}
-    return _as_begun(_beside(stored, names, rows, source), schema)
+    return _keep_resumed_order(_reuse_head(stored, names, rows, source), schema)
 
 
 def named_labels_to_train(source: Pretrained, kind: str, names: list[str], schema: DataSchema) -> Labels:
-    """For classes that a file declares, in the order of its integers."""
+    """Like `labels_to_train`, for the names of a ClassLabel column, in the order of its integers."""
     stored = Labels.stored(source, kind)
     if stored is None:
         labels = Labels.new(names)
     else:
-        labels = _beside(stored, names, rows_of_classes(names, stored), source)
+        labels = _reuse_head(stored, names, rows_of_classes(names, stored), source)
     # Another of the job's files may give these classes as bare integers, or spell True as true.
     others = {label_of(name) or name: labels.ids[name] for name in names}
     if not any(map(is_number, names)):
         others |= {str(index): labels.ids[name] for index, name in enumerate(names)}
-    return _as_begun(replace(labels, ids=others | labels.ids), schema)
+    return _keep_resumed_order(replace(labels, ids=others | labels.ids), schema)
 
 
-def _beside(stored: Labels, names: list[str], rows: dict[str, int], source: Pretrained) -> Labels:
-    """Labels for `names`, of which `rows` gives those that the checkpoint has, with their rows in it."""
-    shown = names
+def _reuse_head(stored: Labels, names: list[str], rows: dict[str, int], source: Pretrained) -> Labels:
+    """Labels for `names`. `rows` maps those that the checkpoint's head already has to their rows in it."""
+    display_names = names
     extends = len(rows) == len(stored.names) and not are_placeholders(stored.names)
     if extends and not all(map(is_number, names)):
         # The checkpoint's classes keep their ids and spelling, and new ones follow.
         added = [name for name in names if name not in rows]
         names = sorted(rows, key=rows.__getitem__) + added
-        shown = stored.names + added
-    ids = {name: index for spelling in (shown, names) for index, name in enumerate(spelling)}
+        display_names = stored.names + added
+    ids = {name: index for spelling in (display_names, names) for index, name in enumerate(spelling)}
     kept_rows = {ids[name]: row for name, row in rows.items()}
     if len(names) == len(stored.names) and kept_rows == {row: row for row in range(len(names))}:
-        return Labels(shown, ids, from_checkpoint=True)
+        return Labels(display_names, ids, from_checkpoint=True)
     outcome = (
         f"the {len(rows)} that both have keep their weights" if rows else "a new output layer is trained"
     )
@@ -161,10 +161,10 @@ def _beside(stored: Labels, names: list[str], rows: dict[str, int], source: Pret
         "The data's %d labels differ from the %d of %s, so %s.",
         *(len(names), len(stored.names), source.name, outcome),
     )
-    return Labels(shown, ids, kept_rows=kept_rows)
+    return Labels(display_names, ids, kept_rows=kept_rows)
 
 
-def _as_begun(labels: Labels, schema: DataSchema) -> Labels:
+def _keep_resumed_order(labels: Labels, schema: DataSchema) -> Labels:
     """A resumed run's head has its rows in the order that the run recorded."""
     if schema.classes is None or schema.classes == labels.names:
         return labels

@@ -1,4 +1,4 @@
-"""Which examples make a step, and other draws on the host: pure functions of the seed."""
+"""Shuffling and other random draws on the host. They are stateless, so a run resumes at any step."""
 
 from dataclasses import dataclass
 
@@ -22,15 +22,16 @@ def uniform(*counters: int | np.ndarray) -> np.ndarray:
     return (hashed(*counters) >> np.uint64(11)) / 2.0**53
 
 
-def permuted(places: np.ndarray, count: int, key: int) -> np.ndarray:
-    """What a random permutation of `count` items holds at `places`, without building it."""
+def permute(indices: np.ndarray, count: int, key: int) -> np.ndarray:
+    """The values of a random permutation of `range(count)` at `indices`, without building all of it."""
     half = max(((count - 1).bit_length() + 1) // 2, 2)
     shift = np.uint64(half)
     low = np.uint64(2**half - 1)
     round_keys = hashed(key, np.arange(6))
-    values = places.astype(np.uint64)
-    pending = np.arange(len(places))
-    # A Feistel network permutes a power of four; a value beyond `count` walks on until it is inside.
+    values = indices.astype(np.uint64)
+    pending = np.arange(len(indices))
+    # A Feistel network permutes a range whose size is a power of four. Values beyond `count` are permuted
+    # again until they fall inside (cycle walking).
     while len(pending):
         left = values[pending] >> shift
         right = values[pending] & low
@@ -41,7 +42,7 @@ def permuted(places: np.ndarray, count: int, key: int) -> np.ndarray:
     return values.astype(np.int64)
 
 
-_WINDOW = 4096  # places permuted at once: NumPy's overhead would dominate a single small batch
+_WINDOW = 4096  # indices permuted at once, since NumPy's overhead would dominate a small batch
 
 
 @dataclass
@@ -72,20 +73,23 @@ class Order(Epochs):
         number, offset = divmod(batch * self.batch_size, size)
         window = self._window
         if window is None or window[0] != (epoch, number):
-            places = np.arange(number * size, min((number + 1) * size, self.count))
+            indices = np.arange(number * size, min((number + 1) * size, self.count))
             key = int(hashed(self.seed, epoch)[0] >> np.uint64(1))
-            window = self._window = ((epoch, number), permuted(places, self.count, key))
+            window = self._window = ((epoch, number), permute(indices, self.count, key))
         return window[1][offset : offset + self.batch_size]
 
 
 def held_out(groups: np.ndarray, strata: np.ndarray, share: float) -> np.ndarray:
-    """Marks `share` of each stratum, whole groups at a time. No seed: every run holds out the same."""
+    """A stratified split: marks `share` of each stratum, and keeps each group on one side.
+
+    It takes no seed, so every run holds out the same rows. A stratum with one group stays in training.
+    """
     _, firsts, group_of = np.unique(groups, return_index=True, return_inverse=True)
     strata = strata[firsts]
     ranked = np.lexsort((hashed(np.arange(len(firsts))), strata))
-    # Evenly spaced picks along the ranking round each stratum's share without biasing the total.
-    picked = np.diff(np.floor(np.arange(len(ranked) + 1) * share + 0.5)) > 0
+    # Systematic sampling along the ranking rounds each stratum's share without biasing the total.
+    is_sampled = np.diff(np.floor(np.arange(len(ranked) + 1) * share + 0.5)) > 0
     alone = np.bincount(strata - strata.min())[strata - strata.min()] == 1
     chosen = np.zeros(len(ranked), bool)
-    chosen[ranked[picked]] = True
+    chosen[ranked[is_sampled]] = True
     return (chosen & ~alone)[group_of]

@@ -1,4 +1,4 @@
-"""Packs examples into rows, and writes the rows as arrays for each replica and micro-batch."""
+"""Sequence packing: puts several examples in a row, and builds padded arrays for each micro-batch."""
 
 import bisect
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ ROW_STREAMS = ("tokens", "targets")
 
 
 def pack(examples: Examples, widths: dict[str, int]) -> np.ndarray:
-    """The row of each example: longest first, each into the fullest row that has room in every stream."""
+    """Each example's row, by best-fit decreasing: longest first, into the fullest row that has room."""
     sizes = examples.lengths["tokens"].tolist()
     targets = examples.lengths["targets"].tolist() if "targets" in widths else [0] * len(sizes)
     rows = [0] * len(sizes)
@@ -20,11 +20,11 @@ def pack(examples: Examples, widths: dict[str, int]) -> np.ndarray:
     for example in np.argsort(-examples.lengths["tokens"], kind="stable").tolist():
         size = sizes[example]
         target = targets[example]
-        place = bisect.bisect_left(free, (size,))
-        while place < len(free) and free[place][1] < target:
-            place += 1
-        if place < len(free):
-            room, target_room, row = free.pop(place)
+        at = bisect.bisect_left(free, (size,))
+        while at < len(free) and free[at][1] < target:
+            at += 1
+        if at < len(free):
+            room, target_room, row = free.pop(at)
         else:
             room = widths["tokens"]
             target_room = widths.get("targets", 0)
@@ -38,14 +38,14 @@ def pack(examples: Examples, widths: dict[str, int]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Shape:
-    """A step's arrays. Slots of None are as many as the fullest micro-batch needs."""
+    """The dimensions of a step's arrays. A maximum of None means whatever the fullest micro-batch needs."""
 
     replicas: int
     micro_batches: int
     rows: int
     widths: dict[str, int]
-    example_slots: int | None = None
-    pick_slots: int | None = None
+    max_examples: int | None = None
+    max_label_positions: int | None = None
 
 
 def _offsets_within(groups: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -59,7 +59,7 @@ def _offsets_within(groups: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 
 class Placement:
-    """Where every entry of a step lies in arrays of [replicas, micro-batches, ...]."""
+    """Maps every entry of a step's examples to its index in arrays of [replicas, micro-batches, ...]."""
 
     def __init__(self, examples: Examples, rows: np.ndarray, shape: Shape) -> None:
         self.examples = examples
@@ -67,52 +67,58 @@ class Placement:
         turn, replica = np.divmod(rows, shape.replicas)
         micro_batch, row = np.divmod(turn, shape.rows)
         self.used_micro_batches = int(micro_batch.max()) + 1
+        # `cells` has each entry's index in its stream's flattened array. `starts` has the index of each
+        # example's first token within its micro-batch.
         batch = replica * shape.micro_batches + micro_batch
-        self.slots = _offsets_within(batch, np.ones_like(rows))
-        self.dimensions = {"examples": [shape.example_slots or int(self.slots.max()) + 1]}
-        self.cells = {"examples": batch * self.dimensions["examples"][0] + self.slots}
-        self.firsts = {}
+        self.example_indices = _offsets_within(batch, np.ones_like(rows))
+        self.dimensions = {"examples": [shape.max_examples or int(self.example_indices.max()) + 1]}
+        self.cells = {"examples": batch * self.dimensions["examples"][0] + self.example_indices}
+        self.starts = {}
         for stream, width in shape.widths.items():
             lengths = examples.lengths[stream]
-            self.firsts[stream] = row * width + _offsets_within(rows, lengths)
+            self.starts[stream] = row * width + _offsets_within(rows, lengths)
             self.dimensions[stream] = [shape.rows, width]
-            self.cells[stream] = spans(batch * shape.rows * width + self.firsts[stream], lengths)
+            self.cells[stream] = spans(batch * shape.rows * width + self.starts[stream], lengths)
         if "picks" in examples.lengths:
             counts = examples.lengths["picks"]
             offsets = _offsets_within(batch, counts)
-            slots = shape.pick_slots or max(1, int((offsets + counts).max()))
-            self.dimensions["picks"] = [slots]
-            self.cells["picks"] = spans(batch * slots + offsets, counts)
+            max_labels = shape.max_label_positions or max(1, int((offsets + counts).max()))
+            self.dimensions["picks"] = [max_labels]
+            self.cells["picks"] = spans(batch * max_labels + offsets, counts)
 
-    def _spread(self, name: str, values: np.ndarray, filler: int = 0) -> np.ndarray:
+    def _scatter(self, name: str, values: np.ndarray, padding: int) -> np.ndarray:
         stream = stream_of(name)
         dimensions = [self.shape.replicas, self.shape.micro_batches, *self.dimensions[stream]]
         dtype = np.float32 if values.dtype.kind == "f" else np.int32
-        array = np.full([*dimensions, *values.shape[1:]], filler, dtype)
+        array = np.full([*dimensions, *values.shape[1:]], padding, dtype)
         array.reshape(-1, *values.shape[1:])[self.cells[stream]] = values
         return array
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """Every field, and those that say how rows are packed. docs/extending.md lists them."""
+        """The padded arrays of all fields, with positions and segment ids. docs/extending.md lists them."""
         examples = self.examples
         index = self.examples["examples/index"]
         fields = examples.fields | {
-            "examples/first": self.firsts["tokens"],
-            "examples/last": self.firsts["tokens"] + examples.lengths["tokens"] - 1,
+            "examples/first": self.starts["tokens"],
+            "examples/last": self.starts["tokens"] + examples.lengths["tokens"] - 1,
             "examples/real": np.ones(len(index), np.float32),
-            "tokens/slots": self.slots[examples.owners("tokens")],
+            "tokens/slots": self.example_indices[examples.owners("tokens")],
         }
         for stream in self.shape.widths:
             fields[f"{stream}/positions"] = examples.positions(stream)
             fields[f"{stream}/examples"] = index[examples.owners(stream)]
         if "picks" in examples.lengths:
-            firsts = self.firsts.get("targets", self.firsts["tokens"])
-            fields["picks/cells"] = firsts[examples.owners("picks")] + examples["picks/positions"]
-        absent = ("tokens/examples", "targets/examples", "tokens/slots", "examples/index", "picks/labels")
-        return {name: self._spread(name, values, -(name in absent)) for name, values in fields.items()}
+            starts = self.starts.get("targets", self.starts["tokens"])
+            fields["picks/cells"] = starts[examples.owners("picks")] + examples["picks/positions"]
+        # These are padded with -1, since 0 is a valid index or label.
+        indices = ("tokens/examples", "targets/examples", "tokens/slots", "examples/index", "picks/labels")
+        return {
+            name: self._scatter(name, values, padding=-1 if name in indices else 0)
+            for name, values in fields.items()
+        }
 
     def collect(self, outputs: dict[str, np.ndarray]) -> Examples:
-        """The examples with the device's outputs, which are laid out like the arrays, as new fields."""
+        """The inverse of `arrays`: removes the padding from the device's outputs, and adds them as fields."""
         fields = {}
         for name, values in outputs.items():
             stream = stream_of(name)

@@ -1,4 +1,4 @@
-"""Prepares input ahead of the device."""
+"""Prepares batches on a background thread while the device computes."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable

@@ -18,7 +18,7 @@ from trainer.errors import UserError, suggestion
 logger = logging.getLogger("trainer")
 
 # While a job runs on data in memory: the file for each of its names.
-stand_ins: ContextVar[Mapping[str, Path]] = ContextVar("stand_ins", default=MappingProxyType({}))
+in_memory_files: ContextVar[Mapping[str, Path]] = ContextVar("stand_ins", default=MappingProxyType({}))
 
 
 class Source(NamedTuple):
@@ -50,7 +50,7 @@ def split_folder(path: str, role: str) -> str:
 
 def _choose_split_path(path: str, role: str) -> str:
     folder = os.path.expanduser(path)
-    if path in stand_ins.get() or not storage.is_folder(folder):
+    if path in in_memory_files.get() or not storage.is_folder(folder):
         return path
     if (saved := saved_datasets.saved_splits(folder)) is not None:
         chosen = splits.choose_split(saved, role)
@@ -62,7 +62,7 @@ def _choose_split_path(path: str, role: str) -> str:
         logger.info(
             "Not read, since they are in no split of %s: %s", path, ", ".join(map(str, found.strays[:10]))
         )
-    # Where no split fits, the name of the role makes reading say so.
+    # If no split fits, the role's name is used, so that reading the path reports it as missing.
     return f"{path}{splits.SEPARATOR}{splits.choose_split(found.members, role) or role}"
 
 
@@ -72,7 +72,10 @@ def source_files(path: str) -> list[Path]:
 
 
 def check_not_trained_on(evaluation: str, training: Sequence[str]) -> None:
-    """Naming the same files for both is a choice. A folder or pattern that takes them in is an oversight."""
+    """Refuses a training folder or pattern that includes the evaluation files among others.
+
+    Naming exactly the same files for both is taken to be deliberate.
+    """
     scored = {file.resolve() for file in source_files(evaluation)}
     for path in training:
         trained = {file.resolve() for file in source_files(path)}
@@ -95,9 +98,9 @@ def list_sources(path: str) -> list[Source]:
 
 
 def _find_sources(path: str) -> list[Source]:
-    """A name that exists is no pattern."""
-    if path in stand_ins.get():
-        return [Source(stand_ins.get()[path])]
+    """A path that exists is taken literally, even if it contains wildcards."""
+    if path in in_memory_files.get():
+        return [Source(in_memory_files.get()[path])]
     if re.fullmatch(r'data\[".+"\]', path):
         raise UserError(f"{path} stands for data in memory. Pass that to trainer.run again, or name a file.")
     location, split = _parse_path(path)
@@ -143,7 +146,7 @@ def _sources_in_folder(folder: str, split: str | None) -> list[Source]:
         raise found.refusal(folder, f'There is no "{split}" among them. ')
     if len(found.members) > 1 or not found.is_clear:
         raise found.refusal(folder)
-    # Beside texts a README may be one of them, but beside tables it is no table.
+    # Among text files a README may be an example, but among tables it is only documentation.
     rest = [file for file in files if not splits.is_document(file)]
     if split is None and rest and all(map(has_table_extension, rest)):
         files = rest

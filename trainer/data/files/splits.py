@@ -100,32 +100,35 @@ def is_document(file: PurePath) -> bool:
 @dataclass(frozen=True)
 class Splits:
     members: dict[str, list[Member]]  # By split. Empty for a folder that has none.
-    strays: list[PurePosixPath]  # Files that look like the splits' own, but are in none.
+    unassigned: list[PurePosixPath]  # Files that look like the splits' own, but are in none.
 
     @property
     def is_clear(self) -> bool:
-        """Kaggle's sample_submission.csv is no reason for doubt, but a single split among other files is."""
+        """Whether the folder is clearly divided into splits.
+
+        A few other files, such as Kaggle's sample_submission.csv, do not matter if there are several splits.
+        """
         count = sum(map(len, self.members.values()))
-        return not self.strays or (len(self.members) > 1 and len(self.strays) < count)
+        return not self.unassigned or (len(self.members) > 1 and len(self.unassigned) < count)
 
     def refusal(self, folder: str, problem: str = "") -> UserError:
         listed = ", ".join(self.members)
-        strays = f", and files in no split, such as {self.strays[0]}" if self.strays else ""
+        unassigned = f", and files in no split, such as {self.unassigned[0]}" if self.unassigned else ""
         one = f"{folder}{SEPARATOR}{next(iter(self.members))}"
         return UserError(
-            f"{folder} holds the splits {listed}{strays}. {problem}Name the one to use, as in "
+            f"{folder} holds the splits {listed}{unassigned}. {problem}Name the one to use, as in "
             f'"{one}", or write "{folder}{SEPARATOR}{ALL}" to read every file.'
         )
 
 
-def _are_words_of_titles(members: list[Member], strays: list[Member]) -> bool:
+def _are_words_of_titles(members: list[Member], unassigned: list[Member]) -> bool:
     """Whether the keywords are there by chance, as in blood_test.txt, or in a class called train."""
     if any(has_table_extension(member.file) for member in members):
         return False
     if all(member.name.kind == "train" and len(member.file.parts) > 1 for member in members):
-        return all(len(stray.file.parts) > 1 for stray in strays)
+        return all(len(member.file.parts) > 1 for member in unassigned)
     kinds_by_rest: dict[tuple[str, ...], set[str | None]] = {}
-    for each in (*members, *strays):
+    for each in (*members, *unassigned):
         kinds_by_rest.setdefault(each.name.rest, set()).add(each.name.kind)
     return all(member.name.rest and len(kinds_by_rest[member.name.rest]) == 1 for member in members)
 
@@ -133,23 +136,26 @@ def _are_words_of_titles(members: list[Member], strays: list[Member]) -> bool:
 def find_splits(folder: str, files: list[PurePosixPath]) -> Splits:
     found = [_find_member(file) for file in files if not is_document(file)]
     kinds = {member.name.kind for member in found} - {None}
-    # Whoever names the folder test/ has chosen, whatever its files are called.
+    # If the user named a folder such as test/, all of its files are that split.
     own_name = _parse_name(PurePosixPath(folder).name)
     if not kinds or (len(kinds) == 1 and own_name.kind and not own_name.rest and all(x.split for x in found)):
         return Splits({}, [])
     members = [member for member in found if member.split]
     extensions = {extension(member.file) for member in members}
-    strays = [member for member in found if not member.split and extension(member.file) in extensions]
-    if strays and _are_words_of_titles(members, strays):
+    unassigned = [member for member in found if not member.split and extension(member.file) in extensions]
+    if unassigned and _are_words_of_titles(members, unassigned):
         return Splits({}, [])
     by_split: dict[str, list[Member]] = {}
     for member in members:
         by_split.setdefault(str(member.split), []).append(member)
-    return Splits(by_split, [stray.file for stray in strays])
+    return Splits(by_split, [member.file for member in unassigned])
 
 
 def check_one_format(folder: str, members: list[Member]) -> None:
-    """train.csv beside train.json holds its rows again, and train.de beside train.en holds its targets."""
+    """Refuses files that differ only in extension.
+
+    train.csv beside train.json would repeat every row, and train.de beside train.en holds the targets.
+    """
     by_stem: dict[PurePosixPath, PurePosixPath] = {}
     for member in members:
         file = member.file

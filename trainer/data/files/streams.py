@@ -22,12 +22,12 @@ _UNSUPPORTED = {
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
 
-SPOOLED_KEY = "rows from Python, format"
+IN_MEMORY_KEY = "rows from Python, format"
 _SIGNATURES = {
     "parquet": (b"PAR1\x15",),
     "xlsx": (b"PK\x03\x04",),
     "arrow": (b"ARROW1", b"\xff\xff\xff\xff"),
-    "spooled": (f'{{"{SPOOLED_KEY}"'.encode(),),
+    "in_memory": (f'{{"{IN_MEMORY_KEY}"'.encode(),),
 }
 _GZIP = b"\x1f\x8b"
 _TABLE_EXTENSION = re.compile(r"\.(csv|tsv|json|jsonl|ndjson|parquet|arrow|feather|xlsx|tfrecords?)")
@@ -55,7 +55,7 @@ def _starts_a_tfrecord(start: bytes) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _check_expansion(file: Path, version: tuple[int, ...]) -> None:
-    """Unpacking is far quicker than parsing, so this finds in a second what would be read for hours."""
+    """Detects a decompression bomb in a quick first pass, since parsing one could take hours."""
     with file.open("rb") as packed, gzip.GzipFile(fileobj=packed) as stream:
         packed_start = unpacked = 0
         while block := stream.read(1 << 20):
@@ -85,8 +85,8 @@ def open_bytes(file: Path) -> Iterator[Any]:
         raise UserError(f"{file} cannot be read ({error}). Check its permissions, or copy it.") from error
 
 
-def container(file: Path) -> str:
-    """The kind of file, or "text". A damaged start leaves only its name to go by."""
+def detect_format(file: Path) -> str:
+    """The format that a file's first bytes show, or "text". The extension decides for damaged files."""
     with open_bytes(file) as stream:
         start = stream.read(512)
     if _starts_a_tfrecord(start):

@@ -1,4 +1,4 @@
-"""The usual names of the fields in a language model's records, and what their cells hold."""
+"""Which columns of a language model's data hold the prompt, its context, the target or a conversation."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,16 +16,16 @@ from trainer.data.readers.columns import (
     find_column,
     find_named,
     list_columns,
-    matches,
+    match_columns,
 )
 from trainer.data.split import Split
 from trainer.errors import UserError
 
-# Where several are present, the order counts.
+# Within each tuple, an earlier name wins.
 CHATS = ("messages", "conversations", "conversation", "chat", "prompt")
 INSTRUCTIONS = ("instruction", "question", "query", "problem")
 REQUESTS = ("prompt", *INSTRUCTIONS)
-SPEAKERS = ("user", "human")  # a request only beside an assistant: otherwise it is somebody's name
+SPEAKERS = ("user", "human")  # only beside an assistant column; otherwise these hold a person's name
 _ASSISTANTS = ("assistant", "gpt", "bot")
 TARGETS = (*column_names.TARGET, frozenset((*_ASSISTANTS, "reply", "solution")))
 SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
@@ -41,31 +41,31 @@ _MAYBE_CONTEXTS = ("passage", "paragraph", "document", "article", "dialogue", "s
 _SOURCES = ("source", "src")
 _LEAST_WORDS_OF_A_SOURCE = 8
 
-# These belong to the example, but no form here has a place for them.
+# These columns are part of an example, but no prompt format has a place for them.
 PREFERENCES = ("chosen", "rejected", "chosen_response", "rejected_response", "response_j", "response_k")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 HISTORIES = ("history", "chat_history")
-MORE_ASKED = ("choices", "options", *HISTORIES, *_MEDIA)
-WEIGHTS = ("weight", "sample_weight", "loss_weight")  # of a whole row
-_MAYBE_ASKED = ("background", "knowledge", "evidence", "story", "table", "constraints")
-_MORE_ANSWERED = ("reasoning", "reasoning_content", "thinking", "cot", "complex_cot", "solution")
+OTHER_PROMPT_PARTS = ("choices", "options", *HISTORIES, *_MEDIA)
+WEIGHTS = ("weight", "sample_weight", "loss_weight")  # the loss weight of a whole row
+_MAYBE_PROMPT_PARTS = ("background", "knowledge", "evidence", "story", "table", "constraints")
+_REASONING = ("reasoning", "reasoning_content", "thinking", "cot", "complex_cot", "solution")
 _SEVERAL_ANSWERS = ("answers", "responses", "completions", "replies")
 
 
-def texts_in(cell: Any) -> Iterator[str]:
-    """The words of a cell. Of a turn, only what is said."""
-    cell = chat.parsed(cell)
+def iterate_texts(cell: Any) -> Iterator[str]:
+    """The texts in a cell, at any depth. Of a chat turn, only the content counts."""
+    cell = chat.parse_records(cell)
     if isinstance(cell, dict):
         cell = [cell[key] for key in chat.CONTENT_KEYS if key in cell] or list(cell.values())
     if isinstance(cell, list | tuple):
-        yield from (text for item in cell for text in texts_in(item))
+        yield from (text for item in cell for text in iterate_texts(item))
     elif (text := as_text(cell)).strip() not in ("", "[]"):
         yield text
 
 
-def holds(whole: str, cell: Any) -> bool:
+def contains_text(whole: str, cell: Any) -> bool:
     """Whether the text already has all that the cell says, apart from spacing."""
-    absent = [text for text in texts_in(cell) if text not in whole]
+    absent = [text for text in iterate_texts(cell) if text not in whole]
     if not absent:
         return True
     squeezed = "".join(whole.split())
@@ -73,10 +73,10 @@ def holds(whole: str, cell: Any) -> bool:
 
 
 def is_lost(column: Column, cell: Any, example: str) -> bool:
-    """Whether the example would be another one if this cell were used."""
+    """Whether leaving this cell out changes the example."""
     if column.key in WEIGHTS:
         return as_text(cell).strip() not in ("", "1", "1.0")
-    return not holds(example, cell)
+    return not contains_text(example, cell)
 
 
 def _named_columns(table: Table) -> list[Column]:
@@ -87,7 +87,7 @@ def is_restated(column: Column, others: list[Column]) -> bool:
     """Whether the other columns say all that this one does, in every sampled row."""
     for row in column.table.sample():
         whole = "\n".join(as_text(row.values[other.index]) for other in others)
-        if not holds(whole, row.values[column.index]):
+        if not contains_text(whole, row.values[column.index]):
             return False
     return True
 
@@ -103,11 +103,14 @@ def is_chat(column: Column) -> bool:
 def find_given_target(columns: list[Column], data: Data) -> list[Column]:
     if data.target_column is None or not columns:
         return []
-    return [columns[index] for index in matches(columns[0].table, data.target_column)]
+    return [columns[index] for index in match_columns(columns[0].table, data.target_column)]
 
 
 def find_named_targets(columns: list[Column]) -> list[Column]:
-    """Those with the best name. A number under it, beside sentences, may be a class: both are given."""
+    """The columns with the best target name.
+
+    If they are all numeric they may be class ids, so columns of sentences with a lesser name are added too.
+    """
     found = [column for tier in TARGETS for column in columns if column.key in tier and column.values]
     named = find_best_named(found, TARGETS)
     if all(column.numeric for column in named):
@@ -128,12 +131,12 @@ def _template_variables(columns: list[Column]) -> dict[str, Column]:
 
 
 def refuse_judgements(table: Table, split: Split, data: Data) -> None:
-    """Records that say how good a reply is. Learning each as it stands would teach the bad ones too."""
+    """Refuses preference data, since training on every reply would teach the bad ones too."""
     columns = _named_columns(table)
     if not split.labelled or data.target_column is not None:
         return
     text_is_chosen = data.text_column is not None and not any(
-        column.index in matches(table, data.text_column) for column in find_named(columns, REQUESTS)
+        column.index in match_columns(table, data.text_column) for column in find_named(columns, REQUESTS)
     )
     if text_is_chosen:
         return
@@ -172,7 +175,7 @@ class TextFields:
 
     @property
     def is_bare_request(self) -> bool:
-        """An instruction or a question, unlike a prompt, which ends as its writer wants it to."""
+        """Whether the text is an instruction or a question, as opposed to a fully formatted prompt."""
         return self.request.key in (*INSTRUCTIONS, *SPEAKERS)
 
     @property
@@ -184,8 +187,8 @@ class TextFields:
         return roles | {name: [column] for name, column in self.variables.items()}
 
 
-def _with_request_named(table: Table, split: Split, data: Data) -> Data:
-    """Beside a request, `input` or `text` is its context, not a rival for the one column of text."""
+def _name_request_column(table: Table, split: Split, data: Data) -> Data:
+    """Names a request as the text column, so that an `input` or `text` beside it is context."""
     columns = _named_columns(table)
     targets = find_given_target(columns, data)
     requests = find_requests([column for column in columns if column not in targets])
@@ -203,32 +206,32 @@ def _with_request_named(table: Table, split: Split, data: Data) -> Data:
     return replace(data, text_column=requests[0].index)
 
 
-def _contexts(request: Column, target: Column | None, others: list[Column]) -> list[Column]:
+def _find_contexts(request: Column, target: Column | None, others: list[Column]) -> list[Column]:
     maybe = [column for column in find_named(others, _MAYBE_CONTEXTS) if column.phrases]
     # `source` mostly says where a record came from.
     paired = request.key == "instruction" and target is not None and target.key in ("target", "tgt")
     if request.key in INSTRUCTIONS:
         sources = find_named(others, _SOURCES)
         maybe += [column for column in sources if paired or column.mean_words >= _LEAST_WORDS_OF_A_SOURCE]
-    # A column that has the request in it is the whole example, written out.
+    # A column that contains the request is the whole formatted example, not a context.
     maybe = [column for column in maybe if not is_restated(request, [column])]
     return find_requests(others) + find_named(others, CONTEXTS) + maybe
 
 
-def prompt_parts(table: Table) -> list[Column]:
+def find_prompt_parts(table: Table) -> list[Column]:
     """The columns that belong to a prompt, beside its request."""
-    return find_named(_named_columns(table), (*SYSTEM, *CONTEXTS, *VARIABLES, *MORE_ASKED))
+    return find_named(_named_columns(table), (*SYSTEM, *CONTEXTS, *VARIABLES, *OTHER_PROMPT_PARTS))
 
 
-def _more_asked(others: list[Column]) -> list[Column]:
+def _find_unusable_parts(others: list[Column]) -> list[Column]:
     """Parts of a request that have no place in its prompt."""
-    found = find_named(others, (*VARIABLES, *MORE_ASKED))
-    found += [column for column in find_named(others, _MAYBE_ASKED) if column.sentences]
+    found = find_named(others, (*VARIABLES, *OTHER_PROMPT_PARTS))
+    found += [column for column in find_named(others, _MAYBE_PROMPT_PARTS) if column.sentences]
     return found + [column for column in others if related_columns.is_option(column) and column not in found]
 
 
 def _refuse_lone_request(request: Column, others: list[Column], split: Split) -> None:
-    """Without a target the requests would be learnt, where their replies are surely meant."""
+    """Refuses to train on the requests alone when another column seems to hold their replies."""
     if request.key not in (*REQUESTS, "input"):
         return
     replies = [column for column in others if column.sentences or column.key in column_names.LABEL[0]]
@@ -243,17 +246,18 @@ def _refuse_lone_request(request: Column, others: list[Column], split: Split) ->
 
 
 def of_texts(table: Table, split: Split, data: Data, target: Need, as_chat: bool = False) -> TextFields:
+    """Assigns the columns of a table whose records are not conversations."""
     text_is_set = data.text_column is not None or data.pair_column is not None
-    gathers = not text_is_set
-    settings = _with_request_named(table, split, data) if gathers and target != "none" else data
+    uses_other_columns = not text_is_set
+    settings = _name_request_column(table, split, data) if uses_other_columns and target != "none" else data
     main = choose_columns(table, split, Needs(settings, target=target))
     request = Column(table, main.text)
     reply = None if main.target is None else Column(table, main.target)
     others = [column for column in _named_columns(table) if column.index not in main.used]
     system = find_named(others, SYSTEM)
-    contexts = _contexts(request, reply, others)
+    contexts = _find_contexts(request, reply, others)
     is_request = request.key in (*REQUESTS, *SPEAKERS)
-    unusable = _more_asked(others) if is_request else []
+    unusable = _find_unusable_parts(others) if is_request else []
     unusable += [column for column in others if is_chat(column) and column not in unusable]
     unusable = [column for column in unusable if column.key not in PREFERENCES]
     if split.labelled and is_request:
@@ -263,7 +267,7 @@ def of_texts(table: Table, split: Split, data: Data, target: Need, as_chat: bool
     if reply and split.labelled and data.target_column is None:
         other_replies = find_named(others, sorted(frozenset(CHATS[:-1]).union(*TARGETS)))
     if split.labelled and is_request and data.target_column is None:
-        unusable_replies = find_named(others, (*_MORE_ANSWERED, *(_SEVERAL_ANSWERS if not reply else ())))
+        unusable_replies = find_named(others, (*_REASONING, *(_SEVERAL_ANSWERS if not reply else ())))
         other_replies = [column for column in other_replies if column not in unusable_replies]
     if reply and split.labelled and data.target_column is None and reply.key in (*SYSTEM, *CONTEXTS):
         raise UserError(
@@ -273,7 +277,7 @@ def of_texts(table: Table, split: Split, data: Data, target: Need, as_chat: bool
     is_running_text = target == "none" or (split.labelled and reply is None)
     if is_running_text and target != "none" and not text_is_set:
         _refuse_lone_request(request, others, split)
-    if is_running_text or not gathers:
+    if is_running_text or not uses_other_columns:
         left_out = [column for column in system + contexts if not is_running_text or column.phrases]
         return TextFields(main, request, [], [], {}, left_out + unusable, unusable_replies, other_replies)
     variables = {}
@@ -299,10 +303,10 @@ class ChatFields:
         return roles | {"system": self.system} | {name: [column] for name, column in self.variables.items()}
 
 
-def _chat_column(table: Table, data: Data) -> Column | None:
+def _find_chat_column(table: Table, data: Data) -> Column | None:
     columns = _named_columns(table)
     if data.text_column is not None:
-        if not matches(table, data.text_column):
+        if not match_columns(table, data.text_column):
             return None
         column = Column(table, find_column(table, data.text_column, "Data.text_column"))
         return column if isinstance(column.cells[0], list) or is_chat(column) else None
@@ -312,7 +316,7 @@ def _chat_column(table: Table, data: Data) -> Column | None:
     replies = find_given_target(columns, data) + find_named_targets(columns)
     others = [column for column in columns if column not in replies and column.key not in HISTORIES]
     chats = [column for column in others if is_chat(column) and column.key not in PREFERENCES]
-    # Under its usual name, a list in some other form is an error: the text is certainly no other column.
+    # A list under a usual name is taken even if its format is unknown, so that the error names it.
     usual = [each for each in find_named(others, CHATS[:-1]) if _holds_records(each)]
     chats = (usual or find_named(chats, CHATS))[:1] or chats
     if len(chats) > 1:
@@ -320,7 +324,7 @@ def _chat_column(table: Table, data: Data) -> Column | None:
             f"{table.path}: {join_titles(chats)} hold conversations. Name one in Data.text_column."
         )
     if not chats:
-        # A whole conversation may stand as the reply, as `chosen` often does.
+        # The reply column may hold a whole conversation, as `chosen` often does.
         return next((column for column in replies[:1] if _has_request(column)), None)
     flat = find_named(columns, (*REQUESTS, *SYSTEM, *CONTEXTS, "text")) + replies
     flat = [column for column in flat if not column.nested and column is not chats[0] and not is_chat(column)]
@@ -336,12 +340,12 @@ def _has_request(column: Column) -> bool:
 
 
 def of_chats(table: Table, split: Split, data: Data) -> ChatFields | None:
-    """None if the records are not conversations."""
-    turns = _chat_column(table, data)
-    return None if turns is None else around_chat(turns, split, data)
+    """Assigns the columns of a table of conversations. None if its records are something else."""
+    turns = _find_chat_column(table, data)
+    return None if turns is None else assign_chat_fields(turns, split, data)
 
 
-def around_chat(turns: Column, split: Split, data: Data) -> ChatFields:
+def assign_chat_fields(turns: Column, split: Split, data: Data) -> ChatFields:
     """The roles of the other columns, when this one holds the turns."""
     table = turns.table
     others = [column for column in _named_columns(table) if column.index != turns.index]
@@ -355,7 +359,7 @@ def around_chat(turns: Column, split: Split, data: Data) -> ChatFields:
     if len(replies) > 1:
         raise UserError(f"{table.path}: the reply could be {join_titles(replies)}. Set Data.target_column.")
     variables = _template_variables(others)
-    unusable = find_named(others, (*CONTEXTS, *MORE_ASKED))
+    unusable = find_named(others, (*CONTEXTS, *OTHER_PROMPT_PARTS))
     if turns.key not in CHATS:
         unusable += find_requests(others)
     if split.labelled:

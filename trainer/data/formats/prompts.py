@@ -1,4 +1,7 @@
-"""A table's records as prompts or conversations, with every field that belongs to them used or named."""
+"""Reads a table's rows as prompts or conversations for supervised fine-tuning (SFT).
+
+A field that belongs to an example is never dropped silently: it is used, or an error or warning names it.
+"""
 
 import json
 from collections.abc import Callable, Iterator
@@ -10,7 +13,7 @@ from trainer.data import readers
 from trainer.data.formats import chat, fields, rows
 from trainer.data.formats.chat import Conversation
 from trainer.data.formats.texts import CONTEXT, REQUEST, SYSTEM, ComposedText, Text, mark_text
-from trainer.data.readers.cells import shorten, without_nulls
+from trainer.data.readers.cells import short_repr, without_nulls
 from trainer.data.readers.columns import Column
 from trainer.data.split import Split
 from trainer.errors import UserError
@@ -29,7 +32,7 @@ def _write_headings(system: str, request: str, context: str) -> str:
 
 @dataclass(frozen=True)
 class Prompt:
-    """What a model is given, in its parts."""
+    """A model's input in parts, which are joined differently for each kind of model."""
 
     request: Text
     system: str = ""
@@ -37,7 +40,7 @@ class Prompt:
     variables: dict[str, Any] = field(default_factory=dict)  # for a chat template
 
     def for_encoder(self) -> Text:
-        """The context comes last, since an encoder's text is cut at its end."""
+        """Puts the context last, since an encoder's input is truncated at its end."""
         if not isinstance(self.request, str):
             return self.request
         return paragraphs(self.system, self.request, self.context)
@@ -49,7 +52,7 @@ class Prompt:
         return ComposedText.of(write(*parts), write(*marked))
 
     def as_written(self) -> str:
-        """The request comes last, since the target goes on from it."""
+        """Puts the request last, since the target continues from it."""
         if not (self.system or self.context):
             return rows.shown(self.request)
         return self._compose(lambda system, request, context: paragraphs(system, context, request))
@@ -78,10 +81,10 @@ class PromptRow(NamedTuple):
     where: str
 
 
-def _name_left_out(
+def _report_left_out(
     row: readers.Row, columns: list[Column], example: str, split: Split, setting: str, is_set: bool
 ) -> None:
-    """Whoever names the columns has chosen, and only gets a notice."""
+    """Refuses a row that would lose content. Only warns if the user chose the columns with `setting`."""
     lost = [column.title for column in columns if fields.is_lost(column, row.values[column.index], example)]
     if is_set:
         for title in lost:
@@ -93,50 +96,50 @@ def _name_left_out(
         )
 
 
-def _text(row: readers.Row, column: Column) -> str:
+def _read_text(row: readers.Row, column: Column) -> str:
     """A list of texts, such as retrieved passages, becomes paragraphs."""
     cell = row.values[column.index]
     if isinstance(cell, list) and all(isinstance(item, str) for item in cell):
         return paragraphs(*cell)
     if isinstance(cell, list | dict):
         raise UserError(
-            f"{row.where}: {column.title} belongs to the prompt, but holds {shorten(cell)}. "
+            f"{row.where}: {column.title} belongs to the prompt, but holds {short_repr(cell)}. "
             "Store it as text, or remove it."
         )
     text = readers.text_of(row, column.index)
     return text if text.strip() else ""
 
 
-def _not_in(prompt: str, row: readers.Row, columns: list[Column]) -> str:
-    texts = [_text(row, column) for column in columns]
-    return paragraphs(*(text for text in texts if not fields.holds(prompt, text)))
+def _read_texts_not_in(prompt: str, row: readers.Row, columns: list[Column]) -> str:
+    texts = [_read_text(row, column) for column in columns]
+    return paragraphs(*(text for text in texts if not fields.contains_text(prompt, text)))
 
 
 def read_nested_cell(row: readers.Row, column: Column) -> Any:
-    cell = chat.parsed(row.values[column.index])
+    cell = chat.parse_records(row.values[column.index])
     return without_nulls(cell) if column.table.fills_with_nulls else cell
 
 
-def _variables(row: readers.Row, columns: dict[str, Column]) -> dict[str, Any]:
+def _read_variables(row: readers.Row, columns: dict[str, Column]) -> dict[str, Any]:
     variables: dict[str, Any] = {}
     for name, column in columns.items():
         cell = read_nested_cell(row, column)
         if name == fields.TEMPLATE_KWARGS:
             variables |= chat.check_template_kwargs(cell, f"{row.where}: {column.title}")
             continue
-        if not any(fields.texts_in(cell)):
+        if not any(fields.iterate_texts(cell)):
             continue
         if isinstance(cell, list):
-            cell = [_record(item) for item in cell]
+            cell = [_parse_json_item(item) for item in cell]
         if not (isinstance(cell, list) and all(isinstance(item, dict) for item in cell)):
-            raise UserError(f"{row.where}: {column.title} must be a list of records, not {shorten(cell)}.")
+            raise UserError(f"{row.where}: {column.title} must be a list of records, not {short_repr(cell)}.")
         if column.key == "functions":  # the older form of tools
             cell = [item if "function" in item else {"type": "function", "function": item} for item in cell]
         variables[name] = cell
     return variables
 
 
-def _record(item: Any) -> Any:
+def _parse_json_item(item: Any) -> Any:
     """Parquet cannot hold records of differing shapes, so people store each as JSON."""
     try:
         return json.loads(item) if isinstance(item, str) else item
@@ -150,37 +153,39 @@ def prompts(table: readers.Table, split: Split, data: Data, found: fields.TextFi
     for row in rows.rows_with_roles(table, split, main.by_role(table) | found.by_role()):
         request = rows.text_in(row, main, data.prefix)
         target = None if main.target is None else readers.text_of(row, main.target)
-        # A finished prompt often comes with the parts that it was made of.
+        # A complete prompt is often stored beside the parts it was made of, which must not be added twice.
         finished = "" if found.is_bare_request else rows.shown(request)
-        system = _not_in(finished, row, found.system)
-        context = _not_in(finished, row, found.contexts)
+        system = _read_texts_not_in(finished, row, found.system)
+        context = _read_texts_not_in(finished, row, found.contexts)
         lacks_target = target is not None and not target.strip()
         replies = found.unusable_replies + (found.other_replies if lacks_target else [])
         if found.unusable or replies:
             example = paragraphs(system, context, rows.shown(request), target or "")
-            _name_left_out(row, found.unusable, example, split, "Data.text_column", text_is_set)
-            _name_left_out(row, replies, example, split, "Data.target_column", False)
-        yield PromptRow(Prompt(request, system, context, _variables(row, found.variables)), target, row.where)
+            _report_left_out(row, found.unusable, example, split, "Data.text_column", text_is_set)
+            _report_left_out(row, replies, example, split, "Data.target_column", False)
+        yield PromptRow(
+            Prompt(request, system, context, _read_variables(row, found.variables)), target, row.where
+        )
 
 
 def _with_reply(
     asked: Conversation, row: readers.Row, column: Column, is_prompt: bool, split: Split, data: Data
 ) -> Conversation:
-    """Where the reply has a column of its own, the turns before it are only its prompt."""
+    """Appends a reply that has its own column. The turns before it are then the prompt, and get no loss."""
     cell = read_nested_cell(row, column)
     if isinstance(cell, dict):
         cell = [cell]
     if isinstance(cell, list) and cell:
-        reply = chat.conversation_in(cell, row.where, split)
+        reply = chat.read_conversation(cell, row.where, split)
         if reply.messages[: len(asked.messages)] == asked.messages:
             reply = reply.after(len(asked.messages))
-    elif (text := _text(row, column)) or column.key == "completion":
+    elif (text := _read_text(row, column)) or column.key == "completion":
         reply = chat.said("assistant", text)
     else:
         return asked
     if asked.messages[-1]["role"] != "assistant":
         return asked.unlearnt().then(reply)
-    if fields.holds(_spoken(asked), reply.messages):
+    if fields.contains_text(_join_contents(asked), reply.messages):
         return asked
     # As in TRL, a completion follows its prompt whatever that ends with.
     if is_prompt or column.key == "completion":
@@ -194,18 +199,18 @@ def _with_reply(
     return asked
 
 
-def _spoken(conversation: Conversation) -> str:
+def _join_contents(conversation: Conversation) -> str:
     return paragraphs(*(message["content"] for message in conversation.messages))
 
 
 def _with_system(conversation: Conversation, row: readers.Row, columns: list[Column]) -> Conversation:
-    system = paragraphs(*(_text(row, column) for column in columns))
+    system = paragraphs(*(_read_text(row, column) for column in columns))
     if not system:
         return conversation
     first = conversation.messages[0]
     if first["role"] != "system":
         return chat.said("system", system).then(conversation)
-    if not fields.holds(first["content"], system):
+    if not fields.contains_text(first["content"], system):
         raise UserError(
             f"{row.where} has two system prompts: {columns[0].title} and its first turn. Remove one of them."
         )
@@ -215,26 +220,30 @@ def _with_system(conversation: Conversation, row: readers.Row, columns: list[Col
 def conversations(
     table: readers.Table, split: Split, data: Data, found: fields.ChatFields
 ) -> Iterator[rows.TextRow]:
-    """A conversation is a row with no text, whose target is its turns."""
+    """Yields each conversation as the `target` of a row whose text is empty."""
     for row in rows.rows_with_roles(table, split, found.by_role()):
         if row.blank:
             yield rows.TextRow("", chat.said("user", ""), row.where)
             continue
-        conversation = chat.conversation_in(read_nested_cell(row, found.turns), row.where, split)
+        conversation = chat.read_conversation(read_nested_cell(row, found.turns), row.where, split)
         if found.reply and split.labelled:
             conversation = _with_reply(
                 conversation, row, found.reply, found.turns.key == "prompt", split, data
             )
         conversation = _with_system(conversation, row, found.system)
         text_is_set = data.text_column is not None
-        _name_left_out(row, found.unusable, _spoken(conversation), split, "Data.text_column", text_is_set)
-        yield rows.TextRow("", replace(conversation, variables=_variables(row, found.variables)), row.where)
+        _report_left_out(
+            row, found.unusable, _join_contents(conversation), split, "Data.text_column", text_is_set
+        )
+        yield rows.TextRow(
+            "", replace(conversation, variables=_read_variables(row, found.variables)), row.where
+        )
 
 
 def exchanges(
     table: readers.Table, split: Split, data: Data, found: fields.ChatFields
 ) -> Iterator[PromptRow]:
-    """For a model with no chat template: conversations of one request and its reply."""
+    """Reads single-turn conversations as a prompt and a target, for a model with no chat template."""
     for _, conversation, where in conversations(table, split, data, found):
         messages = conversation.messages
         said = {message["role"]: message["content"] for message in messages}

@@ -1,4 +1,4 @@
-"""Columns whose names show that they and the text make one example."""
+"""Finds columns whose names show that they are part of the same example as the text."""
 
 import re
 
@@ -12,7 +12,7 @@ _SECOND_TEXTS = {"context", "contexts", "passage", "premise", "hypothesis", "cla
 _ASPECTS = {"aspect", "aspect_term"}
 _OPTION = re.compile(r"(choice|option|ending)(s|_?\d|_?[a-e])|op[a-e]")
 _CONVERSATIONS = {"messages", "conversation", "conversations"}
-# A request and what answers it belong to each other. Beside a plain `text`, a response is only a remark.
+# A reply is part of the example only beside a request. Beside a plain `text` it is metadata.
 _REQUESTS = {"question", "query", "prompt", "instruction", "anchor"}
 _REPLIES = {"answer", "response", "reply", "completion", "output", "chosen", "rejected"}
 _MATERIAL = {"input", "text", "document", "doc", "article", "paragraph", "sentence", "positive", "negative"}
@@ -22,7 +22,7 @@ def pairs_by_name(free: list[Column], texts: list[Column]) -> list[list[Column]]
     """`premise` and `hypothesis`, `sentence1` and `sentence2`, and the like."""
     by_key = {column.key: column for column in free}
     pairs = [[by_key[first], by_key[second]] for first, second in _PAIRS if {first, second} <= by_key.keys()]
-    by_member = {column_names.pair_member(column.name): column for column in free}
+    by_member = {column_names.parse_pair_member(column.name): column for column in free}
     less_likely = []
     for member, first in by_member.items():
         if member is None:

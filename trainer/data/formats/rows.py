@@ -28,7 +28,7 @@ def shown(text: Text) -> str:
 def rows_of(
     table: readers.Table, split: Split, description: str, used: Sequence[int | None] | None = None
 ) -> Iterator[readers.Row]:
-    """The summary names the columns that are not among `used`. Blank rows, too, get a prediction."""
+    """Yields the rows, and notes in `split` how they were read and which columns are not among `used`."""
     split.read_as = f"{table.description}; {description}"
     if used is not None:
         split.read_as += readers.not_used(table, used)
@@ -55,7 +55,7 @@ def table_texts(table: readers.Table, split: Split, data: config.Data, **needs: 
 
 
 def texts(split: Split, data: config.Data, **needs: Any) -> Iterator[TextRow]:
-    """A table's text column, with what `needs` asks of `choose_columns`; or the lines of plain text."""
+    """The rows of a table, or the lines of plain text. `needs` are the fields of `Needs`."""
     if readers.holds_records(split.path, data):
         return table_texts(readers.open_table(split.path, data), split, data, **needs)
     split.read_as = "plain text"
@@ -63,6 +63,7 @@ def texts(split: Split, data: config.Data, **needs: Any) -> Iterator[TextRow]:
 
 
 def aligned(split: Split, target_path: str, data: config.Data) -> Iterator[TextRow]:
+    """Pairs the lines of two parallel text files, as translation data is often stored."""
     split.read_as = f"plain text, line by line with {target_path}"
     sources = readers.read_lines(split.path, data)
     targets = readers.read_lines(target_path, data)

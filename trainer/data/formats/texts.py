@@ -1,4 +1,4 @@
-"""The text of a record, and the marks that show which part of a prompt came from which field."""
+"""The text of a record, and markers that show which part of a prompt came from which field."""
 
 Text = str | tuple[str, str]
 
@@ -10,7 +10,7 @@ CLOSE = "\ufdd3"
 
 
 class ComposedText(str):
-    """A text that was put together from parts, and that keeps a copy with those parts marked."""
+    """A prompt that was joined from parts. `marked` is a copy with markers round each, for truncation."""
 
     marked: str
 
@@ -22,7 +22,7 @@ class ComposedText(str):
 
 
 def mark_text(text: str, kind: str) -> str:
-    """The marks go inside any outer white space, which a template may trim."""
+    """Puts markers round a text, inside any outer white space, since a template may trim that."""
     if isinstance(text, ComposedText):
         return text.marked
     core = text.strip()

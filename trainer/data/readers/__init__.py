@@ -1,5 +1,7 @@
 """Users' files as they really save them. docs/data.md describes the formats, forms and limits."""
 
+# ruff: noqa: F401
+
 from trainer.data.files.sources import check_not_trained_on, list_sources, source_files, split_folder
 from trainer.data.readers.cells import Row, label_of, number_of, text_of
 from trainer.data.readers.columns import find_column, not_used
@@ -7,24 +9,3 @@ from trainer.data.readers.conll import Sentence, read_tagged
 from trainer.data.readers.squad import Question, read_questions
 from trainer.data.readers.table import Table, holds_records, open_table
 from trainer.data.readers.text import read_lines
-
-__all__ = [
-    "Question",
-    "Row",
-    "Sentence",
-    "Table",
-    "check_not_trained_on",
-    "find_column",
-    "holds_records",
-    "label_of",
-    "list_sources",
-    "not_used",
-    "number_of",
-    "open_table",
-    "read_lines",
-    "read_questions",
-    "read_tagged",
-    "source_files",
-    "split_folder",
-    "text_of",
-]

@@ -32,9 +32,9 @@ class Row(NamedTuple):
     decimal_commas: bool = False  # Whether its file is known to use them, so that 4,750 cannot mean 4750.
 
 
-def shorten(value: Any) -> str:
-    shown = repr(value)
-    return shown if len(shown) <= 60 else shown[:57] + "..."
+def short_repr(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
 
 
 def is_number(text: str) -> bool:
@@ -107,7 +107,7 @@ def mark_as_json(value: Any) -> Any:
 
 
 def without_nulls(value: Any) -> Any:
-    """Parquet gives every record the keys of all the others, with nulls."""
+    """Removes the null keys that Parquet adds to give all nested records the same schema."""
     if isinstance(value, _JsonObject | _JsonArray):
         return value
     if isinstance(value, list):
@@ -121,7 +121,7 @@ def text_of(row: Row, index: int) -> str:
     value = row.values[index]
     if isinstance(value, list | tuple | dict):
         raise UserError(
-            f"{row.where}: expected a text, but found {shorten(value)}. "
+            f"{row.where}: expected a text, but found {short_repr(value)}. "
             "Store it as one string, or choose another column (Data.text_column, Data.target_column)."
         )
     if isinstance(value, str | bytes) and len(value) > limits.RECORD_CHARACTERS:
@@ -130,17 +130,17 @@ def text_of(row: Row, index: int) -> str:
         try:
             return value.decode()
         except UnicodeDecodeError:
-            raise UserError(f"{row.where}: {shorten(value)} is not UTF-8. Store it as a string.") from None
+            raise UserError(f"{row.where}: {short_repr(value)} is not UTF-8. Store it as a string.") from None
     return as_text(value)
 
 
 def label_of(value: Any) -> str | None:
     """One spelling for each label, however a spreadsheet or a person wrote it. None when empty."""
-    return _canonical(as_text(value))
+    return _normalise_label(as_text(value))
 
 
 @functools.lru_cache(maxsize=4096)
-def _canonical(text: str) -> str | None:
+def _normalise_label(text: str) -> str | None:
     text = unicodedata.normalize("NFC", _STRAY_SPACES.sub("", text)).replace("\xa0", " ")
     if whole := _WHOLE.fullmatch(text):
         return "0" if whole[1] == "-0" else whole[1].removeprefix("+")
@@ -163,6 +163,6 @@ def number_of(row: Row, index: int) -> float:
         raise UserError(f"{row.where}: {text} could mean {readings}. Write the number in one of those ways.")
     number = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else math.nan
     if not math.isfinite(number):
-        found = shorten(value) if text else "an empty cell"
+        found = short_repr(value) if text else "an empty cell"
         raise UserError(f"{row.where}: expected a finite number, but found {found}. Correct or remove it.")
     return number

@@ -7,14 +7,14 @@ from trainer.config import Data
 from trainer.data import limits
 from trainer.data.files.sources import Source
 from trainer.data.files.splits import is_document
-from trainer.data.files.streams import container, extension, has_table_extension
-from trainer.data.readers.part import Located, Part
+from trainer.data.files.streams import detect_format, extension, has_table_extension
+from trainer.data.readers.part import LocatedCells, Part
 from trainer.data.readers.text import TextFile
 from trainer.errors import UserError
 
 
 def _is_table(source: Source) -> bool:
-    return has_table_extension(source.file) or container(source.file) != "text"
+    return has_table_extension(source.file) or detect_format(source.file) != "text"
 
 
 def _is_unsorted_text(source: Source) -> bool:
@@ -42,7 +42,7 @@ class ClassFolders(Part):
         self._sources = sources
         self._data = data
 
-    def rows(self, skipped: Counter[str], keep_all: bool) -> Iterator[Located]:
+    def rows(self, skipped: Counter[str], keep_all: bool) -> Iterator[LocatedCells]:
         for source in self._sources:
             where = "/".join([self.name, *source.folders, source.file.name])
             if not source.folders and not (keep_all and _is_unsorted_text(source)):

@@ -1,4 +1,4 @@
-"""Finding a table's columns by name or index, and naming them in messages."""
+"""A table's columns: what they hold, finding them by name or index, and naming them in messages."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from trainer.data import column_names
-from trainer.data.readers.cells import NO_YES_PAIRS, as_text, is_categorical, is_numeric, shorten
+from trainer.data.readers.cells import NO_YES_PAIRS, as_text, is_categorical, is_numeric, short_repr
 from trainer.data.readers.table import Table
 from trainer.errors import UserError, suggestion
 
@@ -18,12 +18,14 @@ _CODE = re.compile(r"\d|://|\w@\w")  # a serial number, a date, a link or an add
 
 
 class Column:
+    """A column, with guesses about its content that are based on the table's first rows."""
+
     def __init__(self, table: Table, index: int) -> None:
         self.table = table
         self.index = index
         self.name = table.columns[index]
         self.key = column_names.key(self.name)
-        self.title = title(table, index)
+        self.title = f'"{self.name}"' if table.has_header and self.name else f"column {index}"
 
     @cached_property
     def cells(self) -> list[Any]:
@@ -116,19 +118,15 @@ def find_best_named(columns: list[Column], tiers: column_names.Tiers) -> list[Co
     return []
 
 
-def title(table: Table, index: int) -> str:
-    return f'"{table.columns[index]}"' if table.has_header and table.columns[index] else f"column {index}"
-
-
-def listing(table: Table) -> str:
+def describe_sample(table: Table) -> str:
     first = table.sample()[0].values
-    shown = [f"{title(table, index)} ({shorten(value)})" for index, value in enumerate(first[:30])]
+    shown = [f"{column.title} ({short_repr(first[column.index])})" for column in list_columns(table)[:30]]
     return f"Its columns are: {', '.join(shown)}{', ...' if len(first) > 30 else ''}."
 
 
 def not_used(table: Table, used: Sequence[int | None]) -> str:
     """For the summary: the other columns, after a semicolon. Empty if there are none."""
-    others = [title(table, index) for index in range(len(table.columns)) if index not in used]
+    others = [column.title for column in list_columns(table) if column.index not in used]
     more = f" and {len(others) - 30:,} more" if len(others) > 30 else ""
     return f"; not used: {', '.join(others[:30])}{more}" if others else ""
 
@@ -143,13 +141,13 @@ def indices_in(roles: Mapping[str, list[Column]]) -> list[int]:
     return [column.index for columns in roles.values() for column in columns]
 
 
-def describe_reading(table: Table, **indices: int | None) -> str:
+def describe_columns(table: Table, **indices: int | None) -> str:
     """For the summary: the column that each role has, then those not used."""
     roles = {role: [Column(table, index)] for role, index in indices.items() if index is not None}
     return describe_roles(roles) + not_used(table, indices_in(roles))
 
 
-def matches(table: Table, wanted: str | int) -> list[int]:
+def match_columns(table: Table, wanted: str | int) -> list[int]:
     if isinstance(wanted, str):
         for form in (str, column_names.fold, column_names.key):
             found = [i for i, name in enumerate(table.columns) if form(name) == form(wanted)]
@@ -162,7 +160,7 @@ def matches(table: Table, wanted: str | int) -> list[int]:
 
 def find_column(table: Table, wanted: str | int, parameter: str) -> int:
     """A column by name, ignoring case and stray spaces, or by its index from 0."""
-    found = matches(table, wanted)
+    found = match_columns(table, wanted)
     if len(found) == 1:
         return found[0]
     if found:
@@ -173,12 +171,11 @@ def find_column(table: Table, wanted: str | int, parameter: str) -> int:
         remedy = f"has no such column. {suggestion(wanted, table.columns)}"
     else:
         remedy = "has no such column. It was read with no header: use an index, or set Data.header=True."
-    raise UserError(
-        f"{parameter} is {json.dumps(wanted, ensure_ascii=False)}, but {table.path} {remedy} {listing(table)}"
-    )
+    given = json.dumps(wanted, ensure_ascii=False)
+    raise UserError(f"{parameter} is {given}, but {table.path} {remedy} {describe_sample(table)}")
 
 
-def named_column(table: Table, wanted: Any, parameter: str, tiers: column_names.Tiers) -> int | None:
+def find_optional_column(table: Table, wanted: Any, parameter: str, tiers: column_names.Tiers) -> int | None:
     """The column that a setting names, or else the one with the likeliest of the usual names."""
     if wanted is not None:
         return find_column(table, wanted, parameter)
@@ -188,7 +185,9 @@ def named_column(table: Table, wanted: Any, parameter: str, tiers: column_names.
     return found[0].index if found else None
 
 
-def needed_column(table: Table, wanted: Any, parameter: str, tiers: column_names.Tiers) -> int:
-    if (index := named_column(table, wanted, parameter, tiers)) is None:
-        raise UserError(f'{table.path} has no "{min(tiers[0])}" column. Set {parameter}. {listing(table)}')
+def find_required_column(table: Table, wanted: Any, parameter: str, tiers: column_names.Tiers) -> int:
+    if (index := find_optional_column(table, wanted, parameter, tiers)) is None:
+        raise UserError(
+            f'{table.path} has no "{min(tiers[0])}" column. Set {parameter}. {describe_sample(table)}'
+        )
     return index

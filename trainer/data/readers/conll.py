@@ -12,11 +12,11 @@ import more_itertools
 from trainer.config import Data
 from trainer.data import column_names
 from trainer.data.files.sources import source_files
-from trainer.data.files.streams import container
-from trainer.data.readers.cells import as_text, label_of, parse_flat_list, shorten
-from trainer.data.readers.columns import describe_reading, named_column, needed_column
-from trainer.data.readers.csv.dialect import BARE, LOOSE, Dialect, given_delimiter
-from trainer.data.readers.csv.header import filled
+from trainer.data.files.streams import detect_format
+from trainer.data.readers.cells import as_text, label_of, parse_flat_list, short_repr
+from trainer.data.readers.columns import describe_columns, find_optional_column, find_required_column
+from trainer.data.readers.csv.dialect import BARE, LOOSE, Dialect, parse_delimiter
+from trainer.data.readers.csv.grid import filled
 from trainer.data.readers.json_records import is_json
 from trainer.data.readers.table import Table, open_part
 from trainer.data.readers.text import TextFile
@@ -33,7 +33,7 @@ class Sentence(NamedTuple):
     words: list[str]
     tags: list[str] | None
     where: str
-    place: int = 0  # As a row's.
+    place: int = 0  # Like `Row.place`.
     blank: bool = False
     read_as: str = ""  # Which columns were used, for the summary.
     tag_names: Sequence[str] = ()  # Those of a Parquet ClassLabel, in the order of its integers.
@@ -60,11 +60,11 @@ def read_tagged(path: str, data: Data, keep_blank: bool = False) -> Iterator[Sen
 
 
 def _read_file(file: Path, name: str, data: Data, keep_blank: bool) -> Iterator[Sentence]:
-    text = TextFile(file, data) if container(file) == "text" else None
+    text = TextFile(file, data) if detect_format(file) == "text" else None
     if text is None or is_json(text, data) or _is_table(text, data):
         if part := open_part(file, data):
             yield from _read_records(Table(name, [part]), data, keep_blank)
-    elif layout := _layout(text, data):
+    elif layout := _detect_layout(text, data):
         yield from _read_columns(text, data, layout.delimiter, layout.width)
     else:
         for number, line in enumerate(more_itertools.rstrip(text.lines(), lambda line: not line.strip()), 1):
@@ -87,15 +87,15 @@ def _read_records(table: Table, data: Data, keep_blank: bool) -> Iterator[Senten
             words = cells if text is None else text.split()
             yield Sentence(words, None, row.where, blank=row.blank, text=text)
         return
-    words_at = needed_column(
+    words_at = find_required_column(
         table, data.text_column, "Data.text_column", column_names.WORDS + column_names.TEXT
     )
     has_named_tags = column_names.fold(str(data.label_column)) in map(column_names.fold, table.columns)
     wanted = data.label_column if has_named_tags or table.path != data.predict else None
-    tags_at = named_column(table, wanted, "Data.label_column", column_names.TAGS)
+    tags_at = find_optional_column(table, wanted, "Data.label_column", column_names.TAGS)
     stored = [] if tags_at is None else table.class_names.get(tags_at, [])
     tag_names = {str(index): name for index, name in enumerate(stored)}
-    read_as = describe_reading(table, words=words_at, tags=tags_at)
+    read_as = describe_columns(table, words=words_at, tags=tags_at)
     for row in table.rows(keep_blank):
         words = _as_texts(row.values[words_at], row.where)
         tags = None
@@ -118,11 +118,11 @@ def _as_texts(value: Any, where: str) -> list[str]:
     elif not any(isinstance(item, list | dict) for item in (value if isinstance(value, list) else [value])):
         return list(map(as_text, value)) if isinstance(value, list) else as_text(value).split()
     raise UserError(
-        f"{where}: {shorten(value)} is no list of words or tags. Correct it, or name the columns."
+        f"{where}: {short_repr(value)} is no list of words or tags. Correct it, or name the columns."
     )
 
 
-def _split(line: str, delimiter: str, data: Data) -> list[str]:
+def _split_line(line: str, delimiter: str, data: Data) -> list[str]:
     if delimiter == "\t" and "\t" in line:
         return line.rstrip("\t ").split("\t")
     if delimiter in " \t":
@@ -132,14 +132,14 @@ def _split(line: str, delimiter: str, data: Data) -> list[str]:
     return Dialect(delimiter, BARE if data.quoting is False else LOOSE).split(line)
 
 
-def _layout(text: TextFile, data: Data) -> Dialect | None:
+def _detect_layout(text: TextFile, data: Data) -> Dialect | None:
     """The delimiter and width of a file with a word a line. None when each line is a sentence."""
     if data.delimiter == "":
         return None
     lines = [line for line in text.head if not _COMMENT.match(line) and not line.startswith("-DOCSTART-")]
-    for delimiter in given_delimiter(data.delimiter) if data.delimiter else "\t ,;":
+    for delimiter in parse_delimiter(data.delimiter) if data.delimiter else "\t ,;":
         if sum(delimiter in line.strip() for line in lines) > len(lines) / 2:
-            rows = [_split(line, delimiter, data) for line in lines]
+            rows = [_split_line(line, delimiter, data) for line in lines]
             width = statistics.mode(map(len, rows))
             ends = [row[-1].strip() for row in rows if len(row) == width]
             tags = list(filter(_TAG.fullmatch, ends))
@@ -152,7 +152,7 @@ def _layout(text: TextFile, data: Data) -> Dialect | None:
     return Dialect("\t") if sum(" " in line.strip() for line in lines) < len(lines) * 0.1 else None
 
 
-def _index(wanted: Any, default: int, header: list[str], width: int, parameter: str) -> int:
+def _find_index(wanted: Any, default: int, header: list[str], width: int, parameter: str) -> int:
     choices = {str(index): index for index in range(width)} | {name: header.index(name) for name in header}
     if wanted is not None and width > 1 and column_names.fold(str(wanted)) not in choices:
         raise UserError(f"{parameter} is {wanted!r}. Set it to a column's index, from 0 to {width - 1}.")
@@ -161,7 +161,10 @@ def _index(wanted: Any, default: int, header: list[str], width: int, parameter: 
 
 def _read_columns(text: TextFile, data: Data, delimiter: str, width: int) -> Iterator[Sentence]:
     lines = (
-        (number, _split(line, delimiter, data) if line.strip(" \t" + delimiter * (len(line) < width)) else [])
+        (
+            number,
+            _split_line(line, delimiter, data) if line.strip(" \t" + delimiter * (len(line) < width)) else [],
+        )
         for number, line in enumerate(text.lines(), 1)
         if not _COMMENT.match(line) and number >= (data.header or 0)
     )
@@ -174,15 +177,17 @@ def _read_columns(text: TextFile, data: Data, delimiter: str, width: int) -> Ite
     word_at = next(
         (at for at, name in enumerate(header) if name in column_names.WORDS[0] | column_names.WORDS[1]), 0
     )
-    word_at = _index(data.text_column, 1 if is_conllu else word_at, header, width, "Data.text_column")
-    tag_at = _index(data.label_column, 3 if is_conllu else width - 1, header, width, "Data.label_column")
+    word_at = _find_index(data.text_column, 1 if is_conllu else word_at, header, width, "Data.text_column")
+    tag_at = _find_index(data.label_column, 3 if is_conllu else width - 1, header, width, "Data.label_column")
     unused = ", ".join(f"column {index}" for index in range(width) if index not in (word_at, tag_at))
     read_as = f"words: column {word_at}; tags: column {tag_at}; not used: {unused}" if unused else ""
     body = itertools.chain([] if header else [(start, first)], lines)
     for sentence in more_itertools.split_at(body, lambda line: line[1][:1] in ([], ["-DOCSTART-"])):
         for number, cells in sentence:
             if len(cells) != width or not label_of(cells[tag_at]) and tag_at != word_at:
-                problem = f"has {filled(cells)} column(s), but the other lines have {width}: {shorten(cells)}"
+                problem = (
+                    f"has {filled(cells)} column(s), but the other lines have {width}: {short_repr(cells)}"
+                )
                 raise UserError(f"{text.name} line {number} {problem}. Put a word and its tags on each line.")
         if rows := [cells for _, cells in sentence if not (is_conllu and _NOT_A_WORD.fullmatch(cells[0]))]:
             tags = None if tag_at == word_at else [str(label_of(row[tag_at])) for row in rows]

@@ -12,9 +12,9 @@ import more_itertools
 from trainer.config import Data
 from trainer.data import column_names, limits
 from trainer.data.files.streams import extension
-from trainer.data.readers.cells import shorten
+from trainer.data.readers.cells import short_repr
 from trainer.data.readers.csv.dialect import fits_given_delimiter
-from trainer.data.readers.part import Located, Part
+from trainer.data.readers.part import LocatedCells, Part
 from trainer.data.readers.text import TextFile
 from trainer.errors import UserError
 
@@ -35,7 +35,7 @@ def is_json(text: TextFile, data: Data) -> bool:
     return bool(_OBJECT_START.match(start) or _ARRAY_START.match(start))
 
 
-def _parsed(source: str) -> Any:
+def _try_parse(source: str) -> Any:
     try:
         return _DECODER.decode(source)
     except (ValueError, RecursionError):
@@ -75,13 +75,13 @@ def parse_json_cell(source: str) -> Any:
     source = source.strip()
     value, end = _decode(source, 0, "its JSON", 1)
     if end < len(source):
-        raise UserError(f"its JSON is followed by {shorten(source[end:])}. Correct it there.")
+        raise UserError(f"its JSON is followed by {short_repr(source[end:])}. Correct it there.")
     return value
 
 
 def _is_json_lines(text: TextFile) -> bool:
     first, _, rest = text.start().strip().partition("\n")
-    return bool(rest) and not re.match(r"\[\s*\{", first) and _parsed(first.rstrip(", \t")) is not None
+    return bool(rest) and not re.match(r"\[\s*\{", first) and _try_parse(first.rstrip(", \t")) is not None
 
 
 def _line_records(text: TextFile) -> Iterator[tuple[Any, str]]:
@@ -96,7 +96,7 @@ def _line_records(text: TextFile) -> Iterator[tuple[Any, str]]:
 def _array_opening(text: TextFile) -> tuple[str, Any]:
     """The text before the first record of an array, bare or as in {"data": [...]}, and the fields there."""
     match = _OPENING.match(text.start(limits.RECORD_CHARACTERS))
-    fields = _parsed(match[0] + "]}") if match and match[2] else {}
+    fields = _try_parse(match[0] + "]}") if match and match[2] else {}
     return (match[0], fields) if match and fields is not None and "text" not in fields else ("", {})
 
 
@@ -122,7 +122,7 @@ def _document_records(text: TextFile, opening: str) -> Iterator[tuple[Any, str]]
             value, end = _decode(window, start, text.name, line)
             yield value, f"{text.name} line {line}" + (f" (record {count})" if opening else "")
     rest = re.sub(r",\s*\}\s*$", "}", window[start:])
-    if (opening or rest) and _parsed(opening + rest) is None:
+    if (opening or rest) and _try_parse(opening + rest) is None:
         raise UserError(f"{text.name} line {line} is not valid JSON: it is cut off, or ends wrongly.")
 
 
@@ -176,7 +176,9 @@ class JsonTable(Part):
                 self._column_of |= {key: absent.pop(column_names.fold(key), key) for key in new}
             elif record is not None and not isinstance(record, dict):
                 width = max(width, len(record) if isinstance(record, list) else 1)
-                unnamed = unnamed or f"{where}: expected an object with named fields, not {shorten(record)}"
+                unnamed = (
+                    unnamed or f"{where}: expected an object with named fields, not {short_repr(record)}"
+                )
             if max(width, len(self._column_of)) > limits.COLUMNS:
                 raise limits.too_wide(where)
         if self._column_of and unnamed:
@@ -196,7 +198,7 @@ class JsonTable(Part):
             return ((record, f"{self.name} record {number}") for number, record in enumerate(unfolded, 1))
         return records
 
-    def rows(self, skipped: Counter[str], keep_all: bool) -> Iterator[Located]:
+    def rows(self, skipped: Counter[str], keep_all: bool) -> Iterator[LocatedCells]:
         has_aliases = len(self._column_of) > len(self.columns)
         for record, where in self._records():
             if record is None or record in ({}, []):

@@ -1,4 +1,4 @@
-"""What the readers of all formats share."""
+"""The interface that the reader of each file format implements."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 from trainer.data import limits
 
 Item = TypeVar("Item")
-Located = tuple[Sequence[Any] | None, str]  # A row's cells, or None if it is blank, and where it is.
+LocatedCells = tuple[Sequence[Any] | None, str]  # A row's cells, or None if it is blank, and where it is.
 
 
 class Part:
-    """One file of a table."""
+    """One file (shard) of a table."""
 
     name: str
     columns: list[str]
@@ -22,13 +22,13 @@ class Part:
     may_omit_columns = False  # whether a column is there only if some record has it
     class_names: Mapping[str, list[str]] = {}
 
-    def rows(self, skipped: Counter[str], keep_all: bool) -> Iterator[Located]:
+    def rows(self, skipped: Counter[str], keep_all: bool) -> Iterator[LocatedCells]:
         """With `keep_all`, as for predictions, no row below the header is left out."""
         raise NotImplementedError
 
 
-def located(rows: Iterable[Any], name: str) -> Iterator[Located]:
-    """For formats that number their rows from 1, and have no lines."""
+def locate_rows(rows: Iterable[Any], name: str) -> Iterator[LocatedCells]:
+    """Adds each row's number, for formats that have no lines. A row of nulls becomes None."""
     last_filled = 0
     for number, values in enumerate(rows, 1):
         if values.count(None) < len(values):
@@ -38,8 +38,8 @@ def located(rows: Iterable[Any], name: str) -> Iterator[Located]:
         yield values if last_filled == number else None, f"{name} row {number}"
 
 
-def first_few(items: Iterable[Item], length_of: Callable[[Item], int]) -> list[Item]:
-    """Enough of a file's start to recognise its layout by. Empty items are left out."""
+def take_head(items: Iterable[Item], length_of: Callable[[Item], int]) -> list[Item]:
+    """Enough of a file's first items to infer its format from. Empty items are left out."""
     head: list[Item] = []
     characters = 0
     for item in filter(length_of, items):

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from trainer.data.readers.part import Located, Part
+from trainer.data.readers.part import LocatedCells, Part
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
@@ -41,7 +41,7 @@ class Partition(Part):
         self.may_omit_columns = part.may_omit_columns
         self.class_names = part.class_names
 
-    def rows(self, skipped: Counter[str], keep_all: bool) -> Iterator[Located]:
+    def rows(self, skipped: Counter[str], keep_all: bool) -> Iterator[LocatedCells]:
         for values, where in self._part.rows(skipped, keep_all):
             cells = None if values is None else [*values, *self._keys.values()]
             yield cells, self.name + where.removeprefix(self._part.name)

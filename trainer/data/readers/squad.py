@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from trainer.config import Data
 from trainer.data import column_names
-from trainer.data.readers.cells import as_list, as_text, parse_literal, shorten, text_of
-from trainer.data.readers.columns import describe_reading, named_column, needed_column
+from trainer.data.readers.cells import as_list, as_text, parse_literal, short_repr, text_of
+from trainer.data.readers.columns import describe_columns, find_optional_column, find_required_column
 from trainer.data.readers.table import Table, open_table
 from trainer.errors import UserError
 
@@ -18,52 +18,54 @@ class Question(NamedTuple):
     context: str
     answers: list[tuple[str, int]] | None  # Text and start. Empty: unanswerable. None: not given.
     where: str
-    place: int = 0  # As a row's. In SQuAD's nested layout, each question counts.
+    place: int = 0  # Like `Row.place`. In SQuAD's nested layout, each question counts as a row.
     read_as: str = ""  # Which columns were used, for the summary.
 
 
 def read_questions(path: str, data: Data, keep_blank: bool = False) -> Iterator[Question]:
     table = open_table(path, data)
     is_nested = not {"paragraphs", "qas"}.isdisjoint(map(column_names.key, table.columns))
-    return _nested(table) if is_nested else _flat(table, data, keep_blank)
+    return _read_nested(table) if is_nested else _read_flat(table, data, keep_blank)
 
 
-def _field(record: Any, key: str, kind: type, where: str) -> Any:
+def _require_field(record: Any, key: str, kind: type, where: str) -> Any:
     if not isinstance(record, dict) or not isinstance(record.get(key), kind):
-        raise UserError(f'{where}: expected "{key}" in {shorten(record)}, as in the layout of SQuAD.')
+        raise UserError(f'{where}: expected "{key}" in {short_repr(record)}, as in the layout of SQuAD.')
     return record[key]
 
 
-def _nested(table: Table) -> Iterator[Question]:
+def _read_nested(table: Table) -> Iterator[Question]:
     number = 0
     for row in table.rows():
         record = dict(zip(map(column_names.key, table.columns), row.values, strict=True))
-        for paragraph in [record] if "qas" in record else _field(record, "paragraphs", list, row.where):
-            context = _field(paragraph, "context", str, row.where)
-            for item in _field(paragraph, "qas", list, row.where):
+        for paragraph in (
+            [record] if "qas" in record else _require_field(record, "paragraphs", list, row.where)
+        ):
+            context = _require_field(paragraph, "context", str, row.where)
+            for item in _require_field(paragraph, "qas", list, row.where):
                 number += 1
-                question = _field(item, "question", str, row.where)
+                question = _require_field(item, "question", str, row.where)
                 identifier = as_text(item.get("id")) or str(number)
                 where = f"{row.where}, question {identifier}"
                 answers = [] if item.get("is_impossible") is True else item.get("answers")
                 yield Question(
-                    identifier, question, context, _answers(answers, context, where), where, number
+                    identifier, question, context, _read_answers(answers, context, where), where, number
                 )
     if not number:
         raise UserError(f"{table.path} holds no questions. Save or export it again.")
 
 
-def _flat(table: Table, data: Data, keep_blank: bool) -> Iterator[Question]:
-    question_at = needed_column(table, data.text_column, "Data.text_column", column_names.QUESTION)
-    context_at = needed_column(table, data.pair_column, "Data.pair_column", column_names.CONTEXT)
+def _read_flat(table: Table, data: Data, keep_blank: bool) -> Iterator[Question]:
+    question_at = find_required_column(table, data.text_column, "Data.text_column", column_names.QUESTION)
+    context_at = find_required_column(table, data.pair_column, "Data.pair_column", column_names.CONTEXT)
     wanted = (
         data.label_column if isinstance(data.label_column, str | int) and table.path != data.predict else None
     )
-    answers_at = named_column(table, wanted, "Data.label_column", column_names.ANSWERS)
+    answers_at = find_optional_column(table, wanted, "Data.label_column", column_names.ANSWERS)
     keys = {column_names.key(name): index for index, name in enumerate(table.columns)}
     id_at = next((keys[name] for name in ("id", "qid", "question_id") if name in keys), None)
     start_at = keys.get("answer_start")
-    read_as = describe_reading(
+    read_as = describe_columns(
         table, id=id_at, question=question_at, context=context_at, answers=answers_at, start=start_at
     )
     for number, row in enumerate(table.rows(keep_blank), 1):
@@ -74,12 +76,12 @@ def _flat(table: Table, data: Data, keep_blank: bool) -> Iterator[Question]:
         elif start_at is not None and not isinstance(cell, dict | None):
             cell = {"text": cell, "answer_start": row.values[start_at]}
         identifier = ("" if id_at is None else text_of(row, id_at)) or str(number)
-        answers = _answers(cell, context, row.where)
+        answers = _read_answers(cell, context, row.where)
         yield Question(identifier, text_of(row, question_at), context, answers, row.where, row.place, read_as)
 
 
-def _answers(value: Any, context: str, where: str) -> list[tuple[str, int]] | None:
-    """A given start is passed on as it is, for the task to hold against the context."""
+def _read_answers(value: Any, context: str, where: str) -> list[tuple[str, int]] | None:
+    """A given start is passed on unchecked, since the task compares it with the context."""
     answers = []
     for item in [] if value is None else as_list(value):
         record = item if isinstance(item, dict) else {"text": item}
@@ -88,17 +90,19 @@ def _answers(value: Any, context: str, where: str) -> list[tuple[str, int]] | No
             [None] * len(texts) if record.get("answer_start") is None else as_list(record["answer_start"])
         )
         if len(starts) != len(texts) or any(isinstance(text, list | dict | None) for text in texts):
-            raise UserError(f'{where}: give each answer a "text" and an "answer_start", not {shorten(item)}.')
+            raise UserError(
+                f'{where}: give each answer a "text" and an "answer_start", not {short_repr(item)}.'
+            )
         pairs = zip(map(as_text, texts), map(as_text, starts), strict=True)
         answers += [
-            (text, _start(text, start.strip(), context, where)) for text, start in pairs if text.strip()
+            (text, _find_start(text, start.strip(), context, where)) for text, start in pairs if text.strip()
         ]
     return None if value is None else answers
 
 
-def _start(text: str, typed: str, context: str, where: str) -> int:
+def _find_start(text: str, typed: str, context: str, where: str) -> int:
     if typed and not re.fullmatch(r"-?\d{1,10}(\.0)?", typed):
-        raise UserError(f"{where}: answer_start is {shorten(typed)}, but must be a character's position.")
+        raise UserError(f"{where}: answer_start is {short_repr(typed)}, but must be a character's position.")
     if not typed and text not in context:
-        raise UserError(f"{where}: the answer {shorten(text)} is not in the context. Copy it exactly.")
+        raise UserError(f"{where}: the answer {short_repr(text)} is not in the context. Copy it exactly.")
     return int(float(typed)) if typed else context.index(text)

@@ -9,9 +9,8 @@ from pathlib import Path
 from trainer.config import Data
 from trainer.data import column_names
 from trainer.data.files.sources import list_sources, source_files
-from trainer.data.files.streams import container
-from trainer.data.readers.arrow.ipc import Arrow
-from trainer.data.readers.arrow.parquet import Parquet
+from trainer.data.files.streams import detect_format
+from trainer.data.readers.arrow import Arrow, Parquet
 from trainer.data.readers.cells import Row
 from trainer.data.readers.class_folders import ClassFolders, are_class_folders
 from trainer.data.readers.csv.delimited import Delimited
@@ -19,11 +18,11 @@ from trainer.data.readers.csv.dialect import (
     ONE_COLUMN,
     detect_delimiter,
     fits_given_delimiter,
-    given_delimiter,
+    parse_delimiter,
 )
-from trainer.data.readers.in_memory import Spooled
+from trainer.data.readers.in_memory import InMemoryReader
 from trainer.data.readers.json_records import JsonTable, is_json
-from trainer.data.readers.part import Part, first_few
+from trainer.data.readers.part import Part, take_head
 from trainer.data.readers.partitions import Partition, parse_keys
 from trainer.data.readers.text import TextFile
 from trainer.data.readers.tfrecord import TFRecord
@@ -34,7 +33,7 @@ _READERS: dict[str, Callable[[Path], Part]] = {
     "parquet": Parquet,
     "arrow": Arrow,
     "tfrecord": TFRecord,
-    "spooled": Spooled,
+    "in_memory": InMemoryReader,
 }
 
 
@@ -48,7 +47,7 @@ class Table:
         kinds = "; ".join(dict.fromkeys(part.description for part in parts))
         self.description = kinds if len(parts) == 1 else f"{len(parts)} files: {kinds}"
         self.columns = list(parts[0].columns)
-        self._indices = [self._match(part) for part in parts]
+        self._indices = [self._align_columns(part) for part in parts]
         self.class_names: dict[int, list[str]] = {}  # Of ClassLabel columns, by their index.
         for part, indices in zip(parts, self._indices, strict=True):
             for column, index in zip(part.columns, indices, strict=True):
@@ -58,7 +57,7 @@ class Table:
                         f'{part.name} names the classes of "{column}" unlike the files before it.'
                     )
 
-    def _match(self, part: Part) -> list[int]:
+    def _align_columns(self, part: Part) -> list[int]:
         """The table's index for each of a shard's columns. New ones are added."""
         first = self.parts[0]
         indices = list(range(len(part.columns)))
@@ -110,12 +109,12 @@ class Table:
 
     @functools.cached_property
     def _sample(self) -> list[Row]:
-        return first_few(self.rows(), lambda row: 1 + sum(len(v) for v in row.values if isinstance(v, str)))
+        return take_head(self.rows(), lambda row: 1 + sum(len(v) for v in row.values if isinstance(v, str)))
 
 
 def open_part(file: Path, data: Data) -> Part | None:
     """The reader that a file's content calls for. None when it holds nothing."""
-    kind = container(file)
+    kind = detect_format(file)
     if kind == "xlsx":
         return Workbook(file, data)
     if kind != "text":
@@ -143,7 +142,7 @@ def open_table(path: str, data: Data) -> Table:
 def holds_records(path: str, data: Data) -> bool:
     """Whether the content is a table or JSON, rather than running prose."""
     file = next(file for file in source_files(path) if file.stat().st_size)
-    if container(file) != "text" or (text := TextFile(file, data)).named_as_table or is_json(text, data):
+    if detect_format(file) != "text" or (text := TextFile(file, data)).named_as_table or is_json(text, data):
         return True
     if data.header or any(column_names.is_chosen(line.strip('"'), data) for line in text.head[:1]):
         return True
@@ -151,4 +150,4 @@ def holds_records(path: str, data: Data) -> bool:
         return bool(data.delimiter)
     # A setting that the first line does not fit may be meant for another of the job's files.
     detected = detect_delimiter(text, dataclasses.replace(data, delimiter=None)).delimiter
-    return detected != ONE_COLUMN and (not data.delimiter or detected == given_delimiter(data.delimiter))
+    return detected != ONE_COLUMN and (not data.delimiter or detected == parse_delimiter(data.delimiter))

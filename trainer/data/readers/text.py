@@ -11,8 +11,8 @@ from typing import TextIO
 from trainer.config import Data
 from trainer.data import limits
 from trainer.data.files.sources import source_files
-from trainer.data.files.streams import container, extension, open_bytes
-from trainer.data.readers.part import first_few
+from trainer.data.files.streams import detect_format, extension, open_bytes
+from trainer.data.readers.part import take_head
 from trainer.errors import UserError
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
@@ -23,7 +23,7 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
-_UNDECODABLE = "\udfff"  # No decoded text holds it, whereas many a file holds U+FFFD.
+_UNDECODABLE = "\udfff"  # A lone surrogate. Unlike U+FFFD, it cannot occur in decoded text.
 _MARK_UNDECODABLE = "trainer.mark_undecodable"
 codecs.register_error(_MARK_UNDECODABLE, lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
 
@@ -95,13 +95,13 @@ class TextFile:
 
     @functools.cached_property
     def head(self) -> list[str]:
-        return first_few(self.lines(), lambda line: len(line.strip()))
+        return take_head(self.lines(), lambda line: len(line.strip()))
 
 
 def read_lines(path: str, data: Data) -> Iterator[tuple[str, str]]:
     """Each line without its ending, blank ones included, and where it is."""
     for file in source_files(path):
-        if container(file) != "text":
+        if detect_format(file) != "text":
             raise UserError(f"{file} is a table, but plain text is needed here. Save it with a text a line.")
         text = TextFile(file, data)
         for number, line in enumerate(text.lines(), 1):

@@ -11,21 +11,21 @@ from google.protobuf.message import DecodeError
 
 from trainer.data import limits
 from trainer.data.files.streams import open_bytes, tfrecord_checksum
-from trainer.data.readers.part import Located, Part, located
+from trainer.data.readers.part import LocatedCells, Part, locate_rows
 from trainer.errors import UserError
 
 
-def _text(value: bytes) -> Any:
+def _decode_text(value: bytes) -> Any:
     try:
         return value.decode()
     except UnicodeDecodeError:
         return {"bytes that are not UTF-8": len(value)}  # such as an image: refused only if it is used
 
 
-def _values(feature: Any) -> list[Any]:
+def _read_values(feature: Any) -> list[Any]:
     kind = feature.WhichOneof("kind")
     if kind == "bytes_list":
-        return [_text(value) for value in feature.bytes_list.value]
+        return [_decode_text(value) for value in feature.bytes_list.value]
     if kind == "float_list":  # as it was typed: 4.2, not float32's 4.199999809
         return [float(str(np.float32(value))) for value in feature.float_list.value]
     return list(feature.int64_list.value)
@@ -89,9 +89,9 @@ class TFRecord(Part):
     def _cells(self, features: Mapping[str, Any]) -> list[Any]:
         cells = []
         for name in self.columns:
-            values = _values(features[name]) if name in features else None
+            values = _read_values(features[name]) if name in features else None
             cells.append(values if self._is_list[name] else next(iter(values or ()), None))
         return cells
 
-    def rows(self, skipped: Counter[str], keep_all: bool) -> Iterator[Located]:
-        return located(map(self._cells, self._examples()), self.name)
+    def rows(self, skipped: Counter[str], keep_all: bool) -> Iterator[LocatedCells]:
+        return locate_rows(map(self._cells, self._examples()), self.name)

@@ -13,8 +13,7 @@ from typing import Any
 from trainer.config import Data
 from trainer.data import column_names, limits
 from trainer.data.files.streams import open_bytes
-from trainer.data.readers.csv.grid import Grid, Record, first_rows
-from trainer.data.readers.csv.header import filled, known_names
+from trainer.data.readers.csv.grid import Grid, Record, count_known_names, filled, take_first_rows
 from trainer.errors import UserError, suggestion
 
 # What zipfile and openpyxl raise for an archive that is damaged, encrypted or of something else.
@@ -31,7 +30,7 @@ _MOST_STRING_BYTES = 500_000_000
 
 
 class Workbook(Grid):
-    filler = None
+    padding = None
     remedy = "Name the extra column, or clear the cell."
 
     def __init__(self, file: Path, data: Data) -> None:
@@ -40,9 +39,9 @@ class Workbook(Grid):
         with self._open() as book:
             titles = [sheet.title for sheet in book.worksheets]
             self._sheet = (
-                self._find_sheet(book, data) if data.sheet is None else self._match(data.sheet, titles)
+                self._find_sheet(book, data) if data.sheet is None else self._match_sheet(data.sheet, titles)
             )
-            head = first_rows(self._records_of(book[self._sheet]), self.name)
+            head = take_first_rows(self._records_of(book[self._sheet]), self.name)
         # A sheet's rows end at their last value.
         width = max(map(len, head.values()), default=0)
         head = {number: cells + [""] * (width - len(cells)) for number, cells in head.items()}
@@ -50,7 +49,7 @@ class Workbook(Grid):
         among = f" (of {len(titles)} sheets)" if len(titles) > 1 else ""
         self.description = f'xlsx, sheet "{self._sheet}"{among}, {self.description}'
 
-    def _match(self, wanted: str, titles: list[str]) -> str:
+    def _match_sheet(self, wanted: str, titles: list[str]) -> str:
         alike = [title for title in titles if column_names.fold(title) == column_names.fold(wanted)]
         if wanted not in titles and len(alike) != 1:
             raise UserError(f'{self.name} has no Data.sheet "{wanted}". {suggestion(wanted, titles)}')
@@ -59,9 +58,9 @@ class Workbook(Grid):
     def _find_sheet(self, book: Any, data: Data) -> str:
         """The one visible sheet with data. A few notes beside a table do not count."""
         visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        heads = {sheet.title: first_rows(self._records_of(sheet), self.name) for sheet in visible}
+        heads = {sheet.title: take_first_rows(self._records_of(sheet), self.name) for sheet in visible}
         used = {title: list(head.values()) for title, head in heads.items() if head}
-        tables = [title for title, rows in used.items() if any(known_names(rows, data))]
+        tables = [title for title, rows in used.items() if any(count_known_names(rows, data))]
         titles = [
             title for title, rows in used.items() if not tables or title in tables or not _is_notes(rows)
         ]
@@ -111,7 +110,7 @@ class Workbook(Grid):
         for number, cells in enumerate(sheet.iter_rows(values_only=True), 1):
             if cells.count(None) < len(cells):  # Empty rows count only once another row follows.
                 yield from ((empty, []) for empty in range(last + 1, number))
-                yield number, [_typed(cell) for cell in cells]
+                yield number, [_convert_cell(cell) for cell in cells]
                 last = number
             elif number - last > limits.BLANK_LINES:
                 raise limits.too_blank(f"{self.name} row {last + 1}")
@@ -125,7 +124,7 @@ def _is_notes(rows: list[list[str]]) -> bool:
     return len(rows) <= 10 and sum(filled(row) > 1 for row in rows) <= 3
 
 
-def _typed(value: Any) -> Any:
+def _convert_cell(value: Any) -> Any:
     if isinstance(value, str) and "_x00" in value:  # How Excel stores control characters.
         unescaped = re.sub("_x(00[01][0-9A-F])_", lambda match: chr(int(match[1], 16)), value)
         return unescaped.replace("\r\n", "\n")

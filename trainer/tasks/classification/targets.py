@@ -9,9 +9,8 @@ from trainer.data.readers.cells import is_number
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.labels import missing
-from trainer.labels.cells import labels_in
-from trainer.labels.class_names import NO_LABEL, Translation, find_binary_targets, name_of
-from trainer.labels.scan import has_text
+from trainer.labels.class_names import NO_LABEL, ClassLabelMap, find_binary_targets, name_of
+from trainer.labels.scan import has_text, labels_in
 from trainer.tasks.base import Task
 from trainer.tasks.classification import classes
 from trainer.tasks.classification.problems import Binary, MultiLabel, Regression, SingleLabel, to_probability
@@ -20,7 +19,7 @@ _OTHER_NUMBER = re.compile(r"[-+−]?[\d.,' ]*\d|true|false")  # other forms tha
 
 
 class LabelReader:
-    """For the rows of one table, once the model's labels are settled."""
+    """Reads the targets of one table's rows, once the model's labels are known."""
 
     def __init__(
         self, task: Task, problem: SingleLabel, table: readers.Table, columns: Columns, split: Split
@@ -35,7 +34,7 @@ class LabelReader:
         names = classes.usable_names(task, stored_names)
         self.translation = None
         if names and not isinstance(problem, Regression):
-            self.translation = Translation(names, problem.labels)
+            self.translation = ClassLabelMap(names, problem.labels)
         self.binary_targets = None
         if names and isinstance(problem, Binary):
             self.binary_targets = find_binary_targets(names, split.path)
@@ -79,12 +78,11 @@ class LabelReader:
         return not self._is_known(label) and missing.may_be_missing(label)
 
     def _gives_units(self, row: readers.Row, labels: list[str]) -> bool:
-        """A row with no text and no label that the model could learn is no example."""
+        """Whether the row holds units or a note: it has no text, and no label that the model knows."""
         if not labels or any(self._is_known(label) or is_number(label) for label in labels):
             return False
         return not has_text(row, self.columns)
 
     def _skip(self, reason: str) -> None:
-        if not self.config.data.skip_unlabelled:
-            raise UserError(f"{reason} Fill it in, or set Data.skip_unlabelled=True.")
+        missing.refuse_unless_skipping(reason, self.config.data)
         self.split.remarks["skipped: no label"] += 1

@@ -1,4 +1,4 @@
-"""A table's records as a prompt with two replies, in the forms that causal_lm reads one reply in."""
+"""Reads preference pairs for DPO: a prompt with a chosen and a rejected reply, as texts or conversations."""
 
 import functools
 from collections import Counter
@@ -15,10 +15,10 @@ from trainer.data.readers.cells import as_text
 from trainer.data.readers.columns import (
     Column,
     describe_roles,
+    describe_sample,
     find_first_named,
     indices_in,
     list_columns,
-    listing,
 )
 from trainer.data.split import Split
 from trainer.errors import UserError
@@ -40,10 +40,10 @@ class Pair(NamedTuple):
     @property
     def prompt(self) -> rows.TextRow:
         """The row without its reply."""
-        conversation = self.chosen.target
-        if not isinstance(conversation, Conversation):
+        turns = self.chosen.target
+        if not isinstance(turns, Conversation):
             return self.chosen._replace(target=None)
-        return self.chosen._replace(target=conversation.first(conversation.learnt.index(True, 1)).unlearnt())
+        return self.chosen._replace(target=turns.first(turns.learnt.index(True, 1)).unlearnt())
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,11 @@ class PairFields:
     prompt: Column | None
     chosen: Column
     rejected: Column
-    readings: tuple[Reading, Reading] | None  # of each reply with its prompt; None for two whole texts
+    readings: tuple[Reading, Reading] | None  # the fields of each side; None for two whole texts
 
     def describe(self, table: readers.Table) -> str:
-        roles = {"prompt": [self.prompt] if self.prompt else [], "chosen": [self.chosen]}
-        roles["rejected"] = [self.rejected]
+        prompt = [self.prompt] if self.prompt else []
+        roles = {"prompt": prompt, "chosen": [self.chosen], "rejected": [self.rejected]}
         if self.readings:
             others = self.readings[0].by_role()
             roles |= {role: others[role] for role in others if role not in ("reply", "chat messages")}
@@ -65,7 +65,7 @@ class PairFields:
 # Choosing the columns.
 
 
-def _sampled(column: Column) -> list[Any]:
+def _sample_cells(column: Column) -> list[Any]:
     return column.cells[:_SAMPLED_ROWS]
 
 
@@ -74,29 +74,29 @@ def _is_turns(cell: Any) -> bool:
 
 
 def _holds_turns(column: Column | None) -> bool:
-    return column is not None and any(map(_is_turns, _sampled(column)))
+    return column is not None and any(map(_is_turns, _sample_cells(column)))
 
 
 def _holds_whole_chats(column: Column) -> bool:
-    return any(map(chat.has_request, _sampled(column)))
+    return any(map(chat.has_request, _sample_cells(column)))
 
 
 def _ends_with_replies(column: Column) -> bool:
-    """Beside whole conversations, such a "messages" is a copy of one of them, and no prompt."""
-    cells = [chat.parsed(cell) for cell in _sampled(column) if chat.is_conversation(cell)]
+    """Whether a "messages" column is a copy of a whole conversation, and so not a prompt."""
+    cells = [chat.parse_records(cell) for cell in _sample_cells(column) if chat.is_conversation(cell)]
     return column.key in _CHATS and not any(chat.has_request(cell[-1:]) for cell in cells)
 
 
 def _start_alike(chosen: Column, rejected: Column) -> bool:
     return all(
         isinstance(one, str) and isinstance(other, str) and prompts.find_shared_start(one, other)
-        for one, other in zip(_sampled(chosen), _sampled(rejected), strict=True)
+        for one, other in zip(_sample_cells(chosen), _sample_cells(rejected), strict=True)
     )
 
 
-def _chat_fields(found: PairFields, split: Split, data: Data) -> PairFields:
-    """Each side is read as a whole conversation, which `with_prompts_once` makes of it."""
-    whole = fields.around_chat(found.chosen, split, replace(data, target_column=found.chosen.index))
+def _assign_chat_fields(found: PairFields, split: Split, data: Data) -> PairFields:
+    """Reads each side as a whole conversation. `with_prompts_once` prepends the prompt to it."""
+    whole = fields.assign_chat_fields(found.chosen, split, replace(data, target_column=found.chosen.index))
     checked = [column.index for column in whole.unusable]
     if found.prompt and not _holds_turns(found.prompt) and found.prompt.index not in checked:
         whole = replace(whole, unusable=[*whole.unusable, found.prompt])
@@ -116,7 +116,9 @@ def pair_fields(table: readers.Table, split: Split, data: Data, as_chat: bool) -
     chosen = find_first_named(columns, _CHOSEN)
     rejected = find_first_named(columns, _REJECTED)
     if chosen is None or rejected is None:
-        raise UserError(f'{table.path} needs the columns "prompt", "chosen" and "rejected". {listing(table)}')
+        raise UserError(
+            f'{table.path} needs the columns "prompt", "chosen" and "rejected". {describe_sample(table)}'
+        )
     is_whole = _holds_whole_chats(chosen)
     prompt = find_first_named(columns, _PROMPTS)
     if data.text_column is not None:
@@ -127,18 +129,18 @@ def pair_fields(table: readers.Table, split: Split, data: Data, as_chat: bool) -
     if prompt is None and not is_whole:
         if as_chat or not _start_alike(chosen, rejected):
             raise UserError(
-                f'{table.path} has no "prompt" column. Name it in Data.text_column. {listing(table)}'
+                f'{table.path} has no "prompt" column. Name it in Data.text_column. {describe_sample(table)}'
             )
         return found
     if any(map(_holds_turns, (prompt, chosen, rejected))):
-        return _chat_fields(found, split, data)
+        return _assign_chat_fields(found, split, data)
     texts = fields.of_texts(table, split, replace(data, target_column=chosen.index), "required", as_chat)
     other = replace(texts, main=replace(texts.main, target=rejected.index))
     return PairFields(texts.request, chosen, rejected, (texts, other))
 
 
 def uncounted(split: Split) -> Split:
-    """For the rejected replies: a pair is one row, so only its chosen reply adds to the summary's counts."""
+    """A copy of the split for the rejected replies, so that the summary counts each pair once."""
     return replace(split, remarks=Counter())
 
 
@@ -164,7 +166,7 @@ def _read_turns(row: readers.Row, column: Column, role: str, split: Split) -> Co
     if not (_is_turns(cell) or isinstance(cell, list | dict) and cell):
         return chat.said(role, "" if isinstance(cell, list | dict) else as_text(cell))
     cell = read_nested_cell(row, column)
-    return chat.conversation_in([cell] if isinstance(cell, dict) else cell, row.where, split)
+    return chat.read_conversation([cell] if isinstance(cell, dict) else cell, row.where, split)
 
 
 def _add_prompt(
@@ -173,7 +175,7 @@ def _add_prompt(
     prompt = _read_turns(row, column, "user", split)
     is_text = not _is_turns(row.values[column.index])
     if is_text and all(reply.messages[0]["role"] != "assistant" for reply in replies):
-        return replies  # The reading of whole conversations checks that they hold that text.
+        return replies  # Already whole conversations. `conversations` checks that they hold the prompt.
     if is_text and not prompt.messages[0]["content"].strip():
         raise UserError(f"{row.where}: {column.title} is empty, so the replies answer nothing. Fill it in.")
     # "messages" often holds the chosen conversation, reply and all.
@@ -191,10 +193,7 @@ def _edit_chats(found: PairFields, split: Split, row: readers.Row) -> dict[int, 
     chats = [_read_turns(row, column, "assistant", split) for column in sides]
     if found.prompt:
         chats = _add_prompt(row, found.prompt, chats, split)
-    return {
-        column.index: chat.store_turns(conversation)
-        for column, conversation in zip(sides, chats, strict=True)
-    }
+    return {column.index: chat.to_cell(turns) for column, turns in zip(sides, chats, strict=True)}
 
 
 def _read_texts(row: readers.Row, columns: list[Column]) -> list[str]:
@@ -208,7 +207,7 @@ def _edit_texts(columns: list[Column], always_repeated: bool, row: readers.Row) 
 
 
 def with_prompts_once(table: readers.Table, split: Split, found: PairFields) -> readers.Table:
-    """The table for `found.readings`: of whole conversations, or of texts that lack their prompt."""
+    """The table with each prompt stored once: inside whole conversations, or apart from text replies."""
     if found.readings and isinstance(found.readings[0], fields.ChatFields):
         return _EditedTable(table, functools.partial(_edit_chats, found, split))
     assert found.prompt
@@ -221,8 +220,8 @@ def with_prompts_once(table: readers.Table, split: Split, found: PairFields) -> 
 
 
 def of_whole_texts(table: readers.Table, split: Split, data: Data, found: PairFields) -> Iterator[Pair]:
-    """Each text starts with the prompt."""
-    parts = fields.prompt_parts(table)
+    """Reads pairs with an implicit prompt, which is the common prefix of the two texts."""
+    parts = fields.find_prompt_parts(table)
     for row in rows.rows_of(table, split, ""):
         texts = _read_texts(row, [found.chosen, found.rejected])
         if lost := [column for column in parts if fields.is_lost(column, row.values[column.index], texts[0])]:
@@ -237,22 +236,18 @@ def of_whole_texts(table: readers.Table, split: Split, data: Data, found: PairFi
 
 
 def after_shared_turns(pair: Pair) -> Pair:
-    """In whole conversations, the turns before the first that differs are the prompt."""
+    """Removes the loss from the turns that both conversations share, since those are the prompt."""
     chats = [side.target for side in pair]
-    if not all(isinstance(conversation, Conversation) for conversation in chats):
+    if not all(isinstance(turns, Conversation) for turns in chats):
         return pair
-    turns_of_both = zip(*(conversation.messages[:-1] for conversation in chats), strict=False)
-    shared = [*(one == other for one, other in turns_of_both), False].index(False)
-    marked = [
-        replace(conversation, learnt=[False] * shared + conversation.learnt[shared:])
-        for conversation in chats
-    ]
-    for name, conversation in zip(Pair._fields, marked, strict=True):
-        if not any(conversation.learnt[1:]):
+    turns_of_both = zip(*(turns.messages[:-1] for turns in chats), strict=False)
+    are_equal = [one == other for one, other in turns_of_both]
+    shared = [*are_equal, False].index(False)
+    marked = [replace(turns, learnt=[False] * shared + turns.learnt[shared:]) for turns in chats]
+    for name, turns in zip(Pair._fields, marked, strict=True):
+        if not any(turns.learnt[1:]):
             raise UserError(
                 f"{pair.chosen.where}: the {name} conversation has no reply to learn after its prompt. "
                 'Add one; an empty reply is {"role": "assistant", "content": ""}.'
             )
-    return Pair(
-        *(side._replace(target=conversation) for side, conversation in zip(pair, marked, strict=True))
-    )
+    return Pair(*(side._replace(target=turns) for side, turns in zip(pair, marked, strict=True)))

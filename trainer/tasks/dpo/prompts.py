@@ -1,4 +1,4 @@
-"""Parts a pair's prompt from its replies. Data sets store it apart, within the replies, or both."""
+"""Separates a pair's prompt from its replies. Data sets store it apart, within the replies, or both."""
 
 import os
 from collections.abc import Sequence
@@ -16,13 +16,13 @@ _LEAST_BYTES_OF_A_SURE_REPEAT = 16
 
 
 def find_shared_start(one: str, other: str) -> str:
-    """What the texts start with alike. It ends within no word, and leaves the replies their space."""
+    """The common prefix, cut back to a word boundary. A space there stays with the replies."""
     shared = os.path.commonprefix([one, other])
     return shared[: _LAST_WORD.match(shared).start()]
 
 
 def starts_replies(prompt: str, replies: Sequence[str]) -> bool:
-    """Whether both replies start with the prompt. If only one does, that echo is what is being judged."""
+    """Whether both replies start with the prompt. If only one does, the echo is part of that reply."""
     return bool(prompt.strip()) and all(reply.lstrip().startswith(prompt.strip()) for reply in replies)
 
 

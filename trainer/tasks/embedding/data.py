@@ -9,10 +9,11 @@ from trainer.config import Data
 from trainer.data import column_names, readers
 from trainer.data.formats import rows
 from trainer.data.formats.columns import Columns, Needs, choose_columns, remember_columns
-from trainer.data.readers.cells import as_list, as_text, shorten
-from trainer.data.readers.columns import Column, find_first_named, list_columns, listing
+from trainer.data.readers.cells import as_list, as_text, short_repr
+from trainer.data.readers.columns import Column, describe_sample, find_first_named, list_columns
 from trainer.data.split import Split
 from trainer.errors import UserError
+from trainer.labels.missing import refuse_unless_skipping
 from trainer.tasks.embedding import score_columns
 
 _QUERIES = ("query", "question")
@@ -29,7 +30,7 @@ class TextGroup(NamedTuple):
     texts: list[str]  # the anchor, its partner, then any negatives
     score: float | None  # higher for texts that are more alike
     where: str
-    is_symmetric: bool = False  # whether neither text asks for the other
+    is_symmetric: bool = False  # true unless one text is a query for the other
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,7 @@ class GroupColumns:
     partners: list[Column]
     negatives: list[Column]
     score: Column | None
-    is_reversed: bool  # whether the score falls with likeness
+    is_reversed: bool  # true if a lower score means more similar, as for a distance
 
     def by_role(self) -> dict[str, list[Column]]:
         if self.score:
@@ -51,7 +52,7 @@ class GroupColumns:
         return self.score is not None and self.anchor.key not in _QUERIES
 
 
-def _chosen(
+def _find_column(
     columns: list[Column], wanted: str | int | None, parameter: str, keys: tuple[str, ...]
 ) -> Column | None:
     if wanted is not None:
@@ -73,20 +74,21 @@ def _choose_partners(columns: list[Column], data: Data) -> list[Column]:
     positives = [column for column in columns if _POSITIVE.fullmatch(column.key) and not column.numeric]
     if positives and data.pair_column is None:
         return positives
-    partner = _chosen(columns, data.pair_column, "Data.pair_column", _PARTNERS)
+    partner = _find_column(columns, data.pair_column, "Data.pair_column", _PARTNERS)
     return [partner] if partner else []
 
 
 def _choose_scored_pair(
     columns: list[Column], score: Column | None, split: Split, data: Data
 ) -> list[Column]:
-    """Two texts with no telling names need not mean the same, so they must come with a score."""
+    """Finds two texts and a score. Without usual names, nothing else shows that the texts match."""
     table = columns[0].table
-    refusal = UserError(f"{table.path} has no pairs to embed. {_FORMS} {listing(table)}")
+    refusal = UserError(f"{table.path} has no pairs to embed. {_FORMS} {describe_sample(table)}")
     if isinstance(data.label_column, list | tuple):
         raise refusal
     if score and score.key not in score_columns.SIMILARITIES + score_columns.MAYBE_SCORES:
-        data = dataclasses.replace(data, label_column=score.index)  # Its name says nothing to other tasks.
+        # `choose_columns` does not know this name.
+        data = dataclasses.replace(data, label_column=score.index)
     try:
         found = choose_columns(table, split, Needs(data, label="required", pair=True))
     except UserError as error:
@@ -103,7 +105,7 @@ def _choose_score(
     if data.label_column is None:
         return score_columns.find_score(others, has_negatives)
     if not isinstance(data.label_column, list | tuple):
-        return _chosen(columns, data.label_column, "Data.label_column", ())
+        return _find_column(columns, data.label_column, "Data.label_column", ())
     if data.label_column:
         raise UserError("Data.label_column is a list, but a pair has one score. Name that column.")
     return None
@@ -113,7 +115,7 @@ def group_columns(
     table: readers.Table, split: Split, data: Data, higher_is_closer: bool | None
 ) -> GroupColumns:
     columns = list_columns(table)
-    anchor = _chosen(columns, data.text_column, "Data.text_column", _ANCHORS)
+    anchor = _find_column(columns, data.text_column, "Data.text_column", _ANCHORS)
     partners = _choose_partners(columns, data)
     partners = [column for column in partners if column is not anchor]
     others = [column for column in columns if column not in (anchor, *partners)]
@@ -125,7 +127,7 @@ def group_columns(
     is_guessed = data.label_column is None
     if anchor is None or not partners:
         if negatives:
-            raise UserError(f"{table.path} has no pairs to embed. {_FORMS} {listing(table)}")
+            raise UserError(f"{table.path} has no pairs to embed. {_FORMS} {describe_sample(table)}")
         anchor, partner, score = _choose_scored_pair(columns, score, split, data)
         partners = [partner]
     if is_guessed and score:
@@ -141,7 +143,7 @@ def group_columns(
         )
     remember_columns(split, table, Columns(anchor.index, partners[0].index, (score.index,) if score else ()))
     if higher_is_closer is None:
-        higher_is_closer = not (score and score_columns.falls_with_likeness(score))
+        higher_is_closer = not (score and score_columns.is_lower_closer(score))
     return GroupColumns(anchor, partners, negatives, score, is_reversed=not higher_is_closer)
 
 
@@ -153,13 +155,13 @@ def column_to_embed(split: Split, data: Data) -> str | int | None:
     return anchor.name if anchor else None
 
 
-def _texts_in(row: readers.Row, column: Column) -> list[str]:
+def _read_texts(row: readers.Row, column: Column) -> list[str]:
     cell = row.values[column.index]
     items = as_list(cell)
     is_printed_list = isinstance(cell, str) and _LIST_IN_A_CELL.fullmatch(cell)
     if is_printed_list or any(isinstance(item, list | tuple | dict) for item in items):
         raise UserError(
-            f"{row.where}: {column.title} holds {shorten(cell)}, not a text or a list of texts. "
+            f"{row.where}: {column.title} holds {short_repr(cell)}, not a text or a list of texts. "
             "Use JSON Lines or Parquet for lists, or a column for each text."
         )
     return [text for text in map(as_text, items) if text.strip()]
@@ -184,23 +186,20 @@ def text_groups(split: Split, data: Data, higher_is_closer: bool | None) -> Iter
     table = readers.open_table(split.path, data)
     found = group_columns(table, split, data, higher_is_closer)
     for row in rows.rows_with_roles(table, split, found.by_role()):
-        anchors = _texts_in(row, found.anchor)
+        anchors = _read_texts(row, found.anchor)
         if len(anchors) > 1:
             raise UserError(
                 f"{row.where}: {found.anchor.title} holds {len(anchors)} values. Give each a row of its own."
             )
-        partners = [text for column in found.partners for text in _texts_in(row, column)]
+        partners = [text for column in found.partners for text in _read_texts(row, column)]
         needed = {found.anchor: anchors, found.partners[0]: partners}
         if found.score:
-            needed[found.score] = _texts_in(row, found.score)
+            needed[found.score] = _read_texts(row, found.score)
         empty = next((column for column, texts in needed.items() if not texts), None)
-        if empty and not data.skip_unlabelled:
-            raise UserError(
-                f"{row.where}: {empty.title} is empty. Fill it in, or set Data.skip_unlabelled=True."
-            )
         if empty:
+            refuse_unless_skipping(f"{row.where}: {empty.title} is empty.", data)
             split.remarks["skipped: a text or the score is missing"] += 1
             continue
-        negatives = [text for column in found.negatives for text in _texts_in(row, column)]
+        negatives = [text for column in found.negatives for text in _read_texts(row, column)]
         for partner, score in zip(partners, _score_partners(row, found, len(partners)), strict=True):
             yield TextGroup([*anchors, partner, *negatives], score, row.where, found.is_symmetric)

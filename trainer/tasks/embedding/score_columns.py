@@ -36,7 +36,7 @@ def is_distance(column: Column) -> bool:
     return bool(_DISTANCE_WORDS.intersection(column.key.split("_")))
 
 
-def falls_with_likeness(column: Column) -> bool:
+def is_lower_closer(column: Column) -> bool:
     return is_distance(column) or _NEGATED.fullmatch(column.key) is not None
 
 
@@ -48,7 +48,7 @@ def _is_yes_or_no(column: Column) -> bool:
 
 
 def find_score(columns: list[Column], has_negatives: bool) -> Column | None:
-    """Beside negatives, a score is a teacher's or a miner's. A judgement counts there too."""
+    """Beside negatives only a relevance judgement counts, since a score there comes from negative mining."""
     judgements = list(filter(is_judgement, columns))
     if has_negatives:
         return next(iter(judgements), None)
@@ -59,7 +59,7 @@ def find_score(columns: list[Column], has_negatives: bool) -> Column | None:
 
 
 def check_is_score(column: Column) -> None:
-    """Classes such as entailment, neutral and contradiction are numbered in no order of likeness."""
+    """Refuses class ids, such as those of NLI, whose order says nothing about similarity."""
     values = _collect_values(column, column.table.sample())
     has_fractions = any(is_number(value) and not value.lstrip("+-").isdecimal() for value in values)
     is_named = column.key in (*SIMILARITIES, "scores") or is_judgement(column) or is_distance(column)
@@ -71,7 +71,7 @@ def check_is_score(column: Column) -> None:
 
 
 def refuse_possible_judgements(unused: list[Column]) -> None:
-    """For pairs that no column's name calls positive."""
+    """Refuses to treat all pairs as positives if an unused column may say otherwise."""
     for column in unused:
         is_telling = bool(_DOUBTFUL_WORDS.intersection(column.key.split("_")))
         if not column.is_id and not column.phrases and (is_telling or _is_yes_or_no(column)):
@@ -92,7 +92,7 @@ def read_scores(row: readers.Row, column: Column) -> list[float]:
 
 def approves_every_pair(column: Column) -> bool:
     """Whether a judgement says yes throughout, as in a file that lists the relevant pairs alone."""
-    approval = 0.0 if falls_with_likeness(column) else 1.0
+    approval = 0.0 if is_lower_closer(column) else 1.0
     approvals = {word for word, verdict in _VERDICTS.items() if verdict == approval}
     cells = (row.values[column.index] for row in column.table.rows())
     return all(as_text(item).strip().lower() in approvals for cell in cells for item in as_list(cell))

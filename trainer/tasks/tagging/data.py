@@ -9,7 +9,7 @@ from trainer.data import readers
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.labels.class_names import NO_LABEL, telling_names
-from trainer.labels.missing import IGNORE_INDEX
+from trainer.labels.missing import IGNORE_INDEX, refuse_unless_skipping
 from trainer.labels.vocabulary import Labels, rows_of_classes
 from trainer.tasks.tagging import raw_text
 
@@ -19,7 +19,7 @@ _FEWEST_TO_JUDGE = 20
 
 @dataclass
 class TagSurvey:
-    """The default stands in for the file when a job is only planned."""
+    """What the scan of a file found. The defaults are used when a job is planned without data."""
 
     counts: dict[str, int] = field(default_factory=dict)
     names: list[str] | None = None  # of a Parquet ClassLabel, in the order of its integers
@@ -48,7 +48,7 @@ def sentences(split: Split, data: config.Data) -> Iterator[readers.Sentence]:
             continue
         if sentence.tags is None:
             raise UserError(f"{sentence.where} has no tags. Add them, or check Data.label_column.")
-        tags = _with_gaps(sentence, sentence.tags, split, data)
+        tags = _mark_untagged(sentence, sentence.tags, split, data)
         if tags and set(tags) == {NO_TAG}:
             split.remarks["skipped: no label"] += 1
             continue
@@ -63,14 +63,13 @@ def to_predict(sentence: readers.Sentence) -> readers.Sentence:
     return sentence._replace(words=raw_text.split_words(sentence.text), tags=None)
 
 
-def _with_gaps(sentence: readers.Sentence, tags: list[str], split: Split, data: config.Data) -> list[str]:
+def _mark_untagged(sentence: readers.Sentence, tags: list[str], split: Split, data: config.Data) -> list[str]:
     marks = {IGNORE_INDEX, NO_LABEL} if sentence.tag_names else {IGNORE_INDEX}
     found = marks.intersection(tags)
     if not found:
         return tags
     problem = f"{sentence.where} has the tag {min(found)}, which means that a word has no tag."
-    if not data.skip_unlabelled:
-        raise UserError(f"{problem} Fill it in, or set Data.skip_unlabelled=True.")
+    refuse_unless_skipping(problem, data)
     return [NO_TAG if tag in marks else tag for tag in tags]
 
 

@@ -11,12 +11,11 @@ from trainer.data.readers.cells import as_list, as_text
 from trainer.data.readers.columns import (
     Column,
     describe_roles,
+    describe_sample,
     find_best_named,
     find_column,
-    indices_in,
     list_columns,
-    listing,
-    matches,
+    match_columns,
 )
 from trainer.data.split import Split
 from trainer.errors import UserError
@@ -26,15 +25,19 @@ Need = Literal["required", "optional", "none"]
 
 @dataclass(frozen=True)
 class Needs:
+    """What a task needs from a table."""
+
     data: Data
     label: Need = "none"
     target: Need = "none"
     pair: bool = False  # whether a second text is looked for
-    texts_settled: bool = False  # training has settled how many texts an example has
+    texts_settled: bool = False  # true if training has already fixed how many texts an example has
 
 
 @dataclass(frozen=True)
 class Columns:
+    """The index of the column that each role has."""
+
     text: int
     pair: int | None = None
     labels: tuple[int, ...] = ()
@@ -57,7 +60,7 @@ class Columns:
         return describe_roles(self.by_role(table))
 
     def record(self, table: Table) -> dict[str, Any]:
-        """Each role's columns by name, or by index where a name would not find them again."""
+        """For storing with the run: each role's columns by name, or by index if the name is not unique."""
 
         def reference(index: int) -> str | int:
             name = table.columns[index]
@@ -106,7 +109,10 @@ def check_same_columns(train: Split, evaluation: Split) -> None:
 
 
 class Chooser:
-    """Hands out each column once."""
+    """Gives each role a column: from the settings first, then by name, then by content.
+
+    None is used twice.
+    """
 
     def __init__(self, table: Table, needs: Needs) -> None:
         self.table = table
@@ -131,7 +137,7 @@ class Chooser:
         self._take_pair()
         text = self.text or self._take_text()
         if self.seeks_target and self.needs.target == "required":
-            self.target = self._one(self._texts() or self._free(), "target")
+            self.target = self._take_one(self._texts() or self._free(), "target")
         if self.seeks_label:
             self._take_label(self._label_candidates())
         self._refuse_empty(text)
@@ -154,13 +160,17 @@ class Chooser:
         return [column for column in self.columns if column not in self.taken and not column.is_id]
 
     def _texts(self) -> list[Column]:
-        """Columns of free text. Beside sentences, a column of codes or labels is not one."""
+        """The untaken columns of free text.
+
+        Columns of codes or labels count only if there is nothing better.
+        """
         found = [column for column in self._free() if column.values]
         found = [column for column in found if not column.nested and not column.numeric]
         found = [column for column in found if not column.categorical] or found
         return [column for column in found if column.wordy] or found
 
-    def _one(self, candidates: list[Column], role: str) -> Column:
+    def _take_one(self, candidates: list[Column], role: str) -> Column:
+        """Takes the only candidate for a role, or asks the user to choose."""
         if len(candidates) == 1:
             self.taken[candidates[0]] = f"Data.{role}_column"
             return candidates[0]
@@ -170,21 +180,23 @@ class Chooser:
             problem += " (if its lines do hold several columns, set Data.delimiter)"
         raise UserError(
             f"{self.table.path}: {problem}. Set Data.{role}_column to a name or an index from 0. "
-            f"{listing(self.table)} It was read as: {self.table.description}."
+            f"{describe_sample(self.table)} It was read as: {self.table.description}."
         )
 
-    # What the settings name.
+    # Columns that the settings name.
 
-    def _given(self, wanted: str | int | None, parameter: str, optional: bool = False) -> Column | None:
+    def _take_setting(
+        self, wanted: str | int | None, parameter: str, optional: bool = False
+    ) -> Column | None:
         if wanted is None:
             return None
-        if optional and all(self.columns[index] in self.taken for index in matches(self.table, wanted)):
+        if optional and all(self.columns[index] in self.taken for index in match_columns(self.table, wanted)):
             return None
         column = self.columns[find_column(self.table, wanted, parameter)]
         if column in self.taken:
             raise UserError(
                 f"{self.taken[column]} and {parameter} both name {column.title} of "
-                f"{self.table.path}. Choose different columns. {listing(self.table)}"
+                f"{self.table.path}. Choose different columns. {describe_sample(self.table)}"
             )
         self.taken[column] = parameter
         return column
@@ -192,19 +204,21 @@ class Chooser:
     def _take_given(self) -> None:
         data = self.data
         needs = self.needs
-        self.text = self._given(data.text_column, "Data.text_column")
-        self.pair = self._given(data.pair_column, "Data.pair_column")
+        self.text = self._take_setting(data.text_column, "Data.text_column")
+        self.pair = self._take_setting(data.pair_column, "Data.pair_column")
         if needs.target != "none":
-            self.target = self._given(data.target_column, "Data.target_column", needs.target == "optional")
+            self.target = self._take_setting(
+                data.target_column, "Data.target_column", needs.target == "optional"
+            )
         if needs.label == "none" or data.label_column is None:
             return
         wanted = as_list(data.label_column)
         if not wanted:
             raise UserError("Data.label_column is an empty list. List the label columns, or leave it unset.")
         # Several label columns are all there or all absent.
-        partly_there = len(wanted) > 1 and any(matches(self.table, each) for each in wanted)
+        partly_there = len(wanted) > 1 and any(match_columns(self.table, each) for each in wanted)
         optional = needs.label == "optional" and not partly_there
-        given = [self._given(each, "Data.label_column", optional) for each in wanted]
+        given = [self._take_setting(each, "Data.label_column", optional) for each in wanted]
         self.labels = [column for column in given if column]
 
     # The target and the label.
@@ -217,15 +231,15 @@ class Chooser:
             self._refuse_written_rival(named)
             if self.needs.target == "optional":
                 return
-        self.target = self._one(named, "target")
+        self.target = self._take_one(named, "target")
         self.seeks_target = False
 
     def _refuse_written_rival(self, numeric: list[Column]) -> None:
-        """`target` may be a class beside the `summary` that is meant, or the answer to a sum."""
+        """Asks the user, since a numeric `target` beside a `summary` may be a class id or the answer."""
         if written := find_best_named(
             [column for column in self._free() if column.sentences], column_names.TARGET
         ):
-            self._one(numeric + written, "target")
+            self._take_one(numeric + written, "target")
 
     def _take_named_label(self) -> None:
         named = find_best_named(self._free(), column_names.LABEL) if self.seeks_label else []
@@ -235,12 +249,12 @@ class Chooser:
             self._take_label(named)
 
     def _rival_labels(self, named: Column) -> list[Column]:
-        """A language or a score is as often a remark on the row as it is the label."""
+        """Other columns that could be the label, since a language or a score is often only metadata."""
         others = [column for column in self._free() if column is not named]
         if named.key in ("language", "lang"):
             classes = [column for column in others if column.categorical and len(set(column.values)) > 1]
             return [column for column in classes if column.key not in column_names.ANY_TEXT]
-        if named.key in ("target", "topic"):  # of a stance, which is the label
+        if named.key in ("target", "topic"):  # in stance detection, the stance is the label
             return [column for column in others if column.key == "stance"]
         if named.key == "score":
             return [column for column in others if column.yes_or_no]
@@ -256,7 +270,7 @@ class Chooser:
     def _take_label(self, candidates: list[Column]) -> None:
         self.seeks_label = False
         if len(candidates) == 1 or self.needs.label == "required":
-            self.labels = [self._one(candidates, "label")]
+            self.labels = [self._take_one(candidates, "label")]
 
     # The text and its pair.
 
@@ -271,8 +285,8 @@ class Chooser:
             pairs = [texts] if two_texts and len(self.columns) > 2 else []
         if len(pairs) == 1:
             first, second = pairs[0]
-            self.text = self._one([first], "text")
-            self.pair = self._one([second], "pair")
+            self.text = self._take_one([first], "text")
+            self.pair = self._take_one([second], "pair")
 
     def _pair_candidates(self) -> list[Column]:
         free = self._free()
@@ -283,9 +297,9 @@ class Chooser:
     def _take_text(self) -> Column:
         candidates = self._named_texts() or self._unnamed_texts()
         if self.seeks_target and not self.table.has_header and len(candidates) == 2:
-            self.target = self._one([candidates.pop()], "target")
+            self.target = self._take_one([candidates.pop()], "target")
             self.seeks_target = False
-        return self._one(candidates, "text")
+        return self._take_one(candidates, "text")
 
     def _named_texts(self) -> list[Column]:
         if self.needs.target == "none":
@@ -330,7 +344,7 @@ class Chooser:
         return (column.categorical or column.codes) and any(other.sentences for other in others)
 
     def _rival_texts(self, named: Column) -> list[Column]:
-        """Columns of sentences, beside a well-named one that holds none or is mostly empty."""
+        """Columns of sentences that could be the text, if the well-named one has none or is mostly empty."""
         if named.nested:
             return []
         others = [column for column in self._spare_phrases(named) if column.sentences]
@@ -344,11 +358,11 @@ class Chooser:
         if not text.values and not any(as_text(row.values[text.index]).strip() for row in self.table.rows()):
             raise UserError(
                 f"{self.table.path}: {text.title} is empty in every row. "
-                f"Fill it, or set Data.text_column. {listing(self.table)}"
+                f"Fill it, or set Data.text_column. {describe_sample(self.table)}"
             )
 
     def _refuse_left_out(self, text: Column) -> None:
-        # Whoever names the text has chosen. Tasks that generate have record forms of their own.
+        # An explicit Data.text_column is trusted. Generation tasks do their own check, in prompts.py.
         if self.data.text_column is not None or self.needs.texts_settled or self.needs.target != "none":
             return
         left_out = [column for column in self._free() if related_columns.belongs_with(text, column)]

@@ -16,7 +16,7 @@ from trainer.data.readers.csv.dialect import (
     detect_delimiter,
     detect_quoting,
 )
-from trainer.data.readers.csv.grid import Grid, Record, first_rows
+from trainer.data.readers.csv.grid import Grid, Record, take_first_rows
 from trainer.data.readers.text import TextFile
 from trainer.errors import UserError
 
@@ -37,7 +37,7 @@ class Delimited(Grid):
         quoting = detect_quoting(text, dialect, data.quoting)
         self._dialect = dialect._replace(quoting=quoting)
         self._may_merge = False
-        super().__init__(first_rows(self.records(), self.name), data, f"{self.name} line ")
+        super().__init__(take_first_rows(self.records(), self.name), data, f"{self.name} line ")
         self._may_merge = quoting == STANDARD and data.quoting is None and len(self.columns) > 1
         self.decimal_commas |= dialect.delimiter == ";"
         self.description = f"{dialect.layout()}, {text.encoding}, {quoting}, {self.description}"
@@ -47,10 +47,13 @@ class Delimited(Grid):
         first = next(lines)
         lines = itertools.chain(["" if SEPARATOR_HINT.fullmatch(first) else first], lines)
         records = self._dialect.records(lines, self.name)
-        return map(self._unless_merged, records) if self._may_merge else records
+        return map(self._check_not_merged, records) if self._may_merge else records
 
-    def _unless_merged(self, record: Record) -> Record:
-        """Two stray quotes make valid CSV of the rows between them. A doubled one shows a CSV writer."""
+    def _check_not_merged(self, record: Record) -> Record:
+        """Refuses rows that two stray quotes have joined into one cell, which is still valid CSV.
+
+        A doubled quote inside the cell shows that a CSV writer quoted it on purpose.
+        """
         delimiter = self._dialect.delimiter
         joined = delimiter.join(record[1])
         if "\n" not in joined or any("\n" in cell and '"' in cell for cell in record[1]):

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from trainer.config import Data
 from trainer.data import column_names, limits
 from trainer.data.readers.cells import is_categorical, is_numeric
-from trainer.data.readers.csv.grid import Record
-from trainer.data.readers.csv.header import Rows, column, filled, known_names
+from trainer.data.readers.csv.grid import Record, Rows, column, count_known_names, filled
 from trainer.data.readers.text import TextFile
 from trainer.errors import UserError
 
@@ -92,11 +91,11 @@ class _Trial(NamedTuple):
 
 def detect_delimiter(text: TextFile, data: Data) -> Dialect:
     if data.delimiter is not None:
-        return _try(given_delimiter(data.delimiter), text).dialect
+        return _try_delimiter(parse_delimiter(data.delimiter), text).dialect
     if text.head and (hint := SEPARATOR_HINT.fullmatch(text.head[0])):
-        return _try(hint[1], text).dialect
-    trials = [_try(mark, text) for mark in DELIMITERS if any(mark in line for line in text.head)]
-    named = [trial for trial in trials if _known_names(trial, data) > 1]
+        return _try_delimiter(hint[1], text).dialect
+    trials = [_try_delimiter(mark, text) for mark in DELIMITERS if any(mark in line for line in text.head)]
+    named = [trial for trial in trials if _count_header_names(trial, data) > 1]
     tables = named or [trial for trial in trials if _is_table(trial, text, data)]
     # Tabs are rare in text, so they win unless they split the lines much less evenly.
     tables.sort(key=lambda trial: -trial.evenness - 0.2 * (trial.dialect.delimiter == "\t"))
@@ -110,7 +109,7 @@ def detect_delimiter(text: TextFile, data: Data) -> Dialect:
     return tables[0].dialect if tables else Dialect(ONE_COLUMN)
 
 
-def given_delimiter(setting: str) -> str:
+def parse_delimiter(setting: str) -> str:
     delimiter = {"\\t": "\t", "tab": "\t", "": ONE_COLUMN}.get(setting, setting)
     if len(delimiter) != 1 or delimiter in '"\r\n':
         raise UserError(f'Data.delimiter is {setting!r}. Give one character, or "" for a text a line.')
@@ -121,10 +120,10 @@ def fits_given_delimiter(text: TextFile, data: Data) -> bool:
     """Whether Data.delimiter is set and is meant for this file, rather than only for another of the job's."""
     if data.delimiter is None:
         return False
-    return not data.delimiter or any(given_delimiter(data.delimiter) in line for line in text.head[:1])
+    return not data.delimiter or any(parse_delimiter(data.delimiter) in line for line in text.head[:1])
 
 
-def _try(delimiter: str, text: TextFile) -> _Trial:
+def _try_delimiter(delimiter: str, text: TextFile) -> _Trial:
     """Splits the lines in the way that makes them most even."""
     lines = [line for line in text.head if not SEPARATOR_HINT.fullmatch(line)]
     # Spaces after a delimiter belong to the layout when they are the rule, from the first row on.
@@ -145,9 +144,9 @@ def _try(delimiter: str, text: TextFile) -> _Trial:
     return best
 
 
-def _known_names(trial: _Trial, data: Data) -> int:
+def _count_header_names(trial: _Trial, data: Data) -> int:
     """The most known column names in an early row of several short cells."""
-    rows = zip(trial.rows, known_names(trial.rows, data), strict=False)
+    rows = zip(trial.rows, count_known_names(trial.rows, data), strict=False)
     headers = [(row, count) for row, count in rows if len(row) == trial.dialect.width or row is trial.rows[0]]
     short = [
         n for row, n in headers if len(row) > 1 and (n == len(row) or all(x.count(" ") < 3 for x in row))
@@ -156,7 +155,7 @@ def _known_names(trial: _Trial, data: Data) -> int:
 
 
 def _is_table(trial: _Trial, text: TextFile, data: Data) -> bool:
-    """Whether the delimiter does more than punctuate."""
+    """Whether the delimiter separates columns, as opposed to being punctuation in prose."""
     mark, _, _, width = trial.dialect
     title = next((at for at, row in enumerate(trial.rows[: min(5, len(trial.rows) // 2)]) if len(row) > 1), 0)
     rows = trial.rows[title:]
@@ -164,9 +163,9 @@ def _is_table(trial: _Trial, text: TextFile, data: Data) -> bool:
     if not split or len(split) < len(rows) * 0.6:
         return False
     is_csv = text.named_as_table
-    has_name = _known_names(trial, data) > 0
+    has_name = _count_header_names(trial, data) > 0
     is_even = width > 1 and sum(len(row) == width for row in rows) >= len(rows) * (0.6 if is_csv else 0.95)
-    is_tight = _tight_lines(mark, text) >= len(split) * 0.9
+    is_tight = _count_tight_lines(mark, text) >= len(split) * 0.9
     ends = [column(split[len(split) > 2 :], edge) for edge in (0, -1)]
     ends = [values for values in ends if len(values) > 1 and not any(map(_CLAUSE.search, values))]
     has_labels = any(map(is_categorical, ends))
@@ -184,8 +183,8 @@ def _is_table(trial: _Trial, text: TextFile, data: Data) -> bool:
     )
 
 
-def _tight_lines(mark: str, text: TextFile) -> int:
-    """How many lines hold the mark otherwise than prose does: before a space, or between thousands."""
+def _count_tight_lines(mark: str, text: TextFile) -> int:
+    """Counts lines that use the mark unlike prose, where it precedes a space or groups thousands."""
     tight = re.compile(r"(?<!\d),(?! )|,(?! |\d{3})" if mark == "," else f"[{mark}](?! )")
     return sum(map(bool, map(tight.search, text.head)))
 
@@ -214,7 +213,7 @@ def detect_quoting(text: TextFile, standard: Dialect, setting: bool | None) -> s
 
 
 def _fits(text: TextFile, dialect: Dialect) -> bool:
-    """Whether no row owes an unusual width to quotes. It may also be a title, or have an empty margin."""
+    """Whether this quoting explains every row of unusual width. Titles and empty margins are allowed."""
     width = dialect.width
     misfits = (row for row in dialect.rows(text.lines()) if len(row) < width or any(row[width:]))
     try:

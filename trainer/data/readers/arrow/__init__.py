@@ -1,1 +1,0 @@
-"""Arrow and Parquet files."""
