@@ -11,8 +11,13 @@ from trainer.data.examples import Examples
 from trainer.errors import Interrupted, TrainerError, UserError
 
 if TYPE_CHECKING:
-    from trainer.tasks.base import Scores, Split, Task
+    from trainer.tasks.interface import *  # noqa: F403
 
+# These bring in TensorFlow, which must not load before its environment is set.
+_FOR_TASKS = (
+    *("Task", "Split", "Scores", "Outputs", "Batch", "DropoutRng", "Transformer", "Pretrained", "HeadRequest"),
+    *("Setup", "PretrainedHead", "Batching", "WholeFile", "GradCache", "FrozenModel", "Exporting", "Serving"),
+)
 __all__ = [
     "Callback",
     "Config",
@@ -20,20 +25,17 @@ __all__ = [
     "Interrupted",
     "MLflow",
     "RunInfo",
-    "Scores",
-    "Split",
-    "Task",
     "TrainerError",
     "UserError",
     "load",
     "load_config",
     "run",
+    *_FOR_TASKS,
 ]
 
 
 def __getattr__(name: str) -> Any:
-    """These bring in TensorFlow, which must not load before its environment is set."""
-    if name not in ("Scores", "Split", "Task"):
+    if name not in _FOR_TASKS:
         raise AttributeError(f"module 'trainer' has no attribute {name!r}")
     importlib.import_module("trainer.runtime.environment").prepare()
-    return getattr(importlib.import_module("trainer.tasks.base"), name)
+    return getattr(importlib.import_module("trainer.tasks.interface"), name)

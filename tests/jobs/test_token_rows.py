@@ -94,7 +94,7 @@ def test_a_sharded_and_compiled_run_trains_the_rows_as_peft_does(zoo, tmp_path):
     steps = iter((1, 2, 3))
 
     def loss_of(_):
-        return reference.step_loss(theirs, "causal_lm", start.feeder.examples(next(steps)))[1]
+        return reference.step_loss(theirs, "causal_lm", start.loader.examples(next(steps)))[1]
 
     np.testing.assert_allclose(ours.losses, reference.three_steps(theirs, loss_of, 8), atol=2e-5)
     assert_same_logits(reference.load(ours.model, "causal_lm"), theirs)

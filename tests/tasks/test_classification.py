@@ -185,7 +185,7 @@ def test_a_held_out_share_is_fixed_stratified_and_never_trained_on(quick, zoo, t
     assert np.array_equal(jobs.session(settings, Run_seed=5).evaluation.examples.subset, held)
     for epoch in range(3):
         seen = np.concatenate(
-            [session.feeder.examples(6 * epoch + step)["examples/index"] for step in range(1, 7)]
+            [session.loader.examples(6 * epoch + step)["examples/index"] for step in range(1, 7)]
         )
         assert sorted([*seen, *held]) == list(range(60))
     assert jobs.run(tmp_path, settings).json("eval.json")["examples"] == 12

@@ -69,7 +69,7 @@ def test_a_positive_is_no_negative_though_its_row_is_in_another_step(zoo, tmp_pa
     pairs = [("w1", "w11"), ("w2", "w12"), ("w3", "w11 "), ("w4", "w1"), ("w1", "w12")]
     job = open_job(zoo, tmp_path, [{"anchor": anchor, "positive": positive} for anchor, positive in pairs])
     train = job.files.dataset("train")
-    step = job.task.augment(train.examples.take(np.arange(8)), train.split, 0)
+    step = job.task.collate(train.examples.take(np.arange(8)), train.split, 0)
     marks = false_negatives.unpack_marks(step["examples/targets"][::2], 4).numpy()
     # The first anchor meets its other positive, a copy of its own in tokens, and itself.
     assert marks.astype(int).tolist() == [[0, 1, 1, 1], [0, 0, 0, 0], [1, 0, 0, 0], [0, 0, 0, 0]]

@@ -10,8 +10,8 @@ from seqeval.metrics.sequence_labeling import get_entities
 
 from tests.support import jobs
 from trainer.jobs.job import inference_job
-from trainer.serving.signatures.entities import find_entities
 from trainer.tasks.tagging import raw_text
+from trainer.tasks.tagging.served_entities import find_entities
 
 TEXT = ' w1  "w2"/(w3), ¿w4? «w5»—$6\t東京 café😀'
 

@@ -24,7 +24,7 @@ def encoded(settings, epoch=0, split="train", **more):
     job = Job(jobs.config(settings, **more), "train")
     dataset = job.files.dataset(split)
     examples = dataset.examples.take(np.arange(len(dataset.examples)))
-    return list(job.task.augment(examples, dataset.split, epoch).one_by_one())
+    return list(job.task.collate(examples, dataset.split, epoch).one_by_one())
 
 
 def words(ids):

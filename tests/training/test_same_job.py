@@ -27,7 +27,7 @@ class Shifted(Classification):
     def __init__(self, config, source, sharpness=1):
         super().__init__(config, source)
 
-    def settings(self):
+    def encoding_settings(self):
         return super().settings() | {"offset": self.offset}
 
     def encode(self, records, split):

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from trainer.api.given_data import with_data
-from trainer.api.home import with_home_expanded
+from trainer.migrations.tilde_folders import find_misplaced_run
 from trainer.callbacks import Callback
 from trainer.commands.terminal import shown_in_notebook
 from trainer.config import Config
@@ -25,6 +25,15 @@ logger = logging.getLogger("trainer")
 _MODULES = {"eval": "evaluate"}
 # A program's calls come in every shape, and XLA would compile each. Nor may one wait for other hosts.
 _FOR_A_PROGRAM = ("Hardware.strategy='one_device'", "Hardware.xla=False")
+
+
+def _expand_user(config: Config) -> Config:
+    """No shell expands a ~ in Run.output_dir, since it stands inside gin's quotes."""
+    written = config.run.output_dir or ""
+    folder = os.path.expanduser(written)
+    if folder == written:
+        return config
+    return config.with_parameters({"Run.output_dir": find_misplaced_run(written, folder) or folder})
 
 
 def _check_required(config: Config, mode: str) -> None:
@@ -59,7 +68,7 @@ def run(
     with shown_in_notebook():
         if callbacks and mode != "train":
             logger.warning("Only training has events, so the callbacks are not called.")
-        config = with_home_expanded(config)
+        config = _expand_user(config)
         if mode == COMPARE:
             return importlib.import_module("trainer.commands.compare").run(config)
         with with_data(config, {} if data is None else data) as config:

@@ -10,26 +10,8 @@ from trainer.hub.adapters.reading import Adapter, open_adapter
 from trainer.hub.files import lookup
 from trainer.hub.pretrained import NOTES_KEY
 from trainer.hub.sentence_transformers.cross_encoder import is_saved_cross_encoder
-from trainer.tasks import TASKS
-
-_TASKS_BY_CLASS = {
-    "ForSequenceClassification": "classification",
-    "ForTokenClassification": "tagging",
-    "ForQuestionAnswering": "question_answering",
-    "ForMaskedLM": "masked_lm",
-    "ForPreTraining": "masked_lm",
-    "ForCausalLM": "causal_lm",
-    "LMHeadModel": "causal_lm",
-    "ForConditionalGeneration": "seq2seq",
-    "EncoderDecoderModel": "seq2seq",
-}
-_TASKS_BY_PEFT_TYPE = {
-    "SEQ_CLS": "classification",
-    "TOKEN_CLS": "tagging",
-    "QUESTION_ANS": "question_answering",
-    "CAUSAL_LM": "causal_lm",
-    "SEQ_2_SEQ_LM": "seq2seq",
-}
+from trainer.tasks.registry import shipped_tasks
+from trainer.hub.head_classes import head_kind_of_class, head_kind_of_peft_type
 
 
 def find_model_folder(folder: str) -> str:
@@ -63,7 +45,7 @@ class StoredModel:
 
     def find_task(self) -> str:
         task = (self._adapter and self._find_adapters_task(self._adapter)) or self._find_bases_task()
-        if task not in TASKS:
+        if task not in shipped_tasks():
             raise UserError(
                 f"{self.name} was trained by your own task. Pass parameters that import it and set Run.task."
             )
@@ -72,7 +54,7 @@ class StoredModel:
     def _find_adapters_task(self, adapter: Adapter) -> str | None:
         if task := self._adapters_notes.get("task"):
             return task
-        if task := _TASKS_BY_PEFT_TYPE.get(str(adapter.settings.get("task_type"))):
+        if task := head_kind_of_peft_type(adapter.settings.get("task_type")):
             return task
         if is_saved_cross_encoder(adapter.folder):
             return "classification"
@@ -88,5 +70,4 @@ class StoredModel:
         if (folder / "modules.json").exists():
             return "embedding"
         (class_name, *_) = self._config.get("architectures") or [""]
-        tasks = (task for ending, task in _TASKS_BY_CLASS.items() if class_name.endswith(ending))
-        return next(tasks, "features")
+        return head_kind_of_class(class_name) or "features"

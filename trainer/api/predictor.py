@@ -27,11 +27,6 @@ _INPUTS = "inputs"  # what messages call them
 _PLANNED_WIDTH = 1024  # tokens. A plan for the whole of a long limit might refuse a model for short inputs.
 
 
-def _fill_in(scope: Any, remembered: dict[str, Any]) -> Any:
-    names = [name for name in vars(scope) if f"{scope.gin_name}.{name}" in remembered]
-    return dataclasses.replace(scope, **{name: remembered[f"{scope.gin_name}.{name}"] for name in names})
-
-
 def _is_pair(item: Any) -> bool:
     return isinstance(item, list | tuple) and len(item) == 2 and all(isinstance(text, str) for text in item)
 
@@ -40,15 +35,13 @@ class Predictor:
     def __init__(self, folder: str, config: Config, given: Collection[str]) -> None:
         """`given` has the gin names of the caller's settings. What the export remembers fills in the rest."""
         stored = StoredModel(find_model_folder(folder), config.model)
-        self._remembered = {name: value for name, value in stored.settings.items() if name not in given}
+        known = config.parameters().keys() - set(given)
+        self._remembered = {name: value for name, value in stored.settings.items() if name in known}
         task = config.run.task if "Run.task" in given else stored.find_task()
-        config = dataclasses.replace(
-            config,
-            run=dataclasses.replace(_fill_in(config.run, self._remembered), task=task),
-            model=dataclasses.replace(config.model, name=stored.name),
-            data=dataclasses.replace(config.data, predict=_INPUTS),
-            question_answering=_fill_in(config.question_answering, self._remembered),
-            embedding=_fill_in(config.embedding, self._remembered),
+        # A column is used only where the inputs have it, so `predict` fills those in.
+        remembered = {name: value for name, value in self._remembered.items() if not name.startswith("Data.")}
+        config = config.with_parameters(
+            remembered | {"Run.task": task, "Model.name": stored.name, "Data.predict": _INPUTS}
         )
         self._job = job = Job(config, "predict")
         widths = {"tokens": min(job.task.encoder.max_length, _PLANNED_WIDTH)}
@@ -59,20 +52,13 @@ class Predictor:
     def task(self) -> str:
         return self._job.task.name
 
-    @property
-    def _takes_two_texts(self) -> bool:
-        task = self._job.task
-        if isinstance(task, Classification) and task.pairs is None and len(task.problem.labels.names) == 1:
-            return True  # many rerankers do not say that they are
-        return self.task == "question_answering" or "pair" in task.text_inputs
-
     def _arrange_rows(self, inputs: Any) -> Any:
         """A conversation is one row, not a row for each turn. A pair may be a list, as for CrossEncoder."""
         if not isinstance(inputs, list | tuple):
             return inputs
         if isinstance(self._job.task, GeneratingTask) and chat.is_conversation(list(inputs)):
             return [list(inputs)]
-        if self._takes_two_texts and all(map(_is_pair, inputs)):
+        if get_part(self._job.task, Serving).takes_pairs and all(map(_is_pair, inputs)):
             return [tuple(pair) if isinstance(pair, list) else pair for pair in inputs]
         return inputs
 
@@ -90,17 +76,17 @@ class Predictor:
             if hasattr(inputs, "__len__") and not len(inputs):
                 return []
             columns = rows.columns
-            if columns == [0, 1] and self._takes_two_texts:
+            if columns == [0, 1] and get_part(self._job.task, Serving).takes_pairs:
                 data = dataclasses.replace(data, text_column=0, pair_column=1)
         # The columns that training was told to use, where these inputs have them.
         present = {
             name: value
             for name, value in self._remembered.items()
-            if isinstance(value, str) and value in columns
+            if name.startswith("Data.") and isinstance(value, str) and value in columns
         }
         with self._lock, restoring_bindings(), in_memory.as_files(tables), scratch_folder() as cache:
             put_in_force(config)
-            self._job.task.config = dataclasses.replace(config, data=_fill_in(data, present))
+            self._job.task.config = dataclasses.replace(config, data=data).with_parameters(present)
             dataset = Files(self._job.task, cache).dataset("predict")
             lines = self._placed.retrying(lambda _: list(self._placed.inference_on(dataset).predictions()))
             return [json.loads(json_line(line)) for line in lines]

@@ -12,6 +12,7 @@ from trainer.jobs.job import Job
 from trainer.planning.kernels.choice import choose_kernels
 from trainer.planning.planner import Plan, Planner, Target, row_widths
 from trainer.runtime.devices import Runtime
+from trainer.tasks.parts import Batching, get_part
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,10 @@ def plan_layout(job: Job, train: Dataset, runtime: Runtime) -> Layout:
     kernels = choose_kernels(job.config, outline.spec, runtime).kernels
     target = Target.of(runtime, job.config)
     plan = Planner(job.task, outline, train.split, row_widths(job.task, train), target, kernels).plan()
-    return replace(Layout.from_plan(plan, runtime), packed=plan.packed and job.task.packs(train.split))
+    return replace(
+        Layout.from_plan(plan, runtime),
+        packed=plan.packed and get_part(job.task, Batching).packs(train.split),
+    )
 
 
 def switch_on_features(planned: Layout) -> Iterator[tuple[tuple[str, ...], Layout]]:

@@ -20,6 +20,7 @@ from trainer.checkpoints.store import CheckpointStore, DamagedCheckpoint
 from trainer.jobs.session import Session
 from trainer.runtime.devices import Runtime
 from trainer.tasks.base import total_loss
+from trainer.tasks.parts import Batching, get_part
 from trainer.training.resume import agree_on_job
 
 _MOST_OVERFLOWS = 16  # The loss scale has then come down to 1.
@@ -52,10 +53,10 @@ class Stage:
         self._saved_hashes: dict[str, str] = {}
 
         # The table must show what ran, and a small batch may need less than was asked for.
-        accumulates = session.feeder.feed(1).placement.used_micro_batches > 1
+        accumulates = session.loader.feed(1).placement.used_micro_batches > 1
         self.layout = replace(
             Layout.from_plan(session.plan, runtime),
-            packed=session.plan.packed and job.task.packs(workload.batch.split),
+            packed=session.plan.packed and get_part(job.task, Batching).packs(workload.batch.split),
             micro_batch_size=session.plan.micro_batch_size if accumulates else None,
         )
 

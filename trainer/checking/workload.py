@@ -14,6 +14,7 @@ from trainer.data.dataset import Dataset
 from trainer.data.examples import Examples, spans
 from trainer.jobs.job import Job, training_job
 from trainer.planning.planner import row_widths
+from trainer.tasks.parts import Batching, get_part
 
 LAYERS = 2  # so that one block feeds another
 STEPS = 3
@@ -48,7 +49,7 @@ def remove_dropout(workload: Workload) -> Workload:
 def _count_longest_text(job: Job, train: Dataset) -> int:
     streams = train.examples.streams
     longest = max(streams[name]["longest"] for name in ROW_STREAMS if name in streams)
-    return longest // job.task.texts_an_example
+    return longest // get_part(job.task, Batching).texts_per_example
 
 
 def _limit_lengths(job: Job, limit: int) -> Config:
@@ -56,14 +57,13 @@ def _limit_lengths(job: Job, limit: int) -> Config:
     data = replace(config.data, max_length=min(limit, job.task.encoder.max_length))
     if target_length := getattr(job.task, "max_target_length", None):
         data = replace(data, max_target_length=min(limit, target_length))
-    # The user's overlap of two windows may not fit in a shorter one.
-    questions = replace(config.question_answering, stride=None)
-    return replace(config, data=data, question_answering=questions)
+    unset = dict.fromkeys(config.parameters_that("depend_on_length"))
+    return replace(config, data=data).with_parameters(unset)
 
 
 def _draw_records(job: Job, train: Dataset) -> list[np.ndarray]:
     """The examples of each record in a batch. A record is one example, unless the task compares several."""
-    if job.task.examples_a_record > 1:
+    if get_part(job.task, Batching).examples_per_record > 1:
         records = train.examples.column("examples/record")
         starts = np.flatnonzero(np.diff(records, prepend=-1, append=-1))
     else:
@@ -102,7 +102,11 @@ def prepare_workload(job: Job, train: Dataset, replicas: int, scratch: Path) -> 
     tokens = int(np.clip(_STEP_FLOPS / (6 * parameters), _FEWEST_TOKENS, _MOST_TOKENS))
     # With two records for each replica, all of them can have work, and can accumulate.
     fewest_records = min(2 * replicas, job.config.training.batch_size)
-    texts = fewest_records * job.task.examples_a_record * job.task.texts_an_example
+    texts = (
+        fewest_records
+        * get_part(job.task, Batching).examples_per_record
+        * get_part(job.task, Batching).texts_per_example
+    )
     length_limit = int(np.clip(tokens // texts, _LOWEST_LENGTH_LIMIT, _LONGEST_TEXT))
     if _count_longest_text(job, train) > length_limit:
         job, train, _ = training_job(_limit_lengths(job, length_limit))

@@ -16,17 +16,20 @@ from trainer.jobs.placement import load_whole
 from trainer.models.transformer import Transformer
 from trainer.outputs import saved_model_versions
 from trainer.outputs.workspace import workspace
-from trainer.serving.checks import Mismatch, check_saved
-from trainer.serving.saved_model import TEXT, Served
-from trainer.serving.text_checks import check_text_signature
+from trainer.saved_model.checks import check_saved, check_text_signature
+from trainer.saved_model.module import TEXT, ServedModel
+from trainer.serving.signature import Mismatch
 from trainer.storage.scratch import scratch_folder
 from trainer.tasks.base import Task
+from trainer.tasks.parts import Serving, get_part
 
 logger = logging.getLogger("trainer")
 
 
-def _saved(folder: Path, task: Task, model: Transformer, own: Split | None, with_text: bool) -> Served:
-    served = Served(task, model, with_text)
+def _save_and_check(
+    folder: Path, task: Task, model: Transformer, own: Split | None, with_text: bool
+) -> ServedModel:
+    served = ServedModel(task, model, with_text)
     served.save(str(folder))
     loaded = tf.saved_model.load(str(folder))
     check_saved(loaded.signatures, task, model, own)
@@ -35,22 +38,22 @@ def _saved(folder: Path, task: Task, model: Transformer, own: Split | None, with
     return served
 
 
-def _written(folder: Path, task: Task, model: Transformer, own: Split | None) -> Served:
+def _write_saved_model(folder: Path, task: Task, model: Transformer, own: Split | None) -> ServedModel:
     """A model that takes token ids is of use without `serving_text`, so a fault there costs only that."""
     try:
-        return _saved(folder, task, model, own, with_text=True)
+        return _save_and_check(folder, task, model, own, with_text=True)
     except (UserError, Mismatch, tf.errors.OpError) as error:
-        if task.text_inputs:
+        if get_part(task, Serving).text_inputs:
             raise
         cause = error
     shutil.rmtree(folder)
     folder.mkdir()
-    served = _saved(folder, task, model, own, with_text=False)
+    served = _save_and_check(folder, task, model, own, with_text=False)
     logger.warning("The signature %s is left out. %s", TEXT, cause)
     return served
 
 
-def _names(signature: Any) -> dict[str, list[str]]:
+def _list_tensor_names(signature: Any) -> dict[str, list[str]]:
     inputs = [spec.name for spec in tf.nest.flatten(signature.structured_input_signature) if spec]
     return {"inputs": inputs, "outputs": list(signature.structured_outputs)}
 
@@ -72,7 +75,7 @@ def run(config: Config) -> dict[str, Any]:
             else space.publishing(name, last=saved_model_versions.GRAPH) as folder
         ):
             try:
-                served = _written(folder, job.task, model, own)
+                served = _write_saved_model(folder, job.task, model, own)
             except Mismatch as error:
                 raise TrainerError(f"Nothing was exported. {error}") from error
             saved_model_versions.write_digest(folder, digest)
@@ -83,10 +86,12 @@ def run(config: Config) -> dict[str, Any]:
         for signature in ("serving_default", TEXT):
             if signature in served.traced:
                 logger.info(
-                    "%s: %s -> %s", signature, *map(", ".join, _names(served.traced[signature]).values())
+                    "%s: %s -> %s",
+                    signature,
+                    *map(", ".join, _list_tensor_names(served.traced[signature]).values()),
                 )
         return (
             {"path": space.path(name)}
-            | _names(served.traced["serving_default"])
+            | _list_tensor_names(served.traced["serving_default"])
             | {"signatures": list(served.traced)}
         )

@@ -28,6 +28,7 @@ from trainer.planning.planner import Plan, Planner, Target, row_widths
 from trainer.runtime import catalogue
 from trainer.runtime.devices import Runtime
 from trainer.runtime.precision import Precision, choose_precision
+from trainer.tasks.parts import Batching, get_part
 
 logger = logging.getLogger("trainer")
 
@@ -68,14 +69,16 @@ def _widths(job: Job) -> Widths:
     targets = {"targets": data.max_target_length or task.encoder.max_length}
     spec = job.architecture.spec
     has_targets = spec.decoder and spec.rereads_after is None
-    return {"tokens": task.texts_an_example * task.encoder.max_length} | (targets if has_targets else {})
+    return {"tokens": get_part(task, Batching).texts_per_example * task.encoder.max_length} | (
+        targets if has_targets else {}
+    )
 
 
 def _by_compiler(config: Config, runtime: Runtime) -> tuple[Plan, Widths, int]:
     """Training's own plan, and its peak on the largest sampled step as this device's compiler lays it out."""
     job = Job(config, "train")
     session = Session(job, runtime, job.files.for_training()[0])
-    feeds = map(session.feeder.feed, range(1, len(session.feeder.sample) + 1))
+    feeds = map(session.loader.feed, range(1, len(session.loader.sample) + 1))
     largest = max(feeds, key=lambda feed: feed.arrays["tokens/ids"][0, 0].size)
     held = sum(each.size * each.dtype.size for each in session.model.held)
     plan = session.plan

@@ -1,45 +1,5 @@
 """The settings of a job, and how gin files and bindings become them."""
 
-from trainer.config.schema import (
-    Checkpoints,
-    Classification,
-    Compare,
-    Config,
-    Data,
-    Distillation,
-    Embedding,
-    Export,
-    Features,
-    Generation,
-    Hardware,
-    MaskedLM,
-    Model,
-    Optimizer,
-    Preference,
-    QuestionAnswering,
-    Run,
-    Scope,
-    Training,
-)
+from trainer.config.scopes import Checkpoints, Config, Data, Generation, Hardware, Model, Optimizer, Training
 
-__all__ = [
-    "Checkpoints",
-    "Classification",
-    "Compare",
-    "Config",
-    "Data",
-    "Distillation",
-    "Embedding",
-    "Export",
-    "Features",
-    "Generation",
-    "Hardware",
-    "MaskedLM",
-    "Model",
-    "Optimizer",
-    "Preference",
-    "QuestionAnswering",
-    "Run",
-    "Scope",
-    "Training",
-]
+__all__ = ["Checkpoints", "Config", "Data", "Generation", "Hardware", "Model", "Optimizer", "Training"]

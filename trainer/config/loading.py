@@ -15,16 +15,12 @@ from gin import config_parser
 
 from trainer import storage
 from trainer.callbacks import Callback, MLflow
-from trainer.config import Config, Hardware, Scope, gin_state
+from trainer.config import Config, Hardware, gin_state
 from trainer.config.secrets import Secrets, Unresolved
 from trainer.errors import UserError, suggestion
 from trainer.redaction import mask_message
 
-_SCOPES: dict[str, tuple[str, type[Scope]]] = {
-    type(field.default).__name__: (field.name, type(field.default))
-    for field in dataclasses.fields(Config)
-    if isinstance(field.default, Scope)
-}
+_SCOPES = {scope.gin_name() for scope in Config().scopes}
 # The scopes are not registered with gin, where their names would hide those of a program's own classes.
 with gin_state.unlocked():
     gin.register(MLflow, module="trainer")
@@ -175,11 +171,11 @@ def load_config(
 
 def _build_config(statements: list[_Statement]) -> Config:
     gin_state.withdraw_statements()
-    values: dict[str, dict[str, Any]] = {scope: {} for scope in _SCOPES}
+    values: dict[str, Any] = {}
     for statement in statements:
         value = _parse(statement)
         if statement.scope:
-            values[statement.scope][statement.parsed.arg_name] = value
+            values[f"{statement.scope}.{statement.parsed.arg_name}"] = value
     own = [each for each in statements if not each.scope]
     names = {_name_of(each.parsed) for each in own if each.parsed.arg_name}
     # What the program itself has bound for its task is part of the job, and must be recorded with it.
@@ -188,8 +184,8 @@ def _build_config(statements: list[_Statement]) -> Config:
         for name, value in gin_state.list_bindings_of(list(values.values())).items()
         if not any(_strip_module(name) == _strip_module(stated) for stated in names)
     }
-    return Config(
-        **_evaluate_scopes(values),
+    return dataclasses.replace(
+        _evaluate_parameters(values),
         own_bindings=tuple((name, _own_value(name)) for name in sorted({*names, *inherited})),
         own_statements=(
             *(f"{name} = {value!r}" for name, value in inherited.items()),
@@ -224,9 +220,9 @@ def _parse(statement: _Statement) -> Any:
         raise UserError(f"{statement.where}: {str(error).strip().splitlines()[0]}") from error
 
 
-def _evaluate_scopes(values: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def _evaluate_parameters(values: dict[str, Any]) -> Config:
     try:
-        return {field: kind(**copy.deepcopy(values[name])) for name, (field, kind) in _SCOPES.items()}
+        return Config().with_parameters(copy.deepcopy(values))
     except (ValueError, TypeError) as error:
         macro = re.search(r"in scope '(.+?)'", str(error))
         raise UserError(f"The macro %{macro[1]} has no value." if macro else str(error)) from error

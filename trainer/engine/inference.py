@@ -15,21 +15,22 @@ import tensorflow as tf
 from trainer.data.batching.prefetch import ahead
 from trainer.data.dataset import Dataset
 from trainer.data.examples import Examples, stream_of
-from trainer.engine.feeds import Feed, Feeder
+from trainer.engine.data_loader import DataLoader, HostBatch
 from trainer.engine.packed import Packed, pack
 from trainer.engine.programs import Program, Run
 from trainer.engine.replicas import ReplicaFunction, compiled_pass
 from trainer.engine.transfer import Inputs, Transfer
 from trainer.errors import UserError
 from trainer.layers.dropout import Noise
+from trainer.models.batch import Batch
 from trainer.models.generation.search import NOT_FINITE
-from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
 from trainer.parallel.data_parallel import DataParallel
 from trainer.planning.planner import Plan
 from trainer.runtime.devices import Runtime
 from trainer.tasks.base import MEASURE, Outputs, Scores, Task, total_loss
 from trainer.tasks.language import GeneratingTask
+from trainer.tasks.parts import PretrainedHead, get_part
 from trainer.tokenization.tokenizer import TRUNCATED
 
 _REMEDY = 'Check the model\'s weights, or use Hardware.precision="bfloat16" or "float32".'
@@ -57,7 +58,7 @@ class _LossTotals:
     sums: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     weights: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
-    def add(self, feed: Feed, inferred: Inferred) -> None:
+    def add(self, feed: HostBatch, inferred: Inferred) -> None:
         for term, weight in feed.weights.items():
             self.sums[term] += float(inferred.losses[term].sum(dtype=np.float64))
             self.weights[term] += weight
@@ -77,7 +78,7 @@ class Inference:
         self.dataset = dataset
         self.runtime = runtime
         self.plan = plan
-        self.feeder = Feeder(task, dataset, plan)
+        self.loader = DataLoader(task, dataset, plan)
         assert isinstance(model.gatherer, DataParallel)
         self.gatherer = gatherer = model.gatherer
         self._compiled_pass = compiled_pass(
@@ -94,7 +95,7 @@ class Inference:
     def turn_to(self, dataset: Dataset) -> None:
         """Another dataset of the same split. What has been traced is kept."""
         self.dataset = dataset
-        self.feeder = Feeder(self.task, dataset, self.plan)
+        self.loader = DataLoader(self.task, dataset, self.plan)
 
     def infer(self, batch: Batch) -> Inferred:
         split = self.dataset.split
@@ -109,7 +110,7 @@ class Inference:
 
     def _pass(self, wholes: list[tf.Tensor], micro_batch: Packed) -> Inferred:
         with self.gatherer.unsharded(wholes):
-            return self.infer(micro_batch.unpack())
+            return self.infer(Batch(micro_batch.unpack()))
 
     def _on_replica(self, micro_batch: Packed) -> Inferred:
         return self._compiled_pass(self.gatherer.all_gather(self.gatherer.gathered), micro_batch)
@@ -119,16 +120,16 @@ class Inference:
         inferred = run(self._traced_replica, [(each,) for each in micro_batches])
         return tf.nest.map_structure(lambda *values: tf.stack(values), *inferred)
 
-    def prepare(self, number: int) -> tuple[Feed, list[Inputs]]:
+    def prepare(self, number: int) -> tuple[HostBatch, list[Inputs]]:
         """For the input thread: a batch, and each of its micro-batches on the devices."""
-        feed = self.feeder.feed(number)
+        feed = self.loader.feed(number)
         static = self.plan.traces_each_shape
         packed = pack(feed.arrays, 2, static)
         shape = (packed.words.shape[-1] if static else None,)
         used = range(feed.placement.used_micro_batches)
         return feed, [self.transfer.send(packed.row(np.s_[:, index]), shape) for index in used]
 
-    def _run(self, feed: Feed, micro_batches: list[Inputs]) -> Inferred:
+    def _run(self, feed: HostBatch, micro_batches: list[Inputs]) -> Inferred:
         """The results as [replicas, micro-batches, ...], from all workers."""
         unused = feed.placement.shape.micro_batches - len(micro_batches)
         calls = [self.program(inputs) for inputs in micro_batches]
@@ -141,8 +142,8 @@ class Inference:
 
         return tf.nest.map_structure(gathered, *calls)
 
-    def _infer_batches(self, batches: int | None = None) -> Generator[tuple[Feed, Inferred], None, None]:
-        count = batches or self.feeder.order.steps_per_epoch
+    def _infer_batches(self, batches: int | None = None) -> Generator[tuple[HostBatch, Inferred], None, None]:
+        count = batches or self.loader.order.steps_per_epoch
         with contextlib.closing(ahead(self.prepare, range(1, count + 1))) as prepared:
             for feed, micro_batches in prepared:
                 yield feed, self._run(feed, micro_batches)
@@ -199,7 +200,11 @@ class Inference:
         scores = self.task.score(results)
         more_itertools.consume(results)  # a task that scores by its loss alone reads none of them
         losses = totals.means()
-        metrics = {"examples": results.items_seen} | named_losses(losses) | self.task.from_losses(losses)
+        metrics = (
+            {"examples": results.items_seen}
+            | named_losses(losses)
+            | get_part(self.task, PretrainedHead).metrics_from_losses(losses)
+        )
         metrics |= scores.metrics
         if batches is None:  # a score over a file's first rows alone may well be undefined
             self._check_metrics(metrics)

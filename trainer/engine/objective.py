@@ -1,9 +1,10 @@
-"""What a micro-batch's gradient is taken of. That depends on whether the loss spans the whole step."""
+"""What a micro-batch's gradient is taken of: its own loss, or with GradCache its part in the step's."""
 
 import tensorflow as tf
 
 from trainer.engine.step import Step
 from trainer.layers.dropout import Noise
+from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.optim.loss_scale import LossScale
 from trainer.parallel.collectives import Collectives
@@ -23,57 +24,57 @@ class Objective:
     def __call__(self, micro_batch: Step) -> tuple[tf.Tensor, Losses]:
         """What to take the gradient of, and the micro-batch's part of each loss term."""
         noise = Noise(micro_batch.dropout_key)
-        # The loss over a vocabulary takes its gradient in the forward pass, so it needs its factor then.
-        factors = {
-            f"factors/{term}": share * self.loss_scale.scale for term, share in micro_batch.share_of.items()
-        }
-        batch = micro_batch.examples | factors
+        # The loss over a vocabulary takes its gradient in the forward pass, so it needs its weight then.
+        weights = {term: weight * self.loss_scale.scale for term, weight in micro_batch.loss_weights.items()}
+        batch = Batch(micro_batch.examples).with_loss_weights(weights)
         hidden = self.task.forward(self.model, batch, noise)
-        return self._weighed(self.task.losses(self.model, hidden, batch, noise), micro_batch)
+        return self._weigh_losses(self.task.losses(self.model, hidden, batch, noise), micro_batch)
 
-    def _weighed(self, sums: Losses, step: Step) -> tuple[tf.Tensor, Losses]:
-        losses = {term: tf.reshape(sums[term] * share, []) for term, share in step.share_of.items()}
-        learnt = [loss for term, loss in losses.items() if not term.startswith(MEASURE)]
-        return tf.add_n(learnt) * self.loss_scale.scale, losses
+    def _weigh_losses(self, sums: Losses, step: Step) -> tuple[tf.Tensor, Losses]:
+        losses = {term: tf.reshape(sums[term] * weight, []) for term, weight in step.loss_weights.items()}
+        trained = [loss for term, loss in losses.items() if not term.startswith(MEASURE)]
+        return tf.add_n(trained) * self.loss_scale.scale, losses
 
 
-class SpanningObjective(Objective):
-    """Every micro-batch adds its part to one table, of which the loss is a function.
+class GradCacheObjective(Objective):
+    """GradCache, for a contrastive loss whose negatives span all micro-batches of all replicas.
 
-    With several micro-batches, a first pass fills the table and keeps no activations. The second runs each
-    again, with the same dropout, against the table's gradient. Every replica computes the whole loss.
+    With several micro-batches, a first pass computes all embeddings and keeps no activations. The loss's
+    gradient for those embeddings is cached. A second pass runs each micro-batch again, with the same dropout,
+    and backpropagates its part of that gradient. Every replica computes the whole loss.
     """
 
     def __init__(
         self, task: Task, model: Transformer, loss_scale: LossScale, collectives: Collectives
     ) -> None:
         super().__init__(task, model, loss_scale)
+        self.contrastive = get_part(task, GradCache)
         self.collectives = collectives
 
-    def table_part(self, micro_batch: Step) -> tf.Tensor:
-        batch = micro_batch.examples
-        return self.task.table_part(
-            self.task.forward(self.model, batch, Noise(micro_batch.dropout_key)), batch
-        )
+    def step_embeddings(self, micro_batch: Step) -> tf.Tensor:
+        batch = Batch(micro_batch.examples)
+        hidden = self.task.forward(self.model, batch, Noise(micro_batch.dropout_key))
+        return self.contrastive.step_embeddings(hidden, batch)
 
-    def _of_table(self, table: tf.Tensor, step: Step) -> tuple[tf.Tensor, Losses]:
-        return self._weighed(self.task.table_losses(table), step)
+    def _compute_losses(self, embeddings: tf.Tensor, step: Step) -> tuple[tf.Tensor, Losses]:
+        return self._weigh_losses(self.contrastive.contrastive_losses(embeddings), step)
 
     def __call__(self, micro_batch: Step) -> tuple[tf.Tensor, Losses]:
-        if tf.is_tensor(micro_batch.pull):
-            nothing = {term: tf.zeros([]) for term in micro_batch.share_of}
-            return tf.reduce_sum(self.table_part(micro_batch) * micro_batch.pull), nothing
+        own = self.step_embeddings(micro_batch)
+        if tf.is_tensor(micro_batch.cached_gradient):
+            no_losses = {term: tf.zeros([]) for term in micro_batch.loss_weights}
+            return tf.reduce_sum(own * micro_batch.cached_gradient), no_losses
         replicas = self.collectives.replicas
         if replicas == 1:
-            return self._of_table(self.table_part(micro_batch), micro_batch)
-        own = self.table_part(micro_batch)
+            return self._compute_losses(own, micro_batch)
         others = tf.stop_gradient(self.collectives.all_reduce(tf.stop_gradient(own)) - own)
-        objective, losses = self._of_table(own + others, micro_batch)
-        return objective, {term: loss / replicas for term, loss in losses.items()}  # which are summed later
+        objective, losses = self._compute_losses(own + others, micro_batch)
+        # Each replica has the whole loss, and the step will sum theirs.
+        return objective, {term: loss / replicas for term, loss in losses.items()}
 
-    def table_gradient(self, table: tf.Tensor, step: Step) -> tuple[tf.Tensor, Losses]:
-        """Between the two passes: the gradient of the whole table, and the whole step's losses."""
+    def embeddings_gradient(self, embeddings: tf.Tensor, step: Step) -> tuple[tf.Tensor, Losses]:
+        """Between the two passes: the gradient to cache, and the whole step's losses."""
         with tf.GradientTape() as tape:
-            tape.watch(table)
-            objective, losses = self._of_table(table, step)
-        return tf.convert_to_tensor(tape.gradient(objective, table)), losses
+            tape.watch(embeddings)
+            objective, losses = self._compute_losses(embeddings, step)
+        return tf.convert_to_tensor(tape.gradient(objective, embeddings)), losses

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from trainer.engine.packed import Packed, pack
 from trainer.engine.programs import Program, Run
-from trainer.engine.step import Figures, Requests, Step, terms_of
+from trainer.engine.step import Requests, Step, StepMetrics, terms_of
 from trainer.engine.train_step import TrainStep
 from trainer.engine.transfer import Inputs, Transfer
 from trainer.planning.planner import Plan
@@ -34,9 +34,9 @@ class Queued:
     terms: list[str]
     table: tf.Tensor
 
-    def figures(self) -> list[Figures]:
+    def figures(self) -> list[StepMetrics]:
         """Each step's, as Python numbers. Waits for the devices."""
-        return [Figures.from_row(self.terms, row) for row in np.atleast_2d(self.table.numpy()).tolist()]
+        return [StepMetrics.from_row(self.terms, row) for row in np.atleast_2d(self.table.numpy()).tolist()]
 
 
 class StepRunner:
@@ -72,7 +72,7 @@ class StepRunner:
 
     def __call__(self, call: Call, requests: Requests = NO_REQUESTS) -> Queued:
         table = self.program(call.inputs, call.micro_batches, self.on_devices(requests))
-        return Queued(list(call.steps[0].share_of), table)
+        return Queued(list(call.steps[0].loss_weights), table)
 
     def on_devices(self, requests: Requests) -> list[Any]:
         """There are only four kinds, so each is copied to the devices once."""
@@ -116,5 +116,5 @@ class StepRunner:
         def run_next(index: tf.Tensor, table: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             return index + 1, tf.tensor_scatter_nd_update(table, [[index]], [run_step(index)])
 
-        start = (tf.constant(0), tf.zeros([length, Figures.row_length(terms_of(steps[0]))]))
+        start = (tf.constant(0), tf.zeros([length, StepMetrics.row_length(terms_of(steps[0]))]))
         return tf.while_loop(lambda index, _: index < length, run_next, start, parallel_iterations=1)[1]

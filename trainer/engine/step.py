@@ -24,8 +24,8 @@ class Step(NamedTuple):
     micro_batches: Any  # how many of those hold examples
     dropout_key: Any
     learning_rate: Any
-    share_of: dict[str, Any]  # by loss term: one over its weight in the whole step
-    pull: Any = ()  # in the second pass of a loss that spans the step: the gradient of its table
+    loss_weights: dict[str, Any]  # by loss term: one over its weight in the whole step
+    cached_gradient: Any = ()  # In GradCache's second pass: the gradient of all the step's embeddings.
 
     def micro_batch(self, replica: int, index: int) -> "Step":
         return self._replace(examples={name: array[replica, index] for name, array in self.examples.items()})
@@ -33,7 +33,7 @@ class Step(NamedTuple):
     def fields(self) -> dict[str, np.ndarray]:
         """On the host: every array as [replicas, micro-batches, ...], the scalars included."""
         scalars = {_LEARNING_RATE: self.learning_rate, _DROPOUT_KEY: self.dropout_key}
-        scalars |= {_SHARE + term: share for term, share in self.share_of.items()}
+        scalars |= {_SHARE + term: share for term, share in self.loss_weights.items()}
         leading = self.examples["tokens/ids"].shape[:2]
         return {name: np.full(leading, value) for name, value in scalars.items()} | self.examples
 
@@ -45,7 +45,7 @@ class Step(NamedTuple):
             micro_batches=1,
             dropout_key=fields[_DROPOUT_KEY],
             learning_rate=fields[_LEARNING_RATE],
-            share_of={
+            loss_weights={
                 name.removeprefix(_SHARE): share for name, share in fields.items() if name.startswith(_SHARE)
             },
         )
@@ -68,7 +68,7 @@ class Requests(NamedTuple):
     save: Any = False
 
 
-class Figures(NamedTuple):
+class StepMetrics(NamedTuple):
     losses: dict[str, Any]  # by term
     requests: Requests
     update: Outcome
@@ -79,7 +79,7 @@ class Figures(NamedTuple):
         return tf.stack([*losses, *self.requests, *self.update])
 
     @classmethod
-    def from_row(cls, terms: Iterable[str], row: Iterable[Any]) -> "Figures":
+    def from_row(cls, terms: Iterable[str], row: Iterable[Any]) -> "StepMetrics":
         cells = iter(row)
         losses = {term: next(cells) for term in sorted(terms)}
         requests = Requests(stop=next(cells), save=next(cells))

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from trainer.engine.objective import Losses, Objective, SpanningObjective
+from trainer.engine.objective import GradCacheObjective, Losses, Objective
 from trainer.engine.packed import Packed
 from trainer.engine.replicas import ReplicaFunction, compiled_pass
-from trainer.engine.step import Figures, Requests, Step, learning_rate_of, terms_of
+from trainer.engine.step import Requests, Step, StepMetrics, learning_rate_of, terms_of
 from trainer.models.transformer import Transformer
 from trainer.optim.optimizer import Updater
 from trainer.parallel import buckets
@@ -52,15 +52,15 @@ class TrainStep:
         self.sharded = [flat for flat in self.trained if flat.is_sharded]
         self.replicated = [flat for flat in self.trained if not flat.is_sharded]
         self.objective = Objective(task, model, updater.loss_scale)
-        if task.spans_steps:
-            self.objective = SpanningObjective(task, model, updater.loss_scale, self.collectives)
+        if isinstance(task, GradCache):
+            self.objective = GradCacheObjective(task, model, updater.loss_scale, self.collectives)
 
         def compiled(function: Callable[..., Any], holds_collectives: bool = False) -> Callable[..., Any]:
             return compiled_pass(function, runtime, self.collectives, xla, holds_collectives)
 
         self._compiled_single_program = compiled(self.single_program)
-        self._compiled_table_part = compiled(self._table_part, gatherer.by_block)
-        self._compiled_table_gradient = compiled(self._table_gradient)
+        self._compiled_step_embeddings = compiled(self._step_embeddings, gatherer.by_block)
+        self._compiled_embeddings_gradient = compiled(self._embeddings_gradient)
         self._compiled_sums = compiled(self._sums_of, gatherer.by_block)
         self._compiled_exchanging_sums = compiled(self._sums_of, holds_collectives=True)
         self._compiled_update = compiled(self._update)
@@ -92,24 +92,24 @@ class TrainStep:
                 return gatherer.all_gather(gatherer.gathered, after=micro_batch.words)
             return for_the_step
 
-        pull: Any = ()
+        cached_gradient: Any = ()
         known_losses: Losses = {}
         sums_of: Callable[..., Sums] = self._compiled_sums
-        if isinstance(self.objective, SpanningObjective) and not _is_one_micro_batch(step):
-            table = self._accumulate(
-                lambda micro_batch: self._compiled_table_part(wholes_for(micro_batch), micro_batch),
+        if isinstance(self.objective, GradCacheObjective) and not _is_one_micro_batch(step):
+            embeddings = self._accumulate(
+                lambda micro_batch: self._compiled_step_embeddings(wholes_for(micro_batch), micro_batch),
                 step,
                 micro_batches,
-                tf.TensorSpec(self.task.table_shape(self.model.width)),
+                tf.TensorSpec(self.objective.contrastive.embeddings_shape(self.model.width)),
             )
-            pull, known_losses = self._compiled_table_gradient(
-                self.collectives.all_reduce(table), step.row(0)
+            cached_gradient, known_losses = self._compiled_embeddings_gradient(
+                self.collectives.all_reduce(embeddings), step.row(0)
             )
-        elif isinstance(self.objective, SpanningObjective):
+        elif isinstance(self.objective, GradCacheObjective):
             sums_of = self._compiled_exchanging_sums  # a collective lies between its two passes
 
         def of_micro_batch(micro_batch: Packed) -> Sums:
-            sums = sums_of(wholes_for(micro_batch), micro_batch, pull, requests)
+            sums = sums_of(wholes_for(micro_batch), micro_batch, cached_gradient, requests)
             return self._reduce_scatter(sums) if by_block else sums
 
         specs = Sums(
@@ -157,17 +157,17 @@ class TrainStep:
         shapes = [*(flat.shape for flat in self.replicated), (len(terms) + len(Requests._fields),)]
         return buckets.Buckets(shapes, buckets.BUCKET_VALUES if joins else 1)
 
-    def _table_part(self, wholes: list[tf.Tensor], micro_batch: Packed) -> tf.Tensor:
-        assert isinstance(self.objective, SpanningObjective)
+    def _step_embeddings(self, wholes: list[tf.Tensor], micro_batch: Packed) -> tf.Tensor:
+        assert isinstance(self.objective, GradCacheObjective)
         with self.gatherer.unsharded(wholes):
-            return self.objective.table_part(_unpack(micro_batch))
+            return self.objective.step_embeddings(_unpack(micro_batch))
 
-    def _table_gradient(self, table: tf.Tensor, micro_batch: Packed) -> tuple[tf.Tensor, Losses]:
-        assert isinstance(self.objective, SpanningObjective)
-        return self.objective.table_gradient(table, _unpack(micro_batch))
+    def _embeddings_gradient(self, embeddings: tf.Tensor, micro_batch: Packed) -> tuple[tf.Tensor, Losses]:
+        assert isinstance(self.objective, GradCacheObjective)
+        return self.objective.embeddings_gradient(embeddings, _unpack(micro_batch))
 
-    def _sums_of(self, wholes: list[tf.Tensor], micro_batch: Packed, pull: Any, requests: tf.Tensor) -> Sums:
-        gradients, losses = self.gradients_of(_unpack(micro_batch)._replace(pull=pull), wholes)
+    def _sums_of(self, wholes: list[tf.Tensor], micro_batch: Packed, cached_gradient: Any, requests: tf.Tensor) -> Sums:
+        gradients, losses = self.gradients_of(_unpack(micro_batch)._replace(cached_gradient=cached_gradient), wholes)
         terms = terms_of(micro_batch)
         scalars = tf.concat([tf.stack([losses[term] for term in terms]), requests], 0)
         replicated = self._buckets(terms).pack([*(gradients[flat] for flat in self.replicated), scalars])
@@ -196,7 +196,7 @@ class TrainStep:
         )
         cells = tf.unstack(scalars)
         losses = {term: loss + known_losses.get(term, 0.0) for term, loss in zip(terms, cells, strict=False)}
-        return Figures(losses, Requests(*cells[len(terms) :]), outcome).as_row()
+        return StepMetrics(losses, Requests(*cells[len(terms) :]), outcome).as_row()
 
 
 def _unpack(micro_batch: Packed) -> Step:

@@ -2,36 +2,40 @@
 
 from trainer.config import Config
 
-# Each model's setting, with that of its revision. An adapter comes first, since it may name its base's.
-_REVISIONS = {
-    "Model.adapter": "Model.adapter_revision",
-    "Model.name": "Model.revision",
-    "Model.decoder_name": "Model.decoder_revision",
-    "Distillation.teacher": "Distillation.teacher_revision",
-    "Preference.reference": "Preference.reference_revision",
-}
-REVISION_PARAMETERS = tuple(_REVISIONS.values())
+
+def revision_parameters(config: Config) -> dict[str, str]:
+    """For each gin parameter that names a model, the parameter with its revision."""
+    # An adapter comes first, since it may name the revision of its base.
+    revisions = {
+        "Model.adapter": "Model.adapter_revision",
+        "Model.name": "Model.revision",
+        "Model.decoder_name": "Model.decoder_revision",
+    }
+    return revisions | {name: f"{name}_revision" for name in config.parameters_that("name_models")}
 
 
 def commit_key(name: str, revision: str | None) -> str:
     return f"{name}@{revision}" if revision else name
 
 
+def parameters_in_use(config: Config, mode: str) -> dict[str, str]:
+    """The part of `revision_parameters` that this mode would open, if it is set."""
+    unused = {scope.gin_name() for scope in config.scopes if not scope.opens_models(config.run.task, mode)}
+    revisions = revision_parameters(config)
+    return {name: revision for name, revision in revisions.items() if name.partition(".")[0] not in unused}
+
+
 def list_models(config: Config, mode: str) -> list[tuple[str, str]]:
     """The settings that name a model which this mode opens, each with that of its revision."""
-    unused = []
-    if mode in ("eval", "predict"):
-        unused.append("Distillation.teacher")
-    if mode == "predict" or config.run.task != "preference":
-        unused.append("Preference.reference")
     values = config.parameters()
-    return [(name, revision) for name, revision in _REVISIONS.items() if values[name] and name not in unused]
+    return [(name, revision) for name, revision in parameters_in_use(config, mode).items() if values[name]]
 
 
 def with_commits(config: Config, commits: dict[str, str]) -> Config:
     """The config with each revision replaced by its commit, where `commits` has one."""
     values = config.parameters()
-    keys = {revision: commit_key(values[name], values[revision]) for name, revision in _REVISIONS.items()}
+    revisions = revision_parameters(config)
+    keys = {revision: commit_key(values[name], values[revision]) for name, revision in revisions.items()}
     return config.with_parameters(
         {revision: commits[key] for revision, key in keys.items() if key in commits}
     )

@@ -7,7 +7,7 @@ from trainer import storage
 from trainer.config import Config
 from trainer.errors import UserError
 from trainer.hub.adapters.reading import open_adapter
-from trainer.hub.commits import list_models, with_commits
+from trainer.hub.commits import list_models, parameters_in_use, with_commits
 from trainer.hub.files import lookup
 from trainer.hub.local_paths import resolve_alias
 from trainer.hub.pretrained import NOTES_KEY
@@ -55,13 +55,15 @@ def _checkpoints(config: Config, mode: str) -> list[tuple[str, str | None]]:
     values = config.parameters()
     models = [each for each in list_models(config, mode) if each[0] not in unused]
     checkpoints = [(values[name], values[revision]) for name, revision in models]
-    if mode == "eval" and config.run.task == "preference" and not config.preference.reference:
+    for parameter in parameters_in_use(config, mode):
+        if mode != "eval" or values[parameter] or parameter.startswith("Model."):
+            continue
+        # An export remembers the frozen model that it was trained with, such as DPO's reference.
         if model.adapter:
             stored |= open_adapter(model.adapter, model.adapter_revision).notes.get("config", {})
-        if recorded := stored.get(NOTES_KEY, {}).get("reference"):
+        if recorded := stored.get(NOTES_KEY, {}).get(parameter.partition(".")[2]):
             export = model.adapter or config.required("Model.name")
-            name = resolve_alias(recorded["name"], export, "Preference.reference")
-            checkpoints.append((name, recorded["revision"]))
+            checkpoints.append((resolve_alias(recorded["name"], export, parameter), recorded["revision"]))
     return checkpoints
 
 

@@ -1,4 +1,4 @@
-"""Has a frozen model score a file once, and keeps its scores beside the tokens. It is then let go."""
+"""A teacher or reference scores a file once. Its scores are cached beside the tokens, and it is freed."""
 
 import dataclasses
 import logging
@@ -17,22 +17,23 @@ from trainer.engine.inference import Inference, Inferred
 from trainer.errors import UserError
 from trainer.jobs.job import Job
 from trainer.jobs.placement import PlacedModel
-from trainer.models.stack import Batch
+from trainer.models.batch import Batch
 from trainer.monitoring import console
 from trainer.planning.planner import row_widths
 from trainer.runtime.devices import Runtime
 from trainer.storage.scratch import scratch_folder
+from trainer.tasks.parts import FrozenModel, get_part
 from trainer.tracing.gradient_registry import collect_models
 
 logger = logging.getLogger("trainer")
 
 _OWN_STREAMS = {"tokens": "tokens", "examples": "examples"}
-_GUIDES_STREAMS = {"guide": "tokens", "examples": "examples"}
+_FROZEN_STREAMS = {"frozen": "tokens", "examples": "examples"}
 
 
-class _Guiding(Inference):
+class _FrozenInference(Inference):
     def infer(self, batch: Batch) -> Inferred:
-        outputs = self.task.guide_outputs(self.model, batch)
+        outputs = get_part(self.task, FrozenModel).frozen_outputs(self.model, batch)
         self.new_fields = list(outputs)
         return Inferred(outputs, {})
 
@@ -48,19 +49,19 @@ class _Guiding(Inference):
             yield Examples(fields, streams.take(examples["examples/index"]).lengths)
 
 
-def _score(job: Job, guide: Job, dataset: Dataset, runtime: Runtime, folder: Path) -> dict[str, Any]:
+def _score(job: Job, frozen: Job, dataset: Dataset, runtime: Runtime, folder: Path) -> dict[str, Any]:
     whole = dataset.examples.only(None)
-    read = whole.with_streams(_GUIDES_STREAMS if "guide" in whole.streams else _OWN_STREAMS)
+    read = whole.with_streams(_FROZEN_STREAMS if "frozen" in whole.streams else _OWN_STREAMS)
     dataset = dataclasses.replace(
         dataset, examples=read, split=dataclasses.replace(dataset.split, name="eval")
     )
-    placed = PlacedModel(guide, runtime, dataset.split, row_widths(job.task, dataset), job.task)
-    logger.info("Scoring %s with %s", dataset.split.path, guide.source.name)
+    placed = PlacedModel(frozen, runtime, dataset.split, row_widths(job.task, dataset), job.task)
+    logger.info("Scoring %s with %s", dataset.split.path, frozen.source.name)
 
     def attempt(is_retry: bool) -> dict[str, Any]:
-        inference = placed.inference_on(dataset, _Guiding)
-        assert isinstance(inference, _Guiding)
-        with console.Progress("Scoring", 0, inference.feeder.order.steps_per_epoch) as progress:
+        inference = placed.inference_on(dataset, _FrozenInference)
+        assert isinstance(inference, _FrozenInference)
+        with console.Progress("Scoring", 0, inference.loader.order.steps_per_epoch) as progress:
             inference.after_batch = progress.count
             return cache.write_examples(folder, inference.scores(whole.with_streams(_OWN_STREAMS)))
 
@@ -77,26 +78,28 @@ def _is_cached_everywhere(root: Path, key: list[Any], runtime: Runtime) -> bool:
     return bool(cached.all())
 
 
-def with_guidance(job: Job, dataset: Dataset, runtime: Runtime) -> Dataset:
+def with_frozen_scores(job: Job, dataset: Dataset, runtime: Runtime) -> Dataset:
     """Every worker must call it."""
-    guide = job.guide
-    if "guide" in dataset.examples.streams and not job.task.is_guided(dataset.split):  # a held-out share
+    frozen = job.frozen
+    if "frozen" in dataset.examples.streams and not get_part(job.task, FrozenModel).uses_frozen_model(
+        dataset.split
+    ):  # a held-out share
         return dataclasses.replace(dataset, examples=dataset.examples.with_streams(_OWN_STREAMS))
-    if guide is None or job.teacher or not job.task.is_guided(dataset.split):
+    if frozen is None or job.teacher or not get_part(job.task, FrozenModel).uses_frozen_model(dataset.split):
         return dataset
     root = job.files.cache_root
     key = [
-        "guidance",
+        "frozen scores",
         dataset.examples.folder.name,
-        guide.source.fingerprint(),
-        guide.frozen,
+        frozen.source.fingerprint(),
+        frozen.is_frozen,
         runtime.precision,
     ]
     with scratch_folder(root) as scratch:
         layout = None
         # Scored outside the cache's lock, which a peer on this host would wait for.
         if not _is_cached_everywhere(root, key, runtime):
-            layout = _score(job, guide, dataset, runtime, scratch)
+            layout = _score(job, frozen, dataset, runtime, scratch)
             collect_models()
 
         def build(folder: Path) -> dict[str, Any]:

@@ -8,7 +8,9 @@ import numpy as np
 
 from trainer.data.batching.order import held_out
 from trainer.data.cache import TokenCache
-from trainer.tasks.base import Task, text_digests
+from trainer.tasks.base import Task
+from trainer.tasks.encoding import text_digests
+from trainer.tasks.parts import Batching, get_part
 
 HELD_OUT = "examples/held_out"  # for running text whose rows were divided before they were cut into blocks
 _SHORTEST_COPY = 16  # in characters. A shorter line, such as a closing brace, repeats in any text.
@@ -31,7 +33,7 @@ def row_numbers(examples: TokenCache) -> np.ndarray:
 
 
 def strata_of(task: Task, examples: TokenCache) -> np.ndarray:
-    strata = task.strata(examples.column)
+    strata = get_part(task, Batching).strata(examples.column)
     return np.zeros(len(examples), int) if strata is None else strata
 
 

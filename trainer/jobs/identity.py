@@ -8,24 +8,15 @@ from trainer.config.loading import bindings_of_the_job, spelled
 from trainer.data.cache import digest
 from trainer.data.dataset import Dataset
 from trainer.errors import UserError
-from trainer.hub.commits import REVISION_PARAMETERS
+from trainer.hub.commits import revision_parameters
 from trainer.jobs.best_metric import greater_is_better
 from trainer.jobs.job import Job
+from trainer.tasks.parts import Setup, get_part
 
-_FIXED_SCOPES = (
-    *("Optimizer", "Data", "Model"),
-    *("Classification", "MaskedLM", "QuestionAnswering", "Embedding", "Preference", "Distillation"),
-)
+_FIXED_SCOPES = ("Optimizer", "Data", "Model")  # So are those of the tasks.
 _FIXED = ("Run.task", "Run.seed", "Training.batch_size", "Training.best_metric")
-_FREE = (
-    *("Model.recompute", "Data.pack", "Data.eval", "Data.eval_target", "Data.predict", "Embedding.prompt"),
-    *("QuestionAnswering.max_answer_length", "QuestionAnswering.allow_no_answer"),
-    # These only say where files are. The files' content is compared instead.
-    *("Data.train_target", "Model.decoder_name", "Distillation.teacher", "Preference.reference"),
-    *REVISION_PARAMETERS,
-)
-_SETTINGS_OF_SCORES = ("Generation.", "QuestionAnswering.")
 
+# These are keys in job.json, beside the gin names.
 FROZEN_MODEL = "Distillation.teacher or Preference.reference"
 MODEL_SETTINGS = "The model's pooling or prompts"
 EXAMPLES = "The training examples"
@@ -40,7 +31,14 @@ _EXPLANATIONS = {
 
 
 def is_compared(parameter: str) -> bool:
-    return (parameter in _FIXED or parameter.partition(".")[0] in _FIXED_SCOPES) and parameter not in _FREE
+    """Whether a run that resumes must have the same value for it."""
+    defaults = Config()
+    # A model is compared by its content, and not by where it is.
+    locations = revision_parameters(defaults)
+    if parameter in (*locations, *locations.values(), *defaults.parameters_that("may_change_on_resume")):
+        return parameter in ("Model.name", "Model.adapter")
+    scopes = (*_FIXED_SCOPES, *(scope.gin_name() for scope in defaults.tasks))
+    return parameter in _FIXED or parameter.partition(".")[0] in scopes
 
 
 def identity(job: Job, train: Dataset, evaluation: Dataset | None) -> dict[str, Any]:
@@ -49,8 +47,8 @@ def identity(job: Job, train: Dataset, evaluation: Dataset | None) -> dict[str, 
     values |= {
         "Model.name": job.source.fingerprint(),
         "Model.adapter": digest([job.adapter.digest, job.adapter.settings]) if job.adapter else "",
-        MODEL_SETTINGS: digest(job.task.checkpoint_settings()),
-        FROZEN_MODEL: job.guide.source.fingerprint() if job.guide else "",
+        MODEL_SETTINGS: digest(get_part(job.task, Setup).checkpoint_settings()),
+        FROZEN_MODEL: job.frozen.source.fingerprint() if job.frozen else "",
         "Data.train": train.fingerprint,
         EXAMPLES: train.examples.content_digest(),
         "Data.mixture": spelled(list(config.data.mixture.values()) if config.data.mixture else None),
@@ -66,8 +64,7 @@ def evaluation_digest(config: Config, evaluation: Dataset | None) -> str:
     """Of all that a run's final scores depend on, beside its weights."""
     if evaluation is None:
         return ""
-    parameters = config.parameters()
-    settings = {name: value for name, value in parameters.items() if name.startswith(_SETTINGS_OF_SCORES)}
+    settings = [vars(config.generation), config.parameters_that("affect_predictions")]
     return digest([evaluation.fingerprint, evaluation.examples.content_digest(), settings])
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import keras
 
-from trainer.config import Classification, Config, Data, Distillation
+from trainer.config import Config, Data
+from trainer.config.scopes import default_task_settings
 from trainer.config.loading import put_in_force
 from trainer.data import readers
 from trainer.data.dataset import Dataset
@@ -25,10 +26,11 @@ from trainer.jobs.token_rows import choose_token_rows
 from trainer.layers.parameters import Lora, TokenRows
 from trainer.models.spec import Tuning, with_dropout
 from trainer.models.transformer import TEACHER_PREFIX, Transformer, check_tuning
-from trainer.tasks import task_class
+from trainer.tasks.registry import task_class
+from trainer.tasks.parts import FrozenModel, PretrainedHead, get_part
 
 
-def _with_paths_settled(data: Data) -> Data:
+def _resolve_paths(data: Data) -> Data:
     """A folder of several splits stands for one of them. A mixture gets a name, for messages."""
     paths: dict[str, Any] = {role: getattr(data, role) for role in ("train", "eval", "predict")}
     paths = {role: path and readers.split_folder(path, role) for role, path in paths.items()}
@@ -38,7 +40,7 @@ def _with_paths_settled(data: Data) -> Data:
 
 
 class Job:
-    """Everything that needs no device. `purpose` names the split that settles the labels.
+    """Everything that needs no device. `purpose` names the split that decides the labels.
 
     With `layers`, the model and any teacher or reference keep only about that many of theirs.
     """
@@ -49,16 +51,17 @@ class Job:
         purpose: str | None,
         with_weights: bool = True,
         schema: DataSchema | None = None,
-        frozen: bool = False,
+        is_frozen: bool = False,
         layers: int | None = None,
     ) -> None:
         put_in_force(config)
         self.training = purpose == "train"
-        self.frozen = frozen
+        self.is_frozen = is_frozen
         self.layers = layers
         self.token_rows: TokenRows = {}
-        if not self.training:  # one gin file serves every mode
-            config = dataclasses.replace(config, distillation=Distillation())
+        if not self.training:
+            scopes = tuple(type(scope)() if scope.is_training_only else scope for scope in config.tasks)
+            config = dataclasses.replace(config, tasks=scopes)
         make_task = task_class(config)
         # One gin file serves every mode, so a trained model is never replaced by random weights.
         model = dataclasses.replace(
@@ -76,44 +79,43 @@ class Job:
             self.source = with_adapter(self.source, self.adapter, self.training)
         prefix = config.data.prefix or ("" if self.training else self.source.notes.get("prefix", ""))
         self.config = config = dataclasses.replace(
-            config, model=model, data=dataclasses.replace(_with_paths_settled(config.data), prefix=prefix)
+            config, model=model, data=dataclasses.replace(_resolve_paths(config.data), prefix=prefix)
         )
         self.task = make_task(config, self.source)
         self.task.schema = schema or DataSchema()
         if purpose in ("train", "eval") and not self.task.trains:
             raise UserError(f"The task {self.task.name} has no loss or score. Run it with --mode=predict.")
-        self.guide = self._guide(with_weights) if purpose in ("train", "eval") else None
-        self.task.guide = self.guide.task if self.guide else None
+        self.frozen = self._open_frozen_job(with_weights) if purpose in ("train", "eval") else None
         self.files = Files(self.task)
-        surveyed = purpose in ("train", "eval") and (with_weights or config.data.train)
-        self.task.settle(self.files.survey(str(purpose)) if surveyed else None, self.training)
+        is_scanned = purpose in ("train", "eval") and (with_weights or config.data.train)
+        get_part(self.task, Setup).setup(self.files.scan(str(purpose)) if is_scanned else None, self.training)
         self.architecture = self._full_architecture = self._architecture()
         if layers:
             self.architecture = truncation.truncate_architecture(self._full_architecture, layers)
 
-    def _guide(self, with_weights: bool) -> "Job | None":
-        """The job of a frozen model that this one learns from."""
-        model = self.task.guide_model(self.training)
+    def _open_frozen_job(self, with_weights: bool) -> "Job | None":
+        """The job of a teacher or reference that this one learns from."""
+        task = get_part(self.task, FrozenModel)
+        model = task.frozen_model(self.training)
         if model is None:
             return None
-        # A classifier's teacher has its own limit and prefix. Any other guide reads this job's tokens.
+        # A classifier's teacher has its own limit and prefix. Any other frozen model reads this job's tokens.
         data = dataclasses.replace(self.config.data, max_length=None, prefix="")
-        config = dataclasses.replace(
-            self.config, model=model, data=data, distillation=Distillation(), classification=Classification()
-        )
-        is_teacher = model.name == self.config.distillation.teacher
-        # A teacher's labels show only in its weights. A reference must round as the trained model does.
-        needs_weights = with_weights or (is_teacher and not self.task.guide_runs_each_step)
-        frozen = is_teacher or self.config.model.uses_lora
+        config = dataclasses.replace(self.config, model=model, data=data, tasks=default_task_settings())
+        # Only its weights show whether a teacher of labels has a trained head.
+        needs_weights = with_weights or not (task.frozen_is_reference or task.frozen_runs_each_step)
+        is_frozen = not task.frozen_is_reference or self.config.model.uses_lora
         try:
-            return Job(config, None, needs_weights, frozen=frozen, layers=self.layers)
+            job = Job(config, None, needs_weights, is_frozen=is_frozen, layers=self.layers)
         except UserError as error:
-            parameter = "Distillation.teacher" if is_teacher else "Preference.reference"
-            raise UserError(f"The frozen model ({parameter}) cannot be used: {error}") from error
+            raise UserError(f"The frozen model ({task.frozen_parameter}) cannot be used: {error}") from error
+        task.frozen = job.task
+        return job
 
     @property
     def teacher(self) -> "Job | None":
-        return self.guide if self.task.guide_runs_each_step else None
+        """The frozen model's job, if that model runs in each step."""
+        return self.frozen if get_part(self.task, FrozenModel).frozen_runs_each_step else None
 
     @property
     def head_hidden_size(self) -> int | None:
@@ -124,10 +126,10 @@ class Job:
 
     def _architecture(self) -> Architecture:
         options = self.config.model
-        request = self.task.head()
+        request = get_part(self.task, PretrainedHead).head()
         architecture = self.source.architecture(request)
         spec = dataclasses.replace(architecture.spec, after_pooling=request.after_pooling)
-        if self.task.disables_dropout():
+        if get_part(self.task, FrozenModel).disables_dropout():
             spec = with_dropout(spec, 0.0)
         if options.dropout is not None:
             spec = with_dropout(spec, options.dropout)
@@ -160,7 +162,7 @@ class Job:
             lora = continued_lora(self.config.model, self._full_architecture, self.source, self.adapter)
         else:
             lora = new_lora(self.config.model, self._full_architecture)
-        if lora and self.task.disables_dropout():
+        if lora and get_part(self.task, FrozenModel).disables_dropout():
             lora = dataclasses.replace(lora, dropout=0.0)
         return truncation.truncate_lora(lora, self.architecture.spec) if lora and self.layers else lora
 
@@ -188,7 +190,7 @@ class Job:
         tuning = (
             Tuning(precision, self.trainable_layers, self.lora, token_rows=self.token_rows)
             if self.training
-            else Tuning(precision, frozen=self.frozen)
+            else Tuning(precision, frozen=self.is_frozen)
         )
         check_tuning(self.architecture.spec, tuning)
         return tuning
@@ -218,11 +220,12 @@ class Job:
         reshaped = self.head_hidden_size != self.source.notes.get("head_hidden_size")
         # The task's source also has the tensors of any layers after the pooling.
         weights = StartingWeights(model, self.task.source, self.architecture, self.config.run.seed)
-        if reshaped and (self.task.new_output or self.head_hidden_size):
+        head = get_part(self.task, PretrainedHead)
+        if reshaped and (head.new_output or self.head_hidden_size):
             weights.forget(r"heads\.\w+\.(output|hidden)\.")
-        elif self.task.kept_rows:
-            weights.keep_rows(r"heads\.\w+\.output\.", self.task.kept_rows)
-        elif self.task.new_output:
+        elif head.kept_rows:
+            weights.keep_rows(r"heads\.\w+\.output\.", head.kept_rows)
+        elif head.new_output:
             weights.forget(r"heads\.\w+\.output\.")
         weights.check()
         if not self.training and weights.new:

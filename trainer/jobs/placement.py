@@ -145,7 +145,7 @@ class PlacedModel:
         self.store.free()
 
     def _rows_in_use(self) -> int:
-        return self.inference.feeder.most_rows() if self.inference else self.plan.micro_batch_size
+        return self.inference.loader.most_rows() if self.inference else self.plan.micro_batch_size
 
     def _shrink(self, rows_in_use: int) -> None:
         self.plan = plan = self.planner.smaller(self.plan, rows_in_use)

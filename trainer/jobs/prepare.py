@@ -26,7 +26,9 @@ from trainer.jobs.held_out import HELD_OUT, decode_rows, encode_rows, hold_out_e
 from trainer.jobs.mixing import joined_chunks
 from trainer.jobs.task_code import code_digest
 from trainer.storage.scratch import scratch_folder
-from trainer.tasks.base import Task, text_digests, token_texts
+from trainer.tasks.base import Task
+from trainer.tasks.encoding import encode_records, text_digests, token_texts
+from trainer.tasks.parts import Setup, WholeFile, get_part
 
 logger = logging.getLogger("trainer")
 
@@ -40,17 +42,12 @@ _NOT_ABOUT_ENCODING = (
     "pack",
     "mixture",
 )
-_TASK_OPTIONS = (
-    "Classification.label_separator",
-    "MaskedLM.sentence_objective",
-    "QuestionAnswering.stride",
-    "QuestionAnswering.max_question_length",
-)
 
 
 class Files:
     def __init__(self, task: Task, cache_root: Path | None = None) -> None:
         self.task = task
+        self.setup = get_part(task, Setup)
         self.data = task.config.data
         self._seen: dict[str, versions.Version] = {}
         self._code = code_digest(task)
@@ -74,7 +71,7 @@ class Files:
         targets = getattr(self.data, f"{name}_target", None)
         if targets and not self.task.reads_target_files:
             raise UserError(f"Data.{name}_target is set, but {self.task.name} generates no text. Unset it.")
-        ignores_labels = not self.task.needs_labels(name)
+        ignores_labels = not self.setup.needs_labels(name)
         return Split(name, shipped(path), targets, schema=self.task.schema, ignores_labels=ignores_labels)
 
     def _version(self, path: str) -> versions.Version:
@@ -90,7 +87,6 @@ class Files:
         return versions.fingerprint(self._version(split.path), targets)
 
     def _key(self, split: Split) -> list[Any]:
-        parameters = self.task.config.parameters()
         return [
             self._code,
             spelled(self.task.config.run.task),
@@ -98,25 +94,26 @@ class Files:
             [split.name, split.labelled, Path(split.path).suffixes, self._fingerprint(split)],
             [version.layout for version in self._versions(split)],
             {name: value for name, value in vars(self.data).items() if name not in _NOT_ABOUT_ENCODING},
-            [parameters[name] for name in _TASK_OPTIONS],
+            self.task.config.parameters_that("affect_encoding"),
         ]
 
-    def survey(self, name: str) -> Any:
+    def scan(self, name: str) -> Any:
         if sources := self._mixed(name):
-            return self.task.merged_survey({split.path: self._survey(split) for split in sources})
-        return self._survey(self.split(name))
+            return self.setup.merge_scans({split.path: self._scan(split) for split in sources})
+        return self._scan(self.split(name))
 
-    def _survey(self, split: Split) -> Any:
+    def _scan(self, split: Split) -> Any:
         def build(_: Path) -> Any:
             with versions.unchanged(self._versions(split)):
-                return self.task.survey(split)
+                return self.setup.scan(split)
 
-        _, survey = self._cached(["survey", self._key(split)], build)
-        return survey
+        _, scan = self._cached(["scan", self._key(split)], build)
+        return scan
 
     def _checked(self, split: Split) -> Iterator[Examples]:
         spec = self.task.encoder.spec
-        for chunk in self.task.chunks(split):
+        task = self.task
+        for chunk in task.encode_file(split) if isinstance(task, WholeFile) else encode_records(task, split):
             for field, stack in (("tokens/ids", spec.body), ("targets/labels", spec.stacks[-1])):
                 # A device would read such an id as zeros or as the last row, without a word.
                 if field in chunk.fields and (largest := chunk[field].max(initial=0)) >= stack.vocabulary:
@@ -171,7 +168,7 @@ class Files:
         encoding = [task.source.tokenizer_digest, task.encoder.max_length, task.encoder.has_segments]
         sizes = [stack.vocabulary for stack in task.encoder.spec.stacks]
         division = None if held is None else encode_rows(held)
-        key = ["examples", self._key(split), encoding, sizes, task.settings(), division]
+        key = ["examples", self._key(split), encoding, sizes, self.setup.encoding_settings(), division]
         folder, found = self._cached(key, build)
         examples = TokenCache(folder, found.pop("layout"))
         split = dataclasses.replace(split, **found)
@@ -203,14 +200,17 @@ class Files:
         def build(_: Path) -> list[Any]:
             unread = [dataclasses.replace(split, remarks=Counter(), notices=[]) for split in splits]
             with versions.unchanged([version for split in splits for version in self._versions(split)]):
-                texts = {place: self.task.running_text(split) for place, split in enumerate(unread)}
+                texts = {
+                    place: get_part(self.task, WholeFile).running_text(split)
+                    for place, split in enumerate(unread)
+                }
                 running = {place: each for place, each in texts.items() if each is not None}
                 sources = [(each, unread[place].read_as == "plain text") for place, each in running.items()]
                 masks = hold_out_running_text(self.task, sources) if sources else None
             found = dict(zip(running, masks or (), strict=False))
             return [[len(found[at]), encode_rows(found[at])] if at in found else None for at in texts]
 
-        settings = [self.data.eval_share, self.task.encoder.max_length, self.task.settings()]
+        settings = [self.data.eval_share, self.task.encoder.max_length, self.setup.encoding_settings()]
         _, stored = self._cached(["held out", list(map(self._key, splits)), settings], build)
         return [each and decode_rows(each[1], each[0]) for each in stored]
 
@@ -226,7 +226,7 @@ class Files:
         if self.data.eval and self.data.eval_share:
             raise UserError("Data.eval and Data.eval_share are both set. Keep one.")
         train = self._whole_to_divide() if self.data.eval_share else self.dataset("train")
-        self.task.note_training_data([each.split for each in train.sources or [train]])
+        self.setup.observe_training_data([each.split for each in train.sources or [train]])
         if self.data.eval_share:
             return self._divide(train)
         if not self.data.eval:

@@ -10,6 +10,7 @@ from trainer.data.dataset import Dataset
 from trainer.data.schema import DataSchema
 from trainer.errors import UserError
 from trainer.jobs.job import Job
+from trainer.tasks.parts import PretrainedHead, get_part
 
 FORMAT = 2
 SCORED = "scored"  # in a finished run's job.json: the digest of the evaluation that its scores are of
@@ -57,4 +58,8 @@ def new_schema() -> DataSchema:
 
 def settled_schema(job: Job, train: Dataset) -> DataSchema:
     """The job's schema, with the columns and classes that it has found."""
-    return dataclasses.replace(job.task.schema, columns=train.file_split.columns, classes=job.task.classes())
+    return dataclasses.replace(
+        job.task.schema,
+        columns=train.file_split.columns,
+        classes=get_part(job.task, PretrainedHead).classes(),
+    )

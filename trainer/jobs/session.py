@@ -13,11 +13,11 @@ import tensorflow as tf
 from trainer.checkpoints.train_state import State
 from trainer.data.batching.prefetch import ahead
 from trainer.data.dataset import Dataset
-from trainer.engine.feeds import Feed, Feeder
+from trainer.engine.data_loader import DataLoader, HostBatch
 from trainer.engine.runner import Call, StepRunner
 from trainer.engine.step import Step
 from trainer.engine.train_step import TrainStep
-from trainer.jobs.frozen_scores import with_guidance
+from trainer.jobs.frozen_scores import with_frozen_scores
 from trainer.jobs.job import Job
 from trainer.jobs.placement import PlacedModel
 from trainer.optim.optimizer import Updater
@@ -29,20 +29,20 @@ from trainer.runtime.out_of_memory import DonatedVariables
 
 
 class Prepared(NamedTuple):
-    feeds: list[Feed]
+    feeds: list[HostBatch]
     call: Call
     waited: float  # the seconds for which the input thread kept the loop waiting
 
 
 class Session(PlacedModel):
     def __init__(self, job: Job, runtime: Runtime, train: Dataset, evaluation: Dataset | None = None) -> None:
-        self.train = with_guidance(job, train, runtime)
-        self.evaluation = evaluation and with_guidance(job, evaluation, runtime)
+        self.train = with_frozen_scores(job, train, runtime)
+        self.evaluation = evaluation and with_frozen_scores(job, evaluation, runtime)
         self._donated: list[DonatedVariables] = []
         job.choose_token_rows(train)
         super().__init__(job, runtime, train.split, row_widths(job.task, train))
         training = job.config.training
-        self.total_steps = training.steps or math.ceil(training.epochs * self.feeder.order.steps_per_epoch)
+        self.total_steps = training.steps or math.ceil(training.epochs * self.loader.order.steps_per_epoch)
 
     def _allocate(self) -> None:
         super()._allocate()
@@ -73,13 +73,13 @@ class Session(PlacedModel):
         super()._free()
 
     def _rows_in_use(self) -> int:
-        return max(each.feeder.most_rows() for each in (self, self.inference) if each)
+        return max(each.loader.most_rows() for each in (self, self.inference) if each)
 
     def adopt(self, plan: Plan) -> None:
         """Takes up a plan with the same level of sharding."""
         self.plan = plan
         self.model.recompute = plan.recompute
-        self.feeder = Feeder(self.task, self.train, plan)
+        self.loader = DataLoader(self.task, self.train, plan)
         self.train_step = TrainStep(
             self.task, self.model, self.gatherer, self.updater, self.runtime, plan.xla
         )
@@ -96,7 +96,7 @@ class Session(PlacedModel):
         """1 if the first step changes no weight, since a warm-up starts from a rate of 0."""
         return int(self.learning_rate(1) == 0 < self.config.optimizer.learning_rate)
 
-    def step_of(self, feed: Feed, rate_at: Callable[[int], float] | None = None) -> Step:
+    def step_of(self, feed: HostBatch, rate_at: Callable[[int], float] | None = None) -> Step:
         rate_at = rate_at or self.learning_rate
         return feed.as_step(self.config.run.seed, rate_at(feed.number))
 
@@ -105,8 +105,8 @@ class Session(PlacedModel):
     ) -> Generator[Prepared, None, None]:
         """A call for each group of steps, prepared ahead on the input thread."""
 
-        def prepare(numbers: range) -> tuple[list[Feed], Call]:
-            feeds = [self.feeder.feed(number) for number in numbers]
+        def prepare(numbers: range) -> tuple[list[HostBatch], Call]:
+            feeds = [self.loader.feed(number) for number in numbers]
             return feeds, self.runner.prepare([self.step_of(feed, rate_at) for feed in feeds])
 
         with contextlib.closing(ahead(prepare, groups)) as prepared:

@@ -4,13 +4,14 @@ import numpy as np
 
 from trainer.data.batching.mixture import MixedOrder
 from trainer.data.dataset import Dataset, count_seen_in_training
-from trainer.engine.feeds import Feeder
+from trainer.engine.data_loader import DataLoader
 from trainer.jobs.job import Job
 from trainer.jobs.session import Session
 from trainer.models.transformer import Transformer
 from trainer.planning.memory import GIB, host_bytes
 from trainer.planning.planner import Plan, Planner
 from trainer.runtime.devices import Runtime
+from trainer.tasks.parts import Batching, PretrainedHead, get_part
 
 
 def layout_status(runtime: Runtime, plan: Plan) -> dict[str, object]:
@@ -55,8 +56,10 @@ def _model(job: Job, model: Transformer) -> str:
 def _first_example(job: Job, dataset: Dataset) -> str:
     """Decoded from the token cache, so that it shows what the model gets, mistakes included."""
     task = job.task
-    first = dataset.examples.take(np.arange(min(task.examples_a_record, len(dataset.examples))))
-    examples = list(task.augment(first, dataset.split, 0).one_by_one())
+    first = dataset.examples.take(
+        np.arange(min(get_part(task, Batching).examples_per_record, len(dataset.examples)))
+    )
+    examples = list(get_part(task, Batching).collate(first, dataset.split, 0).one_by_one())
     of_first_record = [
         each for each in examples if each.get("examples/record") == examples[0].get("examples/record")
     ]
@@ -71,7 +74,7 @@ def _mixture(session: Session, order: MixedOrder) -> str:
     )
 
 
-def _batches(feeder: Feeder) -> str:
+def _batches(feeder: DataLoader) -> str:
     plan = feeder.plan
     usual, share = feeder.usual()
     widths = " + ".join(map(str, usual.shape.widths.values()))
@@ -83,7 +86,7 @@ def _batches(feeder: Feeder) -> str:
 
 
 def of_inference(
-    job: Job, model: Transformer, runtime: Runtime, dataset: Dataset, feeder: Feeder
+    job: Job, model: Transformer, runtime: Runtime, dataset: Dataset, feeder: DataLoader
 ) -> dict[str, str]:
     return {
         "Model": _model(job, model),
@@ -101,24 +104,24 @@ def of_training(session: Session) -> dict[str, str]:
     summary = {"Model": _model(job, session.model)}
     if session.weights.new and job.source.tensors:
         summary["Model"] += "\nnewly drawn: " + ", ".join(session.weights.new_modules())
-    if job.guide:
+    if job.frozen:
         role = "runs in each step" if job.teacher else "has scored the data once"
-        summary["Frozen"] = f"{job.guide.source.name}, which {role}"
+        summary["Frozen"] = f"{job.frozen.source.name}, which {role}"
     summary |= {"Devices": _devices(session.runtime, plan), "Train": session.train.describe()}
-    if isinstance(session.feeder.order, MixedOrder):
-        summary["Mixture"] = _mixture(session, session.feeder.order)
+    if isinstance(session.loader.order, MixedOrder):
+        summary["Mixture"] = _mixture(session, session.loader.order)
     summary["Example"] = "\n".join(
         _first_example(job, each) for each in session.train.sources or [session.train]
     )
-    if labels := job.task.describe_labels():
+    if labels := get_part(job.task, PretrainedHead).describe_labels():
         summary["Labels"] = labels
     if session.evaluation:
         summary["Eval"] = session.evaluation.describe()
         if seen := count_seen_in_training(session.train, session.evaluation):
             summary["Eval"] += f", {seen:,} with a text that is also in training"
-    epochs = session.total_steps / session.feeder.order.steps_per_epoch
+    epochs = session.total_steps / session.loader.order.steps_per_epoch
     return summary | {
-        "Batch": _batches(session.feeder),
+        "Batch": _batches(session.loader),
         "Kernels": session.kernel_choice.describe(),
         **sharding_line(session.planner, plan),
         "Memory": f"at most {plan.micro_batch_size} rows at once, "

@@ -15,6 +15,7 @@ from trainer.data.schema import DataSchema
 from trainer.hub.pretrained import Pretrained, open_pretrained
 from trainer.labels.cells import labels_in
 from trainer.labels.vocabulary import Labels, is_number
+from trainer.tasks.classification.settings import ClassificationSettings
 
 _NEEDS: dict[Any, dict[str, Any]] = {
     "classification": {"label": "required", "pair": True},
@@ -98,7 +99,7 @@ def _naming_settings(columns: Columns, table: readers.Table) -> dict[str, Any]:
 
 def _cells(config: Config, table: readers.Table, columns: Columns) -> Iterator[str | list[str]]:
     for row in table.rows():
-        if (cell := labels_in(row, table, columns, config.classification)) is not None:
+        if (cell := labels_in(row, table, columns, config.get(ClassificationSettings).label_separator)) is not None:
             yield cell
 
 
@@ -110,7 +111,7 @@ def _classes_of_table(config: Config, table: readers.Table, columns: Columns) ->
         has_lists |= isinstance(cell, list)
         found.update(cell if isinstance(cell, list) else [cell])
     source = open_pretrained(config.model, True)
-    problem = config.classification.problem
+    problem = config.get(ClassificationSettings).problem
     if problem == "auto" and not has_lists and all(map(is_number, found)):
         has_fractions = not all(label.lstrip("+-").isdecimal() for label in found)
         has_one_output = source.has_head("classification") and source.config.num_labels == 1

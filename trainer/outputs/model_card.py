@@ -56,6 +56,7 @@ def render_card(config: Config, session: Session, scores: Scores | None, notes: 
     return reports.model_card(
         base_model=job.source.name if is_hub_id(job.source.name) else None,
         task=job.task.name,
+        pipeline_tag=job.task.pipeline_tag,
         data={each.split.name: _without_folders(each).describe() for each in datasets},
         settings=_list_settings(config)
         | {"steps": session.total_steps, "precision": session.runtime.precision},

@@ -26,17 +26,10 @@ from trainer.outputs.export_damage import changes_in
 from trainer.outputs.model_card import render_card
 from trainer.outputs.workspace import Workspace
 from trainer.redaction import mask_known
-from trainer.tasks.base import Scores, Task
+from trainer.tasks.base import Scores
+from trainer.tasks.parts import Exporting, get_part
 
 logger = logging.getLogger("trainer")
-
-_BEAR_ON_PREDICTIONS = (
-    "Data.text_column",
-    "Data.pair_column",
-    "QuestionAnswering.",
-    "Embedding.prompt",
-    "Run.seed",
-)
 
 
 def exports_are_whole(space: Workspace) -> bool:
@@ -71,17 +64,14 @@ def record_evaluation_data(space: Workspace, dataset: Dataset | None) -> None:
     space.status.update(evaluation_data=dataset.fingerprint + share if dataset else None)
 
 
-def _for_predicting(config: Config) -> dict[str, Any]:
+def _settings_for_predicting(config: Config) -> dict[str, Any]:
     """The settings that the user changed and that `trainer.load` needs, since it has no gin file."""
     defaults = Config().parameters()
-    return {
-        name: value
-        for name, value in config.parameters().items()
-        if name.startswith(_BEAR_ON_PREDICTIONS) and value != defaults[name]
-    }
+    settings = config.parameters_that("affect_predictions")
+    return {name: value for name, value in settings.items() if value != defaults[name]}
 
 
-def _write_task_files(folder: Path, task: Task, export: Export) -> None:
+def _write_task_files(folder: Path, task: Exporting, export: Export) -> None:
     for name, content in task.exported_files().items():
         (folder / name).parent.mkdir(exist_ok=True)
         write_json(folder / name, content)
@@ -96,6 +86,7 @@ def export_model(
 ) -> None:
     """`exact` has the weights by path."""
     job = session.job
+    task = get_part(job.task, Exporting)
     config = space.config
     notes: dict[str, Any] = {
         "task": job.task.name,
@@ -103,25 +94,25 @@ def export_model(
         "prefix": config.data.prefix,
         "head_hidden_size": job.head_hidden_size,
         "keras_model": bool(config.model.keras_model),
-        "settings": _for_predicting(config),
-    } | job.task.exported_notes()
+        "settings": _settings_for_predicting(config),
+    } | task.exported_notes()
     if "reference" in notes:
         notes["reference"] = _alias_local_models(space, notes["reference"])
     merged = job.source.notes.get(MERGED, [])
     if session.model.tuning.lora:
         with space.publishing(names.ADAPTER, last=ADAPTER_CONFIG) as folder:
             export = Export(session.weights, exact)
-            own_config = export.own_config(job.task.exported_config(), notes)
-            merged = [*merged, write_adapter(folder, export, own_config, job.task.generation_config())]
-            _write_task_files(folder, job.task, export)
+            own_config = export.own_config(task.exported_config(), notes)
+            merged = [*merged, write_adapter(folder, export, own_config, task.generation_config())]
+            _write_task_files(folder, task, export)
             local_paths.remove_from_configs(folder)
     if merged:
         notes[MERGED] = merged
     with space.publishing(names.MODEL, last="config.json") as folder:
-        remarks = write_model(folder, session.weights, job.task.exported_config(), notes, exact)
-        if generation := job.task.generation_config():
+        remarks = write_model(folder, session.weights, task.exported_config(), notes, exact)
+        if generation := task.generation_config():
             write_json(folder / "generation_config.json", generation)
-        _write_task_files(folder, job.task, Export(session.weights, exact))
+        _write_task_files(folder, task, Export(session.weights, exact))
         card = render_card(config, session, scores, remarks)
         (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
         local_paths.remove_from_configs(folder)

@@ -19,6 +19,7 @@ from trainer.models.transformer import Transformer
 from trainer.outputs import names as outputs
 from trainer.outputs.export_damage import changes_in
 from trainer.outputs.workspace import Workspace
+from trainer.tasks.parts import Exporting, get_part
 
 GRAPH = "saved_model.pb"
 _NOTES = "assets.extra/tf_trainer.json"  # TensorFlow leaves that folder to other tools.
@@ -49,12 +50,13 @@ def model_digest(job: Job, model: Transformer) -> str:
     for parameter in model.parameters.values():
         weights.update(tf.convert_to_tensor(parameter).numpy().tobytes())
     task = job.task
+    exporting = get_part(task, Exporting)
     settings = job.config.parameters().items()
     return digest(
         [
             weights.hexdigest(),
             [job.source.stored_config, job.source.tokenizer_digest, job.source.generation],
-            [task.exported_config(), task.exported_files(), task.encoder.max_length],
+            [exporting.exported_config(), exporting.exported_files(), task.encoder.max_length],
             {name: spelled(value) for name, value in settings if not name.startswith(_IRRELEVANT)},
             bindings_of_the_job(job.config),
             code_digest(task) or uuid.uuid4().hex,

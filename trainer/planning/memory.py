@@ -66,7 +66,7 @@ class Work:
     compiled: bool = True
     on_gpu: bool = False
     keeps_shapes: bool = False
-    table_bytes: int = 0  # of a loss that spans the step
+    contrastive_bytes: int = 0  # of a loss that spans the step
     search: Search | None = None  # where text is generated
 
 
@@ -215,7 +215,7 @@ def footprint(model: Transformer, optimizer: config.Optimizer | None, work: Work
         weights=of_whole.weights + of_sharded.weights,
         moments=of_whole.moments + of_sharded.moments,
         gradients=gradients,
-        activations=math.ceil(activations) + work.table_bytes + _cache_bytes(model, work, value_bytes),
+        activations=math.ceil(activations) + work.contrastive_bytes + _cache_bytes(model, work, value_bytes),
         workspace=GPU_WORKSPACE * work.on_gpu,
     )
 

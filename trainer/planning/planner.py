@@ -1,5 +1,6 @@
 """Chooses the layout: micro-batch size, recomputation, sharding and shapes. None changes the update."""
 
+from trainer.tasks.language import GeneratingTask
 import bisect
 import copy
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from trainer.planning.memory import GIB, Footprint, Work, footprint
 from trainer.runtime import host_memory
 from trainer.runtime.devices import Runtime
 from trainer.tasks.base import Task
+from trainer.tasks.parts import Batching, get_part
 
 TPU_STEPS_PER_CALL = 10
 # On a CPU, larger micro-batches only fall out of the caches.
@@ -70,7 +72,7 @@ def packs(config: Config) -> bool:
 
 
 def row_widths(task: Task, dataset: Dataset) -> Widths:
-    packed = packs(task.config) and task.packs(dataset.split)
+    packed = packs(task.config) and get_part(task, Batching).packs(dataset.split)
     return widest(dataset.examples, packed, task.encoder.max_length)
 
 
@@ -92,7 +94,7 @@ class Planner:
         self.kernels = kernels
         self.config = task.config
         self.training = split.name == "train"
-        self.most_examples = self.config.training.batch_size * task.examples_a_record
+        self.most_examples = self.config.training.batch_size * get_part(task, Batching).examples_per_record
         self.share = -(-self.most_examples // target.replicas)
         self.recompute = self.config.model.recompute if self.training else False  # None leaves it to us
         self.xla = target.kind != "CPU" if self.config.hardware.xla is None else self.config.hardware.xla
@@ -117,12 +119,14 @@ class Planner:
 
     def footprint(self, rows: int, recompute: bool) -> Footprint:
         length = self.widths["tokens"]
-        search = self.task.search_on(self.split)
+        search = self.task.generation_for(self.split) if isinstance(self.task, GeneratingTask) else None
         work = Work(
             rows=rows,
             length=length,
             target_length=self.widths.get("targets", 0),
-            picked_share=min(1, self.task.most_picks(self.split, length, 1) / length),
+            picked_share=min(
+                1, get_part(self.task, Batching).max_label_positions(self.split, length, 1) / length
+            ),
             recompute=recompute,
             kernels=() if search else self.kernels,  # generation uses none
             second_gradients=rows < self.share or (self.target.replicas > 1 and self.sharding == "none"),
@@ -131,7 +135,7 @@ class Planner:
             compiled=self.xla,
             on_gpu=self.target.kind == "GPU",
             keeps_shapes=self.keeps_shapes,
-            table_bytes=self.task.table_bytes(self.model.width) if self.training else 0,
+            contrastive_bytes=get_part(self.task, GradCache).contrastive_bytes(self.model.width) if self.training else 0,
             search=search,
         )
         return footprint(self.model, self.config.optimizer if self.training else None, work)

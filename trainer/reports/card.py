@@ -7,16 +7,6 @@ from huggingface_hub import ModelCardData
 
 from trainer.reports.rendering import flat_scores, number, printable
 
-_PIPELINES = {
-    "classification": "text-classification",
-    "tagging": "token-classification",
-    "question_answering": "question-answering",
-    "masked_lm": "fill-mask",
-    "causal_lm": "text-generation",
-    "preference": "text-generation",
-    "embedding": "sentence-similarity",
-    # seq2seq is absent: the Hub splits it into translation and summarization, and we cannot tell which.
-}
 _MOST_CLASS_ROWS = 100
 _MARKUP = re.compile(
     r"""[\\`*\[\]<>&|~$#@{}]
@@ -36,6 +26,7 @@ def model_card(
     settings: dict[str, Any],
     scores: dict | None,
     notes: list[str],
+    pipeline_tag: str | None = None,
 ) -> str:
     """The card's text. Whatever the arguments hold shows as typed, never as Markdown, HTML or YAML.
 
@@ -44,7 +35,7 @@ def model_card(
     front_matter = ModelCardData(
         base_model=base_model,
         library_name="transformers",
-        pipeline_tag=_PIPELINES.get(task),
+        pipeline_tag=pipeline_tag,
         tags=["tf-trainer"],
     )
     name = base_model.rpartition("/")[2] if base_model else "A model"

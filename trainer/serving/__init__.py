@@ -1,1 +1,1 @@
-"""A SavedModel for TensorFlow Serving, with its tokenizer inside."""
+"""What a SavedModel's signatures are built from: a tokenizer as a graph, and batches from requests."""

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from trainer.models.stack import Batch
+from trainer.models.batch import Batch
 from trainer.tokenization.tokenizer import Encoder
 
 
@@ -10,18 +10,17 @@ def unpacked_batch(ids: tf.Tensor, mask: tf.Tensor, types: tf.Tensor | None) -> 
     """With one right-padded example a row."""
     rows = tf.range(tf.shape(ids)[0])
     width = tf.shape(ids)[1]
-    slots = tf.where(mask > 0, rows[:, None], -1)
-    return {
-        "tokens/ids": ids,
-        "tokens/types": tf.zeros_like(ids) if types is None else types,
-        "tokens/positions": tf.range(width) * mask,
-        "tokens/examples": slots,
-        "tokens/slots": slots,
-        "examples/index": rows,
-        "examples/real": tf.ones_like(rows, tf.float32),
-        "examples/first": rows * width,
-        "examples/last": rows * width + tf.reduce_sum(mask, 1) - 1,
-    }
+    example_indices = tf.where(mask > 0, rows[:, None], -1)
+    return Batch({"tokens/types": tf.zeros_like(ids) if types is None else types}).replace(
+        input_ids=ids,
+        position_ids=tf.range(width) * mask,
+        segment_ids=example_indices,
+        example_indices=example_indices,
+        example_ids=rows,
+        example_mask=tf.ones_like(rows, tf.float32),
+        first_token_indices=rows * width,
+        last_token_indices=rows * width + tf.reduce_sum(mask, 1) - 1,
+    )
 
 
 def padded(

@@ -1,30 +1,35 @@
 """What the engine asks of a task. docs/extending.md shows how to write one."""
 
-import hashlib
-import unicodedata
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
 import tensorflow as tf
-from more_itertools import chunked
 
 from trainer.config import Config
 from trainer.data import readers
-from trainer.data.examples import RECORDS_A_CHUNK, Examples
+from trainer.data.examples import Examples
+from trainer.data.schema import DataSchema
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.hub.pretrained import Pretrained
 from trainer.layers.dropout import Noise
-from trainer.models.stack import Batch
+from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks.optional import Batching, Describing, Exporting, Guided, Preparing, Spanning
+from trainer.tokenization import preview
 from trainer.tokenization.tokenizer import Encoder
 
-Outputs = list[dict[str, np.ndarray]]  # for each example of one record, its fields and the model's outputs
-MEASURE = "measure/"  # begins the name of a term that is logged like a loss, but is no part of it
+Outputs = list[dict[str, np.ndarray]]  # For each example of one record: its fields and the model's outputs.
+MEASURE = "measure/"  # A term whose name starts so is logged like a loss, but is no part of it.
+
+_LOWER_IS_BETTER = re.compile(r"(loss|perplexity|mse|mae|error)$|(^|_)(wer|cer|ter|ppl|nll|error_rate)$")
+_GREATER_IS_BETTER = re.compile(
+    r"(^|[\W_])(accuracy|acc|f1|precision|recall|auc|mcc|matthews|kappa|pearson|spearman|r2|exact_match"
+    r"|bleu|chrf|rouge\w*|meteor|mrr|ndcg|map|reward)([\W_]|$)"
+)
 
 
 @dataclass
@@ -33,47 +38,35 @@ class Scores:
     mistakes: list[dict[str, Any]] = field(default_factory=list)  # text, expected, predicted and loss
 
 
-def text_digests(texts: Iterable[str]) -> np.ndarray:
-    """[texts, 2] of int32. Texts that differ only in case, spacing or Unicode form have the same digest."""
-    digests = bytearray()
-    for text in texts:
-        words = unicodedata.normalize("NFKC", text).casefold().split()
-        digests += hashlib.blake2b(" ".join(words).encode(errors="replace"), digest_size=8).digest()
-    return np.frombuffer(digests, np.int32).reshape(-1, 2)
-
-
-def token_texts(examples: Examples) -> list[str]:
-    """Each example's tokens, written out for `text_digests`."""
-    ends = np.cumsum(examples.lengths["tokens"])[:-1]
-    return [ids.tobytes().hex() for ids in np.split(examples["tokens/ids"], ends)]
-
-
 def total_loss(terms: dict[str, float]) -> float:
     return sum(value for term, value in terms.items() if not term.startswith(MEASURE))
 
 
 def by_row(values: tf.Tensor, batch: Batch) -> tf.Tensor:
     """[rows * length, ...] as [rows, length, ...]."""
-    return tf.reshape(values, [*tf.unstack(tf.shape(batch["tokens/ids"]), 2), *values.shape[1:]])
+    return tf.reshape(values, [*tf.unstack(tf.shape(batch.input_ids), 2), *values.shape[1:]])
 
 
-class Task(Preparing, Batching, Spanning, Guided, Describing, Exporting):
+class Task:
     """A record is one of the user's rows. It is encoded as one example, or as several.
 
-    Its parents, in optional.py, hold the methods that most tasks leave alone.
+    A task that needs more than these methods also inherits some of the classes in parts.py.
     """
 
     name: ClassVar[str] = "custom"
-    usual_length: ClassVar[int] = 512
+    default_max_length: ClassVar[int] = 512
     trains: ClassVar[bool] = True
     reads_target_files: ClassVar[bool] = False
+    pipeline_tag: ClassVar[str | None] = None  # The Hugging Face Hub's name for it, for the model card.
+    # For a variant of a shipped task: the gin parameter that puts it in the place of the task of its name.
+    enabled_by: ClassVar[str | None] = None
+    schema = DataSchema()  # The job sets it before any data is read.
 
     def __init__(self, config: Config, source: Pretrained) -> None:
         self.config = config
         self.source = source
-        self.encoder = Encoder(source, config.data, self.usual_length)
-        self.new_output = False  # whether the checkpoint's output layer must be replaced
-        self.kept_rows: dict[int, int] = {}  # rows of the new layer that start as rows of the old
+        self.encoder = Encoder(source, config.data, self.default_max_length)
+        self.served_prefix = config.data.prefix  # A SavedModel puts it before each text.
 
     # Every task writes these three.
 
@@ -86,7 +79,7 @@ class Task(Preparing, Batching, Spanning, Guided, Describing, Exporting):
         raise NotImplementedError
 
     def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
-        """On the device: each term's float32 sum over the micro-batch. Filler must add nothing."""
+        """On the device: each term's float32 sum over the micro-batch. Padding must add nothing."""
         raise NotImplementedError
 
     # For a head of its own, or a loss that is no mean over examples.
@@ -100,13 +93,13 @@ class Task(Preparing, Batching, Spanning, Guided, Describing, Exporting):
         return model(batch=batch, noise=noise)
 
     def weights(self, examples: Examples) -> dict[str, float]:
-        """What each loss term is divided by, over a whole step."""
+        """Each loss term's denominator, over a whole step."""
         return {"loss": len(examples)}
 
     # For predictions and scores.
 
     def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
-        """New fields for `predict` and `score`: [slots, ...], or [rows * length, ...] for a token stream."""
+        """New fields for `predict` and `score`: [examples, ...], or [rows * length, ...] for tokens."""
         return {}
 
     def predict(self, record: Any, outputs: Outputs) -> dict[str, Any]:
@@ -122,27 +115,20 @@ class Task(Preparing, Batching, Spanning, Guided, Describing, Exporting):
         for row in table.rows(keep_blank=split.keeps_blank_rows):
             yield dict(zip(table.columns, row.values, strict=True))
 
-    # These follow from the methods above.
+    def text_of(self, record: Any) -> str | None:
+        """What makes two records copies, which are held out together. With None, their tokens do."""
+        return None
 
-    def chunks(self, split: Split) -> Iterator[Examples]:
-        """The whole file, encoded."""
-        for records in chunked(self.read(split), RECORDS_A_CHUNK):
-            examples = self.encode(records, split)
-            places = examples.fields.get("examples/record", np.arange(len(records)))
-            digests = text_digests(self._texts_of(records, examples, places))
-            yield examples.updated(
-                {"examples/record": places + split.rows, "examples/digest": digests[places]}
-            )
-            split.rows += len(records)
+    def describe_example(self, example: dict[str, np.ndarray]) -> str:
+        """For the summary: an example as the model gets it, with what is learnt marked."""
+        return preview.of_fields(self.encoder, example)
 
-    def _texts_of(self, records: list[Any], examples: Examples, places: np.ndarray) -> list[str]:
-        texts = [self.text_of(record) for record in records]
-        if None not in texts:
-            return cast(list[str], texts)
-        by_tokens = [""] * len(records)
-        for place, tokens in zip(places, token_texts(examples), strict=True):
-            by_tokens[place] += tokens
-        return by_tokens
+    def greater_is_better(self, metric: str) -> bool | None:
+        """Which way a score improves. None if its name is not a usual one."""
+        name = metric.lower()
+        if _LOWER_IS_BETTER.search(name):
+            return False
+        return True if _GREATER_IS_BETTER.search(name) else None
 
     def serve(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
         """A SavedModel's outputs for a batch of one example a row."""

@@ -7,10 +7,10 @@ from trainer.tasks.base import Task
 _PROBES = ["The Café sold 1,234 crêpes, didn't it?", "unbelievably", "  two  spaces\n中文 🙂"]
 
 
-def check_same_tokens(own: Task, guide: Task, parameter: str) -> None:
+def check_same_tokenizer(own: Task, frozen: Task, parameter: str) -> None:
     ours = own.encoder
-    theirs = guide.encoder
-    named = f"{guide.source.name} ({parameter})"
+    theirs = frozen.encoder
+    named = f"{frozen.source.name} ({parameter})"
     if ours.tokenizer.get_vocab() != theirs.tokenizer.get_vocab():
         raise UserError(
             f"{named} has another vocabulary than {own.source.name}, but this task compares them token by "

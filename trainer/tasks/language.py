@@ -14,9 +14,10 @@ from trainer.hub import generation_config
 from trainer.hub.architecture import HeadRequest
 from trainer.hub.pretrained import Pretrained
 from trainer.layers.dropout import Noise
+from trainer.models.batch import Batch
 from trainer.models.generation.logits import Search
 from trainer.models.generation.search import generate
-from trainer.models.stack import Batch, Tokens
+from trainer.models.stack import Tokens
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Task
 
@@ -37,8 +38,8 @@ def blocks(texts: Iterable[list[int]], size: int) -> Iterator[list[int]]:
         yield pending
 
 
-class LanguageTask(Task):
-    """Its examples have picks: the positions whose token is predicted."""
+class LanguageTask(Task, Setup, PretrainedHead, Batching, Serving):
+    """Its examples have label positions, whose tokens are predicted. They are the stream `picks`."""
 
     term = "loss"
 
@@ -48,25 +49,26 @@ class LanguageTask(Task):
     def weights(self, examples: Examples) -> dict[str, float]:
         return {self.term: int(examples.lengths["picks"].sum())}
 
-    def picked(self, hidden: Any, batch: Batch) -> tf.Tensor:
-        """The picks' vectors, from what `forward` gave."""
-        return tf.gather(hidden, batch["picks/cells"])
+    def gather_label_states(self, hidden: Any, batch: Batch) -> tf.Tensor:
+        """The vectors at the label positions, from what `forward` gave."""
+        return tf.gather(hidden, batch.label_indices)
 
     def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
         head = model.heads["language"]
-        picked = self.picked(hidden, batch)
-        labels = batch["picks/labels"]
+        label_states = self.gather_label_states(hidden, batch)
+        labels = batch.label_ids
         if noise.training:
-            factor = batch[f"factors/{self.term}"]
-            return {self.term: head.summed_loss(picked, labels, factor, model.operations)}
-        losses, _ = head.token_scores(picked, labels, model.operations)
+            weight = batch.loss_weight(self.term)
+            return {self.term: head.summed_loss(label_states, labels, weight, model.operations)}
+        losses, _ = head.token_scores(label_states, labels, model.operations)
         return {self.term: tf.reduce_sum(losses)}
 
-    def from_losses(self, losses: dict[str, float]) -> dict[str, float]:
+    def metrics_from_losses(self, losses: dict[str, float]) -> dict[str, float]:
         return {"perplexity": math.exp(min(losses[self.term], 700))}
 
 
-class GeneratingTask(LanguageTask):
+class GeneratingTask(LanguageTask, Exporting):
+    text_signature = "trainer.tasks.generated_text.GeneratedText"
     reads_target_files = True
     trained_here = False
     longest_target = 0  # of the training data, in tokens
@@ -75,11 +77,11 @@ class GeneratingTask(LanguageTask):
         super().__init__(config, source)
         generation_config.check_stored_settings(source)
 
-    def settle(self, survey: Any, training: bool) -> None:
+    def setup(self, scan: Any, training: bool) -> None:
         # Anybody else's checkpoint generates just as it does in transformers.
         self.trained_here = training or self.source.notes.get("task") == self.name
 
-    def note_training_data(self, splits: list[Split]) -> None:
+    def observe_training_data(self, splits: list[Split]) -> None:
         self.longest_target = max(split.longest_target for split in splits)
         for cached in ("generation", "search"):  # they depend on that length
             vars(self).pop(cached, None)
@@ -110,6 +112,10 @@ class GeneratingTask(LanguageTask):
     @functools.cached_property
     def search(self) -> Search:
         return generation_config.search_for(self.generation, self.config.run.seed)
+
+    def generation_for(self, split: Split) -> Search | None:
+        """How `outputs` generates text for this split, if it does. The memory plan counts its cache."""
+        raise NotImplementedError
 
     def generated(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
         return {"examples/generated": generate(model, Tokens.of(batch, "tokens"), self.search)}

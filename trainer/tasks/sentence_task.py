@@ -11,12 +11,14 @@ from trainer.errors import UserError, suggestion
 from trainer.hub.pretrained import Pretrained
 from trainer.hub.sentence_transformers.layers import open_layer_weights
 from trainer.hub.sentence_transformers.modules import SentenceModules, read_sentence_modules
-from trainer.hub.sentence_transformers.prompts import SIDES, choose_prompt, settle_prompts
+from trainer.hub.sentence_transformers.prompts import SIDES, choose_prompt, resolve_prompts
 from trainer.layers.dropout import Noise
-from trainer.models.stack import Batch
+from trainer.models import pooling
+from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks import pooling
 from trainer.tasks.base import Task
+from trainer.tasks.embedding.settings import EmbeddingSettings
+from trainer.tasks.parts import PretrainedHead, Serving, Setup
 from trainer.tokenization.tokenizer import Encoder
 
 
@@ -29,7 +31,7 @@ def _add_lower_casing(backend: Any) -> None:
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *kept])
 
 
-class SentenceTask(Task):
+class SentenceTask(Task, Setup, PretrainedHead, Serving):
     remedy = ""  # for a checkpoint whose modules we cannot follow
 
     def __init__(self, config: Config, source: Pretrained) -> None:
@@ -45,8 +47,11 @@ class SentenceTask(Task):
             length = min(modules.max_length, body.max_length or modules.max_length)
             self.encoder = Encoder(source, dataclasses.replace(config.data, max_length=length), length)
         modules = dataclasses.replace(modules, max_length=self.encoder.max_length)
-        self.modules = settle_prompts(modules, config)
-        self._served_prompt = self._find_prompt(config.embedding.prompt)
+        options = config.get(EmbeddingSettings)
+        self.modules = resolve_prompts(
+            modules, config.data.prefix, (options.query_prompt, options.document_prompt)
+        )
+        self.served_prefix = self._find_prompt(options.prompt)
         for name, file in modules.weight_files.items():
             tensors = self.source.tensors | open_layer_weights(name, modules.layers[name], file)
             self.source = dataclasses.replace(self.source, tensors=tensors)
@@ -85,11 +90,7 @@ class SentenceTask(Task):
     def default_prompt(self) -> str:
         return self.modules.prompts.get(self.modules.default_prompt or "", "")
 
-    @property
-    def served_prefix(self) -> str:
-        return self._served_prompt
-
-    def settings(self) -> dict[str, Any]:
+    def encoding_settings(self) -> dict[str, Any]:
         modules = self.modules
         return {
             "prompts": modules.prompts,
@@ -111,9 +112,9 @@ class SentenceTask(Task):
         """Each text's float32 vector, from the [tokens, width] vectors of all."""
         unpooled = batch.get("examples/unpooled")
         if unpooled is None:
-            unpooled = tf.fill(tf.shape(batch["examples/first"]), self.count_unpooled(self.served_prefix))
-        parts = [pooling.pooled(mode, hidden, batch, unpooled) for mode in self.modules.poolings]
+            unpooled = tf.fill(tf.shape(batch.first_token_indices), self.count_unpooled(self.served_prefix))
+        parts = [pooling.pool(mode, hidden, batch, unpooled) for mode in self.modules.poolings]
         vectors = tf.concat(parts, -1)
         for layer in model.after_pooling:
-            vectors = layer(vectors, noise=noise.over(batch["examples/index"]))
+            vectors = layer(vectors, noise=noise.over(batch.example_ids))
         return vectors

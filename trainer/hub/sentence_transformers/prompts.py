@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from trainer.config import Config
 from trainer.data import column_names
 from trainer.errors import UserError
 from trainer.hub.sentence_transformers.modules import SentenceModules
@@ -47,15 +46,19 @@ def choose_prompt(prompts: dict[str, str], side: str) -> str:
     return prompts[choices[0]] if choices else ""
 
 
-def settle_prompts(modules: SentenceModules, config: Config) -> SentenceModules:
-    """Takes in the settings, and files each side's prompt under the name that sentence-transformers reads."""
-    if config.data.prefix:
-        modules = replace(modules, prompts=dict.fromkeys(SIDES, config.data.prefix), default_prompt="query")
+def resolve_prompts(
+    modules: SentenceModules, prefix: str, wanted: tuple[str | None, str | None]
+) -> SentenceModules:
+    """Files each side's prompt under the name that sentence-transformers reads.
+
+    `prefix` is Data.prefix, and `wanted` has the user's prompts for a query and for a document.
+    """
+    if prefix:
+        modules = replace(modules, prompts=dict.fromkeys(SIDES, prefix), default_prompt="query")
     prompts = dict(modules.prompts)
     knows_sides = any(side in prompts or _list_choices(prompts, side) for side in SIDES)
     if modules.default_prompt in prompts and not knows_sides:
         prompts |= dict.fromkeys(SIDES, prompts[modules.default_prompt])
-    wanted = (config.embedding.query_prompt, config.embedding.document_prompt)
     for side, prompt in zip(SIDES, wanted, strict=True):
         usual, mentioning = _list_names(prompts, side)
         if prompt == "":

@@ -1,4 +1,8 @@
-"""Next-token prediction: on blocks of text, on a target after its prompt, or on an assistant's replies."""
+"""Next-token prediction: continued pretraining on blocks of text, or supervised fine-tuning (SFT).
+
+SFT learns only a target after its prompt, or an assistant's replies. tokenization/loss_masks.py and
+tokenization/chat/ make those loss masks.
+"""
 
 import functools
 import itertools
@@ -22,8 +26,8 @@ from trainer.hub import generation_config
 from trainer.hub.pretrained import Pretrained
 from trainer.labels.merging import added
 from trainer.layers.dropout import Noise
+from trainer.models.batch import Batch
 from trainer.models.generation.logits import Search
-from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs
 from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, NO_LIMIT, PROMPT_CUT, GeneratingTask, blocks
@@ -38,9 +42,11 @@ _FUSED = "with a token that spans prompt and target"
 _SPACE_LEARNT = "whose prompt's last space is learnt with the target"
 
 
-class CausalLM(GeneratingTask):
+class CausalLM(GeneratingTask, WholeFile):
     name = "causal_lm"
-    usual_length = 1024
+    pipeline_tag = "text-generation"
+    text_signature = "trainer.tasks.causal_lm.serving.CausalLMSignature"
+    default_max_length = 1024
     as_chat = False  # whether a prompt is a user's turn, and its target the reply
     headed = False  # whether a bare request gets Alpaca's headings
     learns_chats = False
@@ -53,9 +59,9 @@ class CausalLM(GeneratingTask):
         if config.data.chat_template:
             replace_template(source, config.data.chat_template)
 
-    def survey(self, split: Split) -> Any:
+    def scan(self, split: Split) -> Any:
         table = self._table(split)
-        found = table and self._surveyed(table, split)
+        found = table and self._scan_fields(table, split)
         has_targets = isinstance(found, text_fields.TextFields) and found.main.target is not None
         return {
             "chats": isinstance(found, chat_fields.ChatFields),
@@ -63,14 +69,14 @@ class CausalLM(GeneratingTask):
             "plain_prompts": has_targets or bool(split.target_path),
         }
 
-    def merged_survey(self, surveys: dict[str, Any]) -> Any:
-        return added(surveys)
+    def merge_scans(self, scans: dict[str, Any]) -> Any:
+        return added(scans)
 
-    def settle(self, survey: Any, training: bool) -> None:
-        super().settle(survey, training)
+    def setup(self, scan: Any, training: bool) -> None:
+        super().setup(scan, training)
         # The other modes write a prompt as the export's training did.
         remembered = {} if training else self.source.notes
-        found = survey or {}
+        found = scan or {}
         wanted = self.config.data.as_chat
         self.as_chat = remembered.get("as_chat", False) if wanted is None else wanted
         self.headed = remembered.get("headed", False) or found.get("headed", False)
@@ -78,19 +84,19 @@ class CausalLM(GeneratingTask):
         self.space_starts_target = remembered.get("space_starts_target", False)
         tuning = found if training else remembered
         self.learns_plain_prompts = tuning.get("plain_prompts", False)
-        if training or remembered.get("task") in (self.name, CausalLM.name, "preference"):
+        if training or "as_chat" in remembered or remembered.get("task") == CausalLM.name:
             has_only_chats = tuning.get("chats", False) and not self.learns_plain_prompts
             self._tuned_as_chat = self.as_chat or has_only_chats
         if self.as_chat and not self.encoder.tokenizer.chat_template:
             raise UserError(f"Data.as_chat is True, but {self.source.name} has no chat template. Unset it.")
 
-    def note_training_data(self, splits: list[Split]) -> None:
-        super().note_training_data(splits)
+    def observe_training_data(self, splits: list[Split]) -> None:
+        super().observe_training_data(splits)
         with_space = sum(split.remarks.get(_SPACE_LEARNT, 0) for split in splits)
         prompts = sum(split.rows for split in splits if split.longest_target)
         self.space_starts_target = 2 * with_space > prompts
 
-    def settings(self) -> dict[str, Any]:
+    def encoding_settings(self) -> dict[str, Any]:
         settings: dict[str, Any] = {
             "as_chat": self.as_chat,
             "headed": self.headed,
@@ -159,11 +165,11 @@ class CausalLM(GeneratingTask):
         if chats := chat_fields.of_chats(table, split, data):
             return chats
         named = split.labelled and data.target_column is not None
-        # A survey comes before `settle`.
+        # A scan comes before `setup`.
         as_chat = (self.as_chat or bool(data.as_chat)) if split.labelled else self.asks_as_chat
         return text_fields.of_texts(table, split, data, "required" if named else "optional", as_chat)
 
-    def _surveyed(
+    def _scan_fields(
         self, table: readers.Table, split: Split
     ) -> chat_fields.ChatFields | text_fields.TextFields | None:
         return self._fields(table, split)
@@ -229,11 +235,11 @@ class CausalLM(GeneratingTask):
             else rows.shown(row.text)
         )
 
-    def chunks(self, split: Split) -> Iterator[Examples]:
+    def encode_file(self, split: Split) -> Iterator[Examples]:
         texts = self.read(split)
         first = next(texts, None)
         if first is None or not split.labelled or first.target is not None:
-            yield from super().chunks(split)
+            yield from encode_records(self, split)
             if split.rows and split.remarks[_NOTHING_LEARNT] == split.rows:
                 raise UserError(
                     f'{split.path} has nothing to learn: every reply is empty, or has a "weight" of 0.'
@@ -346,7 +352,7 @@ class CausalLM(GeneratingTask):
         line = super().predict(record, outputs)
         return line | {"text": line["text"].removeprefix(" ")} if self._loses_space(record) else line
 
-    def augment(self, examples: Examples, split: Split, epoch: int) -> Examples:
+    def collate(self, examples: Examples, split: Split, epoch: int) -> Examples:
         if not split.labelled:
             return examples
         has_next = np.roll(examples.positions("tokens") > 0, -1)
@@ -357,11 +363,11 @@ class CausalLM(GeneratingTask):
     def packs(self, split: Split) -> bool:
         return split.labelled
 
-    def search_on(self, split: Split) -> Search | None:
+    def generation_for(self, split: Split) -> Search | None:
         return None if split.labelled else self.search
 
     def forward(self, model: Transformer, batch: Batch, noise: Noise) -> Any:
-        return model(batch=batch, noise=noise) if "picks/cells" in batch else None
+        return model(batch=batch, noise=noise) if batch.has_label_positions else None
 
     def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
         return {} if split.labelled else self.generated(model, batch)

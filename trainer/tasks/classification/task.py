@@ -23,23 +23,31 @@ from trainer.labels.scan import Survey, survey_labels
 from trainer.labels.vocabulary import Labels, describe_counts, trained_labels
 from trainer.layers.dropout import Noise
 from trainer.metrics.classification import Worst
-from trainer.models.stack import Batch
+from trainer.models import pooling
+from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks import pooling
 from trainer.tasks.base import Outputs, Scores, Task
-from trainer.tasks.classification import classes as label_choice
+from trainer.tasks.classification import label_choice
+from trainer.tasks.classification.pad_token import choose_pad_id
 from trainer.tasks.classification.problems import PROBLEMS, Binary, MultiLabel, Regression, SingleLabel
+from trainer.tasks.classification.settings import ClassificationSettings
 from trainer.tasks.classification.targets import LabelReader
+from trainer.tasks.parts import Batching, Exporting, PretrainedHead, Serving, Setup
 from trainer.tokenization import preview
 from trainer.tokenization.tokenizer import Encoder
 
 
-class Classification(Task):
+class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
     name = "classification"
+    pipeline_tag = "text-classification"
     problem: SingleLabel
     pairs: bool | None = None  # whether the model takes pairs; None when a checkpoint does not say
     pad_id: int | None = None
     counts: dict[str, int] = {}  # of training rows, by label
+
+    @property
+    def options(self) -> ClassificationSettings:
+        return self.config.get(ClassificationSettings)
 
     def __init__(self, config: Config, source: Pretrained) -> None:
         super().__init__(config, source)
@@ -47,10 +55,8 @@ class Classification(Task):
         if self.cross_encoder and (stated := self.cross_encoder.max_length) and not config.data.max_length:
             length = min(stated, self.encoder.spec.body.max_length or stated)
             self.encoder = Encoder(source, dataclasses.replace(config.data, max_length=length), length)
-
-    @property
-    def served_prefix(self) -> str:
-        return self.config.data.prefix or (self.cross_encoder.prompt if self.cross_encoder else "")
+        if self.cross_encoder and not self.served_prefix:
+            self.served_prefix = self.cross_encoder.prompt
 
     def _open(self, split: Split) -> tuple[readers.Table, Columns]:
         data = self.config.data
@@ -66,32 +72,32 @@ class Classification(Task):
             raise UserError(f"The model takes pairs, but {split.path} has one text. Set Data.pair_column.")
         return table, columns
 
-    def survey(self, split: Split) -> Any:
+    def scan(self, split: Split) -> Any:
         if split.name != "train":
             return split.name  # the checkpoint's labels count
         return dataclasses.asdict(self._survey_labels(split))
 
     def _survey_labels(self, split: Split) -> Survey:
         table, columns = self._open(split)
-        return survey_labels(table, columns, self.config.classification)
+        return survey_labels(table, columns, self.options.label_separator)
 
-    def merged_survey(self, surveys: dict[str, Any]) -> Any:
+    def merge_scans(self, scans: dict[str, Any]) -> Any:
         check_alike(
-            {path: "pairs of texts" if survey["pairs"] else "one text" for path, survey in surveys.items()}
+            {path: "pairs of texts" if scan["pairs"] else "one text" for path, scan in scans.items()}
         )
         if not self.needs_labels("train"):
-            return added(surveys)
-        surveys = {
-            path: dataclasses.asdict(label_choice.drop_non_labels(self, Survey(**survey)))
-            for path, survey in surveys.items()
+            return added(scans)
+        scans = {
+            path: dataclasses.asdict(label_choice.drop_non_labels(self, Survey(**scan)))
+            for path, scan in scans.items()
         }
-        if len({str(survey["class_names"]) for survey in surveys.values()}) > 1:
-            surveys = {
-                path: by_class_name(survey, label_choice.usable_names(self, survey["class_names"]), path)
-                for path, survey in surveys.items()
+        if len({str(scan["class_names"]) for scan in scans.values()}) > 1:
+            scans = {
+                path: by_class_name(scan, label_choice.usable_names(self, scan["class_names"]), path)
+                for path, scan in scans.items()
             }
-        check_labels_alike(surveys)
-        return added(surveys)
+        check_labels_alike(scans)
+        return added(scans)
 
     def _build_problem(self, kind: type[SingleLabel], labels: Labels) -> SingleLabel:
         if kind is not Binary:
@@ -99,7 +105,7 @@ class Classification(Task):
         stored = self.cross_encoder if labels.from_checkpoint else None
         return Binary(labels, label_choice.gives_logits(self, stored))
 
-    def _settle_trained(self, is_evaluated: bool) -> None:
+    def _use_trained_head(self, is_evaluated: bool) -> None:
         stored = self.cross_encoder
         if stored and stored.unsupported and "head" not in self.source.notes:
             raise UserError(
@@ -110,7 +116,7 @@ class Classification(Task):
         # A problem_type shows that transformers has trained it since, perhaps on single texts.
         takes_pairs = stored and (stored.stored_files or not self.source.config.problem_type)
         self.pairs = self.source.notes.get("pairs", True if takes_pairs else None)
-        wanted = self.config.classification.problem
+        wanted = self.options.problem
         kind = label_choice.stored_problem(self, self.cross_encoder) if wanted == "auto" else PROBLEMS[wanted]
         if issubclass(kind, Regression) and len(labels.names) > 1:
             raise UserError(
@@ -122,15 +128,15 @@ class Classification(Task):
             found = label_choice.drop_non_labels(self, self._survey_labels(split))
             kind = Binary if label_choice.suits_a_reranker(self, found, self.cross_encoder) else Regression
         self.problem = self._build_problem(kind, labels)
-        self.pad_id = pooling.settle_pad_id(self, training=False)
+        self.pad_id = choose_pad_id(self, training=False)
         self.class_weights = np.ones(len(labels.names), np.float32)
 
-    def settle(self, survey: Any, training: bool) -> None:
+    def setup(self, scan: Any, training: bool) -> None:
         if not training:
-            self._settle_trained(is_evaluated=survey == "eval")
+            self._use_trained_head(is_evaluated=scan == "eval")
             return
-        wanted = self.config.classification.problem
-        found = label_choice.drop_non_labels(self, Survey(**survey or {}))
+        wanted = self.options.problem
+        found = label_choice.drop_non_labels(self, Survey(**scan or {}))
         label_choice.question_labels(self, found)
         kind = (
             label_choice.guess_problem(self, found, self.cross_encoder)
@@ -158,7 +164,7 @@ class Classification(Task):
     def train_as(self, problem: SingleLabel, pairs: bool | None) -> None:
         self.problem = problem
         self.pairs = pairs
-        self.pad_id = pooling.settle_pad_id(self, training=True)
+        self.pad_id = choose_pad_id(self, training=True)
         self.new_output = not problem.labels.from_checkpoint
         self.kept_rows = problem.labels.kept_rows
         self.class_weights = np.ones(len(problem.labels.names), np.float32)
@@ -166,13 +172,13 @@ class Classification(Task):
     def head(self) -> HeadRequest:
         return HeadRequest(self.name, len(self.problem.labels.names))
 
-    def settings(self) -> dict[str, Any]:
+    def encoding_settings(self) -> dict[str, Any]:
         return {
             "problem": self.problem.name,
             "labels": self.problem.labels.ids,
             "pairs": self.pairs,
             "prefix": self.served_prefix,
-            "class_names": self.config.classification.class_names,
+            "class_names": self.options.class_names,
         }
 
     def classes(self) -> list[str] | None:
@@ -212,7 +218,7 @@ class Classification(Task):
     def strata(self, column: Any) -> np.ndarray | None:
         return column("examples/labels") if type(self.problem) is SingleLabel else None
 
-    def augment(self, examples: Examples, split: Split, epoch: int) -> Examples:
+    def collate(self, examples: Examples, split: Split, epoch: int) -> Examples:
         weighted = split.name == "train" and split.labelled and type(self.problem) is SingleLabel
         weights = self.class_weights[examples["examples/labels"]] if weighted else np.ones(len(examples))
         return examples.updated({"examples/weights": weights})
@@ -223,20 +229,20 @@ class Classification(Task):
     def forward(self, model: Transformer, batch: Batch, noise: Noise) -> tf.Tensor:
         head = model.heads["labels"]
         if model.spec.pools_last and self.pad_id is not None:
-            batch = {**batch, "examples/last": pooling.last_before_padding(batch, self.pad_id)}
+            batch = batch.replace(last_token_indices=pooling.last_before_padding(batch, self.pad_id))
         if head.spec.mean_pooled:
-            pooled = pooling.mean_of_tokens(model(batch=batch, noise=noise), batch)
+            pooled = pooling.pool("mean", model(batch=batch, noise=noise), batch)
         else:
             pooled = model(batch=batch, noise=noise, read=model.example_cells(batch))
-        return head(pooled, noise=noise.over(batch["examples/index"]))
+        return head(pooled, noise=noise.over(batch.example_ids))
 
     def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
         # Evaluation reports the plain loss, so that it compares across settings.
-        shaping = (self.class_weights, self.config.classification.label_smoothing)
+        shaping = (self.class_weights, self.options.label_smoothing)
         each = self.problem.losses(
             hidden, batch["examples/labels"], *(shaping if noise.training else (1.0, 0.0))
         )
-        return {"loss": tf.reduce_sum(each * batch["examples/real"])}
+        return {"loss": tf.reduce_sum(each * batch.example_mask)}
 
     def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
         outputs = {"examples/scores": self.problem.scores(hidden)}
@@ -247,6 +253,11 @@ class Classification(Task):
     @property
     def text_inputs(self) -> tuple[str, ...]:
         return ("text", "pair") if self.pairs or self.config.data.pair_column is not None else ("text",)
+
+    @property
+    def takes_pairs(self) -> bool:
+        is_reranker = self.pairs is None and len(self.problem.labels.names) == 1  # Many do not say so.
+        return is_reranker or super().takes_pairs
 
     @property
     def serves_segments(self) -> bool:

@@ -1,9 +1,10 @@
-"""Direct preference optimisation: a chosen reply gains on a rejected one, measured against a reference.
+"""Direct preference optimisation (DPO): a chosen reply gains on a rejected one, measured against a reference.
 
 A pair is one example, so that no layout can part its replies. In its row they lie end to end, each after
 its own copy of the prompt, and neither sees the other.
 """
 
+from trainer.tasks.dpo.settings import PreferenceSettings
 import logging
 import os
 from collections import defaultdict
@@ -26,13 +27,13 @@ from trainer.hub.pretrained import Pretrained
 from trainer.hub.recorded_config import matches_config, record_config
 from trainer.layers import vocabulary_loss
 from trainer.layers.dropout import Noise
-from trainer.models.stack import Batch
+from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import MEASURE, Task
 from trainer.tasks.causal_lm.task import CausalLM
-from trainer.tasks.dpo import data as preference_pairs
+from trainer.tasks.dpo import data
 from trainer.tasks.dpo.data import Pair, PairFields, Reading, uncounted
-from trainer.tasks.frozen_model import check_same_tokens
+from trainer.tasks.frozen_model import check_same_tokenizer
 from trainer.tokenization import coverage, loss_masks, preview
 from trainer.tokenization.loss_masks import Passage
 
@@ -56,26 +57,31 @@ def _digest_weights(source: Pretrained) -> str:
     return digest([source.weight_digests, [file_digest(file) for file in adapter_files]])
 
 
-class Preference(CausalLM):
+class Preference(CausalLM, FrozenModel):
     name = "preference"
-    texts_an_example = 2
+    frozen_parameter = "Preference.reference"
+    frozen_is_reference = True
+    texts_per_example = 2
     _reference_digest: str | None = None
+
+    @property
+    def options(self) -> PreferenceSettings:
+        return self.config.get(PreferenceSettings)
 
     def head(self) -> HeadRequest:
         return HeadRequest(CausalLM.name)
 
     def disables_dropout(self) -> bool:
         """The reference is scored without dropout, so with it a model would differ from itself."""
-        return self.config.preference.disable_dropout
+        return self.options.disable_dropout
 
     # The reference.
 
-    def guide_model(self, training: bool) -> Model:
+    def frozen_model(self, training: bool) -> Model:
         self.source.architecture(self.head())  # a family with no such head is no fault of the reference
         model = self.config.model
-        options = self.config.preference
-        if options.reference:
-            return Model(name=options.reference, revision=options.reference_revision)
+        if self.options.reference:
+            return Model(name=self.options.reference, revision=self.options.reference_revision)
         if training and model.random_weights:
             raise UserError(
                 "With Model.random_weights there is no reference. Name one in Preference.reference."
@@ -96,24 +102,23 @@ class Preference(CausalLM):
             )
         return Model(name=model.name, revision=model.revision)
 
-    def settle(self, survey: Any, training: bool) -> None:
-        super().settle(survey, training)
+    def setup(self, scan: Any, training: bool) -> None:
+        super().setup(scan, training)
         if training and self.config.model.lora_dropout and self.disables_dropout():
             logger.warning(
                 "DPO trains without dropout, so Model.lora_dropout is not used. "
                 "To use it, set Preference.disable_dropout=False."
             )
-        if self.guide:
-            check_same_tokens(self, self.guide, "Preference.reference")
-            self._reference_digest = _digest_weights(self.guide.source)
-        if self.guide and not training:
-            self._refuse_changed_reference(self.guide.source)
+        if self.frozen:
+            check_same_tokenizer(self, self.frozen, "Preference.reference")
+            self._reference_digest = _digest_weights(self.frozen.source)
+        if self.frozen and not training:
+            self._refuse_changed_reference(self.frozen.source)
 
     def _refuse_changed_reference(self, reference: Pretrained) -> None:
         """Naming another model is a choice. Other weights under the recorded name are an accident."""
         recorded = self.source.notes.get("reference", {})
-        options = self.config.preference
-        is_recorded = not options.reference or make_alias(options.reference, {}) == recorded.get("name")
+        is_recorded = not self.options.reference or make_alias(self.options.reference, {}) == recorded.get("name")
         if not (is_recorded and recorded.get("digest") and recorded.get("config") and reference.weight_files):
             return
         if recorded["digest"] != self._reference_digest:
@@ -127,28 +132,29 @@ class Preference(CausalLM):
             "rewards would be wrong. Set Preference.reference to a copy of that model as it was."
         )
 
-    def is_guided(self, split: Split) -> bool:
+    def uses_frozen_model(self, split: Split) -> bool:
         return split.labelled
 
-    def guide_outputs(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
+    def frozen_outputs(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
+        """The reference scores each pair once, as with TRL's `precompute_ref_log_probs`."""
         return {
-            "examples/reference": self._log_likelihoods(model, self.forward(model, batch, Noise()), batch)
+            "examples/reference": self._log_probs(model, self.forward(model, batch, Noise()), batch)
         }
 
     def exported_notes(self) -> dict[str, Any]:
-        model = self.guide_model(training=True)
+        model = self.frozen_model(training=True)
         reference = {name: getattr(model, name) for name in _NAMING_A_MODEL}
-        if self.guide:
-            reference |= {"digest": self._reference_digest, "config": record_config(self.guide.source)}
+        if self.frozen:
+            reference |= {"digest": self._reference_digest, "config": record_config(self.frozen.source)}
         return super().exported_notes() | {"reference": reference}
 
     # Reading. Prompts to answer are read as causal_lm reads them.
 
     def _pair_fields(self, table: readers.Table, split: Split) -> PairFields:
-        data = self.config.data
-        return preference_pairs.pair_fields(table, split, data, self.as_chat or bool(data.as_chat))
+        as_chat = self.as_chat or bool(self.config.data.as_chat)
+        return data.pair_fields(table, split, self.config.data, as_chat)
 
-    def _surveyed(self, table: readers.Table, split: Split) -> Reading | None:
+    def _scan_fields(self, table: readers.Table, split: Split) -> Reading | None:
         readings = self._pair_fields(table, split).readings
         return readings and readings[0]
 
@@ -161,13 +167,13 @@ class Preference(CausalLM):
         table = readers.open_table(split.path, self.config.data)
         found = self._pair_fields(table, split)
         if found.readings is None:
-            yield from preference_pairs.of_whole_texts(table, split, self.config.data, found)
+            yield from data.of_whole_texts(table, split, self.config.data, found)
         else:
-            tidied = preference_pairs.with_prompts_once(table, split, found)
+            tidied = data.with_prompts_once(table, split, found)
             chosen = self._rows(tidied, split, found.readings[0])
             rejected = self._rows(tidied, uncounted(split), found.readings[1])
             for sides in zip(chosen, rejected, strict=True):
-                yield preference_pairs.after_shared_turns(Pair(*sides))
+                yield data.after_shared_turns(Pair(*sides))
         split.read_as = found.describe(table)
 
     def text_of(self, record: Any) -> str:
@@ -176,8 +182,8 @@ class Preference(CausalLM):
 
     # Encoding.
 
-    def chunks(self, split: Split) -> Iterator[Examples]:
-        yield from Task.chunks(self, split)  # there is no running text to cut into blocks
+    def encode_file(self, split: Split) -> Iterator[Examples]:
+        yield from encode_records(self, split)  # There is no running text to cut into blocks.
         if split.rows and split.remarks[_IDENTICAL] + split.remarks[_IDENTICAL_WHEN_CUT] == split.rows:
             cause = "once cut. Raise Data.max_length" if split.remarks[_IDENTICAL_WHEN_CUT] else "as written"
             raise UserError(f"{split.path} has nothing to learn: each pair's replies are identical {cause}.")
@@ -229,37 +235,36 @@ class Preference(CausalLM):
     @staticmethod
     def _starts(batch: Batch) -> tf.Tensor:
         """For each token, where its own text starts within the pair: at 0, unless it is the rejected one."""
-        chosen_length = tf.gather(batch["examples/chosen_length"], tf.maximum(batch["tokens/slots"], 0))
-        return tf.where(batch["tokens/positions"] >= chosen_length, chosen_length, 0)
+        chosen_length = tf.gather(batch["examples/chosen_length"], tf.maximum(batch.example_indices, 0))
+        return tf.where(batch.position_ids >= chosen_length, chosen_length, 0)
 
     def forward(self, model: Transformer, batch: Batch, noise: Noise) -> Any:
-        if "picks/cells" not in batch:
+        if not batch.has_label_positions:
             return None
         starts = self._starts(batch)
-        pairs = batch["tokens/examples"]
+        pairs = batch.segment_ids
         texts = tf.where(pairs >= 0, 2 * pairs + tf.sign(starts), -1)
-        parted = {"tokens/examples": texts, "tokens/positions": batch["tokens/positions"] - starts}
-        return model(batch={**batch, **parted}, noise=noise)
+        return model(batch=batch.replace(segment_ids=texts, position_ids=batch.position_ids - starts), noise=noise)
 
-    def _log_likelihoods(self, model: Transformer, hidden: tf.Tensor, batch: Batch) -> tf.Tensor:
-        """[slots, 2]: of each pair's chosen and rejected reply."""
-        scoring = model.heads["language"].scoring(self.picked(hidden, batch))
-        losses = vocabulary_loss.token_losses(scoring, batch["picks/labels"], model.operations)
-        replies = tf.reshape(2 * batch["tokens/slots"] + tf.sign(self._starts(batch)), [-1])
-        reply_of_pick = tf.where(batch["picks/labels"] >= 0, tf.gather(replies, batch["picks/cells"]), -1)
-        sums = tf.math.unsorted_segment_sum(losses, reply_of_pick, 2 * tf.size(batch["examples/real"]))
+    def _log_probs(self, model: Transformer, hidden: tf.Tensor, batch: Batch) -> tf.Tensor:
+        """[examples, 2]: the log-probability of each pair's chosen and rejected reply."""
+        scoring = model.heads["language"].scoring(self.gather_label_states(hidden, batch))
+        losses = vocabulary_loss.token_losses(scoring, batch.label_ids, model.operations)
+        replies = tf.reshape(2 * batch.example_indices + tf.sign(self._starts(batch)), [-1])
+        reply_of_label = tf.where(batch.label_ids >= 0, tf.gather(replies, batch.label_indices), -1)
+        sums = tf.math.unsorted_segment_sum(losses, reply_of_label, 2 * tf.size(batch.example_mask))
         return -tf.reshape(sums, [-1, 2])
 
     def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
-        gains = self._log_likelihoods(model, hidden, batch) - batch["examples/reference"]
-        rewards = self.config.preference.beta * gains
+        gains = self._log_probs(model, hidden, batch) - batch["examples/reference"]
+        rewards = self.options.beta * gains
         margins = rewards[:, 0] - rewards[:, 1]
         each = {
             "loss": tf.nn.softplus(-margins),
             _MARGIN: margins,
             _ACCURACY: tf.cast(margins > 0, tf.float32),
         }
-        return {term: tf.reduce_sum(values * batch["examples/real"]) for term, values in each.items()}
+        return {term: tf.reduce_sum(values * batch.example_mask) for term, values in each.items()}
 
-    def from_losses(self, losses: dict[str, float]) -> dict[str, float]:
+    def metrics_from_losses(self, losses: dict[str, float]) -> dict[str, float]:
         return {}

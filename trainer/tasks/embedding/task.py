@@ -1,9 +1,10 @@
-"""Sentence embeddings. A text is compared with all the others of its step, wherever they are computed.
+"""Sentence embeddings, with InfoNCE or CoSENT. GradCache lets the negatives span the whole step.
 
-Each text is an example. It adds a line to the step's table: its vector, a one, and then its pair's score or,
-for an anchor, the marks of its false negatives.
+Each text is an example. It fills one line of the step's embeddings: its vector, a one to show that it is
+present, and then its pair's score or, for an anchor, the marks of its false negatives.
 """
 
+from trainer.tasks.embedding.settings import EmbeddingSettings
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
@@ -23,92 +24,96 @@ from trainer.hub.sentence_transformers.modules import SentenceModules
 from trainer.hub.sentence_transformers.prompts import choose_prompt
 from trainer.labels.merging import added, check_alike
 from trainer.layers.dropout import Noise
-from trainer.models.stack import Batch
+from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Scores
 from trainer.tasks.embedding import false_negatives, score_columns
-from trainer.tasks.embedding import losses as likeness
+from trainer.tasks.embedding import losses, scores
 from trainer.tasks.embedding.data import TextGroup, column_to_embed, text_groups
 from trainer.tasks.embedding.false_negatives import TextKeys
 from trainer.tasks.sentence_task import SentenceTask
 from trainer.tokenization import preview
 
 # Only a training step has these two.
-_PLACE = "examples/place"  # a text's line in the table
-_TARGETS = "examples/targets"  # the end of that line: the score or the marks
+_PLACE = "examples/place"  # The text's line among the step's embeddings.
+_TARGETS = "examples/targets"  # The end of that line: the score or the marks.
 _ROLES = ("anchor", "positive", "negative")
 _COPIES_OF_THE_LOGITS = 4  # with their mask, softmax and gradient
 
 
-class Embedding(SentenceTask):
+class Embedding(SentenceTask, Batching, GradCache, Exporting):
     name = "embedding"
-    spans_steps = True
-    examples_a_record = 2
-    is_scored = False  # whether the surveyed file's pairs are
+    pipeline_tag = "sentence-similarity"
+    examples_per_record = 2
+    is_scored = False  # whether the scanned file's pairs are
+
+    @property
+    def options(self) -> EmbeddingSettings:
+        return self.config.get(EmbeddingSettings)
 
     def __init__(self, config: Config, source: Pretrained) -> None:
         super().__init__(config, source)
         if self.encoder.spec.decoder is not None:
             raise UserError(f"{source.name} has an encoder and a decoder. To embed, use a model with one.")
-        if self.modules.similarity not in likeness.SIMILARITIES:
+        if self.modules.similarity not in losses.SIMILARITIES:
             raise UserError(
                 f"{source.name} has similarity_fn_name={self.modules.similarity!r}, which is not supported. "
-                f"Set Embedding.similarity to one of {', '.join(likeness.SIMILARITIES)}."
+                f"Set Embedding.similarity to one of {', '.join(losses.SIMILARITIES)}."
             )
         # Similarities of unit vectors span too little to be logits by themselves.
         is_bounded = self.modules.similarity == "cosine" or self.modules.is_normalised
-        self.scale = config.embedding.scale or (20.0 if is_bounded else 1.0)
+        self.scale = self.options.scale or (20.0 if is_bounded else 1.0)
         self._known_positives: dict[int, set[int]] = {}
 
     def choose_modules(self, stored: SentenceModules) -> SentenceModules:
-        return dataclasses.replace(stored, similarity=self.config.embedding.similarity or stored.similarity)
+        return dataclasses.replace(stored, similarity=self.options.similarity or stored.similarity)
 
-    def survey(self, split: Split) -> Any:
+    def scan(self, split: Split) -> Any:
         most = 0
-        scores: set[float | None] = set()
-        scan = false_negatives.PositiveScan()
+        seen_scores: set[float | None] = set()
+        positives = false_negatives.PositiveScan()
         for group in self._read_groups(split):
             most = max(most, len(group.texts))
-            if len(scores) < 2:
-                scores.add(group.score)
+            if len(seen_scores) < 2:
+                seen_scores.add(group.score)
             if group.score is None:
-                scan.add(group.texts)
+                positives.add(group.texts)
         return {
             "texts": most,
-            "scored": None not in scores,
-            "varied": len(scores) > 1,
-            "positives": scan.list_pairs(),
+            "scored": None not in seen_scores,
+            "varied": len(seen_scores) > 1,
+            "positives": positives.list_pairs(),
         }
 
-    def merged_survey(self, surveys: dict[str, Any]) -> Any:
-        check_alike({path: "scores" if survey["scored"] else "no scores" for path, survey in surveys.items()})
-        return added(surveys) | {
-            "texts": max(survey["texts"] for survey in surveys.values()),
-            "positives": [pair for survey in surveys.values() for pair in survey["positives"]],
+    def merge_scans(self, scans: dict[str, Any]) -> Any:
+        check_alike({path: "scores" if scan["scored"] else "no scores" for path, scan in scans.items()})
+        return added(scans) | {
+            "texts": max(scan["texts"] for scan in scans.values()),
+            "positives": [pair for scan in scans.values() for pair in scan["positives"]],
         }
 
-    def settle(self, survey: Any, training: bool) -> None:
+    def setup(self, scan: Any, training: bool) -> None:
         if training:
             # sentence-transformers would put the export's texts through it, unlike those of training.
             self.encoder.tokenizer.chat_template = None
-        if not (survey and survey["texts"]):
+        if not (scan and scan["texts"]):
             return
-        self.examples_a_record = survey["texts"]
-        self.is_scored = survey["scored"]
-        self._known_positives = false_negatives.group_positives(survey["positives"])
-        if training and self.is_scored and not survey["varied"]:
+        self.examples_per_record = scan["texts"]
+        self.is_scored = scan["scored"]
+        self._known_positives = false_negatives.group_positives(scan["positives"])
+        if training and self.is_scored and not scan["varied"]:
             raise UserError(
                 f"All pairs of {self.config.data.train} have the same score, so there is no order to learn. "
                 f'{score_columns.UNSCORED} Then name the texts "anchor" and "positive".'
             )
-        if training and self.config.training.batch_size == 1 and self.examples_a_record == 2:
+        if training and self.config.training.batch_size == 1 and self.examples_per_record == 2:
             raise UserError("Training.batch_size is 1, so a pair has nothing to be compared with. Raise it.")
 
     def head(self) -> HeadRequest:
         return HeadRequest("bare", after_pooling=self.modules.layers)
 
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | dataclasses.asdict(self.config.embedding)
+    def encoding_settings(self) -> dict[str, Any]:
+        return super().encoding_settings() | dataclasses.asdict(self.options)
 
     def checkpoint_settings(self) -> dict[str, Any]:
         """What the files of sentence-transformers decide, which the checkpoint's fingerprint leaves out."""
@@ -128,7 +133,7 @@ class Embedding(SentenceTask):
     # Reading and encoding.
 
     def _read_groups(self, split: Split) -> Iterator[TextGroup]:
-        return text_groups(split, self.config.data, self.config.embedding.higher_is_closer)
+        return text_groups(split, self.config.data, self.options.higher_is_closer)
 
     def read(self, split: Split) -> Iterator[Any]:
         data = self.config.data
@@ -148,8 +153,7 @@ class Embedding(SentenceTask):
 
     def choose_prompts(self, is_symmetric: bool) -> tuple[str, str]:
         """For an anchor, and for the other texts."""
-        options = self.config.embedding
-        if is_symmetric and options.query_prompt is None and options.document_prompt is None:
+        if is_symmetric and self.options.query_prompt is None and self.options.document_prompt is None:
             return self.default_prompt, self.default_prompt
         return choose_prompt(self.modules.prompts, "query"), choose_prompt(self.modules.prompts, "document")
 
@@ -201,9 +205,9 @@ class Embedding(SentenceTask):
     @property
     def _candidates(self) -> int:
         """The most that a step has."""
-        return self.config.training.batch_size * (self.examples_a_record - 1)
+        return self.config.training.batch_size * (self.examples_per_record - 1)
 
-    def augment(self, examples: Examples, split: Split, epoch: int) -> Examples:
+    def collate(self, examples: Examples, split: Split, epoch: int) -> Examples:
         if split.name != "train":
             return examples
         roles = examples["examples/role"]
@@ -211,7 +215,7 @@ class Embedding(SentenceTask):
         targets = (
             examples["examples/score"][:, None] if self.is_scored else self._mark_step(examples)[records]
         )
-        return examples.updated({_PLACE: records * self.examples_a_record + roles, _TARGETS: targets})
+        return examples.updated({_PLACE: records * self.examples_per_record + roles, _TARGETS: targets})
 
     def _mark_step(self, examples: Examples) -> np.ndarray:
         """Each record's false negatives, packed."""
@@ -220,7 +224,7 @@ class Embedding(SentenceTask):
             if example["examples/role"] == 0:
                 records.append([])
             records[-1].append(false_negatives.find_keys(example))
-        marks = false_negatives.mark_false_negatives(records, self.examples_a_record, self._known_positives)
+        marks = false_negatives.mark_false_negatives(records, self.examples_per_record, self._known_positives)
         return false_negatives.pack_marks(marks, self._candidates)
 
     def weights(self, examples: Examples) -> dict[str, float]:
@@ -238,27 +242,27 @@ class Embedding(SentenceTask):
     def _target_columns(self) -> int:
         return 1 if self.is_scored else false_negatives.count_words(self._candidates)
 
-    def table_shape(self, width: int) -> tuple[int, ...]:
+    def embeddings_shape(self, width: int) -> tuple[int, ...]:
         columns = self.modules.vector_width(width) + 1 + self._target_columns
-        return self.config.training.batch_size, self.examples_a_record, columns
+        return self.config.training.batch_size, self.examples_per_record, columns
 
-    def table_part(self, hidden: Any, batch: Batch) -> tf.Tensor:
-        real = batch["examples/real"]
+    def step_embeddings(self, hidden: Any, batch: Batch) -> tf.Tensor:
+        real = batch.example_mask
         lines = tf.concat([hidden, real[:, None], batch[_TARGETS]], -1)
-        records, texts, _ = self.table_shape(0)
-        table = tf.math.unsorted_segment_sum(lines, tf.where(real > 0, batch[_PLACE], -1), records * texts)
-        return tf.reshape(table, [records, texts, lines.shape[-1]])
+        records, texts, _ = self.embeddings_shape(0)
+        embeddings = tf.math.unsorted_segment_sum(lines, tf.where(real > 0, batch[_PLACE], -1), records * texts)
+        return tf.reshape(embeddings, [records, texts, lines.shape[-1]])
 
-    def table_losses(self, table: tf.Tensor) -> dict[str, tf.Tensor]:
-        width = table.shape[-1] - 1 - self._target_columns
-        targets = table[:, 0, width + 1 :]
+    def contrastive_losses(self, embeddings: tf.Tensor) -> dict[str, tf.Tensor]:
+        width = embeddings.shape[-1] - 1 - self._target_columns
+        targets = embeddings[:, 0, width + 1 :]
         targets = targets[:, 0] if self.is_scored else false_negatives.unpack_marks(targets, self._candidates)
-        loss = likeness.cosent_loss if self.is_scored else likeness.ranking_loss
-        present = table[..., width] > 0
-        return {"loss": loss(table[..., :width], present, targets, self.modules.similarity, self.scale)}
+        loss = losses.cosent_loss if self.is_scored else losses.info_nce_loss
+        present = embeddings[..., width] > 0
+        return {"loss": loss(embeddings[..., :width], present, targets, self.modules.similarity, self.scale)}
 
-    def table_bytes(self, width: int) -> int:
-        records, texts, columns = self.table_shape(width)
+    def contrastive_bytes(self, width: int) -> int:
+        records, texts, columns = self.embeddings_shape(width)
         # No matrix product gives Manhattan distances, so each logit has a whole vector of differences.
         values_a_logit = columns if self.modules.similarity == "manhattan" and not self.is_scored else 1
         return 4 * _COPIES_OF_THE_LOGITS * records * (texts * columns + self._candidates * values_a_logit)
@@ -285,11 +289,11 @@ class Embedding(SentenceTask):
         similarity = self.modules.similarity
         with tf.device("/device:CPU:0"):
             if groups[0].score is None:
-                scores = likeness.retrieval_scores(groups, kept, keys, similarity)
+                ranking = scores.retrieval_scores(groups, kept, keys, similarity)
             else:
-                scores = likeness.pair_scores(groups, kept, similarity)
-            loss = likeness.average_loss(groups, vectors, keys, batch_size, similarity, self.scale)
-        return Scores({"loss": loss} | scores.metrics, scores.mistakes)
+                ranking = scores.pair_scores(groups, kept, similarity)
+            loss = losses.average_loss(groups, vectors, keys, batch_size, similarity, self.scale)
+        return Scores({"loss": loss} | ranking.metrics, ranking.mistakes)
 
     @property
     def text_inputs(self) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Fixed vectors from chosen layers, pooled or for each token. Nothing is trained."""
 
+from trainer.tasks.features.settings import FeaturesSettings
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +14,7 @@ from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
 from trainer.hub.sentence_transformers.modules import SentenceModules
 from trainer.layers.dropout import Noise
-from trainer.models.stack import Batch
+from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs
 from trainer.tasks.sentence_task import SentenceTask
@@ -25,19 +26,23 @@ class Features(SentenceTask):
     remedy = " For the body's own hidden states, set Features.pooling."
 
     @property
+    def options(self) -> FeaturesSettings:
+        return self.config.get(FeaturesSettings)
+
+    @property
     def layers(self) -> list[int]:
-        return list(self.config.features.layers or [-1])
+        return list(self.options.layers or [-1])
 
     @property
     def is_by_token(self) -> bool:
-        return self.config.features.pooling == "none"
+        return self.options.pooling == "none"
 
     @property
     def _depth(self) -> int:
         return 0 if self.config.model.keras_model else self.encoder.spec.body.layers
 
     def choose_modules(self, stored: SentenceModules) -> SentenceModules:
-        pooling = self.config.features.pooling
+        pooling = self.options.pooling
         if pooling is None and self.layers in ([-1], [self._depth]):
             return stored
         # The modules after the pooling were made for the checkpoint's own pooling of its last layer.
@@ -46,7 +51,7 @@ class Features(SentenceTask):
             return bare
         return dataclasses.replace(bare, poolings=[pooling], pools_prompt=True, unsupported=[])
 
-    def settle(self, survey: Any, training: bool) -> None:
+    def setup(self, scan: Any, training: bool) -> None:
         depth = self._depth
         if any(not -depth - 1 <= layer <= depth for layer in self.layers):
             raise UserError(

@@ -1,5 +1,6 @@
 """Masked language modelling on blocks of text, with an optional sentence objective."""
 
+from trainer.tasks.masked_lm.settings import MaskedLMSettings
 import itertools
 import math
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
 from trainer.layers.dropout import Noise
-from trainer.models.stack import Batch
+from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Scores, by_row
 from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, LanguageTask, blocks
@@ -29,12 +30,18 @@ from trainer.tokenization.tokenizer import TRUNCATED
 _CHOOSE, _REPLACE, _RANDOM_ID = range(3)  # separate streams of draws
 
 
-class MaskedLM(LanguageTask):
+class MaskedLM(LanguageTask, WholeFile):
     name = "masked_lm"
+    pipeline_tag = "fill-mask"
+    text_signature = "trainer.tasks.masked_lm.serving.FilledText"
     term = "masked_lm"
 
-    def settle(self, survey: Any, training: bool) -> None:
-        self.objective = self.config.masked_lm.sentence_objective
+    @property
+    def options(self) -> MaskedLMSettings:
+        return self.config.get(MaskedLMSettings)
+
+    def setup(self, scan: Any, training: bool) -> None:
+        self.objective = self.options.sentence_objective
         tokenizer = self.encoder.tokenizer
         self.source.architecture(self.head())  # says so if the family has no such head
         if tokenizer.mask_token_id is None:
@@ -82,9 +89,9 @@ class MaskedLM(LanguageTask):
         texts = (ids for chunk in chunked(lines, RECORDS_A_CHUNK) for ids in encoder.ids(chunk))
         return map(encoder.unframed, texts)
 
-    def chunks(self, split: Split) -> Iterator[Examples]:
+    def encode_file(self, split: Split) -> Iterator[Examples]:
         if not split.labelled:
-            return super().chunks(split)
+            return encode_records(self, split)
         return (coverage.count_in_blocks(self.encoder, chunk, split) for chunk in self._blocks(split))
 
     def _blocks(self, split: Split) -> Iterator[Examples]:
@@ -105,7 +112,7 @@ class MaskedLM(LanguageTask):
             types = [[0] * len(first) + [int(encoder.has_segments)] * len(second) for first, second in halves]
             yield Examples.of(columns | {"tokens/types": types})
 
-    def augment(self, examples: Examples, split: Split, epoch: int) -> Examples:
+    def collate(self, examples: Examples, split: Split, epoch: int) -> Examples:
         ids = examples["tokens/ids"]
         tokenizer = self.encoder.tokenizer
         if not split.labelled:
@@ -118,7 +125,7 @@ class MaskedLM(LanguageTask):
         maskable = ~np.isin(ids, self.unmaskable)
         # A fixed count for each example, so that a static shape can hold any batch.
         available = np.bincount(owners[maskable], minlength=len(examples))
-        counts = np.maximum(np.round(available * self.config.masked_lm.mask_rate), 1)
+        counts = np.maximum(np.round(available * self.options.mask_rate), 1)
         ranks = np.empty(len(ids), np.int64)
         ranks[np.lexsort((hashed(_CHOOSE, *keys), ~maskable, owners))] = np.arange(len(ids))
         chosen = maskable & (ranks - starts_of(lengths)[owners] < counts[owners])
@@ -143,40 +150,40 @@ class MaskedLM(LanguageTask):
     def _vocabulary(self) -> int:
         return min(self.encoder.tokenizer.vocab_size, self.encoder.spec.body.vocabulary)
 
-    def most_picks(self, split: Split, positions: int, examples: int) -> int:
-        rate = self.config.masked_lm.mask_rate if split.labelled else 1
+    def max_label_positions(self, split: Split, positions: int, examples: int) -> int:
+        rate = self.options.mask_rate if split.labelled else 1
         return math.ceil(positions * rate) + examples
 
     def weights(self, examples: Examples) -> dict[str, float]:
         return super().weights(examples) | ({self.objective: len(examples)} if self.objective else {})
 
     def forward(self, model: Transformer, batch: Batch, noise: Noise) -> tf.Tensor:
-        """The vectors of the picks, then with a sentence objective those of the examples."""
-        read = batch["picks/cells"]
+        """The vectors at the masked positions, then with a sentence objective those of the examples."""
+        read = batch.label_indices
         if self.objective:
             read = tf.concat([read, model.example_cells(batch)], 0)
         return model(batch=batch, noise=noise, read=read)
 
-    def picked(self, hidden: Any, batch: Batch) -> tf.Tensor:
-        return hidden[: tf.size(batch["picks/cells"])] if self.objective else hidden
+    def gather_label_states(self, hidden: Any, batch: Batch) -> tf.Tensor:
+        return hidden[: tf.size(batch.label_indices)] if self.objective else hidden
 
     def _sentence_logits(
         self, model: Transformer, hidden: tf.Tensor, batch: Batch, noise: Noise
     ) -> tf.Tensor:
-        pooled = hidden[tf.size(batch["picks/cells"]) :]
-        return model.heads["sentence"](pooled, noise=noise.over(batch["examples/index"]))
+        pooled = hidden[tf.size(batch.label_indices) :]
+        return model.heads["sentence"](pooled, noise=noise.over(batch.example_ids))
 
     def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
         losses = super().losses(model, hidden, batch, noise)
         if self.objective:
             logits = self._sentence_logits(model, hidden, batch, noise)
-            wanted = tf.one_hot(batch["examples/labels"], 2) * batch["examples/real"][:, None]
+            wanted = tf.one_hot(batch["examples/labels"], 2) * batch.example_mask[:, None]
             losses[self.objective] = -tf.reduce_sum(wanted * tf.nn.log_softmax(logits))
         return losses
 
     def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
-        picked = self.picked(hidden, batch)
-        losses, best = model.heads["language"].token_scores(picked, batch["picks/labels"], model.operations)
+        label_states = self.gather_label_states(hidden, batch)
+        losses, best = model.heads["language"].token_scores(label_states, batch.label_ids, model.operations)
         outputs = {"picks/best": best, "picks/loss": losses}  # the loss shows logits that are not finite
         if self.objective and split.labelled:
             outputs["examples/best"] = tf.argmax(

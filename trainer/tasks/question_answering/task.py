@@ -1,5 +1,6 @@
 """Extractive question answering. A long context is read through overlapping windows."""
 
+from trainer.tasks.question_answering.settings import QuestionAnsweringSettings
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ from trainer.labels.merging import added
 from trainer.layers.dropout import Noise
 from trainer.metrics import squad
 from trainer.metrics.classification import Worst
-from trainer.models.stack import Batch
+from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Scores, Task, by_row
 from trainer.tokenization import preview
@@ -33,25 +34,32 @@ class Window(NamedTuple):
     offsets: Sequence[tuple[int, int]]  # of the context's tokens, in characters
 
 
-class QuestionAnswering(Task):
+class QuestionAnswering(Task, Setup, PretrainedHead, Exporting, Serving):
     name = "question_answering"
-    usual_length = 384
+    pipeline_tag = "question-answering"
+    text_signature = "trainer.tasks.question_answering.serving.AnswersOfText"
+    takes_pairs = True
+    default_max_length = 384
 
-    def survey(self, split: Split) -> Any:
+    @property
+    def options(self) -> QuestionAnsweringSettings:
+        return self.config.get(QuestionAnsweringSettings)
+
+    def scan(self, split: Split) -> Any:
         return {"unanswerable": sum(not question.answers for question in self.read(split))}
 
-    def merged_survey(self, surveys: dict[str, Any]) -> Any:
-        return added(surveys)
+    def merge_scans(self, scans: dict[str, Any]) -> Any:
+        return added(scans)
 
-    def settle(self, survey: Any, training: bool) -> None:
+    def setup(self, scan: Any, training: bool) -> None:
         source = self.source
         has_head = "heads.span.output.weight" in source.tensors or source.has_head(self.name)
         self.new_output = not has_head  # some families call a classifier's output layer the same
         if not training and not has_head:
             raise UserError(f"{source.name} has no trained question-answering head. Train it first.")
-        self.may_abstain = self.config.question_answering.allow_no_answer
+        self.may_abstain = self.options.allow_no_answer
         if self.may_abstain is None:
-            seen = bool(survey and survey["unanswerable"])
+            seen = bool(scan and scan["unanswerable"])
             self.may_abstain = seen if training else source.notes.get("no_answer", seen)
 
     def head(self) -> HeadRequest:
@@ -71,10 +79,9 @@ class QuestionAnswering(Task):
 
     @property
     def longest_question(self) -> int:
-        return min(self.config.question_answering.max_question_length, self.encoder.max_length // 2 - 2)
+        return min(self.options.max_question_length, self.encoder.max_length // 2 - 2)
 
     def _windows(self, encoding: Any) -> list[Window]:
-        options = self.config.question_answering
         max_length = self.encoder.max_length
         parts = encoding.sequence_ids
         ids = encoding.ids
@@ -88,7 +95,7 @@ class QuestionAnswering(Task):
         head = [i for i in range(first) if i not in dropped]
         tail = list(range(after, len(ids)))
         room = max_length - len(head) - len(tail)
-        overlap = min(USUAL_STRIDE, room // 2) if options.stride is None else options.stride
+        overlap = min(USUAL_STRIDE, room // 2) if self.options.stride is None else self.options.stride
         if overlap >= room and len(context) > room:
             raise UserError(
                 f"QuestionAnswering.stride is {overlap}, but a window has room for only {room} tokens of "
@@ -162,20 +169,20 @@ class QuestionAnswering(Task):
         return preview.marked(self.encoder, ids, (places >= max(start, 1)) & (places <= end))
 
     def forward(self, model: Transformer, batch: Batch, noise: Noise) -> tf.Tensor:
-        token_noise = noise.over(batch["tokens/examples"], batch["tokens/positions"])
+        token_noise = noise.over(batch.segment_ids, batch.position_ids)
         return model.heads["span"](model(batch=batch, noise=noise), noise=token_noise)
 
     def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
-        # Each softmax runs over one example's tokens. Padding gets a slot of its own, which is dropped.
-        count = tf.shape(batch["examples/real"])[0]
-        real = batch["examples/real"][:, None]
-        slots = tf.reshape(tf.where(batch["tokens/slots"] >= 0, batch["tokens/slots"], count), [-1])
+        # Each softmax runs over one example's tokens. Padding counts as one more example, which is dropped.
+        count = tf.shape(batch.example_mask)[0]
+        real = batch.example_mask[:, None]
+        examples = tf.reshape(tf.where(batch.example_indices >= 0, batch.example_indices, count), [-1])
         shifted = hidden - tf.stop_gradient(
-            tf.gather(tf.math.unsorted_segment_max(hidden, slots, count + 1), slots)
+            tf.gather(tf.math.unsorted_segment_max(hidden, examples, count + 1), examples)
         )
-        totals = tf.math.unsorted_segment_sum(tf.exp(shifted), slots, count + 1)[:count]
-        cells = batch["examples/first"][:, None] + batch["examples/ends"]
-        chosen = tf.stack([tf.gather(shifted[:, side], cells[:, side]) for side in (0, 1)], 1)
+        totals = tf.math.unsorted_segment_sum(tf.exp(shifted), examples, count + 1)[:count]
+        answer_indices = batch.first_token_indices[:, None] + batch["examples/ends"]
+        chosen = tf.stack([tf.gather(shifted[:, side], answer_indices[:, side]) for side in (0, 1)], 1)
         return {"loss": tf.reduce_sum(real * (tf.math.log(totals + (1 - real)) - chosen)) / 2}
 
     def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
@@ -190,7 +197,7 @@ class QuestionAnswering(Task):
         return {"start_logits": logits[..., 0], "end_logits": logits[..., 1]}
 
     def predict(self, record: readers.Question, outputs: Outputs) -> dict[str, Any]:
-        longest = self.config.question_answering.max_answer_length
+        longest = self.options.max_answer_length
         best = -np.inf
         span = (0, 0)
         for window, output in zip(self._windows(self._encodings([record])[0]), outputs, strict=False):

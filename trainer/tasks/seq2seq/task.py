@@ -15,8 +15,8 @@ from trainer.errors import UserError
 from trainer.layers.dropout import Noise
 from trainer.metrics.classification import Worst
 from trainer.metrics.generation import ROUGE, Rouge, corpus_scores
+from trainer.models.batch import Batch
 from trainer.models.generation.logits import Search
-from trainer.models.stack import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Scores
 from trainer.tasks.language import PROMPT_CUT, GeneratingTask
@@ -26,9 +26,10 @@ from trainer.tokenization.tokenizer import checked_length
 
 class Seq2Seq(GeneratingTask):
     name = "seq2seq"
+    pipeline_tag = None  # The Hub has translation and summarization, and we cannot tell which this is.
 
-    def settle(self, survey: Any, training: bool) -> None:
-        super().settle(survey, training)
+    def setup(self, scan: Any, training: bool) -> None:
+        super().setup(scan, training)
         if self.config.data.as_chat:
             raise UserError(
                 "Data.as_chat is for causal_lm: an encoder-decoder has no chat template. Unset it."
@@ -43,7 +44,7 @@ class Seq2Seq(GeneratingTask):
         self.source_limit = self.encoder.max_length if training else self.prompt_limit
         self.start_id = self.search.start_id
 
-    def settings(self) -> dict[str, Any]:
+    def encoding_settings(self) -> dict[str, Any]:
         lengths = {"source_length": self.source_limit, "target_length": self.max_target_length}
         return {"start": self.start_id, "end": self.taught_end_ids()} | lengths
 
@@ -124,7 +125,7 @@ class Seq2Seq(GeneratingTask):
     def text_of(self, record: rows.TextRow) -> str:
         return rows.shown(record.text)
 
-    def augment(self, examples: Examples, split: Split, epoch: int) -> Examples:
+    def collate(self, examples: Examples, split: Split, epoch: int) -> Examples:
         if not split.labelled:
             return examples
         labels = examples["targets/labels"]
@@ -133,7 +134,7 @@ class Seq2Seq(GeneratingTask):
     def packs(self, split: Split) -> bool:
         return split.name == "train"
 
-    def search_on(self, split: Split) -> Search | None:
+    def generation_for(self, split: Split) -> Search | None:
         return None if split.name == "train" else self.search
 
     def forward(self, model: Transformer, batch: Batch, noise: Noise) -> Any:

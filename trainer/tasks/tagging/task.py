@@ -33,7 +33,7 @@ from trainer.metrics.entities import (
     spell_as_entities,
     usual_spellings,
 )
-from trainer.models.stack import Batch
+from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Scores, Task, by_row
 from trainer.tasks.tagging import raw_text
@@ -47,43 +47,45 @@ def _take_first_pieces(outputs: Outputs, field: str) -> np.ndarray:
     return np.concatenate([output[field][output["tokens/labels"] >= 0] for output in outputs])
 
 
-class Tagging(Task):
+class Tagging(Task, Setup, PretrainedHead, Exporting, Serving):
     name = "tagging"
+    pipeline_tag = "token-classification"
+    text_signature = "trainer.tasks.tagging.serving.TagsOfText"
 
-    def survey(self, split: Split) -> Any:
+    def scan(self, split: Split) -> Any:
         return dataclasses.asdict(survey_tags(split, self.config.data))
 
-    def merged_survey(self, surveys: dict[str, Any]) -> Any:
-        check_labels_alike(surveys)
-        is_declared_alike = len({str(survey["names"]) for survey in surveys.values()}) == 1
-        return added(surveys) | ({} if is_declared_alike else {"names": None})
+    def merge_scans(self, scans: dict[str, Any]) -> Any:
+        check_labels_alike(scans)
+        is_declared_alike = len({str(scan["names"]) for scan in scans.values()}) == 1
+        return added(scans) | ({} if is_declared_alike else {"names": None})
 
-    def settle(self, survey: Any, training: bool) -> None:
-        found = TagSurvey(**survey or {})
+    def setup(self, scan: Any, training: bool) -> None:
+        found = TagSurvey(**scan or {})
         self.counts = found.counts
         self.labels = self._labels_to_train(found) if training else trained_labels(self.source, self.name)
         self.new_output = not self.labels.from_checkpoint
         self.kept_rows = self.labels.kept_rows
         expect_split_words(self.source)
 
-    def _labels_to_train(self, survey: TagSurvey) -> Labels:
-        if survey.a_word_a_row and self.config.data.text_column is None:
+    def _labels_to_train(self, scan: TagSurvey) -> Labels:
+        if scan.a_word_a_row and self.config.data.text_column is None:
             raise UserError(
                 f"Every sentence of {self.config.data.train} is one word, so no word is seen in its context. "
                 "Give a row the lists of a sentence's words and tags, or save the file as CoNLL, with an "
                 "empty line after each sentence. If single words are meant, set Data.text_column."
             )
-        if survey.names:
-            return named_labels_to_train(self.source, self.name, survey.names, self.schema)
+        if scan.names:
+            return named_labels_to_train(self.source, self.name, scan.names, self.schema)
         # Other tag sets, as for morphology or restoring punctuation, do tell tags apart by case or a stop.
-        if are_entities(list(survey.counts)):
-            refuse_twins(self.source, self.name, survey.counts, self.schema)
-        return labels_to_train(self.source, self.name, survey.counts or ["O"], self.schema)
+        if are_entities(list(scan.counts)):
+            refuse_twins(self.source, self.name, scan.counts, self.schema)
+        return labels_to_train(self.source, self.name, scan.counts or ["O"], self.schema)
 
     def head(self) -> HeadRequest:
         return HeadRequest(self.name, len(self.labels.names))
 
-    def settings(self) -> dict[str, Any]:
+    def encoding_settings(self) -> dict[str, Any]:
         return {"labels": self.labels.ids}
 
     def classes(self) -> list[str]:
@@ -142,11 +144,11 @@ class Tagging(Task):
         return {"loss": int((examples["tokens/labels"] >= 0).sum())}
 
     def forward(self, model: Transformer, batch: Batch, noise: Noise) -> tf.Tensor:
-        token_noise = noise.over(batch["tokens/examples"], batch["tokens/positions"])
+        token_noise = noise.over(batch.segment_ids, batch.position_ids)
         return model.heads["labels"](model(batch=batch, noise=noise), noise=token_noise)
 
     def _token_losses(self, logits: tf.Tensor, batch: Batch) -> tf.Tensor:
-        labels = tf.reshape(tf.where(batch["tokens/examples"] >= 0, batch["tokens/labels"], -1), [-1])
+        labels = tf.reshape(tf.where(batch.segment_ids >= 0, batch["tokens/labels"], -1), [-1])
         return -tf.reduce_sum(tf.one_hot(labels, logits.shape[-1]) * tf.nn.log_softmax(logits), -1)
 
     def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:

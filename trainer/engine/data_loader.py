@@ -17,6 +17,7 @@ from trainer.errors import UserError
 from trainer.jobs.held_out import HELD_OUT
 from trainer.planning.planner import Plan, row_widths
 from trainer.tasks.base import Task
+from trainer.tasks.parts import Batching, get_part
 
 SAMPLED_STEPS = 48
 _HOST_ONLY = ("examples/record", "examples/digest", SOURCE, HELD_OUT)
@@ -24,7 +25,7 @@ _MOST_INDICES = 2**30  # a task may double them
 
 
 @dataclass(frozen=True)
-class Feed:
+class HostBatch:
     """The examples of one step, laid out. Its arrays are [replicas, micro-batches, ...]."""
 
     number: int  # the step's, from 1
@@ -40,11 +41,13 @@ class Feed:
             micro_batches=np.int32(self.placement.used_micro_batches),
             dropout_key=np.int32(key),
             learning_rate=np.float32(learning_rate),
-            share_of={term: np.float32(1 / weight if weight else 0) for term, weight in self.weights.items()},
+            loss_weights={
+                term: np.float32(1 / weight if weight else 0) for term, weight in self.weights.items()
+            },
         )
 
 
-class Feeder:
+class DataLoader:
     """Training steps are shuffled; any other pass goes through the file in order, once."""
 
     def __init__(self, task: Task, dataset: Dataset, plan: Plan) -> None:
@@ -55,7 +58,7 @@ class Feeder:
         self._starts = None  # of each record's examples, where those must stay together
         count = len(dataset.examples)
         most = plan.batch_size
-        if task.examples_a_record > 1:
+        if get_part(task, Batching).examples_per_record > 1:
             records = dataset.examples.column("examples/record")
             self._starts = np.flatnonzero(np.diff(records, prepend=-1, append=-1))
             count = len(self._starts) - 1
@@ -69,11 +72,13 @@ class Feeder:
             batch_size=most,
             replicas=plan.replicas,
             micro_batch_size=plan.micro_batch_size,
-            packed=plan.packed and task.packs(dataset.split),
+            packed=plan.packed and get_part(task, Batching).packs(dataset.split),
             shapes=plan.shapes,
             widest=row_widths(task, dataset),
             shortest=dataset.examples.streams["tokens"]["shortest"],
-            most_picks=functools.partial(task.most_picks, dataset.split),
+            max_label_positions=functools.partial(
+                get_part(task, Batching).max_label_positions, dataset.split
+            ),
         )
         spread = np.unique(np.linspace(1, self.order.steps_per_epoch, SAMPLED_STEPS).astype(int))
         sampled = range(1, SAMPLED_STEPS + 1) if self.shuffled else spread.tolist()
@@ -114,18 +119,20 @@ class Feeder:
             total = self.dataset.examples.layout["count"]
             shift = total * (passes % max(1, _MOST_INDICES // total))
             examples = examples.updated({"examples/index": examples["examples/index"] + shift})
-        return self.task.augment(examples, self.dataset.split, self.order.epoch(step)), size
+        return get_part(self.task, Batching).collate(
+            examples, self.dataset.split, self.order.epoch(step)
+        ), size
 
     def examples(self, step: int) -> Examples:
         return self._examples(step)[0]
 
-    def feed(self, step: int) -> Feed:
+    def feed(self, step: int) -> HostBatch:
         examples, size = self._examples(step)
         placement = self.layout.place(examples)
         arrays = {name: array for name, array in placement.arrays().items() if name not in _HOST_ONLY}
         has_loss = self.shuffled or self.dataset.split.labelled
         weights = self.task.weights(examples) if has_loss else {}
-        return Feed(step, placement, arrays, weights, size)
+        return HostBatch(step, placement, arrays, weights, size)
 
     def most_rows(self) -> int:
         """The tallest micro-batch among the sampled steps."""

@@ -4,8 +4,10 @@ import math
 
 import tensorflow as tf
 
+from trainer.data import readers
 from trainer.models.transformer import Transformer
 from trainer.serving.batches import batch_of
+from trainer.serving.signature import Request, TextSignature
 from trainer.serving.tokenizer import strings
 from trainer.serving.tokenizer.graph import GraphTokenizer
 from trainer.serving.tokenizer.offsets import Offsets
@@ -29,16 +31,26 @@ def _best_spans(
     return tf.reduce_max(totals, 1), start, start + best % longest
 
 
-class AnswersOfText(tf.Module):
+class AnswersOfText(TextSignature):
     inputs = ("text", "pair")  # the question and its context, as Data.text_column and Data.pair_column are
+    compared_output = "answer"
 
     def __init__(self, task: QuestionAnswering, tokenizer: GraphTokenizer) -> None:
-        super().__init__()
-        self.tokenizer = tokenizer
+        super().__init__(task, tokenizer)
         self.offsets = Offsets(tokenizer, task.encoder.backend)
 
+    def probe_requests(self, task: QuestionAnswering, texts: list[str]) -> list[Request]:
+        return list(zip(reversed(texts), texts, strict=True))
+
+    def to_request(self, task: QuestionAnswering, record: readers.Question) -> Request:
+        return record.question, record.context
+
+    def to_record(self, task: QuestionAnswering, request: Request) -> readers.Question:
+        question, context = request
+        return readers.Question("", question, context, None, "")
+
     def _window_starts(self, task: QuestionAnswering, lengths: tf.Tensor, room: tf.Tensor) -> tf.RaggedTensor:
-        stride = task.config.question_answering.stride
+        stride = task.options.stride
         overlap = tf.minimum(room // 2, USUAL_STRIDE) if stride is None else tf.zeros_like(room) + stride
         tf.debugging.Assert(
             tf.reduce_all((overlap < room) | (lengths <= room)), ["QuestionAnswering.stride leaves no room."]
@@ -66,7 +78,7 @@ class AnswersOfText(tf.Module):
         logits = task.serve(model, batch_of(task.encoder, *windows))
 
         specials_before = [slot[:2] for slot in template].index((0, 1)) - 1
-        longest = min(task.config.question_answering.max_answer_length, task.encoder.max_length)
+        longest = min(task.options.max_answer_length, task.encoder.max_length)
         scores, start, end = _best_spans(
             logits, specials_before + asked.row_lengths(), limits - firsts, longest
         )

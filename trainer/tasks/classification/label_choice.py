@@ -12,6 +12,7 @@ from trainer.labels.scan import MOST_CLASSES, Survey
 from trainer.labels.vocabulary import Labels, is_number, labels_to_train, named_labels_to_train, refuse_twins
 from trainer.tasks.base import Task
 from trainer.tasks.classification.problems import Binary, MultiLabel, Regression, SingleLabel, to_probability
+from trainer.tasks.classification.settings import ClassificationSettings
 
 
 class Classes(NamedTuple):
@@ -25,7 +26,7 @@ def _column_of(task: Task, survey: Survey) -> str:
 
 def drop_non_labels(task: Task, survey: Survey) -> Survey:
     """Without units, and without marks for a missing value. A class that a head has already stays one."""
-    options = task.config.classification
+    options = task.config.get(ClassificationSettings)
     if survey.class_names or isinstance(task.config.data.label_column, list | tuple):
         return survey
     labels = survey.counts.keys() - set(survey.units)
@@ -52,7 +53,7 @@ def question_labels(task: Task, survey: Survey) -> None:
             f"{column} looks like a note on each row, not its label. "
             "Set Data.label_column to the column of labels, even if it is this one."
         )
-    if task.config.classification.problem in ("single_label", "regression", "binary"):
+    if task.config.get(ClassificationSettings).problem in ("single_label", "regression", "binary"):
         return
     otherwise = 'If each cell is one label, set Classification.problem to "single_label" or "regression".'
     if joined := checks.joined_labels(survey.counts, survey.column):
@@ -83,7 +84,7 @@ def classes_to_train(task: Task, survey: Survey, fewest: int) -> Classes:
         counts = {name_of(integer, names, column): count for integer, count in counts.items()}
         labels = named_labels_to_train(task.source, task.name, list(dict.fromkeys(names)), task.schema)
         return Classes(labels, counts)
-    if task.config.classification.problem == "auto":
+    if task.config.get(ClassificationSettings).problem == "auto":
         problem = "multi_label" if survey.lists else "single_label"
         remedy = f' If they do differ, set Classification.problem="{problem}".'
         refuse_twins(task.source, task.name, counts, task.schema, remedy)
@@ -98,7 +99,7 @@ def classes_to_train(task: Task, survey: Survey, fewest: int) -> Classes:
 
 
 def _refuse_odd_labels(task: Task, survey: Survey) -> None:
-    if survey.lists or task.config.classification.problem != "auto":
+    if survey.lists or task.config.get(ClassificationSettings).problem != "auto":
         return
     stored = Labels.stored(task.source, task.name)
     known = {*(task.schema.classes or ()), *(stored.ids if stored else ())}
@@ -111,7 +112,7 @@ def _refuse_odd_labels(task: Task, survey: Survey) -> None:
 
 
 def usable_names(task: Task, class_names: list[str] | None) -> list[str] | None:
-    if not task.config.classification.class_names:
+    if not task.config.get(ClassificationSettings).class_names:
         return None
     return telling_names(class_names)
 
@@ -194,7 +195,7 @@ def _weigh_positives(wanted: str | dict[str, float], counts: dict[str, int]) -> 
 
 
 def class_weights(task: Task, problem: SingleLabel, counts: dict[str, int], row_count: int) -> np.ndarray:
-    options = task.config.classification
+    options = task.config.get(ClassificationSettings)
     labels = problem.labels
     weights = np.ones(len(labels.names), np.float32)
     if isinstance(problem, Binary):

@@ -1,6 +1,7 @@
 """The signatures of a served model."""
 
 import functools
+import pkgutil
 from typing import Any
 
 import tensorflow as tf
@@ -8,32 +9,20 @@ import tensorflow as tf
 from trainer.models.transformer import Transformer
 from trainer.parallel.data_parallel import DataParallel
 from trainer.serving.batches import padded, unpacked_batch
-from trainer.serving.signatures.language import FilledText, GeneratedText
-from trainer.serving.signatures.question_answering import AnswersOfText
-from trainer.serving.signatures.tagging import TagsOfText
 from trainer.serving.tokenizer.graph import graph_tokenizer
 from trainer.tasks.base import Task
 from trainer.tasks.language import GeneratingTask
-from trainer.tasks.masked_lm.task import MaskedLM
-from trainer.tasks.question_answering.task import QuestionAnswering
-from trainer.tasks.tagging.task import Tagging
+from trainer.tasks.parts import Serving, get_part
 
 TEXT = "serving_text"
-# For the tasks whose `serving_default` takes token ids.
-_ON_TEXT: dict[type, Any] = {
-    Tagging: TagsOfText,
-    QuestionAnswering: AnswersOfText,
-    MaskedLM: FilledText,
-    GeneratingTask: GeneratedText,
-}
 
 
-def _traced(function: Any, names: tuple[str, ...], shape: list[None], dtype: tf.DType) -> Any:
+def _trace_signature(function: Any, names: tuple[str, ...], shape: list[None], dtype: tf.DType) -> Any:
     specs = {name: tf.TensorSpec(shape, dtype, name) for name in names}
     return tf.function(function, autograph=False).get_concrete_function(**specs)
 
 
-class Served(tf.Module):
+class ServedModel(tf.Module):
     """Tracks plain variables and functions only, so loading needs neither Keras nor this package."""
 
     def __init__(self, task: Task, model: Transformer, with_text: bool = True) -> None:
@@ -41,6 +30,7 @@ class Served(tf.Module):
         assert isinstance(model.gatherer, DataParallel)
         self.weights = list(model.gatherer.store.variables.values())
         self.on_text: Any = None
+        serving = get_part(task, Serving)
         limit = task.prompt_limit if isinstance(task, GeneratingTask) else task.encoder.max_length
 
         def on_ids(input_ids: tf.Tensor, attention_mask: tf.Tensor, token_type_ids: tf.Tensor = None) -> dict:
@@ -48,18 +38,19 @@ class Served(tf.Module):
             tf.debugging.assert_less_equal(attention_mask[:, 1:], attention_mask[:, :-1], "Pad on the right.")
             return task.serve(model, unpacked_batch(input_ids, attention_mask, token_type_ids))
 
-        names = ("input_ids", "attention_mask", *["token_type_ids"] * task.serves_segments)
-        self.traced = {"serving_default": _traced(on_ids, names, [None, None], tf.int32)}
-        if task.text_inputs:
-            self._take_text_by_default(task, model)
-        elif with_text and (kind := next((kind for kind in _ON_TEXT if isinstance(task, kind)), None)):
-            self.on_text = _ON_TEXT[kind](task, graph_tokenizer(task.encoder.tokenizer, limit))
+        names = ("input_ids", "attention_mask", *["token_type_ids"] * serving.serves_segments)
+        self.traced = {"serving_default": _trace_signature(on_ids, names, [None, None], tf.int32)}
+        if serving.text_inputs:
+            self._take_text_by_default(task, model, serving.text_inputs)
+        elif with_text and serving.text_signature:
+            signature_class = pkgutil.resolve_name(serving.text_signature)
+            self.on_text = signature_class(task, graph_tokenizer(task.encoder.tokenizer, limit))
             on_text = functools.partial(self.on_text.__call__, task, model)
-            self.traced[TEXT] = _traced(
+            self.traced[TEXT] = _trace_signature(
                 lambda **texts: on_text(**texts), self.on_text.inputs, [None], tf.string
             )
 
-    def _take_text_by_default(self, task: Task, model: Transformer) -> None:
+    def _take_text_by_default(self, task: Task, model: Transformer, inputs: tuple[str, ...]) -> None:
         self.tokenizer = tokenizer = graph_tokenizer(task.encoder.tokenizer, task.encoder.max_length)
 
         def tokenize(text: tf.Tensor, pair: tf.Tensor = None) -> dict[str, tf.Tensor]:
@@ -69,10 +60,10 @@ class Served(tf.Module):
             return task.serve(model, unpacked_batch(*tokenize(text, pair).values()))
 
         self.traced["token_ids"] = self.traced["serving_default"]
-        self.traced["serving_default"] = self.traced[TEXT] = _traced(
-            on_text, task.text_inputs, [None], tf.string
+        self.traced["serving_default"] = self.traced[TEXT] = _trace_signature(
+            on_text, inputs, [None], tf.string
         )
-        self.traced["tokenize"] = _traced(tokenize, task.text_inputs, [None], tf.string)
+        self.traced["tokenize"] = _trace_signature(tokenize, inputs, [None], tf.string)
 
     def save(self, folder: str) -> None:
         tf.saved_model.save(self, folder, signatures=dict(self.traced))

@@ -1,14 +1,16 @@
-"""`serving_text` for tagging: a text's words, tags and entities, as tasks/tagging/task.py has them."""
+"""`serving_text` for tagging: a text's words, tags and entities, as task.py finds them."""
 
 import tensorflow as tf
 
+from trainer.data import readers
 from trainer.models.transformer import Transformer
 from trainer.serving.batches import batch_of
-from trainer.serving.signatures.entities import find_entities
+from trainer.serving.signature import Mismatch, Request, TextSignature
 from trainer.serving.tokenizer import strings
-from trainer.serving.tokenizer.graph import GraphTokenizer
 from trainer.serving.tokenizer.normalizers import members
 from trainer.tasks.tagging import raw_text
+from trainer.tasks.tagging.data import to_predict
+from trainer.tasks.tagging.served_entities import find_entities
 from trainer.tasks.tagging.task import Tagging
 
 _PADDING = {tf.string: "", tf.int32: -1, tf.float32: 0.0}
@@ -31,12 +33,26 @@ def _split_text(texts: tf.Tensor) -> tuple[tf.RaggedTensor, tf.Tensor]:
     return segments, ~tf.strings.regex_full_match(segments.values, spaces)
 
 
-class TagsOfText(tf.Module):
-    inputs = ("text",)
+class TagsOfText(TextSignature):
+    compared_output = "tags"
 
-    def __init__(self, _: Tagging, tokenizer: GraphTokenizer) -> None:
-        super().__init__()
-        self.tokenizer = tokenizer
+    def to_request(self, task: Tagging, record: readers.Sentence) -> Request:
+        return (record.text or task.text_of(record),)
+
+    def to_record(self, task: Tagging, request: Request) -> readers.Sentence:
+        return to_predict(readers.Sentence([], None, "", text=request[0]))
+
+    def check_answers(
+        self, served: dict[str, tf.Tensor], predictions: list[dict], requests: list[Request]
+    ) -> None:
+        super().check_answers(served, predictions, requests)
+        columns = [served[name].numpy() for name in ("entity_labels", "entity_starts", "entity_ends")]
+        for (text,), wanted, *own in zip(requests, predictions, *columns, strict=True):
+            found = [
+                (label.decode(), start, end) for label, start, end in zip(*own, strict=True) if start >= 0
+            ]
+            if found != [(entity["label"], entity["start"], entity["end"]) for entity in wanted["entities"]]:
+                raise Mismatch("entities differ from predict's", text)
 
     def __call__(self, task: Tagging, model: Transformer, text: tf.Tensor) -> dict[str, tf.Tensor]:
         before, after = task.encoder.frame

@@ -1,6 +1,7 @@
 """Holds a saved model, loaded again from its files, to the Hugging Face tokenizer and to predict."""
 
 import itertools
+import logging
 from typing import Any
 
 import numpy as np
@@ -11,20 +12,21 @@ from trainer.data.batching.packing import Placement, Shape
 from trainer.data.formats.rows import TextRow
 from trainer.data.split import Split
 from trainer.engine.inference import to_numpy
-from trainer.errors import TrainerError
+from trainer.errors import UserError
 from trainer.layers.dropout import Noise
+from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.serving.batches import unpacked_batch
+from trainer.serving.signature import Mismatch, Request, TextSignature
 from trainer.serving.tokenizer.graph import HARD_TEXTS
 from trainer.tasks.base import Task
+from trainer.tasks.parts import Batching, Serving, get_part
+
+logger = logging.getLogger("trainer")
 
 TOLERANCE = 1e-3
 OWN_ROWS = 64  # of the user's data, where the config names some
-
-
-class Mismatch(TrainerError):
-    def __init__(self, what: str, text: Any) -> None:
-        super().__init__(f"The SavedModel's {what} for the text {str(text)[:200]!r}.")
+_LONGEST_PROBE = 3000  # In characters, which fill several windows.
 
 
 def predicted(task: Task, model: Transformer, records: list[Any]) -> list[dict]:
@@ -33,10 +35,12 @@ def predicted(task: Task, model: Transformer, records: list[Any]) -> list[dict]:
     examples = task.encode(records, split)
     count = len(examples)
     owners = examples.fields.get("examples/record", np.arange(count))
-    examples = task.augment(examples.updated({"examples/index": np.arange(count)}), split, 0)
+    examples = get_part(task, Batching).collate(
+        examples.updated({"examples/index": np.arange(count)}), split, 0
+    )
     shape = Shape(1, 1, count, {"tokens": int(examples.lengths["tokens"].max())})
     placement = Placement(examples, np.arange(count), shape)
-    batch = {name: tf.constant(array[0, 0]) for name, array in placement.arrays().items()}
+    batch = Batch({name: tf.constant(array[0, 0]) for name, array in placement.arrays().items()})
     outputs = task.outputs(model, task.forward(model, batch, Noise()), batch, split)
     results = list(
         placement.collect({name: to_numpy(value)[None, None] for name, value in outputs.items()}).one_by_one()
@@ -49,7 +53,7 @@ def predicted(task: Task, model: Transformer, records: list[Any]) -> list[dict]:
 
 def _probes(task: Task, own: Split | None) -> list[TextRow]:
     texts: list[Any] = [task.served_prefix + text for text in HARD_TEXTS]
-    if len(task.text_inputs) > 1:
+    if len(get_part(task, Serving).text_inputs) > 1:
         texts = list(zip(texts, reversed(HARD_TEXTS), strict=True))
     records = [TextRow(text, None, "") for text in texts]
     return records + (list(itertools.islice(task.read(own), OWN_ROWS)) if own else [])
@@ -59,7 +63,10 @@ def _check_texts(signatures: Any, task: Task, model: Transformer, records: list[
     parts = [[record.text] if isinstance(record.text, str) else list(record.text) for record in records]
     columns = [list(column) for column in zip(*parts, strict=True)]
     typed = [[text.removeprefix(task.served_prefix) for text in columns[0]], *columns[1:]]
-    inputs = {name: tf.constant(column) for name, column in zip(task.text_inputs, typed, strict=True)}
+    inputs = {
+        name: tf.constant(column)
+        for name, column in zip(get_part(task, Serving).text_inputs, typed, strict=True)
+    }
     tokens = signatures["tokenize"](**inputs)
     served = signatures["serving_default"](**inputs)
     encoder = task.encoder
@@ -82,7 +89,7 @@ def _check_ids(signature: Any, task: Task, model: Transformer) -> None:
     rows = tf.ragged.constant(task.encoder.framed(texts)[0]["tokens/ids"], tf.int32)
     ids = rows.to_tensor()
     mask = tf.ones_like(rows).to_tensor()
-    types = {"token_type_ids": tf.zeros_like(ids)} if task.serves_segments else {}
+    types = {"token_type_ids": tf.zeros_like(ids)} if get_part(task, Serving).serves_segments else {}
     served = signature(input_ids=ids, attention_mask=mask, **types)
     for name, wanted in task.serve(model, unpacked_batch(ids, mask, None)).items():
         if wanted.dtype != tf.string and not np.allclose(
@@ -92,6 +99,29 @@ def _check_ids(signature: Any, task: Task, model: Transformer) -> None:
 
 
 def check_saved(signatures: Any, task: Task, model: Transformer, own: Split | None) -> None:
-    _check_ids(signatures["token_ids" if task.text_inputs else "serving_default"], task, model)
-    for records in chunked(_probes(task, own), 8) if task.text_inputs else ():
+    _check_ids(
+        signatures["token_ids" if get_part(task, Serving).text_inputs else "serving_default"], task, model
+    )
+    for records in chunked(_probes(task, own), 8) if get_part(task, Serving).text_inputs else ():
         _check_texts(signatures, task, model, records)
+
+
+def _read_own_requests(on_text: TextSignature, task: Task, own: Split | None) -> list[Request]:
+    try:
+        records = list(itertools.islice(task.read(own), OWN_ROWS)) if own else []
+    except UserError as error:
+        logger.warning("serving_text is checked without your rows, which cannot be read: %s", error)
+        return []
+    return [request for record in records if (request := on_text.to_request(task, record))]
+
+
+def check_text_signature(
+    signature: Any, on_text: TextSignature, task: Task, model: Transformer, own: Split | None
+) -> None:
+    requests = on_text.probe_requests(task, [text[:_LONGEST_PROBE] for text in HARD_TEXTS])
+    requests += _read_own_requests(on_text, task, own)
+    for chunk in chunked(on_text.choose_requests_to_run(task, requests), 8):
+        columns = map(tf.constant, zip(*chunk, strict=True))
+        served = signature(**dict(zip(on_text.inputs, columns, strict=True)))
+        predictions = predicted(task, model, [on_text.to_record(task, request) for request in chunk])
+        on_text.check_answers(served, predictions, chunk)

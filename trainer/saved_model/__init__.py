@@ -1,0 +1,1 @@
+"""Writes a model as a SavedModel, and checks the result against predict."""

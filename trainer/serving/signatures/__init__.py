@@ -1,1 +1,0 @@
-"""The `serving_text` signature of each kind of task: text in, and predictions out."""

@@ -1,0 +1,17 @@
+"""The gin scope Classification."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from trainer.config.settings import NonNegative, Rate, Settings
+
+
+@dataclass(frozen=True)
+class ClassificationSettings(Settings):
+    problem: Literal["auto", "single_label", "multi_label", "regression", "binary"] = "auto"
+    label_separator: str | None = None
+    class_names: bool = True
+    class_weights: Literal["balanced"] | dict[str, NonNegative] | None = None
+    label_smoothing: Rate = 0.0
+
+    affect_encoding = ("label_separator",)

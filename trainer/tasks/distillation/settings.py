@@ -1,0 +1,20 @@
+"""The gin scope Distillation."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.config.settings import Positive, Settings, Share
+
+
+@dataclass(frozen=True)
+class DistillationSettings(Settings):
+    teacher: str | None = None
+    teacher_revision: str | None = None
+    weight: Share = 0.5
+    temperature: Positive = 2.0
+
+    name_models = ("teacher",)
+    is_training_only = True
+
+    def opens_models(self, task: Any, mode: str) -> bool:
+        return mode not in ("eval", "predict")

@@ -1,0 +1,98 @@
+"""How well embeddings rank: correlation for scored pairs, and retrieval metrics for the rest."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+from more_itertools import chunked
+
+from trainer.metrics.classification import Worst, correlations
+from trainer.tasks.base import Scores
+from trainer.tasks.embedding.data import TextGroup
+from trainer.tasks.embedding.false_negatives import TextKeys, group_positives, mark_false_negatives
+
+from trainer.tasks.embedding.losses import LEAST_SQUARE, compare_all, compare_pairs
+
+_TOP = 10
+_SIMILARITIES_AT_ONCE = 2**24
+
+
+def pair_scores(groups: Sequence[TextGroup], vectors: Sequence[np.ndarray], similarity: str) -> Scores:
+    from scipy.stats import rankdata  # slow to import
+
+    wanted = np.array([group.score for group in groups])
+    pairs = np.stack(vectors)
+    found = compare_pairs(pairs[:, 0], pairs[:, 1], similarity).numpy()
+    worst = Worst()
+    misplaced = np.abs(rankdata(wanted) - rankdata(found)) / len(groups)
+    for group, closeness, distance in zip(groups, found, misplaced, strict=True):
+        if distance:
+            worst.add(distance, " | ".join(group.texts), group.score, round(float(closeness), 3))
+    return Scores(correlations(wanted, found), worst.listed())
+
+
+def _ranked_hits(found: np.ndarray, relevant: list[int]) -> np.ndarray:
+    """The ranks of the relevant texts, from 1. Ties count against them, so equal vectors score nothing."""
+    own = np.sort(found[relevant])[::-1]
+    others = np.delete(found, relevant)
+    return np.array([place + 1 + np.count_nonzero(others >= each) for place, each in enumerate(own)])
+
+
+def _normalise(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.sqrt(np.maximum(np.sum(vectors**2, -1, keepdims=True), LEAST_SQUARE))
+
+
+def retrieval_scores(
+    groups: Sequence[TextGroup],
+    vectors: Sequence[np.ndarray],
+    keys: Sequence[Sequence[TextKeys]],
+    similarity: str,
+) -> Scores:
+    """Each distinct anchor searches all distinct positives and negatives, for any positive of its own.
+
+    As in the loss, texts with the same tokens are one, and an anchor does not find a copy of itself.
+    """
+    queries: dict[bytes, np.ndarray] = {}
+    documents: dict[bytes, np.ndarray] = {}
+    text_of: dict[bytes, str] = {}
+    for group, own, own_keys in zip(groups, vectors, keys, strict=True):
+        tokens = [key.tokens for key in own_keys]
+        queries.setdefault(tokens[0], own[0])
+        documents.update(zip(tokens[1:], own[1:], strict=True))
+        text_of.update(zip(tokens, group.texts, strict=True))
+    texts = [text_of[tokens] for tokens in documents]
+    place_of: dict[int | bytes, int] = {tokens: place for place, tokens in enumerate(documents)}
+    place_of |= {key.digest: place_of[key.tokens] for own_keys in keys for key in own_keys[1:]}
+    relevant: dict[bytes, set[int]] = {query: set() for query in queries}
+    copies: dict[bytes, set[int]] = {query: set() for query in queries}
+    for anchor, positive, *_ in keys:
+        relevant[anchor.tokens].add(place_of[positive.tokens])
+        copies[anchor.tokens].update(place_of[key] for key in anchor if key in place_of)
+    corpus = np.stack(list(documents.values()))
+    if similarity == "cosine":
+        # TensorFlow's rounding of a norm depends on the row's place, which would break ties.
+        corpus = _normalise(corpus)
+        queries = {query: _normalise(vector) for query, vector in queries.items()}
+        similarity = "dot"
+    corpus = tf.constant(corpus)
+    values_a_query = len(texts) * (corpus.shape[1] if similarity == "manhattan" else 1)
+    worst = Worst()
+    each = []
+    for chunk in chunked(queries, max(1, _SIMILARITIES_AT_ONCE // values_a_query)):
+        asked = np.stack([queries[query] for query in chunk])
+        for query, found in zip(chunk, compare_all(asked, corpus, similarity).numpy(), strict=True):
+            wanted = sorted(relevant[query])
+            found[list(copies[query] - relevant[query])] = -np.inf
+            ranks = _ranked_hits(found, wanted)
+            each.append(_score_ranks(ranks))
+            if ranks[0] > 1:
+                margin = found.max() - found[wanted].max()
+                worst.add(margin, text_of[query], texts[wanted[0]], texts[found.argmax()])
+    means = np.mean(each, 0).tolist()
+    return Scores(dict(zip(("accuracy_at_1", "mrr_at_10", "ndcg_at_10"), means, strict=True)), worst.listed())
+
+
+def _score_ranks(ranks: np.ndarray) -> tuple[float, float, float]:
+    gained = np.sum(1 / np.log2(ranks[ranks <= _TOP] + 1))
+    most = np.sum(1 / np.log2(np.arange(min(len(ranks), _TOP)) + 2))
+    return float(ranks[0] == 1), 1 / ranks[0] if ranks[0] <= _TOP else 0.0, gained / most

@@ -1,0 +1,51 @@
+"""Encodes a file through its task, and marks each example with its record and a digest of its text."""
+
+import hashlib
+import unicodedata
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
+
+import numpy as np
+from more_itertools import chunked
+
+from trainer.data.examples import RECORDS_A_CHUNK, Examples
+from trainer.data.split import Split
+from trainer.tasks.base import Task
+
+
+def text_digests(texts: Iterable[str]) -> np.ndarray:
+    """[texts, 2] of int32. Texts that differ only in case, spacing or Unicode form have the same digest."""
+    digests = bytearray()
+    for text in texts:
+        words = unicodedata.normalize("NFKC", text).casefold().split()
+        digests += hashlib.blake2b(" ".join(words).encode(errors="replace"), digest_size=8).digest()
+    return np.frombuffer(digests, np.int32).reshape(-1, 2)
+
+
+def token_texts(examples: Examples) -> list[str]:
+    """Each example's tokens, written out for `text_digests`."""
+    ends = np.cumsum(examples.lengths["tokens"])[:-1]
+    return [ids.tobytes().hex() for ids in np.split(examples["tokens/ids"], ends)]
+
+
+def _record_texts(
+    task: Task, records: list[Any], examples: Examples, record_indices: np.ndarray
+) -> list[str]:
+    """What makes two records copies: the task's text for them, or else their tokens."""
+    texts = [task.text_of(record) for record in records]
+    if None not in texts:
+        return cast(list[str], texts)
+    by_tokens = [""] * len(records)
+    for index, tokens in zip(record_indices, token_texts(examples), strict=True):
+        by_tokens[index] += tokens
+    return by_tokens
+
+
+def encode_records(task: Task, split: Split) -> Iterator[Examples]:
+    """The whole file, a chunk of records at a time."""
+    for records in chunked(task.read(split), RECORDS_A_CHUNK):
+        examples = task.encode(records, split)
+        indices = examples.fields.get("examples/record", np.arange(len(records)))
+        digests = text_digests(_record_texts(task, records, examples, indices))
+        yield examples.updated({"examples/record": indices + split.rows, "examples/digest": digests[indices]})
+        split.rows += len(records)
