@@ -15,7 +15,17 @@ if TYPE_CHECKING:
 
 # These bring in TensorFlow, which must not load before its environment is set.
 _FOR_TASKS = (
-    *("Task", "Split", "Scores", "Outputs", "Batch", "DropoutRng", "Transformer", "Pretrained", "HeadRequest"),
+    *(
+        "Task",
+        "Split",
+        "Scores",
+        "Outputs",
+        "Batch",
+        "DropoutRng",
+        "Transformer",
+        "Pretrained",
+        "HeadRequest",
+    ),
     *("Setup", "PretrainedHead", "Batching", "WholeFile", "GradCache", "FrozenModel", "Exporting", "Serving"),
 )
 __all__ = [

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from trainer.api.given_data import with_data
-from trainer.migrations.tilde_folders import find_misplaced_run
 from trainer.callbacks import Callback
 from trainer.commands.terminal import shown_in_notebook
 from trainer.config import Config
@@ -15,6 +14,7 @@ from trainer.config.gin_state import restoring_bindings
 from trainer.config.loading import list_bound_parameters, load_config
 from trainer.config.modes import COMPARE, MODES
 from trainer.errors import UserError, suggestion
+from trainer.migrations.tilde_folders import find_misplaced_run
 from trainer.runtime import environment
 
 if TYPE_CHECKING:

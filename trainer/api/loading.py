@@ -8,10 +8,10 @@ from trainer.config import Model
 from trainer.errors import UserError
 from trainer.hub.adapters.reading import Adapter, open_adapter
 from trainer.hub.files import lookup
+from trainer.hub.head_classes import head_kind_of_class, head_kind_of_peft_type
 from trainer.hub.pretrained import NOTES_KEY
 from trainer.hub.sentence_transformers.cross_encoder import is_saved_cross_encoder
 from trainer.tasks.registry import shipped_tasks
-from trainer.hub.head_classes import head_kind_of_class, head_kind_of_peft_type
 
 
 def find_model_folder(folder: str) -> str:

@@ -20,8 +20,8 @@ from trainer.jobs.placement import PlacedModel
 from trainer.jobs.prepare import Files
 from trainer.monitoring.metrics_writer import json_line
 from trainer.storage.scratch import scratch_folder
-from trainer.tasks.classification.task import Classification
 from trainer.tasks.language import GeneratingTask
+from trainer.tasks.parts import Serving, get_part
 
 _INPUTS = "inputs"  # what messages call them
 _PLANNED_WIDTH = 1024  # tokens. A plan for the whole of a long limit might refuse a model for short inputs.

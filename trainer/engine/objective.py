@@ -9,6 +9,7 @@ from trainer.models.transformer import Transformer
 from trainer.optim.loss_scale import LossScale
 from trainer.parallel.collectives import Collectives
 from trainer.tasks.base import MEASURE, Task
+from trainer.tasks.parts import GradCache, get_part
 
 Losses = dict[str, tf.Tensor]
 

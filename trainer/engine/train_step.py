@@ -20,6 +20,7 @@ from trainer.parallel.data_parallel import DataParallel, flat_gradient
 from trainer.parallel.flat_params import FlatParameter
 from trainer.runtime.devices import Runtime
 from trainer.tasks.base import Task
+from trainer.tasks.parts import GradCache
 
 Total = TypeVar("Total")
 
@@ -166,8 +167,12 @@ class TrainStep:
         assert isinstance(self.objective, GradCacheObjective)
         return self.objective.embeddings_gradient(embeddings, _unpack(micro_batch))
 
-    def _sums_of(self, wholes: list[tf.Tensor], micro_batch: Packed, cached_gradient: Any, requests: tf.Tensor) -> Sums:
-        gradients, losses = self.gradients_of(_unpack(micro_batch)._replace(cached_gradient=cached_gradient), wholes)
+    def _sums_of(
+        self, wholes: list[tf.Tensor], micro_batch: Packed, cached_gradient: Any, requests: tf.Tensor
+    ) -> Sums:
+        gradients, losses = self.gradients_of(
+            _unpack(micro_batch)._replace(cached_gradient=cached_gradient), wholes
+        )
         terms = terms_of(micro_batch)
         scalars = tf.concat([tf.stack([losses[term] for term in terms]), requests], 0)
         replicated = self._buckets(terms).pack([*(gradients[flat] for flat in self.replicated), scalars])

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 
 from trainer.config import Config, Data
-from trainer.config.scopes import default_task_settings
 from trainer.config.loading import put_in_force
+from trainer.config.scopes import default_task_settings
 from trainer.data import readers
 from trainer.data.dataset import Dataset
 from trainer.data.schema import DataSchema
@@ -26,8 +26,8 @@ from trainer.jobs.token_rows import choose_token_rows
 from trainer.layers.parameters import Lora, TokenRows
 from trainer.models.spec import Tuning, with_dropout
 from trainer.models.transformer import TEACHER_PREFIX, Transformer, check_tuning
+from trainer.tasks.parts import FrozenModel, PretrainedHead, Setup, get_part
 from trainer.tasks.registry import task_class
-from trainer.tasks.parts import FrozenModel, PretrainedHead, get_part
 
 
 def _resolve_paths(data: Data) -> Data:

@@ -99,7 +99,9 @@ def _naming_settings(columns: Columns, table: readers.Table) -> dict[str, Any]:
 
 def _cells(config: Config, table: readers.Table, columns: Columns) -> Iterator[str | list[str]]:
     for row in table.rows():
-        if (cell := labels_in(row, table, columns, config.get(ClassificationSettings).label_separator)) is not None:
+        if (
+            cell := labels_in(row, table, columns, config.get(ClassificationSettings).label_separator)
+        ) is not None:
             yield cell
 
 

@@ -1,6 +1,5 @@
 """Chooses the layout: micro-batch size, recomputation, sharding and shapes. None changes the update."""
 
-from trainer.tasks.language import GeneratingTask
 import bisect
 import copy
 from dataclasses import dataclass, replace
@@ -18,7 +17,8 @@ from trainer.planning.memory import GIB, Footprint, Work, footprint
 from trainer.runtime import host_memory
 from trainer.runtime.devices import Runtime
 from trainer.tasks.base import Task
-from trainer.tasks.parts import Batching, get_part
+from trainer.tasks.language import GeneratingTask
+from trainer.tasks.parts import Batching, GradCache, get_part
 
 TPU_STEPS_PER_CALL = 10
 # On a CPU, larger micro-batches only fall out of the caches.
@@ -135,7 +135,9 @@ class Planner:
             compiled=self.xla,
             on_gpu=self.target.kind == "GPU",
             keeps_shapes=self.keeps_shapes,
-            contrastive_bytes=get_part(self.task, GradCache).contrastive_bytes(self.model.width) if self.training else 0,
+            contrastive_bytes=get_part(self.task, GradCache).contrastive_bytes(self.model.width)
+            if self.training
+            else 0,
             search=search,
         )
         return footprint(self.model, self.config.optimizer if self.training else None, work)

@@ -8,4 +8,13 @@ from trainer.layers.dropout import Noise
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Scores, Task
-from trainer.tasks.parts import Batching, Exporting, FrozenModel, GradCache, PretrainedHead, Serving, Setup, WholeFile
+from trainer.tasks.parts import (
+    Batching,
+    Exporting,
+    FrozenModel,
+    GradCache,
+    PretrainedHead,
+    Serving,
+    Setup,
+    WholeFile,
+)

@@ -20,6 +20,7 @@ from trainer.models.generation.search import generate
 from trainer.models.stack import Tokens
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Task
+from trainer.tasks.parts import Batching, Exporting, PretrainedHead, Serving, Setup
 
 BLOCK_TOKENS_A_CHUNK = 2**18
 NO_LIMIT = 2**30

@@ -30,7 +30,9 @@ from trainer.models.batch import Batch
 from trainer.models.generation.logits import Search
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs
+from trainer.tasks.encoding import encode_records
 from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, NO_LIMIT, PROMPT_CUT, GeneratingTask, blocks
+from trainer.tasks.parts import WholeFile
 from trainer.tokenization import blocks as running_text
 from trainer.tokenization import coverage, loss_masks, preview, prompting
 from trainer.tokenization.chat import conversations as chat

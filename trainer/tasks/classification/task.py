@@ -82,9 +82,7 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
         return survey_labels(table, columns, self.options.label_separator)
 
     def merge_scans(self, scans: dict[str, Any]) -> Any:
-        check_alike(
-            {path: "pairs of texts" if scan["pairs"] else "one text" for path, scan in scans.items()}
-        )
+        check_alike({path: "pairs of texts" if scan["pairs"] else "one text" for path, scan in scans.items()})
         if not self.needs_labels("train"):
             return added(scans)
         scans = {

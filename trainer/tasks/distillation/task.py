@@ -4,7 +4,6 @@ A teacher's few logits for labels are scored once and cached. Those over a vocab
 such a teacher runs in each step.
 """
 
-from trainer.tasks.distillation.settings import DistillationSettings
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +25,9 @@ from trainer.tasks.causal_lm.task import CausalLM
 from trainer.tasks.classification.problems import MultiLabel, Regression
 from trainer.tasks.classification.task import Classification
 from trainer.tasks.distillation import teacher_labels
+from trainer.tasks.distillation.settings import DistillationSettings
 from trainer.tasks.frozen_model import check_same_tokenizer
+from trainer.tasks.parts import Batching, FrozenModel, Setup
 from trainer.tasks.tagging.data import TagSurvey
 from trainer.tasks.tagging.task import Tagging
 
@@ -72,7 +73,9 @@ class Distilled(Task, Setup, Batching, FrozenModel):
         if self.options.weight < 1:
             weights["task"] = super().weights(examples)["loss"] / (1 - self.options.weight)
         if self.options.weight > 0:
-            weights["distillation"] = self.count_distributions(examples) / (self.options.weight * self.options.temperature**2)
+            weights["distillation"] = self.count_distributions(examples) / (
+                self.options.weight * self.options.temperature**2
+            )
         return weights
 
     def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
@@ -88,9 +91,7 @@ class Distilled(Task, Setup, Batching, FrozenModel):
 
     def _kl_divergence(self, teacher: tf.Tensor, student: tf.Tensor) -> tf.Tensor:
         """The divergence along the last axis of two sets of logits."""
-        wanted, own = (
-            tf.nn.log_softmax(each / self.options.temperature) for each in (teacher, student)
-        )
+        wanted, own = (tf.nn.log_softmax(each / self.options.temperature) for each in (teacher, student))
         return tf.reduce_sum(tf.exp(wanted) * (wanted - own), -1)
 
 
@@ -225,7 +226,9 @@ class DistilledCausalLM(Distilled, CausalLM):
     def divergence(self, model: Transformer, hidden: Any, batch: Batch) -> tf.Tensor:
         teacher: Any = model.teacher
         own = model.heads["language"].scoring(self.gather_label_states(hidden, batch))
-        wanted = teacher.heads["language"].scoring(self.gather_label_states(teacher(batch=batch, noise=Noise()), batch))
+        wanted = teacher.heads["language"].scoring(
+            self.gather_label_states(teacher(batch=batch, noise=Noise()), batch)
+        )
         return vocabulary_loss.summed_divergence(
             own,
             wanted,

@@ -4,7 +4,6 @@ A pair is one example, so that no layout can part its replies. In its row they l
 its own copy of the prompt, and neither sees the other.
 """
 
-from trainer.tasks.dpo.settings import PreferenceSettings
 import logging
 import os
 from collections import defaultdict
@@ -29,11 +28,14 @@ from trainer.layers import vocabulary_loss
 from trainer.layers.dropout import Noise
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks.base import MEASURE, Task
+from trainer.tasks.base import MEASURE
 from trainer.tasks.causal_lm.task import CausalLM
 from trainer.tasks.dpo import data
 from trainer.tasks.dpo.data import Pair, PairFields, Reading, uncounted
+from trainer.tasks.dpo.settings import PreferenceSettings
+from trainer.tasks.encoding import encode_records
 from trainer.tasks.frozen_model import check_same_tokenizer
+from trainer.tasks.parts import FrozenModel
 from trainer.tokenization import coverage, loss_masks, preview
 from trainer.tokenization.loss_masks import Passage
 
@@ -118,7 +120,9 @@ class Preference(CausalLM, FrozenModel):
     def _refuse_changed_reference(self, reference: Pretrained) -> None:
         """Naming another model is a choice. Other weights under the recorded name are an accident."""
         recorded = self.source.notes.get("reference", {})
-        is_recorded = not self.options.reference or make_alias(self.options.reference, {}) == recorded.get("name")
+        is_recorded = not self.options.reference or make_alias(self.options.reference, {}) == recorded.get(
+            "name"
+        )
         if not (is_recorded and recorded.get("digest") and recorded.get("config") and reference.weight_files):
             return
         if recorded["digest"] != self._reference_digest:
@@ -137,9 +141,7 @@ class Preference(CausalLM, FrozenModel):
 
     def frozen_outputs(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
         """The reference scores each pair once, as with TRL's `precompute_ref_log_probs`."""
-        return {
-            "examples/reference": self._log_probs(model, self.forward(model, batch, Noise()), batch)
-        }
+        return {"examples/reference": self._log_probs(model, self.forward(model, batch, Noise()), batch)}
 
     def exported_notes(self) -> dict[str, Any]:
         model = self.frozen_model(training=True)
@@ -244,7 +246,9 @@ class Preference(CausalLM, FrozenModel):
         starts = self._starts(batch)
         pairs = batch.segment_ids
         texts = tf.where(pairs >= 0, 2 * pairs + tf.sign(starts), -1)
-        return model(batch=batch.replace(segment_ids=texts, position_ids=batch.position_ids - starts), noise=noise)
+        return model(
+            batch=batch.replace(segment_ids=texts, position_ids=batch.position_ids - starts), noise=noise
+        )
 
     def _log_probs(self, model: Transformer, hidden: tf.Tensor, batch: Batch) -> tf.Tensor:
         """[examples, 2]: the log-probability of each pair's chosen and rejected reply."""

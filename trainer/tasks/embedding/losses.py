@@ -6,8 +6,6 @@ import numpy as np
 import tensorflow as tf
 from more_itertools import chunked
 
-from trainer.metrics.classification import Worst, correlations
-from trainer.tasks.base import Scores
 from trainer.tasks.embedding.data import TextGroup
 from trainer.tasks.embedding.false_negatives import TextKeys, group_positives, mark_false_negatives
 

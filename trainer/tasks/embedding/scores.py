@@ -9,8 +9,7 @@ from more_itertools import chunked
 from trainer.metrics.classification import Worst, correlations
 from trainer.tasks.base import Scores
 from trainer.tasks.embedding.data import TextGroup
-from trainer.tasks.embedding.false_negatives import TextKeys, group_positives, mark_false_negatives
-
+from trainer.tasks.embedding.false_negatives import TextKeys
 from trainer.tasks.embedding.losses import LEAST_SQUARE, compare_all, compare_pairs
 
 _TOP = 10

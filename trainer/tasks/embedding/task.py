@@ -4,7 +4,6 @@ Each text is an example. It fills one line of the step's embeddings: its vector,
 present, and then its pair's score or, for an anchor, the marks of its false negatives.
 """
 
-from trainer.tasks.embedding.settings import EmbeddingSettings
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
@@ -27,10 +26,11 @@ from trainer.layers.dropout import Noise
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Scores
-from trainer.tasks.embedding import false_negatives, score_columns
-from trainer.tasks.embedding import losses, scores
+from trainer.tasks.embedding import false_negatives, losses, score_columns, scores
 from trainer.tasks.embedding.data import TextGroup, column_to_embed, text_groups
 from trainer.tasks.embedding.false_negatives import TextKeys
+from trainer.tasks.embedding.settings import EmbeddingSettings
+from trainer.tasks.parts import Batching, Exporting, GradCache
 from trainer.tasks.sentence_task import SentenceTask
 from trainer.tokenization import preview
 
@@ -250,7 +250,9 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
         real = batch.example_mask
         lines = tf.concat([hidden, real[:, None], batch[_TARGETS]], -1)
         records, texts, _ = self.embeddings_shape(0)
-        embeddings = tf.math.unsorted_segment_sum(lines, tf.where(real > 0, batch[_PLACE], -1), records * texts)
+        embeddings = tf.math.unsorted_segment_sum(
+            lines, tf.where(real > 0, batch[_PLACE], -1), records * texts
+        )
         return tf.reshape(embeddings, [records, texts, lines.shape[-1]])
 
     def contrastive_losses(self, embeddings: tf.Tensor) -> dict[str, tf.Tensor]:

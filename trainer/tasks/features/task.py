@@ -1,6 +1,5 @@
 """Fixed vectors from chosen layers, pooled or for each token. Nothing is trained."""
 
-from trainer.tasks.features.settings import FeaturesSettings
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +16,7 @@ from trainer.layers.dropout import Noise
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs
+from trainer.tasks.features.settings import FeaturesSettings
 from trainer.tasks.sentence_task import SentenceTask
 
 

@@ -1,6 +1,5 @@
 """Masked language modelling on blocks of text, with an optional sentence objective."""
 
-from trainer.tasks.masked_lm.settings import MaskedLMSettings
 import itertools
 import math
 from collections.abc import Iterator
@@ -21,8 +20,11 @@ from trainer.layers.dropout import Noise
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Scores, by_row
+from trainer.tasks.encoding import encode_records
 from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, LanguageTask, blocks
 from trainer.tasks.masked_lm import sentence_pairs
+from trainer.tasks.masked_lm.settings import MaskedLMSettings
+from trainer.tasks.parts import WholeFile
 from trainer.tokenization import blocks as running_text
 from trainer.tokenization import coverage, preview
 from trainer.tokenization.tokenizer import TRUNCATED

@@ -1,6 +1,5 @@
 """Extractive question answering. A long context is read through overlapping windows."""
 
-from trainer.tasks.question_answering.settings import QuestionAnsweringSettings
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -21,6 +20,8 @@ from trainer.metrics.classification import Worst
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Scores, Task, by_row
+from trainer.tasks.parts import Exporting, PretrainedHead, Serving, Setup
+from trainer.tasks.question_answering.settings import QuestionAnsweringSettings
 from trainer.tokenization import preview
 from trainer.tokenization.tokenizer import TRUNCATED
 

@@ -36,6 +36,7 @@ from trainer.metrics.entities import (
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Scores, Task, by_row
+from trainer.tasks.parts import Exporting, PretrainedHead, Serving, Setup
 from trainer.tasks.tagging import raw_text
 from trainer.tasks.tagging.data import NO_TAG, TagSurvey, in_models_names, sentences, survey_tags
 from trainer.tokenization import preview
