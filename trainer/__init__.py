@@ -14,20 +14,9 @@ if TYPE_CHECKING:
     from trainer.tasks.interface import *  # noqa: F403
 
 # These bring in TensorFlow, which must not load before its environment is set.
-_FOR_TASKS = (
-    *(
-        "Task",
-        "Split",
-        "Scores",
-        "Outputs",
-        "Batch",
-        "DropoutRng",
-        "Transformer",
-        "Pretrained",
-        "HeadRequest",
-    ),
-    *("Setup", "PretrainedHead", "Batching", "WholeFile", "GradCache", "FrozenModel", "Exporting", "Serving"),
-)
+_TASK_TYPES = ("Task", "Split", "Scores", "Outputs", "Batch", "DropoutRng", "Transformer", "Pretrained")
+_TASK_PARTS = ("Setup", "PretrainedHead", "Batching", "WholeFile", "GradCache", "FrozenModel", "Exporting")
+_FOR_TASKS = (*_TASK_TYPES, *_TASK_PARTS, "Serving", "HeadRequest")
 __all__ = [
     "Callback",
     "Config",

@@ -134,7 +134,7 @@ def masked(model: str, *_: Any, copies: int = 1) -> Result:
     from trainer.jobs.job import Job
     from trainer.jobs.placement import load_whole
     from trainer.runtime.devices import connect
-    from trainer.serving.saved_model import unpacked_batch
+    from trainer.serving.batches import unpacked_batch
 
     job = Job(trainer.load_config([], [f"Model.name={model!r}", "Run.task='masked_lm'"]), None)
     network = load_whole(job, connect(Hardware(cpu_replicas=1)))[0]

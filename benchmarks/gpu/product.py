@@ -53,7 +53,7 @@ def prepare(case: Case, folder: Path, scratch: Path, data: str | None, capabilit
     steps = [
         [
             {"ids": each["tokens/ids"].tolist(), "label": int(each.get("examples/labels", 0))}
-            for each in session.feeder.examples(step).one_by_one()
+            for each in session.loader.examples(step).one_by_one()
         ]
         for step in range(1, case.steps + 1)
     ]

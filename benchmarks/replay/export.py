@@ -20,7 +20,7 @@ import tensorflow as tf
 
 from benchmarks.replay.folder import INPUTS, MANIFEST, PROGRAM_SUFFIX
 from trainer.engine.packed import Field, pack
-from trainer.engine.step import Figures
+from trainer.engine.step import StepMetrics
 from trainer.jobs.session import Session
 
 
@@ -73,7 +73,7 @@ class Export:
 
     def add_step(self, step: int) -> None:
         session = self.session
-        feed = session.feeder.feed(step)
+        feed = session.loader.feed(step)
         if not session.plan.xla or session.runtime.replicas > 1 or feed.placement.used_micro_batches > 1:
             raise SystemExit("A replay needs Hardware.xla=True, one replica and one micro-batch a step.")
         packed = pack(session.step_of(feed).fields(), 2, static=True).row(np.s_[0, :1])
@@ -88,7 +88,7 @@ class Export:
             self.add_program(name, function, tf.constant(packed.words), ["batch"])
             self.program_names[packed.fields] = name
         terms = list(feed.weights)
-        places = Figures.from_row(terms, range(Figures.row_length(terms)))
+        places = StepMetrics.from_row(terms, range(StepMetrics.row_length(terms)))
         self.columns = {"losses": list(places.losses.values()), "grad_norm": places.update.grad_norm}
         self.inputs[str(step)] = packed.words
         examples = len(feed.placement.examples)
@@ -98,7 +98,7 @@ class Export:
         """Scoring, and generation where the task has it."""
         inference = self.session.inference
         assert inference
-        batch = {name: tf.constant(array[0, 0]) for name, array in inference.feeder.feed(1).arrays.items()}
+        batch = {name: tf.constant(array[0, 0]) for name, array in inference.loader.feed(1).arrays.items()}
         function = tf.function(inference.infer, jit_compile=True, autograph=False)
         self.add_program("evaluation", function, batch, sorted(batch))
 

@@ -22,7 +22,7 @@ from trainer.checking.comparison import TOLERANCES, Measurement, measure_errors
 from trainer.checking.layouts import Layout
 from trainer.jobs.job import Job, training_job
 from trainer.jobs.session import Session
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.planning.planner import Planner, Target, row_widths
 from trainer.runtime.devices import connect
 from trainer.tasks.classification.task import Classification
@@ -58,14 +58,14 @@ def contents(folder):
 
 def key_dropout_by_place_in_row(monkeypatch):
     """Right while each example has a row of its own, and wrong once they are packed."""
-    over = Noise.over
+    over = DropoutRng.over
 
     def by_place(self, examples, positions=0):
         if tf.is_tensor(positions) and positions.shape.rank == 2:
             positions = tf.cumsum(tf.ones_like(positions), axis=1, exclusive=True)
         return over(self, examples, positions)
 
-    monkeypatch.setattr(Noise, "over", by_place)
+    monkeypatch.setattr(DropoutRng, "over", by_place)
 
 
 def spoil_recomputation(set_attribute=setattr, fault="nan"):

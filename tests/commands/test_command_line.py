@@ -96,7 +96,7 @@ def test_model_flops_equal_pytorchs_count(zoo):
         jobs.session(settings),
         reference.load(settings["Model_name"], "tagging", attn_implementation="eager"),
     )
-    examples = session.feeder.examples(1)
+    examples = session.loader.examples(1)
     with FlopCounterMode(display=False) as counter:
         for example in examples.one_by_one():
             model.bert(torch.tensor(example["tokens/ids"][None])).last_hidden_state.sum().backward()

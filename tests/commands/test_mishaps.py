@@ -95,7 +95,7 @@ def when_full(action, *arguments):
 def fill_the_disk_once_the_model_is_loaded():
     from trainer.commands import export, inference
 
-    export.Served = functools.partial(when_full, export.Served)
+    export.ServedModel = functools.partial(when_full, export.ServedModel)
     inference.console.Progress = functools.partial(when_full, console.Progress)
 
 

@@ -16,7 +16,7 @@ from tests.support.traps import Trap
 from tests.support.unbroken import assert_unbroken, job
 from trainer.engine.packed import pack
 from trainer.engine.runner import NO_REQUESTS
-from trainer.engine.step import Figures
+from trainer.engine.step import StepMetrics
 from trainer.jobs.job import Job
 from trainer.jobs.session import Session
 from trainer.runtime.devices import connect
@@ -130,7 +130,7 @@ def test_the_whole_replica_function_compiles_as_one_program(zoo):
     start = session.state()
     (wanted,) = session.runner(jobs.first_call(session)).figures()
     session.restore(start)
-    step = session.step_of(session.feeder.feed(1))
+    step = session.step_of(session.loader.feed(1))
     assert step.micro_batches > 1
     packed = pack(step.fields(), 2, static=True).row(0)
 
@@ -138,5 +138,5 @@ def test_the_whole_replica_function_compiles_as_one_program(zoo):
     def whole(words, count):
         return session.train_step.run(dataclasses.replace(packed, words=words), count, tf.zeros([2]))
 
-    found = Figures.from_row(step.share_of, whole(packed.words, tf.constant(step.micro_batches)))
+    found = StepMetrics.from_row(step.loss_weights, whole(packed.words, tf.constant(step.micro_batches)))
     np.testing.assert_allclose(tf.nest.flatten(found), tf.nest.flatten(wanted), rtol=1e-5)

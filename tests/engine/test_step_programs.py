@@ -11,7 +11,7 @@ from tests.support import jobs
 from trainer.engine.packed import pack
 from trainer.engine.stable_names import StablyNamed
 from trainer.engine.train_step import TrainStep
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.parallel.buckets import Buckets
 from trainer.parallel.collectives import Collectives
 from trainer.runtime import xla_flags
@@ -80,10 +80,10 @@ def test_many_buckets_give_one_devices_run(zoo, tmp_path, monkeypatch):
 )
 def test_reading_a_few_positions_equals_taking_them_from_all(zoo, family, task, recompute):
     session = jobs.session(zoo.job(task, family, Model_dropout=0.3, Model_recompute=recompute))
-    step = jobs.micro_batches(session, session.feeder.feed(1))[0]
+    step = jobs.micro_batches(session, session.loader.feed(1))[0]
     batch = step.examples
     model = session.model
-    noise = Noise(step.dropout_key)
+    noise = DropoutRng(step.dropout_key)
     read = tf.constant([3, 0, 1, 3])
 
     def with_gradients(vectors_of):

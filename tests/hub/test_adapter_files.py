@@ -133,15 +133,15 @@ def test_ranks_by_layer_and_token_rows_train_as_in_peft(zoo, tmp_path):
     theirs = by_peft(tmp_path / "theirs", base, "causal_lm", trainable_token_indices=[9, 2], **options).eval()
     settings = zoo.job("causal_lm", "llama", Model_adapter=str(tmp_path / "theirs"), **reference.THREE_STEPS)
     ours = jobs.run(tmp_path / "run", settings)
-    feeder = jobs.session(settings).feeder
+    loader = jobs.session(settings).loader
     steps = iter((1, 2, 3))
 
     def loss_of(_):
-        return reference.step_loss(theirs, "causal_lm", feeder.examples(next(steps)))[1]
+        return reference.step_loss(theirs, "causal_lm", loader.examples(next(steps)))[1]
 
     np.testing.assert_allclose(ours.losses, reference.three_steps(theirs, loss_of, 21), atol=2e-5)
     again = peft.PeftModel.from_pretrained(reference.load(base, "causal_lm"), ours.path("adapter"))
-    logits = (logits_of(each, "causal_lm", feeder.examples(1)) for each in (again, theirs))
+    logits = (logits_of(each, "causal_lm", loader.examples(1)) for each in (again, theirs))
     torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
 
 

@@ -59,7 +59,7 @@ def test_peft_and_we_load_our_adapter_and_get_the_merged_export(zoo, tmp_path, f
     base = zoo.model(family, stored)
     settings = zoo.job(task, family, Model_name=base, **LORA | more)
     output = jobs.run(tmp_path, settings)
-    examples = jobs.session(settings).feeder.examples(1)
+    examples = jobs.session(settings).loader.examples(1)
     merged = logits_of(reference.load(output.model, task), task, examples)
 
     labels = {"num_labels": 3} if task in tiny.LABELS else {}
@@ -98,7 +98,7 @@ def test_we_load_pefts_adapter_and_get_its_logits(zoo, tmp_path, family, stored,
         task, family, Model_name=base, Model_adapter=str(tmp_path / "adapter"), Data_train=data
     )
     session = jobs.session(settings)
-    feed = session.feeder.feed(1)
+    feed = session.loader.feed(1)
     (batch,) = jobs.micro_batches(session, feed)
     wanted = logits_of(theirs, task, feed.placement.examples)
     np.testing.assert_allclose(our_logits(session, feed, batch.examples), wanted, atol=2e-5)
@@ -118,10 +118,10 @@ def test_training_goes_on_from_an_adapter_on_the_hub_as_in_peft(zoo, hub, tmp_pa
     )
     settings |= {"Optimizer_schedule": "constant", "Optimizer_warmup": 0.0, "Optimizer_clip_norm": None}
     ours = jobs.run(tmp_path / "run", settings)
-    feeder = jobs.session(settings).feeder
+    loader = jobs.session(settings).loader
     stepper = torch.optim.AdamW(theirs.parameters(), lr=3e-3, weight_decay=0.0)
     for step, found in enumerate(ours.losses, 1):
-        _, loss = reference.step_loss(theirs, "causal_lm", feeder.examples(step))
+        _, loss = reference.step_loss(theirs, "causal_lm", loader.examples(step))
         assert found == pytest.approx(loss.item(), abs=1e-4)
         loss.backward(), stepper.step(), stepper.zero_grad()
     written = ours.json("adapter/adapter_config.json")
@@ -134,7 +134,7 @@ def test_training_goes_on_from_an_adapter_on_the_hub_as_in_peft(zoo, hub, tmp_pa
     Path(ours.path("adapter/adapter_model.safetensors")).write_bytes(b"")
     jobs.run(tmp_path / "run", settings)
     again = peft.PeftModel.from_pretrained(reference.load(base, "causal_lm"), ours.path("adapter"))
-    examples = feeder.examples(1)
+    examples = loader.examples(1)
     torch.testing.assert_close(
         *(logits_of(each, "causal_lm", examples) for each in (again, theirs)), atol=1e-4, rtol=0
     )

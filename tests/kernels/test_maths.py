@@ -13,7 +13,7 @@ from trainer.kernels.activation.call import FUNCTIONS
 from trainer.kernels.norm.call import Branch, Normalisation
 from trainer.layers.attention.masks import View, bias_for
 from trainer.layers.basic import Product
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.layers.operations import PLAIN, attention_mask
 from trainer.planning.kernels import trials
 
@@ -148,7 +148,7 @@ def test_large_values_stay_finite_in_float16():
 @pytest.mark.parametrize("rate", [0.1, 0.7])
 def test_dropout_masks_are_the_plain_paths_bit_for_bit(rate):
     """Inputs are chosen so that a result, forward or backward, is zero exactly where it was dropped."""
-    noise, ones = Noise(tf.constant(5)).over(tf.range(32)).at("site"), tf.ones([32, 40])
+    noise, ones = DropoutRng(tf.constant(5)).over(tf.range(32)).at("site"), tf.ones([32, 40])
     dropout = noise.dropout(40, rate)
     kept = dropout(ones).numpy() != 0
     with tf.GradientTape(persistent=True) as tape:

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from trainer.data.batching.order import hashed
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.layers.operations import attention_mask
 
 POSITIONS, FEATURES = 256, 512
@@ -14,7 +14,7 @@ LIMIT = 4.5  # standard errors
 
 def noise(step=1, example=0, site="a", seed=0):
     key = tf.constant(int(hashed(seed, step)[0] >> np.uint64(33)))
-    return Noise(key).over(tf.fill([POSITIONS], example), tf.range(POSITIONS)).at(site)
+    return DropoutRng(key).over(tf.fill([POSITIONS], example), tf.range(POSITIONS)).at(site)
 
 
 def kept(rate=0.5, **counters):
@@ -69,7 +69,7 @@ def test_attention_masks_are_independent_between_heads_and_not_symmetric():
 def test_a_draw_follows_its_example_wherever_it_lies():
     def draw(examples, positions):
         return (
-            Noise(tf.constant(7))
+            DropoutRng(tf.constant(7))
             .over(tf.constant(examples), tf.constant(positions))
             .drop(tf.ones([3, 64]), 0.5)
         )

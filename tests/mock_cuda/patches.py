@@ -61,12 +61,12 @@ def _pass_kernel_check() -> None:
 def _zero_step_figures() -> None:
     """Stale memory could read as a NaN loss, or as a request to stop or save. The copy still happens."""
     from trainer.engine.runner import StepRunner
-    from trainer.engine.step import Figures
+    from trainer.engine.step import StepMetrics
 
     run_steps = StepRunner.__call__
 
     def zeroed(queued):
-        zeros = Figures.from_row(queued.terms, [0.0] * Figures.row_length(queued.terms))
+        zeros = StepMetrics.from_row(queued.terms, [0.0] * StepMetrics.row_length(queued.terms))
         return [zeros for _ in queued.figures()]
 
     def run_and_zero(runner, *args):

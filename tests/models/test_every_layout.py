@@ -29,7 +29,7 @@ def gradients_of(settings, **layout):
     session = jobs.session(settings, **layout)
     session.updater.loss_scale.scale.assign(1.0)
     jobs.draw_adapters(session)
-    sums = [jobs.gradients(session, each) for each in jobs.micro_batches(session, session.feeder.feed(1))]
+    sums = [jobs.gradients(session, each) for each in jobs.micro_batches(session, session.loader.feed(1))]
     flat = [tf.concat([tf.reshape(each, [-1]) for each in tf.nest.flatten(found)], 0) for found in sums]
     return tf.add_n(flat).numpy()
 

@@ -14,7 +14,7 @@ from tests.support import zoo as tiny
 from trainer.jobs.job import Job
 from trainer.models.generation import kv_cache
 from trainer.models.generation.logits import Search, choose
-from trainer.serving.saved_model import unpacked_batch
+from trainer.serving.batches import unpacked_batch
 
 PROMPTS = [[7, 8, 9], [10, 11, 12, 11, 12, 13, 20, 30, 5], [40], [22, 23, 22, 23, 22]]
 # Several end tokens, so that a random model ends at different lengths.

@@ -9,7 +9,7 @@ import transformers
 from tests.support import jobs, reference
 from tests.support import zoo as tiny
 from trainer.hub.export import write_model
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 
 LABELLING = ("classification", "tagging", "question_answering")
 ENCODING = ("pairs", "tagging", "question_answering", "masked_lm")
@@ -49,9 +49,9 @@ CASES = [
 def our_logits(session, feed, batch):
     task, model = session.job.task, session.model
     if "language" in model.heads:
-        logits = model.heads["language"](model(batch=batch, noise=Noise()), noise=Noise())
+        logits = model.heads["language"](model(batch=batch, noise=DropoutRng()), noise=DropoutRng())
     else:
-        logits = task.forward(model, batch, Noise())
+        logits = task.forward(model, batch, DropoutRng())
     stream = (
         "examples" if task.name == "classification" else "targets" if task.name == "seq2seq" else "tokens"
     )
@@ -62,7 +62,7 @@ def our_logits(session, feed, batch):
 def test_family_and_head_match_pytorch(zoo, tmp_path, family, task):
     settings, head = zoo.job(task, family, Model_dropout=0.0), "classification" if task == "pairs" else task
     session = jobs.session(settings)
-    feed, architecture = session.feeder.feed(1), session.job.architecture
+    feed, architecture = session.loader.feed(1), session.job.architecture
     (batch,) = jobs.micro_batches(session, feed)
     theirs = reference.load(settings["Model_name"], head)
     logits, loss = reference.step_loss(theirs, head, feed.placement.examples)
@@ -128,13 +128,13 @@ def torch_optimizer(name, model):
 def test_eight_steps_with_clipping_and_decay_follow_pytorch(zoo, tmp_path, family, task, optimizer):
     settings = zoo.job(task, family, Model_dropout=0.0, Training_steps=8, Optimizer_name=optimizer)
     settings |= {"Optimizer_weight_decay": 0.3, "Optimizer_clip_norm": 0.1, "Optimizer_warmup": 0.25}
-    ours, feeder = jobs.run(tmp_path, settings), jobs.session(settings).feeder
+    ours, loader = jobs.run(tmp_path, settings), jobs.session(settings).loader
     model = reference.load(settings["Model_name"], task)
     stepper = torch_optimizer(optimizer, model)
     schedule = transformers.get_linear_schedule_with_warmup(stepper, 2, 8)
     losses, norms = [], []
     for step in range(1, 9):
-        _, loss = reference.step_loss(model, task, feeder.examples(step))
+        _, loss = reference.step_loss(model, task, loader.examples(step))
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1).item())
@@ -143,6 +143,6 @@ def test_eight_steps_with_clipping_and_decay_follow_pytorch(zoo, tmp_path, famil
     assert min(norms) > 0.1
     np.testing.assert_allclose(ours.losses, losses, atol=1e-4, rtol=0)
     np.testing.assert_allclose(ours.column("grad_norm"), norms, rtol=1e-3)
-    exported = reference.step_loss(reference.load(ours.model, task), task, feeder.examples(1))[0]
-    trained = reference.step_loss(model, task, feeder.examples(1))[0]
+    exported = reference.step_loss(reference.load(ours.model, task), task, loader.examples(1))[0]
+    trained = reference.step_loss(model, task, loader.examples(1))[0]
     torch.testing.assert_close(torch.cat(exported), torch.cat(trained), atol=1e-4, rtol=1e-4)

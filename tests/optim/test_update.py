@@ -121,9 +121,9 @@ def test_decay_shrinks_matrices_and_spares_norms_and_biases(zoo, family):
 class Diverging(Classification):
     """Sound for the first epoch, and NaN from then on."""
 
-    def augment(self, examples, split, epoch):
+    def collate(self, examples, split, epoch):
         return (
-            super().augment(examples, split, epoch).updated({"examples/bad": np.full(len(examples), epoch)})
+            super().collate(examples, split, epoch).updated({"examples/bad": np.full(len(examples), epoch)})
         )
 
     def losses(self, model, hidden, batch, noise):
@@ -164,7 +164,7 @@ def test_uneven_token_counts_give_the_one_mean_in_any_layout(zoo, tmp_path, rows
         tmp_path / "run", settings, Training_micro_batch_size=rows, Hardware_cpu_replicas=replicas
     )
     model = reference.load(settings["Model_name"], "tagging")
-    _, loss = reference.step_loss(model, "tagging", jobs.session(settings).feeder.examples(1))
+    _, loss = reference.step_loss(model, "tagging", jobs.session(settings).loader.examples(1))
     loss.backward()
     norm = torch.nn.utils.clip_grad_norm_(model.classifier.parameters(), 1.0)
     line = json.loads((tmp_path / "run/metrics.jsonl").read_text())

@@ -153,9 +153,7 @@ def test_hidden_leftovers_and_a_copied_config_vouch_for_nothing(settings, every_
             look(tmp_path / name, settings, "predict")
 
 
-def test_in_our_folder_a_foreign_file_stops_only_the_mode_that_would_replace_it(
-    settings, trained, tmp_path
-):
+def test_in_our_folder_a_foreign_file_stops_only_the_mode_that_would_replace_it(settings, trained, tmp_path):
     put(tmp_path, contents(trained) | {"predictions.jsonl": THEIRS})
     before = contents(tmp_path)
     jobs.run(tmp_path, settings)

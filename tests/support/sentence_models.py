@@ -11,8 +11,8 @@ from sentence_transformers.sentence_transformer import modules
 from tests.support import jobs
 from trainer.data.batching.packing import Placement, Shape
 from trainer.data.formats.rows import TextRow
-from trainer.layers.dropout import Noise
-from trainer.serving.checks import predicted
+from trainer.layers.dropout import DropoutRng
+from trainer.saved_model.checks import predicted
 
 
 def build(zoo, pooling="mean", *later, family="bert", include_prompt=True, length=20, **options):
@@ -44,15 +44,15 @@ def compute_step(job, model):
     task = job.task
     train = job.files.dataset("train")
     places = np.arange(len(train.examples))
-    examples = task.augment(train.examples.take(places), train.split, 0)
+    examples = task.collate(train.examples.take(places), train.split, 0)
     shape = Shape(1, 1, len(places), {"tokens": int(examples.lengths["tokens"].max())})
     placement = Placement(examples, places, shape)
     batch = {name: tf.constant(array[0, 0]) for name, array in placement.arrays().items()}
-    hidden = task.forward(model, batch, Noise())
-    table = task.table_part(hidden, batch)
-    assert table.shape == task.table_shape(model.width)
+    hidden = task.forward(model, batch, DropoutRng())
+    table = task.step_embeddings(hidden, batch)
+    assert table.shape == task.embeddings_shape(model.width)
     outputs = task.outputs(model, hidden, batch, train.split)
     results = placement.collect({name: value.numpy()[None, None] for name, value in outputs.items()})
-    return list(results.one_by_one()), float(task.table_losses(table)["loss"]) / task.weights(examples)[
+    return list(results.one_by_one()), float(task.contrastive_losses(table)["loss"]) / task.weights(examples)[
         "loss"
     ]

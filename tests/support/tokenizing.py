@@ -103,7 +103,7 @@ class Encoded:
         self.job = Job(config, "train", schema=schema)
         self.dataset = self.job.files.dataset(split)
         self.cached = self.dataset.examples.take(np.arange(len(self.dataset.examples)))
-        self.examples = list(self.job.task.augment(self.cached, self.dataset.split, 0).one_by_one())
+        self.examples = list(self.job.task.collate(self.cached, self.dataset.split, 0).one_by_one())
         self.summary = self.dataset.describe()
 
     def column(self, field):

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from trainer.engine.inference import Inference
 from trainer.jobs import summary
-from trainer.jobs.frozen_scores import with_guidance
+from trainer.jobs.frozen_scores import with_frozen_scores
 from trainer.jobs.job import inference_job
 from trainer.jobs.placement import PlacedModel
 from trainer.monitoring import console
@@ -28,18 +28,18 @@ def infer(space: Workspace, split: str, work: Callable[[Inference], Result]) -> 
         job, dataset = inference_job(pinned, split)
     if split == "eval":
         results.record_evaluation_data(space, dataset)
-    dataset = with_guidance(job, dataset, runtime)
+    dataset = with_frozen_scores(job, dataset, runtime)
     placed = PlacedModel(job, runtime, dataset.split, row_widths(job.task, dataset))
 
     def attempt(is_retry: bool) -> tuple[Result, dict[str, str]]:
         inference = placed.inference_on(dataset)
-        overview = summary.of_inference(job, placed.model, runtime, dataset, inference.feeder)
+        overview = summary.of_inference(job, placed.model, runtime, dataset, inference.loader)
         overview["Kernels"] = placed.kernel_choice.describe()
         overview |= summary.sharding_line(placed.planner, placed.plan)
         if not is_retry:
             console.show_summary(overview)
         space.status.update(**summary.layout_status(runtime, placed.plan))
-        with console.Progress(split.capitalize(), 0, inference.feeder.order.steps_per_epoch) as progress:
+        with console.Progress(split.capitalize(), 0, inference.loader.order.steps_per_epoch) as progress:
             inference.after_batch = progress.count
             return work(inference), overview
 

@@ -3,7 +3,7 @@
 import functools
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -100,8 +100,9 @@ class Settings:
             value = getattr(self, field.name)
             if value is field.default:
                 continue
+            validator = _validator_for(typing.cast(Hashable, field.type))
             try:
-                _validator_for(field.type).validate_python(list(value) if isinstance(value, tuple) else value)
+                validator.validate_python(list(value) if isinstance(value, tuple) else value)
             except ValidationError:
                 is_too_large = isinstance(value, int | float) and not abs(value) <= _LARGEST_FLOAT32
                 limit = f" No number may pass {_LARGEST_FLOAT32:g}." if is_too_large else ""

@@ -21,7 +21,7 @@ from trainer.engine.programs import Program, Run
 from trainer.engine.replicas import ReplicaFunction, compiled_pass
 from trainer.engine.transfer import Inputs, Transfer
 from trainer.errors import UserError
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.generation.search import NOT_FINITE
 from trainer.models.transformer import Transformer
@@ -99,8 +99,8 @@ class Inference:
 
     def infer(self, batch: Batch) -> Inferred:
         split = self.dataset.split
-        hidden = self.task.forward(self.model, batch, Noise())
-        losses = self.task.losses(self.model, hidden, batch, Noise()) if split.labelled else {}
+        hidden = self.task.forward(self.model, batch, DropoutRng())
+        losses = self.task.losses(self.model, hidden, batch, DropoutRng()) if split.labelled else {}
         outputs = self.task.outputs(self.model, hidden, batch, split)
         if _select_floats([outputs, losses]) or isinstance(self.task, GeneratingTask):
             return Inferred(outputs, losses)

@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from trainer.engine.step import Step
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.optim.loss_scale import LossScale
@@ -24,7 +24,7 @@ class Objective:
 
     def __call__(self, micro_batch: Step) -> tuple[tf.Tensor, Losses]:
         """What to take the gradient of, and the micro-batch's part of each loss term."""
-        noise = Noise(micro_batch.dropout_key)
+        noise = DropoutRng(micro_batch.dropout_key)
         # The loss over a vocabulary takes its gradient in the forward pass, so it needs its weight then.
         weights = {term: weight * self.loss_scale.scale for term, weight in micro_batch.loss_weights.items()}
         batch = Batch(micro_batch.examples).with_loss_weights(weights)
@@ -54,7 +54,7 @@ class GradCacheObjective(Objective):
 
     def step_embeddings(self, micro_batch: Step) -> tf.Tensor:
         batch = Batch(micro_batch.examples)
-        hidden = self.task.forward(self.model, batch, Noise(micro_batch.dropout_key))
+        hidden = self.task.forward(self.model, batch, DropoutRng(micro_batch.dropout_key))
         return self.contrastive.step_embeddings(hidden, batch)
 
     def _compute_losses(self, embeddings: tf.Tensor, step: Step) -> tuple[tf.Tensor, Losses]:

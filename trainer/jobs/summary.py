@@ -74,9 +74,9 @@ def _mixture(session: Session, order: MixedOrder) -> str:
     )
 
 
-def _batches(feeder: DataLoader) -> str:
-    plan = feeder.plan
-    usual, share = feeder.usual()
+def _batches(loader: DataLoader) -> str:
+    plan = loader.plan
+    usual, share = loader.usual()
     widths = " + ".join(map(str, usual.shape.widths.values()))
     return (
         f"{plan.batch_size} examples, {'packed' if feeder.layout.limits.packed else 'unpacked'}: typically "
@@ -86,14 +86,14 @@ def _batches(feeder: DataLoader) -> str:
 
 
 def of_inference(
-    job: Job, model: Transformer, runtime: Runtime, dataset: Dataset, feeder: DataLoader
+    job: Job, model: Transformer, runtime: Runtime, dataset: Dataset, loader: DataLoader
 ) -> dict[str, str]:
     return {
         "Model": _model(job, model),
-        "Devices": _devices(runtime, feeder.plan),
+        "Devices": _devices(runtime, loader.plan),
         "Data": dataset.describe(),
         "Example": _first_example(job, dataset),
-        "Batch": _batches(feeder),
+        "Batch": _batches(loader),
     }
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import tensorflow as tf
 
 from trainer.kernels.norm.call import Normalisation
-from trainer.layers.dropout import QUIET, Noise
+from trainer.layers.dropout import NO_DROPOUT, DropoutRng
 from trainer.layers.parameters import TOKEN_ROWS, Part, Site
 from trainer.layers.spec import NormSpec
 from trainer.tracing.functions import in_xla_context
@@ -88,7 +88,7 @@ class Dense(Part):
             self.lora_a = matrix("lora_a", (rank, inputs), std=(3 * inputs) ** -0.5, adapter=True)
             self.lora_b = matrix("lora_b", (outputs, rank), adapter=True)
 
-    def product(self, values: tf.Tensor, noise: Noise = QUIET) -> Product:
+    def product(self, values: tf.Tensor, noise: DropoutRng = NO_DROPOUT) -> Product:
         values = tf.cast(values, self.product_type)
         result = _multiply(values, self.weight)
         if self.lora:
@@ -96,7 +96,7 @@ class Dense(Part):
             result += _multiply(_multiply(kept, self.lora_a) * self.lora_scale, self.lora_b)
         return Product(result, self.bias)
 
-    def call(self, values: tf.Tensor, *, noise: Noise = QUIET) -> tf.Tensor:
+    def call(self, values: tf.Tensor, *, noise: DropoutRng = NO_DROPOUT) -> tf.Tensor:
         return self.product(values, noise).biased()
 
 
@@ -119,7 +119,7 @@ def _split(layers: Sequence[Dense], joined: tf.Tensor) -> list[tf.Tensor]:
     return tf.split(joined, [layer.weight.shape[0] for layer in layers], axis=1)
 
 
-def project_together(layers: Sequence[Dense], values: tf.Tensor, noise: Noise) -> list[tf.Tensor]:
+def project_together(layers: Sequence[Dense], values: tf.Tensor, noise: DropoutRng) -> list[tf.Tensor]:
     """Applies several linear layers to one input, as for a fused QKV projection."""
     if not _can_join(layers):
         return [layer(values, noise=noise) for layer in layers]
@@ -127,7 +127,7 @@ def project_together(layers: Sequence[Dense], values: tf.Tensor, noise: Noise) -
     return _split(layers, with_bias(_joined_product(layers, values), bias))
 
 
-def products_together(layers: Sequence[Dense], values: tf.Tensor, noise: Noise) -> list[Product]:
+def products_together(layers: Sequence[Dense], values: tf.Tensor, noise: DropoutRng) -> list[Product]:
     """Like `fused_linear`, but leaves the biases for a kernel to add."""
     if not _can_join(layers):
         return [layer.product(values, noise) for layer in layers]

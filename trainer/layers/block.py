@@ -8,7 +8,7 @@ from trainer.kernels.norm.call import Branch, Normalisation
 from trainer.layers.attention.masks import KeysValues, View
 from trainer.layers.attention.multihead import Attention
 from trainer.layers.basic import Dense, Norm, Product, products_together, take_rows
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.layers.operations import PLAIN, Operations, Residual
 from trainer.layers.parameters import Part, Site
 from trainer.layers.spec import BlockSpec
@@ -40,7 +40,7 @@ class FeedForward(Part):
             self.inputs = [Dense(site.at(name), spec.width, spec.inner, bias) for name in names]
         self.down = Dense(site.at("down"), spec.inner, spec.width, bias, wide=wide)
 
-    def product(self, hidden: tf.Tensor, noise: Noise, operations: Operations) -> Product:
+    def product(self, hidden: tf.Tensor, noise: DropoutRng, operations: Operations) -> Product:
         spec = self.spec
         products = products_together(self.inputs, hidden, noise)
         if spec.joined_gate:
@@ -70,7 +70,7 @@ class Block(Part):
         normed_branches = ("attention_output", "output") if spec.branch_norms else ()
         self.branch_norms = {name: norm(f"{name}_norm") for name in normed_branches}
 
-    def run(self, residual: Residual, context: Context, noise: Noise) -> tuple[Residual, KeysValues]:
+    def run(self, residual: Residual, context: Context, noise: DropoutRng) -> tuple[Residual, KeysValues]:
         """Returns the layer's output, and its self-attention's keys and values for the KV cache."""
         spec = self.spec
         operations = context.operations

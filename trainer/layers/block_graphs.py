@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from trainer.layers.block import Block
-from trainer.layers.dropout import Noise, hash_site
+from trainer.layers.dropout import DropoutRng, hash_site
 from trainer.layers.parameters import Parameter, bound
 from trainer.tracing.backward_graph import ForwardAndBackward
 from trainer.tracing.functions import (
@@ -35,7 +35,7 @@ class BlockGraph:
         self._path = call.block.site.path
         self._sites: list[str] = []
 
-        def block(tensors: list[tf.Tensor], inputs: tuple[Noise, Any], site_keys: tf.Tensor) -> Any:
+        def block(tensors: list[tf.Tensor], inputs: tuple[DropoutRng, Any], site_keys: tf.Tensor) -> Any:
             def site_key(site: str) -> tf.Tensor:
                 if site not in self._sites:
                     self._sites.append(site)
@@ -72,7 +72,7 @@ class BlockCall:
     graphs: TraceCache[BlockGraph]  # shared by all blocks of the stack
     block: Block
     method: Callable[..., Any]
-    noise: Noise
+    noise: DropoutRng
     arguments: tuple[Any, ...]
 
     @cached_property
@@ -81,7 +81,7 @@ class BlockCall:
         return [parameter for path, parameter in scope.parameters.items() if path.startswith(scope.path)]
 
     @property
-    def inputs(self) -> tuple[Noise, tuple[Any, ...]]:
+    def inputs(self) -> tuple[DropoutRng, tuple[Any, ...]]:
         return replace(self.noise, site=""), self.arguments
 
     @cached_property

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from trainer.layers.basic import ACTIVATIONS, Norm, take_rows, with_bias
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.layers.parameters import Part, Site
 from trainer.layers.spec import BlockSpec
 
@@ -45,7 +45,7 @@ class Convolution(Part):
         stream: tf.Tensor,
         *,
         segment_ids: tf.Tensor,
-        noise: Noise,
+        noise: DropoutRng,
         read: tf.Tensor | None,
     ) -> tf.Tensor:
         """`inputs` holds every token. If `read` is given, `stream` and the result hold only those."""

@@ -31,7 +31,7 @@ def hash_site(site: str) -> int:
 
 
 @dataclass(frozen=True)
-class Noise:
+class DropoutRng:
     """Dropout's random state for one step, at one named site. Without a `key`, nothing is dropped."""
 
     key: tf.Tensor | None = None
@@ -83,4 +83,4 @@ class Noise:
         return _odd(mix(_word(self.site_key(self.site)), columns))
 
 
-QUIET = Noise()
+NO_DROPOUT = DropoutRng()

@@ -8,12 +8,11 @@ from trainer.config import Config
 from trainer.config.loading import shipped
 from trainer.data import readers
 from trainer.data.files import splits
-from trainer.data.formats.columns import Columns, Needs
-from trainer.data.formats.columns.chooser import Chooser
-from trainer.data.formats.columns.contents import Column
+from trainer.data.formats.columns import Chooser, Columns, Needs
+from trainer.data.readers.columns import Column
 from trainer.data.schema import DataSchema
 from trainer.hub.pretrained import Pretrained, open_pretrained
-from trainer.labels.cells import labels_in
+from trainer.labels.scan import labels_in
 from trainer.labels.vocabulary import Labels, is_number
 from trainer.tasks.classification.settings import ClassificationSettings
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 class _Field:
     key: str
 
-    def __get__(self, batch: "Batch", owner: Any = None) -> tf.Tensor:
+    def __get__(self, batch: "Batch | None", owner: Any = None) -> tf.Tensor:
         return self if batch is None else batch[self.key]
 
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from trainer.layers import vocabulary_loss
 from trainer.layers.basic import ACTIVATIONS, Dense, Norm, Table, soft_capped, with_bias
-from trainer.layers.dropout import QUIET, Noise
+from trainer.layers.dropout import NO_DROPOUT, DropoutRng
 from trainer.layers.operations import Operations
 from trainer.layers.parameters import Part, Site
 from trainer.layers.spec import NormSpec
@@ -47,7 +47,7 @@ class Head(Part):
             self.offsets = Part(full.at("output").training(not spec.fixed_bias))
             self.bias = self.offsets.weight_named("bias", (spec.outputs,))
 
-    def features(self, hidden: tf.Tensor, noise: Noise) -> tf.Tensor:
+    def features(self, hidden: tf.Tensor, noise: DropoutRng) -> tf.Tensor:
         spec = self.spec
         noise = noise.at(self.site.path)
         hidden = noise.at("input").drop(tf.cast(hidden, self.site.dtype), spec.input_dropout)
@@ -61,7 +61,7 @@ class Head(Part):
             hidden *= spec.input_scale
         return noise.drop(hidden, spec.dropout)
 
-    def call(self, hidden: tf.Tensor, *, noise: Noise) -> tf.Tensor:
+    def call(self, hidden: tf.Tensor, *, noise: DropoutRng) -> tf.Tensor:
         features = tf.cast(self.features(hidden, noise), tf.float32)
         logits = tf.matmul(features, self.table.matrix(), transpose_b=True)
         return with_bias(soft_capped(logits, self.spec.cap), self.bias)
@@ -69,7 +69,7 @@ class Head(Part):
     def scoring(self, hidden: tf.Tensor) -> vocabulary_loss.Scoring:
         """Returns the inputs for the chunked losses of layers/vocabulary_loss.py."""
         table = self.table.weight
-        features = self.features(hidden, QUIET)
+        features = self.features(hidden, NO_DROPOUT)
         bias = None if self.bias is None else tf.convert_to_tensor(self.bias)
         weight = tf.convert_to_tensor(table)
         rows = self.table.trained_rows()
@@ -100,7 +100,7 @@ class PooledLayer(Part):
         if spec.kind == "LayerNorm":
             self.norm = Norm(site.at("norm"), spec.inputs, NormSpec(epsilon=1e-5))
 
-    def call(self, vectors: tf.Tensor, *, noise: Noise) -> tf.Tensor:
+    def call(self, vectors: tf.Tensor, *, noise: DropoutRng) -> tf.Tensor:
         spec = self.spec
         if spec.kind == "Normalize":
             return tf.math.l2_normalize(vectors, -1)

@@ -11,7 +11,7 @@ from trainer.layers.basic import Dense, Norm, Table
 from trainer.layers.block import Block, Context
 from trainer.layers.block_graphs import BlockCall, BlockGraph
 from trainer.layers.convolution import Convolution
-from trainer.layers.dropout import QUIET, Noise
+from trainer.layers.dropout import NO_DROPOUT, DropoutRng
 from trainer.layers.operations import PLAIN, Operations, Residual
 from trainer.layers.parameters import Part, Site
 from trainer.models.attention_inputs import Views, view_across
@@ -93,7 +93,7 @@ class Stack(Part):
         """The block that each layer runs. ALBERT's layers all run the same one."""
         return list(self.blocks) * (self.spec.layers // len(self.blocks))
 
-    def embed(self, tokens: Tokens, noise: Noise, operations: Operations = PLAIN) -> tf.Tensor:
+    def embed(self, tokens: Tokens, noise: DropoutRng, operations: Operations = PLAIN) -> tf.Tensor:
         spec = self.spec
         hidden = self.words(tf.reshape(tokens.ids, [-1]))
         if spec.embedding_scale != 1:
@@ -108,7 +108,7 @@ class Stack(Part):
         hidden = noise.at("embedding").drop(hidden, spec.embedding_dropout)
         return self.projection(hidden, noise=noise) if spec.embedding_projection else hidden
 
-    def finish(self, residual: Residual, noise: Noise, operations: Operations = PLAIN) -> tf.Tensor:
+    def finish(self, residual: Residual, noise: DropoutRng, operations: Operations = PLAIN) -> tf.Tensor:
         hidden = residual.stream
         if self.spec.final_norm:
             if self.spec.block.pre_norm and residual.normed is not None:
@@ -122,7 +122,7 @@ class Stack(Part):
     def states(
         self,
         tokens: Tokens,
-        noise: Noise,
+        noise: DropoutRng,
         operations: Operations = PLAIN,
         recompute: bool = False,
         encoded: Encoded | None = None,
@@ -171,7 +171,7 @@ class Stack(Part):
         for block in self.passes:
             # Each layer waits for the one before, so that sharded weights are not all gathered at once.
             with tf.control_dependencies(found[-1] if found else []):
-                call = BlockCall(self.graphs, block, _remember, QUIET, (tf.identity(encoded), sources))
+                call = BlockCall(self.graphs, block, _remember, NO_DROPOUT, (tf.identity(encoded), sources))
                 found.append(self.gatherer.run(call))
         return found
 
@@ -184,7 +184,7 @@ class Stack(Part):
         memory_view: View | None = None,
     ) -> tuple[tf.Tensor, list[KeysValues]]:
         """For generation: runs new tokens, and returns their output and each layer's updated KV cache."""
-        stream = self.embed(tokens, QUIET)
+        stream = self.embed(tokens, NO_DROPOUT)
         seen = []
         for index, (block, view) in enumerate(zip(self.passes, self._views_by_layer(view_for), strict=True)):
             context = Context(
@@ -193,14 +193,14 @@ class Stack(Part):
                 memory_view=memory_view,
                 cache=caches[index] if caches else None,
             )
-            call = BlockCall(self.graphs, block, _advance, QUIET, (stream, context))
+            call = BlockCall(self.graphs, block, _advance, NO_DROPOUT, (stream, context))
             stream, cache = self.gatherer.run(call)
             seen.append(cache)
-        return self.finish(Residual(stream), QUIET), seen
+        return self.finish(Residual(stream), NO_DROPOUT), seen
 
 
 def _forward(
-    block: Block, noise: Noise, residual: Residual, context: Context, encoded: Encoded | None
+    block: Block, noise: DropoutRng, residual: Residual, context: Context, encoded: Encoded | None
 ) -> Residual:
     if encoded is not None:
         of_sources = noise.over(encoded.tokens.examples, encoded.tokens.positions)
@@ -209,10 +209,12 @@ def _forward(
     return residual if block.spec.pre_norm else Residual(residual.stream)
 
 
-def _remember(block: Block, noise: Noise, encoded: tf.Tensor, sources: Tokens) -> KeysValues:
+def _remember(block: Block, noise: DropoutRng, encoded: tf.Tensor, sources: Tokens) -> KeysValues:
     return block.cross.remember(encoded, tf.shape(sources.ids)[0], noise)
 
 
-def _advance(block: Block, noise: Noise, stream: tf.Tensor, context: Context) -> tuple[tf.Tensor, KeysValues]:
+def _advance(
+    block: Block, noise: DropoutRng, stream: tf.Tensor, context: Context
+) -> tuple[tf.Tensor, KeysValues]:
     residual, seen = block.run(Residual(stream), context, noise)
     return residual.stream, seen

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from trainer.errors import UserError
 from trainer.layers.basic import take_rows
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.layers.operations import PLAIN, Operations
 from trainer.layers.parameters import Parameter, Part, Site
 from trainer.models.gatherer import ParamGatherer
@@ -112,7 +112,7 @@ class Transformer(Part):
                 path, tuple(weight.shape), weight.dtype, weight.trainable, variable=weight.value
             )
 
-    def call(self, *, batch: Batch, noise: Noise, read: tf.Tensor | None = None) -> tf.Tensor:
+    def call(self, *, batch: Batch, noise: DropoutRng, read: tf.Tensor | None = None) -> tf.Tensor:
         """Returns the last layer's [tokens, hidden_size] output, from the decoder if there is one.
 
         `read` selects tokens by flat index into rows x length, which saves most of that layer's work.
@@ -130,7 +130,7 @@ class Transformer(Part):
             hidden = states[-1]
         return hidden if read is None else take_rows(hidden, read)
 
-    def states(self, batch: Batch, noise: Noise, read: tf.Tensor | None = None) -> list[tf.Tensor]:
+    def states(self, batch: Batch, noise: DropoutRng, read: tf.Tensor | None = None) -> list[tf.Tensor]:
         """Returns the body's hidden states, as `Stack.states` does. A Keras body ignores `read`."""
         tokens = Tokens.of(batch, "tokens")
         if "body" not in self.own:

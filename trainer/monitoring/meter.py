@@ -11,10 +11,10 @@ import numpy as np
 
 from trainer.data.batching.layout import computed_tokens, real_tokens
 from trainer.data.examples import Examples
-from trainer.engine.feeds import Feed
+from trainer.engine.data_loader import HostBatch
 from trainer.engine.inference import named_losses
 from trainer.engine.runner import Queued
-from trainer.engine.step import Figures
+from trainer.engine.step import StepMetrics
 from trainer.planning.flops import FlopCounter
 from trainer.runtime import catalogue
 from trainer.runtime.devices import Runtime
@@ -30,7 +30,7 @@ class Window:
     counted: float = 0  # Steps whose loss was finite.
     skipped: float = 0
 
-    def add(self, figures: Figures) -> None:
+    def add(self, figures: StepMetrics) -> None:
         is_finite = all(map(math.isfinite, figures.losses.values()))
         for term, loss in figures.losses.items():
             self.losses[term] = self.losses.get(term, 0) + (loss if is_finite else 0)
@@ -82,12 +82,12 @@ class Meter:
         self.peak_flops = peak_flops
         self.window = window
         self.longest_skip = 0
-        self._latest: Figures | None = None
+        self._latest: StepMetrics | None = None
         self._unread: list[Queued] = []
-        self._uncounted: list[Feed] = []
+        self._uncounted: list[HostBatch] = []
         self._work = _Throughput()
 
-    def add(self, feeds: Sequence[Feed], queued: Queued, waited: float) -> None:
+    def add(self, feeds: Sequence[HostBatch], queued: Queued, waited: float) -> None:
         self._unread.append(queued)
         self._uncounted += feeds
         self._work.waited += waited
@@ -116,7 +116,7 @@ class Meter:
                 self._latest = figures
         self._unread.clear()
 
-    def latest(self) -> Figures:
+    def latest(self) -> StepMetrics:
         self.catch_up()
         assert self._latest
         return self._latest

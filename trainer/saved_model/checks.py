@@ -13,7 +13,7 @@ from trainer.data.formats.rows import TextRow
 from trainer.data.split import Split
 from trainer.engine.inference import to_numpy
 from trainer.errors import UserError
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.serving.batches import unpacked_batch
@@ -41,7 +41,7 @@ def predicted(task: Task, model: Transformer, records: list[Any]) -> list[dict]:
     shape = Shape(1, 1, count, {"tokens": int(examples.lengths["tokens"].max())})
     placement = Placement(examples, np.arange(count), shape)
     batch = Batch({name: tf.constant(array[0, 0]) for name, array in placement.arrays().items()})
-    outputs = task.outputs(model, task.forward(model, batch, Noise()), batch, split)
+    outputs = task.outputs(model, task.forward(model, batch, DropoutRng()), batch, split)
     results = list(
         placement.collect({name: to_numpy(value)[None, None] for name, value in outputs.items()}).one_by_one()
     )

@@ -16,7 +16,7 @@ from trainer.data.schema import DataSchema
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.hub.pretrained import Pretrained
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tokenization import preview
@@ -78,7 +78,9 @@ class Task:
         """Where a record is not one example, `examples/record` gives each example's place in `records`."""
         raise NotImplementedError
 
-    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
+    def losses(
+        self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
+    ) -> dict[str, tf.Tensor]:
         """On the device: each term's float32 sum over the micro-batch. Padding must add nothing."""
         raise NotImplementedError
 
@@ -88,7 +90,7 @@ class Task:
         """Built Keras layers to train with the model. They are then in `model.own`."""
         return {}
 
-    def forward(self, model: Transformer, batch: Batch, noise: Noise) -> Any:
+    def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> Any:
         """On the device: what `losses` and `outputs` get as `hidden`."""
         return model(batch=batch, noise=noise)
 
@@ -132,7 +134,7 @@ class Task:
 
     def serve(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
         """A SavedModel's outputs for a batch of one example a row."""
-        outputs = self.outputs(model, self.forward(model, batch, Noise()), batch, Split("predict", ""))
+        outputs = self.outputs(model, self.forward(model, batch, DropoutRng()), batch, Split("predict", ""))
         return {
             name.partition("/")[2]: by_row(value, batch) if name.startswith("tokens/") else value
             for name, value in outputs.items()

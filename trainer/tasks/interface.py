@@ -4,7 +4,7 @@
 from trainer.data.split import Split
 from trainer.hub.architecture import HeadRequest
 from trainer.hub.pretrained import Pretrained
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Scores, Task

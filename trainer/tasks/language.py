@@ -13,7 +13,7 @@ from trainer.data.split import Split
 from trainer.hub import generation_config
 from trainer.hub.architecture import HeadRequest
 from trainer.hub.pretrained import Pretrained
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.generation.logits import Search
 from trainer.models.generation.search import generate
@@ -54,7 +54,9 @@ class LanguageTask(Task, Setup, PretrainedHead, Batching, Serving):
         """The vectors at the label positions, from what `forward` gave."""
         return tf.gather(hidden, batch.label_indices)
 
-    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
+    def losses(
+        self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
+    ) -> dict[str, tf.Tensor]:
         head = model.heads["language"]
         label_states = self.gather_label_states(hidden, batch)
         labels = batch.label_ids

@@ -12,7 +12,7 @@ from trainer.hub.pretrained import Pretrained
 from trainer.hub.sentence_transformers.layers import open_layer_weights
 from trainer.hub.sentence_transformers.modules import SentenceModules, read_sentence_modules
 from trainer.hub.sentence_transformers.prompts import SIDES, choose_prompt, resolve_prompts
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.models import pooling
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
@@ -108,7 +108,9 @@ class SentenceTask(Task, Setup, PretrainedHead, Serving):
         ends_in_special = bool(encoding.ids) and encoding.ids[-1] in self.encoder.tokenizer.all_special_ids
         return len(encoding) - ends_in_special
 
-    def pool_tokens(self, model: Transformer, hidden: tf.Tensor, batch: Batch, noise: Noise) -> tf.Tensor:
+    def pool_tokens(
+        self, model: Transformer, hidden: tf.Tensor, batch: Batch, noise: DropoutRng
+    ) -> tf.Tensor:
         """Each text's float32 vector, from the [tokens, width] vectors of all."""
         unpooled = batch.get("examples/unpooled")
         if unpooled is None:

@@ -35,7 +35,7 @@ class EvaluationHook(Hook):
 
     def __init__(self, session: Session, best: Best) -> None:
         self.settings = session.config.training
-        self.period = self.settings.eval_every or session.feeder.order.steps_per_epoch
+        self.period = self.settings.eval_every or session.loader.order.steps_per_epoch
         self.greater_is_better = bool(greater_is_better(session.task))
         self.best = best
         self.latest: dict[int, Scores] = {}  # the latest evaluation, by its step
@@ -67,7 +67,7 @@ class LoggingHook(Hook):
         if not (self.is_due(context) or context.scores):
             return
         step = context.step
-        epoch = step / context.session.feeder.order.steps_per_epoch
+        epoch = step / context.session.loader.order.steps_per_epoch
         line = context.meter.take_line(step, context.session.learning_rate(step), epoch)
         self.progress.show(line)
         if context.scores:

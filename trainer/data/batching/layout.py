@@ -67,7 +67,9 @@ class Limits:
     shapes: Shapes
     widest: Widths
     shortest: int
-    most_picks: Callable[[int, int], int]  # an upper bound, given a micro-batch's tokens and examples
+    max_label_positions: Callable[
+        [int, int], int
+    ]  # an upper bound, given a micro-batch's tokens and examples
 
 
 class Layout:
@@ -153,7 +155,7 @@ class Layout:
         per_row = widths["tokens"] // max(1, limits.shortest) if limits.packed else 1
         max_examples = min(limits.batch_size, height * per_row)
         positions = height * widths.get("targets", widths["tokens"])
-        max_labels = min(positions, limits.most_picks(positions, max_examples))
+        max_labels = min(positions, limits.max_label_positions(positions, max_examples))
         shape = Shape(limits.replicas, micro_batches, height, widths, max_examples, max_labels)
         return Placement(examples, rows, shape)
 

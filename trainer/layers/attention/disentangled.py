@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from trainer.layers.attention.scores import distance_scores
 from trainer.layers.basic import Dense, Norm, Table, normalised, take_rows
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.layers.parameters import Part, Site
 from trainer.layers.spec import BlockSpec, DistanceSpec
 
@@ -77,7 +77,7 @@ class DistanceScores(Part):
         self.query = projection("query", query) if spec.for_keys else None
 
     def call(
-        self, queries: tf.Tensor, keys: tf.Tensor, *, distances: Distances, scale: float, noise: Noise
+        self, queries: tf.Tensor, keys: tf.Tensor, *, distances: Distances, scale: float, noise: DropoutRng
     ) -> tf.Tensor:
         # The position embeddings belong to no example, so a whole step shares one dropout mask.
         noise = noise.at("distances").over(tf.zeros([], tf.int32), tf.range(2 * self.spec.span))

@@ -8,7 +8,7 @@ from trainer.layers.attention.disentangled import DistanceScores
 from trainer.layers.attention.masks import KeysValues, View
 from trainer.layers.attention.positions import rotate
 from trainer.layers.basic import Dense, Norm, project_together
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.layers.operations import Operations
 from trainer.layers.parameters import Part, Site
 from trainer.layers.spec import BlockSpec
@@ -39,7 +39,7 @@ class Attention(Part):
         if spec.distances:
             self.distances = DistanceScores(site.at("distances"), spec, self.query, self.key)
 
-    def remember(self, memory: tf.Tensor, rows: tf.Tensor, noise: Noise) -> KeysValues:
+    def remember(self, memory: tf.Tensor, rows: tf.Tensor, noise: DropoutRng) -> KeysValues:
         """Projects an encoder's output to keys and values. `noise` must be bound to the encoder's tokens."""
         keys, values = project_together([self.key, self.value], memory, noise)
         return self._split_heads(keys, rows), self._split_heads(values, rows)
@@ -49,7 +49,7 @@ class Attention(Part):
         hidden: tf.Tensor,
         *,
         view: View,
-        noise: Noise,
+        noise: DropoutRng,
         operations: Operations,
         memory: KeysValues | None = None,
         cache: KeysValues | None = None,
@@ -68,7 +68,7 @@ class Attention(Part):
         return operations.attend(queries, seen, view, self.scale, dropout), seen
 
     def _project_self(
-        self, hidden: tf.Tensor, rows: tf.Tensor, view: View, noise: Noise, cache: KeysValues | None
+        self, hidden: tf.Tensor, rows: tf.Tensor, view: View, noise: DropoutRng, cache: KeysValues | None
     ) -> tuple[tf.Tensor, KeysValues]:
         if self.spec.joined_qkv:
             projected = tf.split(self.qkv(hidden, noise=noise), 3, axis=1)

@@ -5,7 +5,7 @@ import functools
 import tensorflow as tf
 
 from trainer.layers.attention.masks import KeysValues, Places, View
-from trainer.layers.dropout import QUIET
+from trainer.layers.dropout import NO_DROPOUT
 from trainer.models.attention_inputs import view_across
 from trainer.models.stack import Tokens
 from trainer.models.transformer import Transformer
@@ -69,7 +69,7 @@ class Decoder:
             self.caches = copy(extend_caches(seen, room - 1))
             self.history = copy(tf.where(real, ids, -1))
         else:
-            memory = model.body.states(prompts, QUIET)[-1]
+            memory = model.body.states(prompts, NO_DROPOUT)[-1]
             self.memories = copy(self.stack.memories(memory, prompts))
             first = tf.zeros([rows * copies, 1], tf.int32)
             sources = Places(copy(_one_example_a_row(prompts.examples >= 0)), copy(prompts.positions))
@@ -98,4 +98,4 @@ class Decoder:
             positions = tf.minimum(positions, self.stack.spec.max_length - 1)
         tokens = Tokens(ids=ids[:, None], positions=positions, examples=examples)
         hidden, caches = self.stack.advance(tokens, view_for, caches, self.memories, self.memory_view)
-        return self.head(hidden, noise=QUIET), caches
+        return self.head(hidden, noise=NO_DROPOUT), caches

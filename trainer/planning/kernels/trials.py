@@ -16,7 +16,7 @@ from trainer.kernels.launch import XlaLauncher
 from trainer.kernels.norm.call import Branch, Normalisation
 from trainer.layers.attention.masks import View, bias_for
 from trainer.layers.basic import Product
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.layers.kernel_operations import KernelOperations
 from trainer.layers.operations import PLAIN, Operations
 
@@ -39,8 +39,8 @@ class Trial:
     differentiable: bool = True
 
 
-def _noise(count: int) -> Noise:
-    return Noise(tf.constant(7)).over(tf.range(count)).at("trial")
+def _noise(count: int) -> DropoutRng:
+    return DropoutRng(tf.constant(7)).over(tf.range(count)).at("trial")
 
 
 def packed_rows(lengths: list[list[int]], width: int) -> np.ndarray:

@@ -25,7 +25,7 @@ from trainer.errors import UserError
 from trainer.hub import generation_config
 from trainer.hub.pretrained import Pretrained
 from trainer.labels.merging import added
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.generation.logits import Search
 from trainer.models.transformer import Transformer
@@ -368,7 +368,7 @@ class CausalLM(GeneratingTask, WholeFile):
     def generation_for(self, split: Split) -> Search | None:
         return None if split.labelled else self.search
 
-    def forward(self, model: Transformer, batch: Batch, noise: Noise) -> Any:
+    def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> Any:
         return model(batch=batch, noise=noise) if batch.has_label_positions else None
 
     def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:

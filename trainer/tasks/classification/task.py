@@ -21,7 +21,7 @@ from trainer.hub.sentence_transformers import cross_encoder
 from trainer.labels.merging import added, by_class_name, check_alike, check_labels_alike
 from trainer.labels.scan import Survey, survey_labels
 from trainer.labels.vocabulary import Labels, describe_counts, trained_labels
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.metrics.classification import Worst
 from trainer.models import pooling
 from trainer.models.batch import Batch
@@ -224,7 +224,7 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
     def weights(self, examples: Examples) -> dict[str, float]:
         return {"loss": float(examples["examples/weights"].sum(dtype=np.float64))}
 
-    def forward(self, model: Transformer, batch: Batch, noise: Noise) -> tf.Tensor:
+    def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> tf.Tensor:
         head = model.heads["labels"]
         if model.spec.pools_last and self.pad_id is not None:
             batch = batch.replace(last_token_indices=pooling.last_before_padding(batch, self.pad_id))
@@ -234,7 +234,9 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
             pooled = model(batch=batch, noise=noise, read=model.example_cells(batch))
         return head(pooled, noise=noise.over(batch.example_ids))
 
-    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
+    def losses(
+        self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
+    ) -> dict[str, tf.Tensor]:
         # Evaluation reports the plain loss, so that it compares across settings.
         shaping = (self.class_weights, self.options.label_smoothing)
         each = self.problem.losses(

@@ -17,7 +17,7 @@ from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.labels.vocabulary import Labels
 from trainer.layers import vocabulary_loss
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Task
@@ -53,13 +53,13 @@ class Distilled(Task, Setup, Batching, FrozenModel):
         return super().weights(examples)["loss"]
 
     def frozen_model(self, training: bool) -> Model:
-        return Model(name=self.options.teacher, revision=self.options.teacher_revision)
+        return Model(name=self.distillation.teacher, revision=self.distillation.teacher_revision)
 
     def uses_frozen_model(self, split: Split) -> bool:
         return split.name == "train"
 
     def needs_labels(self, split_name: str) -> bool:
-        learns_labels = self.options.weight < 1 or self.frozen_runs_each_step
+        learns_labels = self.distillation.weight < 1 or self.frozen_runs_each_step
         return learns_labels or split_name != "train" or bool(self.config.data.eval_share)
 
     def collate(self, examples: Examples, split: Split, epoch: int) -> Examples:
@@ -70,15 +70,17 @@ class Distilled(Task, Setup, Batching, FrozenModel):
         if _TAUGHT not in examples.fields:
             return super().weights(examples)
         weights = {}
-        if self.options.weight < 1:
-            weights["task"] = super().weights(examples)["loss"] / (1 - self.options.weight)
-        if self.options.weight > 0:
+        if self.distillation.weight < 1:
+            weights["task"] = super().weights(examples)["loss"] / (1 - self.distillation.weight)
+        if self.distillation.weight > 0:
             weights["distillation"] = self.count_distributions(examples) / (
-                self.options.weight * self.options.temperature**2
+                self.distillation.weight * self.distillation.temperature**2
             )
         return weights
 
-    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
+    def losses(
+        self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
+    ) -> dict[str, tf.Tensor]:
         if _TAUGHT not in batch:
             return super().losses(model, hidden, batch, noise)
         losses = {}
@@ -91,7 +93,7 @@ class Distilled(Task, Setup, Batching, FrozenModel):
 
     def _kl_divergence(self, teacher: tf.Tensor, student: tf.Tensor) -> tf.Tensor:
         """The divergence along the last axis of two sets of logits."""
-        wanted, own = (tf.nn.log_softmax(each / self.options.temperature) for each in (teacher, student))
+        wanted, own = (tf.nn.log_softmax(each / self.distillation.temperature) for each in (teacher, student))
         return tf.reduce_sum(tf.exp(wanted) * (wanted - own), -1)
 
 
@@ -159,7 +161,7 @@ class DistilledClassification(Distilled, Classification):
     def frozen_outputs(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
         return {
             "examples/teacher": tf.gather(
-                self.frozen.forward(model, batch, Noise()), self.teachers_rows, axis=1
+                self.frozen.forward(model, batch, DropoutRng()), self.teachers_rows, axis=1
             )
         }
 
@@ -198,7 +200,7 @@ class DistilledTagging(Distilled, Tagging):
     def frozen_outputs(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
         return {
             "tokens/teacher": tf.gather(
-                self.frozen.forward(model, batch, Noise()), self.teachers_rows, axis=1
+                self.frozen.forward(model, batch, DropoutRng()), self.teachers_rows, axis=1
             )
         }
 
@@ -227,12 +229,12 @@ class DistilledCausalLM(Distilled, CausalLM):
         teacher: Any = model.teacher
         own = model.heads["language"].scoring(self.gather_label_states(hidden, batch))
         wanted = teacher.heads["language"].scoring(
-            self.gather_label_states(teacher(batch=batch, noise=Noise()), batch)
+            self.gather_label_states(teacher(batch=batch, noise=DropoutRng()), batch)
         )
         return vocabulary_loss.summed_divergence(
             own,
             wanted,
             batch.label_ids,
-            self.options.temperature,
+            self.distillation.temperature,
             batch.loss_weight("distillation"),
         )

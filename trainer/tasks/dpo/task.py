@@ -25,7 +25,7 @@ from trainer.hub.local_paths import make_alias, resolve_alias
 from trainer.hub.pretrained import Pretrained
 from trainer.hub.recorded_config import matches_config, record_config
 from trainer.layers import vocabulary_loss
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import MEASURE
@@ -141,7 +141,7 @@ class Preference(CausalLM, FrozenModel):
 
     def frozen_outputs(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
         """The reference scores each pair once, as with TRL's `precompute_ref_log_probs`."""
-        return {"examples/reference": self._log_probs(model, self.forward(model, batch, Noise()), batch)}
+        return {"examples/reference": self._log_probs(model, self.forward(model, batch, DropoutRng()), batch)}
 
     def exported_notes(self) -> dict[str, Any]:
         model = self.frozen_model(training=True)
@@ -240,7 +240,7 @@ class Preference(CausalLM, FrozenModel):
         chosen_length = tf.gather(batch["examples/chosen_length"], tf.maximum(batch.example_indices, 0))
         return tf.where(batch.position_ids >= chosen_length, chosen_length, 0)
 
-    def forward(self, model: Transformer, batch: Batch, noise: Noise) -> Any:
+    def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> Any:
         if not batch.has_label_positions:
             return None
         starts = self._starts(batch)
@@ -259,7 +259,9 @@ class Preference(CausalLM, FrozenModel):
         sums = tf.math.unsorted_segment_sum(losses, reply_of_label, 2 * tf.size(batch.example_mask))
         return -tf.reshape(sums, [-1, 2])
 
-    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
+    def losses(
+        self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
+    ) -> dict[str, tf.Tensor]:
         gains = self._log_probs(model, hidden, batch) - batch["examples/reference"]
         rewards = self.options.beta * gains
         margins = rewards[:, 0] - rewards[:, 1]

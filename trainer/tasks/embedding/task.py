@@ -22,7 +22,7 @@ from trainer.hub.pretrained import Pretrained
 from trainer.hub.sentence_transformers.modules import SentenceModules
 from trainer.hub.sentence_transformers.prompts import choose_prompt
 from trainer.labels.merging import added, check_alike
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Scores
@@ -232,10 +232,12 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
             return {}  # `score` takes the loss, once it has all the vectors
         return {"loss": 1 if self.is_scored else int(np.sum(examples["examples/role"] == 0))}
 
-    def forward(self, model: Transformer, batch: Batch, noise: Noise) -> tf.Tensor:
+    def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> tf.Tensor:
         return self.pool_tokens(model, model(batch=batch, noise=noise), batch, noise)
 
-    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
+    def losses(
+        self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
+    ) -> dict[str, tf.Tensor]:
         return {}
 
     @property

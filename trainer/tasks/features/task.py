@@ -12,7 +12,7 @@ from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
 from trainer.hub.sentence_transformers.modules import SentenceModules
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs
@@ -68,14 +68,14 @@ class Features(SentenceTask):
     def encode(self, records: list[rows.TextRow], split: Split) -> Examples:
         return Examples.of(self.encoder.encode_rows(records, split))
 
-    def forward(self, model: Transformer, batch: Batch, noise: Noise) -> tf.Tensor:
+    def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> tf.Tensor:
         states = model.states(batch, noise)
         return tf.concat([tf.cast(states[layer], tf.float32) for layer in self.layers], -1)
 
     def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
         if self.is_by_token:
             return {"tokens/embedding": hidden}
-        vectors = self.pool_tokens(model, hidden, batch, Noise())
+        vectors = self.pool_tokens(model, hidden, batch, DropoutRng())
         return {"examples/embedding": vectors[:, : self.modules.kept_dimensions]}
 
     @property

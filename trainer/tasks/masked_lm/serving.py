@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.models.transformer import Transformer
 from trainer.serving.batches import batch_of
 from trainer.serving.frames import encode_framed
@@ -29,8 +29,8 @@ class FilledText(TextSignature):
         )
         batch = batch_of(task.encoder, ids)
         is_mask = (batch.input_ids == task.encoder.tokenizer.mask_token_id) & (batch.example_indices >= 0)
-        hidden = tf.boolean_mask(model(batch=batch, noise=Noise()), tf.reshape(is_mask, [-1]))
-        best = tf.argmax(model.heads["language"](hidden, noise=Noise()), -1, tf.int32)
+        hidden = tf.boolean_mask(model(batch=batch, noise=DropoutRng()), tf.reshape(is_mask, [-1]))
+        best = tf.argmax(model.heads["language"](hidden, noise=DropoutRng()), -1, tf.int32)
         words = strings.python_strip(
             self.detokenizer(tf.RaggedTensor.from_row_lengths(best, tf.ones_like(best, tf.int64)))
         )

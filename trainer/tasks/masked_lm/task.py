@@ -16,7 +16,7 @@ from trainer.data.formats import prompts, rows, text_fields
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Scores, by_row
@@ -159,7 +159,7 @@ class MaskedLM(LanguageTask, WholeFile):
     def weights(self, examples: Examples) -> dict[str, float]:
         return super().weights(examples) | ({self.objective: len(examples)} if self.objective else {})
 
-    def forward(self, model: Transformer, batch: Batch, noise: Noise) -> tf.Tensor:
+    def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> tf.Tensor:
         """The vectors at the masked positions, then with a sentence objective those of the examples."""
         read = batch.label_indices
         if self.objective:
@@ -170,12 +170,14 @@ class MaskedLM(LanguageTask, WholeFile):
         return hidden[: tf.size(batch.label_indices)] if self.objective else hidden
 
     def _sentence_logits(
-        self, model: Transformer, hidden: tf.Tensor, batch: Batch, noise: Noise
+        self, model: Transformer, hidden: tf.Tensor, batch: Batch, noise: DropoutRng
     ) -> tf.Tensor:
         pooled = hidden[tf.size(batch.label_indices) :]
         return model.heads["sentence"](pooled, noise=noise.over(batch.example_ids))
 
-    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
+    def losses(
+        self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
+    ) -> dict[str, tf.Tensor]:
         losses = super().losses(model, hidden, batch, noise)
         if self.objective:
             logits = self._sentence_logits(model, hidden, batch, noise)
@@ -189,12 +191,12 @@ class MaskedLM(LanguageTask, WholeFile):
         outputs = {"picks/best": best, "picks/loss": losses}  # the loss shows logits that are not finite
         if self.objective and split.labelled:
             outputs["examples/best"] = tf.argmax(
-                self._sentence_logits(model, hidden, batch, Noise()), -1, tf.int32
+                self._sentence_logits(model, hidden, batch, DropoutRng()), -1, tf.int32
             )
         return outputs
 
     def serve(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
-        logits = model.heads["language"](model(batch=batch, noise=Noise()), noise=Noise())
+        logits = model.heads["language"](model(batch=batch, noise=DropoutRng()), noise=DropoutRng())
         return {"logits": by_row(logits, batch)}
 
     def predict(self, record: rows.TextRow, outputs: Outputs) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
 from trainer.labels.merging import added
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.metrics import squad
 from trainer.metrics.classification import Worst
 from trainer.models.batch import Batch
@@ -169,11 +169,13 @@ class QuestionAnswering(Task, Setup, PretrainedHead, Exporting, Serving):
         # Place 0 stands for no answer: none is in this window, or none was given.
         return preview.marked(self.encoder, ids, (places >= max(start, 1)) & (places <= end))
 
-    def forward(self, model: Transformer, batch: Batch, noise: Noise) -> tf.Tensor:
+    def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> tf.Tensor:
         token_noise = noise.over(batch.segment_ids, batch.position_ids)
         return model.heads["span"](model(batch=batch, noise=noise), noise=token_noise)
 
-    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
+    def losses(
+        self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
+    ) -> dict[str, tf.Tensor]:
         # Each softmax runs over one example's tokens. Padding counts as one more example, which is dropped.
         count = tf.shape(batch.example_mask)[0]
         real = batch.example_mask[:, None]
@@ -194,7 +196,7 @@ class QuestionAnswering(Task, Setup, PretrainedHead, Exporting, Serving):
         return self.encoder.has_segments
 
     def serve(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
-        logits = by_row(self.forward(model, batch, Noise()), batch)
+        logits = by_row(self.forward(model, batch, DropoutRng()), batch)
         return {"start_logits": logits[..., 0], "end_logits": logits[..., 1]}
 
     def predict(self, record: readers.Question, outputs: Outputs) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from trainer.data.formats import chat_fields, fields, rows, text_fields
 from trainer.data.formats import prompts as forms
 from trainer.data.split import Split
 from trainer.errors import UserError
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.metrics.classification import Worst
 from trainer.metrics.generation import ROUGE, Rouge, corpus_scores
 from trainer.models.batch import Batch
@@ -137,7 +137,7 @@ class Seq2Seq(GeneratingTask):
     def generation_for(self, split: Split) -> Search | None:
         return None if split.name == "train" else self.search
 
-    def forward(self, model: Transformer, batch: Batch, noise: Noise) -> Any:
+    def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> Any:
         return model(batch=batch, noise=noise) if "targets/ids" in batch else None
 
     def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:

@@ -23,7 +23,7 @@ from trainer.labels.vocabulary import (
     refuse_twins,
     trained_labels,
 )
-from trainer.layers.dropout import Noise
+from trainer.layers.dropout import DropoutRng
 from trainer.metrics.classification import Worst
 from trainer.metrics.entities import (
     EntityCounts,
@@ -144,7 +144,7 @@ class Tagging(Task, Setup, PretrainedHead, Exporting, Serving):
     def weights(self, examples: Examples) -> dict[str, float]:
         return {"loss": int((examples["tokens/labels"] >= 0).sum())}
 
-    def forward(self, model: Transformer, batch: Batch, noise: Noise) -> tf.Tensor:
+    def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> tf.Tensor:
         token_noise = noise.over(batch.segment_ids, batch.position_ids)
         return model.heads["labels"](model(batch=batch, noise=noise), noise=token_noise)
 
@@ -152,7 +152,9 @@ class Tagging(Task, Setup, PretrainedHead, Exporting, Serving):
         labels = tf.reshape(tf.where(batch.segment_ids >= 0, batch["tokens/labels"], -1), [-1])
         return -tf.reduce_sum(tf.one_hot(labels, logits.shape[-1]) * tf.nn.log_softmax(logits), -1)
 
-    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: Noise) -> dict[str, tf.Tensor]:
+    def losses(
+        self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
+    ) -> dict[str, tf.Tensor]:
         return {"loss": tf.reduce_sum(self._token_losses(hidden, batch))}
 
     def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
@@ -163,7 +165,7 @@ class Tagging(Task, Setup, PretrainedHead, Exporting, Serving):
         }
 
     def serve(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
-        logits = by_row(self.forward(model, batch, Noise()), batch)
+        logits = by_row(self.forward(model, batch, DropoutRng()), batch)
         return {"logits": logits, "tags": tf.gather(self.labels.names, tf.argmax(logits, -1))}
 
     def _tags(self, outputs: Outputs, field: str) -> list[str]:
