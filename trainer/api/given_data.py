@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trainer.config import Config
-from trainer.data import in_memory
+from trainer.data.readers import in_memory
 from trainer.errors import UserError, suggestion
 
 ROLES = ("train", "eval", "predict")

@@ -193,6 +193,6 @@ class CheckpointStore:
             if name not in keep:
                 storage.remove(storage.join(folder, name))
         if not storage.is_remote(folder):
-            scratch.sweep(Path(folder))
+            scratch.remove_abandoned(Path(folder))
             with contextlib.suppress(OSError):  # The folder may still hold kept files, or the user's.
                 os.rmdir(folder)

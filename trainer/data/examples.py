@@ -17,6 +17,7 @@ from trainer.errors import UserError
 _INT32 = np.iinfo(np.int32)
 
 RECORDS_A_CHUNK = 2048  # how many are encoded and written to the token cache at once
+HELD_OUT = "examples/held_out"  # Running text has it, since its rows are divided before they become blocks.
 
 
 def stream_of(field: str) -> str:

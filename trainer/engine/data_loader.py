@@ -11,10 +11,9 @@ from trainer.data.batching.mixture import MixedOrder
 from trainer.data.batching.order import Order, hashed
 from trainer.data.batching.packing import Placement
 from trainer.data.dataset import SOURCE, Dataset
-from trainer.data.examples import Examples, spans
+from trainer.data.examples import HELD_OUT, Examples, spans
 from trainer.engine.step import Step
 from trainer.errors import UserError
-from trainer.jobs.held_out import HELD_OUT
 from trainer.planning.planner import Plan, row_widths
 from trainer.tasks.base import Task
 from trainer.tasks.parts import Batching, get_part

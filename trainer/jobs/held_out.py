@@ -8,11 +8,11 @@ import numpy as np
 
 from trainer.data.batching.order import held_out
 from trainer.data.cache import TokenCache
+from trainer.data.examples import HELD_OUT
 from trainer.tasks.base import Task
 from trainer.tasks.encoding import text_digests
 from trainer.tasks.parts import Batching, get_part
 
-HELD_OUT = "examples/held_out"  # for running text whose rows were divided before they were cut into blocks
 _SHORTEST_COPY = 16  # in characters. A shorter line, such as a closing brace, repeats in any text.
 _CHARACTERS_A_TOKEN = 4
 

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from trainer.data.dataset import SOURCE, Dataset
-from trainer.data.examples import RECORDS_A_CHUNK, Examples, stream_of
+from trainer.data.examples import HELD_OUT, RECORDS_A_CHUNK, Examples, stream_of
 from trainer.errors import UserError
-from trainer.jobs.held_out import HELD_OUT
 
 _OF_RECORDS = {"examples/record"}  # blocks of running text have none
 _WHERE_ABSENT = {"tokens/learnt": 1, "tokens/types": 0, HELD_OUT: -1}

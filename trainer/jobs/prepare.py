@@ -17,12 +17,12 @@ from trainer.config.loading import shipped, spelled
 from trainer.data import cache, readers, versions
 from trainer.data.cache import TokenCache
 from trainer.data.dataset import Dataset
-from trainer.data.examples import RECORDS_A_CHUNK, Examples
+from trainer.data.examples import HELD_OUT, RECORDS_A_CHUNK, Examples
 from trainer.data.formats.columns import check_same_columns
 from trainer.data.record_file import Spool
 from trainer.data.split import Split
 from trainer.errors import UserError
-from trainer.jobs.held_out import HELD_OUT, decode_rows, encode_rows, hold_out_examples, hold_out_running_text
+from trainer.jobs.held_out import decode_rows, encode_rows, hold_out_examples, hold_out_running_text
 from trainer.jobs.mixing import joined_chunks
 from trainer.jobs.task_code import code_digest
 from trainer.storage.scratch import scratch_folder

@@ -79,7 +79,7 @@ def _batches(loader: DataLoader) -> str:
     usual, share = loader.usual()
     widths = " + ".join(map(str, usual.shape.widths.values()))
     return (
-        f"{plan.batch_size} examples, {'packed' if feeder.layout.limits.packed else 'unpacked'}: typically "
+        f"{plan.batch_size} examples, {'packed' if loader.layout.limits.packed else 'unpacked'}: typically "
         f"{plan.replicas} replica(s) x {usual.used_micro_batches} micro-batch(es) x "
         f"{usual.shape.rows} rows of {widths} tokens; {share:.0%} real tokens"
     )

@@ -6,7 +6,6 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trainer import config
 from trainer.data import column_names, readers
 from trainer.data.formats.columns import Columns
 from trainer.data.readers.cells import YES_NO_VALUES, is_number, parse_flat_list
@@ -47,13 +46,13 @@ def read_number_list(cell: Any, separator: str | None) -> list[float] | None:
 
 
 def labels_in(
-    row: readers.Row, table: readers.Table, columns: Columns, options: config.Classification
+    row: readers.Row, table: readers.Table, columns: Columns, separator: str | None
 ) -> str | list[str] | None:
     """One label, a list of labels, or None for an empty cell."""
     if len(columns.labels) > 1:
         return [table.columns[index] for index in columns.labels if _is_marked(row, table, index)]
     cell = row.values[columns.labels[0]]
-    listed = _split_labels(cell, options.label_separator)
+    listed = _split_labels(cell, separator)
     if any(isinstance(item, list | dict) for item in listed or [cell]) and listed != []:
         raise UserError(f"{row.where}: the label is a nested value. Give a name, a number or a list of them.")
     if listed is None:
@@ -179,17 +178,17 @@ class _UnitRows:
         survey.odd = [[label, where] for label, where in odd.items() if label not in survey.units]
 
 
-def survey_labels(table: readers.Table, columns: Columns, options: config.Classification) -> Survey:
+def survey_labels(table: readers.Table, columns: Columns, separator: str | None) -> Survey:
     counts: Counter[str] = Counter()
     first = columns.labels[0]
     survey = Survey(table.columns[first], counts, rows=0, pairs=columns.pair is not None)
     vectors = _Vectors()
     unit_rows = _UnitRows()
     for row in table.rows():
-        given = labels_in(row, table, columns, options)
+        given = labels_in(row, table, columns, separator)
         survey.rows += 1
         survey.lists |= isinstance(given, list)
-        if numbers := read_number_list(row.values[first], options.label_separator):
+        if numbers := read_number_list(row.values[first], separator):
             vectors.add(numbers, row.where)
         for label in given if isinstance(given, list) else filter(None, [given]):
             is_new = label not in counts

@@ -6,9 +6,9 @@ import tensorflow as tf
 
 from trainer.kernels.norm.call import Branch, Normalisation
 from trainer.layers.attention.masks import KeysValues, View
-from trainer.layers.attention.multihead import Attention
 from trainer.layers.basic import Dense, Norm, Product, products_together, take_rows
 from trainer.layers.dropout import DropoutRng
+from trainer.layers.multihead_attention import Attention
 from trainer.layers.operations import PLAIN, Operations, Residual
 from trainer.layers.parameters import Part, Site
 from trainer.layers.spec import BlockSpec

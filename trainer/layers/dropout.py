@@ -43,16 +43,16 @@ class DropoutRng:
     def training(self) -> bool:
         return self.key is not None
 
-    def at(self, name: str | int) -> "Noise":
+    def at(self, name: str | int) -> "DropoutRng":
         return replace(self, site=f"{self.site}/{name}")
 
-    def over(self, examples: tf.Tensor, positions: tf.Tensor | int = 0) -> "Noise":
+    def over(self, examples: tf.Tensor, positions: tf.Tensor | int = 0) -> "DropoutRng":
         """Binds the rows of an activation to their examples and positions within them."""
         if self.key is None:
             return self
         return replace(self, row_keys=tf.reshape(mix(mix(_word(self.key), examples), positions), [-1]))
 
-    def taken(self, rows: tf.Tensor) -> "Noise":
+    def taken(self, rows: tf.Tensor) -> "DropoutRng":
         """Narrows it to the given rows of the activation that it is bound to."""
         if self.key is None:
             return self

@@ -114,7 +114,8 @@ class Manifest:
 
     def record(self, written: Entries) -> None:
         """Enters outputs in the stored manifest. Call it before they appear in the folder."""
-        entries = self._entries | {name: {} for name in _ALWAYS_OURS} | written
+        always_ours: Entries = {name: {} for name in _ALWAYS_OURS}
+        entries = self._entries | always_ours | written
         self._entries = {
             name: files for name, files in entries.items() if files or not name.endswith(replaced_by(""))
         }

@@ -30,7 +30,7 @@ def lock(file: IO, wait: bool) -> bool:
     return True
 
 
-def _remove_abandoned(parent: Path) -> None:
+def remove_abandoned(parent: Path) -> None:
     """Remove the scratch folders that dead processes of this user left in `parent`."""
     for folder in parent.glob(PREFIX + "*"):
         with contextlib.suppress(OSError):
@@ -60,7 +60,7 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """An empty folder under `parent` (or the temporary folder). It may be renamed to keep it."""
     parent = parent or Path(tempfile.gettempdir())
     parent.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned(parent)
+    remove_abandoned(parent)
     folder, file = _create_locked(parent)
     try:
         with file:

@@ -58,9 +58,9 @@ def _choose_split_path(path: str, role: str) -> str:
     found = splits.find_splits(folder, listing.list_folder(folder))
     if not found.members or not found.is_clear:
         return path
-    if found.strays and role == "train":
+    if found.unassigned and role == "train":
         logger.info(
-            "Not read, since they are in no split of %s: %s", path, ", ".join(map(str, found.strays[:10]))
+            "Not read, since they are in no split of %s: %s", path, ", ".join(map(str, found.unassigned[:10]))
         )
     # If no split fits, the role's name is used, so that reading the path reports it as missing.
     return f"{path}{splits.SEPARATOR}{splits.choose_split(found.members, role) or role}"

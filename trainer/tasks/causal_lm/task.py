@@ -17,7 +17,7 @@ from more_itertools import chunked
 from trainer.config import Config
 from trainer.data import readers
 from trainer.data.examples import RECORDS_A_CHUNK, Examples
-from trainer.data.formats import chat_fields, fields, rows, text_fields
+from trainer.data.formats import fields, rows
 from trainer.data.formats import prompts as forms
 from trainer.data.formats.chat import Conversation
 from trainer.data.split import Split
@@ -64,10 +64,10 @@ class CausalLM(GeneratingTask, WholeFile):
     def scan(self, split: Split) -> Any:
         table = self._table(split)
         found = table and self._scan_fields(table, split)
-        has_targets = isinstance(found, text_fields.TextFields) and found.main.target is not None
+        has_targets = isinstance(found, fields.TextFields) and found.main.target is not None
         return {
-            "chats": isinstance(found, chat_fields.ChatFields),
-            "headed": isinstance(found, text_fields.TextFields) and found.needs_headings,
+            "chats": isinstance(found, fields.ChatFields),
+            "headed": isinstance(found, fields.TextFields) and found.needs_headings,
             "plain_prompts": has_targets or bool(split.target_path),
         }
 
@@ -161,19 +161,19 @@ class CausalLM(GeneratingTask, WholeFile):
             return None
         return readers.open_table(split.path, data)
 
-    def _fields(self, table: readers.Table, split: Split) -> chat_fields.ChatFields | text_fields.TextFields:
+    def _fields(self, table: readers.Table, split: Split) -> fields.ChatFields | fields.TextFields:
         data = self.config.data
         fields.refuse_judgements(table, split, data)
-        if chats := chat_fields.of_chats(table, split, data):
+        if chats := fields.of_chats(table, split, data):
             return chats
         named = split.labelled and data.target_column is not None
         # A scan comes before `setup`.
         as_chat = (self.as_chat or bool(data.as_chat)) if split.labelled else self.asks_as_chat
-        return text_fields.of_texts(table, split, data, "required" if named else "optional", as_chat)
+        return fields.of_texts(table, split, data, "required" if named else "optional", as_chat)
 
     def _scan_fields(
         self, table: readers.Table, split: Split
-    ) -> chat_fields.ChatFields | text_fields.TextFields | None:
+    ) -> fields.ChatFields | fields.TextFields | None:
         return self._fields(table, split)
 
     def read(self, split: Split) -> Iterator[rows.TextRow]:
@@ -189,10 +189,10 @@ class CausalLM(GeneratingTask, WholeFile):
         return self._rows(table, split, self._fields(table, split))
 
     def _rows(
-        self, table: readers.Table, split: Split, found: chat_fields.ChatFields | text_fields.TextFields
+        self, table: readers.Table, split: Split, found: fields.ChatFields | fields.TextFields
     ) -> Iterator[rows.TextRow]:
         data = self.config.data
-        if isinstance(found, chat_fields.ChatFields):
+        if isinstance(found, fields.ChatFields):
             conversations = forms.conversations(table, split, data, found)
             return (prompting.clip_conversation(row, self._limit_for(split)) for row in conversations)
         headed = found.needs_headings or (self.headed and found.request.key != "prompt")

@@ -12,8 +12,9 @@ from trainer.labels import missing
 from trainer.labels.class_names import NO_LABEL, ClassLabelMap, find_binary_targets, name_of
 from trainer.labels.scan import has_text, labels_in
 from trainer.tasks.base import Task
-from trainer.tasks.classification import classes
+from trainer.tasks.classification import label_choice
 from trainer.tasks.classification.problems import Binary, MultiLabel, Regression, SingleLabel, to_probability
+from trainer.tasks.classification.settings import ClassificationSettings
 
 _OTHER_NUMBER = re.compile(r"[-+−]?[\d.,' ]*\d|true|false")  # other forms that `readers.number_of` reads
 
@@ -25,13 +26,14 @@ class LabelReader:
         self, task: Task, problem: SingleLabel, table: readers.Table, columns: Columns, split: Split
     ) -> None:
         self.config = task.config
+        self.separator = task.config.get(ClassificationSettings).label_separator
         self.problem = problem
         self.table = table
         self.columns = columns
         self.split = split
         stored_names = table.class_names.get(columns.labels[0]) if len(columns.labels) == 1 else None
         self.is_class_label = bool(stored_names)
-        names = classes.usable_names(task, stored_names)
+        names = label_choice.usable_names(task, stored_names)
         self.translation = None
         if names and not isinstance(problem, Regression):
             self.translation = ClassLabelMap(names, problem.labels)
@@ -41,7 +43,7 @@ class LabelReader:
 
     def read_target(self, row: readers.Row) -> Any:
         """A label, a list of labels or a number. None for a row that is skipped."""
-        given = labels_in(row, self.table, self.columns, self.config.classification)
+        given = labels_in(row, self.table, self.columns, self.separator)
         labels = given if isinstance(given, list) else list(filter(None, [given]))
         if self._gives_units(row, labels):
             self.split.remarks["skipped: units or a note, with no text"] += 1

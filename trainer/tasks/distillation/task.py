@@ -41,7 +41,7 @@ class Distilled(Task, Setup, Batching, FrozenModel):
     enabled_by = frozen_parameter = _PARAMETER
 
     @property
-    def options(self) -> DistillationSettings:
+    def distillation(self) -> DistillationSettings:
         return self.config.get(DistillationSettings)
 
     def divergence(self, model: Transformer, hidden: Any, batch: Batch) -> tf.Tensor:

@@ -29,9 +29,9 @@ from trainer.tasks.base import Outputs, Scores
 from trainer.tasks.embedding import false_negatives, losses, score_columns, scores
 from trainer.tasks.embedding.data import TextGroup, column_to_embed, text_groups
 from trainer.tasks.embedding.false_negatives import TextKeys
+from trainer.tasks.embedding.sentence_task import SentenceTask
 from trainer.tasks.embedding.settings import EmbeddingSettings
 from trainer.tasks.parts import Batching, Exporting, GradCache
-from trainer.tasks.sentence_task import SentenceTask
 from trainer.tokenization import preview
 
 # Only a training step has these two.

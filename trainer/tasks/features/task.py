@@ -16,8 +16,8 @@ from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs
+from trainer.tasks.embedding.sentence_task import SentenceTask
 from trainer.tasks.features.settings import FeaturesSettings
-from trainer.tasks.sentence_task import SentenceTask
 
 
 class Features(SentenceTask):

@@ -12,7 +12,7 @@ from more_itertools import chunked
 from trainer.data import readers
 from trainer.data.batching.order import hashed, uniform
 from trainer.data.examples import RECORDS_A_CHUNK, Examples, starts_of
-from trainer.data.formats import prompts, rows, text_fields
+from trainer.data.formats import fields, prompts, rows
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
@@ -58,7 +58,7 @@ class MaskedLM(LanguageTask, WholeFile):
         if not split.labelled or not readers.holds_records(split.path, data):
             return rows.texts(split, data)
         table = readers.open_table(split.path, data)
-        texts = prompts.prompts(table, split, data, text_fields.of_texts(table, split, data, "none"))
+        texts = prompts.prompts(table, split, data, fields.of_texts(table, split, data, "none"))
         return (rows.TextRow(text.prompt.request, None, text.where) for text in texts)
 
     def encode(self, records: list[rows.TextRow], split: Split) -> Examples:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from trainer.data import readers
 from trainer.data.examples import Examples
-from trainer.data.formats import chat_fields, fields, rows, text_fields
+from trainer.data.formats import fields, rows
 from trainer.data.formats import prompts as forms
 from trainer.data.split import Split
 from trainer.errors import UserError
@@ -68,9 +68,9 @@ class Seq2Seq(GeneratingTask):
     def _prompts(self, table: readers.Table, split: Split) -> Iterator[forms.PromptRow]:
         data = self.config.data
         fields.refuse_judgements(table, split, data)
-        if chats := chat_fields.of_chats(table, split, data):
+        if chats := fields.of_chats(table, split, data):
             return forms.exchanges(table, split, data, chats)
-        found = text_fields.of_texts(table, split, data, "required" if split.labelled else "optional")
+        found = fields.of_texts(table, split, data, "required" if split.labelled else "optional")
         return forms.prompts(table, split, data, found)
 
     def _frame_sources(self, records: list[rows.TextRow], limit: int) -> dict[str, Any]:
