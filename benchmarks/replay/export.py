@@ -54,7 +54,7 @@ class Export:
         self.folder = folder
         self.flats = {f"weights/{flat.name}": flat for flat in session.store.flats}
         self.variables = {name: session.store.variables[flat] for name, flat in self.flats.items()}
-        self.variables |= {"loss_scale/scale": session.updater.loss_scale.scale} | session.updater.state
+        self.variables |= {"loss_scale/scale": session.optimizer.loss_scale.scale} | session.optimizer.state
         self.programs: dict[str, dict[str, list[str]]] = {}
         self.program_names: dict[tuple[Field, ...], str] = {}
         self.columns: dict[str, Any] = {}  # where a step's figures are in its row

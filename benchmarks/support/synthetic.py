@@ -29,8 +29,8 @@ _LLAMA = {
 }
 
 
-def _llama(layers: int, width: int, heads: int, key_heads: int, inner: int) -> tuple[str, dict[str, Any]]:
-    more = {"num_key_value_heads": key_heads, "vocab_size": 32000, "max_position_embeddings": 4096}
+def _llama(layers: int, width: int, heads: int, num_kv_heads: int, inner: int) -> tuple[str, dict[str, Any]]:
+    more = {"num_key_value_heads": num_kv_heads, "vocab_size": 32000, "max_position_embeddings": 4096}
     return "llama", _sizes(layers, width, heads, inner, **more)
 
 

@@ -31,6 +31,6 @@ def test_a_replay_draws_the_sessions_own_weights(zoo, tmp_path):
     session = jobs.session(zoo.job(Hardware_xla=True, Model_random_weights=True, Run_seed=3))
     export.export(session, tmp_path)
     manifest = read_manifest(tmp_path)
-    for name, value in session.updater.state.items():
+    for name, value in session.optimizer.state.items():
         drawn = initial_value(manifest["variables"][name], manifest["seed"])
         np.testing.assert_array_equal(drawn, value, err_msg=name)

@@ -355,8 +355,8 @@ def test_the_first_layers_keep_their_weights_and_every_type_of_layer_remains(zoo
     truncated = load_truncated(settings)
     stacks = truncated.job.architecture.spec.stacks
     assert [stack.layers for stack in stacks] == kept
-    assert {stacks[0].sight_of(layer) for layer in range(kept[0])} == set(
-        full.job.architecture.spec.body.sights
+    assert {stacks[0].layer_type_of(layer) for layer in range(kept[0])} == set(
+        full.job.architecture.spec.body.layer_types
     )
     weights = full.state()
     for name, tensor in truncated.state().items():

@@ -101,7 +101,7 @@ def test_the_real_tpu_strategy_traces_the_step_and_the_evaluation(zoo, task):
 
     step = step_operations(session)
     assert step.count("TPUReplicateMetadata") == 1
-    assert step.count("CrossReplicaSum") == len(session.updater.weights) + 1
+    assert step.count("CrossReplicaSum") == len(session.optimizer.weights) + 1
     scoring = scoring_operations(session)
     assert scoring.count("TPUReplicateMetadata") == 1
     assert not {"PyFunc", "EagerPyFunc", "CollectiveReduceV2"} & {*step, *scoring}
@@ -120,7 +120,7 @@ def test_the_real_tpu_strategy_traces_the_jobs_that_span_a_step_or_have_a_frozen
     session = Session(job, runtime, *job.files.for_training())
     step = step_operations(session)
     assert step.count("TPUReplicateMetadata") == 1
-    assert step.count("CrossReplicaSum") == len(session.updater.weights) + 1 + (task == "embedding")
+    assert step.count("CrossReplicaSum") == len(session.optimizer.weights) + 1 + (task == "embedding")
     assert not {"PyFunc", "EagerPyFunc", "CollectiveReduceV2"} & set(step)
 
 

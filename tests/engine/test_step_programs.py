@@ -39,10 +39,10 @@ def test_the_model_is_traced_as_often_for_four_replicas_as_for_one(zoo, monkeypa
         session.runner(jobs.first_call(session))
         assert len(traces) == 1
     # The shared graph must have updated each replica's own copy.
-    for weight in session.updater.weights.values():
+    for weight in session.optimizer.weights.values():
         for copy in weight.values[1:]:
             np.testing.assert_array_equal(copy, weight.values[0])
-    assert [int(copy) for copy in session.updater.applied.values] == [1] * 4
+    assert [int(copy) for copy in session.optimizer.applied.values] == [1] * 4
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -116,7 +116,7 @@ def test_a_cards_rehearsal_and_unrolled_accumulation_change_no_result(zoo, shard
         session = jobs.session(settings, Hardware_cpu_replicas=2, Hardware_sharding=sharding)
         session.runtime = dataclasses.replace(session.runtime, kind=kind)
         session.adopt(session.plan)
-        session.updater.loss_scale.scale.assign(64.0)
+        session.optimizer.loss_scale.scale.assign(64.0)
         for prepared in session.calls([range(1, 2), range(2, 3)]):
             assert (prepared.call.micro_batches is None) == (kind == "GPU")
             session.runner(prepared.call)

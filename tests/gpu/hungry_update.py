@@ -3,18 +3,18 @@
 import tensorflow as tf
 
 from trainer.layers.recomputation import optimization_barrier
-from trainer.optim.optimizer import Updater
+from trainer.optim.optimizer import Optimizer
 
-apply = Updater.apply
+apply = Optimizer.apply
 updaters = []
 
 
-def apply_hungrily(updater, gradients, learning_rate, *more):
-    updaters.append(id(updater))
+def apply_hungrily(optimizer, gradients, learning_rate, *more):
+    updaters.append(id(optimizer))
     if len(updaters) == 1:
         (hoard,) = optimization_barrier(tf.fill([2**20, 2**12], learning_rate))
         learning_rate = tf.reduce_max(hoard)
-    return apply(updater, gradients, learning_rate, *more)
+    return apply(optimizer, gradients, learning_rate, *more)
 
 
-Updater.apply = apply_hungrily
+Optimizer.apply = apply_hungrily

@@ -58,9 +58,9 @@ def test_yarn_as_qwen_documents_it(own):
     scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768} | own
     config = transformers.Qwen2Config(rope_theta=1e6, rope_scaling=scaling)
     frequencies, gain = transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS["yarn"](config)
-    (sight,) = rotary.sights(config, 128, [rotary.FULL])
-    np.testing.assert_allclose(sight.rotary.frequencies, frequencies, rtol=1e-5)
-    assert sight.rotary.gain == pytest.approx(gain)
+    (layer_type,) = rotary.layer_types(config, 128, [rotary.FULL])
+    np.testing.assert_allclose(layer_type.rotary.frequencies, frequencies, rtol=1e-5)
+    assert layer_type.rotary.gain == pytest.approx(gain)
     assert rotary.longest(config) == 131072
 
 

@@ -12,7 +12,7 @@ from tests.support import jobs
 from tests.support.zoo import write_jsonl
 from trainer import UserError
 from trainer.data import cache
-from trainer.data.record_file import Spool
+from trainer.data.record_file import RecordFile
 from trainer.hub.files.tensors import open_tensors
 from trainer.jobs.job import inference_job, training_job
 from trainer.monitoring import console
@@ -117,7 +117,7 @@ def test_records_of_any_class_are_set_aside():
     class Local(str):
         pass
 
-    spool = Spool([["a", {"b": 1}], [Local("c")], [np.int32(4)]])
+    spool = RecordFile([["a", {"b": 1}], [Local("c")], [np.int32(4)]])
     assert list(spool) == list(spool) == ["a", {"b": 1}, "c", 4]
 
 

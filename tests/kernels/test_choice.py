@@ -14,7 +14,7 @@ from trainer.jobs.job import Job
 from trainer.kernels import KernelError, compilation
 from trainer.planning.kernels import check
 from trainer.planning.kernels import choice as kernel_choice
-from trainer.planning.kernels.check import Card, Verdict
+from trainer.planning.kernels.check import Card, KernelSupport
 from trainer.runtime import devices
 
 H100 = Card("NVIDIA H100", 90)
@@ -185,7 +185,7 @@ def test_t5s_learnt_bias_and_an_old_card_are_named(card, zoo, settings, monkeypa
 def test_workers_take_only_the_kernels_that_all_can_use(settings, monkeypatch, caplog):
     job = Job(jobs.config(settings), "train")
     spec = job.build("float16").spec
-    sound = Verdict(90)
+    sound = KernelSupport(90)
     verdicts = [sound, dataclasses.replace(sound, failures={"norm": "it does not run"})]
     sent = []
 

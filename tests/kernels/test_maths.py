@@ -11,9 +11,9 @@ from tests.kernels.interpreter import interpreted
 from tests.layers.test_scores import assert_attends_as_pytorch
 from trainer.kernels.activation.call import FUNCTIONS
 from trainer.kernels.norm.call import Branch, Normalisation
-from trainer.layers.attention.masks import View, bias_for
-from trainer.layers.basic import Product
+from trainer.layers.attention.masks import AttentionMask, bias_for
 from trainer.layers.dropout import DropoutRng
+from trainer.layers.linear import Product
 from trainer.layers.operations import PLAIN, attention_mask
 from trainer.planning.kernels import trials
 
@@ -26,14 +26,14 @@ def check(trial, precision):
     assert operations.launcher.launched
 
 
-def sight(query_lengths, width, key_lengths=None, key_width=None):
+def layer_type(query_lengths, width, key_lengths=None, key_width=None):
     queries = trials.packed_rows(query_lengths, width)
     keys = trials.packed_rows(key_lengths, key_width) if key_lengths else queries
     return (queries[:, :, None] == keys[:, None, :]) & (queries[:, :, None] >= 0)
 
 
 # Rows of odd length that end inside a tile, examples of one token, padding, and a row that is empty.
-PACKED = sight([[41, 1, 29], [], [3, 60]], 71)
+PACKED = layer_type([[41, 1, 29], [], [3, 60]], 71)
 CAUSAL = PACKED & np.tri(71, dtype=bool)
 ATTENTION = {
     "encoder": trials.attention_trial(PACKED, 2, 2, 16, 0.1),
@@ -41,10 +41,10 @@ ATTENTION = {
     "sliding window": trials.attention_trial(CAUSAL & ~np.tri(71, k=-5, dtype=bool), 1, 1, 24, 0.0),
     "few queries": trials.attention_trial(PACKED & (np.arange(71) % 9 == 0)[:, None], 1, 1, 16, 0.1),
     "to a longer source": trials.attention_trial(
-        sight([[5, 2], [], [9]], 9, [[30, 37], [], [4]], 67), 2, 1, 16, 0.1, across=True
+        layer_type([[5, 2], [], [9]], 9, [[30, 37], [], [4]], 67), 2, 1, 16, 0.1, across=True
     ),
     "to a shorter source": trials.attention_trial(
-        sight([[40, 33], [1]], 75, [[2, 3], [1]], 5), 1, 1, 16, 0.0, across=True
+        layer_type([[40, 33], [1]], 75, [[2, 3], [1]], 5), 1, 1, 16, 0.0, across=True
     ),
 }
 
@@ -78,7 +78,7 @@ def test_attention_on_random_packings(seed):
     rng = np.random.default_rng(seed)
     width = int(rng.integers(1, 100))
     rows = [np.diff(np.unique([0, *rng.integers(1, width + 1, rng.integers(1, 6))])) for _ in range(2)]
-    visible = sight(rows, width)
+    visible = layer_type(rows, width)
     if seed % 2:
         visible &= np.tri(width, dtype=bool)
     check(trials.attention_trial(visible, 1, 1, 16, 0.2), "float32")
@@ -86,7 +86,7 @@ def test_attention_on_random_packings(seed):
 
 def attend(operations, visible, queries, keys, values, dropout=None):
     visible = tf.constant(visible)
-    view = View(bias_for(visible), None, intervals=operations.intervals(visible))
+    view = AttentionMask(bias_for(visible), None, intervals=operations.intervals(visible))
     return operations.attend(queries, (keys, values), view, 0.25, dropout)
 
 
@@ -104,7 +104,7 @@ def test_a_packed_neighbour_changes_no_bit():
         inputs = [tf.constant(each) for each in inputs]
         with tf.GradientTape() as tape:
             tape.watch(inputs)
-            mixed = attend(interpreted(), sight([[21, 29]], 50), *inputs)
+            mixed = attend(interpreted(), layer_type([[21, 29]], 50), *inputs)
         return [mixed[21:], *(gradient[..., 21:, :] for gradient in tape.gradient(mixed, inputs))]
 
     for before, after in zip(second_example(1), second_example(-300), strict=True):

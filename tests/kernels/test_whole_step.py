@@ -51,7 +51,7 @@ def assert_close(ours, plain, tolerance):
 )
 def test_gradients_and_losses(zoo, family, task, settings, attention_calls):
     session = jobs.session(zoo.job(task, family, **TINY | settings))
-    session.updater.loss_scale.scale.assign(16.0)
+    session.optimizer.loss_scale.scale.assign(16.0)
     jobs.draw_adapters(session)
     batch = jobs.micro_batches(session, session.loader.feed(1))[0]
     plain, ours, launched = on_both_paths(session, functools.partial(jobs.gradients, session), batch)

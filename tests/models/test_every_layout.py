@@ -8,7 +8,7 @@ from tests.support import jobs
 from tests.support import zoo as tiny
 from trainer import UserError
 from trainer.layers.attention.disentangled import row_of_distance
-from trainer.layers.spec import DistanceSpec
+from trainer.layers.spec import DisentangledSpec
 
 CASES = [
     *((family, "pairs") for family in tiny.ENCODERS),
@@ -27,7 +27,7 @@ ADAPTED = [
 def gradients_of(settings, **layout):
     """Of the first step, with the loss last."""
     session = jobs.session(settings, **layout)
-    session.updater.loss_scale.scale.assign(1.0)
+    session.optimizer.loss_scale.scale.assign(1.0)
     jobs.draw_adapters(session)
     sums = [jobs.gradients(session, each) for each in jobs.micro_batches(session, session.loader.feed(1))]
     flat = [tf.concat([tf.reshape(each, [-1]) for each in tf.nest.flatten(found)], 0) for found in sums]
@@ -75,7 +75,7 @@ def test_distances_fall_in_transformers_buckets(span, reach):
     from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
 
     flags = dict.fromkeys(["normed", "for_queries", "for_keys", "own_projections"], True)
-    rows = row_of_distance(DistanceSpec(span=span, reach=reach, dropout=0.0, **flags))
+    rows = row_of_distance(DisentangledSpec(span=span, reach=reach, dropout=0.0, **flags))
     distances = torch.arange(-3000, 3001)
     buckets = make_log_bucket_position(distances, span, reach) if reach else distances
     furthest = len(rows) // 2

@@ -13,7 +13,7 @@ from tests.support import jobs, reference
 from tests.support import zoo as tiny
 from trainer.jobs.job import Job
 from trainer.models.generation import kv_cache
-from trainer.models.generation.logits import Search, choose
+from trainer.models.generation.logits import GenerationConfig, choose
 from trainer.serving.batches import unpacked_batch
 
 PROMPTS = [[7, 8, 9], [10, 11, 12, 11, 12, 13, 20, 30, 5], [40], [22, 23, 22, 23, 22]]
@@ -115,7 +115,7 @@ def test_sampling_beams_and_penalties_work_in_half_precision(zoo, tmp_path, fami
 )
 def test_samples_follow_the_filtered_distribution(top_k, top_p, survivors):
     shares, draws = np.array([0.1, 0.4, 0.05, 0.3, 0.15]), 20_000
-    search = Search(max_new_tokens=1, temperature=0.5, top_k=top_k, top_p=top_p)
+    search = GenerationConfig(max_new_tokens=1, temperature=0.5, top_k=top_k, top_p=top_p)
     ids = choose(tf.tile(tf.constant(np.log([shares]), tf.float32), [draws, 1]), search, tf.range(draws), 0)
     wanted = shares**2 * (shares >= np.sort(shares)[-survivors])
     found = np.bincount(ids, minlength=5) / draws

@@ -10,8 +10,9 @@ from tensorflow.compiler.xla.service import hlo_pb2
 from tests.support import jobs
 from tests.support import zoo as tiny
 from trainer.layers import vocabulary_loss
-from trainer.layers.basic import Norm, with_bias
-from trainer.layers.parameters import Site, bound
+from trainer.layers.linear import with_bias
+from trainer.layers.norm import Norm
+from trainer.layers.parameters import Scope, bound
 from trainer.layers.spec import NormSpec
 
 TOLERANCES = {"float16": 0.01, "bfloat16": 0.05}
@@ -107,7 +108,7 @@ def test_the_causal_loss_never_holds_all_its_logits(zoo):
 
 @pytest.mark.slow
 def test_rows_of_padding_and_constant_vectors_stay_finite_in_float16(zoo, tmp_path):
-    norm = Norm(Site("float16"), 16, NormSpec(1e-12))
+    norm = Norm(Scope("float16"), 16, NormSpec(1e-12))
     with bound({norm.weight: tf.ones(16), norm.bias: tf.zeros(16)}):
         np.testing.assert_array_equal(norm(tf.fill([2, 16], tf.constant(300, tf.float16))), 0)
     settings = zoo.job(
@@ -149,7 +150,7 @@ def test_a_checkpoint_stored_in_half_precision_gets_float32_masters(zoo, tmp_pat
         zoo.job(Model_name=rescaled(zoo.model(), tmp_path, lambda _, each: each.to(dtype)))
     )
     stored = safetensors.torch.load_file(tmp_path / "model.safetensors")["classifier.weight"]
-    assert {variable.dtype for name, variable in session.updater.state.items() if name != "applied"} == {
+    assert {variable.dtype for name, variable in session.optimizer.state.items() if name != "applied"} == {
         tf.float32
     }
     np.testing.assert_array_equal(session.state()["weights/heads.labels.output.weight"], stored.float())

@@ -13,7 +13,7 @@ from tests.support import jobs, reference
 from tests.support import zoo as tiny
 from trainer import config
 from trainer.optim.loss_scale import GROWTH_INTERVAL, LossScale
-from trainer.optim.optimizer import Updater
+from trainer.optim.optimizer import Optimizer
 from trainer.optim.schedules import learning_rate
 from trainer.tasks.classification.task import Classification
 
@@ -63,10 +63,10 @@ def test_an_overflow_on_the_last_replica_is_skipped_by_all(zoo, xla):
     settings = zoo.job(Hardware_cpu_replicas=3, Hardware_precision="float16", Model_trainable_layers=0)
     session = jobs.session(settings, Hardware_xla=xla)
     with_gradients(session, [1.0, 1.0, 1.0])
-    before = {name: variable.numpy() for name, variable in session.updater.state.items()}
+    before = {name: variable.numpy() for name, variable in session.optimizer.state.items()}
     assert with_gradients(session, [1.0, 1.0, np.inf]).skipped_in_a_row == 1
     changed = {"loss_scale/scale": before["loss_scale/scale"] / 2, "loss_scale/quiet": 0, "skipped": 1}
-    for name, variable in session.updater.state.items():
+    for name, variable in session.optimizer.state.items():
         for copy in variable.values:
             np.testing.assert_array_equal(copy, changed.get(name, before[name]), err_msg=name)
 
@@ -77,8 +77,8 @@ def test_steps_that_are_not_finite_leave_pytorchs_run_without_them(compiled, cli
     random = np.random.default_rng(0)
     start, first, second = random.normal(size=(3, 5, 37)).astype(np.float32)
     weight = tf.Variable(start)
-    updater = Updater({"weight": weight}, {"weight"}, config.Optimizer(clip_norm=clip_norm), scaled=False)
-    apply = tf.function(lambda gradient: updater.apply([gradient], tf.constant(0.1), compiled))
+    optimizer = Optimizer({"weight": weight}, {"weight"}, config.Optimizer(clip_norm=clip_norm), scaled=False)
+    apply = tf.function(lambda gradient: optimizer.apply([gradient], tf.constant(0.1), compiled))
     theirs = torch.tensor(start, requires_grad=True)
     optimizer = torch.optim.AdamW([theirs], lr=0.1)
     for gradient, fault in ((first, np.nan), (second, np.inf)):
@@ -107,7 +107,9 @@ def test_decay_shrinks_matrices_and_spares_norms_and_biases(zoo, family):
     task = tiny.language_task(family)
     session = jobs.session(zoo.job(task, family, Optimizer_weight_decay=5.0))
     before = session.state()
-    session.updater.apply([tf.zeros(weight.shape) for weight in session.updater.weights.values()], 0.1, False)
+    session.optimizer.apply(
+        [tf.zeros(weight.shape) for weight in session.optimizer.weights.values()], 0.1, False
+    )
     after = session.state()
     for path in (parameter.path for parameter in session.model.trained):
         weight = after[f"weights/{path}"]

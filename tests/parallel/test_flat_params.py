@@ -53,7 +53,7 @@ def test_a_deeper_model_has_no_more_variables(zoo):
     for layers in (2, 12):
         model = zoo.model(num_hidden_layers=layers)
         counts.append(
-            len(jobs.session(zoo.job(Model_name=model, Hardware_precision="float16")).updater.state)
+            len(jobs.session(zoo.job(Model_name=model, Hardware_precision="float16")).optimizer.state)
         )
     assert counts[0] == counts[1] < 30
 

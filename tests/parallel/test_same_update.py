@@ -85,7 +85,7 @@ def test_an_overflow_in_float16_skips_the_step_on_every_replica(zoo, level):
     settings = zoo.job(shallow=True, Hardware_precision="float16", Hardware_cpu_replicas=3)
     found = []
     for session in (jobs.session(settings, Hardware_sharding=each) for each in (level, "none")):
-        session.updater.loss_scale.scale.assign(2.0**24)
+        session.optimizer.loss_scale.scale.assign(2.0**24)
         before = session.state()
         (first,) = steps(session, 1)
         after = session.state()

@@ -50,7 +50,7 @@ def compute_step(job, model):
     batch = {name: tf.constant(array[0, 0]) for name, array in placement.arrays().items()}
     hidden = task.forward(model, batch, DropoutRng())
     table = task.step_embeddings(hidden, batch)
-    assert table.shape == task.embeddings_shape(model.width)
+    assert table.shape == task.embeddings_shape(model.hidden_size)
     outputs = task.outputs(model, hidden, batch, train.split)
     results = placement.collect({name: value.numpy()[None, None] for name, value in outputs.items()})
     return list(results.one_by_one()), float(task.contrastive_losses(table)["loss"]) / task.weights(examples)[

@@ -11,8 +11,9 @@ from trainer.api.loading import StoredModel, find_model_folder
 from trainer.config import Config
 from trainer.config.gin_state import restoring_bindings
 from trainer.config.loading import put_in_force
-from trainer.data import in_memory, readers
+from trainer.data import readers
 from trainer.data.formats import chat
+from trainer.data.readers import in_memory
 from trainer.data.split import Split
 from trainer.jobs.connect import connect_job
 from trainer.jobs.job import Job

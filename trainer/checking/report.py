@@ -57,7 +57,7 @@ def _describe_job(job: Job, workload: Workload) -> dict[str, Any]:
     return {
         "task": job.task.name if type(job.task).__module__.startswith("trainer.") else "custom",
         "family": "custom" if config.model.keras_model else job.source.config.model_type,
-        "hidden_size": job.architecture.spec.body.block.width,
+        "hidden_size": job.architecture.spec.body.block.hidden_size,
         "layers": [stack.layers for stack in job.architecture.spec.stacks],
         "batch_size": config.training.batch_size,
         "optimizer": config.optimizer.name,

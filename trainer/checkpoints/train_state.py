@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from trainer.errors import UserError
 from trainer.layers.parameters import Parameter
-from trainer.optim.optimizer import Updater
+from trainer.optim.optimizer import Optimizer
 from trainer.parallel.flat_params import FlatParameter
 from trainer.parallel.store import ParameterStore, snapshot
 
@@ -17,8 +17,8 @@ _WEIGHTS = "weights"
 
 
 class State:
-    def __init__(self, updater: Updater, store: ParameterStore) -> None:
-        self.updater = updater
+    def __init__(self, optimizer: Optimizer, store: ParameterStore) -> None:
+        self.optimizer = optimizer
         self.store = store
         self.runtime = store.runtime
 
@@ -27,7 +27,9 @@ class State:
         for flat, weights in self.store.variables.items():
             if flat.trains:
                 yield _WEIGHTS, flat, weights
-                yield from ((kind, flat, moment) for kind, moment in self.updater.moments[flat.name].items())
+                yield from (
+                    (kind, flat, moment) for kind, moment in self.optimizer.moments[flat.name].items()
+                )
 
     def read(self) -> dict[str, np.ndarray]:
         """Copies the state to the chief's host. The other workers must call it too, and get nothing."""
@@ -36,7 +38,7 @@ class State:
             arrays |= {f"{kind}/{path}": each for path, each in self.store.read(flat, variable).items()}
         if self.runtime.is_chief:
             arrays |= {
-                name: snapshot(self.store.copies_of(each)[0]) for name, each in self.updater.scalars.items()
+                name: snapshot(self.store.copies_of(each)[0]) for name, each in self.optimizer.scalars.items()
             }
         return arrays
 
@@ -50,7 +52,7 @@ class State:
 
         for kind, flat, variable in self._trained_buffers():
             self._write(kind, flat, variable, pop_array)
-        for name, scalar in self.updater.scalars.items():
+        for name, scalar in self.optimizer.scalars.items():
             # A run in another precision has stored no loss scale.
             if name in arrays or not name.startswith("loss_scale/"):
                 scalar.assign(pop_array(name, ()))
@@ -77,8 +79,8 @@ class State:
     def forget_updates(self) -> None:
         """Resets the optimizer's state and the loss scale. The weights stay as they are."""
         moments = [variable for kind, _, variable in self._trained_buffers() if kind != _WEIGHTS]
-        for variable in (*moments, *self.updater.scalars.values()):
+        for variable in (*moments, *self.optimizer.scalars.values()):
             for copy in self.store.copies_of(variable):
                 with tf.device(copy.device):
                     copy.assign(tf.zeros(copy.shape, copy.dtype))
-        self.updater.loss_scale.reset()
+        self.optimizer.loss_scale.reset()

@@ -21,7 +21,7 @@ from trainer.monitoring.metrics_writer import FORMAT, json_line, write_text
 from trainer.outputs import names
 from trainer.outputs.ownership import Ownership
 from trainer.outputs.workspace import claimed_folder
-from trainer.planning.kernels.check import Verdict, obstacle
+from trainer.planning.kernels.check import KernelSupport, unsupported_reason
 from trainer.planning.kernels.choice import choose_kernels, kernels_for
 from trainer.planning.memory import GIB, host_bytes
 from trainer.planning.planner import Plan, Planner, Target, row_widths
@@ -53,11 +53,11 @@ def _absent_target(config: Config) -> tuple[Target, Precision]:
     return Target(kind, title, hardware.cpu_replicas or 1, precision.name, int(memory * GIB)), precision
 
 
-def _hoped_verdict(hardware: Hardware, target: Target) -> Verdict:
+def _hoped_verdict(hardware: Hardware, target: Target) -> KernelSupport:
     """An absent GPU is taken to pass the start-up check."""
     capability = _absent_capability(target.name)
     capabilities = {capability} if target.kind == "GPU" else set()
-    return Verdict(capability, obstacle(hardware, target.precision, capabilities))
+    return KernelSupport(capability, unsupported_reason(hardware, target.precision, capabilities))
 
 
 def _widths(job: Job) -> Widths:
@@ -68,7 +68,7 @@ def _widths(job: Job) -> Widths:
         return row_widths(task, job.files.dataset("train"))
     targets = {"targets": data.max_target_length or task.encoder.max_length}
     spec = job.architecture.spec
-    has_targets = spec.decoder and spec.rereads_after is None
+    has_targets = spec.decoder and spec.decoder_start_token_id is None
     return {"tokens": get_part(task, Batching).texts_per_example * task.encoder.max_length} | (
         targets if has_targets else {}
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainer.data.cache import TokenCache
-from trainer.data.record_file import Spool
+from trainer.data.record_file import RecordFile
 from trainer.data.split import Split
 
 SOURCE = "examples/source"  # in a mixture, the index of each example's file
@@ -18,7 +18,7 @@ class Dataset:
     examples: TokenCache
     fingerprint: str  # a digest of the files' content
     file_split: Split  # how the file was read; differs from `split` for held-out examples
-    records: Spool | None = None  # (row index, record) pairs, kept for evaluation and prediction
+    records: RecordFile | None = None  # (row index, record) pairs, kept for evaluation and prediction
     sources: tuple["Dataset", ...] = ()  # the datasets that a mixture draws from
 
     def describe(self) -> str:

@@ -15,7 +15,7 @@ class _Span(NamedTuple):
     size: int
 
 
-class Spool:
+class RecordFile:
     """A sequence of records that can be iterated many times, with one chunk in memory.
 
     Records can be any Python objects, so they are pickled. That is safe because the file has no name: only

@@ -84,7 +84,7 @@ class StepRunner:
     @contextlib.contextmanager
     def _rehearsal(self) -> Iterator[None]:
         """Its sums are NaN, so the update is skipped. Only the count of skips and the loss scale move."""
-        scalars = self.train_step.updater.scalars.values()
+        scalars = self.train_step.optimizer.scalars.values()
         before = [scalar.numpy() for scalar in scalars]
         with self.train_step.collectives.detached():
             yield

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.engine.packed import Packed
-from trainer.optim.optimizer import Outcome
+from trainer.optim.optimizer import UpdateStats
 
 _SCALAR = "step/"
 _LEARNING_RATE = f"{_SCALAR}learning_rate"
@@ -71,7 +71,7 @@ class Requests(NamedTuple):
 class StepMetrics(NamedTuple):
     losses: dict[str, Any]  # by term
     requests: Requests
-    update: Outcome
+    update: UpdateStats
 
     def as_row(self) -> tf.Tensor:
         """One buffer for the host to fetch, and not one for each figure."""
@@ -83,8 +83,8 @@ class StepMetrics(NamedTuple):
         cells = iter(row)
         losses = {term: next(cells) for term in sorted(terms)}
         requests = Requests(stop=next(cells), save=next(cells))
-        return cls({term: losses[term] for term in terms}, requests, Outcome(*cells))
+        return cls({term: losses[term] for term in terms}, requests, UpdateStats(*cells))
 
     @staticmethod
     def row_length(terms: Sequence[str]) -> int:
-        return len(terms) + len(Requests._fields) + len(Outcome._fields)
+        return len(terms) + len(Requests._fields) + len(UpdateStats._fields)

@@ -14,7 +14,7 @@ from trainer.engine.packed import Packed
 from trainer.engine.replicas import ReplicaFunction, compiled_pass
 from trainer.engine.step import Requests, Step, StepMetrics, learning_rate_of, terms_of
 from trainer.models.transformer import Transformer
-from trainer.optim.optimizer import Updater
+from trainer.optim.optimizer import Optimizer
 from trainer.parallel import buckets
 from trainer.parallel.data_parallel import DataParallel, flat_gradient
 from trainer.parallel.flat_params import FlatParameter
@@ -38,7 +38,7 @@ class TrainStep:
         task: Task,
         model: Transformer,
         gatherer: DataParallel,
-        updater: Updater,
+        optimizer: Optimizer,
         runtime: Runtime,
         xla: bool,
     ) -> None:
@@ -46,15 +46,15 @@ class TrainStep:
         self.model = model
         self.gatherer = gatherer
         self.collectives = gatherer.collectives
-        self.updater = updater
+        self.optimizer = optimizer
         self.runtime = runtime
         self.xla = xla
         self.trained = [flat for flat in gatherer.store.flats if flat.trains]
         self.sharded = [flat for flat in self.trained if flat.is_sharded]
         self.replicated = [flat for flat in self.trained if not flat.is_sharded]
-        self.objective = Objective(task, model, updater.loss_scale)
+        self.objective = Objective(task, model, optimizer.loss_scale)
         if isinstance(task, GradCache):
-            self.objective = GradCacheObjective(task, model, updater.loss_scale, self.collectives)
+            self.objective = GradCacheObjective(task, model, optimizer.loss_scale, self.collectives)
 
         def compiled(function: Callable[..., Any], holds_collectives: bool = False) -> Callable[..., Any]:
             return compiled_pass(function, runtime, self.collectives, xla, holds_collectives)
@@ -101,7 +101,7 @@ class TrainStep:
                 lambda micro_batch: self._compiled_step_embeddings(wholes_for(micro_batch), micro_batch),
                 step,
                 micro_batches,
-                tf.TensorSpec(self.objective.contrastive.embeddings_shape(self.model.width)),
+                tf.TensorSpec(self.objective.contrastive.embeddings_shape(self.model.hidden_size)),
             )
             cached_gradient, known_losses = self._compiled_embeddings_gradient(
                 self.collectives.all_reduce(embeddings), step.row(0)
@@ -196,7 +196,7 @@ class TrainStep:
         *replicated, scalars = self._buckets(terms).unpack(sums.replicated)
         gradients = dict(zip([*self.sharded, *self.replicated], [*sums.sharded, *replicated], strict=True))
         squares = None if sharded_squares is None else sharded_squares[0] + _sum_of_squares(replicated)
-        outcome = self.updater.apply(
+        outcome = self.optimizer.apply(
             [gradients[flat] for flat in self.trained], learning_rate, self.xla, squares
         )
         cells = tf.unstack(scalars)

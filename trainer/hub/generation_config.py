@@ -7,7 +7,7 @@ from trainer.errors import UserError
 from trainer.hub.files.config_checks import MAX_VOCABULARY
 from trainer.hub.files.json_files import BOOLEAN, JsonType, check_types, list_of, number, whole_number
 from trainer.hub.pretrained import Pretrained
-from trainer.models.generation.logits import Search
+from trainer.models.generation.logits import GenerationConfig
 
 DEFAULT_NEW_TOKENS = 512
 
@@ -135,7 +135,7 @@ def with_new_tokens(settings: dict[str, Any], positions: int | None, needed: int
     return others | {"max_new_tokens": max(stated or usual, needed)}
 
 
-def search_for(settings: dict[str, Any], seed: int) -> Search:
+def search_for(settings: dict[str, Any], seed: int) -> GenerationConfig:
     for name, idle in _UNSUPPORTED.items():
         if settings.get(name) not in (None, idle, []):
             raise UserError(
@@ -146,7 +146,7 @@ def search_for(settings: dict[str, Any], seed: int) -> Search:
     beams = settings.get("num_beams", 1)
     if samples and beams > 1:
         raise UserError("Beams cannot be sampled. Set Generation.beams=1 or Generation.temperature=0.")
-    return Search(
+    return GenerationConfig(
         max_new_tokens=_stated_new_tokens(settings) or DEFAULT_NEW_TOKENS,
         end_ids=end_ids(settings),
         start_id=settings.get("decoder_start_token_id", 0),

@@ -15,9 +15,9 @@ def count_layers(spec: ModelSpec) -> int:
 
 def _truncate_stack(stack: StackSpec, layers: int) -> StackSpec:
     # The first full-attention layer may be the sixth, so keep one layer of each type.
-    layer_types = tuple(dict.fromkeys(stack.sights))
+    layer_types = tuple(dict.fromkeys(stack.layer_types))
     kept = max(layers, len(layer_types))
-    return stack if stack.layers <= kept else replace(stack, layers=kept, sights=layer_types)
+    return stack if stack.layers <= kept else replace(stack, layers=kept, layer_types=layer_types)
 
 
 def truncate_architecture(architecture: Architecture, layers: int) -> Architecture:

@@ -203,7 +203,7 @@ class Job:
         model = Transformer(self.architecture.spec, self.tuning(precision), body, prefix)
         if self.teacher:
             model.teacher = self.teacher.build(precision, TEACHER_PREFIX)
-        for name, layer in self.task.own_layers(model.width).items():
+        for name, layer in self.task.own_layers(model.hidden_size).items():
             if not layer.built:
                 raise UserError(
                     f"The layer {name!r} from own_layers has no weights yet. Call its build method."

@@ -19,7 +19,7 @@ from trainer.data.cache import TokenCache
 from trainer.data.dataset import Dataset
 from trainer.data.examples import HELD_OUT, RECORDS_A_CHUNK, Examples
 from trainer.data.formats.columns import check_same_columns
-from trainer.data.record_file import Spool
+from trainer.data.record_file import RecordFile
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.jobs.held_out import decode_rows, encode_rows, hold_out_examples, hold_out_running_text
@@ -189,7 +189,7 @@ class Files:
         with versions.unchanged([version for split in splits for version in self._versions(split)]):
             read = (record for split in splits for record in self.task.read(split))
             numbered = zip(range(len(wanted)), read, strict=False)
-            records = Spool(
+            records = RecordFile(
                 chunked(((place, record) for place, record in numbered if wanted[place]), RECORDS_A_CHUNK)
             )
         return dataclasses.replace(dataset, records=records)

@@ -20,7 +20,7 @@ from trainer.engine.train_step import TrainStep
 from trainer.jobs.frozen_scores import with_frozen_scores
 from trainer.jobs.job import Job
 from trainer.jobs.placement import PlacedModel
-from trainer.optim.optimizer import Updater
+from trainer.optim.optimizer import Optimizer
 from trainer.optim.schedules import learning_rate
 from trainer.planning.planner import Plan, row_widths
 from trainer.runtime.devices import Runtime
@@ -49,16 +49,16 @@ class Session(PlacedModel):
         store = self.store
         trained = {flat.name: flat for flat in store.flats if flat.trains}
         with self.runtime.strategy.scope(), without_broadcast():
-            self.updater = Updater(
+            self.optimizer = Optimizer(
                 {name: store.variables[flat] for name, flat in trained.items()},
                 {name for name, flat in trained.items() if flat.holds_matrices},
                 self.config.optimizer,
                 scaled=self.runtime.precision == "float16",
                 new_moment=lambda name, shape: store.zeros(trained[name], shape),
             )
-        self._state = State(self.updater, store)
+        self._state = State(self.optimizer, store)
         if self.plan.xla and "GPU" in self.runtime.local_devices[0]:
-            by_card = zip(*map(store.copies_of, self.updater.state.values()), strict=True)
+            by_card = zip(*map(store.copies_of, self.optimizer.state.values()), strict=True)
             self._donated = [DonatedVariables(copies) for copies in by_card]
         self.adopt(self.plan)
 
@@ -81,7 +81,7 @@ class Session(PlacedModel):
         self.model.recompute = plan.recompute
         self.loader = DataLoader(self.task, self.train, plan)
         self.train_step = TrainStep(
-            self.task, self.model, self.gatherer, self.updater, self.runtime, plan.xla
+            self.task, self.model, self.gatherer, self.optimizer, self.runtime, plan.xla
         )
         self.runner = StepRunner(self.train_step, plan)
         self.inference = None

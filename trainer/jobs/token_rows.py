@@ -78,7 +78,7 @@ def _find_unlearnt_tokens(
     for path, ids in candidates.items():
         name = source.find(architecture, str(architecture.name_of(f"{path}weight")))
         if name and ids:
-            source.check_shape(architecture, name, (body.vocabulary, body.embedding_width))
+            source.check_shape(architecture, name, (body.vocabulary, body.embedding_size))
             unlearnt[path] = find_unlearnt_rows(source.tensors[name](), ids)
     return unlearnt
 

@@ -70,7 +70,7 @@ def _is_marked(row: readers.Row, table: readers.Table, index: int) -> bool:
 
 
 @dataclass
-class Survey:
+class LabelScan:
     """What the scan found. The defaults are used when a job is planned without data."""
 
     column: str = "label"
@@ -91,7 +91,7 @@ class Survey:
         """The first label that is no number, and where it is."""
         return next((f"{label!r} at {where}" for label, where in self.words), None)
 
-    def without(self, labels: Collection[str]) -> "Survey":
+    def without(self, labels: Collection[str]) -> "LabelScan":
         return replace(
             self,
             counts={label: count for label, count in self.counts.items() if label not in labels},
@@ -162,7 +162,7 @@ class _UnitRows:
         elif label in self.textless and has_text(row, columns):
             del self.textless[label]
 
-    def record_in(self, survey: Survey, files: int) -> None:
+    def record_in(self, survey: LabelScan, files: int) -> None:
         """A file has at most one row of units, so a label that occurs more often without text is a class."""
         counts = survey.counts
         rare = [label for label in self.textless if counts[label] <= files]
@@ -178,10 +178,10 @@ class _UnitRows:
         survey.odd = [[label, where] for label, where in odd.items() if label not in survey.units]
 
 
-def survey_labels(table: readers.Table, columns: Columns, separator: str | None) -> Survey:
+def scan_labels(table: readers.Table, columns: Columns, separator: str | None) -> LabelScan:
     counts: Counter[str] = Counter()
     first = columns.labels[0]
-    survey = Survey(table.columns[first], counts, rows=0, pairs=columns.pair is not None)
+    survey = LabelScan(table.columns[first], counts, rows=0, pairs=columns.pair is not None)
     vectors = _Vectors()
     unit_rows = _UnitRows()
     for row in table.rows():

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from trainer.kernels.norm.call import Branch, Normalisation
-from trainer.layers.attention.masks import KeysValues, View
-from trainer.layers.basic import Dense, Norm, Product, products_together, take_rows
+from trainer.layers.attention.masks import AttentionMask, KeysValues
 from trainer.layers.dropout import DropoutRng
+from trainer.layers.embedding import take_rows
+from trainer.layers.linear import Product
+from trainer.layers.mlp import MLP
 from trainer.layers.multihead_attention import Attention
+from trainer.layers.norm import Norm
 from trainer.layers.operations import PLAIN, Operations, Residual
-from trainer.layers.parameters import Part, Site
+from trainer.layers.parameters import Module, Scope
 from trainer.layers.spec import BlockSpec
 
 
@@ -18,54 +21,31 @@ from trainer.layers.spec import BlockSpec
 class Context:
     """Everything that a block needs besides its hidden states."""
 
-    view: View
+    view: AttentionMask
     operations: Operations = PLAIN
     memory: KeysValues | None = None  # the encoder's keys and values, for cross-attention
-    memory_view: View | None = None
+    memory_view: AttentionMask | None = None
     cache: KeysValues | None = None
     read: tf.Tensor | None = None  # indices of the only tokens whose output is needed; not with `memory`
     next_norm: Normalisation | None = None  # the next layer's pre-norm, fused with this one's last add
 
 
-class FeedForward(Part):
-    def __init__(self, site: Site, spec: BlockSpec) -> None:
-        super().__init__(site)
-        self.spec = spec
-        bias = spec.feed_forward_bias
-        wide = spec.exceeds_float16 and site.dtype == "float16"
-        if spec.joined_gate:
-            self.inputs = [Dense(site.at("gate_up"), spec.width, 2 * spec.inner, bias)]
-        else:
-            names = ["gate", "up"] if spec.gated else ["up"]
-            self.inputs = [Dense(site.at(name), spec.width, spec.inner, bias) for name in names]
-        self.down = Dense(site.at("down"), spec.inner, spec.width, bias, wide=wide)
-
-    def product(self, hidden: tf.Tensor, noise: DropoutRng, operations: Operations) -> Product:
-        spec = self.spec
-        products = products_together(self.inputs, hidden, noise)
-        if spec.joined_gate:
-            products = products[0].halves()
-        dropout = noise.dropout(spec.inner, spec.activation_dropout)
-        inner = operations.activate(products, spec.activation, dropout, self.down.product_type)
-        return self.down.product(inner, noise)
-
-
-class Block(Part):
+class Block(Module):
     """A pre-norm model's residual stream grows with depth, so it is kept in float32."""
 
-    def __init__(self, site: Site, spec: BlockSpec) -> None:
-        super().__init__(site)
+    def __init__(self, scope: Scope, spec: BlockSpec) -> None:
+        super().__init__(scope)
         self.spec = spec
 
         def norm(name: str) -> Norm:
-            return Norm(site.at(name), spec.width, spec.norm)
+            return Norm(scope.at(name), spec.hidden_size, spec.norm)
 
-        self.attention = Attention(site.at("attention"), spec)
+        self.attention = Attention(scope.at("attention"), spec)
         self.attention_norm = norm("attention_norm") if spec.entry_norm else None
         if spec.cross_attention:
-            self.cross = Attention(site.at("cross"), spec)
+            self.cross = Attention(scope.at("cross"), spec)
             self.cross_norm = norm("cross_norm")
-        self.feed_forward = FeedForward(site.at("feed_forward"), spec)
+        self.feed_forward = MLP(scope.at("feed_forward"), spec)
         self.feed_forward_norm = norm("feed_forward_norm")
         normed_branches = ("attention_output", "output") if spec.branch_norms else ()
         self.branch_norms = {name: norm(f"{name}_norm") for name in normed_branches}
@@ -91,7 +71,7 @@ class Block(Part):
             if name in self.branch_norms:
                 by = self.branch_norms[name].normalisation
                 product = Product(operations.normalise(product.biased(), by), None)
-            branch = Branch(product.values, product.bias, noise.at(name).dropout(spec.width, rate))
+            branch = Branch(product.values, product.bias, noise.at(name).dropout(spec.hidden_size, rate))
             norm = self._norm_after(name, context)
             if norm is None:
                 return Residual(operations.add(stream, branch))

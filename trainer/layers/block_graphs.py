@@ -32,14 +32,14 @@ class BlockGraph:
     def __init__(
         self, call: "BlockCall", weights: list[tf.TensorSpec], differentiated: list[bool], compiled: bool
     ) -> None:
-        self._path = call.block.site.path
+        self._path = call.block.scope.path
         self._sites: list[str] = []
 
         def block(tensors: list[tf.Tensor], inputs: tuple[DropoutRng, Any], site_keys: tf.Tensor) -> Any:
-            def site_key(site: str) -> tf.Tensor:
-                if site not in self._sites:
-                    self._sites.append(site)
-                return site_keys[self._sites.index(site)]
+            def site_key(scope: str) -> tf.Tensor:
+                if scope not in self._sites:
+                    self._sites.append(scope)
+                return site_keys[self._sites.index(scope)]
 
             noise, arguments = inputs
             with bound(dict(zip(call.parameters, tensors, strict=True))):
@@ -57,8 +57,8 @@ class BlockGraph:
 
     def inputs_of(self, call: "BlockCall") -> list[tf.Tensor]:
         """The call's tensors, and the hashes of this layer's dropout sites. A LoRA site includes a path."""
-        sites = (call.noise.site + site.replace(self._path, call.block.site.path) for site in self._sites)
-        return [*call.tensors, tf.constant([hash_site(site) for site in sites], tf.uint32)]
+        sites = (call.noise.site + site.replace(self._path, call.block.scope.path) for site in self._sites)
+        return [*call.tensors, tf.constant([hash_site(scope) for scope in sites], tf.uint32)]
 
     def outputs(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Runs the forward pass without keeping activations for a backward pass."""
@@ -77,7 +77,7 @@ class BlockCall:
 
     @cached_property
     def parameters(self) -> list[Parameter]:
-        scope = self.block.site
+        scope = self.block.scope
         return [parameter for path, parameter in scope.parameters.items() if path.startswith(scope.path)]
 
     @property
@@ -90,10 +90,10 @@ class BlockCall:
 
     def graph(self, weights: list[tf.TensorSpec], trained: list[bool], compiled: bool) -> BlockGraph:
         """Finds or traces the graph for this call. `trained` says which weights get a gradient."""
-        names = [each.path.removeprefix(self.block.site.path) for each in self.parameters]
+        names = [each.path.removeprefix(self.block.scope.path) for each in self.parameters]
         differentiated = [*trained, *map(needs_gradient, self.tensors)]
         # An adapter's scale is a constant in the graph, and may differ from layer to layer.
-        lora = self.block.site.lora
+        lora = self.block.scope.lora
         sizes = lora and [lora.size_at(each.path.removesuffix("lora_a")) for each in self.parameters]
         block = (self.block.spec, names, sizes)
         kind = (self.method, block, compiled, differentiated, weights, specs_of(self.inputs))

@@ -14,8 +14,8 @@ from trainer.kernels.loss import call as loss
 from trainer.kernels.loss.call import Scored
 from trainer.kernels.norm import call as norm
 from trainer.kernels.norm.call import Branch, Normalisation
-from trainer.layers.attention.masks import KeysValues, View
-from trainer.layers.basic import Product
+from trainer.layers.attention.masks import AttentionMask, KeysValues
+from trainer.layers.linear import Product
 from trainer.layers.operations import Operations, Residual, by_token
 
 
@@ -33,7 +33,7 @@ class KernelOperations(Operations):
         return Intervals.of(visible) if ATTENTION in self.kernels else None
 
     def attend(
-        self, queries: tf.Tensor, seen: KeysValues, view: View, scale: float, dropout: Dropout | None
+        self, queries: tf.Tensor, seen: KeysValues, view: AttentionMask, scale: float, dropout: Dropout | None
     ) -> tf.Tensor:
         if view.intervals is None:
             return super().attend(queries, seen, view, scale, dropout)

@@ -11,9 +11,11 @@ from trainer.kernels.attention.call import Intervals
 from trainer.kernels.dropout.call import Dropout
 from trainer.kernels.loss.call import Scored
 from trainer.kernels.norm.call import Branch, Normalisation
-from trainer.layers.attention.masks import HIDDEN, KeysValues, View
+from trainer.layers.activations import ACTIVATIONS, soft_capped
+from trainer.layers.attention.masks import HIDDEN, AttentionMask, KeysValues
 from trainer.layers.attention.scores import attention_scores
-from trainer.layers.basic import ACTIVATIONS, Product, normalised, soft_capped, with_bias
+from trainer.layers.linear import Product, with_bias
+from trainer.layers.norm import apply_norm
 
 
 @dataclass(frozen=True)
@@ -35,40 +37,40 @@ class Operations:
         return None
 
     def attend(
-        self, queries: tf.Tensor, seen: KeysValues, view: View, scale: float, dropout: Dropout | None
+        self, queries: tf.Tensor, seen: KeysValues, view: AttentionMask, scale: float, dropout: Dropout | None
     ) -> tf.Tensor:
         """Scaled dot-product attention, from [rows, heads, length, head_dim] to [tokens, features]."""
         keys, values = seen
         heads = queries.shape[1]
         depth = queries.shape[3]
-        key_heads = keys.shape[1]
+        num_kv_heads = keys.shape[1]
         rows = tf.shape(queries)[0]
         length = tf.shape(queries)[2]
 
         def regroup(tensor: tf.Tensor, count: int) -> tf.Tensor:
             # GQA: query heads that share a KV head are stacked by length, so keys are never repeated.
-            if heads == key_heads:
+            if heads == num_kv_heads:
                 return tensor
             return tf.reshape(tensor, [rows, count, -1, tf.shape(tensor)[3]])
 
-        scores = regroup(attention_scores(regroup(queries, key_heads), keys, scale), heads)
+        scores = regroup(attention_scores(regroup(queries, num_kv_heads), keys, scale), heads)
         scores = soft_capped(scores, view.cap)
         weights = tf.cast(tf.nn.softmax(scores + view.bias), values.dtype)
         if dropout:
             weights *= tf.cast(attention_mask(dropout, rows), weights.dtype)
             values *= dropout.gain
-        mixed = tf.reshape(tf.matmul(regroup(weights, key_heads), values), [rows, heads, length, depth])
+        mixed = tf.reshape(tf.matmul(regroup(weights, num_kv_heads), values), [rows, heads, length, depth])
         return by_token(mixed)
 
     def normalise(self, stream: tf.Tensor, by: Normalisation) -> tf.Tensor:
-        return normalised(stream, by)
+        return apply_norm(stream, by)
 
     def add_then_normalise(
         self, stream: tf.Tensor, branch: Branch, by: Normalisation, keeps_sum: bool
     ) -> Residual:
         """With `keeps_sum` (pre-norm) the new stream is the float32 sum. Otherwise it is the normed sum."""
         total = self.add(stream, branch)
-        normed = normalised(total, by)
+        normed = apply_norm(total, by)
         return Residual(total if keeps_sum else normed, normed)
 
     def add(self, stream: tf.Tensor, branch: Branch) -> tf.Tensor:

@@ -105,7 +105,7 @@ def is_adapter_weight(path: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Site:
+class Scope:
     """A path in the model, with the settings that every module under that path inherits."""
 
     dtype: str = "float32"
@@ -117,20 +117,20 @@ class Site:
     path: str = ""
     parameters: dict[str, Parameter] = field(default_factory=dict)
 
-    def at(self, name: str | int) -> "Site":
+    def at(self, name: str | int) -> "Scope":
         return replace(self, path=f"{self.path}{name}.")
 
-    def training(self, trains: bool) -> "Site":
+    def training(self, trains: bool) -> "Scope":
         return replace(self, trains=trains)
 
 
-class Part(keras.layers.Layer):
+class Module(keras.layers.Layer):
     """A Keras layer that declares its weights in its constructor and does its own casts."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, scope: Scope) -> None:
         # Keras' numbered names would differ between runs, and so miss the compilation cache.
         super().__init__(name=type(self).__name__.lower(), dtype="float32", autocast=False)
-        self.site = site
+        self.scope = scope
         self.built = True
 
     def weight_named(
@@ -143,10 +143,10 @@ class Part(keras.layers.Layer):
         adapter: bool = False,
         used_as: str = "float32",
     ) -> Parameter:
-        site = self.site
-        path = site.path + name
-        frozen_base = site.frozen or (site.lora is not None and not adapter)
-        trains = site.trains and not frozen_base
-        dtype = site.dtype if frozen_base and len(shape) == 2 else "float32"
-        site.parameters[path] = Parameter(path, shape, dtype, trains, mean, std, used_as)
-        return site.parameters[path]
+        scope = self.scope
+        path = scope.path + name
+        frozen_base = scope.frozen or (scope.lora is not None and not adapter)
+        trains = scope.trains and not frozen_base
+        dtype = scope.dtype if frozen_base and len(shape) == 2 else "float32"
+        scope.parameters[path] = Parameter(path, shape, dtype, trains, mean, std, used_as)
+        return scope.parameters[path]

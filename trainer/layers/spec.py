@@ -12,7 +12,7 @@ class NormSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DistanceSpec:
+class DisentangledSpec:
     """DeBERTa's disentangled attention, which learns an embedding for each relative position."""
 
     span: int  # the number of embeddings in each direction
@@ -26,11 +26,11 @@ class DistanceSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class BlockSpec:
-    width: int
-    heads: int
-    key_heads: int  # fewer than `num_heads` under grouped-query attention (GQA)
-    head_size: int
-    inner: int
+    hidden_size: int
+    num_heads: int
+    num_kv_heads: int  # fewer than `num_heads` under grouped-query attention (GQA)
+    head_dim: int
+    intermediate_size: int
     activation: str
     norm: NormSpec
     pre_norm: bool = False
@@ -45,7 +45,7 @@ class BlockSpec:
     joined_gate: bool = False
     score_scale: float | None = None  # None means 1 / sqrt(head_dim)
     score_cap: float | None = None
-    distances: DistanceSpec | None = None
+    distances: DisentangledSpec | None = None
     cross_attention: bool = False
     exceeds_float16: bool = False  # the MLP's output may exceed 65,504
     attention_dropout: float | None = None

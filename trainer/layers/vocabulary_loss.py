@@ -8,7 +8,9 @@ import tensorflow as tf
 
 from trainer.kernels import LOSS
 from trainer.kernels.loss.call import Scored
-from trainer.layers.basic import TrainedRows, soft_capped, with_bias
+from trainer.layers.activations import soft_capped
+from trainer.layers.embedding import TrainedRows
+from trainer.layers.linear import with_bias
 from trainer.layers.operations import PLAIN, Operations
 
 CHUNK_TOKENS = 1024

@@ -5,10 +5,13 @@ from dataclasses import replace
 import tensorflow as tf
 
 from trainer.layers import vocabulary_loss
-from trainer.layers.basic import ACTIVATIONS, Dense, Norm, Table, soft_capped, with_bias
+from trainer.layers.activations import ACTIVATIONS, soft_capped
 from trainer.layers.dropout import NO_DROPOUT, DropoutRng
+from trainer.layers.embedding import Embedding
+from trainer.layers.linear import Linear, with_bias
+from trainer.layers.norm import Norm
 from trainer.layers.operations import Operations
-from trainer.layers.parameters import Part, Site
+from trainer.layers.parameters import Module, Scope
 from trainer.layers.spec import NormSpec
 from trainer.models.spec import HeadSpec, PooledLayerSpec
 
@@ -23,34 +26,36 @@ POOLED_ACTIVATIONS = {
 }
 
 
-class Head(Part):
-    def __init__(self, site: Site, spec: HeadSpec, width: int, norm: NormSpec, words: Table | None) -> None:
+class Head(Module):
+    def __init__(
+        self, scope: Scope, spec: HeadSpec, width: int, norm: NormSpec, words: Embedding | None
+    ) -> None:
         # Under LoRA a head trains in full, except for a table the size of the vocabulary.
-        full = replace(site, lora=None, dtype=site.dtype if spec.over_vocabulary else "float32")
+        full = replace(scope, lora=None, dtype=scope.dtype if spec.over_vocabulary else "float32")
         super().__init__(full)
         self.spec = spec
         if spec.transform:
-            self.transform = Dense(full.at("transform"), width, spec.transform, spec.transform_bias)
+            self.transform = Linear(full.at("transform"), width, spec.transform, spec.transform_bias)
             width = spec.transform
         if spec.norm:
             self.norm = Norm(full.at("norm"), width, norm)
         if spec.hidden:
-            self.hidden = Dense(full.at("hidden"), width, spec.hidden)
+            self.hidden = Linear(full.at("hidden"), width, spec.hidden)
             width = spec.hidden
         if spec.tied and words:
             self.table = words
         else:
-            table_site = (site if spec.over_vocabulary else full).at("output")
-            self.table = Table(table_site, spec.outputs, width, width**-0.5)
+            table_site = (scope if spec.over_vocabulary else full).at("output")
+            self.table = Embedding(table_site, spec.outputs, width, width**-0.5)
         self.bias = None
         if spec.bias:
-            self.offsets = Part(full.at("output").training(not spec.fixed_bias))
+            self.offsets = Module(full.at("output").training(not spec.fixed_bias))
             self.bias = self.offsets.weight_named("bias", (spec.outputs,))
 
     def features(self, hidden: tf.Tensor, noise: DropoutRng) -> tf.Tensor:
         spec = self.spec
-        noise = noise.at(self.site.path)
-        hidden = noise.at("input").drop(tf.cast(hidden, self.site.dtype), spec.input_dropout)
+        noise = noise.at(self.scope.path)
+        hidden = noise.at("input").drop(tf.cast(hidden, self.scope.dtype), spec.input_dropout)
         if spec.transform:
             hidden = ACTIVATIONS[spec.activation](self.transform(hidden))
         if spec.norm:
@@ -86,19 +91,19 @@ class Head(Part):
         return vocabulary_loss.token_scores(self.scoring(hidden), labels, operations)
 
 
-class PooledLayer(Part):
+class PooledLayer(Module):
     """Computes in float32 and, like a head, trains in full under LoRA."""
 
-    def __init__(self, site: Site, spec: PooledLayerSpec) -> None:
-        site = replace(site, lora=None, dtype="float32")
-        super().__init__(site)
+    def __init__(self, scope: Scope, spec: PooledLayerSpec) -> None:
+        scope = replace(scope, lora=None, dtype="float32")
+        super().__init__(scope)
         self.spec = spec
         if spec.kind == "Dense":
-            self.linear = Dense(site.at("linear"), spec.inputs, spec.outputs, spec.bias)
+            self.linear = Linear(scope.at("linear"), spec.inputs, spec.outputs, spec.bias)
         if spec.residual and spec.inputs != spec.outputs:
-            self.residual = Dense(site.at("residual"), spec.inputs, spec.outputs, bias=False)
+            self.residual = Linear(scope.at("residual"), spec.inputs, spec.outputs, bias=False)
         if spec.kind == "LayerNorm":
-            self.norm = Norm(site.at("norm"), spec.inputs, NormSpec(epsilon=1e-5))
+            self.norm = Norm(scope.at("norm"), spec.inputs, NormSpec(epsilon=1e-5))
 
     def call(self, vectors: tf.Tensor, *, noise: DropoutRng) -> tf.Tensor:
         spec = self.spec
@@ -107,7 +112,7 @@ class PooledLayer(Part):
         if spec.kind == "LayerNorm":
             return self.norm(vectors)
         if spec.kind == "Dropout":
-            return noise.at(self.site.path).drop(vectors, spec.dropout)
+            return noise.at(self.scope.path).drop(vectors, spec.dropout)
         projected = POOLED_ACTIVATIONS[spec.activation](self.linear(vectors))
         if not spec.residual:
             return projected

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer.layers.attention.masks import Sight
+from trainer.layers.attention.masks import LayerType
 from trainer.layers.convolution import ConvolutionSpec
 from trainer.layers.parameters import Lora, TokenRows
 from trainer.layers.spec import BlockSpec
@@ -15,15 +15,15 @@ class StackSpec:
     block: BlockSpec
     layers: int
     vocabulary: int
-    embedding_width: int
+    embedding_size: int
     max_length: int | None
     causal: bool = False
     shared_layers: bool = False
     learned_positions: bool = False
     position_offset: int = 0
-    sights: tuple[Sight, ...] = (Sight(),)  # repeated over the layers
+    layer_types: tuple[LayerType, ...] = (LayerType(),)  # repeated over the layers
     relative_buckets: int = 0
-    relative_reach: int = 0
+    relative_max_distance: int = 0
     token_types: int = 0
     embedding_scale: float = 1.0
     embedding_norm: bool = False
@@ -34,8 +34,8 @@ class StackSpec:
     first_entry_norm: bool = True  # False if the embedding norm replaces block 0's, as in ModernBERT
     convolution: ConvolutionSpec | None = None  # runs in parallel with the first block
 
-    def sight_of(self, layer: int) -> Sight:
-        return self.sights[layer % len(self.sights)]
+    def layer_type_of(self, layer: int) -> LayerType:
+        return self.layer_types[layer % len(self.layer_types)]
 
     @property
     def alters_scores(self) -> str | None:
@@ -83,13 +83,13 @@ class PooledLayerSpec:
 class ModelSpec:
     body: StackSpec
     decoder: StackSpec | None = None
-    shared_words: bool = False
+    shared_embeddings: bool = False
     heads: dict[str, HeadSpec] = field(default_factory=dict)
     after_pooling: dict[str, PooledLayerSpec] = field(default_factory=dict)  # in their order
     init_std: float | None = 0.02
     pools_last: bool = False  # whether a text is pooled by its last token instead of its first
     # If set, the decoder reads the encoder's tokens shifted right, as T5's classifier does.
-    rereads_after: int | None = None
+    decoder_start_token_id: int | None = None
     overflows_float16: bool = False
 
     @property

@@ -1,29 +1,30 @@
 """Embeddings and a stack of blocks: an encoder or a decoder."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
-from trainer.layers.attention.masks import KeysValues, Places, Sight, View
-from trainer.layers.basic import Dense, Norm, Table
+from trainer.layers.attention.masks import AttentionMask, KeysValues, LayerType, Segments
 from trainer.layers.block import Block, Context
 from trainer.layers.block_graphs import BlockCall, BlockGraph
 from trainer.layers.convolution import Convolution
 from trainer.layers.dropout import NO_DROPOUT, DropoutRng
+from trainer.layers.embedding import Embedding
+from trainer.layers.linear import Linear
+from trainer.layers.norm import Norm
 from trainer.layers.operations import PLAIN, Operations, Residual
-from trainer.layers.parameters import Part, Site
-from trainer.models.attention_inputs import Views, view_across
+from trainer.layers.parameters import Module, Scope
+from trainer.models.attention_inputs import MaskBuilder, view_across
+from trainer.models.batch import Batch
 from trainer.models.gatherer import ParamGatherer
 from trainer.models.spec import StackSpec
 from trainer.tracing.functions import TraceCache
 
-Batch = Mapping[str, tf.Tensor]
-
 
 @dataclass(frozen=True, kw_only=True)
-class Tokens(Places):
+class Tokens(Segments):
     """Packed [rows, length] tokens."""
 
     ids: tf.Tensor
@@ -52,41 +53,41 @@ class Encoded:
     hidden: tf.Tensor
 
 
-class Stack(Part):
+class Stack(Module):
     def __init__(
-        self, site: Site, spec: StackSpec, trainable_layers: int | None, words: Table | None = None
+        self, scope: Scope, spec: StackSpec, trainable_layers: int | None, words: Embedding | None = None
     ) -> None:
-        super().__init__(site)
+        super().__init__(scope)
         self.spec = spec
         self.gatherer = ParamGatherer()
         self.graphs: TraceCache[BlockGraph] = TraceCache()
         block = spec.block
-        size = spec.embedding_width
+        size = spec.embedding_size
         frozen_layers = 0 if trainable_layers is None else spec.layers - trainable_layers
-        below = site.training(trainable_layers is None)
+        below = scope.training(trainable_layers is None)
 
-        self.words = words or Table(below.at("words"), spec.vocabulary, size)
+        self.words = words or Embedding(below.at("words"), spec.vocabulary, size)
         if spec.learned_positions and spec.max_length:
-            self.positions = Table(below.at("positions"), spec.max_length + spec.position_offset, size)
+            self.positions = Embedding(below.at("positions"), spec.max_length + spec.position_offset, size)
         if spec.token_types:
-            self.types = Table(below.at("types"), spec.token_types, size)
+            self.types = Embedding(below.at("types"), spec.token_types, size)
         if spec.embedding_norm:
             self.embedding_norm = Norm(below.at("embedding_norm"), size, block.norm)
         if spec.embedding_projection:
-            self.projection = Dense(below.at("projection"), size, block.width)
-        self.views = Views(below, spec)
+            self.projection = Linear(below.at("projection"), size, block.hidden_size)
+        self.views = MaskBuilder(below, spec)
         first = replace(block, entry_norm=spec.first_entry_norm)
         self.blocks = [
-            Block(site.at("blocks").at(index).training(index >= frozen_layers), block if index else first)
+            Block(scope.at("blocks").at(index).training(index >= frozen_layers), block if index else first)
             for index in range(1 if spec.shared_layers else spec.layers)
         ]
         if spec.convolution:
             self.convolution = Convolution(
-                site.at("convolution").training(frozen_layers <= 0), spec.convolution, block
+                scope.at("convolution").training(frozen_layers <= 0), spec.convolution, block
             )
         if spec.final_norm:
-            top = site.at("final_norm").training(trainable_layers != 0)
-            self.final_norm = Norm(top, block.width, block.norm)
+            top = scope.at("final_norm").training(trainable_layers != 0)
+            self.final_norm = Norm(top, block.hidden_size, block.norm)
 
     @property
     def passes(self) -> list[Block]:
@@ -116,7 +117,7 @@ class Stack(Part):
             else:
                 hidden = operations.normalise(hidden, self.final_norm.normalisation)
         # The reshape makes a gather's sparse gradient dense, which kernels and recomputation need.
-        hidden = tf.reshape(hidden, [-1, self.spec.block.width])
+        hidden = tf.reshape(hidden, [-1, self.spec.block.hidden_size])
         return noise.at("final").drop(hidden, self.spec.final_dropout)
 
     def states(
@@ -138,7 +139,7 @@ class Stack(Part):
         views = self._views_by_layer(view_for)
         contexts = [Context(view, operations, memory_view=memory_view) for view in views]
         if read is not None:
-            last_view = view_for(self.spec.sight_of(len(views) - 1), read=read)
+            last_view = view_for(self.spec.layer_type_of(len(views) - 1), read=read)
             contexts[-1] = replace(contexts[-1], view=last_view, read=read)
         passes = self.passes
         recompute = recompute or self.gatherer.by_block
@@ -161,9 +162,9 @@ class Stack(Part):
         final_noise = noise if read is None else noise.taken(read)
         return [*states, self.finish(residual, final_noise, operations)]
 
-    def _views_by_layer(self, view_for: Callable[[Sight], View]) -> list[View]:
-        views = {sight: view_for(sight) for sight in dict.fromkeys(self.spec.sights)}
-        return [views[self.spec.sight_of(layer)] for layer in range(self.spec.layers)]
+    def _views_by_layer(self, view_for: Callable[[LayerType], AttentionMask]) -> list[AttentionMask]:
+        views = {layer_type: view_for(layer_type) for layer_type in dict.fromkeys(self.spec.layer_types)}
+        return [views[self.spec.layer_type_of(layer)] for layer in range(self.spec.layers)]
 
     def memories(self, encoded: tf.Tensor, sources: Tokens) -> list[KeysValues]:
         """For generation: projects the encoder's output to each layer's cross-attention keys and values."""
@@ -178,10 +179,10 @@ class Stack(Part):
     def advance(
         self,
         tokens: Tokens,
-        view_for: Callable[[Sight], View],
+        view_for: Callable[[LayerType], AttentionMask],
         caches: list[KeysValues] | None = None,
         memories: list[KeysValues] | None = None,
-        memory_view: View | None = None,
+        memory_view: AttentionMask | None = None,
     ) -> tuple[tf.Tensor, list[KeysValues]]:
         """For generation: runs new tokens, and returns their output and each layer's updated KV cache."""
         stream = self.embed(tokens, NO_DROPOUT)

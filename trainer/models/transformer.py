@@ -7,14 +7,15 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.errors import UserError
-from trainer.layers.basic import take_rows
 from trainer.layers.dropout import DropoutRng
+from trainer.layers.embedding import take_rows
 from trainer.layers.operations import PLAIN, Operations
-from trainer.layers.parameters import Parameter, Part, Site
+from trainer.layers.parameters import Module, Parameter, Scope
+from trainer.models.batch import Batch
 from trainer.models.gatherer import ParamGatherer
 from trainer.models.heads import Head, PooledLayer
 from trainer.models.spec import ModelSpec, Tuning
-from trainer.models.stack import Batch, Encoded, Stack, Tokens
+from trainer.models.stack import Encoded, Stack, Tokens
 
 AFTER_POOLING = "after_pooling"  # the path prefix of the layers that act on a pooled vector
 OWN_PREFIX = "own."
@@ -24,7 +25,7 @@ INPUT_TABLE = "body.words."
 OUTPUT_TABLE = "heads.language.output."
 
 
-class Transformer(Part):
+class Transformer(Module):
     """`parameters` holds every weight by path. A `keras_model` takes the place of the body."""
 
     def __init__(
@@ -34,7 +35,7 @@ class Transformer(Part):
         keras_model: Callable[[], keras.Model] | None = None,
         prefix: str = "",
     ) -> None:
-        site = Site(
+        scope = Scope(
             tuning.precision,
             spec.init_std,
             lora=tuning.lora,
@@ -42,7 +43,7 @@ class Transformer(Part):
             token_rows=tuning.token_rows,
             path=prefix,
         )
-        super().__init__(site)
+        super().__init__(scope)
         self.spec = spec
         self.tuning = tuning
         # The engine sets these three. They affect speed and memory, but never the results.
@@ -54,29 +55,29 @@ class Transformer(Part):
         self.decoder = None
         words = None
         if keras_model is None:
-            top = self.body = Stack(site.at("body"), spec.body, tuning.trainable_layers)
+            top = self.body = Stack(scope.at("body"), spec.body, tuning.trainable_layers)
             if spec.decoder is not None:
-                shared = self.body.words if spec.shared_words else None
-                top = self.decoder = Stack(site.at("decoder"), spec.decoder, tuning.trainable_layers, shared)
-            self.width = top.spec.block.width
+                shared = self.body.words if spec.shared_embeddings else None
+                top = self.decoder = Stack(scope.at("decoder"), spec.decoder, tuning.trainable_layers, shared)
+            self.hidden_size = top.spec.block.hidden_size
             words = top.words
         else:
             body = keras_model()
             probe = np.ones((1, 2), np.int32)
-            self.width = body({"input_ids": probe, "attention_mask": probe}).shape[-1]
+            self.hidden_size = body({"input_ids": probe, "attention_mask": probe}).shape[-1]
             self.adopt("body", body)
         norm = spec.stacks[-1].block.norm
         self.heads = {
-            name: Head(site.at("heads").at(name), head, self.width, norm, words)
+            name: Head(scope.at("heads").at(name), head, self.hidden_size, norm, words)
             for name, head in spec.heads.items()
         }
         self.after_pooling = [
-            PooledLayer(site.at(AFTER_POOLING).at(name), layer) for name, layer in spec.after_pooling.items()
+            PooledLayer(scope.at(AFTER_POOLING).at(name), layer) for name, layer in spec.after_pooling.items()
         ]
 
     @property
     def parameters(self) -> dict[str, Parameter]:
-        return self.site.parameters
+        return self.scope.parameters
 
     @property
     def held(self) -> list[Parameter]:
@@ -122,7 +123,7 @@ class Transformer(Part):
         hidden = self.states(batch, noise)[-1]
         if self.decoder is not None:
             encoded = Encoded(Tokens.of(batch, "tokens"), hidden)
-            start_id = self.spec.rereads_after
+            start_id = self.spec.decoder_start_token_id
             targets = Tokens.of(batch, "targets") if start_id is None else encoded.tokens.shifted(start_id)
             states = self.decoder.states(
                 targets, noise.at("decoder"), self.operations, self.recompute, encoded
@@ -140,11 +141,11 @@ class Transformer(Part):
         output = self.own["body"](inputs, training=False)
         if output.shape.rank == 2:
             output = tf.repeat(output, tf.shape(tokens.ids)[1], axis=0)
-        return [tf.reshape(output, [-1, self.width])]
+        return [tf.reshape(output, [-1, self.hidden_size])]
 
     def example_cells(self, batch: Batch) -> tf.Tensor:
         """The flat index of the token that represents each example: its first, or in a decoder its last."""
-        return batch["examples/last" if self.spec.pools_last else "examples/first"]
+        return batch.last_token_indices if self.spec.pools_last else batch.first_token_indices
 
     def per_example(self, hidden: tf.Tensor, batch: Batch) -> tf.Tensor:
         """Picks each example's representative vector from the output for all tokens."""

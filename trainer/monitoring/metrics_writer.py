@@ -111,7 +111,7 @@ class Status:
                 file.truncate()
 
 
-class Journal:
+class MetricsWriter:
     """Writes metrics.jsonl and TensorBoard events. A resumed run drops what was logged after `start`."""
 
     def __init__(self, folder: Path | None, start: int) -> None:

@@ -10,7 +10,7 @@ from trainer.optim.loss_scale import LossScale
 from trainer.optim.rules import AdamW, rule_for
 
 
-class Outcome(NamedTuple):
+class UpdateStats(NamedTuple):
     """What one update reports. These are tensors inside a graph, and numbers once the host has read them."""
 
     grad_norm: Any
@@ -29,7 +29,7 @@ def _zeros(name: str, shape: tuple[int, ...]) -> tf.Variable:
     return tf.Variable(tf.zeros(shape), trainable=False)
 
 
-class Updater:
+class Optimizer:
     """Owns the optimizer's state. Every replica applies reduced gradients to its own copy or shard.
 
     AdamW is elementwise, so it updates a flat buffer or a ZeRO shard like any weight, and the padding stays
@@ -79,7 +79,7 @@ class Updater:
         learning_rate: tf.Tensor,
         compiled: bool = True,
         squares: tf.Tensor | None = None,
-    ) -> Outcome:
+    ) -> UpdateStats:
         """Updates the weights, or leaves them and the moments alone if a gradient is not finite.
 
         If some `gradients` are shards, `squares` must give the squared global norm, before unscaling.
@@ -105,7 +105,7 @@ class Updater:
         self.skipped_in_a_row.assign(skipped)
         self.applied.assign(self.applied + tf.cast(finite, tf.int64))
         self.loss_scale.adjust(finite)
-        return Outcome(norm, scale, skipped)
+        return UpdateStats(norm, scale, skipped)
 
     def _decays(self, path: str) -> bool:
         """Only matrices decay. In every family, the vectors are the biases and norm weights."""

@@ -9,7 +9,7 @@ from trainer import config
 Moments = dict[str, tf.Tensor]
 
 
-class Rule(Protocol):
+class UpdateRule(Protocol):
     def moment_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]: ...
 
     def direction(self, gradient: tf.Tensor, moments: Moments, count: tf.Tensor) -> tuple[tf.Tensor, Moments]:
@@ -84,5 +84,5 @@ class Adafactor:
         return direction / tf.maximum(tf.sqrt(tf.reduce_mean(tf.square(direction))), 1.0), moments
 
 
-def rule_for(settings: config.Optimizer) -> Rule:
+def rule_for(settings: config.Optimizer) -> UpdateRule:
     return AdamW(settings) if settings.name == "adamw" else Adafactor()

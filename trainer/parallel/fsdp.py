@@ -81,7 +81,7 @@ class FullyShardedDataParallel(DataParallel):
 
         It always recomputes the forward pass, since saved activations would keep the gathered weights alive.
         """
-        flats = [flat for flat in self.store.flats if flat.block == call.block.site.path]
+        flats = [flat for flat in self.store.flats if flat.block == call.block.scope.path]
         weights = [tf.TensorSpec([parameter.size], parameter.dtype) for parameter in call.parameters]
         shards = [self._shards[flat] for flat in flats if flat.trains]
         is_recorded = any(map(needs_gradient, shards))

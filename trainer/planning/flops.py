@@ -23,12 +23,18 @@ class FlopCounter:
 
     def _stack(self, stack: StackSpec, lengths: np.ndarray, source: np.ndarray) -> float:
         block = stack.block
-        queries = block.heads * block.head_size
-        keys = block.key_heads * block.head_size
-        weights = lengths.sum() * block.width * (2 * queries + 2 * keys + (2 + block.gated) * block.inner)
-        scores = np.mean([_pairs(lengths, stack.causal, sight.reach) for sight in stack.sights])
+        queries = block.num_heads * block.head_dim
+        keys = block.num_kv_heads * block.head_dim
+        weights = (
+            lengths.sum()
+            * block.hidden_size
+            * (2 * queries + 2 * keys + (2 + block.gated) * block.intermediate_size)
+        )
+        scores = np.mean(
+            [_pairs(lengths, stack.causal, layer_type.reach) for layer_type in stack.layer_types]
+        )
         if block.cross_attention:
-            weights += 2 * block.width * (lengths.sum() * queries + source.sum() * keys)
+            weights += 2 * block.hidden_size * (lengths.sum() * queries + source.sum() * keys)
             scores += (lengths * source).sum()
         trained = self.model.tuning.trained_layers(stack)
         attention = 2 * queries * scores
@@ -43,10 +49,10 @@ class FlopCounter:
         if "body" in self.model.own:
             return 0
         total = self._stack(spec.body, tokens, tokens)
-        targets = examples.lengths.get("targets") if spec.rereads_after is None else tokens
+        targets = examples.lengths.get("targets") if spec.decoder_start_token_id is None else tokens
         if spec.decoder and targets is not None:
             total += self._stack(spec.decoder, targets, tokens)
         if language := spec.heads.get("language"):
-            width = language.transform or self.model.width
+            width = language.transform or self.model.hidden_size
             total += 2 * self.passes * examples.lengths["picks"].sum() * width * language.outputs
         return int(total)

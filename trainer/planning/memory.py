@@ -10,7 +10,7 @@ from trainer import config
 from trainer.kernels import ATTENTION, LOSS, NORM
 from trainer.layers.parameters import Parameter
 from trainer.layers.vocabulary_loss import CHUNK_TOKENS, KERNEL_CHUNK_TOKENS
-from trainer.models.generation.logits import Search
+from trainer.models.generation.logits import GenerationConfig
 from trainer.models.spec import StackSpec
 from trainer.models.transformer import Transformer
 from trainer.optim.rules import rule_for
@@ -67,7 +67,7 @@ class Work:
     on_gpu: bool = False
     keeps_shapes: bool = False
     contrastive_bytes: int = 0  # of a loss that spans the step
-    search: Search | None = None  # where text is generated
+    search: GenerationConfig | None = None  # where text is generated
 
 
 class _Layer(NamedTuple):
@@ -84,25 +84,29 @@ def _layer(stack: StackSpec, value_bytes: int, work: Work, length: int) -> _Laye
     rows = work.rows
     stream_bytes = 4 if block.pre_norm else value_bytes  # a pre-norm model's residual stream is float32
     per_width = _PER_WIDTH - _SAVED_BY_NORM_KERNEL if NORM in work.kernels else _PER_WIDTH
-    head_features = block.heads * block.head_size
+    head_features = block.num_heads * block.head_dim
     normed = (
-        2 * block.width * block.branch_norms
-        + (block.heads + block.key_heads) * block.head_size * block.head_norms
+        2 * block.hidden_size * block.branch_norms
+        + (block.num_heads + block.num_kv_heads) * block.head_dim * block.head_norms
     )
-    values = length * (per_width * block.width + _PER_INNER * block.inner * (1 + block.gated))
-    values += length * (_PER_FURTHER_NORM * normed + _PER_HEAD_FEATURE * max(0, head_features - block.width))
+    values = length * (
+        per_width * block.hidden_size + _PER_INNER * block.intermediate_size * (1 + block.gated)
+    )
+    values += length * (
+        _PER_FURTHER_NORM * normed + _PER_HEAD_FEATURE * max(0, head_features - block.hidden_size)
+    )
     # A cap keeps its float32 tanh. Distances have their own float32 terms to add.
     score_bytes = value_bytes + _BYTES_A_SCORE + (4 if block.score_cap or block.distances else 0)
     stores_scores = ATTENTION not in work.kernels
     scores = length * length if stores_scores or stack.alters_scores else 0
     if block.cross_attention:
-        values += (_PER_CROSS_WIDTH * length + 2 * work.length) * block.width
+        values += (_PER_CROSS_WIDTH * length + 2 * work.length) * block.hidden_size
         scores += length * work.length if stores_scores else 0
     return _Layer(
-        inputs=rows * length * block.width * stream_bytes,
-        values=rows * (values * value_bytes + 2 * length * block.width * (stream_bytes - value_bytes)),
-        scores=rows * block.heads * scores * score_bytes,
-        masks=rows * block.heads * scores * bool(block.attention_dropout),
+        inputs=rows * length * block.hidden_size * stream_bytes,
+        values=rows * (values * value_bytes + 2 * length * block.hidden_size * (stream_bytes - value_bytes)),
+        scores=rows * block.num_heads * scores * score_bytes,
+        masks=rows * block.num_heads * scores * bool(block.attention_dropout),
     )
 
 
@@ -130,7 +134,9 @@ def _activation_bytes(model: Transformer, work: Work, value_bytes: int, gradient
     if language := model.spec.heads.get("language"):
         picks = math.ceil(work.rows * lengths[len(model.spec.stacks) - 1] * work.picked_share)
         logits = _bytes_a_word(picks, work) * language.outputs
-        loss = logits + _LOSS_BYTES_A_TABLE_CELL * language.outputs * (language.transform or model.width)
+        loss = logits + _LOSS_BYTES_A_TABLE_CELL * language.outputs * (
+            language.transform or model.hidden_size
+        )
     reused = _REUSED * min(kept, gradients)
     return max(forward_only, kept + in_flight - reused, kept + loss - max(reused, unmade))
 
@@ -141,7 +147,7 @@ def _cache_bytes(model: Transformer, work: Work, value_bytes: int) -> int:
         return 0
     stack = model.spec.stacks[-1]
     new_tokens = min(work.search.max_new_tokens, stack.max_length or work.search.max_new_tokens)
-    a_token = 2 * stack.layers * stack.block.key_heads * stack.block.head_size * value_bytes
+    a_token = 2 * stack.layers * stack.block.num_kv_heads * stack.block.head_dim * value_bytes
     return 2 * work.rows * work.search.beams * (work.length + new_tokens) * a_token
 
 

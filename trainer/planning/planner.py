@@ -135,7 +135,7 @@ class Planner:
             compiled=self.xla,
             on_gpu=self.target.kind == "GPU",
             keeps_shapes=self.keeps_shapes,
-            contrastive_bytes=get_part(self.task, GradCache).contrastive_bytes(self.model.width)
+            contrastive_bytes=get_part(self.task, GradCache).contrastive_bytes(self.model.hidden_size)
             if self.training
             else 0,
             search=search,

@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from trainer.models.batch import Batch
-from trainer.tokenization.tokenizer import Encoder
+from trainer.tokenization.tokenizer import Tokenizer
 
 
 def unpacked_batch(ids: tf.Tensor, mask: tf.Tensor, types: tf.Tensor | None) -> Batch:
@@ -24,7 +24,7 @@ def unpacked_batch(ids: tf.Tensor, mask: tf.Tensor, types: tf.Tensor | None) -> 
 
 
 def padded(
-    encoder: Encoder, ids: tf.RaggedTensor, types: tf.RaggedTensor | None = None
+    encoder: Tokenizer, ids: tf.RaggedTensor, types: tf.RaggedTensor | None = None
 ) -> dict[str, tf.Tensor]:
     # As in training, the end token stands for a text with no token at all.
     lengths = tf.maximum(tf.cast(ids.row_lengths(), tf.int32), 1)
@@ -37,5 +37,5 @@ def padded(
     }
 
 
-def batch_of(encoder: Encoder, ids: tf.RaggedTensor, types: tf.RaggedTensor | None = None) -> Batch:
+def batch_of(encoder: Tokenizer, ids: tf.RaggedTensor, types: tf.RaggedTensor | None = None) -> Batch:
     return unpacked_batch(*padded(encoder, ids, types).values())

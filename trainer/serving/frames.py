@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from trainer.serving.tokenizer import strings
 from trainer.serving.tokenizer.graph import GraphTokenizer
-from trainer.tokenization.tokenizer import Encoder
+from trainer.tokenization.tokenizer import Tokenizer
 
 
 def has_ids_at(rows: tf.RaggedTensor, places: tf.Tensor, wanted: list[int]) -> tf.Tensor:
@@ -24,7 +24,7 @@ def _strip_ids(rows: tf.RaggedTensor, wanted: list[int], at_end: bool = False) -
 
 
 def encode_framed(
-    encoder: Encoder, tokenizer: GraphTokenizer, text: tf.Tensor, limit: int
+    encoder: Tokenizer, tokenizer: GraphTokenizer, text: tf.Tensor, limit: int
 ) -> tuple[tf.RaggedTensor, tf.Tensor]:
     """The ids with their special tokens, which a text may have spelt out already, and which rows were cut."""
     before, after = encoder.frame

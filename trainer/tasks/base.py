@@ -20,7 +20,7 @@ from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tokenization import preview
-from trainer.tokenization.tokenizer import Encoder
+from trainer.tokenization.tokenizer import Tokenizer
 
 Outputs = list[dict[str, np.ndarray]]  # For each example of one record: its fields and the model's outputs.
 MEASURE = "measure/"  # A term whose name starts so is logged like a loss, but is no part of it.
@@ -65,7 +65,7 @@ class Task:
     def __init__(self, config: Config, source: Pretrained) -> None:
         self.config = config
         self.source = source
-        self.encoder = Encoder(source, config.data, self.default_max_length)
+        self.encoder = Tokenizer(source, config.data, self.default_max_length)
         self.served_prefix = config.data.prefix  # A SavedModel puts it before each text.
 
     # Every task writes these three.

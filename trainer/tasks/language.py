@@ -15,7 +15,7 @@ from trainer.hub.architecture import HeadRequest
 from trainer.hub.pretrained import Pretrained
 from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
-from trainer.models.generation.logits import Search
+from trainer.models.generation.logits import GenerationConfig
 from trainer.models.generation.search import generate
 from trainer.models.stack import Tokens
 from trainer.models.transformer import Transformer
@@ -113,10 +113,10 @@ class GeneratingTask(LanguageTask, Exporting):
         return generation_config.as_trained(settings, self.taught_end_ids(), pad_id)
 
     @functools.cached_property
-    def search(self) -> Search:
+    def search(self) -> GenerationConfig:
         return generation_config.search_for(self.generation, self.config.run.seed)
 
-    def generation_for(self, split: Split) -> Search | None:
+    def generation_for(self, split: Split) -> GenerationConfig | None:
         """How `outputs` generates text for this split, if it does. The memory plan counts its cache."""
         raise NotImplementedError
 

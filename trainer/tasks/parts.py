@@ -116,7 +116,7 @@ class WholeFile:
 class GradCache:
     """For a contrastive loss, which needs the embeddings of the whole step. engine/objective.py runs it."""
 
-    def embeddings_shape(self, width: int) -> tuple[int, ...]:
+    def embeddings_shape(self, hidden_size: int) -> tuple[int, ...]:
         """The shape of the float32 array that holds all the step's embeddings."""
         raise NotImplementedError
 
@@ -128,7 +128,7 @@ class GradCache:
         """On the device: each term's sum over the step. Training calls this in the place of `losses`."""
         raise NotImplementedError
 
-    def contrastive_bytes(self, width: int) -> int:
+    def contrastive_bytes(self, hidden_size: int) -> int:
         """The memory that those two need, for the plan."""
         return 0
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from more_itertools import chunked, flatten
 
 from trainer.tokenization.long_texts import MARGIN_CHARACTERS
-from trainer.tokenization.tokenizer import Encoder
+from trainer.tokenization.tokenizer import Tokenizer
 
 WINDOW_CHARACTERS = 2**14
 _WINDOWS_AT_ONCE = 32
@@ -45,7 +45,7 @@ def _make_windows(pieces: Iterable[str]) -> Iterator[_Window]:
         before = own[-MARGIN_CHARACTERS:]
 
 
-def _encode_windows(tokenizer: Encoder, pieces: Iterable[str]) -> Iterator[tuple[_Window, Any]]:
+def _encode_windows(tokenizer: Tokenizer, pieces: Iterable[str]) -> Iterator[tuple[_Window, Any]]:
     for windows in chunked(_make_windows(pieces), _WINDOWS_AT_ONCE):
         encodings = tokenizer.encode_with_offsets([window.text for window in windows])
         yield from zip(windows, encodings, strict=True)
@@ -60,7 +60,7 @@ def count_tokens_before(encoding: Any, character: int) -> int:
     )
 
 
-def ids_of(tokenizer: Encoder, pieces: Iterable[str]) -> Iterator[list[int]]:
+def ids_of(tokenizer: Tokenizer, pieces: Iterable[str]) -> Iterator[list[int]]:
     """Yields the ids of the concatenated pieces, a few thousand at a time."""
     slices = (
         piece[start : start + WINDOW_CHARACTERS]
@@ -73,7 +73,7 @@ def ids_of(tokenizer: Encoder, pieces: Iterable[str]) -> Iterator[list[int]]:
         yield encoding.ids[start:end]
 
 
-def ids_of_each(tokenizer: Encoder, texts: Sequence[str]) -> Iterator[list[int]]:
+def ids_of_each(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[list[int]]:
     """Yields the ids of each text. A very long text is streamed, to bound the memory."""
     max_characters = _WINDOWS_AT_ONCE * WINDOW_CHARACTERS
     usual = tokenizer.ids([text if len(text) <= max_characters else "" for text in texts])
@@ -82,7 +82,7 @@ def ids_of_each(tokenizer: Encoder, texts: Sequence[str]) -> Iterator[list[int]]
         yield list(flatten(ids_of(tokenizer, [text]))) if is_streamed else ids
 
 
-def ids_by_piece(tokenizer: Encoder, pieces: Iterable[str]) -> Iterator[list[int]]:
+def ids_by_piece(tokenizer: Tokenizer, pieces: Iterable[str]) -> Iterator[list[int]]:
     """Like `ids_of`, but yields a list for each piece. A token belongs to the piece that it ends in."""
     for window, encoding in _encode_windows(tokenizer, pieces):
         ids = encoding.ids

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from trainer.data.examples import Examples
 from trainer.data.split import Split
-from trainer.tokenization.tokenizer import Encoder
+from trainer.tokenization.tokenizer import Tokenizer
 
 EMPTY = "with an empty target"
 UNKNOWN = "with unknown tokens in the target"
@@ -20,19 +20,19 @@ class Target(NamedTuple):
     where: str
 
 
-def _find_unknown_pieces(tokenizer: Encoder, text: str) -> list[str]:
+def _find_unknown_pieces(tokenizer: Tokenizer, text: str) -> list[str]:
     (encoding,) = tokenizer.encode_with_offsets([text])
     tokens = zip(encoding.ids, encoding.offsets, strict=True)
     return [text[start:end] for token, (start, end) in tokens if token == tokenizer.tokenizer.unk_token_id]
 
 
-def _unknown_id(tokenizer: Encoder) -> int | None:
+def _unknown_id(tokenizer: Tokenizer) -> int | None:
     """GPT-2 can write anything, and its unknown token is only another name for its end token."""
     unknown = tokenizer.tokenizer.unk_token_id
     return None if unknown == tokenizer.tokenizer.eos_token_id else unknown
 
 
-def _find_altered_characters(tokenizer: Encoder, targets: Sequence[Target]) -> set[str]:
+def _find_altered_characters(tokenizer: Tokenizer, targets: Sequence[Target]) -> set[str]:
     """Finds characters that do not survive encoding and decoding. Case and spaces are ignored."""
     present = set().union(*(target.text for target in targets))
     letters = sorted(character for character in present if not character.isspace())
@@ -56,7 +56,7 @@ def _warn_of_target(split: Split, target: Target, pieces: Sequence[str], fate: s
     )
 
 
-def count(tokenizer: Encoder, targets: Sequence[Target], split: Split) -> None:
+def count(tokenizer: Tokenizer, targets: Sequence[Target], split: Split) -> None:
     """Counts targets with unknown tokens or lost characters, and warns about the first of each kind."""
     unk_token = tokenizer.tokenizer.unk_token
     unknown = _unknown_id(tokenizer)
@@ -73,7 +73,7 @@ def count(tokenizer: Encoder, targets: Sequence[Target], split: Split) -> None:
             split.remarks[ALTERED] += 1
 
 
-def count_in_blocks(tokenizer: Encoder, blocks: Examples, split: Split) -> Examples:
+def count_in_blocks(tokenizer: Tokenizer, blocks: Examples, split: Split) -> Examples:
     """Counts unknown tokens in blocks of running text, where any token may be a target. Returns `blocks`."""
     unknown = _unknown_id(tokenizer)
     if unknown is not None:

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from trainer.tokenization import truncation
 from trainer.tokenization.blocks import count_tokens_before
 from trainer.tokenization.prompt_parts import PromptParts
-from trainer.tokenization.tokenizer import Encoder
+from trainer.tokenization.tokenizer import Tokenizer
 
 
-class Passage(NamedTuple):
+class MaskedSequence(NamedTuple):
     ids: list[int]
     learnt: list[bool]  # True for each token that the model is trained to predict
     target: str  # the text of the tokens that have a loss
@@ -31,33 +31,33 @@ class Passage(NamedTuple):
         return max((len(list(run)) for has_loss, run in runs if has_loss), default=0)
 
 
-def mask_spans(encoding: Any, spans: Sequence[tuple[int, int]], text: str) -> Passage:
+def mask_spans(encoding: Any, spans: Sequence[tuple[int, int]], text: str) -> MaskedSequence:
     """Puts a loss on each token that ends within one of the spans, which are ranges of characters."""
     loss_mask = [False] * len(encoding)
     for span in spans:
         start, end = (count_tokens_before(encoding, character) for character in span)
         loss_mask[start:end] = [True] * (end - start)
-    return Passage(encoding.ids, loss_mask, "".join(text[start:end].strip() for start, end in spans))
+    return MaskedSequence(encoding.ids, loss_mask, "".join(text[start:end].strip() for start, end in spans))
 
 
-def missing_start(tokenizer: Encoder, ids: list[int]) -> list[int]:
+def missing_start(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
     """Returns the tokenizer's start tokens, or nothing if the ids already begin with them."""
     start = tokenizer.frame[0]
     return [] if ids[: len(start)] == start else start
 
 
-def missing_end(tokenizer: Encoder, text: str) -> list[int]:
+def missing_end(tokenizer: Tokenizer, text: str) -> list[int]:
     """Returns the end token, or nothing if the text ends with it. A template may add a line break to it."""
     written = text.rstrip().endswith(tokenizer.backend.id_to_token(tokenizer.end_id))
     return [] if written else [tokenizer.end_id]
 
 
-def encode_prompts(tokenizer: Encoder, prompts: Sequence[str]) -> list[list[int]]:
+def encode_prompts(tokenizer: Tokenizer, prompts: Sequence[str]) -> list[list[int]]:
     # Without a start token, an empty prompt would leave nothing to continue from.
     return [missing_start(tokenizer, ids) + ids or [tokenizer.end_id] for ids in tokenizer.ids(prompts)]
 
 
-def _mask_completion(tokenizer: Encoder, encoding: Any, prompt: str, target: str) -> Passage:
+def _mask_completion(tokenizer: Tokenizer, encoding: Any, prompt: str, target: str) -> MaskedSequence:
     ids = encoding.ids
     given = count_tokens_before(encoding, len(prompt))
     unknown = tokenizer.tokenizer.unk_token_id
@@ -67,11 +67,13 @@ def _mask_completion(tokenizer: Encoder, encoding: Any, prompt: str, target: str
         prompt_ids, target_ids = tokenizer.ids([prompt, target])
         if target_ids[:1] != [unknown]:
             loss_mask = [False] * len(prompt_ids) + [True] * len(target_ids)
-            return Passage(prompt_ids + target_ids, loss_mask, target)
-    return Passage(ids, [False] * given + [True] * (len(ids) - given), target, fused)
+            return MaskedSequence(prompt_ids + target_ids, loss_mask, target)
+    return MaskedSequence(ids, [False] * given + [True] * (len(ids) - given), target, fused)
 
 
-def encode_completions(tokenizer: Encoder, prompts: Sequence[str], targets: Sequence[str]) -> list[Passage]:
+def encode_completions(
+    tokenizer: Tokenizer, prompts: Sequence[str], targets: Sequence[str]
+) -> list[MaskedSequence]:
     """Encodes prompts with their targets. The loss covers only the target and one end token."""
     texts = [prompt + target for prompt, target in zip(prompts, targets, strict=True)]
     encodings = tokenizer.encode_with_offsets(texts)
@@ -87,18 +89,18 @@ def encode_completions(tokenizer: Encoder, prompts: Sequence[str], targets: Sequ
     return sequences
 
 
-def plain_prompt_parts(tokenizer: Encoder, ids: list[int], where: str) -> PromptParts:
+def plain_prompt_parts(tokenizer: Tokenizer, ids: list[int], where: str) -> PromptParts:
     """Treats everything after the start tokens as a single request."""
     start = 0 if missing_start(tokenizer, ids) else len(tokenizer.frame[0])
     return PromptParts([(start, len(ids))], [], [], where)
 
 
-def cut(tokenizer: Encoder, sequence: Passage, size: int) -> Passage:
+def cut(tokenizer: Tokenizer, sequence: MaskedSequence, size: int) -> MaskedSequence:
     """Shortens the prompt first, down to half of `size`, and only then cuts off the target's end."""
     return cut_alike(tokenizer, [sequence], size)[0]
 
 
-def cut_alike(tokenizer: Encoder, sequences: list[Passage], size: int) -> list[Passage]:
+def cut_alike(tokenizer: Tokenizer, sequences: list[MaskedSequence], size: int) -> list[MaskedSequence]:
     """Like `cut`, for several targets of one prompt, as in DPO. All keep the same prompt tokens."""
     longest = max(sequences, key=lambda sequence: len(sequence.ids))
     excess = len(longest.ids) - size

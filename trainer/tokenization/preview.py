@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trainer.tokenization.tokenizer import TRUNCATED, Encoder
+from trainer.tokenization.tokenizer import TRUNCATED, Tokenizer
 
 MOST_CHARACTERS = 1000  # shown of each run of tokens with, or without, a loss
 _MAX_VALUES = 20
@@ -34,28 +34,28 @@ def learnt(text: str) -> str:
     return f"⟦{_shorten(text)}⟧"
 
 
-def _decode(tokenizer: Encoder, ids: np.ndarray) -> str:
+def _decode(tokenizer: Tokenizer, ids: np.ndarray) -> str:
     return tokenizer.backend.decode(ids[ids >= 0].tolist(), skip_special_tokens=False)
 
 
-def _decode_and_split(tokenizer: Encoder, ids: np.ndarray, cuts: Sequence[int]) -> list[str]:
+def _decode_and_split(tokenizer: Tokenizer, ids: np.ndarray, cuts: Sequence[int]) -> list[str]:
     """Decodes the ids and splits the text at `cuts`. Decoding each part alone would change its spaces."""
     text = _decode(tokenizer, ids)
     places = [len(os.path.commonprefix([text, _decode(tokenizer, ids[:cut])])) for cut in cuts]
     return [text[start:end] for start, end in itertools.pairwise([0, *places, len(text)])]
 
 
-def plain(tokenizer: Encoder, ids: np.ndarray) -> str:
+def plain(tokenizer: Tokenizer, ids: np.ndarray) -> str:
     return _shorten(_decode(tokenizer, ids))
 
 
-def marked(tokenizer: Encoder, ids: np.ndarray, has_loss: np.ndarray) -> str:
+def marked(tokenizer: Tokenizer, ids: np.ndarray, has_loss: np.ndarray) -> str:
     cuts = [place for place in range(1, len(ids)) if has_loss[place] != has_loss[place - 1]]
     stretches = zip([0, *cuts], _decode_and_split(tokenizer, ids, cuts), strict=True)
     return "".join(learnt(text) if has_loss[start] else _shorten(text) for start, text in stretches)
 
 
-def tagged(tokenizer: Encoder, ids: np.ndarray, tags: Sequence[str | None]) -> str:
+def tagged(tokenizer: Tokenizer, ids: np.ndarray, tags: Sequence[str | None]) -> str:
     """Each tag follows the token that carries it."""
     cuts = [place + 1 for place, tag in enumerate(tags) if tag is not None]
     *stretches, rest = map(_shorten, _decode_and_split(tokenizer, ids, cuts))
@@ -63,7 +63,7 @@ def tagged(tokenizer: Encoder, ids: np.ndarray, tags: Sequence[str | None]) -> s
     return "".join(text + mark for text, mark in zip(stretches, marks, strict=True)) + rest
 
 
-def labelled(tokenizer: Encoder, ids: np.ndarray, label: str | list[str] | float) -> str:
+def labelled(tokenizer: Tokenizer, ids: np.ndarray, label: str | list[str] | float) -> str:
     if isinstance(label, list):
         label = ", ".join(label)
     elif isinstance(label, float):
@@ -79,7 +79,7 @@ def _format_values(values: np.ndarray) -> str:
     return " ".join(shown)
 
 
-def of_fields(tokenizer: Encoder, example: dict[str, np.ndarray]) -> str:
+def of_fields(tokenizer: Tokenizer, example: dict[str, np.ndarray]) -> str:
     """The default preview for a task: the text, then the tokens to predict and the other fields."""
     answers = []
     for field, values in example.items():

@@ -11,7 +11,7 @@ from typing import Any
 from trainer.data.formats.chat import Conversation, Message
 from trainer.data.formats.texts import CLOSE, CONTEXT, REQUEST, SYSTEM, mark_text
 from trainer.tokenization.blocks import count_tokens_before
-from trainer.tokenization.tokenizer import Encoder
+from trainer.tokenization.tokenizer import Tokenizer
 
 Span = tuple[int, int]
 
@@ -68,7 +68,7 @@ def _read_marks(marked: str) -> tuple[str, list[tuple[str, Span]]]:
     return _MARK.sub("", marked), parts
 
 
-def locate_parts(tokenizer: Encoder, marked: str, ids: list[int], where: str) -> PromptParts:
+def locate_parts(tokenizer: Tokenizer, marked: str, ids: list[int], where: str) -> PromptParts:
     """`ids` are those of the unmarked prompt. Start tokens may come before them, and a target after."""
     text, parts = _read_marks(marked)
     (encoding,) = tokenizer.encode_with_offsets([text])

@@ -12,9 +12,9 @@ from trainer.data.formats.texts import ComposedText
 from trainer.data.split import Split
 from trainer.tokenization import loss_masks, prompt_parts, truncation
 from trainer.tokenization.chat.conversations import Template
-from trainer.tokenization.loss_masks import Passage
+from trainer.tokenization.loss_masks import MaskedSequence
 from trainer.tokenization.prompt_parts import PromptParts
-from trainer.tokenization.tokenizer import Encoder
+from trainer.tokenization.tokenizer import Tokenizer
 
 _MIN_CHARACTERS = 2**17
 _MAX_CHARACTERS_PER_TOKEN = 16
@@ -55,7 +55,7 @@ def take_prompt(conversation: Conversation) -> Conversation:
 
 @dataclass(frozen=True)
 class Prompter:
-    tokenizer: Encoder
+    tokenizer: Tokenizer
     template: Template
 
     def _locate_parts(self, row: rows.TextRow, ids: list[int]) -> PromptParts:
@@ -87,7 +87,7 @@ class Prompter:
             return ids
         return list(itertools.compress(ids, self.choose_tokens(row, ids, room, limit)))
 
-    def encode_passages(self, records: list[rows.TextRow], split: Split) -> list[Passage]:
+    def encode_passages(self, records: list[rows.TextRow], split: Split) -> list[MaskedSequence]:
         """Does not truncate, but gives each sequence that is too long the `parts` that truncation needs."""
         if isinstance(records[0].target, Conversation):
             whole = [self.template.passage(record.target, record.where, split) for record in records]
@@ -98,7 +98,7 @@ class Prompter:
             )
         return list(map(self._add_prompt_parts, records, whole))
 
-    def _add_prompt_parts(self, row: rows.TextRow, sequence: Passage) -> Passage:
+    def _add_prompt_parts(self, row: rows.TextRow, sequence: MaskedSequence) -> MaskedSequence:
         if len(sequence.ids) <= self.tokenizer.max_length or not any(sequence.learnt):
             return sequence
         if isinstance(row.target, Conversation):

@@ -44,7 +44,7 @@ def _batch_texts(texts: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
     )
 
 
-class Encoder:
+class Tokenizer:
     """Calls the Rust tokenizer directly, as transformers' wrapper takes longer than the tokenising."""
 
     def __init__(self, source: Pretrained, data: config.Data, usual_length: int) -> None:

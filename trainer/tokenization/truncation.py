@@ -13,7 +13,7 @@ import numpy as np
 
 from trainer.errors import UserError
 from trainer.tokenization.prompt_parts import PromptParts, Span
-from trainer.tokenization.tokenizer import Encoder
+from trainer.tokenization.tokenizer import Tokenizer
 
 # The minimum kept of a template's own text, such as its tool list. It is enough for a role's name.
 _MIN_TEMPLATE_TOKENS = 32
@@ -36,7 +36,7 @@ def _find_old_exchanges(parts: PromptParts) -> list[Span]:
     ]
 
 
-def _split_at_markers(tokenizer: Encoder, ids: list[int], parts: PromptParts) -> list[Span]:
+def _split_at_markers(tokenizer: Tokenizer, ids: list[int], parts: PromptParts) -> list[Span]:
     """Returns the spans of ordinary text between special tokens, split again where a request starts."""
     markers = np.flatnonzero(np.isin(ids, list(tokenizer.backend.get_added_tokens_decoder()))).tolist()
     requests = [start for start, _ in parts.requests]
@@ -69,7 +69,7 @@ def _fit_tier(length: int, exchanges: list[Span], tier: _Tier, room: int) -> np.
 
 
 def choose_tokens(
-    tokenizer: Encoder, ids: list[int], parts: PromptParts, room: int, limit: int
+    tokenizer: Tokenizer, ids: list[int], parts: PromptParts, room: int, limit: int
 ) -> np.ndarray:
     """Returns a mask that keeps `room` tokens, or up to `limit` if the template's own text needs more."""
     exchanges = _find_old_exchanges(parts)

@@ -9,7 +9,7 @@ from trainer.errors import Interrupted, TrainerError
 from trainer.jobs.best_metric import Best, greater_is_better, value_of
 from trainer.jobs.session import Session
 from trainer.monitoring import console
-from trainer.monitoring.metrics_writer import Journal, Status
+from trainer.monitoring.metrics_writer import MetricsWriter, Status
 from trainer.tasks.base import Scores
 from trainer.training.loop import Hook, HookContext, RequestPoll, TrainerState
 
@@ -58,7 +58,7 @@ class EvaluationHook(Hook):
 class LoggingHook(Hook):
     """Writes a line of metrics to the console, metrics.jsonl and TensorBoard."""
 
-    writer: Journal
+    writer: MetricsWriter
     status: Status
     progress: console.Progress
     period: int | None

@@ -20,7 +20,7 @@ from trainer.jobs.record import SCORED, RunRecord
 from trainer.jobs.session import Session
 from trainer.monitoring import console
 from trainer.monitoring.meter import Meter, peak_flops
-from trainer.monitoring.metrics_writer import Journal, read_json, read_lines
+from trainer.monitoring.metrics_writer import MetricsWriter, read_json, read_lines
 from trainer.monitoring.profiling import Profiler
 from trainer.outputs import results
 from trainer.outputs.names import ADAPTER, JOB_FILE, METRICS, MODEL
@@ -148,7 +148,7 @@ class Trainer:
     def _run_loop(self, session: Session, start: TrainerState, stop: threading.Event) -> TrainOutput:
         config = session.config
         status = self.space.status
-        writer = Journal(status.folder, start.step)
+        writer = MetricsWriter(status.folder, start.step)
         if start.finished or start.best.is_out_of(config.training.patience):
             return TrainOutput(start.step, start.best, {}, writer.lines())
 

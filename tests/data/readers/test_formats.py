@@ -109,7 +109,7 @@ def workbook(folder, **sheets):
 
 def test_workbook(tmp_path):
     rows = [
-        ["Survey"],
+        ["LabelScan"],
         [],
         [None, "Text ", "Label"],
         [None, "007", 4.0],

@@ -198,7 +198,8 @@ def read_conversation(cell: Any, where: str, split: Split) -> Conversation:
     stored = parse_records(cell)
     if not (isinstance(stored, list) and stored):
         raise UserError(
-            f'{where}: messages must be a list of {{"role": "...", "content": "..."}}, not {short_repr(cell)}.'
+            f'{where}: messages must be a list of {{"role": "...", "content": "..."}}, '
+            f"not {short_repr(cell)}."
         )
     turns = [_read_turn(each, where, split) for each in stored]
     messages = [message for turn in turns for message in turn.messages]

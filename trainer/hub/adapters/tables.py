@@ -159,7 +159,7 @@ def _merge_tables(reader: _TableReader, tables: dict[str, _Table], was_tied: boo
 def adapt_tables(base: Pretrained, adapter: Adapter, rules: PeftRules) -> AdaptedTables:
     reader = _TableReader(base, adapter, rules)
     spec = reader.architecture.spec
-    if spec.decoder and not spec.shared_words:
+    if spec.decoder and not spec.shared_embeddings:
         return AdaptedTables()  # Its tables are treated as any other weights of the body or the head.
     words = reader.read(INPUT_TABLE)
     output = reader.read(OUTPUT_TABLE)
@@ -183,6 +183,6 @@ def adapt_tables(base: Pretrained, adapter: Adapter, rules: PeftRules) -> Adapte
     if output and (_is_changed(output) or not is_resized):
         tables[OUTPUT_TABLE] = output
     for table in tables.values():
-        reader.check(table, (min(vocabulary, MAX_VOCABULARY), spec.body.embedding_width))
+        reader.check(table, (min(vocabulary, MAX_VOCABULARY), spec.body.embedding_size))
     config = {"vocab_size": vocabulary} if is_resized else {}
     return replace(_merge_tables(reader, tables, was_tied), config=config, used=frozenset(reader.used))

@@ -40,7 +40,7 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         body,
         block=replace(body.block, output_dropout=None),
         shared_layers=True,
-        embedding_width=config.embedding_size,
+        embedding_size=config.embedding_size,
         embedding_projection=True,
     )
     pooled = HeadSpec(outputs=request.outputs, transform=config.hidden_size, dropout=dropout)

@@ -27,11 +27,11 @@ def _stack(config: Any, side: str) -> StackSpec:
     check_setting(config, f"{side}_layerdrop", [0])
     heads = getattr(config, f"{side}_attention_heads")
     block = BlockSpec(
-        width=config.d_model,
-        heads=heads,
-        key_heads=heads,
-        head_size=config.d_model // heads,
-        inner=getattr(config, f"{side}_ffn_dim"),
+        hidden_size=config.d_model,
+        num_heads=heads,
+        num_kv_heads=heads,
+        head_dim=config.d_model // heads,
+        intermediate_size=getattr(config, f"{side}_ffn_dim"),
         activation=read_activation(config, "activation_function"),
         norm=NormSpec(1e-5),
         cross_attention=side == "decoder",
@@ -44,7 +44,7 @@ def _stack(config: Any, side: str) -> StackSpec:
         block=block,
         layers=getattr(config, f"{side}_layers"),
         vocabulary=config.vocab_size,
-        embedding_width=config.d_model,
+        embedding_size=config.d_model,
         max_length=config.max_position_embeddings,
         causal=side == "decoder",
         learned_positions=True,
@@ -62,7 +62,9 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
     body = _stack(config, "encoder")
     decoder = _stack(config, "decoder")
     return Architecture(
-        spec=ModelSpec(body=body, decoder=decoder, shared_words=True, heads=heads, init_std=config.init_std),
+        spec=ModelSpec(
+            body=body, decoder=decoder, shared_embeddings=True, heads=heads, init_std=config.init_std
+        ),
         class_name="BartForConditionalGeneration",
         prefix="model.",
         names={

@@ -43,11 +43,11 @@ LANGUAGE_NAMES = {
 def stack(config: Any) -> StackSpec:
     check_setting(config, "position_embedding_type", ["absolute"])
     block = BlockSpec(
-        width=config.hidden_size,
-        heads=config.num_attention_heads,
-        key_heads=config.num_attention_heads,
-        head_size=config.hidden_size // config.num_attention_heads,
-        inner=config.intermediate_size,
+        hidden_size=config.hidden_size,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_attention_heads,
+        head_dim=config.hidden_size // config.num_attention_heads,
+        intermediate_size=config.intermediate_size,
         activation=read_activation(config, "hidden_act"),
         norm=NormSpec(config.layer_norm_eps),
         cross_attention=getattr(config, "add_cross_attention", False),
@@ -59,7 +59,7 @@ def stack(config: Any) -> StackSpec:
         block=block,
         layers=config.num_hidden_layers,
         vocabulary=config.vocab_size,
-        embedding_width=config.hidden_size,
+        embedding_size=config.hidden_size,
         max_length=config.max_position_embeddings,
         causal=getattr(config, "is_decoder", False),
         learned_positions=True,
@@ -76,7 +76,7 @@ def head_dropout(config: Any) -> float:
 def language_head(request: HeadRequest, body: StackSpec, function: str) -> HeadSpec:
     return HeadSpec(
         outputs=body.vocabulary,
-        transform=body.embedding_width,
+        transform=body.embedding_size,
         activation=function,
         norm=True,
         over_vocabulary=True,

@@ -8,7 +8,7 @@ from trainer.hub.architecture import Architecture, HeadRequest, Heads, prefixed,
 from trainer.hub.families import bert
 from trainer.hub.files.config_checks import check_setting, read_activation
 from trainer.layers.convolution import ConvolutionSpec
-from trainer.layers.spec import DistanceSpec
+from trainer.layers.spec import DisentangledSpec
 from trainer.models.spec import HeadSpec, StackSpec
 
 _PROJECTION_NAMES = {
@@ -35,14 +35,14 @@ _NEWER_LANGUAGE_NAMES = prefixed(
 _IGNORED = r"^(mask|lm)_predictions\.|\.position_embeddings\.|_embeddings\._weight$"
 
 
-def _distances(config: Any, terms: list[str]) -> DistanceSpec | None:
+def _distances(config: Any, terms: list[str]) -> DisentangledSpec | None:
     if not (config.relative_attention and terms):
         return None
     furthest = (
         config.max_relative_positions if config.max_relative_positions > 0 else config.max_position_embeddings
     )
     buckets = getattr(config, "position_buckets", -1)
-    return DistanceSpec(
+    return DisentangledSpec(
         span=buckets if buckets > 0 else furthest,
         reach=furthest if buckets > 0 else None,
         normed="layer_norm" in getattr(config, "norm_rel_ebd", "").lower(),
@@ -68,9 +68,9 @@ def _stack(config: Any) -> StackSpec:
     check_setting(config, "is_decoder", [False])
     check_setting(config, "embedding_size", [config.hidden_size])
     body = bert.stack(config)
-    head_size = check_setting(config, "attention_head_size", [body.block.head_size])
+    head_dim = check_setting(config, "attention_head_size", [body.block.head_dim])
     terms = [term for term in ("c2p", "p2c") if term in (config.pos_att_type or [])]
-    scale = (head_size * (1 + len(terms))) ** -0.5
+    scale = (head_dim * (1 + len(terms))) ** -0.5
     return replace(
         body,
         block=replace(body.block, score_scale=scale, distances=_distances(config, terms)),

@@ -22,11 +22,11 @@ _BLOCK_NAMES = {
 
 def describe(config: Any, request: HeadRequest) -> Architecture:
     block = BlockSpec(
-        width=config.dim,
-        heads=config.n_heads,
-        key_heads=config.n_heads,
-        head_size=config.dim // config.n_heads,
-        inner=config.hidden_dim,
+        hidden_size=config.dim,
+        num_heads=config.n_heads,
+        num_kv_heads=config.n_heads,
+        head_dim=config.dim // config.n_heads,
+        intermediate_size=config.hidden_dim,
         activation=read_activation(config, "activation"),
         norm=NormSpec(1e-12),
         attention_dropout=config.attention_dropout,
@@ -36,7 +36,7 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         block=block,
         layers=config.n_layers,
         vocabulary=config.vocab_size,
-        embedding_width=config.dim,
+        embedding_size=config.dim,
         max_length=config.max_position_embeddings,
         learned_positions=True,
         embedding_norm=True,

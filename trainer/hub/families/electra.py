@@ -16,7 +16,7 @@ _OTHER_HEADS = r"^(discriminator_predictions|generator_predictions|generator_lm_
 
 def describe(config: Any, request: HeadRequest) -> Architecture:
     projects = config.embedding_size != config.hidden_size
-    body = replace(bert.stack(config), embedding_width=config.embedding_size, embedding_projection=projects)
+    body = replace(bert.stack(config), embedding_size=config.embedding_size, embedding_projection=projects)
     dropout = bert.head_dropout(config)
     masked = Heads(
         "ElectraForMaskedLM", {"language": bert.language_head(request, body, "gelu")}, _LANGUAGE_NAMES

@@ -50,11 +50,11 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
     check_setting(config, "scale_attn_by_inverse_layer_idx", [False])
     check_setting(config, "add_cross_attention", [False])
     block = BlockSpec(
-        width=config.n_embd,
-        heads=config.n_head,
-        key_heads=config.n_head,
-        head_size=config.n_embd // config.n_head,
-        inner=config.n_inner or 4 * config.n_embd,
+        hidden_size=config.n_embd,
+        num_heads=config.n_head,
+        num_kv_heads=config.n_head,
+        head_dim=config.n_embd // config.n_head,
+        intermediate_size=config.n_inner or 4 * config.n_embd,
         activation=read_activation(config, "activation_function"),
         norm=NormSpec(config.layer_norm_epsilon),
         pre_norm=True,
@@ -68,7 +68,7 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         block=block,
         layers=config.n_layer,
         vocabulary=config.vocab_size,
-        embedding_width=config.n_embd,
+        embedding_size=config.n_embd,
         max_length=config.n_positions,
         causal=True,
         learned_positions=True,

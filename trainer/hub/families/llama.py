@@ -30,11 +30,11 @@ _CLASSES_WITH_OLD_PREFIX = [f"{family}ForQuestionAnswering" for family in ("Llam
 def block(config: Any, activation_setting: str = "hidden_act", **own: Any) -> BlockSpec:
     """Returns Llama's block (RMSNorm, GQA, a gated MLP, no biases), with the fields in `own` replaced."""
     usual = BlockSpec(
-        width=config.hidden_size,
-        heads=config.num_attention_heads,
-        key_heads=config.num_key_value_heads,
-        head_size=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-        inner=config.intermediate_size,
+        hidden_size=config.hidden_size,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_key_value_heads,
+        head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        intermediate_size=config.intermediate_size,
         activation=read_activation(config, activation_setting),
         norm=NormSpec(config.rms_norm_eps, centred=False),
         pre_norm=True,
@@ -56,10 +56,10 @@ def stack(config: Any, block: BlockSpec, kinds: Sequence[str], reach: int | None
         block=block,
         layers=config.num_hidden_layers,
         vocabulary=config.vocab_size,
-        embedding_width=config.hidden_size,
+        embedding_size=config.hidden_size,
         max_length=rotary.longest(config),
         causal=True,
-        sights=rotary.sights(config, block.head_size, kinds, reach),
+        layer_types=rotary.layer_types(config, block.head_dim, kinds, reach),
         final_norm=True,
     )
 

@@ -26,11 +26,11 @@ _BODY_NAMES = {
 
 def _stack(config: Any) -> StackSpec:
     block = BlockSpec(
-        width=config.hidden_size,
-        heads=config.num_attention_heads,
-        key_heads=config.num_attention_heads,
-        head_size=config.hidden_size // config.num_attention_heads,
-        inner=config.intermediate_size,
+        hidden_size=config.hidden_size,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_attention_heads,
+        head_dim=config.hidden_size // config.num_attention_heads,
+        intermediate_size=config.intermediate_size,
         activation=read_activation(config, "hidden_activation"),
         norm=NormSpec(config.norm_eps, bias=config.norm_bias),
         pre_norm=True,
@@ -49,9 +49,11 @@ def _stack(config: Any) -> StackSpec:
         block=block,
         layers=config.num_hidden_layers,
         vocabulary=config.vocab_size,
-        embedding_width=config.hidden_size,
+        embedding_size=config.hidden_size,
         max_length=config.max_position_embeddings,
-        sights=rotary.sights(config, block.head_size, config.layer_types, config.local_attention // 2),
+        layer_types=rotary.layer_types(
+            config, block.head_dim, config.layer_types, config.local_attention // 2
+        ),
         embedding_norm=True,
         embedding_dropout=config.embedding_dropout,
         first_entry_norm=False,

@@ -33,7 +33,7 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         position_offset=_POSITION_OFFSET,
         max_length=config.max_position_embeddings - _POSITION_OFFSET,
         relative_buckets=check_setting(config, "relative_attention_num_buckets", [_BUCKETS]),
-        relative_reach=_REACH,
+        relative_max_distance=_REACH,
     )
     dropout = config.hidden_dropout_prob
     language = {"language": bert.language_head(request, body, "gelu")}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainer.errors import UserError
-from trainer.layers.attention.masks import Sight
+from trainer.layers.attention.masks import LayerType
 from trainer.layers.attention.positions import Rotary
 
 FULL = "full_attention"
@@ -62,7 +62,9 @@ def _rotary(config: Any, rope: dict[str, Any], depth: int) -> Rotary:
     return Rotary(tuple(scaled.tolist()), _yarn_gain(rope, factor) if kind == "yarn" else 1.0)
 
 
-def sights(config: Any, depth: int, kinds: Sequence[str], reach: int | None = None) -> tuple[Sight, ...]:
+def layer_types(
+    config: Any, depth: int, kinds: Sequence[str], reach: int | None = None
+) -> tuple[LayerType, ...]:
     """Describes layers of these types. `reach` is the furthest distance that a sliding layer attends to."""
     if unknown := set(kinds) - {FULL, SLIDING}:
         raise UserError(
@@ -71,7 +73,7 @@ def sights(config: Any, depth: int, kinds: Sequence[str], reach: int | None = No
         )
     ropes = config.rope_parameters
     by_kind = {
-        kind: Sight(reach if kind == SLIDING else None, _rotary(config, ropes.get(kind, ropes), depth))
+        kind: LayerType(reach if kind == SLIDING else None, _rotary(config, ropes.get(kind, ropes), depth))
         for kind in kinds
     }
     return tuple(by_kind[kind] for kind in kinds)

@@ -33,11 +33,11 @@ def _stack_names(gated: bool, feed_forward: int) -> dict[str, str]:
 def _encoder(config: Any) -> StackSpec:
     rate = config.dropout_rate
     block = BlockSpec(
-        width=config.d_model,
-        heads=config.num_heads,
-        key_heads=config.num_heads,
-        head_size=config.d_kv,
-        inner=config.d_ff,
+        hidden_size=config.d_model,
+        num_heads=config.num_heads,
+        num_kv_heads=config.num_heads,
+        head_dim=config.d_kv,
+        intermediate_size=config.d_ff,
         activation=read_activation(config, "dense_act_fn"),
         norm=NormSpec(config.layer_norm_epsilon, centred=False),
         pre_norm=True,
@@ -56,10 +56,10 @@ def _encoder(config: Any) -> StackSpec:
         block=block,
         layers=config.num_layers,
         vocabulary=config.vocab_size,
-        embedding_width=config.d_model,
+        embedding_size=config.d_model,
         max_length=None,
         relative_buckets=config.relative_attention_num_buckets,
-        relative_reach=config.relative_attention_max_distance,
+        relative_max_distance=config.relative_attention_max_distance,
         embedding_dropout=rate,
         final_norm=True,
         final_dropout=rate,
@@ -95,7 +95,7 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
     block = replace(body.block, cross_attention=True)
     decoder = replace(body, block=block, layers=config.num_decoder_layers, causal=True)
     heads = _heads(config, request)
-    spec = ModelSpec(body=body, decoder=decoder, shared_words=True, heads=heads.specs, init_std=None)
+    spec = ModelSpec(body=body, decoder=decoder, shared_embeddings=True, heads=heads.specs, init_std=None)
     stored_class = (config.architectures or [""])[0]
     stores_no_decoder = stored_class.endswith(("EncoderModel", "ForTokenClassification"))
     if request.kind == "tagging" or (request.kind == "none" and stores_no_decoder):
@@ -106,7 +106,9 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
     elif request.kind in ("classification", "question_answering"):
         start_id = getattr(config, "decoder_start_token_id", None)
         spec = replace(
-            spec, pools_last=True, rereads_after=config.pad_token_id if start_id is None else start_id
+            spec,
+            pools_last=True,
+            decoder_start_token_id=config.pad_token_id if start_id is None else start_id,
         )
     prefix = "transformer." if request.kind in ("classification", "tagging") else ""
     names = (

@@ -6,7 +6,7 @@ from typing import Any
 
 from trainer.errors import UserError
 from trainer.hub.files.json_files import NULL, OBJECT, STRING, JsonType, check_types, list_of, whole_number
-from trainer.layers.basic import ACTIVATIONS
+from trainer.layers.activations import ACTIVATIONS
 from trainer.models.spec import ModelSpec
 
 NOTES_KEY = "tf_trainer"  # the section of config.json that only this trainer reads
@@ -111,15 +111,13 @@ def check_spec(spec: ModelSpec, where: str) -> None:
     """Checks values that depend on several settings, or whose setting each family names differently."""
     for stack in spec.stacks:
         block = stack.block
-        if not 1 <= block.head_size <= _MAX_HEAD_SIZE or block.heads % block.key_heads:
+        if not 1 <= block.head_dim <= _MAX_HEAD_SIZE or block.num_heads % block.num_kv_heads:
             raise UserError(
-                f"{where} has {block.heads} attention heads of size {block.head_size} and {block.key_heads} "
-                "key-value heads, which no model can have."
+                f"{where} has {block.num_heads} attention heads of size {block.head_dim} and "
+                f"{block.num_kv_heads} key-value heads, which no model can have."
             )
-        if block.head_size % 2 and any(sight.rotary for sight in stack.sights):
-            raise UserError(
-                f"{where} has heads of size {block.head_size}. Rotary positions need an even one."
-            )
+        if block.head_dim % 2 and any(layer_type.rotary for layer_type in stack.layer_types):
+            raise UserError(f"{where} has heads of size {block.head_dim}. Rotary positions need an even one.")
         if block.distances and max(block.distances.span, block.distances.reach or 0) > _MAX_DISTANCE:
             raise UserError(f"{where} has relative positions that reach beyond {_MAX_DISTANCE:,} tokens.")
     _check_numbers(spec, "", where)

@@ -87,7 +87,7 @@ def forward(
     mixed: tl.tensor,
     log_sums: tl.tensor,
     heads: tl.constexpr,
-    key_heads: tl.constexpr,
+    num_kv_heads: tl.constexpr,
     depth: tl.constexpr,
     padded_depth: tl.constexpr,
     query_stride: tl.constexpr,
@@ -105,8 +105,8 @@ def forward(
     own = tl.program_id(0) * own_tile + tl.arange(0, own_tile)
     if keys_values is None:
         keys_values = queries + heads * depth
-    keys = keys_values + head // (heads // key_heads) * depth
-    values = keys + key_heads * depth
+    keys = keys_values + head // (heads // num_kv_heads) * depth
+    values = keys + num_kv_heads * depth
 
     query = load_head(queries + head * depth, own, query_count, query_stride, depth, padded_depth)
     first, length, lowest, highest = load_intervals(keys_seen, own, query_count)
@@ -156,7 +156,7 @@ def backward(
     d_queries: tl.tensor,
     d_keys_values: tl.tensor,
     heads: tl.constexpr,
-    key_heads: tl.constexpr,
+    num_kv_heads: tl.constexpr,
     depth: tl.constexpr,
     padded_depth: tl.constexpr,
     query_stride: tl.constexpr,
@@ -170,20 +170,20 @@ def backward(
 ) -> None:
     """Each gradient has one program that owns it, so there are no atomics and results repeat bit for bit.
 
-    The grid's first `key_heads` rows own tiles of keys and values, and the rest own tiles of queries.
+    The grid's first `num_kv_heads` rows own tiles of keys and values, and the rest own tiles of queries.
     In the paper's terms, `d_weights` is dP and `deltas` is D = rowsum(dO * O).
     """
     query_count, key_count = load_counts(counts, alignment)
     own = tl.program_id(0) * own_tile + tl.arange(0, own_tile)
-    group_size: tl.constexpr = heads // key_heads
+    group_size: tl.constexpr = heads // num_kv_heads
     mixed_stride: tl.constexpr = heads * depth
     if keys_values is None:
         keys_values = queries + heads * depth
         d_keys_values = d_queries + heads * depth
 
-    if tl.program_id(1) < key_heads:
+    if tl.program_id(1) < num_kv_heads:
         key_at = tl.program_id(1) * depth
-        value_at = key_at + key_heads * depth
+        value_at = key_at + num_kv_heads * depth
         own_key = load_head(keys_values + key_at, own, key_count, key_stride, depth, padded_depth)
         own_value = load_head(keys_values + value_at, own, key_count, key_stride, depth, padded_depth)
         first, length, lowest, highest = load_intervals(queries_seeing, own, key_count)
@@ -221,9 +221,9 @@ def backward(
         store_head(d_keys_values + key_at, d_key * scale, own, key_count, key_stride, depth, padded_depth)
         store_head(d_keys_values + value_at, d_value * gain, own, key_count, key_stride, depth, padded_depth)
     else:
-        head = tl.program_id(1) - key_heads
+        head = tl.program_id(1) - num_kv_heads
         keys = keys_values + head // group_size * depth
-        values = keys + key_heads * depth
+        values = keys + num_kv_heads * depth
         own_exists = own < query_count
         own_places = head * query_count + own
         own_query = load_head(queries + head * depth, own, query_count, query_stride, depth, padded_depth)

@@ -6,10 +6,12 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.layers.attention.scores import distance_scores
-from trainer.layers.basic import Dense, Norm, Table, normalised, take_rows
 from trainer.layers.dropout import DropoutRng
-from trainer.layers.parameters import Part, Site
-from trainer.layers.spec import BlockSpec, DistanceSpec
+from trainer.layers.embedding import Embedding, take_rows
+from trainer.layers.linear import Linear
+from trainer.layers.norm import Norm, apply_norm
+from trainer.layers.parameters import Module, Scope
+from trainer.layers.spec import BlockSpec, DisentangledSpec
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class Distances:
     rows: tf.Tensor  # the row of `vectors` for each query-minus-key distance, from +length down to -length
 
 
-def row_of_distance(spec: DistanceSpec) -> np.ndarray:
+def row_of_distance(spec: DisentangledSpec) -> np.ndarray:
     """The embedding row for each distance from -n to n. Longer distances are clipped to this range."""
     furthest = spec.reach or spec.span
     distance = np.arange(-furthest, furthest + 1)
@@ -32,18 +34,18 @@ def row_of_distance(spec: DistanceSpec) -> np.ndarray:
     return np.clip(np.sign(distance) * steps + spec.span, 0, 2 * spec.span - 1).astype(np.int32)
 
 
-class DistanceTable(Table):
+class RelativeEmbedding(Embedding):
     """The relative position embeddings, which all layers share."""
 
-    def __init__(self, site: Site, spec: DistanceSpec, block: BlockSpec) -> None:
-        super().__init__(site, 2 * spec.span, block.width)
-        self.norm = Norm(site.at("norm"), block.width, block.norm) if spec.normed else None
+    def __init__(self, scope: Scope, spec: DisentangledSpec, block: BlockSpec) -> None:
+        super().__init__(scope, 2 * spec.span, block.hidden_size)
+        self.norm = Norm(scope.at("norm"), block.hidden_size, block.norm) if spec.normed else None
         self.row_of_distance = row_of_distance(spec)
 
     def within(self, length: tf.Tensor) -> Distances:
         vectors = tf.cast(tf.convert_to_tensor(self.weight), tf.float32)
         if self.norm:
-            vectors = normalised(vectors, self.norm.normalisation)
+            vectors = apply_norm(vectors, self.norm.normalisation)
         furthest = len(self.row_of_distance) // 2
         distance = tf.clip_by_value(length - tf.range(2 * length + 1), -furthest, furthest)
         return Distances(vectors, tf.gather(self.row_of_distance, distance + furthest))
@@ -59,19 +61,19 @@ def _by_partner(by_distance: tf.Tensor) -> tf.Tensor:
     return tf.reshape(flat, [rows, heads, length, 2 * length - 1])[..., :length]
 
 
-class DistanceScores(Part):
+class DisentangledScores(Module):
     """Computes the c2p and p2c terms: float32 [rows, heads, queries, keys], to add to the scores."""
 
-    def __init__(self, site: Site, block: BlockSpec, query: Dense, key: Dense) -> None:
-        super().__init__(site)
+    def __init__(self, scope: Scope, block: BlockSpec, query: Linear, key: Linear) -> None:
+        super().__init__(scope)
         assert block.distances
         self.spec = spec = block.distances
-        self.head_shape = (block.heads, block.head_size)
+        self.head_shape = (block.num_heads, block.head_dim)
 
-        def projection(name: str, shared: Dense) -> Dense:
+        def projection(name: str, shared: Linear) -> Linear:
             if not spec.own_projections:
                 return shared
-            return Dense(site.at(name), block.width, block.heads * block.head_size)
+            return Linear(scope.at(name), block.hidden_size, block.num_heads * block.head_dim)
 
         self.key = projection("key", key) if spec.for_queries else None
         self.query = projection("query", query) if spec.for_keys else None
@@ -84,7 +86,7 @@ class DistanceScores(Part):
         vectors = take_rows(noise.drop(distances.vectors, self.spec.dropout), distances.rows)
         noise = noise.taken(distances.rows)
 
-        def by_head(projection: Dense) -> tf.Tensor:
+        def by_head(projection: Linear) -> tf.Tensor:
             return tf.reshape(projection(vectors, noise=noise), [-1, *self.head_shape])
 
         def scored(tokens: tf.Tensor, against: tf.Tensor) -> tf.Tensor:

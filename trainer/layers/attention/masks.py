@@ -15,7 +15,7 @@ HIDDEN = -1e9
 
 
 @dataclass(frozen=True)
-class Places:
+class Segments:
     """For [rows, length] packed tokens: each one's example (-1 for padding) and its position within it."""
 
     examples: tf.Tensor
@@ -23,14 +23,14 @@ class Places:
 
 
 @dataclass(frozen=True)
-class Sight:
+class LayerType:
     """What may differ between the layers of one stack, like an entry of transformers' `layer_types`."""
 
     reach: int | None = None  # the largest distance attended to, not the window's length
     rotary: Rotary | None = None
 
 
-def visibility(queries: Places, keys: Places, causal: bool, reach: int | None = None) -> tf.Tensor:
+def visibility(queries: Segments, keys: Segments, causal: bool, reach: int | None = None) -> tf.Tensor:
     """Which [rows, queries, keys] pairs may attend. Training, kernels and generation all use this rule."""
     visible = queries.examples[:, :, None] == keys.examples[:, None, :]
     if causal:
@@ -45,7 +45,7 @@ def bias_for(visible: tf.Tensor) -> tf.Tensor:
 
 
 @dataclass(frozen=True)
-class View:
+class AttentionMask:
     """The mask in the form that attention takes it, with the position encodings that go with it."""
 
     bias: tf.Tensor  # float32 [rows, 1 or heads, queries, keys], added to the scores; None with intervals

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from trainer.layers.basic import Table
-from trainer.layers.parameters import Site
+from trainer.layers.embedding import Embedding
+from trainer.layers.parameters import Scope
 
 Rotation = tuple[tf.Tensor, tf.Tensor]
 
@@ -42,9 +42,9 @@ def _bucket_of_distance(buckets: int, reach: int, causal: bool) -> np.ndarray:
     return np.where(span < exact, span, far) + (0 if causal else side * (distance > 0))
 
 
-class RelativeBias(Table):
-    def __init__(self, site: Site, buckets: int, reach: int, heads: int, width: int, causal: bool) -> None:
-        super().__init__(site, buckets, heads, std=width**-0.5)
+class RelativeBias(Embedding):
+    def __init__(self, scope: Scope, buckets: int, reach: int, heads: int, width: int, causal: bool) -> None:
+        super().__init__(scope, buckets, heads, std=width**-0.5)
         self.reach = reach
         self.buckets = _bucket_of_distance(buckets, reach, causal).astype(np.int32)
 

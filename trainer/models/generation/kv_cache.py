@@ -4,7 +4,7 @@ import functools
 
 import tensorflow as tf
 
-from trainer.layers.attention.masks import KeysValues, Places, View
+from trainer.layers.attention.masks import AttentionMask, KeysValues, Segments
 from trainer.layers.dropout import NO_DROPOUT
 from trainer.models.attention_inputs import view_across
 from trainer.models.stack import Tokens
@@ -50,7 +50,7 @@ class Decoder:
         self.rooms = _plan_rooms(min(most, self.stack.spec.max_length or most))
         room = self.rooms[0]
         self.memories: list[KeysValues] | None = None
-        self.memory_view: View | None = None
+        self.memory_view: AttentionMask | None = None
         rows = tf.shape(prompts.ids)[0]
         length = tf.shape(prompts.ids)[1]
 
@@ -72,10 +72,10 @@ class Decoder:
             memory = model.body.states(prompts, NO_DROPOUT)[-1]
             self.memories = copy(self.stack.memories(memory, prompts))
             first = tf.zeros([rows * copies, 1], tf.int32)
-            sources = Places(copy(_one_example_a_row(prompts.examples >= 0)), copy(prompts.positions))
-            self.memory_view = view_across(Places(first, first), sources)
+            sources = Segments(copy(_one_example_a_row(prompts.examples >= 0)), copy(prompts.positions))
+            self.memory_view = view_across(Segments(first, first), sources)
             block = self.stack.spec.block
-            empty = tf.zeros([rows * copies, block.key_heads, room, block.head_size], model.site.dtype)
+            empty = tf.zeros([rows * copies, block.num_kv_heads, room, block.head_dim], model.scope.dtype)
             self.caches = [(empty, empty) for _ in self.stack.passes]
             self.history = tf.fill([rows * copies, 1], start_id)
         self.lengths = tf.reduce_sum(tf.cast(self.history >= 0, tf.int32), 1)
@@ -88,8 +88,8 @@ class Decoder:
         key_positions = tf.range(tf.shape(caches[0][0])[2])[None] - (length - self.lengths)[:, None]
         positions = (self.lengths - 1 + step)[:, None]
         examples = tf.zeros_like(positions)
-        keys = Places(_one_example_a_row(key_positions >= 0), key_positions)
-        newest = Places(examples, positions)
+        keys = Segments(_one_example_a_row(key_positions >= 0), key_positions)
+        newest = Segments(examples, positions)
         view_for = functools.partial(
             self.stack.views.of_cache, newest=newest, cached=keys, slot=length - 1 + step
         )

@@ -10,7 +10,7 @@ BANNED = float("-inf")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Search:
+class GenerationConfig:
     max_new_tokens: int
     end_ids: tuple[int, ...] = ()
     start_id: int = 0
@@ -52,7 +52,7 @@ def _completing_a_repeat(sequences: tf.Tensor, filled: tf.Tensor, size: int) -> 
 
 
 def constrain(
-    scores: tf.Tensor, search: Search, history: tf.Tensor, new: tf.Tensor, step: tf.Tensor
+    scores: tf.Tensor, search: GenerationConfig, history: tf.Tensor, new: tf.Tensor, step: tf.Tensor
 ) -> tf.Tensor:
     """Applies the penalties and bans. `history` and `new` hold -1 where there is no token."""
     vocabulary = scores.shape[-1]
@@ -76,7 +76,7 @@ def constrain(
     return scores
 
 
-def choose(scores: tf.Tensor, search: Search, examples: tf.Tensor, step: tf.Tensor) -> tf.Tensor:
+def choose(scores: tf.Tensor, search: GenerationConfig, examples: tf.Tensor, step: tf.Tensor) -> tf.Tensor:
     """Picks the next ids, greedily or by top-k and top-p sampling keyed by the seed, example and step."""
     if not search.temperature:
         return tf.argmax(scores, -1, tf.int32)

@@ -8,14 +8,14 @@ import tensorflow as tf
 
 from trainer.layers.attention.masks import HIDDEN
 from trainer.models.generation.kv_cache import Decoder, extend_caches
-from trainer.models.generation.logits import Search, among, choose, constrain
+from trainer.models.generation.logits import GenerationConfig, among, choose, constrain
 from trainer.models.stack import Tokens
 from trainer.models.transformer import Transformer
 
 NOT_FINITE = -2  # replaces all new ids of a row whose logits were not finite
 
 
-def generate(model: Transformer, prompts: Tokens, search: Search) -> tf.Tensor:
+def generate(model: Transformer, prompts: Tokens, search: GenerationConfig) -> tf.Tensor:
     """Returns the [rows, max_new_tokens] new ids for unpacked prompts, padded with -1."""
     decoder = Decoder(model, prompts, search.start_id, search.max_new_tokens, search.beams)
     examples = prompts.examples[:, 0]
@@ -55,7 +55,9 @@ class _Path(NamedTuple):
     caches: Any
 
 
-def _single_path(decoder: Decoder, search: Search, examples: tf.Tensor, room: tf.Tensor) -> tf.Tensor:
+def _single_path(
+    decoder: Decoder, search: GenerationConfig, examples: tf.Tensor, room: tf.Tensor
+) -> tf.Tensor:
     slots = tf.range(search.max_new_tokens)
 
     def body(path: _Path) -> _Path:
@@ -84,7 +86,9 @@ class _Beams(NamedTuple):
     caches: Any
 
 
-def _beam_search(decoder: Decoder, search: Search, examples: tf.Tensor, room: tf.Tensor) -> tf.Tensor:
+def _beam_search(
+    decoder: Decoder, search: GenerationConfig, examples: tf.Tensor, room: tf.Tensor
+) -> tf.Tensor:
     rows = tf.shape(examples)[0]
     beams = search.beams
     slots = tf.range(search.max_new_tokens)

@@ -29,9 +29,9 @@ class Card:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class KernelSupport:
     capability: int = 0
-    obstacle: str | None = None  # why no kernel is even tried
+    unsupported_reason: str | None = None  # why no kernel is even tried
     failures: dict[str, str] = field(default_factory=dict)  # by kernel
 
 
@@ -44,7 +44,7 @@ def usable_cards(hardware: Hardware) -> list[Card]:
     return [] if hardware.cpu_replicas or machine.wants_tpu(hardware) else visible_cards()
 
 
-def obstacle(hardware: Hardware, precision: str, capabilities: set[int]) -> str | None:
+def unsupported_reason(hardware: Hardware, precision: str, capabilities: set[int]) -> str | None:
     """Why a job with these settings, on cards of these capabilities, uses no kernel."""
     if not capabilities:
         return "our kernels are for NVIDIA GPUs"
@@ -62,28 +62,28 @@ def obstacle(hardware: Hardware, precision: str, capabilities: set[int]) -> str 
 
 
 @functools.cache
-def verdict(hardware: Hardware, precision: str) -> Verdict:
+def verdict(hardware: Hardware, precision: str) -> KernelSupport:
     """Call this before connecting to the devices, as TensorFlow then takes their memory."""
     cards = usable_cards(hardware)
-    if reason := obstacle(hardware, precision, {card.capability for card in cards}):
-        return Verdict(obstacle=reason)
+    if reason := unsupported_reason(hardware, precision, {card.capability for card in cards}):
+        return KernelSupport(unsupported_reason=reason)
     card = cards[0]
     if compilation.triton_version() is None:
         reason = "Triton is not installed (pip install '.[gpu]' brings it)"
-        return Verdict(card.capability, failures=dict.fromkeys(KERNELS, reason))
+        return KernelSupport(card.capability, failures=dict.fromkeys(KERNELS, reason))
 
     # The key covers the card, the driver, TensorFlow, Triton and our sources. Only a pass is cached,
     # since a failure may be temporary.
     key = json.dumps(["check", card.name, precision, xla_flags.toolchain(), compilation.toolchain()])
     if read_record(key):
-        return Verdict(card.capability)
+        return KernelSupport(card.capability)
     logger.info("Checking our GPU kernels on this %s. A pass is remembered.", card.name)
     # Workers that have a cached result wait for this one, and must not time out meanwhile.
     seconds = min(TRIAL_SECONDS, hardware.peer_timeout_seconds / 2) if find_cluster() else TRIAL_SECONDS
     failures = _run_trials(card.capability, precision, seconds)
     if not failures:
         write_record(key, True)
-    return Verdict(card.capability, failures=failures)
+    return KernelSupport(card.capability, failures=failures)
 
 
 @functools.cache  # Once TensorFlow holds the cards' memory, a second trial could not start.

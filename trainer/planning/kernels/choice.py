@@ -14,7 +14,7 @@ from trainer.kernels.norm import call as norm
 from trainer.layers.kernel_operations import KernelOperations
 from trainer.layers.operations import PLAIN, Operations
 from trainer.models.spec import ModelSpec
-from trainer.planning.kernels.check import Verdict, obstacle, verdict
+from trainer.planning.kernels.check import KernelSupport, unsupported_reason, verdict
 from trainer.runtime.devices import Runtime
 
 logger = logging.getLogger("trainer")
@@ -51,9 +51,9 @@ def _find_unsupported(config: Config, spec: ModelSpec) -> dict[str, str]:
         return dict.fromkeys(KERNELS, "Model.keras_model brings its own layers")
     reasons = {}
     for block in (stack.block for stack in spec.stacks):
-        if block.head_size > attention.LARGEST_DEPTH:
+        if block.head_dim > attention.LARGEST_DEPTH:
             reasons[ATTENTION] = f"this model's heads have over {attention.LARGEST_DEPTH} features"
-        if block.width > norm.LARGEST_WIDTH:
+        if block.hidden_size > norm.LARGEST_WIDTH:
             reasons[NORM] = f"this model is over {norm.LARGEST_WIDTH} features wide"
         if block.activation not in activation.FUNCTIONS:
             reasons[ACTIVATION] = f"no kernel has this model's {block.activation}"
@@ -64,10 +64,10 @@ def _find_unsupported(config: Config, spec: ModelSpec) -> dict[str, str]:
     return reasons
 
 
-def kernels_for(config: Config, spec: ModelSpec, checked: Verdict) -> KernelChoice:
+def kernels_for(config: Config, spec: ModelSpec, checked: KernelSupport) -> KernelChoice:
     needed = [kernel for kernel in KERNELS if kernel != LOSS or "language" in spec.heads]
-    if checked.obstacle:
-        return KernelChoice(plain=dict.fromkeys(needed, checked.obstacle))
+    if checked.unsupported_reason:
+        return KernelChoice(plain=dict.fromkeys(needed, checked.unsupported_reason))
     reasons = checked.failures | _find_unsupported(config, spec)
     kernels = tuple(kernel for kernel in needed if kernel not in reasons)
     plain = {kernel: reasons[kernel] for kernel in needed if kernel in reasons}
@@ -80,18 +80,20 @@ def choose_kernels(config: Config, spec: ModelSpec, runtime: Runtime) -> KernelC
     """All workers must call this. They must agree, since the choice changes the micro-batch size."""
     if 0 < runtime.capability < LEAST_CAPABILITY:
         # Another worker's old card may have changed the precision, which it is now too late to check.
-        own = Verdict(obstacle=obstacle(config.hardware, runtime.precision, {runtime.capability}))
+        own = KernelSupport(
+            unsupported_reason=unsupported_reason(config.hardware, runtime.precision, {runtime.capability})
+        )
     else:
         own = verdict(config.hardware, runtime.precision)
-    usable = [own.obstacle is None and kernel not in own.failures for kernel in KERNELS]
+    usable = [own.unsupported_reason is None and kernel not in own.failures for kernel in KERNELS]
     everywhere = runtime.gather(np.array(usable, np.int64)).min(0)
     elsewhere = {
         kernel: "another worker cannot use it"
         for kernel, agreed in zip(KERNELS, everywhere, strict=True)
         if not agreed
     }
-    failures = {} if own.obstacle else elsewhere | own.failures
-    choice = kernels_for(config, spec, Verdict(own.capability, own.obstacle, failures))
+    failures = {} if own.unsupported_reason else elsewhere | own.failures
+    choice = kernels_for(config, spec, KernelSupport(own.capability, own.unsupported_reason, failures))
     failed = {kernel: reason for kernel, reason in choice.plain.items() if reason == failures.get(kernel)}
     for reason, kernels in _group_by_reason(failed).items():
         logger.warning("Going on without our GPU kernels for %s, which is slower: %s.", kernels, reason)

@@ -14,10 +14,10 @@ import tensorflow as tf
 from trainer.kernels import ACTIVATION, ATTENTION, KERNELS, LOSS, NORM, KernelError
 from trainer.kernels.launch import XlaLauncher
 from trainer.kernels.norm.call import Branch, Normalisation
-from trainer.layers.attention.masks import View, bias_for
-from trainer.layers.basic import Product
+from trainer.layers.attention.masks import AttentionMask, bias_for
 from trainer.layers.dropout import DropoutRng
 from trainer.layers.kernel_operations import KernelOperations
+from trainer.layers.linear import Product
 from trainer.layers.operations import PLAIN, Operations
 
 # Relative to the norm of a result. In half precision this is about five roundings.
@@ -50,21 +50,23 @@ def packed_rows(lengths: list[list[int]], width: int) -> np.ndarray:
 
 
 def attention_trial(
-    visible: np.ndarray, heads: int, key_heads: int, depth: int, rate: float, across: bool = False
+    visible: np.ndarray, heads: int, num_kv_heads: int, depth: int, rate: float, across: bool = False
 ) -> Trial:
     rows, length, key_length = visible.shape
 
     def run(operations: Operations, given: Tensors) -> Tensors:
         positions = tf.tile(tf.range(key_length)[None], [rows, 1])
-        sight = tf.constant(visible)
-        view = View(bias_for(sight), positions, intervals=operations.intervals(sight), across=across)
+        layer_type = tf.constant(visible)
+        view = AttentionMask(
+            bias_for(layer_type), positions, intervals=operations.intervals(layer_type), across=across
+        )
         dropout = _noise(rows * length).attention_dropout(heads, positions, rate)
         seen = (given["keys"], given["values"])
         mixed = operations.attend(given["queries"], seen, view, depth**-0.5, dropout)
         # The paths differ for a query that sees nothing, whose result is never read.
         return {"mixed": mixed * tf.constant(visible.any(2).reshape(-1, 1), mixed.dtype)}
 
-    seen_shape = (rows, key_heads, key_length, depth)
+    seen_shape = (rows, num_kv_heads, key_length, depth)
     return Trial(run, {"queries": (rows, heads, length, depth), "keys": seen_shape, "values": seen_shape}, {})
 
 

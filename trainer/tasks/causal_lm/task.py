@@ -27,7 +27,7 @@ from trainer.hub.pretrained import Pretrained
 from trainer.labels.merging import added
 from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
-from trainer.models.generation.logits import Search
+from trainer.models.generation.logits import GenerationConfig
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs
 from trainer.tasks.encoding import encode_records
@@ -37,7 +37,7 @@ from trainer.tokenization import blocks as running_text
 from trainer.tokenization import coverage, loss_masks, preview, prompting
 from trainer.tokenization.chat import conversations as chat
 from trainer.tokenization.chat.template import replace_template
-from trainer.tokenization.loss_masks import Passage
+from trainer.tokenization.loss_masks import MaskedSequence
 
 _NOTHING_LEARNT = "with nothing to learn"
 _FUSED = "with a token that spans prompt and target"
@@ -285,7 +285,7 @@ class CausalLM(GeneratingTask, WholeFile):
     def _document(self, text: str, ids: list[int]) -> list[int]:
         return loss_masks.missing_start(self.encoder, ids) + ids + loss_masks.missing_end(self.encoder, text)
 
-    def _passages(self, records: list[rows.TextRow], split: Split) -> list[Passage]:
+    def _passages(self, records: list[rows.TextRow], split: Split) -> list[MaskedSequence]:
         whole = self.prompter.encode_passages(records, split)
         longest = max(passage.measure_longest_target() for passage in whole)
         split.longest_target = max(split.longest_target, min(longest, self.encoder.max_length))
@@ -365,7 +365,7 @@ class CausalLM(GeneratingTask, WholeFile):
     def packs(self, split: Split) -> bool:
         return split.labelled
 
-    def generation_for(self, split: Split) -> Search | None:
+    def generation_for(self, split: Split) -> GenerationConfig | None:
         return None if split.labelled else self.search
 
     def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> Any:

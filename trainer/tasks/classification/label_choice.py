@@ -8,7 +8,7 @@ from trainer.errors import UserError
 from trainer.hub.sentence_transformers.cross_encoder import IDENTITY, SIGMOID, CrossEncoder
 from trainer.labels import checks, missing
 from trainer.labels.class_names import NO_LABEL, find_binary_targets, name_of, telling_names
-from trainer.labels.scan import MOST_CLASSES, Survey
+from trainer.labels.scan import MOST_CLASSES, LabelScan
 from trainer.labels.vocabulary import Labels, is_number, labels_to_train, named_labels_to_train, refuse_twins
 from trainer.tasks.base import Task
 from trainer.tasks.classification.problems import Binary, MultiLabel, Regression, SingleLabel, to_probability
@@ -20,11 +20,11 @@ class Classes(NamedTuple):
     counts: dict[str, int]  # of training rows, by label
 
 
-def _column_of(task: Task, survey: Survey) -> str:
+def _column_of(task: Task, survey: LabelScan) -> str:
     return f"The column {survey.column!r} of {task.config.data.train}"
 
 
-def drop_non_labels(task: Task, survey: Survey) -> Survey:
+def drop_non_labels(task: Task, survey: LabelScan) -> LabelScan:
     """Without units, and without marks for a missing value. A class that a head has already stays one."""
     options = task.config.get(ClassificationSettings)
     if survey.class_names or isinstance(task.config.data.label_column, list | tuple):
@@ -36,7 +36,7 @@ def drop_non_labels(task: Task, survey: Survey) -> Survey:
     return survey.without((marks | set(survey.units)) - set(task.schema.classes or ()))
 
 
-def question_labels(task: Task, survey: Survey) -> None:
+def question_labels(task: Task, survey: LabelScan) -> None:
     """Stops where the column may mean something other than it would be trained as."""
     column = _column_of(task, survey)
     if survey.vector:
@@ -68,7 +68,7 @@ def question_labels(task: Task, survey: Survey) -> None:
         )
 
 
-def classes_to_train(task: Task, survey: Survey, fewest: int) -> Classes:
+def classes_to_train(task: Task, survey: LabelScan, fewest: int) -> Classes:
     column = _column_of(task, survey)
     counts = dict(survey.counts)
     names = usable_names(task, survey.class_names)
@@ -98,7 +98,7 @@ def classes_to_train(task: Task, survey: Survey, fewest: int) -> Classes:
     return Classes(labels, counts)
 
 
-def _refuse_odd_labels(task: Task, survey: Survey) -> None:
+def _refuse_odd_labels(task: Task, survey: LabelScan) -> None:
     if survey.lists or task.config.get(ClassificationSettings).problem != "auto":
         return
     stored = Labels.stored(task.source, task.name)
@@ -145,7 +145,7 @@ def gives_logits(task: Task, cross_encoder: CrossEncoder | None) -> bool:
     return kind == "Identity"
 
 
-def suits_a_reranker(task: Task, survey: Survey, cross_encoder: CrossEncoder | None) -> bool:
+def suits_a_reranker(task: Task, survey: LabelScan, cross_encoder: CrossEncoder | None) -> bool:
     """Whether the checkpoint's one logit should be held to these labels by binary cross-entropy."""
     if survey.lists or task.schema.classes or not has_one_logit(task):
         return False
@@ -156,7 +156,7 @@ def suits_a_reranker(task: Task, survey: Survey, cross_encoder: CrossEncoder | N
     return probabilities <= {0, 1} and task.source.config.problem_type != Regression.stored_as
 
 
-def count_binary_targets(task: Task, survey: Survey) -> dict[str, int]:
+def count_binary_targets(task: Task, survey: LabelScan) -> dict[str, int]:
     names = usable_names(task, survey.class_names)
     if not names:
         return survey.counts
@@ -164,7 +164,7 @@ def count_binary_targets(task: Task, survey: Survey) -> dict[str, int]:
     return {target: survey.counts.get(str(integer), 0) for integer, target in enumerate(targets)}
 
 
-def guess_problem(task: Task, survey: Survey, cross_encoder: CrossEncoder | None) -> type[SingleLabel]:
+def guess_problem(task: Task, survey: LabelScan, cross_encoder: CrossEncoder | None) -> type[SingleLabel]:
     if survey.lists:
         return MultiLabel
     if suits_a_reranker(task, survey, cross_encoder):

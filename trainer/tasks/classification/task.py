@@ -19,7 +19,7 @@ from trainer.hub.architecture import HeadRequest
 from trainer.hub.pretrained import Pretrained
 from trainer.hub.sentence_transformers import cross_encoder
 from trainer.labels.merging import added, by_class_name, check_alike, check_labels_alike
-from trainer.labels.scan import Survey, survey_labels
+from trainer.labels.scan import LabelScan, scan_labels
 from trainer.labels.vocabulary import Labels, describe_counts, trained_labels
 from trainer.layers.dropout import DropoutRng
 from trainer.metrics.classification import Worst
@@ -34,7 +34,7 @@ from trainer.tasks.classification.settings import ClassificationSettings
 from trainer.tasks.classification.targets import LabelReader
 from trainer.tasks.parts import Batching, Exporting, PretrainedHead, Serving, Setup
 from trainer.tokenization import preview
-from trainer.tokenization.tokenizer import Encoder
+from trainer.tokenization.tokenizer import Tokenizer
 
 
 class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
@@ -54,7 +54,7 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
         self.cross_encoder = cross_encoder.read_cross_encoder(source)
         if self.cross_encoder and (stated := self.cross_encoder.max_length) and not config.data.max_length:
             length = min(stated, self.encoder.spec.body.max_length or stated)
-            self.encoder = Encoder(source, dataclasses.replace(config.data, max_length=length), length)
+            self.encoder = Tokenizer(source, dataclasses.replace(config.data, max_length=length), length)
         if self.cross_encoder and not self.served_prefix:
             self.served_prefix = self.cross_encoder.prompt
 
@@ -75,18 +75,18 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
     def scan(self, split: Split) -> Any:
         if split.name != "train":
             return split.name  # the checkpoint's labels count
-        return dataclasses.asdict(self._survey_labels(split))
+        return dataclasses.asdict(self._scan_labels(split))
 
-    def _survey_labels(self, split: Split) -> Survey:
+    def _scan_labels(self, split: Split) -> LabelScan:
         table, columns = self._open(split)
-        return survey_labels(table, columns, self.options.label_separator)
+        return scan_labels(table, columns, self.options.label_separator)
 
     def merge_scans(self, scans: dict[str, Any]) -> Any:
         check_alike({path: "pairs of texts" if scan["pairs"] else "one text" for path, scan in scans.items()})
         if not self.needs_labels("train"):
             return added(scans)
         scans = {
-            path: dataclasses.asdict(label_choice.drop_non_labels(self, Survey(**scan)))
+            path: dataclasses.asdict(label_choice.drop_non_labels(self, LabelScan(**scan)))
             for path, scan in scans.items()
         }
         if len({str(scan["class_names"]) for scan in scans.values()}) > 1:
@@ -123,7 +123,7 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
         if is_evaluated and wanted == "auto" and issubclass(kind, Regression):
             # One logit is scored by the loss that training on these labels would have.
             split = Split("eval", shipped(self.config.required("Data.eval")), schema=self.schema)
-            found = label_choice.drop_non_labels(self, self._survey_labels(split))
+            found = label_choice.drop_non_labels(self, self._scan_labels(split))
             kind = Binary if label_choice.suits_a_reranker(self, found, self.cross_encoder) else Regression
         self.problem = self._build_problem(kind, labels)
         self.pad_id = choose_pad_id(self, training=False)
@@ -134,7 +134,7 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
             self._use_trained_head(is_evaluated=scan == "eval")
             return
         wanted = self.options.problem
-        found = label_choice.drop_non_labels(self, Survey(**scan or {}))
+        found = label_choice.drop_non_labels(self, LabelScan(**scan or {}))
         label_choice.question_labels(self, found)
         kind = (
             label_choice.guess_problem(self, found, self.cross_encoder)

@@ -28,7 +28,7 @@ from trainer.tasks.distillation import teacher_labels
 from trainer.tasks.distillation.settings import DistillationSettings
 from trainer.tasks.frozen_model import check_same_tokenizer
 from trainer.tasks.parts import Batching, FrozenModel, Setup
-from trainer.tasks.tagging.data import TagSurvey
+from trainer.tasks.tagging.data import TagScan
 from trainer.tasks.tagging.task import Tagging
 
 _TAUGHT = "examples/taught"  # marks a training step. Evaluation reports the task's own loss.
@@ -178,7 +178,7 @@ class DistilledClassification(Distilled, Classification):
 
 
 class DistilledTagging(Distilled, Tagging):
-    def _labels_to_train(self, scan: TagSurvey) -> Labels:
+    def _labels_to_train(self, scan: TagScan) -> Labels:
         if not scan.counts:
             return teacher_labels.taken_over(self, self.frozen.labels)
         return super()._labels_to_train(

@@ -37,7 +37,7 @@ from trainer.tasks.encoding import encode_records
 from trainer.tasks.frozen_model import check_same_tokenizer
 from trainer.tasks.parts import FrozenModel
 from trainer.tokenization import coverage, loss_masks, preview
-from trainer.tokenization.loss_masks import Passage
+from trainer.tokenization.loss_masks import MaskedSequence
 
 logger = logging.getLogger("trainer")
 
@@ -48,7 +48,7 @@ _ACCURACY = f"{MEASURE}reward_accuracy"
 _NAMING_A_MODEL = ("name", "revision", "adapter", "adapter_revision")
 
 
-def _from_first_difference(sides: list[Passage]) -> list[Passage]:
+def _from_first_difference(sides: list[MaskedSequence]) -> list[MaskedSequence]:
     """The tokens before it add the same to both scores, so they cancel in the loss."""
     shared = len(os.path.commonprefix([side.ids for side in sides]))
     return [side._replace(learnt=[False] * shared + side.learnt[shared:]) for side in sides]
@@ -190,7 +190,7 @@ class Preference(CausalLM, FrozenModel):
             cause = "once cut. Raise Data.max_length" if split.remarks[_IDENTICAL_WHEN_CUT] else "as written"
             raise UserError(f"{split.path} has nothing to learn: each pair's replies are identical {cause}.")
 
-    def _cut(self, whole: list[Passage], split: Split) -> list[Passage]:
+    def _cut(self, whole: list[MaskedSequence], split: Split) -> list[MaskedSequence]:
         size = self.encoder.max_length
         cut = loss_masks.cut_alike(self.encoder, whole, size)
         split.remarks[rows.CUT] += any(len(side.ids) > size for side in whole)

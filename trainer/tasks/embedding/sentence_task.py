@@ -19,7 +19,7 @@ from trainer.models.transformer import Transformer
 from trainer.tasks.base import Task
 from trainer.tasks.embedding.settings import EmbeddingSettings
 from trainer.tasks.parts import PretrainedHead, Serving, Setup
-from trainer.tokenization.tokenizer import Encoder
+from trainer.tokenization.tokenizer import Tokenizer
 
 
 def _add_lower_casing(backend: Any) -> None:
@@ -37,7 +37,7 @@ class SentenceTask(Task, Setup, PretrainedHead, Serving):
     def __init__(self, config: Config, source: Pretrained) -> None:
         super().__init__(config, source)
         body = self.encoder.spec.body
-        self.stored_modules = read_sentence_modules(source, body.block.width)
+        self.stored_modules = read_sentence_modules(source, body.block.hidden_size)
         modules = self.choose_modules(self.stored_modules)
         self._refuse_unsupported(modules)
         if modules.lower_case:
@@ -45,7 +45,7 @@ class SentenceTask(Task, Setup, PretrainedHead, Serving):
         if modules.max_length and config.data.max_length is None:
             # This length wins over an export's notes, which stay behind when that library changes it.
             length = min(modules.max_length, body.max_length or modules.max_length)
-            self.encoder = Encoder(source, dataclasses.replace(config.data, max_length=length), length)
+            self.encoder = Tokenizer(source, dataclasses.replace(config.data, max_length=length), length)
         modules = dataclasses.replace(modules, max_length=self.encoder.max_length)
         options = config.get(EmbeddingSettings)
         self.modules = resolve_prompts(

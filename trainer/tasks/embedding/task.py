@@ -304,7 +304,7 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
         return ("text",)
 
     def exported_files(self) -> dict[str, Any]:
-        return self.modules.files(self.encoder.spec.body.block.width)
+        return self.modules.files(self.encoder.spec.body.block.hidden_size)
 
     def exported_notes(self) -> dict[str, Any]:
         # The prefix is among the exported prompts, where sentence-transformers may change it.

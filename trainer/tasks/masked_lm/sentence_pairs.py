@@ -9,7 +9,7 @@ from more_itertools import chunked
 
 from trainer.data.batching.order import uniform
 from trainer.tokenization import blocks
-from trainer.tokenization.tokenizer import Encoder
+from trainer.tokenization.tokenizer import Tokenizer
 
 Pair = tuple[list[int], list[int]]
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?=\s)|(?<=。)")
@@ -29,13 +29,13 @@ def _segments(sentences: Iterable[list[int]], size: int) -> Iterator[list[int]]:
         yield segment
 
 
-def _sentences(encoder: Encoder, document: Iterable[str]) -> Iterator[list[int]]:
+def _sentences(encoder: Tokenizer, document: Iterable[str]) -> Iterator[list[int]]:
     """The ids of the whole document, sentence by sentence."""
     lines = (f"\n{line}" if number else line for number, line in enumerate(document))
     return blocks.ids_by_piece(encoder, (text for line in lines for text in _SENTENCE_END.split(line)))
 
 
-def consecutive(encoder: Encoder, lines: Iterable[str], size: int) -> Iterator[Pair]:
+def consecutive(encoder: Tokenizer, lines: Iterable[str], size: int) -> Iterator[Pair]:
     """Neighbouring segments of one document. An empty line ends a document."""
     for has_text, document in itertools.groupby(lines, key=lambda line: bool(line.strip())):
         if not has_text:

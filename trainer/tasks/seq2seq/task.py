@@ -16,7 +16,7 @@ from trainer.layers.dropout import DropoutRng
 from trainer.metrics.classification import Worst
 from trainer.metrics.generation import ROUGE, Rouge, corpus_scores
 from trainer.models.batch import Batch
-from trainer.models.generation.logits import Search
+from trainer.models.generation.logits import GenerationConfig
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Scores
 from trainer.tasks.language import PROMPT_CUT, GeneratingTask
@@ -134,7 +134,7 @@ class Seq2Seq(GeneratingTask):
     def packs(self, split: Split) -> bool:
         return split.name == "train"
 
-    def generation_for(self, split: Split) -> Search | None:
+    def generation_for(self, split: Split) -> GenerationConfig | None:
         return None if split.name == "train" else self.search
 
     def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> Any:

@@ -18,7 +18,7 @@ _FEWEST_TO_JUDGE = 20
 
 
 @dataclass
-class TagSurvey:
+class TagScan:
     """What the scan of a file found. The defaults are used when a job is planned without data."""
 
     counts: dict[str, int] = field(default_factory=dict)
@@ -26,7 +26,7 @@ class TagSurvey:
     a_word_a_row: bool = False
 
 
-def survey_tags(split: Split, data: config.Data) -> TagSurvey:
+def scan_tags(split: Split, data: config.Data) -> TagScan:
     counts: Counter[str] = Counter()
     names = None
     lengths: Counter[int] = Counter()
@@ -35,7 +35,7 @@ def survey_tags(split: Split, data: config.Data) -> TagSurvey:
         lengths[len(sentence.words)] += 1
         names = names or sentence.tag_names
     a_word_a_row = lengths[1] >= _FEWEST_TO_JUDGE and max(lengths) == 1
-    return TagSurvey(dict(counts), telling_names(list(names or ())), a_word_a_row)
+    return TagScan(dict(counts), telling_names(list(names or ())), a_word_a_row)
 
 
 def sentences(split: Split, data: config.Data) -> Iterator[readers.Sentence]:

@@ -38,7 +38,7 @@ from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Scores, Task, by_row
 from trainer.tasks.parts import Exporting, PretrainedHead, Serving, Setup
 from trainer.tasks.tagging import raw_text
-from trainer.tasks.tagging.data import NO_TAG, TagSurvey, in_models_names, sentences, survey_tags
+from trainer.tasks.tagging.data import NO_TAG, TagScan, in_models_names, scan_tags, sentences
 from trainer.tokenization import preview
 from trainer.tokenization.tokenizer import TRUNCATED
 from trainer.tokenization.words import expect_split_words
@@ -54,7 +54,7 @@ class Tagging(Task, Setup, PretrainedHead, Exporting, Serving):
     text_signature = "trainer.tasks.tagging.serving.TagsOfText"
 
     def scan(self, split: Split) -> Any:
-        return dataclasses.asdict(survey_tags(split, self.config.data))
+        return dataclasses.asdict(scan_tags(split, self.config.data))
 
     def merge_scans(self, scans: dict[str, Any]) -> Any:
         check_labels_alike(scans)
@@ -62,14 +62,14 @@ class Tagging(Task, Setup, PretrainedHead, Exporting, Serving):
         return added(scans) | ({} if is_declared_alike else {"names": None})
 
     def setup(self, scan: Any, training: bool) -> None:
-        found = TagSurvey(**scan or {})
+        found = TagScan(**scan or {})
         self.counts = found.counts
         self.labels = self._labels_to_train(found) if training else trained_labels(self.source, self.name)
         self.new_output = not self.labels.from_checkpoint
         self.kept_rows = self.labels.kept_rows
         expect_split_words(self.source)
 
-    def _labels_to_train(self, scan: TagSurvey) -> Labels:
+    def _labels_to_train(self, scan: TagScan) -> Labels:
         if scan.a_word_a_row and self.config.data.text_column is None:
             raise UserError(
                 f"Every sentence of {self.config.data.train} is one word, so no word is seen in its context. "

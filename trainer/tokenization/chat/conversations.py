@@ -11,7 +11,7 @@ from trainer.tokenization import loss_masks
 from trainer.tokenization.chat.assistant_spans import AssistantSpanFinder, split_closing
 from trainer.tokenization.chat.template import PROBE, Renderer
 from trainer.tokenization.chat.template_forms import MessageAdapter
-from trainer.tokenization.tokenizer import Encoder
+from trainer.tokenization.tokenizer import Tokenizer
 
 # It is an error if the template drops one of these. Any other dropped field is only counted.
 _ESSENTIAL_FIELDS = ("content", "tool_calls")
@@ -22,7 +22,7 @@ class Template:
     """`variables` go to the template with every conversation. `date` is YYYY-MM-DD, or None for today."""
 
     def __init__(
-        self, tokenizer: Encoder, variables: dict[str, Any] | None = None, date: str | None = None
+        self, tokenizer: Tokenizer, variables: dict[str, Any] | None = None, date: str | None = None
     ) -> None:
         self.tokenizer = tokenizer
         self.variables = check_template_kwargs(variables or {}, "Data.chat_template_kwargs")
@@ -130,7 +130,7 @@ class Template:
     def prompt(self, conversation: Conversation, where: str, split: Split) -> list[int]:
         return self.tokenizer.ids([self.prompt_text(conversation, where, split)])[0]
 
-    def passage(self, conversation: Conversation, where: str, split: Split) -> loss_masks.Passage:
+    def passage(self, conversation: Conversation, where: str, split: Split) -> loss_masks.MaskedSequence:
         """Tokenises a conversation for SFT, with a loss mask that covers only the assistant's replies."""
         conversation = self._adapter.adapt(conversation)
         whole = self._render_checked(conversation, where, split, as_prompt=False)
