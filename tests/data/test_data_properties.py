@@ -144,5 +144,6 @@ def test_the_cache_returns_what_was_written_and_is_built_again_only_if_damaged(t
         assert taken["tokens/ids"].tolist() == [0, 1, 1000, 1001, 1002, 1003, 1004]
         assert taken.lengths["targets"].tolist() == [6, 4] and taken["examples/index"].tolist() == [2, 1]
     assert len(builds) == 1
-    (builds[0] / "tokens.ids").write_bytes(b"cut")
+    folder, _ = cache.cached(tmp_path / "tokens", "key", build)
+    (folder / "tokens.ids").write_bytes(b"cut")
     assert len(cache.TokenCache(*cache.cached(tmp_path / "tokens", "key", build))) == 3 and len(builds) == 2
