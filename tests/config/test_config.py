@@ -7,6 +7,7 @@ import pytest
 import trainer
 from tests.support.jobs import ROOT
 from trainer.config.loading import resolved_text, spelled
+from trainer.tasks.features.settings import FeaturesSettings
 
 
 @pytest.mark.parametrize(
@@ -42,7 +43,7 @@ def test_later_ones_win_through_includes_macros_and_blocks(tmp_path, monkeypatch
         "Features.layers = [\n  1,\n  2,\n]\n"
     )
     config = trainer.load_config(["own/job.gin"], ["Run.seed=2", "SIZE=4"])
-    assert (config.run.task, config.run.seed, config.features.layers) == ("seq2seq", 2, [1, 2])
+    assert (config.run.task, config.run.seed, config.get(FeaturesSettings).layers) == ("seq2seq", 2, [1, 2])
     assert (config.training.batch_size, config.training.steps) == (4, 9)
 
 

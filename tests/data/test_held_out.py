@@ -2,6 +2,7 @@
 
 import random
 
+import gin
 import numpy as np
 import pytest
 
@@ -41,6 +42,7 @@ def assert_divided(settings, texts):
     assert len(held) == pytest.approx(len(texts) / 4, abs=2)
 
 
+@gin.configurable
 class OwnTask(trainer.Task):
     def read(self, split):
         return self.records_of(split)
@@ -81,9 +83,8 @@ def test_copies_in_two_sources_of_a_mixture_fall_on_one_side(zoo, tmp_path):
     assert_divided(zoo.job("causal_lm", Data_train=None, Data_mixture={first: 1, second: 1}), texts)
 
 
-def test_a_users_own_records_are_compared_by_their_tokens(zoo, tmp_path, monkeypatch):
-    monkeypatch.setitem(trainer.tasks.TASKS, "own", OwnTask)
+def test_a_users_own_records_are_compared_by_their_tokens(zoo, tmp_path):
     texts = distinct_texts(40)
     records = [{"id": number, "text": text} for number, text in enumerate(shuffled_copies(texts))]
     path = write_jsonl(tmp_path / "rows.jsonl", records)
-    assert_divided(zoo.job(Run_task="own", Data_train=path), texts)
+    assert_divided(zoo.job(Run_task="@OwnTask", Data_train=path), texts)

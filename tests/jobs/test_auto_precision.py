@@ -108,7 +108,7 @@ def test_a_resumed_run_asks_about_its_own_commit(zoo, tmp_path, monkeypatch):
     (tmp_path / "job.json").write_text(json.dumps({"commits": {"owner/model": "abc"}}))
     stored = json.loads(Path(zoo.model(), "config.json").read_text())
     by_revision = {"abc": stored | {"dtype": "bfloat16"}, None: stored}
-    monkeypatch.setattr(connecting.files, "stored_config", lambda name, revision: by_revision[revision])
+    monkeypatch.setattr(connecting.lookup, "stored_config", lambda name, revision: by_revision[revision])
     config = jobs.config(zoo.job(Model_name="owner/model", Run_output_dir=str(tmp_path)))
     assert connecting.job_range_need(config, "train") == RangeNeed.STORED_IN_BFLOAT16
     assert connecting.job_range_need(config, "eval") == RangeNeed.NONE

@@ -10,6 +10,8 @@ from tests.support import jobs, reference
 from tests.support import zoo as tiny
 from trainer.hub.export import write_model
 from trainer.layers.dropout import DropoutRng
+from trainer.models.batch import Batch
+from trainer.tasks.parts import Exporting, get_part
 
 LABELLING = ("classification", "tagging", "question_answering")
 ENCODING = ("pairs", "tagging", "question_answering", "masked_lm")
@@ -47,7 +49,7 @@ CASES = [
 
 
 def our_logits(session, feed, batch):
-    task, model = session.job.task, session.model
+    task, model, batch = session.job.task, session.model, Batch(batch)
     if "language" in model.heads:
         logits = model.heads["language"](model(batch=batch, noise=DropoutRng()), noise=DropoutRng())
     else:
@@ -81,7 +83,11 @@ def test_family_and_head_match_pytorch(zoo, tmp_path, family, task):
     assert len(gradients) == sum(weight.grad is not None for weight in theirs.parameters())
 
     write_model(
-        tmp_path, session.weights, session.job.task.exported_config(), {}, session.store.exact_weights()
+        tmp_path,
+        session.weights,
+        get_part(session.job.task, Exporting).exported_config(),
+        {},
+        session.store.exact_weights(),
     )
     exported = reference.load(tmp_path, head)
     again, _ = reference.step_loss(exported, head, feed.placement.examples)

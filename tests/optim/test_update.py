@@ -12,6 +12,7 @@ import trainer
 from tests.support import jobs, reference
 from tests.support import zoo as tiny
 from trainer import config
+from trainer.config.scopes import Run
 from trainer.optim.loss_scale import GROWTH_INTERVAL, LossScale
 from trainer.optim.optimizer import Optimizer
 from trainer.optim.schedules import learning_rate
@@ -140,7 +141,7 @@ class Diverging(Classification):
 def test_fifty_bad_steps_stop_the_run_and_keep_the_last_good_checkpoint(zoo, tmp_path):
     settings = zoo.job(Training_steps=200, Checkpoints_every_steps=3, Run_output_dir=str(tmp_path))
     job = jobs.config(settings)
-    job = trainer.Config(**vars(job) | {"run": config.Run(str(tmp_path), Diverging)})
+    job = trainer.Config(**vars(job) | {"run": Run(str(tmp_path), Diverging)})
     with pytest.raises(trainer.TrainerError, match="not finite for 50 steps running.*loss itself"):
         trainer.run(job)
     output = jobs.Output(tmp_path)

@@ -92,7 +92,8 @@ for binding in ("Distillation.temperature=9", "Distillation.rounds=2"):
         trainer.load_config([], [binding])
 gin.parse_config("Distillation.rounds = 3")
 config = trainer.load_config([], ["Distillation.weight=1", "trainer.Distillation.temperature=4"])
-assert (config.distillation.weight, config.distillation.temperature, Distillation().rounds) == (1, 4, 3)
+values = config.parameters()
+assert (values["Distillation.weight"], values["Distillation.temperature"], Distillation().rounds) == (1, 4, 3)
 """
 
 

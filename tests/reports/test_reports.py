@@ -47,7 +47,7 @@ def report(**given):
 
 def card(**given):
     empty = {"base_model": "org/base", "task": "tagging", "data": {}, "settings": {}, "scores": None}
-    return model_card(**empty | {"notes": []} | given)
+    return model_card(**empty | {"notes": [], "pipeline_tag": "token-classification"} | given)
 
 
 def class_scores(labels):

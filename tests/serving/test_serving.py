@@ -13,7 +13,7 @@ import transformers
 import trainer
 from tests.support import jobs, reference
 from tests.support import zoo as tiny
-from trainer.serving import saved_model
+from trainer.saved_model import module as saved_model
 
 TEXTS = [
     "Où est le café, Straße?",

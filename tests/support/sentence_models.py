@@ -12,6 +12,7 @@ from tests.support import jobs
 from trainer.data.batching.packing import Placement, Shape
 from trainer.data.formats.rows import TextRow
 from trainer.layers.dropout import DropoutRng
+from trainer.models.batch import Batch
 from trainer.saved_model.checks import predicted
 
 
@@ -47,7 +48,7 @@ def compute_step(job, model):
     examples = task.collate(train.examples.take(places), train.split, 0)
     shape = Shape(1, 1, len(places), {"tokens": int(examples.lengths["tokens"].max())})
     placement = Placement(examples, places, shape)
-    batch = {name: tf.constant(array[0, 0]) for name, array in placement.arrays().items()}
+    batch = Batch({name: tf.constant(array[0, 0]) for name, array in placement.arrays().items()})
     hidden = task.forward(model, batch, DropoutRng())
     table = task.step_embeddings(hidden, batch)
     assert table.shape == task.embeddings_shape(model.hidden_size)

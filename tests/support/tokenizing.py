@@ -10,6 +10,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from tests.support import jobs
 from trainer.jobs.job import Job
+from trainer.tasks.parts import Batching, get_part
 
 KINDS = ["wordpiece", "byte_level", "sentencepiece", "legacy_sentencepiece", "unigram"]
 WORDS = ["the", "tide", "is", "high", "at", "noon", "a", "red", "boat", "boats", "what", "12", "café", "你好"]
@@ -103,7 +104,9 @@ class Encoded:
         self.job = Job(config, "train", schema=schema)
         self.dataset = self.job.files.dataset(split)
         self.cached = self.dataset.examples.take(np.arange(len(self.dataset.examples)))
-        self.examples = list(self.job.task.collate(self.cached, self.dataset.split, 0).one_by_one())
+        self.examples = list(
+            get_part(self.job.task, Batching).collate(self.cached, self.dataset.split, 0).one_by_one()
+        )
         self.summary = self.dataset.describe()
 
     def column(self, field):

@@ -15,9 +15,10 @@ from tests.support.storage_fixtures import *  # noqa: F403
 from tests.support.zoo import write_jsonl
 from trainer import storage
 from trainer.jobs.job import Job
-from trainer.tasks.embedding import losses as likeness
 from trainer.tasks.embedding.data import TextGroup
 from trainer.tasks.embedding.false_negatives import TextKeys, digest_text
+from trainer.tasks.embedding.losses import info_nce_loss
+from trainer.tasks.embedding.scores import retrieval_scores
 
 PROMPTS = {"query": "w1 w2 ", "document": "w3 "}
 
@@ -145,7 +146,7 @@ def retrieval_scores(groups, embed):
     """With an uncased tokenizer."""
     vectors = [np.array(list(map(embed, group.texts)), np.float32) for group in groups]
     keys = [[TextKeys(digest_text(text), text.lower().encode()) for text in group.texts] for group in groups]
-    return likeness.retrieval_scores(groups, vectors, keys, "cosine").metrics
+    return retrieval_scores(groups, vectors, keys, "cosine").metrics
 
 
 def test_a_model_that_gives_every_text_one_vector_finds_nothing():
@@ -165,7 +166,7 @@ def test_rows_with_fewer_negatives_add_no_empty_candidates():
     candidates = torch.tensor(vectors.numpy()[[0, 1, 0], [1, 1, 2]])
     logits = 20 * torch.tensor(vectors.numpy()[:2, 0]) @ candidates.T
     wanted = torch.nn.functional.cross_entropy(logits, torch.arange(2), reduction="sum")
-    found = likeness.ranking_loss(vectors, tf.constant(present), tf.zeros([3, 6], bool), "cosine", 20)
+    found = info_nce_loss(vectors, tf.constant(present), tf.zeros([3, 6], bool), "cosine", 20)
     assert float(found) == pytest.approx(wanted.item(), rel=1e-5)
 
 

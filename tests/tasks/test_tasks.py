@@ -16,6 +16,7 @@ from tests.support import zoo as tiny
 from trainer.jobs.job import Job
 from trainer.metrics import squad
 from trainer.metrics.entities import EntityCounts
+from trainer.tasks.parts import Batching, get_part
 
 IDS = {word: index for index, word in enumerate(tiny.VOCABULARY)}
 
@@ -24,7 +25,7 @@ def encoded(settings, epoch=0, split="train", **more):
     job = Job(jobs.config(settings, **more), "train")
     dataset = job.files.dataset(split)
     examples = dataset.examples.take(np.arange(len(dataset.examples)))
-    return list(job.task.collate(examples, dataset.split, epoch).one_by_one())
+    return list(get_part(job.task, Batching).collate(examples, dataset.split, epoch).one_by_one())
 
 
 def words(ids):

@@ -28,7 +28,7 @@ class Shifted(Classification):
         super().__init__(config, source)
 
     def encoding_settings(self):
-        return super().settings() | {"offset": self.offset}
+        return super().encoding_settings() | {"offset": self.offset}
 
     def encode(self, records, split):
         examples = super().encode(records, split)
