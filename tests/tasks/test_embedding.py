@@ -15,10 +15,10 @@ from tests.support.storage_fixtures import *  # noqa: F403
 from tests.support.zoo import write_jsonl
 from trainer import storage
 from trainer.jobs.job import Job
+from trainer.tasks.embedding import scores as embedding_scores
 from trainer.tasks.embedding.data import TextGroup
 from trainer.tasks.embedding.false_negatives import TextKeys, digest_text
 from trainer.tasks.embedding.losses import info_nce_loss
-from trainer.tasks.embedding.scores import retrieval_scores
 
 PROMPTS = {"query": "w1 w2 ", "document": "w3 "}
 
@@ -146,7 +146,7 @@ def retrieval_scores(groups, embed):
     """With an uncased tokenizer."""
     vectors = [np.array(list(map(embed, group.texts)), np.float32) for group in groups]
     keys = [[TextKeys(digest_text(text), text.lower().encode()) for text in group.texts] for group in groups]
-    return retrieval_scores(groups, vectors, keys, "cosine").metrics
+    return embedding_scores.retrieval_scores(groups, vectors, keys, "cosine").metrics
 
 
 def test_a_model_that_gives_every_text_one_vector_finds_nothing():

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import gin
-from gin import config_parser
 
 _UNBOUND = object()
 _Key = tuple[str, str, str]  # a scope, a configurable's full selector, and a parameter
@@ -92,11 +91,6 @@ def apply_statements(statements: tuple[str, ...]) -> None:
         _applied = _Applied(statements, _read_table(), programs)
     finally:
         _write_table(programs | _applied.values)
-
-
-def parse_bound_value(statement: str) -> Any:
-    """A binding's value with its references looked up. `copy.deepcopy` evaluates them."""
-    return next(config_parser.ConfigParser(statement, gin.config.ParserDelegate())).value
 
 
 def list_bindings_of(values: Sequence[Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Gin files and bindings to a `Config`, and back to text."""
 
+import contextlib
 import copy
 import dataclasses
 import json
@@ -16,7 +17,8 @@ from gin import config_parser
 from trainer import storage
 from trainer.callbacks import Callback, MLflow
 from trainer.config import Config, Hardware, gin_state
-from trainer.config.secrets import Secrets, Unresolved
+from trainer.config.references import Unresolved, resolve_references
+from trainer.config.secrets import Secrets
 from trainer.errors import UserError, suggestion
 from trainer.redaction import mask_message
 
@@ -35,22 +37,30 @@ def _is_configurable(selector: str) -> bool:
     return True
 
 
-class _Statement(NamedTuple):
-    parsed: Any
-    text: str
+@dataclasses.dataclass(frozen=True)
+class _Binding:
+    """A value for a parameter or a macro. Its references have not been looked up yet."""
+
+    parsed: config_parser.BindingStatement
     where: str
 
     @property
-    def is_import(self) -> bool:
-        return isinstance(self.parsed, config_parser.ImportStatement)
+    def name(self) -> str:
+        scope, selector, parameter = self.parsed[:3]
+        return f"{scope}/{selector}.{parameter}".strip("/.")
 
     @property
-    def scope(self) -> str | None:
-        """Which of our scopes it binds a parameter of, if any."""
-        if self.is_import or not self.parsed.arg_name:
-            return None
-        name = self.parsed.selector.removeprefix("trainer.")
-        return name if name in _SCOPES else None
+    def is_ours(self) -> bool:
+        return bool(self.parsed.arg_name) and self.parsed.selector.removeprefix("trainer.") in _SCOPES
+
+    @property
+    def text(self) -> str:
+        return f"{self.name} = {self.parsed.value!r}"
+
+
+class _Import(NamedTuple):
+    text: str
+    where: str
 
 
 def shipped(path: str) -> str:
@@ -111,33 +121,38 @@ def _check_name(statement: config_parser.BindingStatement, where: str) -> None:
     raise UserError(f"{where}: there is no parameter {scope}.{name}. {hint}")
 
 
-def _statements(text: str, source: str, chain: tuple[str, ...]) -> Iterator[_Statement]:
-    """Each statement with its own text and place, includes followed."""
-    lines = text.replace("\r\n", "\n").split("\n")
+def _parse_text(text: str, source: str, chain: tuple[str, ...] = ()) -> Iterator[_Binding | _Import]:
+    """Follows includes. `chain` holds the files that led here. Nothing is imported or bound yet."""
     try:
-        statements = list(config_parser.ConfigParser("\n".join(lines), Unresolved()))
+        statements = list(config_parser.ConfigParser(text.replace("\r\n", "\n"), Unresolved()))
     except Exception as error:  # gin lets the tokenizer's and the literal parser's errors through
         raise UserError(
             f"{source} is not valid gin: {str(error).strip().splitlines()[0]}\n"
             "Text needs quotes inside the shell's own, as in --gin_param='Data.train=\"train.csv\"'."
         ) from error
-    in_block = False
-    for statement, following in zip(statements, [*statements[1:], None], strict=False):
-        first = statement.location.line_num
-        own = "\n".join(lines[first - 1 : following.location.line_num - 1 if following else None])
-        in_block = isinstance(statement, config_parser.BlockDeclaration) or (in_block and own[:1].isspace())
+    for statement in statements:
+        where = f"{source} line {statement.location.line_num}" if chain else source
         if isinstance(statement, config_parser.IncludeStatement):
-            yield from _statements_of_file(statement.filename, chain)
-        elif not isinstance(statement, config_parser.BlockDeclaration):
-            whole = f"{statement.selector}.{own.strip()}" if in_block else own.strip()
-            yield _Statement(statement, whole, f"{source} line {first}" if chain else source)
+            yield from _parse_file(statement.filename, chain)
+        elif isinstance(statement, config_parser.ImportStatement):
+            yield _Import(statement.format(), where)
+        elif isinstance(statement, config_parser.BindingStatement):
+            yield _Binding(statement, where)
 
 
-def _statements_of_file(path: str, chain: tuple[str, ...] = ()) -> Iterator[_Statement]:
+def _parse_file(path: str, chain: tuple[str, ...] = ()) -> Iterator[_Binding | _Import]:
     found, text = _read(path, chain[-1] if chain else None)
     if found in chain:
         raise UserError(f"The gin file {found} includes itself.")
-    return _statements(text, found, (*chain, found))
+    return _parse_text(text, found, (*chain, found))
+
+
+@contextlib.contextmanager
+def _reporting_at(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, ImportError, SyntaxError) as error:
+        raise UserError(f"{where}: {str(error).strip().splitlines()[0]}") from error
 
 
 def load_config(
@@ -149,35 +164,41 @@ def load_config(
 
     `before_import` runs before any of the user's modules is imported, as those may import TensorFlow.
     """
-    statements = [each for path in files for each in _statements_of_file(path)]
+    statements = [each for path in files for each in _parse_file(path)]
     for text in parameters:
-        statements += _statements(text, f"--gin_param={mask_message(text)}", ())
-    imports = [each.text.splitlines()[0] for each in statements if each.is_import]
+        statements += _parse_text(text, f"--gin_param={mask_message(text)}")
+    imports = [each for each in statements if isinstance(each, _Import)]
+    bindings = [each for each in statements if isinstance(each, _Binding)]
     if before_import and imports:
-        hardware = [each.text for each in statements if each.scope == "Hardware" and "%" not in each.text]
-        with gin_state.restoring_bindings():
-            before_import(load_config([], hardware).hardware)
+        hardware = [each for each in bindings if each.is_ours and each.parsed.selector.endswith("Hardware")]
+        before_import(_build_config([each for each in hardware if "%" not in each.text]).hardware)
 
-    with gin_state.unlocked():
-        for statement in statements:
-            if statement.is_import:
-                _parse(statement)
-        with gin_state.restoring_bindings():
-            config = _build_config([each for each in statements if not each.is_import])
+    if imports and "" not in sys.path:
+        sys.path.append("")  # A user's module may lie beside the command, as with python -m.
+    for statement in imports:
+        with gin_state.unlocked(), _reporting_at(statement.where):
+            gin.parse_config(statement.text)
+    config = _build_config(bindings)
     gin_state.withdraw_statements()
     put_in_force(config)
-    return dataclasses.replace(config, imports=tuple(dict.fromkeys(imports)))
+    return dataclasses.replace(config, imports=tuple(dict.fromkeys(each.text for each in imports)))
 
 
-def _build_config(statements: list[_Statement]) -> Config:
+@gin_state.unlocked()
+@gin_state.restoring_bindings()
+def _build_config(bindings: list[_Binding]) -> Config:
     gin_state.withdraw_statements()
     values: dict[str, Any] = {}
-    for statement in statements:
-        value = _parse(statement)
-        if statement.scope:
-            values[f"{statement.scope}.{statement.parsed.arg_name}"] = value
-    own = [each for each in statements if not each.scope]
-    names = {_name_of(each.parsed) for each in own if each.parsed.arg_name}
+    for binding in bindings:
+        if binding.parsed.arg_name:
+            _check_name(binding.parsed, binding.where)
+        with _reporting_at(binding.where):
+            if binding.is_ours:
+                values[binding.name.removeprefix("trainer.")] = resolve_references(binding.parsed.value)
+            else:
+                gin.parse_config(binding.text)
+    own = [each for each in bindings if not each.is_ours]
+    names = {each.name for each in own if each.parsed.arg_name}
     # What the program itself has bound for its task is part of the job, and must be recorded with it.
     inherited = {
         name: value
@@ -187,6 +208,7 @@ def _build_config(statements: list[_Statement]) -> Config:
     return dataclasses.replace(
         _evaluate_parameters(values),
         own_bindings=tuple((name, _own_value(name)) for name in sorted({*names, *inherited})),
+        own_macros=tuple((each.name, repr(each.parsed.value)) for each in own if not each.parsed.arg_name),
         own_statements=(
             *(f"{name} = {value!r}" for name, value in inherited.items()),
             *(each.text for each in own),
@@ -196,8 +218,8 @@ def _build_config(statements: list[_Statement]) -> Config:
 
 def list_bound_parameters(parameters: Sequence[str]) -> set[str]:
     """The gin names of those of our parameters that the bindings set, whatever their values."""
-    statements = [each for text in parameters for each in _statements(text, text, ())]
-    return {f"{each.scope}.{each.parsed.arg_name}" for each in statements if each.scope}
+    bindings = [each for text in parameters for each in _parse_text(text, text) if isinstance(each, _Binding)]
+    return {each.name.removeprefix("trainer.") for each in bindings if each.is_ours}
 
 
 def put_in_force(config: Config) -> None:
@@ -206,30 +228,12 @@ def put_in_force(config: Config) -> None:
         gin_state.apply_statements(config.own_statements)
 
 
-def _parse(statement: _Statement) -> Any:
-    """Returns the value for one of our scopes. Any other statement is carried out by gin."""
-    if statement.is_import:
-        if "" not in sys.path:
-            sys.path.append("")  # a user's module beside the command, as with python -m
-    elif statement.parsed.arg_name:
-        _check_name(statement.parsed, statement.where)
-    parse = gin_state.parse_bound_value if statement.scope else gin.parse_config
-    try:
-        return parse(statement.text)
-    except (ValueError, ImportError, SyntaxError) as error:
-        raise UserError(f"{statement.where}: {str(error).strip().splitlines()[0]}") from error
-
-
 def _evaluate_parameters(values: dict[str, Any]) -> Config:
     try:
         return Config().with_parameters(copy.deepcopy(values))
     except (ValueError, TypeError) as error:
         macro = re.search(r"in scope '(.+?)'", str(error))
         raise UserError(f"The macro %{macro[1]} has no value." if macro else str(error)) from error
-
-
-def _name_of(binding: config_parser.BindingStatement) -> str:
-    return f"{binding.scope}/{binding.selector}.{binding.arg_name}".removeprefix("/")
 
 
 def _strip_module(name: str) -> list[str]:
@@ -263,14 +267,8 @@ def _spell_bindings(config: Config) -> dict[str, str]:
     return {name: spelled(value) for name, value in config.parameters().items()} | dict(config.own_bindings)
 
 
-def _spell_macros(config: Config) -> dict[str, str]:
-    parsed = [each.parsed for text in config.own_statements or () for each in _statements(text, "", ())]
-    macros = [each for each in parsed if not each.arg_name]
-    return {f"{each.scope}/{each.selector}".removeprefix("/"): repr(each.value) for each in macros}
-
-
 def find_secrets(config: Config) -> Secrets:
-    return Secrets(_spell_bindings(config), _spell_macros(config))
+    return Secrets(_spell_bindings(config), dict(config.own_macros))
 
 
 def spelled_settings(config: Config) -> dict[str, str]:
@@ -299,7 +297,7 @@ def _write_gin(imports: Sequence[str], bindings: dict[str, str]) -> str:
 def resolved_text(config: Config) -> str:
     """A gin file that gives this config again, secrets included."""
     # The user's own values may have macros within them, and a macro's name may mark a secret.
-    macros = _spell_macros(config) if config.own_bindings else {}
+    macros = dict(config.own_macros) if config.own_bindings else {}
     return _write_gin(config.imports, _spell_bindings(config) | macros)
 
 

@@ -221,6 +221,7 @@ class Config:
     tasks: tuple[Settings, ...] = field(default_factory=default_task_settings)
     imports: tuple[str, ...] = ()  # The gin files' import statements.
     own_bindings: tuple[tuple[str, str], ...] = ()  # For the user's own configurables: name, value as text.
+    own_macros: tuple[tuple[str, str], ...] = field(default=(), compare=False, repr=False)
     # The gin that binds those, macros included. None in a config that `load_config` did not make.
     own_statements: tuple[str, ...] | None = field(default=None, compare=False, repr=False)
 

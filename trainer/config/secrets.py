@@ -1,43 +1,9 @@
 """The passwords and access tokens among gin bindings. Values are read as text, so nothing is imported."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
 
-from gin import config_parser
-
+from trainer.config.references import parse_value
 from trainer.redaction import MASK, mask_known, mask_value
-
-
-@dataclass(frozen=True)
-class _Reference:
-    text: str
-
-    def __repr__(self) -> str:
-        return self.text
-
-
-class Unresolved(config_parser.ParserDelegate):
-    """Lets gin be parsed without looking any reference up. Only the given macros are expanded."""
-
-    def __init__(self, macros: Mapping[str, str] | None = None) -> None:
-        self._macros = macros or {}
-
-    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> Any:
-        return _Reference(f"@{scoped_configurable_name}{'()' * evaluate}")
-
-    def macro(self, macro_name: str) -> Any:
-        if macro_name not in self._macros:
-            return _Reference(f"%{macro_name}")
-        others = {name: text for name, text in self._macros.items() if name != macro_name}
-        return _parse_value(self._macros[macro_name], others)
-
-
-def _parse_value(text: str, macros: Mapping[str, str] | None = None) -> Any:
-    try:
-        return config_parser.ConfigParser(text, Unresolved(macros)).parse_value()
-    except Exception:  # gin lets the tokenizer's errors through. Such text may still hold a secret.
-        return text
 
 
 class Secrets:
@@ -47,13 +13,13 @@ class Secrets:
         # With `Upload.login = %HUB_TOKEN`, only the macro's name says that this is a secret.
         self._of_macros: set[str] = set()
         for name, text in macros.items():
-            mask_value(name, _parse_value(text, macros), self._of_macros)
+            mask_value(name, parse_value(text, macros), self._of_macros)
         self.values = set(self._of_macros)
         for name, text in bindings.items():
-            mask_value(name, _parse_value(text, macros), self.values)
+            mask_value(name, parse_value(text, macros), self.values)
 
     def _mask_binding(self, name: str, text: str) -> str:
-        value = _parse_value(text)
+        value = parse_value(text)
         masked = mask_value(name, value, set(), self._of_macros)
         return text if masked == value else repr(masked)
 
