@@ -16,7 +16,7 @@ from trainer.jobs.connect import connect_job  # noqa: E402
 from trainer.jobs.job import Job  # noqa: E402
 from trainer.jobs.session import Session  # noqa: E402
 from trainer.planning.kernels.check import KernelSupport  # noqa: E402
-from trainer.planning.kernels.choice import kernels_for  # noqa: E402
+from trainer.planning.kernels.choice import choose_kernels  # noqa: E402
 
 
 def bindings(settings: dict[str, Any]) -> list[str]:
@@ -30,7 +30,7 @@ def open_session(parameters: Sequence[str], files: Sequence[str] = ()) -> Sessio
 
 def use_kernels(session: Session, capability: int, without: Sequence[str] = ()) -> None:
     """Gives the session the kernels that a card of this capability would get, whether or not it is here."""
-    choice = kernels_for(session.config, session.model.spec, KernelSupport(capability))
+    choice = choose_kernels(session.config, session.model.spec, KernelSupport(capability))
     kernels = tuple(kernel for kernel in choice.kernels if kernel not in without)
     session.model.operations = dataclasses.replace(choice, kernels=kernels).operations()
     session.planner.kernels = kernels

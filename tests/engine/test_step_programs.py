@@ -14,7 +14,7 @@ from trainer.engine.train_step import TrainStep
 from trainer.layers.dropout import DropoutRng
 from trainer.parallel.buckets import Buckets
 from trainer.parallel.collectives import Collectives
-from trainer.runtime import xla_flags
+from trainer.runtime import compilation_cache
 from trainer.tasks.classification.task import Classification
 from trainer.tracing.gradient_registry import collect_models
 
@@ -107,7 +107,7 @@ def test_a_cards_rehearsal_and_unrolled_accumulation_change_no_result(zoo, shard
     """CPU replicas are told that they are GPUs, after their collectives have been chosen."""
     settings = zoo.job(shallow=True, Model_dropout=0.2, Data_pack=False, Hardware_precision="float16")
     settings |= {"Hardware_xla": True, "Hardware_static_shapes": True, "Training_micro_batch_size": 2}
-    monkeypatch.setattr(xla_flags, "cache_is_on", lambda: True)
+    monkeypatch.setattr(compilation_cache, "cache_is_on", lambda: True)
     detach = Collectives.detached
     rehearsals = []
     monkeypatch.setattr(Collectives, "detached", lambda self: rehearsals.append(1) or detach(self))

@@ -4,7 +4,6 @@ import dataclasses
 import sys
 import types
 
-import numpy as np
 import pytest
 
 from tests.kernels.interpreter import Interpreter
@@ -124,7 +123,7 @@ def test_only_a_pass_is_remembered_and_only_for_its_card_and_versions(card, monk
     assert fails_with("exit(1)", "bfloat16")
     for where, name, other in [
         (check, "visible_cards", [Card("NVIDIA H200", 90)]),
-        (check.xla_flags, "toolchain", "another driver or TensorFlow"),
+        (check.compilation_cache, "toolchain", "another driver or TensorFlow"),
         (compilation, "toolchain", "another Triton"),
     ]:
         with monkeypatch.context() as changed:
@@ -151,7 +150,7 @@ def test_the_check_runs_before_the_devices_are_taken(card, settings, tmp_path, m
 def choice_for(settings, **more):
     job = Job(jobs.config(settings, **more), "train")
     checked = check.verdict(job.config.hardware, job.config.hardware.precision)
-    return kernel_choice.kernels_for(job.config, job.build("float16").spec, checked)
+    return kernel_choice.choose_kernels(job.config, job.build("float16").spec, checked)
 
 
 @pytest.mark.parametrize(
@@ -191,15 +190,18 @@ def test_workers_take_only_the_kernels_that_all_can_use(settings, monkeypatch, c
 
     def gather(own):
         sent.append(own)
-        return np.stack(sent)
+        return sent
 
-    runtime = types.SimpleNamespace(gather=gather, capability=90, precision="float16")
+    runtime = types.SimpleNamespace(
+        hosts=types.SimpleNamespace(all_gather=gather), capability=90, precision="float16"
+    )
     # The second round sees what every worker sent in the first.
     for _ in range(2):
         choices = []
         for own in verdicts:
             monkeypatch.setattr(kernel_choice, "verdict", lambda *_, own=own: own)
-            choices.append(kernel_choice.choose_kernels(job.config, spec, runtime))
+            support = kernel_choice.agree_on_kernel_support(job.config.hardware, runtime)
+            choices.append(kernel_choice.choose_kernels(job.config, spec, support))
     assert [choice.kernels for choice in choices] == [("attention", "activation")] * 2
     assert "another worker cannot use it" in caplog.text
 
@@ -207,6 +209,8 @@ def test_workers_take_only_the_kernels_that_all_can_use(settings, monkeypatch, c
 def test_another_workers_old_card_rules_the_kernels_out_with_no_late_check(card, settings, monkeypatch):
     job = Job(jobs.config(settings), "train")
     monkeypatch.setattr(check.subprocess, "run", lambda *_, **__: pytest.fail("the devices are taken"))
-    runtime = types.SimpleNamespace(gather=lambda own: own[None], capability=75, precision="float16")
-    choice = kernel_choice.choose_kernels(job.config, job.build("float16").spec, runtime)
+    hosts = types.SimpleNamespace(all_gather=lambda own: [own])
+    runtime = types.SimpleNamespace(hosts=hosts, capability=75, precision="float16")
+    support = kernel_choice.agree_on_kernel_support(job.config.hardware, runtime)
+    choice = kernel_choice.choose_kernels(job.config, job.build("float16").spec, support)
     assert not choice.kernels and "compute capability 8.0" in choice.describe()

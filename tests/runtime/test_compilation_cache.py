@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.jobs import ROOT
 from trainer.config import Hardware
-from trainer.runtime import compilation_cache, machine, xla_flags
+from trainer.runtime import compilation_cache, machine
 
 PROGRAM = """
 import os, sys
@@ -104,19 +104,19 @@ def gpu_host(monkeypatch, tmp_path):
     monkeypatch.setattr(machine, "has_cuda_driver", lambda: True)
     monkeypatch.setattr(machine, "gpu_models", lambda: {"H100"})
     monkeypatch.setattr(compilation_cache, "LEAST_FREE_BYTES", 0)
-    monkeypatch.setattr(xla_flags.atexit, "register", lambda *call: at_exit.append(call))
+    monkeypatch.setattr(compilation_cache.atexit, "register", lambda *call: at_exit.append(call))
     return tmp_path / "xla", at_exit
 
 
 def test_the_default_is_a_private_bounded_cache_of_gpu_programs(gpu_host):
     root, at_exit = gpu_host
     root.mkdir(mode=0o755)
-    xla_flags.set_flags(Hardware(compilation_cache_gb=1.5 * len(ENTRY) / 2**30))
+    compilation_cache.set_flags(Hardware(compilation_cache_gb=1.5 * len(ENTRY) / 2**30))
     (folder,) = root.iterdir()
     assert os.environ["TF_XLA_FLAGS"] == (
         f'--tf_xla_persistent_cache_directory="{folder}" --tf_xla_persistent_cache_device_types=GPU'
     )
-    assert xla_flags.cache_is_on() and root.stat().st_mode & 0o777 == 0o700
+    assert compilation_cache.cache_is_on() and root.stat().st_mode & 0o777 == 0o700
     write_entry(folder / "first.pb")
     write_entry(folder / "second.pb")
     ((function, *arguments),) = at_exit
@@ -130,17 +130,17 @@ def test_the_default_is_a_private_bounded_cache_of_gpu_programs(gpu_host):
 )
 def test_it_is_off_when_asked_and_without_gpus(gpu_host, monkeypatch, hardware, has_driver):
     monkeypatch.setattr(machine, "has_cuda_driver", lambda: has_driver)
-    xla_flags.set_flags(hardware)
-    assert not xla_flags.cache_is_on() and not gpu_host[0].exists()
+    compilation_cache.set_flags(hardware)
+    assert not compilation_cache.cache_is_on() and not gpu_host[0].exists()
 
 
 def test_a_full_disk_is_only_read(gpu_host, monkeypatch, caplog):
     monkeypatch.setattr(
         compilation_cache, "LEAST_FREE_BYTES", 2 * shutil.disk_usage(gpu_host[0].parent).total
     )
-    xla_flags.set_flags(Hardware())
+    compilation_cache.set_flags(Hardware())
     assert "--tf_xla_persistent_cache_read_only=true" in os.environ["TF_XLA_FLAGS"]
-    assert not xla_flags.cache_is_on() and "nearly full" in caplog.text
+    assert not compilation_cache.cache_is_on() and "nearly full" in caplog.text
 
 
 def test_a_spent_quota_counts_as_a_full_disk(gpu_host, monkeypatch):
@@ -148,30 +148,30 @@ def test_a_spent_quota_counts_as_a_full_disk(gpu_host, monkeypatch):
         raise OSError(errno.EDQUOT, "Disk quota exceeded")
 
     monkeypatch.setattr(os, "posix_fallocate", refuse)
-    xla_flags.set_flags(Hardware())
+    compilation_cache.set_flags(Hardware())
     assert "--tf_xla_persistent_cache_read_only=true" in os.environ["TF_XLA_FLAGS"]
 
 
 def test_a_folder_that_cannot_be_made_leaves_it_off(gpu_host, monkeypatch, caplog):
     root, _ = gpu_host
     root.touch()
-    xla_flags.set_flags(Hardware())
+    compilation_cache.set_flags(Hardware())
     monkeypatch.setenv("TRAINER_CACHE", str(root / "below a file"))
-    xla_flags.set_flags(Hardware())
-    assert not xla_flags.cache_is_on() and caplog.text.count("cache is off") == 2
+    compilation_cache.set_flags(Hardware())
+    assert not compilation_cache.cache_is_on() and caplog.text.count("cache is off") == 2
 
 
 def test_only_cards_of_one_model_share_entries(gpu_host, monkeypatch):
     def toolchain_of(card):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", card)
-        return xla_flags.toolchain()
+        return compilation_cache.toolchain()
 
     assert toolchain_of("0") == toolchain_of("1")
     monkeypatch.setattr(machine, "gpu_models", lambda: {"H100", "T4"})
     assert toolchain_of("0") != toolchain_of("1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
-    xla_flags.set_flags(Hardware())
-    assert not xla_flags.cache_is_on()
+    compilation_cache.set_flags(Hardware())
+    assert not compilation_cache.cache_is_on()
 
 
 @pytest.mark.parametrize(
@@ -188,5 +188,5 @@ def test_only_cards_of_one_model_share_entries(gpu_host, monkeypatch):
 def test_the_users_flags_stand(gpu_host, monkeypatch, more, is_on):
     own = f"--tf_xla_persistent_cache_directory='my cache' {more}"
     monkeypatch.setenv("TF_XLA_FLAGS", own)
-    xla_flags.set_flags(Hardware(compilation_cache=True))
-    assert os.environ["TF_XLA_FLAGS"] == own and xla_flags.cache_is_on() == is_on
+    compilation_cache.set_flags(Hardware(compilation_cache=True))
+    assert os.environ["TF_XLA_FLAGS"] == own and compilation_cache.cache_is_on() == is_on

@@ -3,31 +3,29 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from trainer.errors import Interrupted, TrainerError, UserError
 from trainer.runtime.devices import Runtime
-
-Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.2
 _BUSY = -1
 _ERRORS = {error.exit_code: error for error in (TrainerError, UserError, Interrupted)}
 
 
-def run_on_chief(runtime: Runtime, work: Callable[[], Result]) -> Result | None:
-    """Runs `work`, which must hold no collective. Every worker must call this, and the others get None.
+def run_on_chief(runtime: Runtime, work: Callable[[], Any]) -> Any:
+    """Every worker must call this, and gets the result as JSON data. `work` must hold no collective.
 
     One long wait would exceed Hardware.peer_timeout_seconds, so the chief keeps reporting that it is busy.
     """
     if runtime.workers == 1:
-        return work()
+        return runtime.hosts.broadcast(work())
     if not runtime.is_chief:
         while (state := runtime.hosts.broadcast(None)) == _BUSY:
             pass
         if state:
             raise _ERRORS[state]("The chief has ended the check; its log has the cause.")
-        return None
+        return runtime.hosts.broadcast(None)
 
     done = threading.Event()
 
@@ -41,7 +39,6 @@ def run_on_chief(runtime: Runtime, work: Callable[[], Result]) -> Result | None:
         try:
             result = work()
             exit_code = 0
-            return result
         except TrainerError as error:
             exit_code = error.exit_code
             raise
@@ -49,8 +46,4 @@ def run_on_chief(runtime: Runtime, work: Callable[[], Result]) -> Result | None:
             done.set()
             reporting.result()
             runtime.hosts.broadcast(exit_code)
-
-
-def broadcast_from_chief(runtime: Runtime, work: Callable[[], Any]) -> Any:
-    """As `run_on_chief`, but every worker gets the result, which must be small JSON data."""
-    return runtime.hosts.broadcast(run_on_chief(runtime, work))
+    return runtime.hosts.broadcast(result)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from trainer.config import Config
 from trainer.data.dataset import Dataset
 from trainer.jobs.job import Job
-from trainer.planning.kernels.choice import choose_kernels
+from trainer.jobs.placement import plan_model
 from trainer.planning.planner import Plan, Planner, Target, row_widths
 from trainer.runtime.devices import Runtime
 from trainer.tasks.parts import Batching, get_part
@@ -32,18 +32,18 @@ class Layout:
     kernels: tuple[str, ...] = ()
 
     @classmethod
-    def from_plan(cls, plan: Plan, runtime: Runtime) -> "Layout":
+    def from_plan(cls, plan: Plan, planner: Planner) -> "Layout":
         return cls(
-            device=runtime.kind,
+            device=planner.target.kind,
             xla=plan.xla,
             static_shapes=plan.shapes == "one",
             steps_per_call=plan.steps_per_call,
-            packed=plan.packed,
+            packed=plan.packed and get_part(planner.task, Batching).packs(planner.split),
             replicas=plan.replicas,
             micro_batch_size=plan.micro_batch_size,
             recompute=plan.recompute,
             sharding=plan.sharding,
-            precision=runtime.precision,
+            precision=planner.target.precision,
             kernels=plan.kernels,
         )
 
@@ -69,15 +69,10 @@ _PART_OF_A_TPU = ("XLA", "static shapes", "replicas")
 
 
 def plan_layout(job: Job, train: Dataset, runtime: Runtime) -> Layout:
-    """That of the full model, since a few layers would need no sharding. Every worker must call it."""
-    outline = job.build(runtime.precision)
-    kernels = choose_kernels(job.config, outline.spec, runtime).kernels
+    """The full model's layout, since a few layers would need no sharding. Every worker must call it."""
     target = Target.of(runtime, job.config)
-    plan = Planner(job.task, outline, train.split, row_widths(job.task, train), target, kernels).plan()
-    return replace(
-        Layout.from_plan(plan, runtime),
-        packed=plan.packed and get_part(job.task, Batching).packs(train.split),
-    )
+    planner, _ = plan_model(job, job.task, train.split, row_widths(job.task, train), target)
+    return Layout.from_plan(planner.plan(), planner)
 
 
 def switch_on_features(planned: Layout) -> Iterator[tuple[tuple[str, ...], Layout]]:
@@ -101,27 +96,19 @@ def uses_feature(layout: Layout, feature: str) -> bool:
 
 def configure_layout(config: Config, layout: Layout, most_rows: int) -> Config:
     """Settings that leave the planner no choice. `most_rows` is enough rows for a whole step."""
-    hardware = replace(
-        config.hardware,
-        xla=layout.xla,
-        static_shapes=layout.static_shapes,
-        sharding=layout.sharding,  # type: ignore[arg-type]
-        precision=layout.precision,  # type: ignore[arg-type]
-        kernels="auto" if layout.kernels else "off",
-        memory_gb=None,
-    )
-    training = replace(
-        config.training,
-        micro_batch_size=layout.micro_batch_size or most_rows,
-        steps_per_call=layout.steps_per_call,
-    )
-    return replace(
-        config,
-        hardware=hardware,
-        training=training,
-        model=replace(config.model, recompute=layout.recompute),
-        data=replace(config.data, pack=layout.packed),
-    )
+    settings = {
+        "Hardware.xla": layout.xla,
+        "Hardware.static_shapes": layout.static_shapes,
+        "Hardware.sharding": layout.sharding,
+        "Hardware.precision": layout.precision,
+        "Hardware.kernels": "auto" if layout.kernels else "off",
+        "Hardware.memory_gb": None,
+        "Training.micro_batch_size": layout.micro_batch_size or most_rows,
+        "Training.steps_per_call": layout.steps_per_call,
+        "Model.recompute": layout.recompute,
+        "Data.pack": layout.packed,
+    }
+    return config.with_parameters(settings)
 
 
 def needs_all_devices(layout: Layout, runtime: Runtime) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from trainer.checking.chief import broadcast_from_chief
+from trainer.checking.chief import run_on_chief
 from trainer.checking.comparison import (
     TOLERANCES,
     WIDEST_TOLERANCES,
@@ -161,7 +161,7 @@ class Procedure:
             self._record(Row(feature, INCLUDED))
 
     def _broadcast_row(self, make_row: Callable[[], Row]) -> Row:
-        return Row(**broadcast_from_chief(self._runtime, lambda: asdict(make_row())))
+        return Row(**run_on_chief(self._runtime, lambda: asdict(make_row())))
 
     # The stages.
 
@@ -210,9 +210,9 @@ class Procedure:
     def _train_and_resume(self, stage: Stage) -> Measurement:
         self._findings.layout = stage.layout
         unbroken = stage.train(self._store)
-        self._findings.first_step_seconds = stage.first_step_seconds
-        self._findings.step_seconds = stage.step_seconds
-        if not broadcast_from_chief(self._runtime, lambda: unbroken.defect):
+        self._findings.first_step_seconds = stage.results[0].seconds
+        self._findings.step_seconds = min(result.seconds for result in stage.results[1:])
+        if not run_on_chief(self._runtime, lambda: unbroken.defect):
             self._record(self._resume(stage, unbroken))
         return unbroken
 

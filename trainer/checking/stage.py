@@ -12,7 +12,7 @@ import more_itertools
 import numpy as np
 
 from trainer.checking import comparison
-from trainer.checking.chief import broadcast_from_chief, run_on_chief
+from trainer.checking.chief import run_on_chief
 from trainer.checking.comparison import Arrays, Measurement
 from trainer.checking.layouts import Layout, configure_layout
 from trainer.checking.workload import LEARNING_RATE, STEPS, Workload, build_job
@@ -20,7 +20,6 @@ from trainer.checkpoints.store import CheckpointStore, DamagedCheckpoint
 from trainer.jobs.session import Session
 from trainer.runtime.devices import Runtime
 from trainer.tasks.base import total_loss
-from trainer.tasks.parts import Batching, get_part
 from trainer.training.resume import agree_on_job
 
 _MOST_OVERFLOWS = 16  # The loss scale has then come down to 1.
@@ -47,26 +46,15 @@ class Stage:
         self._runtime = runtime
         self._session = session = Session(job, runtime, workload.batch)
         agree_on_job(session, {"Data.train": workload.batch.fingerprint})
-        self._results: list[StepResult] = []
+        self.results: list[StepResult] = []
         self._start: Arrays = {}
         self._gradients: Arrays = {}
         self._saved_hashes: dict[str, str] = {}
 
         # The table must show what ran, and a small batch may need less than was asked for.
-        accumulates = session.loader.feed(1).placement.used_micro_batches > 1
-        self.layout = replace(
-            Layout.from_plan(session.plan, runtime),
-            packed=session.plan.packed and get_part(job.task, Batching).packs(workload.batch.split),
-            micro_batch_size=session.plan.micro_batch_size if accumulates else None,
-        )
-
-    @property
-    def first_step_seconds(self) -> float:
-        return self._results[0].seconds
-
-    @property
-    def step_seconds(self) -> float:
-        return min(result.seconds for result in self._results[1:])
+        self.layout = Layout.from_plan(session.plan, session.planner)
+        if session.loader.feed(1).placement.used_micro_batches <= 1:
+            self.layout = replace(self.layout, micro_batch_size=None)
 
     def _run_call(self, steps: range) -> list[StepResult]:
         # The schedule's rate for step 1 may be zero, which would leave the update untested.
@@ -83,8 +71,7 @@ class Stage:
         for _ in range(_MOST_OVERFLOWS):
             (result,) = self._run_call(range(step, step + 1))
             seconds.append(result.seconds)
-            overflowed = np.array([not math.isfinite(result.grad_norm)], np.int64)
-            if not self._runtime.gather(overflowed).any():
+            if not self._runtime.hosts.any(not math.isfinite(result.grad_norm)):
                 break
         return replace(result, seconds=seconds[0])
 
@@ -96,13 +83,13 @@ class Stage:
 
     def finish_steps(self) -> Measurement:
         """Takes those after the first."""
-        self._results[1:] = self._run_steps(range(2, STEPS + 1))
+        self.results[1:] = self._run_steps(range(2, STEPS + 1))
         state = self._session.state()
         weights = comparison.sample_state(state, "weights")
         with np.errstate(all="ignore"):
             return Measurement(
-                losses=[result.loss for result in self._results],
-                grad_norms=[result.grad_norm for result in self._results],
+                losses=[result.loss for result in self.results],
+                grad_norms=[result.grad_norm for result in self.results],
                 gradients=self._gradients,
                 updates={path: weights[path] - self._start[path] for path in weights},
                 gradient_sizes=comparison.sample_gradient_sizes(state),
@@ -110,7 +97,7 @@ class Stage:
 
     def _take_first_step(self, store: CheckpointStore | None) -> None:
         self._start = comparison.sample_state(self._session.state(), "weights")
-        self._results = self._run_steps(range(1, 2))
+        self.results = self._run_steps(range(1, 2))
         state = self._session.state()
         self._gradients = comparison.sample_state(state, "mean")
         if store is None:
@@ -137,13 +124,13 @@ class Stage:
             arrays = store.load(1).arrays
         except DamagedCheckpoint:
             arrays = {}
-        is_readable = self._runtime.gather(np.array([bool(arrays)], np.int64))[:, 0]
-        if is_readable.all():
+        is_readable = self._runtime.hosts.all_gather(bool(arrays))
+        if all(is_readable):
             self._session.reset()
             self._session.restore(arrays)
-        return is_readable.astype(bool).tolist()
+        return is_readable
 
     def holds_saved_state(self) -> bool:
         """Bit for bit."""
         state = self._session.state()
-        return broadcast_from_chief(self._runtime, lambda: _hash_state(state) == self._saved_hashes)
+        return run_on_chief(self._runtime, lambda: _hash_state(state) == self._saved_hashes)

@@ -12,6 +12,7 @@ from trainer.data.batching.order import Order
 from trainer.data.batching.packing import ROW_STREAMS, pack
 from trainer.data.dataset import Dataset
 from trainer.data.examples import Examples, spans
+from trainer.engine.data_loader import find_record_starts
 from trainer.jobs.job import Job, training_job
 from trainer.planning.planner import row_widths
 from trainer.tasks.parts import Batching, get_part
@@ -63,10 +64,8 @@ def _limit_lengths(job: Job, limit: int) -> Config:
 
 def _draw_records(job: Job, train: Dataset) -> list[np.ndarray]:
     """The examples of each record in a batch. A record is one example, unless the task compares several."""
-    if get_part(job.task, Batching).examples_per_record > 1:
-        records = train.examples.column("examples/record")
-        starts = np.flatnonzero(np.diff(records, prepend=-1, append=-1))
-    else:
+    starts = find_record_starts(job.task, train)
+    if starts is None:
         starts = np.arange(len(train.examples) + 1)
     drawn = Order(len(starts) - 1, job.config.training.batch_size, job.config.run.seed).examples(1)
     return [spans(starts[[record]], starts[[record + 1]] - starts[[record]]) for record in drawn]
@@ -102,11 +101,8 @@ def prepare_workload(job: Job, train: Dataset, replicas: int, scratch: Path) -> 
     tokens = int(np.clip(_STEP_FLOPS / (6 * parameters), _FEWEST_TOKENS, _MOST_TOKENS))
     # With two records for each replica, all of them can have work, and can accumulate.
     fewest_records = min(2 * replicas, job.config.training.batch_size)
-    texts = (
-        fewest_records
-        * get_part(job.task, Batching).examples_per_record
-        * get_part(job.task, Batching).texts_per_example
-    )
+    batching = get_part(job.task, Batching)
+    texts = fewest_records * batching.examples_per_record * batching.texts_per_example
     length_limit = int(np.clip(tokens // texts, _LOWEST_LENGTH_LIMIT, _LONGEST_TEXT))
     if _count_longest_text(job, train) > length_limit:
         job, train, _ = training_job(_limit_lengths(job, length_limit))

@@ -10,7 +10,7 @@ from typing import Any
 
 from trainer import storage
 from trainer.checking import report
-from trainer.checking.chief import broadcast_from_chief
+from trainer.checking.chief import run_on_chief
 from trainer.checking.layouts import plan_layout
 from trainer.checking.procedure import Procedure
 from trainer.checking.workload import STEPS, Workload, prepare_workload, scale_micro_batch
@@ -40,7 +40,7 @@ def _open_temporary_store(space: Workspace) -> Iterator[CheckpointStore]:
                 return name
             return os.path.relpath(cleanup.enter_context(scratch_folder(space.local)), space.local)
 
-        yield CheckpointStore(space.path(broadcast_from_chief(space.runtime, make_folder)), keep=1)
+        yield CheckpointStore(space.path(run_on_chief(space.runtime, make_folder)), keep=1)
 
 
 def _show_overview(job: Job, workload: Workload, runtime: Runtime) -> None:

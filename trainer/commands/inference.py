@@ -33,9 +33,7 @@ def infer(space: Workspace, split: str, work: Callable[[Inference], Result]) -> 
 
     def attempt(is_retry: bool) -> tuple[Result, dict[str, str]]:
         inference = placed.inference_on(dataset)
-        overview = summary.of_inference(job, placed.model, runtime, dataset, inference.loader)
-        overview["Kernels"] = placed.kernel_choice.describe()
-        overview |= summary.sharding_line(placed.planner, placed.plan)
+        overview = summary.of_inference(placed, inference.loader)
         if not is_retry:
             console.show_summary(overview)
         space.status.update(**summary.layout_status(runtime, placed.plan))

@@ -5,14 +5,17 @@ import logging
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.xla.service import hlo_pb2
 
-from trainer.config import Config, Hardware
+from trainer.config import Config
 from trainer.data.batching.layout import Widths
 from trainer.data.split import Split
-from trainer.engine.compiled_memory import working_bytes
+from trainer.engine.step import Step
+from trainer.engine.train_step import TrainStep
 from trainer.errors import UserError, suggestion
 from trainer.jobs.connect import connect_job, job_range_need
 from trainer.jobs.job import Job
+from trainer.jobs.placement import plan_model
 from trainer.jobs.session import Session
 from trainer.jobs.summary import sharding_line
 from trainer.kernels import ATTENTION, LEAST_CAPABILITY
@@ -22,9 +25,8 @@ from trainer.outputs import names
 from trainer.outputs.ownership import Ownership
 from trainer.outputs.workspace import claimed_folder
 from trainer.planning.kernels.check import KernelSupport, unsupported_reason
-from trainer.planning.kernels.choice import choose_kernels, kernels_for
 from trainer.planning.memory import GIB, host_bytes
-from trainer.planning.planner import Plan, Planner, Target, row_widths
+from trainer.planning.planner import Plan, Target, row_widths
 from trainer.runtime import catalogue
 from trainer.runtime.devices import Runtime
 from trainer.runtime.precision import Precision, choose_precision
@@ -33,12 +35,7 @@ from trainer.tasks.parts import Batching, get_part
 logger = logging.getLogger("trainer")
 
 
-def _absent_capability(name: str | None) -> int:
-    """A GPU with no name is taken to be recent enough for bfloat16 and for our kernels."""
-    return catalogue.DEVICES[name].capability if name in catalogue.DEVICES else LEAST_CAPABILITY
-
-
-def _absent_target(config: Config) -> tuple[Target, Precision]:
+def _describe_absent_target(config: Config) -> tuple[Target, Precision]:
     hardware = config.hardware
     name = catalogue.known_name(hardware.device or "")
     if hardware.device and not name and not hardware.memory_gb:
@@ -48,33 +45,44 @@ def _absent_target(config: Config) -> tuple[Target, Precision]:
         )
     kind = catalogue.DEVICES[name].kind if name else "TPU" if hardware.strategy == "tpu" else "GPU"
     memory = hardware.memory_gb or catalogue.DEVICES[str(name)].usable_gib
-    precision = choose_precision(hardware, kind, _absent_capability(name), job_range_need(config, "plan"))
+    # A GPU with no name is taken to be recent enough for bfloat16 and for our kernels.
+    capability = catalogue.DEVICES[name].capability if name else LEAST_CAPABILITY
+    precision = choose_precision(hardware, kind, capability, job_range_need(config, "plan"))
     title = name or hardware.device or f"a {memory:g} GiB {kind}"
-    return Target(kind, title, hardware.cpu_replicas or 1, precision.name, int(memory * GIB)), precision
+    # An absent GPU is taken to pass the start-up check.
+    reason = unsupported_reason(hardware, precision.name, {capability} if kind == "GPU" else set())
+    support = KernelSupport(capability, reason)
+    replicas = hardware.cpu_replicas or 1
+    return Target(kind, title, replicas, precision.name, int(memory * GIB), support), precision
 
 
-def _hoped_verdict(hardware: Hardware, target: Target) -> KernelSupport:
-    """An absent GPU is taken to pass the start-up check."""
-    capability = _absent_capability(target.name)
-    capabilities = {capability} if target.kind == "GPU" else set()
-    return KernelSupport(capability, unsupported_reason(hardware, target.precision, capabilities))
-
-
-def _widths(job: Job) -> Widths:
+def _choose_widths(job: Job) -> Widths:
     """Full rows where Data.max_length is set or there is no data, so that the plan holds for any file."""
     data = job.config.data
     task = job.task
     if data.train and not data.max_length:
         return row_widths(task, job.files.dataset("train"))
-    targets = {"targets": data.max_target_length or task.encoder.max_length}
+    widths = {"tokens": get_part(task, Batching).texts_per_example * task.encoder.max_length}
     spec = job.architecture.spec
-    has_targets = spec.decoder and spec.decoder_start_token_id is None
-    return {"tokens": get_part(task, Batching).texts_per_example * task.encoder.max_length} | (
-        targets if has_targets else {}
+    if spec.decoder and spec.decoder_start_token_id is None:
+        widths["targets"] = data.max_target_length or task.encoder.max_length
+    return widths
+
+
+def _measure_working_bytes(train_step: TrainStep, step: Step) -> int:
+    """The memory that XLA assigns to the gradient program, beyond its arguments. Nothing is run."""
+    function = tf.function(
+        lambda micro_batch: list(train_step.gradients_of(micro_batch)[0].values()),
+        jit_compile=True,
+        autograph=False,
     )
+    micro_batch = tf.nest.map_structure(tf.constant, step.micro_batch(0, 0))
+    compiled = function.experimental_get_compiler_ir(micro_batch)(stage="optimized_hlo_proto_serialized")
+    allocations = hlo_pb2.HloProto.FromString(compiled).buffer_assignment.buffer_allocations
+    return sum(each.size for each in allocations if not each.is_entry_computation_parameter)
 
 
-def _by_compiler(config: Config, runtime: Runtime) -> tuple[Plan, Widths, int]:
+def _plan_by_compiler(config: Config, runtime: Runtime) -> tuple[Plan, Widths, int]:
     """Training's own plan, and its peak on the largest sampled step as this device's compiler lays it out."""
     job = Job(config, "train")
     session = Session(job, runtime, job.files.for_training()[0])
@@ -84,9 +92,9 @@ def _by_compiler(config: Config, runtime: Runtime) -> tuple[Plan, Widths, int]:
     plan = session.plan
     second_gradients = plan.footprint.gradients - sum(4 * each.size for each in session.model.trained)
     with tf.device(runtime.strategy.extended.worker_devices[0]):
-        working = working_bytes(session.train_step, session.step_of(largest))
-    beside = plan.footprint.moments + second_gradients + plan.footprint.workspace
-    return plan, session.planner.widths, held + beside + working
+        working = _measure_working_bytes(session.train_step, session.step_of(largest))
+    outside_program = plan.footprint.moments + second_gradients + plan.footprint.workspace
+    return plan, session.planner.widths, held + outside_program + working
 
 
 def run(config: Config) -> dict[str, Any]:
@@ -98,24 +106,18 @@ def run(config: Config) -> dict[str, Any]:
         target = Target.of(runtime, config)
         precision = Precision(runtime.precision, runtime.precision_reason)
     else:
-        target, precision = _absent_target(config)
+        target, precision = _describe_absent_target(config)
     target = dataclasses.replace(target, replicas=hardware.devices or target.replicas)
     job = Job(config, "train", with_weights=False)
-    model = job.build(target.precision)
-    widths = _widths(job)
-    if runtime:
-        choice = choose_kernels(config, model.spec, runtime)
-    else:
-        choice = kernels_for(config, model.spec, _hoped_verdict(hardware, target))
-    planner = Planner(job.task, model, Split("train", ""), widths, target, choice.kernels)
+    widths = _choose_widths(job)
+    planner, choice = plan_model(job, job.task, Split("train", ""), widths, target)
+    model = planner.model
     plan = planner.plan()
     peak = plan.footprint.total
     method = "formula"
-    is_here = (
-        runtime and runtime.kind == "GPU" and runtime.workers == 1 and runtime.replicas == target.replicas
-    )
+    is_here = runtime and (runtime.kind, runtime.workers, runtime.replicas) == ("GPU", 1, target.replicas)
     if runtime and is_here and plan.xla and plan.sharding == "none" and config.data.has_training_data:
-        plan, widths, peak = _by_compiler(config, runtime)
+        plan, widths, peak = _plan_by_compiler(config, runtime)
         method = "compiler"
     result = {
         "format": FORMAT,

@@ -46,6 +46,13 @@ class HostBatch:
         )
 
 
+def find_record_starts(task: Task, dataset: Dataset) -> np.ndarray | None:
+    """Each record's first example and then the total, if the task keeps a record's examples together."""
+    if get_part(task, Batching).examples_per_record <= 1:
+        return None
+    return np.flatnonzero(np.diff(dataset.examples.column("examples/record"), prepend=-1, append=-1))
+
+
 class DataLoader:
     """Training steps are shuffled; any other pass goes through the file in order, once."""
 
@@ -54,12 +61,11 @@ class DataLoader:
         self.dataset = dataset
         self.plan = plan
         self.shuffled = dataset.split.name == "train"
-        self._starts = None  # of each record's examples, where those must stay together
+        self.batching = get_part(task, Batching)
+        self._starts = find_record_starts(task, dataset)
         count = len(dataset.examples)
         most = plan.batch_size
-        if get_part(task, Batching).examples_per_record > 1:
-            records = dataset.examples.column("examples/record")
-            self._starts = np.flatnonzero(np.diff(records, prepend=-1, append=-1))
+        if self._starts is not None:
             count = len(self._starts) - 1
             most *= int(np.diff(self._starts).max())
         self.order: Order | MixedOrder = Order(count, plan.batch_size, task.config.run.seed)
@@ -71,13 +77,11 @@ class DataLoader:
             batch_size=most,
             replicas=plan.replicas,
             micro_batch_size=plan.micro_batch_size,
-            packed=plan.packed and get_part(task, Batching).packs(dataset.split),
+            packed=plan.packed and self.batching.packs(dataset.split),
             shapes=plan.shapes,
             widest=row_widths(task, dataset),
             shortest=dataset.examples.streams["tokens"]["shortest"],
-            max_label_positions=functools.partial(
-                get_part(task, Batching).max_label_positions, dataset.split
-            ),
+            max_label_positions=functools.partial(self.batching.max_label_positions, dataset.split),
         )
         spread = np.unique(np.linspace(1, self.order.steps_per_epoch, SAMPLED_STEPS).astype(int))
         sampled = range(1, SAMPLED_STEPS + 1) if self.shuffled else spread.tolist()
@@ -118,9 +122,7 @@ class DataLoader:
             total = self.dataset.examples.layout["count"]
             shift = total * (passes % max(1, _MOST_INDICES // total))
             examples = examples.updated({"examples/index": examples["examples/index"] + shift})
-        return get_part(self.task, Batching).collate(
-            examples, self.dataset.split, self.order.epoch(step)
-        ), size
+        return self.batching.collate(examples, self.dataset.split, self.order.epoch(step)), size
 
     def examples(self, step: int) -> Examples:
         return self._examples(step)[0]

@@ -16,10 +16,9 @@ from trainer.data.batching.prefetch import ahead
 from trainer.data.dataset import Dataset
 from trainer.data.examples import Examples, stream_of
 from trainer.engine.data_loader import DataLoader, HostBatch
-from trainer.engine.packed import Packed, pack
+from trainer.engine.packed import Inputs, Packed, Transfer, pack
 from trainer.engine.programs import Program, Run
 from trainer.engine.replicas import ReplicaFunction, compiled_pass
-from trainer.engine.transfer import Inputs, Transfer
 from trainer.errors import UserError
 from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
@@ -75,10 +74,8 @@ class Inference:
     ) -> None:
         self.task = task
         self.model = model
-        self.dataset = dataset
         self.runtime = runtime
-        self.plan = plan
-        self.loader = DataLoader(task, dataset, plan)
+        self.set_dataset(dataset, plan)
         assert isinstance(model.gatherer, DataParallel)
         self.gatherer = gatherer = model.gatherer
         self._compiled_pass = compiled_pass(
@@ -92,10 +89,11 @@ class Inference:
         self.transfer = Transfer(runtime)
         self.after_batch: Callable[[int, int], None] = lambda done, total: None
 
-    def turn_to(self, dataset: Dataset) -> None:
-        """Another dataset of the same split. What has been traced is kept."""
+    def set_dataset(self, dataset: Dataset, plan: Plan) -> None:
+        """Switches to another dataset of the same split, and keeps what has been traced."""
         self.dataset = dataset
-        self.loader = DataLoader(self.task, dataset, self.plan)
+        self.plan = plan
+        self.loader = DataLoader(self.task, dataset, plan)
 
     def infer(self, batch: Batch) -> Inferred:
         split = self.dataset.split
@@ -136,25 +134,21 @@ class Inference:
 
         def gathered(*results: tf.Tensor) -> np.ndarray:
             local = np.stack([to_numpy(result) for result in results], 1)
-            everyone = self.runtime.gather(local)
+            everyone = self.runtime.hosts.all_gather_array(local)
             padding = [(0, 0), (0, unused)] + [(0, 0)] * (local.ndim - 2)
             return np.pad(everyone.reshape(-1, *local.shape[1:]), padding)
 
         return tf.nest.map_structure(gathered, *calls)
 
-    def _infer_batches(self, batches: int | None = None) -> Generator[tuple[HostBatch, Inferred], None, None]:
+    def infer_batches(self, batches: int | None = None) -> Generator[tuple[HostBatch, Inferred], None, None]:
         count = batches or self.loader.order.steps_per_epoch
         with contextlib.closing(ahead(self.prepare, range(1, count + 1))) as prepared:
             for feed, micro_batches in prepared:
                 yield feed, self._run(feed, micro_batches)
                 self.after_batch(feed.number, count)
 
-    def batches(self) -> Iterator[Examples]:
-        """With the outputs as new fields."""
-        return (feed.placement.collect(inferred.outputs) for feed, inferred in self._infer_batches())
-
     def _examples(self, totals: _LossTotals, batches: int | None = None) -> Iterator[dict[str, np.ndarray]]:
-        with contextlib.closing(self._infer_batches(batches)) as inferences:
+        with contextlib.closing(self.infer_batches(batches)) as inferences:
             for feed, inferred in inferences:
                 examples = feed.placement.collect(inferred.outputs)
                 self._check_finite(examples, inferred)

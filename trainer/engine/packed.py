@@ -1,4 +1,4 @@
-"""A replica's arrays as one buffer, since every copy to a device costs the host about the same."""
+"""Packs a replica's arrays into one buffer and copies it to the device, as each copy has a fixed cost."""
 
 import math
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.data.examples import stream_of
+from trainer.runtime.devices import Runtime
 
 _VARYING_AXES = {"tokens": 2, "targets": 2, "examples": 1, "picks": 1}
 _ALIGNMENT = 16  # words; TensorFlow takes a row without copying only at multiples of 64 bytes
@@ -61,3 +62,47 @@ def pack(arrays: Mapping[str, np.ndarray], leading_axes: int, static: bool) -> P
     spare = -sum(column.shape[-1] for column in columns) % _ALIGNMENT
     words = np.concatenate([*columns, np.zeros((*leading, spare), np.uint32)], -1)
     return Packed(tuple(fields), words, None if static else np.array(dimensions, np.int32))
+
+
+class Inputs(NamedTuple):
+    """The packed arrays of this process's replicas."""
+
+    fields: tuple[Field, ...]
+    shape: tuple[int | None, ...]  # of a replica's words, with None where one graph serves any size
+    words: list[Any]  # as `Transfer.copy` gives them
+    dimensions: np.ndarray | None
+
+
+class Transfer:
+    """A copy to a GPU waits for the steps in flight, so it is for the input thread.
+
+    One function makes all the copies. Unlike tf.constant, it lets go of Python's lock while it waits.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        if runtime.kind != "TPU":
+            # tf.function would pass every result through the first device.
+            self._to_devices = tf.compat.v1.wrap_function(self._scatter, [tf.TensorSpec(None, tf.uint32)])
+
+    def _scatter(self, words: tf.Tensor) -> list[tf.Tensor]:
+        devices = self.runtime.local_devices
+        with tf.device("/device:CPU:0"):
+            rows = tf.unstack(words, len(devices))
+        copies = []
+        for row, device in zip(rows, devices, strict=True):
+            with tf.device(device):
+                copies.append(tf.identity(row))
+        return copies
+
+    def copy(self, words: np.ndarray) -> list[Any]:
+        """From [replicas, ...] words, a tensor on each local device. A TPU's program takes the one array."""
+        if self.runtime.kind == "TPU":
+            return [words]
+        local = self.runtime.local_replicas
+        with tf.device("/device:CPU:0"):
+            on_host = tf.constant(words[local.start : local.stop])
+        return self._to_devices._inference_function.call_flat(on_host)  # which spares checking the argument
+
+    def send(self, packed: Packed, shape: tuple[int | None, ...]) -> Inputs:
+        return Inputs(packed.fields, shape, self.copy(packed.words), packed.dimensions)

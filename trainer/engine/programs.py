@@ -5,18 +5,18 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.engine.packed import Packed
+from trainer.engine.packed import Inputs, Packed
 from trainer.engine.replicas import run_on_first_replica, run_on_replicas
 from trainer.engine.stable_names import StablyNamed
-from trainer.engine.transfer import Inputs
 from trainer.kernels import KernelError
 from trainer.models.transformer import Transformer
-from trainer.runtime import host_collectives, out_of_memory, xla_flags
+from trainer.runtime import compilation_cache, host_collectives, out_of_memory
 from trainer.runtime.devices import Runtime
 from trainer.tracing.functions import tensors_in, with_tensors
 from trainer.tracing.gradient_registry import gradients_owned_by
@@ -29,27 +29,21 @@ PROGRESS_SECONDS = 30
 Run = Callable[[Callable[..., Any], Sequence[tuple[Any, ...]]], list[Any]]
 
 
+@dataclass(eq=False)
 class Program:
     """Runs `function(run, packed, *more)` where the devices' host is. It gets a `Packed` for each replica.
 
     `rehearsal` opens a scope in which each replica can run alone, with no lasting effect.
     """
 
-    def __init__(
-        self,
-        title: str,
-        function: Callable[..., Any],
-        model: Transformer,
-        runtime: Runtime,
-        xla: bool,
-        rehearsal: Callable[[], contextlib.AbstractContextManager[None]],
-    ) -> None:
-        self.title = title
-        self.function = function
-        self.model = model
-        self.runtime = runtime
-        self.xla = xla
-        self.rehearsal = rehearsal
+    title: str
+    function: Callable[..., Any]
+    model: Transformer
+    runtime: Runtime
+    xla: bool
+    rehearsal: Callable[[], contextlib.AbstractContextManager[None]]
+
+    def __post_init__(self) -> None:
         self._graphs: dict[tuple[Any, ...], _Graph] = {}
         self._compiled: set[tuple[Any, ...]] = set()
 
@@ -75,7 +69,7 @@ class Program:
         runs = []
         has_several_cards = runtime.kind == "GPU" and len(runtime.local_replicas) > 1
         # Each card compiles for itself, unless it finds in the cache what the first has compiled.
-        if has_several_cards and xla_flags.cache_is_on():
+        if has_several_cards and compilation_cache.cache_is_on():
             runs.append(run_on_first_replica)
         # A failure inside a collective hides its cause on other cards, and ends other workers for good.
         if has_several_cards or runtime.workers > 1:

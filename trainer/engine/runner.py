@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from trainer.engine.packed import Packed, pack
+from trainer.engine.packed import Inputs, Packed, Transfer, pack
 from trainer.engine.programs import Program, Run
 from trainer.engine.step import Requests, Step, StepMetrics, terms_of
 from trainer.engine.train_step import TrainStep
-from trainer.engine.transfer import Inputs, Transfer
 from trainer.planning.planner import Plan
 
 NO_REQUESTS = Requests()

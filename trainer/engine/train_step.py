@@ -18,7 +18,6 @@ from trainer.optim.optimizer import Optimizer
 from trainer.parallel import buckets
 from trainer.parallel.data_parallel import DataParallel, flat_gradient
 from trainer.parallel.flat_params import FlatParameter
-from trainer.runtime.devices import Runtime
 from trainer.tasks.base import Task
 from trainer.tasks.parts import GradCache
 
@@ -34,20 +33,13 @@ class Sums(NamedTuple):
 
 class TrainStep:
     def __init__(
-        self,
-        task: Task,
-        model: Transformer,
-        gatherer: DataParallel,
-        optimizer: Optimizer,
-        runtime: Runtime,
-        xla: bool,
+        self, task: Task, model: Transformer, gatherer: DataParallel, optimizer: Optimizer, xla: bool
     ) -> None:
-        self.task = task
         self.model = model
         self.gatherer = gatherer
         self.collectives = gatherer.collectives
         self.optimizer = optimizer
-        self.runtime = runtime
+        self.runtime = runtime = gatherer.store.runtime
         self.xla = xla
         self.trained = [flat for flat in gatherer.store.flats if flat.trains]
         self.sharded = [flat for flat in self.trained if flat.is_sharded]

@@ -1,9 +1,9 @@
 """A teacher or reference scores a file once. Its scores are cached beside the tokens, and it is freed."""
 
-import dataclasses
 import logging
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,8 @@ class _FrozenInference(Inference):
 
     def scores(self, streams: TokenCache) -> Iterator[Examples]:
         """The new fields, laid out as in the cache that they will join."""
-        for examples in self.batches():
+        for feed, inferred in self.infer_batches():
+            examples = feed.placement.collect(inferred.outputs)
             fields = {name: examples[name] for name in self.new_fields}
             if not all(np.isfinite(values).all() for values in fields.values()):
                 raise UserError(
@@ -52,9 +53,7 @@ class _FrozenInference(Inference):
 def _score(job: Job, frozen: Job, dataset: Dataset, runtime: Runtime, folder: Path) -> dict[str, Any]:
     whole = dataset.examples.only(None)
     read = whole.with_streams(_FROZEN_STREAMS if "frozen" in whole.streams else _OWN_STREAMS)
-    dataset = dataclasses.replace(
-        dataset, examples=read, split=dataclasses.replace(dataset.split, name="eval")
-    )
+    dataset = replace(dataset, examples=read, split=replace(dataset.split, name="eval"))
     placed = PlacedModel(frozen, runtime, dataset.split, row_widths(job.task, dataset), job.task)
     logger.info("Scoring %s with %s", dataset.split.path, frozen.source.name)
 
@@ -69,23 +68,22 @@ def _score(job: Job, frozen: Job, dataset: Dataset, runtime: Runtime, folder: Pa
 
 
 def _is_cached_everywhere(root: Path, key: list[Any], runtime: Runtime) -> bool:
-    own = [cache.is_cached(root, key), int(cache.digest(key)[:15], 16)]
-    cached, keys = runtime.gather(np.array(own, np.int64)).T
+    own = [cache.is_cached(root, key), cache.digest(key)]
+    cached, keys = zip(*runtime.hosts.all_gather(own), strict=True)
     if len(set(keys)) > 1:
         raise UserError(
             "The workers differ in their data or frozen model. Give all the same command and files."
         )
-    return bool(cached.all())
+    return all(cached)
 
 
 def with_frozen_scores(job: Job, dataset: Dataset, runtime: Runtime) -> Dataset:
     """Every worker must call it."""
     frozen = job.frozen
-    if "frozen" in dataset.examples.streams and not get_part(job.task, FrozenModel).uses_frozen_model(
-        dataset.split
-    ):  # a held-out share
-        return dataclasses.replace(dataset, examples=dataset.examples.with_streams(_OWN_STREAMS))
-    if frozen is None or job.teacher or not get_part(job.task, FrozenModel).uses_frozen_model(dataset.split):
+    is_needed = get_part(job.task, FrozenModel).uses_frozen_model(dataset.split)
+    if "frozen" in dataset.examples.streams and not is_needed:  # These are held-out training examples.
+        return replace(dataset, examples=dataset.examples.with_streams(_OWN_STREAMS))
+    if frozen is None or job.teacher or not is_needed:
         return dataset
     root = job.files.cache_root
     key = [
@@ -112,4 +110,4 @@ def with_frozen_scores(job: Job, dataset: Dataset, runtime: Runtime) -> Dataset:
             return layout
 
         scores = TokenCache(*cache.cached(root, key, build))
-    return dataclasses.replace(dataset, examples=dataset.examples.with_streams(_OWN_STREAMS).joined(scores))
+    return replace(dataset, examples=dataset.examples.with_streams(_OWN_STREAMS).joined(scores))

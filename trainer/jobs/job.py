@@ -1,7 +1,7 @@
 """A job's parts, put together from its config: the task, its files and its model."""
 
-import dataclasses
 import functools
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -36,7 +36,7 @@ def _resolve_paths(data: Data) -> Data:
     paths = {role: path and readers.split_folder(path, role) for role, path in paths.items()}
     if data.mixture:
         paths["train"] = " + ".join(data.mixture)
-    return dataclasses.replace(data, **paths)
+    return replace(data, **paths)
 
 
 class Job:
@@ -61,25 +61,23 @@ class Job:
         self.token_rows: TokenRows = {}
         if not self.training:
             scopes = tuple(type(scope)() if scope.is_training_only else scope for scope in config.tasks)
-            config = dataclasses.replace(config, tasks=scopes)
+            config = replace(config, tasks=scopes)
         make_task = task_class(config)
         # One gin file serves every mode, so a trained model is never replaced by random weights.
-        model = dataclasses.replace(
-            config.model, random_weights=config.model.random_weights and self.training
-        )
+        model = replace(config.model, random_weights=config.model.random_weights and self.training)
         if model.adapter and (model.random_weights or model.keras_model):
             raise UserError(
                 "Model.adapter needs its base model, not Model.random_weights or Model.keras_model."
             )
         self.adapter = open_adapter(model.adapter, model.adapter_revision) if model.adapter else None
         if self.adapter and not model.revision:
-            model = dataclasses.replace(model, revision=self.adapter.base_revision(model.name))
+            model = replace(model, revision=self.adapter.base_revision(model.name))
         self.source = open_pretrained(model, with_weights)
         if self.adapter:
             self.source = with_adapter(self.source, self.adapter, self.training)
         prefix = config.data.prefix or ("" if self.training else self.source.notes.get("prefix", ""))
-        self.config = config = dataclasses.replace(
-            config, model=model, data=dataclasses.replace(_resolve_paths(config.data), prefix=prefix)
+        self.config = config = replace(
+            config, model=model, data=replace(_resolve_paths(config.data), prefix=prefix)
         )
         self.task = make_task(config, self.source)
         self.task.schema = schema or DataSchema()
@@ -100,8 +98,8 @@ class Job:
         if model is None:
             return None
         # A classifier's teacher has its own limit and prefix. Any other frozen model reads this job's tokens.
-        data = dataclasses.replace(self.config.data, max_length=None, prefix="")
-        config = dataclasses.replace(self.config, model=model, data=data, tasks=default_task_settings())
+        data = replace(self.config.data, max_length=None, prefix="")
+        config = replace(self.config, model=model, data=data, tasks=default_task_settings())
         # Only its weights show whether a teacher of labels has a trained head.
         needs_weights = with_weights or not (task.frozen_is_reference or task.frozen_runs_each_step)
         is_frozen = not task.frozen_is_reference or self.config.model.uses_lora
@@ -128,7 +126,7 @@ class Job:
         options = self.config.model
         request = get_part(self.task, PretrainedHead).head()
         architecture = self.source.architecture(request)
-        spec = dataclasses.replace(architecture.spec, after_pooling=request.after_pooling)
+        spec = replace(architecture.spec, after_pooling=request.after_pooling)
         if get_part(self.task, FrozenModel).disables_dropout():
             spec = with_dropout(spec, 0.0)
         if options.dropout is not None:
@@ -140,11 +138,8 @@ class Job:
                 raise UserError(
                     "Model.head_hidden_size is for classification, tagging and question answering."
                 )
-            heads = {
-                name: dataclasses.replace(head, hidden=self.head_hidden_size)
-                for name, head in spec.heads.items()
-            }
-            spec = dataclasses.replace(spec, heads=heads)
+            heads = {name: replace(head, hidden=self.head_hidden_size) for name, head in spec.heads.items()}
+            spec = replace(spec, heads=heads)
         if options.keras_model and "language" in spec.heads:
             raise UserError(
                 f"Model.keras_model cannot be used for {self.task.name}, which needs a table of words."
@@ -153,7 +148,7 @@ class Job:
             raise UserError(
                 f"{self.source.name} holds your own Keras model. Set Model.keras_model as in training."
             )
-        return dataclasses.replace(architecture, spec=spec)
+        return replace(architecture, spec=spec)
 
     @functools.cached_property
     def lora(self) -> Lora | None:
@@ -163,7 +158,7 @@ class Job:
         else:
             lora = new_lora(self.config.model, self._full_architecture)
         if lora and get_part(self.task, FrozenModel).disables_dropout():
-            lora = dataclasses.replace(lora, dropout=0.0)
+            lora = replace(lora, dropout=0.0)
         return truncation.truncate_lora(lora, self.architecture.spec) if lora and self.layers else lora
 
     @property
@@ -187,11 +182,10 @@ class Job:
                 "Model.lora_rank and Model.trainable_layers freeze weights, but Model.decoder_name and "
                 "Model.keras_model bring new ones that must train. Train in full first."
             )
-        tuning = (
-            Tuning(precision, self.trainable_layers, self.lora, token_rows=self.token_rows)
-            if self.training
-            else Tuning(precision, frozen=self.is_frozen)
-        )
+        if self.training:
+            tuning = Tuning(precision, self.trainable_layers, self.lora, token_rows=self.token_rows)
+        else:
+            tuning = Tuning(precision, frozen=self.is_frozen)
         check_tuning(self.architecture.spec, tuning)
         return tuning
 

@@ -18,7 +18,7 @@ from trainer.models.transformer import Transformer
 from trainer.parallel.data_parallel import DataParallel
 from trainer.parallel.fsdp import FullyShardedDataParallel
 from trainer.parallel.store import ParameterStore
-from trainer.planning.kernels.choice import choose_kernels
+from trainer.planning.kernels.choice import KernelChoice, choose_kernels
 from trainer.planning.planner import Planner, Target, row_widths
 from trainer.runtime import out_of_memory, restart
 from trainer.runtime.devices import Runtime
@@ -41,6 +41,15 @@ def load_whole(job: Job, runtime: Runtime) -> tuple[Transformer, StartingWeights
     return model, weights
 
 
+def plan_model(
+    job: Job, task: Task, split: Split, widths: Widths, target: Target
+) -> tuple[Planner, KernelChoice]:
+    """Builds the abstract model, whose weights have no storage yet, and chooses its kernels."""
+    model = job.build(target.precision)
+    choice = choose_kernels(task.config, model.spec, target.kernel_support)
+    return Planner(task, model, split, widths, target, choice.kernels), choice
+
+
 class PlacedModel:
     """`task` is the one that will run the model, where that is not the job's own."""
 
@@ -51,13 +60,11 @@ class PlacedModel:
         self.task = task or job.task
         self.config = self.task.config
         self.runtime = runtime
-        # Our weights have no storage yet, so a model that is too large is refused before it is allocated.
-        with runtime.strategy.scope():
-            self.model = job.build(runtime.precision)
-        self.kernel_choice = choose_kernels(self.config, self.model.spec, runtime)
-        self.model.operations = self.kernel_choice.operations()
         target = Target.of(runtime, self.config)
-        self.planner = Planner(self.task, self.model, split, widths, target, self.kernel_choice.kernels)
+        with runtime.strategy.scope():  # A user's Keras layers make their variables at once.
+            self.planner, self.kernel_choice = plan_model(job, self.task, split, widths, target)
+        self.model = self.planner.model
+        self.model.operations = self.kernel_choice.operations()
         self._name = f"the layout of {job.source.name} for {split.name}"
         after_restart = restart.notes().get(self._name)
         self.plan = self.planner.exactly(*after_restart) if after_restart else self.planner.plan()
@@ -71,8 +78,7 @@ class PlacedModel:
         if self.planner.split.name == "predict":
             self._plan_for(row_widths(self.task, dataset))
         if self.inference:
-            self.inference.plan = self.plan
-            self.inference.turn_to(dataset)
+            self.inference.set_dataset(dataset, self.plan)
         else:
             self.inference = kind(self.task, self.model, dataset, self.runtime, self.plan)
         return self.inference

@@ -1,11 +1,11 @@
 """Prepares the files of one job as datasets."""
 
 import contextlib
-import dataclasses
 import logging
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,13 @@ from trainer import storage
 from trainer.config.loading import shipped, spelled
 from trainer.data import cache, readers, versions
 from trainer.data.cache import TokenCache
-from trainer.data.dataset import Dataset
-from trainer.data.examples import HELD_OUT, RECORDS_A_CHUNK, Examples
+from trainer.data.dataset import SOURCE, Dataset
+from trainer.data.examples import HELD_OUT, RECORDS_A_CHUNK, Examples, stream_of
 from trainer.data.formats.columns import check_same_columns
 from trainer.data.record_file import RecordFile
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.jobs.held_out import decode_rows, encode_rows, hold_out_examples, hold_out_running_text
-from trainer.jobs.mixing import joined_chunks
 from trainer.jobs.task_code import code_digest
 from trainer.storage.scratch import scratch_folder
 from trainer.tasks.base import Task
@@ -42,6 +41,8 @@ _NOT_ABOUT_ENCODING = (
     "pack",
     "mixture",
 )
+_OF_RECORDS = {"examples/record"}  # blocks of running text have none
+_WHERE_ABSENT = {"tokens/learnt": 1, "tokens/types": 0, HELD_OUT: -1}
 
 
 class Files:
@@ -57,9 +58,6 @@ class Files:
             cleanup = contextlib.ExitStack()
             self.cache_root = cleanup.enter_context(scratch_folder(self.cache_root))
             weakref.finalize(self, cleanup.close)
-
-    def _cached(self, key: list[Any], build: Callable[[Path], Any]) -> tuple[Path, Any]:
-        return cache.cached(self.cache_root, key, build)
 
     def _mixed(self, name: str) -> list[Split]:
         """The sources, if that split is a mixture."""
@@ -79,8 +77,8 @@ class Files:
             self._seen[path] = versions.Version(path)
         return self._seen[path]
 
-    def _versions(self, split: Split) -> list[versions.Version]:
-        return [self._version(path) for path in (split.path, split.target_path) if path]
+    def _versions(self, *splits: Split) -> list[versions.Version]:
+        return [self._version(path) for split in splits for path in (split.path, split.target_path) if path]
 
     def _fingerprint(self, split: Split) -> str:
         targets = self._version(split.target_path) if split.target_path else None
@@ -107,7 +105,7 @@ class Files:
             with versions.unchanged(self._versions(split)):
                 return self.setup.scan(split)
 
-        _, scan = self._cached(["scan", self._key(split)], build)
+        _, scan = cache.cached(self.cache_root, ["scan", self._key(split)], build)
         return scan
 
     def _checked(self, split: Split) -> Iterator[Examples]:
@@ -127,7 +125,7 @@ class Files:
 
     def _divided(self, split: Split, held: np.ndarray) -> Iterator[Examples]:
         """The blocks of the rows to train on, and then those of the rows that are held out."""
-        evaluation = dataclasses.replace(split, remarks=Counter(), selected=held)
+        evaluation = replace(split, remarks=Counter(), selected=held)
         split.selected = ~held
         for side, is_held in ((split, 0), (evaluation, 1)):
             if side.selected is not None and side.selected.any():
@@ -145,12 +143,12 @@ class Files:
 
     def _mixture(self, sources: list[Dataset]) -> Dataset:
         key = ["mixture", [source.examples.folder.name for source in sources]]
-        examples = TokenCache(
-            *self._cached(key, lambda folder: cache.write_examples(folder, joined_chunks(sources)))
+        stored = cache.cached(
+            self.cache_root, key, lambda folder: cache.write_examples(folder, _concatenate_sources(sources))
         )
-        split = dataclasses.replace(self.split("train"), rows=sum(source.split.rows for source in sources))
+        split = replace(self.split("train"), rows=sum(source.split.rows for source in sources))
         fingerprint = cache.digest([source.fingerprint for source in sources])
-        return Dataset(split, examples, fingerprint, split, sources=tuple(sources))
+        return Dataset(split, TokenCache(*stored), fingerprint, split, sources=tuple(sources))
 
     def _dataset(self, split: Split, held: np.ndarray | None = None) -> Dataset:
         task = self.task
@@ -169,9 +167,9 @@ class Files:
         sizes = [stack.vocabulary for stack in task.encoder.spec.stacks]
         division = None if held is None else encode_rows(held)
         key = ["examples", self._key(split), encoding, sizes, self.setup.encoding_settings(), division]
-        folder, found = self._cached(key, build)
+        folder, found = cache.cached(self.cache_root, key, build)
         examples = TokenCache(folder, found.pop("layout"))
-        split = dataclasses.replace(split, **found)
+        split = replace(split, **found)
         for notice in split.notices:
             logger.warning("%s", notice)
         return Dataset(split, examples, self._fingerprint(split), split)
@@ -180,30 +178,26 @@ class Files:
         """Sets the examples' records aside now, since the file may be edited before they are needed."""
         if "examples/record" not in dataset.examples.fields:
             return dataset
-        splits = [
-            dataclasses.replace(each.file_split, remarks=Counter()) for each in dataset.sources or [dataset]
-        ]
+        splits = [replace(each.file_split, remarks=Counter()) for each in dataset.sources or [dataset]]
         places = dataset.examples.column("examples/record")
         wanted = np.zeros(places.max() + 1, bool)
         wanted[places] = True
-        with versions.unchanged([version for split in splits for version in self._versions(split)]):
+        with versions.unchanged(self._versions(*splits)):
             read = (record for split in splits for record in self.task.read(split))
             numbered = zip(range(len(wanted)), read, strict=False)
             records = RecordFile(
                 chunked(((place, record) for place, record in numbered if wanted[place]), RECORDS_A_CHUNK)
             )
-        return dataclasses.replace(dataset, records=records)
+        return replace(dataset, records=records)
 
     def _held_out_rows(self, splits: list[Split]) -> list[np.ndarray | None]:
         """For each file of running text, if any of their rows has a copy."""
 
         def build(_: Path) -> list[Any]:
-            unread = [dataclasses.replace(split, remarks=Counter(), notices=[]) for split in splits]
-            with versions.unchanged([version for split in splits for version in self._versions(split)]):
-                texts = {
-                    place: get_part(self.task, WholeFile).running_text(split)
-                    for place, split in enumerate(unread)
-                }
+            unread = [replace(split, remarks=Counter(), notices=[]) for split in splits]
+            with versions.unchanged(self._versions(*splits)):
+                whole_file = get_part(self.task, WholeFile)
+                texts = dict(enumerate(map(whole_file.running_text, unread)))
                 running = {place: each for place, each in texts.items() if each is not None}
                 sources = [(each, unread[place].read_as == "plain text") for place, each in running.items()]
                 masks = hold_out_running_text(self.task, sources) if sources else None
@@ -211,7 +205,7 @@ class Files:
             return [[len(found[at]), encode_rows(found[at])] if at in found else None for at in texts]
 
         settings = [self.data.eval_share, self.task.encoder.max_length, self.setup.encoding_settings()]
-        _, stored = self._cached(["held out", list(map(self._key, splits)), settings], build)
+        _, stored = cache.cached(self.cache_root, ["held out", list(map(self._key, splits)), settings], build)
         return [each and decode_rows(each[1], each[0]) for each in stored]
 
     def _whole_to_divide(self) -> Dataset:
@@ -243,10 +237,43 @@ class Files:
                 f"Data.eval_share={self.data.eval_share} holds out {held.sum()} of {len(held)} examples. "
                 "Both parts need at least one, and the copies of a text stay together."
             )
-        kept = dataclasses.replace(whole, examples=examples.only(np.flatnonzero(~held)))
-        out = dataclasses.replace(
+        kept = replace(whole, examples=examples.only(np.flatnonzero(~held)))
+        out = replace(
             whole,
             examples=examples.only(np.flatnonzero(held)),
-            split=dataclasses.replace(whole.split, name="eval"),
+            split=replace(whole.split, name="eval"),
         )
         return kept, self._with_records(out)
+
+
+def _shared_fields(sources: Sequence[Dataset]) -> set[str]:
+    each = [set(source.examples.fields) for source in sources]
+    uneven = set.union(*each) - set.intersection(*each)
+    for field in sorted(uneven - _OF_RECORDS - set(_WHERE_ABSENT)):
+        having, lacking = (
+            [one.split.path for one in sources if (field in one.examples.fields) == has]
+            for has in (True, False)
+        )
+        raise UserError(
+            f"{having[0]} and {lacking[0]} give different kinds of example: only the first has {field}. "
+            "Remove one from Data.mixture."
+        )
+    return set.union(*each) - (uneven & _OF_RECORDS)
+
+
+def _concatenate_sources(sources: Sequence[Dataset]) -> Iterator[Examples]:
+    """All their examples in order, each with the number of its source."""
+    wanted = sorted(_shared_fields(sources))
+    rows_before = 0
+    for number, source in enumerate(sources):
+        count = len(source.examples)
+        for start in range(0, count, RECORDS_A_CHUNK):
+            chunk = source.examples.take(np.arange(start, min(start + RECORDS_A_CHUNK, count)))
+            fields = {name: chunk.fields[name] for name in wanted if name in chunk.fields}
+            for name in set(wanted) - set(fields):
+                size = len(chunk) if name == HELD_OUT else chunk.lengths[stream_of(name)].sum()
+                fields[name] = np.full(size, _WHERE_ABSENT[name], np.int32)
+            if "examples/record" in fields:
+                fields["examples/record"] = fields["examples/record"] + rows_before
+            yield Examples(fields, chunk.lengths).updated({SOURCE: np.full(len(chunk), number)})
+        rows_before += source.split.rows

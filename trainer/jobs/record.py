@@ -1,8 +1,7 @@
 """What job.json and each checkpoint say about a run, beside how far it has come."""
 
-import dataclasses
 import datetime
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from trainer.config import Config
@@ -29,12 +28,12 @@ class RunRecord:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "RunRecord":
-        values = {each.name: stored[each.name] for each in dataclasses.fields(cls)}
+        values = {each.name: stored[each.name] for each in fields(cls)}
         values["schema"] = DataSchema(**stored["schema"])
         return cls(**values)
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT} | dataclasses.asdict(self)
+        return {"format": FORMAT} | asdict(self)
 
     def apply_to(self, config: Config) -> Config:
         """The config with what the run keeps, wherever the user has set nothing else."""
@@ -58,8 +57,5 @@ def new_schema() -> DataSchema:
 
 def settled_schema(job: Job, train: Dataset) -> DataSchema:
     """The job's schema, with the columns and classes that it has found."""
-    return dataclasses.replace(
-        job.task.schema,
-        columns=train.file_split.columns,
-        classes=get_part(job.task, PretrainedHead).classes(),
-    )
+    classes = get_part(job.task, PretrainedHead).classes()
+    return replace(job.task.schema, columns=train.file_split.columns, classes=classes)

@@ -56,7 +56,7 @@ class Session(PlacedModel):
                 scaled=self.runtime.precision == "float16",
                 new_moment=lambda name, shape: store.zeros(trained[name], shape),
             )
-        self._state = State(self.optimizer, store)
+        self.train_state = State(self.optimizer, store)
         if self.plan.xla and "GPU" in self.runtime.local_devices[0]:
             by_card = zip(*map(store.copies_of, self.optimizer.state.values()), strict=True)
             self._donated = [DonatedVariables(copies) for copies in by_card]
@@ -80,9 +80,7 @@ class Session(PlacedModel):
         self.plan = plan
         self.model.recompute = plan.recompute
         self.loader = DataLoader(self.task, self.train, plan)
-        self.train_step = TrainStep(
-            self.task, self.model, self.gatherer, self.optimizer, self.runtime, plan.xla
-        )
+        self.train_step = TrainStep(self.task, self.model, self.gatherer, self.optimizer, plan.xla)
         self.runner = StepRunner(self.train_step, plan)
         self.inference = None
         if self.evaluation:
@@ -117,15 +115,12 @@ class Session(PlacedModel):
 
     def state(self) -> dict[str, np.ndarray]:
         """On the chief, a copy of all that training changes. Every worker must call it."""
-        return self._state.read()
+        return self.train_state.read()
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
-        self._state.restore(arrays)
-
-    def take_chiefs_weights(self, arrays: dict[str, np.ndarray]) -> None:
-        self._state.take_chiefs_weights(arrays)
+        self.train_state.restore(arrays)
 
     def reset(self) -> None:
         """Back to before step 1."""
         self.weights.load()
-        self._state.forget_updates()
+        self.train_state.forget_updates()

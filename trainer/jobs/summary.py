@@ -6,6 +6,7 @@ from trainer.data.batching.mixture import MixedOrder
 from trainer.data.dataset import Dataset, count_seen_in_training
 from trainer.engine.data_loader import DataLoader
 from trainer.jobs.job import Job
+from trainer.jobs.placement import PlacedModel
 from trainer.jobs.session import Session
 from trainer.models.transformer import Transformer
 from trainer.planning.memory import GIB, host_bytes
@@ -56,10 +57,9 @@ def _model(job: Job, model: Transformer) -> str:
 def _first_example(job: Job, dataset: Dataset) -> str:
     """Decoded from the token cache, so that it shows what the model gets, mistakes included."""
     task = job.task
-    first = dataset.examples.take(
-        np.arange(min(get_part(task, Batching).examples_per_record, len(dataset.examples)))
-    )
-    examples = list(get_part(task, Batching).collate(first, dataset.split, 0).one_by_one())
+    batching = get_part(task, Batching)
+    first = dataset.examples.take(np.arange(min(batching.examples_per_record, len(dataset.examples))))
+    examples = list(batching.collate(first, dataset.split, 0).one_by_one())
     of_first_record = [
         each for each in examples if each.get("examples/record") == examples[0].get("examples/record")
     ]
@@ -85,15 +85,15 @@ def _batches(loader: DataLoader) -> str:
     )
 
 
-def of_inference(
-    job: Job, model: Transformer, runtime: Runtime, dataset: Dataset, loader: DataLoader
-) -> dict[str, str]:
+def of_inference(placed: PlacedModel, loader: DataLoader) -> dict[str, str]:
     return {
-        "Model": _model(job, model),
-        "Devices": _devices(runtime, loader.plan),
-        "Data": dataset.describe(),
-        "Example": _first_example(job, dataset),
+        "Model": _model(placed.job, placed.model),
+        "Devices": _devices(placed.runtime, placed.plan),
+        "Data": loader.dataset.describe(),
+        "Example": _first_example(placed.job, loader.dataset),
         "Batch": _batches(loader),
+        "Kernels": placed.kernel_choice.describe(),
+        **sharding_line(placed.planner, placed.plan),
     }
 
 

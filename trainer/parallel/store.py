@@ -32,7 +32,7 @@ class ParameterStore:
         self.flats = flatten_parameters(model.held, sharding, runtime.replicas, keep_shapes)
         self.variables: dict[FlatParameter, tf.Variable] = {}
         self._allocated: list[tf.Variable] = []
-        ranks = runtime.gather(np.array(self.collectives.ranks, np.int64))
+        ranks = runtime.hosts.all_gather_array(np.array(self.collectives.ranks, np.int64))
         self._by_rank = np.argsort(ranks.ravel())  # for each rank, a replica in the workers' order
 
     def allocate(self) -> None:
@@ -84,7 +84,8 @@ class ParameterStore:
         copies = self.copies_of(variable)
         if not flat.is_sharded:
             return flat.split_on_host(snapshot(copies[0])) if self.runtime.is_chief else {}
-        shards = self.runtime.gather(np.stack([snapshot(copy) for copy in copies])).reshape(flat.shards, -1)
+        local = np.stack([snapshot(copy) for copy in copies])
+        shards = self.runtime.hosts.all_gather_array(local).reshape(flat.shards, -1)
         return flat.split_on_host(shards[self._by_rank].ravel()) if self.runtime.is_chief else {}
 
     def exact_weights(self) -> dict[str, np.ndarray]:

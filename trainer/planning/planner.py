@@ -4,8 +4,6 @@ import bisect
 import copy
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from trainer.config import Config
 from trainer.data.batching.layout import Shapes, Widths, widest
 from trainer.data.dataset import Dataset
@@ -13,8 +11,10 @@ from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.models.transformer import Transformer
 from trainer.parallel.levels import allowed_levels, why_no_choice
+from trainer.planning.kernels.check import KernelSupport
+from trainer.planning.kernels.choice import agree_on_kernel_support
 from trainer.planning.memory import GIB, Footprint, Work, footprint
-from trainer.runtime import host_memory
+from trainer.runtime import machine
 from trainer.runtime.devices import Runtime
 from trainer.tasks.base import Task
 from trainer.tasks.language import GeneratingTask
@@ -35,15 +35,18 @@ class Target:
     replicas: int
     precision: str
     memory_bytes: int
+    kernel_support: KernelSupport = KernelSupport()
 
     @classmethod
     def of(cls, runtime: Runtime, config: Config) -> "Target":
+        """Every worker must call it."""
         if config.hardware.memory_gb:
             memory = int(config.hardware.memory_gb * GIB)
         else:
-            own = runtime.memory_bytes or host_memory.usable() * runtime.workers // runtime.replicas
-            memory = int(runtime.gather(np.array([own], np.int64)).min())
-        return cls(runtime.kind, runtime.device_name, runtime.replicas, runtime.precision, memory)
+            own = runtime.memory_bytes or machine.usable_memory() * runtime.workers // runtime.replicas
+            memory = min(runtime.hosts.all_gather(own))
+        support = agree_on_kernel_support(config.hardware, runtime)
+        return cls(runtime.kind, runtime.device_name, runtime.replicas, runtime.precision, memory, support)
 
 
 @dataclass(frozen=True)
@@ -120,13 +123,13 @@ class Planner:
     def footprint(self, rows: int, recompute: bool) -> Footprint:
         length = self.widths["tokens"]
         search = self.task.generation_for(self.split) if isinstance(self.task, GeneratingTask) else None
+        labels = get_part(self.task, Batching).max_label_positions(self.split, length, 1)
+        grad_cache = get_part(self.task, GradCache)
         work = Work(
             rows=rows,
             length=length,
             target_length=self.widths.get("targets", 0),
-            picked_share=min(
-                1, get_part(self.task, Batching).max_label_positions(self.split, length, 1) / length
-            ),
+            picked_share=min(1, labels / length),
             recompute=recompute,
             kernels=() if search else self.kernels,  # generation uses none
             second_gradients=rows < self.share or (self.target.replicas > 1 and self.sharding == "none"),
@@ -135,9 +138,7 @@ class Planner:
             compiled=self.xla,
             on_gpu=self.target.kind == "GPU",
             keeps_shapes=self.keeps_shapes,
-            contrastive_bytes=get_part(self.task, GradCache).contrastive_bytes(self.model.hidden_size)
-            if self.training
-            else 0,
+            contrastive_bytes=grad_cache.contrastive_bytes(self.model.hidden_size) if self.training else 0,
             search=search,
         )
         return footprint(self.model, self.config.optimizer if self.training else None, work)
@@ -267,13 +268,12 @@ class Planner:
         needed = self.footprint(rows, recompute)
         is_sharded = self.sharding != "none"
         level = f' with sharding "{self.sharding}" over {self.target.replicas} devices' if is_sharded else ""
+        has_adafactor = config.optimizer.name == "adafactor"
         remedies = {
             "a lower Training.micro_batch_size, or None": rows > 1,
             "Model.recompute=True": self.training and not recompute,
             "Model.lora_rank=16": self.training and not config.model.uses_lora,
-            'Optimizer.name="adafactor"': self.training
-            and config.optimizer.name != "adafactor"
-            and not is_sharded,
+            'Optimizer.name="adafactor"': self.training and not has_adafactor and not is_sharded,
             "Model.trainable_layers": self.training and config.model.trainable_layers is None,
             'Hardware.precision="bfloat16"': self.target.precision == "float32",
             "a lower Data.max_length": True,

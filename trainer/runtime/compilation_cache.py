@@ -1,27 +1,133 @@
-"""Verifies the entries of XLA's persistent compilation cache, and keeps it within its size limit.
+"""Turns on XLA's persistent compilation cache, verifies its entries and keeps it within its size limit.
 
 TensorFlow writes an entry under a temporary name and then renames it, so a killed process leaves no torn
 entry. It raises on one that is damaged in any other way, so those are removed before it starts.
 """
 
+import atexit
 import contextlib
 import fcntl
+import hashlib
+import importlib.metadata
+import logging
 import os
+import re
 import shutil
 import tempfile
 import time
 from pathlib import Path
 from typing import IO, BinaryIO
 
+from trainer import storage
+from trainer.config import Hardware
+from trainer.errors import UserError
+from trainer.runtime import machine
 from trainer.storage import atomic_cache
 from trainer.storage.checksums import file_digest
 
+logger = logging.getLogger("trainer")
+
+_DIRECTORY = "--tf_xla_persistent_cache_directory"
+_DEVICE_TYPES = "--tf_xla_persistent_cache_device_types"
+_READ_ONLY = "--tf_xla_persistent_cache_read_only"
+_PACKAGES = (
+    *("tensorflow", "tensorflow-cpu", "tensorflow-tpu", "libtpu"),
+    *("nvidia-cudnn-cu12", "nvidia-cublas-cu12", "nvidia-cuda-nvcc-cu12"),
+)
 LEAST_FREE_BYTES = 2 * 2**30
 _PROBE_BYTES = 64 * 2**20
 _DAY_SECONDS = 24 * 3600
 _LOCK = ".lock"
 # An entry is a protocol buffer with three length-delimited fields: its key, its HLO and its executable.
 _FIELD_TAGS = (b"\x0a", b"\x12", b"\x1a")
+
+
+def set_flags(hardware: Hardware) -> None:
+    """Sets TF_XLA_FLAGS, so call it before TensorFlow is imported. The user's own flags are left alone."""
+    for_gpus_only = hardware.compilation_cache is None
+    wanted = _will_use_gpus(hardware) if for_gpus_only else hardware.compilation_cache
+    if not wanted or _read_flag(_DIRECTORY) is not None:
+        return
+    if _may_use_mixed_gpus():
+        logger.warning("The compilation cache is off, as one card's programs may not suit the others.")
+        return
+    try:
+        folder = storage.cache_folder() / "xla" / toolchain(with_cpu=not for_gpus_only)
+        is_writable = _prepare_folder(folder, int(hardware.compilation_cache_gb * 2**30))
+    except (OSError, UserError) as error:
+        logger.warning("The compilation cache is off: %s.", str(error).rstrip("."))
+        return
+    _set_default_flag(_DIRECTORY, f'"{folder}"')
+    if for_gpus_only:
+        _set_default_flag(_DEVICE_TYPES, "GPU")
+    if not is_writable:
+        logger.warning("The disk of %s is nearly full, so newly compiled programs are not kept.", folder)
+        _set_default_flag(_READ_ONLY, "true")
+
+
+def cache_is_on() -> bool:
+    """Whether this process writes the GPU programs that it compiles to a cache, ours or the user's."""
+    device_types = _read_flag(_DEVICE_TYPES)
+    covers_gpus = not device_types or "GPU" in device_types.split(",")
+    is_read_only = _read_flag(_READ_ONLY) not in (None, "false", "0")
+    return bool(_read_flag(_DIRECTORY)) and covers_gpus and not is_read_only
+
+
+def _read_flag(name: str) -> str | None:
+    """Returns the flag's last value in TF_XLA_FLAGS: "" if it has no value, and None if it is not set."""
+    pattern = rf"""(?<!\S){name}(?:=("[^"]*"|'[^']*'|\S*))?(?!\S)"""
+    values = re.findall(pattern, os.environ.get("TF_XLA_FLAGS", ""))
+    return values[-1].strip("\"'") if values else None
+
+
+def _set_default_flag(name: str, value: str) -> None:
+    if _read_flag(name) is None:
+        os.environ["TF_XLA_FLAGS"] = f"{os.environ.get('TF_XLA_FLAGS', '')} {name}={value}".strip()
+
+
+def _will_use_gpus(hardware: Hardware) -> bool:
+    return not hardware.cpu_replicas and not machine.wants_tpu(hardware) and machine.has_cuda_driver()
+
+
+def _may_use_mixed_gpus() -> bool:
+    """With GPUs of different models, TensorFlow would load code compiled for one on the others."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return len(machine.gpu_models()) > 1 and (visible is None or "," in visible)
+
+
+def _prepare_folder(folder: Path, max_bytes: int) -> bool:
+    """Returns whether the disk has room for new entries."""
+    make_private(folder.parent)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise PermissionError(f"{folder} cannot be written")
+    evict(folder.parent, max_bytes)
+    mark = mark_in_use(folder)
+    atexit.register(_release_folder, folder, mark, max_bytes)
+    verify_entries(folder)
+    return has_room(folder)
+
+
+def _release_folder(folder: Path, mark: IO, max_bytes: int) -> None:
+    mark.close()
+    with contextlib.suppress(OSError):  # The next start does the same.
+        verify_entries(folder)
+        evict(folder.parent, max_bytes)
+
+
+def toolchain(with_cpu: bool = False) -> str:
+    """A digest of the compiler and devices. TensorFlow's own cache key covers only the program."""
+    models = machine.gpu_models()
+    parts = [os.environ.get(name, "") for name in ("XLA_FLAGS", "TPU_ACCELERATOR_TYPE")] + sorted(models)
+    # Among cards of one model it does not matter which a restarted job is given.
+    if len(models) != 1:
+        parts.append(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            parts.append(f"{package} {importlib.metadata.version(package)}")
+    if with_cpu:
+        parts += sorted(machine.cpu_features())
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
 
 
 def make_private(root: Path) -> None:

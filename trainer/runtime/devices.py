@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import logging
 
-import numpy as np
 import tensorflow as tf
 from tensorflow.python.client import device_lib
 from tensorflow.python.eager import context
@@ -56,9 +55,6 @@ class Runtime:
         """For exchanging values with the other workers."""
         timeout = self.communication.timeout_seconds
         return host_collectives.HostCollectives(self.worker_index, self.workers, timeout)
-
-    def gather(self, values: np.ndarray) -> np.ndarray:
-        return self.hosts.all_gather_array(values)
 
 
 def connect(hardware: Hardware, need: RangeNeed = RangeNeed.NONE) -> Runtime:

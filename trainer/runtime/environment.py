@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from trainer.config import Hardware
 from trainer.errors import UserError
-from trainer.runtime import machine, xla_flags
+from trainer.runtime import compilation_cache, machine
 
 _DEFAULTS = {
     # Off by default on AMD CPUs, where it saves a third of a step.
@@ -32,7 +32,7 @@ def prepare(hardware: Hardware | None = None) -> None:
     if "tensorflow" not in sys.modules:
         for name, value in (_DEFAULTS | tpu_variables(hardware or Hardware())).items():
             os.environ.setdefault(name, value)
-        xla_flags.set_flags(hardware or Hardware())
+        compilation_cache.set_flags(hardware or Hardware())
     keras = sys.modules.get("keras")
     backend = keras.config.backend() if keras else os.environ.get("KERAS_BACKEND")
     if backend and backend != "tensorflow":

@@ -1,5 +1,6 @@
 """What is attached to this machine, found without TensorFlow and without the network."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.metadata
@@ -15,6 +16,7 @@ PCI_DEVICES = Path("/sys/bus/pci/devices")
 NVIDIA_FILES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))
 NVIDIA_DRIVER = Path("/proc/driver/nvidia")
 
+_USABLE_MEMORY = 0.8  # The rest is for TensorFlow itself, and for inputs and checkpoints in flight.
 _GOOGLE = "0x1ae0"
 _NVIDIA = "0x10de"
 _TPU_GENERATIONS = {
@@ -107,6 +109,15 @@ def gpu_models() -> frozenset[str]:
     except (OSError, subprocess.SubprocessError):
         return frozenset()
     return frozenset(listed.stdout.splitlines())
+
+
+def usable_memory() -> int:
+    """The bytes of this host's memory that a job on the CPU may plan for."""
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+            total = min(total, int(Path(limit).read_text()))
+    return int(total * _USABLE_MEMORY)
 
 
 def cpu_features() -> set[str]:

@@ -190,7 +190,7 @@ class Trainer:
         if step != output.last_step:
             logger.info("The best %s was at step %d.", session.config.training.best_metric, step)
         if step != output.last_step or is_retry:
-            session.take_chiefs_weights(self.store.load(step).arrays if self.space.folder else {})
+            session.train_state.take_chiefs_weights(self.store.load(step).arrays if self.space.folder else {})
         if step in output.scores:
             return output.scores[step]
         return session.inference.evaluate() if session.inference else None

@@ -12,7 +12,7 @@ import tensorflow as tf
 from trainer.config import Hardware
 from trainer.kernels import KERNELS, LEAST_CAPABILITY, compilation
 from trainer.kernels.records import read_record, write_record
-from trainer.runtime import machine, xla_flags
+from trainer.runtime import compilation_cache, machine
 from trainer.runtime.cluster import find_cluster
 from trainer.runtime.devices import gpu_capability, gpu_name
 
@@ -74,7 +74,7 @@ def verdict(hardware: Hardware, precision: str) -> KernelSupport:
 
     # The key covers the card, the driver, TensorFlow, Triton and our sources. Only a pass is cached,
     # since a failure may be temporary.
-    key = json.dumps(["check", card.name, precision, xla_flags.toolchain(), compilation.toolchain()])
+    key = json.dumps(["check", card.name, precision, compilation_cache.toolchain(), compilation.toolchain()])
     if read_record(key):
         return KernelSupport(card.capability)
     logger.info("Checking our GPU kernels on this %s. A pass is remembered.", card.name)

@@ -1,11 +1,9 @@
 """Which fused kernels a job uses, and why the rest takes the plain path of ordinary TensorFlow ops."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-import numpy as np
-
-from trainer.config import Config
+from trainer.config import Config, Hardware
 from trainer.kernels import ACTIVATION, ATTENTION, KERNELS, LEAST_CAPABILITY, LOSS, NORM
 from trainer.kernels.activation import call as activation
 from trainer.kernels.attention import call as attention
@@ -64,7 +62,7 @@ def _find_unsupported(config: Config, spec: ModelSpec) -> dict[str, str]:
     return reasons
 
 
-def kernels_for(config: Config, spec: ModelSpec, checked: KernelSupport) -> KernelChoice:
+def choose_kernels(config: Config, spec: ModelSpec, checked: KernelSupport) -> KernelChoice:
     needed = [kernel for kernel in KERNELS if kernel != LOSS or "language" in spec.heads]
     if checked.unsupported_reason:
         return KernelChoice(plain=dict.fromkeys(needed, checked.unsupported_reason))
@@ -73,28 +71,20 @@ def kernels_for(config: Config, spec: ModelSpec, checked: KernelSupport) -> Kern
     plain = {kernel: reasons[kernel] for kernel in needed if kernel in reasons}
     if ATTENTION in kernels and spec.body.alters_scores:
         plain["self-attention"] = f"this model {spec.body.alters_scores}"
+    failed = {kernel: reason for kernel, reason in plain.items() if reason == checked.failures.get(kernel)}
+    for reason, listed in _group_by_reason(failed).items():
+        logger.warning("Going on without our GPU kernels for %s, which is slower: %s.", listed, reason)
     return KernelChoice(kernels, checked.capability, plain)
 
 
-def choose_kernels(config: Config, spec: ModelSpec, runtime: Runtime) -> KernelChoice:
-    """All workers must call this. They must agree, since the choice changes the micro-batch size."""
+def agree_on_kernel_support(hardware: Hardware, runtime: Runtime) -> KernelSupport:
+    """All workers must call this. They must agree, since the kernels change the micro-batch size."""
     if 0 < runtime.capability < LEAST_CAPABILITY:
         # Another worker's old card may have changed the precision, which it is now too late to check.
-        own = KernelSupport(
-            unsupported_reason=unsupported_reason(config.hardware, runtime.precision, {runtime.capability})
-        )
+        reason = unsupported_reason(hardware, runtime.precision, {runtime.capability})
+        own = KernelSupport(unsupported_reason=reason)
     else:
-        own = verdict(config.hardware, runtime.precision)
-    usable = [own.unsupported_reason is None and kernel not in own.failures for kernel in KERNELS]
-    everywhere = runtime.gather(np.array(usable, np.int64)).min(0)
-    elsewhere = {
-        kernel: "another worker cannot use it"
-        for kernel, agreed in zip(KERNELS, everywhere, strict=True)
-        if not agreed
-    }
-    failures = {} if own.unsupported_reason else elsewhere | own.failures
-    choice = kernels_for(config, spec, KernelSupport(own.capability, own.unsupported_reason, failures))
-    failed = {kernel: reason for kernel, reason in choice.plain.items() if reason == failures.get(kernel)}
-    for reason, kernels in _group_by_reason(failed).items():
-        logger.warning("Going on without our GPU kernels for %s, which is slower: %s.", kernels, reason)
-    return choice
+        own = verdict(hardware, runtime.precision)
+    unusable = runtime.hosts.all_gather(KERNELS if own.unsupported_reason else list(own.failures))
+    elsewhere = {kernel: "another worker cannot use it" for kernels in unusable for kernel in kernels}
+    return replace(own, failures=elsewhere | own.failures)
