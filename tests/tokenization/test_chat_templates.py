@@ -21,7 +21,7 @@ from trainer import UserError
 from trainer.data.formats.chat import Conversation
 from trainer.data.schema import DataSchema
 from trainer.data.split import Split
-from trainer.tokenization.chat.conversations import Template
+from trainer.tokenization.chat.conversations import ChatTemplate
 
 SHIPPED = Path(trl.__file__).parent / "chat_templates"
 MARKERS = re.compile(r"<[|｜][^<>\s]+>|<[\w_]+\|>|</?think>|<(?:start|end)_of_\w+>")
@@ -242,8 +242,8 @@ def test_the_shipped_templates_learn_every_reply_and_nothing_else(encode):
         encoder.tokenizer.chat_template = shipped(name)
         turns = [{"role": "system", "content": "Q0"}] * (name == "mistral_v2") + chat
         conversation = Conversation(turns, [turn["role"] == "assistant" for turn in turns])
-        passage = Template(encoder).passage(conversation, name, Split("train", name))
-        learnt = encoder.backend.decode(passage.learnt_ids(), skip_special_tokens=False)
+        passage = ChatTemplate(encoder).encode_with_loss_mask(conversation, name, Split("train", name))
+        learnt = encoder.backend.decode(passage.target_ids(), skip_special_tokens=False)
         assert re.findall(r"[QA]\d", learnt) == ["A1", "A2", "A3"], name
         assert "<|start_header_id|>" not in learnt, name
         assert re.findall(r"Q\d", encoder.backend.decode(passage.ids)).count("Q0") == len(turns) - len(chat)

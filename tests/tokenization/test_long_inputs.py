@@ -32,7 +32,7 @@ def test_windows_give_the_tokens_of_the_whole_text(tmp_path, small_windows, kind
     pairs = [*zip(texts, reversed(texts), strict=True), (texts[-1], texts[-2]), (texts[-1], texts[-1])]
     texts.append("a boat " + "b" * 1500 + " at noon")
     assert encoder.ids(texts) == encoder.tokenizer(texts, add_special_tokens=False)["input_ids"]
-    for own, pair in zip(encoder.whole(pairs, special=True), pairs, strict=True):
+    for own, pair in zip(encoder.encode_untruncated(pairs, special=True), pairs, strict=True):
         theirs = encoder.backend.encode(*pair)
         for field in ("ids", "type_ids", "sequence_ids", "offsets"):
             assert list(getattr(own, field)) == getattr(theirs, field), field
@@ -44,7 +44,8 @@ def test_windows_give_the_tokens_of_the_whole_text(tmp_path, small_windows, kind
             assert columns["tokens/ids"] == wanted["input_ids"]
             assert columns.get("tokens/types", wanted["token_type_ids"]) == wanted["token_type_ids"]
             assert columns[TRUNCATED] == [len(ids) > length for ids in encoder.tokenizer(inputs)["input_ids"]]
-        assert encoder.framed_once(texts, length)[0] == encoder.framed(texts, length)[0]["tokens/ids"]
+        once = encoder.framed_once(texts, length)
+        assert once["tokens/ids"] == encoder.framed(texts, length)[0]["tokens/ids"]
 
 
 def test_the_tokenizer_sees_only_the_start_of_a_huge_text(tmp_path):

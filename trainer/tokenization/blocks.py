@@ -1,11 +1,11 @@
-"""Tokenises a stream of text in bounded memory, giving the ids that it would have as one string."""
+"""Tokenises running text in bounded memory, giving the ids that it would have as one string."""
 
 import bisect
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from more_itertools import chunked, flatten
+from more_itertools import chunked, flatten, sliced
 
 from trainer.tokenization.long_texts import MARGIN_CHARACTERS
 from trainer.tokenization.tokenizer import Tokenizer
@@ -55,18 +55,13 @@ def count_tokens_before(encoding: Any, character: int) -> int:
     """Counts the tokens that end at or before this character offset."""
     if not character:
         return 0
-    return bisect.bisect_right(
-        range(len(encoding)), character, key=lambda token: encoding.token_to_chars(token)[1]
-    )
+    tokens = range(len(encoding))
+    return bisect.bisect_right(tokens, character, key=lambda token: encoding.token_to_chars(token)[1])
 
 
 def ids_of(tokenizer: Tokenizer, pieces: Iterable[str]) -> Iterator[list[int]]:
     """Yields the ids of the concatenated pieces, a few thousand at a time."""
-    slices = (
-        piece[start : start + WINDOW_CHARACTERS]
-        for piece in pieces
-        for start in range(0, len(piece), WINDOW_CHARACTERS)
-    )
+    slices = flatten(sliced(piece, WINDOW_CHARACTERS) for piece in pieces)
     for window, encoding in _encode_windows(tokenizer, slices):
         start = count_tokens_before(encoding, window.boundaries[0])
         end = count_tokens_before(encoding, window.boundaries[-1])

@@ -1,7 +1,6 @@
 """Warns of targets that the vocabulary cannot represent, since the model could never generate them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from trainer.data.examples import Examples
 from trainer.data.split import Split
@@ -13,11 +12,7 @@ ALTERED = "with target characters that the tokenizer drops or changes"
 UNKNOWN_IN_BLOCKS = "unknown tokens, for text that the tokenizer cannot write"
 _MAX_SHOWN = 8
 
-
-class Target(NamedTuple):
-    text: str
-    ids: list[int]
-    where: str
+Target = tuple[str, list[int], str]  # its text, its ids, and where in the file it is
 
 
 def _find_unknown_pieces(tokenizer: Tokenizer, text: str) -> list[str]:
@@ -32,9 +27,9 @@ def _unknown_id(tokenizer: Tokenizer) -> int | None:
     return None if unknown == tokenizer.tokenizer.eos_token_id else unknown
 
 
-def _find_altered_characters(tokenizer: Tokenizer, targets: Sequence[Target]) -> set[str]:
+def _find_altered_characters(tokenizer: Tokenizer, targets: Sequence[str]) -> set[str]:
     """Finds characters that do not survive encoding and decoding. Case and spaces are ignored."""
-    present = set().union(*(target.text for target in targets))
+    present = set().union(*targets)
     letters = sorted(character for character in present if not character.isspace())
     unknown = _unknown_id(tokenizer)
     altered = set()
@@ -48,28 +43,28 @@ def _find_altered_characters(tokenizer: Tokenizer, targets: Sequence[Target]) ->
     return altered
 
 
-def _warn_of_target(split: Split, target: Target, pieces: Sequence[str], fate: str) -> None:
+def _warn_of_target(split: Split, where: str, pieces: Sequence[str], fate: str) -> None:
     shown = ", ".join(repr(piece[:20]) for piece in list(dict.fromkeys(pieces))[:_MAX_SHOWN])
     split.notice(
-        f"{target.where}: the tokenizer cannot write {shown} in the target, {fate}. The summary counts such "
+        f"{where}: the tokenizer cannot write {shown} in the target, {fate}. The summary counts such "
         "rows. Replace these characters, or choose a model whose vocabulary has them."
     )
 
 
-def count(tokenizer: Tokenizer, targets: Sequence[Target], split: Split) -> None:
+def count_in_targets(tokenizer: Tokenizer, targets: Sequence[Target], split: Split) -> None:
     """Counts targets with unknown tokens or lost characters, and warns about the first of each kind."""
     unk_token = tokenizer.tokenizer.unk_token
     unknown = _unknown_id(tokenizer)
-    altered = _find_altered_characters(tokenizer, targets)
-    for target in targets:
-        if unknown in target.ids and target.ids.count(unknown) > target.text.count(unk_token):
+    altered = _find_altered_characters(tokenizer, [text for text, _, _ in targets])
+    for text, ids, where in targets:
+        if unknown in ids and ids.count(unknown) > text.count(unk_token):
             if not split.remarks[UNKNOWN]:
-                pieces = _find_unknown_pieces(tokenizer, target.text) or [target.text]
-                _warn_of_target(split, target, pieces, f"so the model learns {unk_token} instead")
+                pieces = _find_unknown_pieces(tokenizer, text) or [text]
+                _warn_of_target(split, where, pieces, f"so the model learns {unk_token} instead")
             split.remarks[UNKNOWN] += 1
-        if lost := altered.intersection(target.text.strip()):
+        if lost := altered.intersection(text.strip()):
             if not split.remarks[ALTERED]:
-                _warn_of_target(split, target, sorted(lost), "so the model learns another text")
+                _warn_of_target(split, where, sorted(lost), "so the model learns another text")
             split.remarks[ALTERED] += 1
 
 

@@ -11,23 +11,22 @@ from typing import Any, NamedTuple
 
 from trainer.tokenization import truncation
 from trainer.tokenization.blocks import count_tokens_before
-from trainer.tokenization.prompt_parts import PromptParts
 from trainer.tokenization.tokenizer import Tokenizer
 
 
 class MaskedSequence(NamedTuple):
     ids: list[int]
-    learnt: list[bool]  # True for each token that the model is trained to predict
+    loss_mask: list[bool]  # True for each token that the model is trained to predict
     target: str  # the text of the tokens that have a loss
     fused: bool = False  # whether one token holds the prompt's end and the target's start
-    parts: PromptParts | None = None  # of the prompt, set only if the sequence is too long
+    parts: truncation.PromptParts | None = None  # of the prompt, set only if the sequence is too long
 
-    def learnt_ids(self) -> list[int]:
-        return [each for each, has_loss in zip(self.ids, self.learnt, strict=True) if has_loss]
+    def target_ids(self) -> list[int]:
+        return list(itertools.compress(self.ids, self.loss_mask))
 
     def measure_longest_target(self) -> int:
         """Counts tokens. Each reply of a conversation is a separate target."""
-        runs = itertools.groupby(self.learnt)
+        runs = itertools.groupby(self.loss_mask)
         return max((len(list(run)) for has_loss, run in runs if has_loss), default=0)
 
 
@@ -42,8 +41,7 @@ def mask_spans(encoding: Any, spans: Sequence[tuple[int, int]], text: str) -> Ma
 
 def missing_start(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
     """Returns the tokenizer's start tokens, or nothing if the ids already begin with them."""
-    start = tokenizer.frame[0]
-    return [] if ids[: len(start)] == start else start
+    return [] if tokenizer.count_start_tokens(ids) else tokenizer.frame[0]
 
 
 def missing_end(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -81,40 +79,32 @@ def encode_completions(
     for encoding, prompt, target in zip(encodings, prompts, targets, strict=True):
         joined = _mask_completion(tokenizer, encoding, prompt, target)
         start = missing_start(tokenizer, joined.ids)
-        if not start and joined.learnt[:1] != [False]:
+        if not start and joined.loss_mask[:1] != [False]:
             start = [tokenizer.end_id]  # The target's first token needs a token to be predicted from.
         end = missing_end(tokenizer, target)
-        loss_mask = [False] * len(start) + joined.learnt + [True] * len(end)
-        sequences.append(joined._replace(ids=start + joined.ids + end, learnt=loss_mask))
+        loss_mask = [False] * len(start) + joined.loss_mask + [True] * len(end)
+        sequences.append(joined._replace(ids=start + joined.ids + end, loss_mask=loss_mask))
     return sequences
 
 
-def plain_prompt_parts(tokenizer: Tokenizer, ids: list[int], where: str) -> PromptParts:
-    """Treats everything after the start tokens as a single request."""
-    start = 0 if missing_start(tokenizer, ids) else len(tokenizer.frame[0])
-    return PromptParts([(start, len(ids))], [], [], where)
+def truncate(tokenizer: Tokenizer, sequences: list[MaskedSequence], size: int) -> list[MaskedSequence]:
+    """Shortens the prompt first, down to half of `size`, and only then cuts off the target's end.
 
-
-def cut(tokenizer: Tokenizer, sequence: MaskedSequence, size: int) -> MaskedSequence:
-    """Shortens the prompt first, down to half of `size`, and only then cuts off the target's end."""
-    return cut_alike(tokenizer, [sequence], size)[0]
-
-
-def cut_alike(tokenizer: Tokenizer, sequences: list[MaskedSequence], size: int) -> list[MaskedSequence]:
-    """Like `cut`, for several targets of one prompt, as in DPO. All keep the same prompt tokens."""
+    The sequences are several targets of one prompt, as in DPO. All keep the same prompt tokens.
+    """
     longest = max(sequences, key=lambda sequence: len(sequence.ids))
     excess = len(longest.ids) - size
     if excess <= 0:
         return sequences
-    prompt_length = min([*sequence.learnt, True].index(True) for sequence in sequences)
+    prompt_length = min([*sequence.loss_mask, True].index(True) for sequence in sequences)
     prompt = longest.ids[:prompt_length]
     if any(sequence.ids[:prompt_length] != prompt for sequence in sequences):
-        return [cut(tokenizer, sequence, size) for sequence in sequences]
-    parts = (longest.parts or plain_prompt_parts(tokenizer, prompt, "A row")).within(prompt_length)
+        return [truncate(tokenizer, [sequence], size)[0] for sequence in sequences]
+    parts = (longest.parts or truncation.plain_prompt_parts(tokenizer, prompt, "A row")).within(prompt_length)
     room = max(prompt_length - excess, size // 2)
     kept = truncation.choose_tokens(tokenizer, prompt, parts, room, size - 1).tolist()
 
     def keep(values: list[Any]) -> list[Any]:
         return [*itertools.compress(values, kept), *values[prompt_length:]][:size]
 
-    return [each._replace(ids=keep(each.ids), learnt=keep(each.learnt), parts=None) for each in sequences]
+    return [one._replace(ids=keep(one.ids), loss_mask=keep(one.loss_mask), parts=None) for one in sequences]

@@ -13,14 +13,8 @@ MOST_CHARACTERS = 1000  # shown of each run of tokens with, or without, a loss
 _MAX_VALUES = 20
 # Control characters would break the line, or be interpreted by a terminal.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
-_INPUTS = ("tokens/ids", "tokens/types", "targets/ids", "picks/positions")
-_BOOKKEEPING = (
-    "examples/index",
-    "examples/record",
-    "examples/digest",
-    "examples/source",
-    "examples/held_out",
-)
+_INPUTS = ("tokens/ids", "tokens/types", "targets/ids", "targets/labels", "picks/positions", TRUNCATED)
+_BOOKKEEPING = [f"examples/{name}" for name in ("index", "record", "digest", "source", "held_out")]
 
 
 def _shorten(text: str) -> str:
@@ -30,7 +24,7 @@ def _shorten(text: str) -> str:
     return _CONTROLS.sub(lambda control: control[0].encode("unicode_escape").decode(), text)
 
 
-def learnt(text: str) -> str:
+def mark_target(text: str) -> str:
     return f"⟦{_shorten(text)}⟧"
 
 
@@ -52,14 +46,14 @@ def plain(tokenizer: Tokenizer, ids: np.ndarray) -> str:
 def marked(tokenizer: Tokenizer, ids: np.ndarray, has_loss: np.ndarray) -> str:
     cuts = [place for place in range(1, len(ids)) if has_loss[place] != has_loss[place - 1]]
     stretches = zip([0, *cuts], _decode_and_split(tokenizer, ids, cuts), strict=True)
-    return "".join(learnt(text) if has_loss[start] else _shorten(text) for start, text in stretches)
+    return "".join(mark_target(text) if has_loss[start] else _shorten(text) for start, text in stretches)
 
 
 def tagged(tokenizer: Tokenizer, ids: np.ndarray, tags: Sequence[str | None]) -> str:
     """Each tag follows the token that carries it."""
     cuts = [place + 1 for place, tag in enumerate(tags) if tag is not None]
     *stretches, rest = map(_shorten, _decode_and_split(tokenizer, ids, cuts))
-    marks = [learnt(tag) for tag in tags if tag is not None]
+    marks = [mark_target(tag) for tag in tags if tag is not None]
     return "".join(text + mark for text, mark in zip(stretches, marks, strict=True)) + rest
 
 
@@ -68,7 +62,7 @@ def labelled(tokenizer: Tokenizer, ids: np.ndarray, label: str | list[str] | flo
         label = ", ".join(label)
     elif isinstance(label, float):
         label = f"{label:g}"
-    return f"{plain(tokenizer, ids)} → {learnt(label)}"
+    return f"{plain(tokenizer, ids)} → {mark_target(label)}"
 
 
 def _format_values(values: np.ndarray) -> str:
@@ -85,7 +79,7 @@ def of_fields(tokenizer: Tokenizer, example: dict[str, np.ndarray]) -> str:
     for field, values in example.items():
         if field == "picks/labels" and values.dtype.kind == "i":
             answers.append(_decode(tokenizer, values))
-        elif field not in (*_INPUTS, *_BOOKKEEPING, TRUNCATED, "targets/labels"):
+        elif field not in (*_INPUTS, *_BOOKKEEPING):
             answers.append(f"{field.partition('/')[2]}: {_format_values(values)}")
     if not answers:
         return plain(tokenizer, example["tokens/ids"])

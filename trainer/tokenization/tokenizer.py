@@ -64,7 +64,7 @@ class Tokenizer:
     @functools.cached_property
     def frame(self) -> tuple[list[int], list[int]]:
         """The ids of the special tokens that go before a single text, and of those that go after it."""
-        (probe,) = self.whole(["a"], special=True)
+        (probe,) = self.encode_untruncated(["a"], special=True)
         own = [place for place, sequence in enumerate(probe.sequence_ids) if sequence is not None]
         return probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
 
@@ -83,11 +83,15 @@ class Tokenizer:
                 return end[0] if isinstance(end, list) else end
         raise UserError("The model has no end token. Set eos_token in its tokenizer_config.json.")
 
-    def unframed(self, ids: list[int]) -> list[int]:
+    def count_start_tokens(self, ids: list[int]) -> int:
+        """Returns the number of start tokens if the ids begin with them, and otherwise 0."""
+        start = self.frame[0]
+        return len(start) if ids[: len(start)] == start else 0
+
+    def strip_special_tokens(self, ids: list[int]) -> list[int]:
         """Removes start and end tokens that the text itself contains, so that they are not added twice."""
-        before, after = self.frame
-        if ids[: len(before)] == before:
-            ids = ids[len(before) :]
+        ids = ids[self.count_start_tokens(ids) :]
+        after = self.frame[1]
         if after and ids[-len(after) :] == after:
             ids = ids[: -len(after)]
         return ids
@@ -97,20 +101,19 @@ class Tokenizer:
         processor = self.backend.post_processor
         self.backend.post_processor = None  # RoBERTa's post-processor would trim spaces off the offsets.
         try:
-            return self.whole(texts)
+            return self.encode_untruncated(texts)
         finally:
             self.backend.post_processor = processor
 
-    def whole(self, texts: Sequence[Text], special: bool = False) -> list[Any]:
+    def encode_untruncated(self, texts: Sequence[Text], special: bool = False) -> list[Any]:
         """Returns the library's `Encoding` of each text or pair. `special` adds the special tokens."""
         self.backend.no_truncation()
         encodings = []
         for batch in _batch_texts(texts):
             usual = [text for text in batch if not _is_long(text)]
             encoded = iter(self.backend.encode_batch(usual, add_special_tokens=special))
-            encodings += [
-                self._encode_long(text, special) if _is_long(text) else next(encoded) for text in batch
-            ]
+            for text in batch:
+                encodings.append(self._encode_long(text, special) if _is_long(text) else next(encoded))
         return encodings
 
     def _encode_long(self, text: Text, special: bool) -> long_texts.LongEncoding:
@@ -171,21 +174,17 @@ class Tokenizer:
             del columns["tokens/types"]
         return columns, sum(columns[TRUNCATED])
 
-    def frame_written(self, texts: Sequence[str], max_length: int) -> dict[str, Any]:
+    def framed_once(self, texts: Sequence[str], max_length: int) -> dict[str, Any]:
         """Like `framed`, but adds the start and end tokens only to texts that do not have them yet."""
         before, after = self.frame
         room = max(1, max_length - len(before) - len(after))
         columns: dict[str, list[Any]] = {"tokens/ids": [], TRUNCATED: []}
-        for ids in map(self.unframed, self._read_ids(texts, len(before) + room + len(after) + 1)):
+        for whole in self._read_ids(texts, len(before) + room + len(after) + 1):
+            ids = self.strip_special_tokens(whole)
             (kept,) = special_tokens.truncate_parts([ids], room, self._truncates_left)
             columns["tokens/ids"].append(before + kept + after or [self.end_id])
             columns[TRUNCATED].append(len(ids) > room)
         return columns
-
-    def framed_once(self, texts: Sequence[str], max_length: int) -> tuple[list[list[int]], int]:
-        """Returns only the ids of `frame_written`, and the number of truncated texts."""
-        columns = self.frame_written(texts, max_length)
-        return columns["tokens/ids"], sum(columns[TRUNCATED])
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode([int(each) for each in ids if each >= 0], skip_special_tokens=True)

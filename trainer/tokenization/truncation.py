@@ -1,22 +1,106 @@
 """Truncates a long prompt without breaking its chat template or its headings.
 
 Contexts and the oldest exchanges go first, then the request, and the system text last. A text loses its
-middle, since an instruction may stand at either end of it.
+middle, since an instruction may stand at either end of it. To find those parts among the tokens, the prompt
+is written a second time with marks round each of them, so no template needs to be understood.
 """
 
 import bisect
 import itertools
+import os
+import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from trainer.data.formats.chat import Conversation, Message
+from trainer.data.formats.texts import CLOSE, CONTEXT, REQUEST, SYSTEM, mark_text
 from trainer.errors import UserError
-from trainer.tokenization.prompt_parts import PromptParts, Span
+from trainer.tokenization.blocks import count_tokens_before
 from trainer.tokenization.tokenizer import Tokenizer
 
+Span = tuple[int, int]
+
+_MARK = re.compile(f"[{CONTEXT}-{CLOSE}]")
+_KIND_OF_ROLE = {"user": REQUEST, "system": SYSTEM, "developer": SYSTEM}
 # The minimum kept of a template's own text, such as its tool list. It is enough for a role's name.
 _MIN_TEMPLATE_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class PromptParts:
+    """Spans of tokens. All other tokens are fixed text: start tokens, headings or the template's words."""
+
+    requests: list[Span]
+    contexts: list[Span]  # these include tools' results and earlier replies
+    systems: list[Span]
+    where: str
+
+    def within(self, length: int) -> "PromptParts":
+        """Returns the parts, clipped to the first `length` tokens."""
+
+        def clip(spans: list[Span]) -> list[Span]:
+            return [(start, min(end, length)) for start, end in spans if start < length]
+
+        return PromptParts(clip(self.requests), clip(self.contexts), clip(self.systems), self.where)
+
+
+def _mark_turn(message: Message) -> Message:
+    kind = _KIND_OF_ROLE.get(message["role"], CONTEXT)
+    return message | {"content": mark_text(message["content"], kind)} if message.get("content") else message
+
+
+def _mark_document(document: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: mark_text(each, CONTEXT) if isinstance(each, str) else each for key, each in document.items()
+    }
+
+
+def mark_conversation(conversation: Conversation) -> Conversation:
+    variables = dict(conversation.variables)
+    if variables.get("documents"):
+        variables["documents"] = list(map(_mark_document, variables["documents"]))
+    return replace(conversation, messages=list(map(_mark_turn, conversation.messages)), variables=variables)
+
+
+def _read_marks(marked: str) -> tuple[str, list[tuple[str, Span]]]:
+    """Returns the text without its marks, and the kind and the character span of each marked part."""
+    parts = []
+    opened = None
+    for earlier_marks, mark in enumerate(_MARK.finditer(marked)):
+        place = mark.start() - earlier_marks
+        if mark[0] == CLOSE and opened:
+            kind, start = opened
+            parts.append((kind, (start, place)))
+        opened = None if mark[0] == CLOSE else (mark[0], place)
+    return _MARK.sub("", marked), parts
+
+
+def plain_prompt_parts(tokenizer: Tokenizer, ids: list[int], where: str) -> PromptParts:
+    """Treats everything after the start tokens as a single request."""
+    return PromptParts([(tokenizer.count_start_tokens(ids), len(ids))], [], [], where)
+
+
+def locate_parts(tokenizer: Tokenizer, marked: str, ids: list[int], where: str) -> PromptParts:
+    """`ids` are those of the unmarked prompt. Start tokens may come before them, and a target after."""
+    text, parts = _read_marks(marked)
+    (encoding,) = tokenizer.encode_with_offsets([text])
+    own = encoding.ids
+    start_tokens = tokenizer.count_start_tokens(ids)
+    added = 0 if tokenizer.count_start_tokens(own) else start_tokens
+    spans: dict[str, list[Span]] = {REQUEST: [], CONTEXT: [], SYSTEM: []}
+    for kind, (first, last) in parts:
+        if len(parts) == 1:
+            # The fixed text is tokenised alone, so that its size is constant, as in a SavedModel.
+            before, after = map(len, tokenizer.ids([text[:first].rstrip(), text[last:].lstrip()]))
+            spans[kind].append((max(added + before, start_tokens), added + len(own) - after))
+        else:
+            start, end = (added + count_tokens_before(encoding, character) for character in (first, last))
+            spans[kind].append((start, end))
+    common_length = added + len(os.path.commonprefix([own, ids[added:]]))
+    return PromptParts(spans[REQUEST], spans[CONTEXT], spans[SYSTEM], where).within(common_length)
 
 
 class _Tier(NamedTuple):
@@ -29,11 +113,8 @@ class _Tier(NamedTuple):
 def _find_old_exchanges(parts: PromptParts) -> list[Span]:
     """An exchange runs from one request to the next, so that removing it leaves the chat well formed."""
     exchanges = itertools.pairwise(start for start, _ in parts.requests)
-    return [
-        (start, end)
-        for start, end in exchanges
-        if not any(start <= system < end for system, _ in parts.systems)
-    ]
+    systems = [start for start, _ in parts.systems]
+    return [(start, end) for start, end in exchanges if not any(start <= each < end for each in systems)]
 
 
 def _split_at_markers(tokenizer: Tokenizer, ids: list[int], parts: PromptParts) -> list[Span]:
@@ -74,13 +155,13 @@ def choose_tokens(
     """Returns a mask that keeps `room` tokens, or up to `limit` if the template's own text needs more."""
     exchanges = _find_old_exchanges(parts)
     contexts = parts.contexts + parts.requests[:-1]
-    asked = contexts + parts.requests[-1:]
+    contexts_and_request = contexts + parts.requests[-1:]
 
     def list_tiers(size: int) -> Iterator[_Tier]:
         min_tokens = max(1, size // 8)
         yield _Tier(contexts, 0)
-        yield _Tier(asked, min_tokens)
-        yield _Tier(asked + parts.systems, min_tokens)
+        yield _Tier(contexts_and_request, min_tokens)
+        yield _Tier(contexts_and_request + parts.systems, min_tokens)
         yield _Tier(_split_at_markers(tokenizer, ids, parts), _MIN_TEMPLATE_TOKENS)
 
     def fit(size: int) -> np.ndarray | None:

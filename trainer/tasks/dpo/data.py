@@ -1,15 +1,18 @@
 """Reads preference pairs for DPO: a prompt with a chosen and a rejected reply, as texts or conversations."""
 
 import functools
+import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+
+import regex
 
 from trainer.config import Data
 from trainer.data import readers
 from trainer.data.formats import chat, fields, rows
-from trainer.data.formats.chat import Conversation
+from trainer.data.formats.chat import Conversation, Message
 from trainer.data.formats.prompts import read_nested_cell
 from trainer.data.readers.cells import as_text
 from trainer.data.readers.columns import (
@@ -22,15 +25,18 @@ from trainer.data.readers.columns import (
 )
 from trainer.data.split import Split
 from trainer.errors import UserError
-from trainer.tasks.dpo import prompts
+from trainer.tasks.causal_lm.formats import Fields
 
 _CHOSEN = ("chosen", "chosen_response", "response_j")
 _REJECTED = ("rejected", "rejected_response", "response_k")
 _CHATS = ("conversations", "messages")
 _PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input", *_CHATS)
 _SAMPLED_ROWS = 20
-
-Reading = fields.ChatFields | fields.TextFields
+# Searches from the end. Chinese, Japanese, Thai and their neighbours put no spaces between words.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+_LAST_WORD = regex.compile(rf"(?rV1) ?[\w--[{_UNSPACED}]]*")
+# Two replies may start with a shorter prompt by chance, as they do with "Hello".
+_LEAST_BYTES_OF_A_SURE_REPEAT = 16
 
 
 class Pair(NamedTuple):
@@ -51,13 +57,13 @@ class PairFields:
     prompt: Column | None
     chosen: Column
     rejected: Column
-    readings: tuple[Reading, Reading] | None  # the fields of each side; None for two whole texts
+    sides: tuple[Fields, Fields] | None  # the fields of each side; None for two whole texts
 
     def describe(self, table: readers.Table) -> str:
         prompt = [self.prompt] if self.prompt else []
         roles = {"prompt": prompt, "chosen": [self.chosen], "rejected": [self.rejected]}
-        if self.readings:
-            others = self.readings[0].by_role()
+        if self.sides:
+            others = self.sides[0].by_role()
             roles |= {role: others[role] for role in others if role not in ("reply", "chat messages")}
         return f"{table.description}; {describe_roles(roles)}{readers.not_used(table, indices_in(roles))}"
 
@@ -89,7 +95,7 @@ def _ends_with_replies(column: Column) -> bool:
 
 def _start_alike(chosen: Column, rejected: Column) -> bool:
     return all(
-        isinstance(one, str) and isinstance(other, str) and prompts.find_shared_start(one, other)
+        isinstance(one, str) and isinstance(other, str) and find_shared_start(one, other)
         for one, other in zip(_sample_cells(chosen), _sample_cells(rejected), strict=True)
     )
 
@@ -104,7 +110,7 @@ def _assign_chat_fields(found: PairFields, split: Split, data: Data) -> PairFiel
     history = find_first_named(list_columns(found.chosen.table), _CHATS)
     if history and not _holds_whole_chats(found.chosen):
         chosen = replace(whole, unusable=[*whole.unusable, history])
-    return replace(found, readings=(chosen, replace(whole, turns=found.rejected)))
+    return replace(found, sides=(chosen, replace(whole, turns=found.rejected)))
 
 
 def pair_fields(table: readers.Table, split: Split, data: Data, as_chat: bool) -> PairFields:
@@ -139,12 +145,69 @@ def pair_fields(table: readers.Table, split: Split, data: Data, as_chat: bool) -
     return PairFields(texts.request, chosen, rejected, (texts, other))
 
 
-def uncounted(split: Split) -> Split:
+def copy_without_counts(split: Split) -> Split:
     """A copy of the split for the rejected replies, so that the summary counts each pair once."""
     return replace(split, remarks=Counter())
 
 
-# Making the prompt appear once.
+# Making the prompt appear once. Data sets store it apart, within the replies, or both.
+
+
+def find_shared_start(one: str, other: str) -> str:
+    """The common prefix, cut back to a word boundary. A space there stays with the replies."""
+    shared = os.path.commonprefix([one, other])
+    return shared[: _LAST_WORD.match(shared).start()]
+
+
+def starts_replies(prompt: str, replies: Sequence[str]) -> bool:
+    """Whether both replies start with the prompt. If only one does, the echo is part of that reply."""
+    return bool(prompt.strip()) and all(reply.lstrip().startswith(prompt.strip()) for reply in replies)
+
+
+def is_in_shared_start(prompt: str, replies: Sequence[str]) -> bool:
+    """As `starts_replies`, but the replies may frame the prompt, as in "Human: ... Assistant:"."""
+    return bool(prompt.strip()) and prompt.strip() in os.path.commonprefix(list(replies))
+
+
+def split_texts(prompt: str, replies: Sequence[str], always_repeated: bool) -> tuple[str, list[str]]:
+    """The prompt, and the replies without it. `always_repeated` says that the file's replies hold theirs."""
+    is_sure = always_repeated or len(prompt.strip().encode(errors="replace")) >= _LEAST_BYTES_OF_A_SURE_REPEAT
+    if is_sure and starts_replies(prompt, replies):
+        if not all(reply.startswith(prompt) for reply in replies):
+            # The replies are spaced otherwise than the column, and they are the texts that were judged.
+            indent = replies[0].removesuffix(replies[0].lstrip())
+            return indent + prompt.strip(), [reply.lstrip().removeprefix(prompt.strip()) for reply in replies]
+    elif always_repeated and is_in_shared_start(prompt, replies):
+        prompt = find_shared_start(*replies)
+    else:
+        return prompt, list(replies)
+    return prompt, [reply.removeprefix(prompt) for reply in replies]
+
+
+def _identify_turn(message: Message) -> tuple[Any, ...]:
+    return message["role"], message["content"].strip(), message.get("tool_calls")
+
+
+def join_turns(prompt: Conversation, reply: Conversation) -> Conversation:
+    """The whole conversation. The reply may start by repeating the prompt, or its last turns."""
+    asked = [_identify_turn(message) for message in prompt.messages]
+    answered = [_identify_turn(message) for message in reply.messages]
+    if reply.messages[0]["role"] == "system" and answered[1:]:
+        # The system turn stays first, whether or not the prompt has it too.
+        if prompt.messages[0]["role"] != "system":
+            return reply.first(1).then(join_turns(prompt, reply.after(1)))
+        if answered[0] == asked[0] and asked[1:]:
+            return reply.first(1).then(join_turns(prompt.after(1), reply.after(1)))
+    for count in range(min(len(asked), len(answered)), 0, -1):
+        # A reply that only says again what the assistant said last is still a reply.
+        has_request = any(role != "assistant" for role, *_ in answered[:count])
+        if has_request and asked[-count:] == answered[:count]:
+            return prompt.unlearnt().then(reply.after(count))
+    # The prompt may also be only the last request of a whole conversation.
+    for start in range(len(answered) - len(asked), 0, -1):
+        if reply.messages[0]["role"] != "assistant" and answered[start : start + len(asked)] == asked:
+            return reply.first(start + len(asked)).unlearnt().then(reply.after(start + len(asked)))
+    return prompt.unlearnt().then(reply)
 
 
 class _EditedTable(readers.Table):
@@ -179,13 +242,10 @@ def _add_prompt(
     if is_text and not prompt.messages[0]["content"].strip():
         raise UserError(f"{row.where}: {column.title} is empty, so the replies answer nothing. Fill it in.")
     # "messages" often holds the chosen conversation, reply and all.
-    if (
-        column.key in _CHATS
-        and prompt.messages[1:]
-        and prompt.messages[-1:] in [each.messages for each in replies]
-    ):
+    ends_with_reply = prompt.messages[-1:] in [reply.messages for reply in replies]
+    if column.key in _CHATS and prompt.messages[1:] and ends_with_reply:
         prompt = prompt.first(len(prompt.messages) - 1)
-    return [prompts.join_turns(prompt, reply) for reply in replies]
+    return [join_turns(prompt, reply) for reply in replies]
 
 
 def _edit_chats(found: PairFields, split: Split, row: readers.Row) -> dict[int, Any]:
@@ -202,24 +262,24 @@ def _read_texts(row: readers.Row, columns: list[Column]) -> list[str]:
 
 def _edit_texts(columns: list[Column], always_repeated: bool, row: readers.Row) -> dict[int, Any]:
     prompt, *replies = _read_texts(row, columns)
-    prompt, replies = prompts.split_texts(prompt, replies, always_repeated)
+    prompt, replies = split_texts(prompt, replies, always_repeated)
     return {column.index: text for column, text in zip(columns, [prompt, *replies], strict=True)}
 
 
 def with_prompts_once(table: readers.Table, split: Split, found: PairFields) -> readers.Table:
     """The table with each prompt stored once: inside whole conversations, or apart from text replies."""
-    if found.readings and isinstance(found.readings[0], fields.ChatFields):
+    if found.sides and isinstance(found.sides[0], fields.ChatFields):
         return _EditedTable(table, functools.partial(_edit_chats, found, split))
     assert found.prompt
     columns = [found.prompt, found.chosen, found.rejected]
     always_repeated = all(
-        prompts.starts_replies(prompt, replies) or prompts.is_in_shared_start(prompt, replies)
+        starts_replies(prompt, replies) or is_in_shared_start(prompt, replies)
         for prompt, *replies in (_read_texts(row, columns) for row in table.sample()[:_SAMPLED_ROWS])
     )
     return _EditedTable(table, functools.partial(_edit_texts, columns, always_repeated))
 
 
-def of_whole_texts(table: readers.Table, split: Split, data: Data, found: PairFields) -> Iterator[Pair]:
+def read_whole_texts(table: readers.Table, split: Split, data: Data, found: PairFields) -> Iterator[Pair]:
     """Reads pairs with an implicit prompt, which is the common prefix of the two texts."""
     parts = fields.find_prompt_parts(table)
     for row in rows.rows_of(table, split, ""):
@@ -229,13 +289,12 @@ def of_whole_texts(table: readers.Table, split: Split, data: Data, found: PairFi
                 f"{row.where}: {lost[0].title} would be left out of the example. Write it into both texts, "
                 "or name it in Data.text_column to put it before them."
             )
-        prompt = prompts.find_shared_start(*texts)
-        yield Pair(
-            *(rows.TextRow(data.prefix + prompt, text.removeprefix(prompt), row.where) for text in texts)
-        )
+        prompt = find_shared_start(*texts)
+        sides = [rows.TextRow(data.prefix + prompt, text.removeprefix(prompt), row.where) for text in texts]
+        yield Pair(*sides)
 
 
-def after_shared_turns(pair: Pair) -> Pair:
+def mask_shared_turns(pair: Pair) -> Pair:
     """Removes the loss from the turns that both conversations share, since those are the prompt."""
     chats = [side.target for side in pair]
     if not all(isinstance(turns, Conversation) for turns in chats):

@@ -29,14 +29,15 @@ from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import MEASURE
+from trainer.tasks.causal_lm.formats import Fields
 from trainer.tasks.causal_lm.task import CausalLM
 from trainer.tasks.dpo import data
-from trainer.tasks.dpo.data import Pair, PairFields, Reading, uncounted
+from trainer.tasks.dpo.data import Pair, PairFields, copy_without_counts
 from trainer.tasks.dpo.settings import PreferenceSettings
 from trainer.tasks.encoding import encode_records
 from trainer.tasks.frozen_model import check_same_tokenizer
 from trainer.tasks.parts import FrozenModel
-from trainer.tokenization import coverage, loss_masks, preview
+from trainer.tokenization import loss_masks, preview
 from trainer.tokenization.loss_masks import MaskedSequence
 
 logger = logging.getLogger("trainer")
@@ -45,13 +46,13 @@ _IDENTICAL = "with identical replies"
 _IDENTICAL_WHEN_CUT = "with replies that are identical once cut"
 _MARGIN = f"{MEASURE}reward_margin"
 _ACCURACY = f"{MEASURE}reward_accuracy"
-_NAMING_A_MODEL = ("name", "revision", "adapter", "adapter_revision")
+_MODEL_NAME_FIELDS = ("name", "revision", "adapter", "adapter_revision")
 
 
-def _from_first_difference(sides: list[MaskedSequence]) -> list[MaskedSequence]:
-    """The tokens before it add the same to both scores, so they cancel in the loss."""
+def _mask_shared_tokens(sides: list[MaskedSequence]) -> list[MaskedSequence]:
+    """Removes the loss from the tokens that both sides start with, since they cancel in the margin."""
     shared = len(os.path.commonprefix([side.ids for side in sides]))
-    return [side._replace(learnt=[False] * shared + side.learnt[shared:]) for side in sides]
+    return [side._replace(loss_mask=[False] * shared + side.loss_mask[shared:]) for side in sides]
 
 
 def _digest_weights(source: Pretrained) -> str:
@@ -80,7 +81,7 @@ class Preference(CausalLM, FrozenModel):
     # The reference.
 
     def frozen_model(self, training: bool) -> Model:
-        self.source.architecture(self.head())  # a family with no such head is no fault of the reference
+        self.source.architecture(self.head())  # A missing head is reported for this model first.
         model = self.config.model
         if self.options.reference:
             return Model(name=self.options.reference, revision=self.options.reference_revision)
@@ -89,7 +90,7 @@ class Preference(CausalLM, FrozenModel):
                 "With Model.random_weights there is no reference. Name one in Preference.reference."
             )
         if training:
-            return Model(**{name: getattr(model, name) for name in _NAMING_A_MODEL})
+            return Model(**{name: getattr(model, name) for name in _MODEL_NAME_FIELDS})
         if recorded := self.source.notes.get("reference"):
             export = model.adapter or self.source.name
             name = resolve_alias(recorded["name"], export, "Preference.reference")
@@ -114,15 +115,14 @@ class Preference(CausalLM, FrozenModel):
         if self.frozen:
             check_same_tokenizer(self, self.frozen, "Preference.reference")
             self._reference_digest = _digest_weights(self.frozen.source)
-        if self.frozen and not training:
-            self._refuse_changed_reference(self.frozen.source)
+            if not training:
+                self._refuse_changed_reference(self.frozen.source)
 
     def _refuse_changed_reference(self, reference: Pretrained) -> None:
-        """Naming another model is a choice. Other weights under the recorded name are an accident."""
+        """Refuses a reference that has changed since training, unless the user names a different model."""
         recorded = self.source.notes.get("reference", {})
-        is_recorded = not self.options.reference or make_alias(self.options.reference, {}) == recorded.get(
-            "name"
-        )
+        named = self.options.reference
+        is_recorded = not named or make_alias(named, {}) == recorded.get("name")
         if not (is_recorded and recorded.get("digest") and recorded.get("config") and reference.weight_files):
             return
         if recorded["digest"] != self._reference_digest:
@@ -145,7 +145,7 @@ class Preference(CausalLM, FrozenModel):
 
     def exported_notes(self) -> dict[str, Any]:
         model = self.frozen_model(training=True)
-        reference = {name: getattr(model, name) for name in _NAMING_A_MODEL}
+        reference = {name: getattr(model, name) for name in _MODEL_NAME_FIELDS}
         if self.frozen:
             reference |= {"digest": self._reference_digest, "config": record_config(self.frozen.source)}
         return super().exported_notes() | {"reference": reference}
@@ -153,29 +153,29 @@ class Preference(CausalLM, FrozenModel):
     # Reading. Prompts to answer are read as causal_lm reads them.
 
     def _pair_fields(self, table: readers.Table, split: Split) -> PairFields:
-        as_chat = self.as_chat or bool(self.config.data.as_chat)
+        as_chat = self.format.as_chat or bool(self.config.data.as_chat)
         return data.pair_fields(table, split, self.config.data, as_chat)
 
-    def _scan_fields(self, table: readers.Table, split: Split) -> Reading | None:
-        readings = self._pair_fields(table, split).readings
-        return readings and readings[0]
+    def _scan_fields(self, table: readers.Table, split: Split) -> Fields | None:
+        sides = self._pair_fields(table, split).sides
+        return sides and sides[0]
 
     def read(self, split: Split) -> Iterator[Any]:
-        return self._pairs(split) if split.labelled else super().read(split)
+        return self._read_pairs(split) if split.labelled else super().read(split)
 
-    def _pairs(self, split: Split) -> Iterator[Pair]:
+    def _read_pairs(self, split: Split) -> Iterator[Pair]:
         if split.target_path:
             raise UserError(f"Preferences are read from one table. Unset Data.{split.name}_target.")
         table = readers.open_table(split.path, self.config.data)
         found = self._pair_fields(table, split)
-        if found.readings is None:
-            yield from data.of_whole_texts(table, split, self.config.data, found)
+        if found.sides is None:
+            yield from data.read_whole_texts(table, split, self.config.data, found)
         else:
             tidied = data.with_prompts_once(table, split, found)
-            chosen = self._rows(tidied, split, found.readings[0])
-            rejected = self._rows(tidied, uncounted(split), found.readings[1])
+            chosen = self.format.read_table(tidied, split, found.sides[0])
+            rejected = self.format.read_table(tidied, copy_without_counts(split), found.sides[1])
             for sides in zip(chosen, rejected, strict=True):
-                yield data.after_shared_turns(Pair(*sides))
+                yield data.mask_shared_turns(Pair(*sides))
         split.read_as = found.describe(table)
 
     def text_of(self, record: Any) -> str:
@@ -190,44 +190,40 @@ class Preference(CausalLM, FrozenModel):
             cause = "once cut. Raise Data.max_length" if split.remarks[_IDENTICAL_WHEN_CUT] else "as written"
             raise UserError(f"{split.path} has nothing to learn: each pair's replies are identical {cause}.")
 
-    def _cut(self, whole: list[MaskedSequence], split: Split) -> list[MaskedSequence]:
+    def _truncate(self, whole: list[MaskedSequence], split: Split) -> list[MaskedSequence]:
         size = self.encoder.max_length
-        cut = loss_masks.cut_alike(self.encoder, whole, size)
+        cut = loss_masks.truncate(self.encoder, whole, size)
         split.remarks[rows.CUT] += any(len(side.ids) > size for side in whole)
         if cut[0].ids == cut[1].ids:
             split.remarks[_IDENTICAL if whole[0].ids == whole[1].ids else _IDENTICAL_WHEN_CUT] += 1
-        return _from_first_difference(cut)
+        return _mask_shared_tokens(cut)
 
     def encode(self, records: list[Any], split: Split) -> Examples:
         if not split.labelled:
             return super().encode(records, split)
-        chosen = self._passages([pair.chosen for pair in records], split)
-        rejected = self._passages([pair.rejected for pair in records], uncounted(split))
-        targets = [
-            coverage.Target(passage.target, passage.learnt_ids(), pair.chosen.where)
-            for passage, pair in zip(chosen, records, strict=True)
-        ]
-        coverage.count(self.encoder, targets, split)
+        chosen_rows = [pair.chosen for pair in records]
+        rejected_rows = [pair.rejected for pair in records]
+        chosen = self.sft.encode_with_loss_masks(chosen_rows, split)
+        rejected = self.sft.encode_with_loss_masks(rejected_rows, copy_without_counts(split))
+        self.sft.check_coverage(chosen_rows, chosen, split)
         columns: dict[str, list[Any]] = defaultdict(list)
         for whole in zip(chosen, rejected, strict=True):
-            first, second = self._cut(list(whole), split)
+            first, second = self._truncate(list(whole), split)
             columns["tokens/ids"].append(first.ids + second.ids)
-            # Nothing predicts a text's first token, least of all the end of the text before it.
-            columns["tokens/learnt"].append([False, *first.learnt[1:], False, *second.learnt[1:]])
+            # A text's first token has no loss, so the chosen text does not predict the rejected one.
+            columns["tokens/learnt"].append([False, *first.loss_mask[1:], False, *second.loss_mask[1:]])
             columns["examples/chosen_length"].append(len(first.ids))
         return Examples.of(columns)
 
     def describe_example(self, example: dict[str, np.ndarray]) -> str:
         if "examples/chosen_length" not in example:
             return super().describe_example(example)
-        ids, learnt = (
-            np.split(example[name], [example["examples/chosen_length"]])
-            for name in ("tokens/ids", "tokens/learnt")
-        )
-        sides = zip(("chosen", "rejected"), ids, learnt, strict=True)
-        return "\n".join(
-            f"{side}: {preview.marked(self.encoder, own, marks > 0)}" for side, own, marks in sides
-        )
+        boundary = example["examples/chosen_length"]
+        ids = example["tokens/ids"]
+        loss_mask = example["tokens/learnt"] > 0
+        chosen = preview.marked(self.encoder, ids[:boundary], loss_mask[:boundary])
+        rejected = preview.marked(self.encoder, ids[boundary:], loss_mask[boundary:])
+        return f"chosen: {chosen}\nrejected: {rejected}"
 
     # The loss.
 
@@ -235,7 +231,7 @@ class Preference(CausalLM, FrozenModel):
         return dict.fromkeys(("loss", _MARGIN, _ACCURACY), len(examples))
 
     @staticmethod
-    def _starts(batch: Batch) -> tf.Tensor:
+    def _text_starts(batch: Batch) -> tf.Tensor:
         """For each token, where its own text starts within the pair: at 0, unless it is the rejected one."""
         chosen_length = tf.gather(batch["examples/chosen_length"], tf.maximum(batch.example_indices, 0))
         return tf.where(batch.position_ids >= chosen_length, chosen_length, 0)
@@ -243,18 +239,17 @@ class Preference(CausalLM, FrozenModel):
     def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> Any:
         if not batch.has_label_positions:
             return None
-        starts = self._starts(batch)
+        starts = self._text_starts(batch)
         pairs = batch.segment_ids
         texts = tf.where(pairs >= 0, 2 * pairs + tf.sign(starts), -1)
-        return model(
-            batch=batch.replace(segment_ids=texts, position_ids=batch.position_ids - starts), noise=noise
-        )
+        apart = batch.replace(segment_ids=texts, position_ids=batch.position_ids - starts)
+        return model(batch=apart, noise=noise)
 
     def _log_probs(self, model: Transformer, hidden: tf.Tensor, batch: Batch) -> tf.Tensor:
         """[examples, 2]: the log-probability of each pair's chosen and rejected reply."""
         scoring = model.heads["language"].scoring(self.gather_label_states(hidden, batch))
         losses = vocabulary_loss.token_losses(scoring, batch.label_ids, model.operations)
-        replies = tf.reshape(2 * batch.example_indices + tf.sign(self._starts(batch)), [-1])
+        replies = tf.reshape(2 * batch.example_indices + tf.sign(self._text_starts(batch)), [-1])
         reply_of_label = tf.where(batch.label_ids >= 0, tf.gather(replies, batch.label_indices), -1)
         sums = tf.math.unsorted_segment_sum(losses, reply_of_label, 2 * tf.size(batch.example_mask))
         return -tf.reshape(sums, [-1, 2])
@@ -265,11 +260,8 @@ class Preference(CausalLM, FrozenModel):
         gains = self._log_probs(model, hidden, batch) - batch["examples/reference"]
         rewards = self.options.beta * gains
         margins = rewards[:, 0] - rewards[:, 1]
-        each = {
-            "loss": tf.nn.softplus(-margins),
-            _MARGIN: margins,
-            _ACCURACY: tf.cast(margins > 0, tf.float32),
-        }
+        is_ranked_right = tf.cast(margins > 0, tf.float32)
+        each = {"loss": tf.nn.softplus(-margins), _MARGIN: margins, _ACCURACY: is_ranked_right}
         return {term: tf.reduce_sum(values * batch.example_mask) for term, values in each.items()}
 
     def metrics_from_losses(self, losses: dict[str, float]) -> dict[str, float]:

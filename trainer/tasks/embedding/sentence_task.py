@@ -104,7 +104,7 @@ class SentenceTask(Task, Setup, PretrainedHead, Serving):
         """How many of a text's first tokens the pooling leaves out, as sentence-transformers counts them."""
         if self.modules.pools_prompt or not prompt:
             return 0
-        (encoding,) = self.encoder.whole([prompt], special=True)
+        (encoding,) = self.encoder.encode_untruncated([prompt], special=True)
         ends_in_special = bool(encoding.ids) and encoding.ids[-1] in self.encoder.tokenizer.all_special_ids
         return len(encoding) - ends_in_special
 

@@ -65,7 +65,7 @@ class MaskedLM(LanguageTask, WholeFile):
         if not isinstance(records[0].text, str):
             return Examples.of(self.encoder.encode_rows(records, split))
         texts = [rows.shown(record.text) for record in records]
-        columns = self.encoder.frame_written(texts, self.encoder.max_length)
+        columns = self.encoder.framed_once(texts, self.encoder.max_length)
         split.remarks[rows.CUT] += sum(columns[TRUNCATED])
         return Examples.of(columns)
 
@@ -89,7 +89,7 @@ class MaskedLM(LanguageTask, WholeFile):
         if split.read_as == "plain text":
             return running_text.ids_of(encoder, (f"{line}\n" for line in lines))
         texts = (ids for chunk in chunked(lines, RECORDS_A_CHUNK) for ids in encoder.ids(chunk))
-        return map(encoder.unframed, texts)
+        return map(encoder.strip_special_tokens, texts)
 
     def encode_file(self, split: Split) -> Iterator[Examples]:
         if not split.labelled:
@@ -146,7 +146,7 @@ class MaskedLM(LanguageTask, WholeFile):
         if "examples/labels" not in example:
             return text
         verdict = "false" if example["examples/labels"] else "true"
-        return f"{text} → {preview.learnt(f'{self.objective}: {verdict}')}"
+        return f"{text} → {preview.mark_target(f'{self.objective}: {verdict}')}"
 
     @property
     def _vocabulary(self) -> int:

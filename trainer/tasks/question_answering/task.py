@@ -74,7 +74,7 @@ class QuestionAnswering(Task, Setup, PretrainedHead, Exporting, Serving):
             yield question
 
     def _encodings(self, records: list[readers.Question]) -> list[Any]:
-        return self.encoder.whole(
+        return self.encoder.encode_untruncated(
             [(record.question.lstrip(), record.context) for record in records], special=True
         )
 

@@ -21,7 +21,7 @@ from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Scores
 from trainer.tasks.language import PROMPT_CUT, GeneratingTask
 from trainer.tokenization import coverage, preview
-from trainer.tokenization.tokenizer import checked_length
+from trainer.tokenization.tokenizer import TRUNCATED, checked_length
 
 
 class Seq2Seq(GeneratingTask):
@@ -56,7 +56,7 @@ class Seq2Seq(GeneratingTask):
         if split.target_path:
             return rows.aligned(split, split.target_path, data)
         if readers.holds_records(split.path, data):
-            prompts = self._prompts(readers.open_table(split.path, data), split)
+            prompts = self._read_prompts(readers.open_table(split.path, data), split)
             return (rows.TextRow(prompt.for_encoder(), target, where) for prompt, target, where in prompts)
         if split.labelled:
             raise UserError(
@@ -65,7 +65,7 @@ class Seq2Seq(GeneratingTask):
             )
         return rows.texts(split, data, target="optional")
 
-    def _prompts(self, table: readers.Table, split: Split) -> Iterator[forms.PromptRow]:
+    def _read_prompts(self, table: readers.Table, split: Split) -> Iterator[forms.PromptRow]:
         data = self.config.data
         fields.refuse_judgements(table, split, data)
         if chats := fields.of_chats(table, split, data):
@@ -73,24 +73,24 @@ class Seq2Seq(GeneratingTask):
         found = fields.of_texts(table, split, data, "required" if split.labelled else "optional")
         return forms.prompts(table, split, data, found)
 
-    def _frame_sources(self, records: list[rows.TextRow], limit: int) -> dict[str, Any]:
+    def _tokenize_sources(self, records: list[rows.TextRow], limit: int) -> dict[str, Any]:
         if not isinstance(records[0].text, str):
             return self.encoder.framed([record.text for record in records], limit)[0]
         texts = [rows.shown(record.text) for record in records]
-        return {"tokens/ids": self.encoder.framed_once(texts, limit)[0]}
+        return {"tokens/ids": self.encoder.framed_once(texts, limit)["tokens/ids"]}
 
-    def _sources(self, records: list[rows.TextRow], split: Split) -> dict[str, Any]:
+    def _encode_sources(self, records: list[rows.TextRow], split: Split) -> dict[str, Any]:
         limit = self.source_limit
-        columns = self._frame_sources(records, limit)
+        columns = self._tokenize_sources(records, limit)
         # A source that fills the room was cut only if it would also fill one more place.
         is_cut = [
-            len(ids) == limit and len(self._frame_sources([record], limit + 1)["tokens/ids"][0]) > limit
+            len(ids) == limit and len(self._tokenize_sources([record], limit + 1)["tokens/ids"][0]) > limit
             for record, ids in zip(records, columns["tokens/ids"], strict=True)
         ]
         split.remarks[rows.CUT] += sum(is_cut)
         return columns if split.labelled else columns | {PROMPT_CUT: is_cut}
 
-    def _labels(self, framed: list[int]) -> list[int]:
+    def _make_labels(self, framed: list[int]) -> list[int]:
         # BERT's [CLS] is the decoder's start token: it is fed, never predicted.
         labels = framed[1:] if framed[0] == self.start_id and len(framed) > 1 else framed
         # A tokenizer that adds no end token would leave the model unable to stop.
@@ -100,19 +100,17 @@ class Seq2Seq(GeneratingTask):
         return labels
 
     def encode(self, records: list[rows.TextRow], split: Split) -> Examples:
-        columns = self._sources(records, split)
+        columns = self._encode_sources(records, split)
         if not split.labelled:
             return Examples.of(columns)
-        framed, cut = self.encoder.framed_once([record.target for record in records], self.max_target_length)
-        split.remarks["cut at Data.max_target_length"] += cut
-        split.remarks[coverage.EMPTY] += sum(not record.target.strip() for record in records)
-        labels = [self._labels(ids) for ids in framed]
+        texts = [record.target for record in records]
+        encoded = self.encoder.framed_once(texts, self.max_target_length)
+        split.remarks["cut at Data.max_target_length"] += sum(encoded[TRUNCATED])
+        split.remarks[coverage.EMPTY] += sum(not text.strip() for text in texts)
+        labels = [self._make_labels(ids) for ids in encoded["tokens/ids"]]
         split.longest_target = max(split.longest_target, *map(len, labels))
-        targets = [
-            coverage.Target(record.target, ids, record.where)
-            for record, ids in zip(records, labels, strict=True)
-        ]
-        coverage.count(self.encoder, targets, split)
+        targets = [(row.target, ids, row.where) for row, ids in zip(records, labels, strict=True)]
+        coverage.count_in_targets(self.encoder, targets, split)
         columns["targets/ids"] = [[self.start_id, *ids[:-1]] for ids in labels]
         columns["targets/labels"] = labels
         return Examples.of(columns)

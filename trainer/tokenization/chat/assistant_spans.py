@@ -13,7 +13,7 @@ from typing import NamedTuple
 from trainer.data.formats.chat import Conversation, Message, thoughts_of
 from trainer.errors import UserError
 from trainer.tokenization.chat.template import HIDDEN_THOUGHT_END, Renderer
-from trainer.tokenization.prompt_parts import Span
+from trainer.tokenization.truncation import Span
 
 _MARKER = "b52d80f6c3a74e19"
 _TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]")
@@ -122,9 +122,8 @@ class AssistantSpanFinder:
         )
 
     def _find_anchor(self, rendered: _Rendered, turn: int) -> int:
-        conversation = rendered.conversation.with_message(
-            turn, _mark_end(rendered.conversation.messages[turn])
-        )
+        marked = _mark_end(rendered.conversation.messages[turn])
+        conversation = rendered.conversation.with_message(turn, marked)
         before, found, after = self.renderer.try_render(conversation, rendered.as_prompt).partition(_MARKER)
         if found and rendered.text.startswith(before):
             return len(before)
@@ -148,11 +147,8 @@ class AssistantSpanFinder:
         rest = self.full.text[anchor:]
         shared = _count_shared(rest[: len(closing)], closing)
         # gpt-oss ends the last reply with one tag, and earlier ones with another.
-        if (
-            closing.strip()
-            and not rest[:shared].strip()
-            and (tag := _TAG_WITH_LINE_BREAKS.match(rest, shared))
-        ):
+        ends_otherwise = closing.strip() and not rest[:shared].strip()
+        if ends_otherwise and (tag := _TAG_WITH_LINE_BREAKS.match(rest, shared)):
             shared = tag.end()
         return anchor + shared
 

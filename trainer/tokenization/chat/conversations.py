@@ -7,10 +7,10 @@ from typing import Any
 from trainer.data.formats.chat import THOUGHT_KEYS, Conversation, check_template_kwargs, said, thoughts_of
 from trainer.data.split import Split
 from trainer.errors import UserError
-from trainer.tokenization import loss_masks
 from trainer.tokenization.chat.assistant_spans import AssistantSpanFinder, split_closing
 from trainer.tokenization.chat.template import PROBE, Renderer
 from trainer.tokenization.chat.template_forms import MessageAdapter
+from trainer.tokenization.loss_masks import MaskedSequence, mask_spans
 from trainer.tokenization.tokenizer import Tokenizer
 
 # It is an error if the template drops one of these. Any other dropped field is only counted.
@@ -18,7 +18,7 @@ _ESSENTIAL_FIELDS = ("content", "tool_calls")
 _ESSENTIAL_VARIABLES = ("tools", "documents")
 
 
-class Template:
+class ChatTemplate:
     """`variables` go to the template with every conversation. `date` is YYYY-MM-DD, or None for today."""
 
     def __init__(
@@ -48,7 +48,7 @@ class Template:
         markers = [each for each in markers if each != self.tokenizer.tokenizer.unk_token_id]
         return markers[-1] if markers else None
 
-    def wrote(self, prompt: str) -> bool:
+    def is_applied_to(self, prompt: str) -> bool:
         """Whether the user has applied the template already, judging by its generation prompt."""
         text = self.renderer.try_render(said("user", PROBE), as_prompt=True)
         ending = text.partition(PROBE)[2].strip()
@@ -88,13 +88,9 @@ class Template:
             is_kept = all(thought.strip() in text for thought in thoughts_of(message))
             if not is_kept and not conversation.learnt[place]:
                 left_out["thoughts in the prompt"] = "thoughts in the prompt"
-            keys = [
-                key
-                for key in message
-                if key not in ("role", *THOUGHT_KEYS) and message[key] not in ("", None)
-            ]
-            for key in keys:
-                if not self._writes_field(conversation, place, key, text, as_prompt):
+            for key, value in message.items():
+                is_checked = key not in ("role", *THOUGHT_KEYS) and value not in ("", None)
+                if is_checked and not self._writes_field(conversation, place, key, text, as_prompt):
                     left_out[key] = f'the "{key}" of {message["role"]} turns'
         return left_out
 
@@ -123,25 +119,20 @@ class Template:
             conversation = conversation.first(len(conversation.messages) - 1)
         if not conversation.messages:
             raise UserError(f"{where} has a reply, but no turn before it to answer. Add the request.")
-        return self._render_checked(
-            self._adapter.adapt(conversation.unlearnt()), where, split, as_prompt=True
-        )
+        adapted = self._adapter.adapt(conversation.unlearnt())
+        return self._render_checked(adapted, where, split, as_prompt=True)
 
-    def prompt(self, conversation: Conversation, where: str, split: Split) -> list[int]:
-        return self.tokenizer.ids([self.prompt_text(conversation, where, split)])[0]
-
-    def passage(self, conversation: Conversation, where: str, split: Split) -> loss_masks.MaskedSequence:
+    def encode_with_loss_mask(self, conversation: Conversation, where: str, split: Split) -> MaskedSequence:
         """Tokenises a conversation for SFT, with a loss mask that covers only the assistant's replies."""
         conversation = self._adapter.adapt(conversation)
         whole = self._render_checked(conversation, where, split, as_prompt=False)
         if not any(message["role"] == "assistant" for message in conversation.messages[1:]):
             raise UserError(f"{where} has no assistant reply to learn from.")
         closing, unasked_prompt = self._after_reply
-        text, spans = AssistantSpanFinder(
-            self.renderer, conversation, whole, unasked_prompt, where
-        ).find_spans()
+        finder = AssistantSpanFinder(self.renderer, conversation, whole, unasked_prompt, where)
+        text, spans = finder.find_spans()
         (encoding,) = self.tokenizer.encode_with_offsets([text])
-        sequence = loss_masks.mask_spans(encoding, spans, text)
+        sequence = mask_spans(encoding, spans, text)
         if self.end_id is not None or not conversation.learnt[-1]:
             return sequence
         # The template has no token that ends a reply, and without one the model would not learn to stop.
@@ -150,4 +141,5 @@ class Template:
                 f"The chat template ends a reply with {closing.strip()!r}, which is no token of this model. "
                 "The model will write that text, and then its own end token."
             )
-        return sequence._replace(ids=[*sequence.ids, self.tokenizer.end_id], learnt=[*sequence.learnt, True])
+        ids = [*sequence.ids, self.tokenizer.end_id]
+        return sequence._replace(ids=ids, loss_mask=[*sequence.loss_mask, True])

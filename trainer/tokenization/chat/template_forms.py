@@ -50,11 +50,10 @@ class MessageAdapter:
     @functools.cached_property
     def _empty_content(self) -> Message:
         """The content for a reply that only calls tools. DeepSeek's templates need it to be null."""
-        forms: list[Message] = [{"content": ""}, {"content": None}]
-        written = (
-            form for form in forms for as_text in (False, True) if PROBE in self._probe_call(as_text, **form)
-        )
-        return next(written, forms[0])
+        for content in ("", None):
+            if any(PROBE in self._probe_call(as_text, content=content) for as_text in (False, True)):
+                return {"content": content}
+        return {"content": ""}
 
     @functools.cached_property
     def _convert_for_template(self) -> Callable[[Any], Any]:
@@ -107,19 +106,14 @@ class MessageAdapter:
         asked = said("system", PROBE).then(said("user", "Hello"))
         if PROBE in self.renderer.try_render(asked.then(said("assistant", "Hi"))):
             return None
-        separator, found, _ = (
-            self.renderer.try_render(asked, as_prompt=True).partition(PROBE)[2].partition("Hello")
-        )
+        after_system = self.renderer.try_render(asked, as_prompt=True).partition(PROBE)[2]
+        separator, found, _ = after_system.partition("Hello")
         return separator if found and not separator.strip() else None
 
     def _adapt_system(self, conversation: Conversation) -> Conversation:
         roles = [message["role"] for message in conversation.messages]
-        if (
-            roles[0] != "system"
-            or roles[-1] == "user"
-            or "user" not in roles
-            or self._system_separator is None
-        ):
+        is_answered = "user" in roles and roles[-1] != "user"
+        if roles[0] != "system" or not is_answered or self._system_separator is None:
             return conversation
         place = max(place for place, role in enumerate(roles) if role == "user")
         request = conversation.messages[place]
