@@ -61,7 +61,7 @@ def write_examples(case: Case, data: Path, path: Path) -> None:
     from trainer.jobs.job import Job
 
     config = trainer.load_config([], [f"{name}={value!r}" for name, value in settings_of(case, data).items()])
-    examples = Job(config, "train").files.dataset("train").examples
+    examples = Job(config, "train").datasets.dataset("train").examples
     order = Order(len(examples), case.batch_size, config.run.seed)
     steps = [
         [

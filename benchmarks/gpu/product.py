@@ -69,7 +69,7 @@ def examples_per_second(session: Any, steps: int) -> float:
     for feeds, call, _ in session.calls(range(step, step + 1) for step in range(1, steps + 1)):
         queued = session.runner(call)
         examples += len(feeds[0].placement.examples)
-    queued.figures()
+    queued.read_metrics()
     tf.test.experimental.sync_devices()
     return examples / (time.perf_counter() - started)
 

@@ -21,7 +21,9 @@ LENGTH = 2048
 def fewest(job: Job, model: Any, memory: int) -> str:
     target = Target("GPU", "a card", 1, "bfloat16", memory * GIB)
     planner = Planner(job.task, model, Split("train", ""), {"tokens": LENGTH}, target, KERNELS)
-    return "1" if planner.largest(True, planner.share) else str(planner.fewest_devices() or "none")
+    return (
+        "1" if planner.max_rows(True, planner.replica_batch_size) else str(planner.fewest_devices() or "none")
+    )
 
 
 def row(size: str, lora_rank: int | None, root: Path) -> str:

@@ -26,8 +26,8 @@ def largest(job: Job, model: Any, length: int, memory: int, recompute: bool) -> 
     """With the whole batch in one micro-batch, as in Google's table."""
     target = Target("GPU", "a card", 1, "float16", memory * GIB)
     planner = Planner(job.task, model, Split("train", ""), {"tokens": length}, target)
-    planner.share = 1  # so that no size counts as accumulating
-    return planner.largest(recompute, _MOST)
+    planner.replica_batch_size = 1  # so that no size counts as accumulating
+    return planner.max_rows(recompute, _MOST)
 
 
 def table() -> list[str]:

@@ -73,24 +73,24 @@ class Export:
 
     def add_step(self, step: int) -> None:
         session = self.session
-        feed = session.loader.feed(step)
+        feed = session.loader.load_batch(step)
         if not session.plan.xla or session.runtime.replicas > 1 or feed.placement.used_micro_batches > 1:
             raise SystemExit("A replay needs Hardware.xla=True, one replica and one micro-batch a step.")
-        packed = pack(session.step_of(feed).fields(), 2, static=True).row(np.s_[0, :1])
+        packed = pack(session.make_step(feed).fields(), 2, static=True).row(np.s_[0, :1])
 
         def single_program(words: tf.Tensor) -> tf.Tensor:
-            return session.train_step.single_program(dataclasses.replace(packed, words=words))
+            return session.train_step.single_program(dataclasses.replace(packed, buffer=words))
 
         if packed.fields not in self.program_names:
             rows, length = feed.arrays["tokens/ids"].shape[2:]
             name = f"step-{len(self.programs) + 1}-{rows}x{length}"
             function = tf.function(single_program, jit_compile=True, autograph=False)
-            self.add_program(name, function, tf.constant(packed.words), ["batch"])
+            self.add_program(name, function, tf.constant(packed.buffer), ["batch"])
             self.program_names[packed.fields] = name
         terms = list(feed.weights)
         places = StepMetrics.from_row(terms, range(StepMetrics.row_length(terms)))
         self.columns = {"losses": list(places.losses.values()), "grad_norm": places.update.grad_norm}
-        self.inputs[str(step)] = packed.words
+        self.inputs[str(step)] = packed.buffer
         examples = len(feed.placement.examples)
         self.steps.append({"step": step, "program": self.program_names[packed.fields], "examples": examples})
 
@@ -98,7 +98,9 @@ class Export:
         """Scoring, and generation where the task has it."""
         inference = self.session.inference
         assert inference
-        batch = {name: tf.constant(array[0, 0]) for name, array in inference.loader.feed(1).arrays.items()}
+        batch = {
+            name: tf.constant(array[0, 0]) for name, array in inference.loader.load_batch(1).arrays.items()
+        }
         function = tf.function(inference.infer, jit_compile=True, autograph=False)
         self.add_program("evaluation", function, batch, sorted(batch))
 

@@ -38,7 +38,7 @@ def work(settings: dict[str, Any]) -> dict[str, float]:
     seconds = []
     for prepared in session.calls(range(step, step + 1) for step in range(1, STEPS + 1)):
         started = time.perf_counter()
-        (figures,) = session.runner(prepared.call).figures()
+        (figures,) = session.runner(prepared.call).read_metrics()
         seconds.append(time.perf_counter() - started)
     session.state()
     return {

@@ -25,7 +25,7 @@ def bindings(settings: dict[str, Any]) -> list[str]:
 
 def open_session(parameters: Sequence[str], files: Sequence[str] = ()) -> Session:
     job = Job(trainer.load_config(files, parameters), "train")
-    return Session(job, connect_job(job.config, "train"), *job.files.for_training())
+    return Session(job, connect_job(job.config, "train"), *job.datasets.for_training())
 
 
 def use_kernels(session: Session, capability: int, without: Sequence[str] = ()) -> None:
@@ -34,13 +34,13 @@ def use_kernels(session: Session, capability: int, without: Sequence[str] = ()) 
     kernels = tuple(kernel for kernel in choice.kernels if kernel not in without)
     session.model.operations = dataclasses.replace(choice, kernels=kernels).operations()
     session.planner.kernels = kernels
-    session.adopt(session.planner.plan())
+    session.set_plan(session.planner.plan())
 
 
 def first_step(session: Session) -> dict[str, float]:
     (prepared,) = session.calls([range(1, 2)])
     for _ in range(MOST_OVERFLOWS):
-        (figures,) = session.runner(prepared.call).figures()
+        (figures,) = session.runner(prepared.call).read_metrics()
         if np.isfinite(figures.update.grad_norm):
             break
     return {"loss": sum(figures.losses.values()), "grad_norm": figures.update.grad_norm}

@@ -114,10 +114,10 @@ def test_replicas_pass_and_a_stopped_run_in_the_folder_is_unharmed(settings, tmp
 def test_a_few_layers_get_the_sharding_that_the_full_model_needs(zoo, tmp_path):
     settings = zoo.job(Model_name=zoo.model(num_hidden_layers=24), Hardware_cpu_replicas=2)
     job = Job(jobs.config(settings, Hardware_sharding="full"), "train")
-    train = job.files.for_training()[0]
+    train = job.datasets.for_training()[0]
     target = Target("CPU", "CPU", 2, "float32", 2**40)
     planner = Planner(job.task, job.build("float32"), train.split, row_widths(job.task, train), target)
-    needed = planner.at("full").footprint(1, True).total
+    needed = planner.with_sharding("full").footprint(1, True).total
 
     report = check(tmp_path, settings, Hardware_memory_gb=(needed + 1) / 2**30)
 
@@ -334,7 +334,7 @@ def test_a_pods_coordinator_computes_the_reference_itself(forks, settings, tmp_p
 def load_truncated(settings, **more):
     """The model of a few layers, with its starting weights."""
     job = workload.build_job(jobs.config(settings, **more))
-    return Session(job, connect(job.config.hardware), job.files.for_training()[0])
+    return Session(job, connect(job.config.hardware), job.datasets.for_training()[0])
 
 
 DEEP = {

@@ -122,12 +122,12 @@ def test_200_batches_of_differing_lengths_take_few_shapes(shapes, packed, most_s
 
 @pytest.mark.parametrize("widest", [64, 128])
 def test_a_step_a_little_larger_than_any_sampled_stays_one_micro_batch(widest):
-    def step_of(length):
+    def make_step(length):
         return Examples.of({"tokens/ids": [[1] * length] * 32, "examples/index": range(32)})
 
-    chosen = layout_for([step_of(16)], 32, rows=32, shapes="few", widest=widest)
-    assert chosen.place(step_of(16)).shape.rows == 8
-    assert chosen.place(step_of(16)).used_micro_batches == 1
+    chosen = layout_for([make_step(16)], 32, rows=32, shapes="few", widest=widest)
+    assert chosen.place(make_step(16)).shape.rows == 8
+    assert chosen.place(make_step(16)).used_micro_batches == 1
     larger = Examples.of({"tokens/ids": [[1] * 16] * 31 + [[1] * 40], "examples/index": range(32)})
     assert chosen.place(larger).used_micro_batches == 1
 

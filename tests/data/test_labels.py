@@ -38,7 +38,7 @@ def job_on(zoo, path, purpose="train", schema=None, task="classification", **set
 
 
 def labels_of(job, split="train"):
-    ids = job.files.dataset(split).examples.column("examples/labels")
+    ids = job.datasets.dataset(split).examples.column("examples/labels")
     return [job.task.problem.named(each) for each in ids]
 
 
@@ -65,7 +65,7 @@ def test_lists_of_class_labels_get_their_names(zoo, tmp_path):
 @pytest.mark.parametrize("names", [["red", "blue", "green"], ["RED", "Blue", "green"], ["r", "bl", "gr"]])
 def test_class_names_are_matched_to_a_checkpoints_by_name(zoo, tmp_path, purpose, names):
     job = job_on(zoo, parquet(tmp_path / "rows.parquet", records([0, 1, 2]), names), purpose)
-    assert job.files.dataset(purpose).examples.column("examples/labels").tolist() == [2, 0, 1]
+    assert job.datasets.dataset(purpose).examples.column("examples/labels").tolist() == [2, 0, 1]
     assert not job.task.new_output
 
 
@@ -228,7 +228,7 @@ def test_a_row_of_units_is_no_example(zoo, tmp_path, units, cells):
     job = job_on(zoo, path, Data_eval=path)
     assert job.task.classes() in (cells, None)
     assert labels_of(job) == labels_of(job, "eval") == cells * 2
-    assert "1 skipped: units" in job.files.dataset("train").describe()
+    assert "1 skipped: units" in job.datasets.dataset("train").describe()
 
 
 def test_each_source_of_a_mixture_may_have_units(zoo, tmp_path):
@@ -280,7 +280,7 @@ def tagged(path, tags, names):
 
 
 def tags_of(job, split="train"):
-    ids = job.files.dataset(split).examples.take(np.arange(1))["tokens/labels"][1:-1]
+    ids = job.datasets.dataset(split).examples.take(np.arange(1))["tokens/labels"][1:-1]
     return [job.task.classes()[tag] if tag >= 0 else None for tag in ids]
 
 
@@ -305,9 +305,9 @@ def test_a_word_marked_as_having_no_tag_is_neither_learnt_nor_scored(zoo, tmp_pa
         job_on(zoo, path, task="tagging")
     job = job_on(zoo, path, task="tagging", Data_skip_unlabelled=True)
     assert tags_of(job) == ["B-x", None, "O"]
-    assert "1 skipped: no label" in job.files.dataset("train").describe()
-    (record,) = job.task.read(job.files.split("train"))
-    labels = job.task.encode([record], job.files.split("train"))["tokens/labels"]
+    assert "1 skipped: no label" in job.datasets.dataset("train").describe()
+    (record,) = job.task.read(job.datasets.split("train"))
+    labels = job.task.encode([record], job.datasets.split("train"))["tokens/labels"]
     outputs = {"tokens/labels": labels, "tokens/tags": labels * 0, "tokens/loss": np.ones(len(labels))}
     scores = job.task.score(iter([(record._replace(words=["w1", "w2", "w3"]), [outputs])]))
     assert (scores.metrics["accuracy"], scores.mistakes[0]["expected"]) == (0.5, "w3: O")
@@ -316,4 +316,4 @@ def test_a_word_marked_as_having_no_tag_is_neither_learnt_nor_scored(zoo, tmp_pa
 def test_recorded_classes_win_over_todays_order(zoo, tmp_path):
     path = write_jsonl(tmp_path / "rows.jsonl", records(["a", "b"]))
     job = job_on(zoo, path, schema=DataSchema(classes=["b", "a"]))
-    assert job.files.dataset("train").examples.column("examples/labels").tolist() == [1, 0]
+    assert job.datasets.dataset("train").examples.column("examples/labels").tolist() == [1, 0]

@@ -85,7 +85,7 @@ def test_the_classes_are_those_of_all_sources_matched_by_name(zoo, tmp_path):
         str(tmp_path / "saved"),
         [{"review": "w3 w4", "class": name} for name in ("blue", "red")],
     )
-    labels = job.files.dataset("train").examples.column("examples/labels")
+    labels = job.datasets.dataset("train").examples.column("examples/labels")
     assert [job.task.classes()[label] for label in labels] == ["red", "green", "blue", "red"]
 
 

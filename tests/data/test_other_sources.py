@@ -284,7 +284,7 @@ def test_tfrecords_that_hold_no_text_examples_are_refused(zoo, tmp_path):
         with pytest.raises(UserError, match=message):
             Job(
                 jobs.config(zoo.job(Data_train=write_tfrecord(tmp_path / "odd", content))), "train"
-            ).files.dataset("train")
+            ).datasets.dataset("train")
 
 
 def test_a_damaged_datasets_folder_is_refused_by_the_files_name(zoo, tmp_path):

@@ -94,7 +94,7 @@ def test_the_real_tpu_strategy_traces_the_step_and_the_evaluation(zoo, task):
     tpu = {"name": "tpu", "kind": "TPU", "replicas": 2, "precision": "bfloat16"}
     strategy = pod.tpu_strategy_that_only_traces(2)
     runtime = dataclasses.replace(connect(job.config.hardware), strategy=strategy, **tpu)
-    session = Session(job, runtime, *job.files.for_training())
+    session = Session(job, runtime, *job.datasets.for_training())
     before = session.state()
     session.restore({name: array + 1 for name, array in before.items()})
     assert all((array == before[name] + 1).all() for name, array in session.state().items())
@@ -117,7 +117,7 @@ def test_the_real_tpu_strategy_traces_the_jobs_that_span_a_step_or_have_a_frozen
     runtime = dataclasses.replace(
         connect(job.config.hardware), strategy=strategy, name="tpu", kind="TPU", replicas=2
     )
-    session = Session(job, runtime, *job.files.for_training())
+    session = Session(job, runtime, *job.datasets.for_training())
     step = step_operations(session)
     assert step.count("TPUReplicateMetadata") == 1
     assert step.count("CrossReplicaSum") == len(session.optimizer.weights) + 1 + (task == "embedding")
@@ -128,15 +128,15 @@ def test_the_whole_replica_function_compiles_as_one_program(zoo):
     """As on a TPU, where XLA also gets the loop over micro-batches."""
     session = jobs.session(job(zoo), Hardware_static_shapes=True, Training_micro_batch_size=1)
     start = session.state()
-    (wanted,) = session.runner(jobs.first_call(session)).figures()
+    (wanted,) = session.runner(jobs.first_call(session)).read_metrics()
     session.restore(start)
-    step = session.step_of(session.loader.feed(1))
+    step = session.make_step(session.loader.load_batch(1))
     assert step.micro_batches > 1
     packed = pack(step.fields(), 2, static=True).row(0)
 
     @tf.function(jit_compile=True, autograph=False)
     def whole(words, count):
-        return session.train_step.run(dataclasses.replace(packed, words=words), count, tf.zeros([2]))
+        return session.train_step.run(dataclasses.replace(packed, buffer=words), count, tf.zeros([2]))
 
-    found = StepMetrics.from_row(step.loss_weights, whole(packed.words, tf.constant(step.micro_batches)))
+    found = StepMetrics.from_row(step.loss_weights, whole(packed.buffer, tf.constant(step.micro_batches)))
     np.testing.assert_allclose(tf.nest.flatten(found), tf.nest.flatten(wanted), rtol=1e-5)

@@ -80,7 +80,7 @@ def test_many_buckets_give_one_devices_run(zoo, tmp_path, monkeypatch):
 )
 def test_reading_a_few_positions_equals_taking_them_from_all(zoo, family, task, recompute):
     session = jobs.session(zoo.job(task, family, Model_dropout=0.3, Model_recompute=recompute))
-    step = jobs.micro_batches(session, session.loader.feed(1))[0]
+    step = jobs.micro_batches(session, session.loader.load_batch(1))[0]
     batch = step.examples
     model = session.model
     noise = DropoutRng(step.dropout_key)
@@ -115,7 +115,7 @@ def test_a_cards_rehearsal_and_unrolled_accumulation_change_no_result(zoo, shard
     for kind in ("CPU", "GPU"):
         session = jobs.session(settings, Hardware_cpu_replicas=2, Hardware_sharding=sharding)
         session.runtime = dataclasses.replace(session.runtime, kind=kind)
-        session.adopt(session.plan)
+        session.set_plan(session.plan)
         session.optimizer.loss_scale.scale.assign(64.0)
         for prepared in session.calls([range(1, 2), range(2, 3)]):
             assert (prepared.call.micro_batches is None) == (kind == "GPU")

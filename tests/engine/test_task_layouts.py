@@ -109,7 +109,7 @@ def test_a_step_that_is_one_micro_batch_runs_the_model_once(zoo, monkeypatch, si
     task = session.job.task
     traced = []
     monkeypatch.setattr(task, "forward", lambda *given: traced.append(1) or type(task).forward(task, *given))
-    session.runner(jobs.first_call(session)).figures()
+    session.runner(jobs.first_call(session)).read_metrics()
     assert len(traced) == passes
 
 

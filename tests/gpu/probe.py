@@ -20,7 +20,7 @@ def record_steps():
     # TensorFlow then prints the device of each op when it first meets a function.
     tf.debugging.set_log_device_placement(True)
     # With no input thread, a step's counts hold its own copies and no other's.
-    session.ahead = lambda prepare, keys: (prepare(key) for key in keys)
+    session.prefetch = lambda prepare, keys: (prepare(key) for key in keys)
     prepare, run = StepRunner.prepare, StepRunner.__call__
 
     def note_and_prepare(runner, steps):

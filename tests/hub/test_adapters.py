@@ -98,7 +98,7 @@ def test_we_load_pefts_adapter_and_get_its_logits(zoo, tmp_path, family, stored,
         task, family, Model_name=base, Model_adapter=str(tmp_path / "adapter"), Data_train=data
     )
     session = jobs.session(settings)
-    feed = session.loader.feed(1)
+    feed = session.loader.load_batch(1)
     (batch,) = jobs.micro_batches(session, feed)
     wanted = logits_of(theirs, task, feed.placement.examples)
     np.testing.assert_allclose(our_logits(session, feed, batch.examples), wanted, atol=2e-5)

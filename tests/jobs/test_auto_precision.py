@@ -42,9 +42,9 @@ def plug_in(monkeypatch, tmp_path):
 
     monkeypatch.setattr(devices, "_on_cpus_or_gpus", connect)
     monkeypatch.setattr(check, "_run_trials", fail_check)
-    check.verdict.cache_clear()
+    check.check_kernel_support.cache_clear()
     yield plug_in
-    check.verdict.cache_clear()
+    check.check_kernel_support.cache_clear()
 
 
 def copy_of(source, folder, weights=torch.float32, **config):

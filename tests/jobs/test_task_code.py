@@ -29,7 +29,7 @@ def test_a_task_in_no_file_never_meets_an_earlier_cache_and_leaves_none(zoo, mod
         cell = {"__name__": module}
         exec(SOURCE.format(mark=mark), cell)
         job = job_with(cell["Own"], zoo)
-        examples = job.files.dataset("train").examples
+        examples = job.datasets.dataset("train").examples
         assert set(examples.column("examples/mark")) == {mark}
     assert examples.folder.exists()
     del job
@@ -44,5 +44,5 @@ def test_a_task_in_a_file_has_its_cache_reused_until_the_file_changes(zoo, tmp_p
         file.write_text(SOURCE.format(mark=mark))
         module = {"__name__": __name__}
         exec(compile(file.read_text(), file, "exec"), module)
-        folders.append(job_with(module["Own"], zoo).files.dataset("train").examples.folder)
+        folders.append(job_with(module["Own"], zoo).datasets.dataset("train").examples.folder)
     assert folders[0] == folders[1] != folders[2]

@@ -11,7 +11,7 @@ from tests.hub.test_adapter_files import assert_same_logits, edit_tensors
 from tests.support import jobs, reference
 from tests.support import zoo as tiny
 from trainer.jobs.job import Job
-from trainer.jobs.token_rows import find_unlearnt_rows
+from trainer.jobs.token_rows import find_untrained_rows
 
 END = tiny.VOCABULARY.index("[SEP]")
 SPARE = tiny.VOCABULARY.index("[MASK]")
@@ -45,7 +45,7 @@ def test_twins_zeros_and_the_mean_are_unlearnt():
     table[4500] = table[3] + 0.01
     table[[7, 8]] = 0
     table[9] = table.mean(0)
-    assert find_unlearnt_rows(table, {1, 2, 7, 9, 4500, 4999}) == {7, 9, 4500}
+    assert find_untrained_rows(table, {1, 2, 7, 9, 4500, 4999}) == {7, 9, 4500}
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_twins_zeros_and_the_mean_are_unlearnt():
 def test_the_rows_that_train(zoo, tmp_path, family, task, settings, tables):
     def trained(base):
         job = Job(jobs.config(zoo.job(task, family, Model_name=base, **settings)), "train")
-        job.choose_token_rows(job.files.for_training()[0])
+        job.choose_token_rows(job.datasets.for_training()[0])
         return job.token_rows, {each.path for each in job.build("float32").trained}
 
     rows, paths = trained(with_unlearnt_end(zoo, tmp_path / "base", family))

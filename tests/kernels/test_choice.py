@@ -32,10 +32,10 @@ def card(monkeypatch, tmp_path):
     monkeypatch.setattr(check, "visible_cards", lambda: [H100])
     monkeypatch.setattr(check, "TRIALS", python("print({})"))
     monkeypatch.setattr(kernel_choice, "XlaLauncher", lambda capability: launcher)
-    check.verdict.cache_clear()
+    check.check_kernel_support.cache_clear()
     check._run_trials.cache_clear()
     yield launcher
-    check.verdict.cache_clear()
+    check.check_kernel_support.cache_clear()
     check._run_trials.cache_clear()
 
 
@@ -113,9 +113,9 @@ def test_a_kernel_that_does_not_compile_for_this_model_is_given_up(plain, card, 
 def test_only_a_pass_is_remembered_and_only_for_its_card_and_versions(card, monkeypatch):
     def fails_with(trials, precision="float16"):
         monkeypatch.setattr(check, "TRIALS", python(trials))
-        check.verdict.cache_clear()
+        check.check_kernel_support.cache_clear()
         check._run_trials.cache_clear()
-        return bool(check.verdict(Hardware(), precision).failures)
+        return bool(check.check_kernel_support(Hardware(), precision).failures)
 
     assert fails_with("exit(1)")
     assert not fails_with("print({})")
@@ -149,7 +149,7 @@ def test_the_check_runs_before_the_devices_are_taken(card, settings, tmp_path, m
 
 def choice_for(settings, **more):
     job = Job(jobs.config(settings, **more), "train")
-    checked = check.verdict(job.config.hardware, job.config.hardware.precision)
+    checked = check.check_kernel_support(job.config.hardware, job.config.hardware.precision)
     return kernel_choice.choose_kernels(job.config, job.build("float16").spec, checked)
 
 
@@ -199,7 +199,7 @@ def test_workers_take_only_the_kernels_that_all_can_use(settings, monkeypatch, c
     for _ in range(2):
         choices = []
         for own in verdicts:
-            monkeypatch.setattr(kernel_choice, "verdict", lambda *_, own=own: own)
+            monkeypatch.setattr(kernel_choice, "check_kernel_support", lambda *_, own=own: own)
             support = kernel_choice.agree_on_kernel_support(job.config.hardware, runtime)
             choices.append(kernel_choice.choose_kernels(job.config, spec, support))
     assert [choice.kernels for choice in choices] == [("attention", "activation")] * 2

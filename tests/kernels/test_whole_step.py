@@ -53,7 +53,7 @@ def test_gradients_and_losses(zoo, family, task, settings, attention_calls):
     session = jobs.session(zoo.job(task, family, **TINY | settings))
     session.optimizer.loss_scale.scale.assign(16.0)
     jobs.draw_adapters(session)
-    batch = jobs.micro_batches(session, session.loader.feed(1))[0]
+    batch = jobs.micro_batches(session, session.loader.load_batch(1))[0]
     plain, ours, launched = on_both_paths(session, functools.partial(jobs.gradients, session), batch)
 
     tolerance = 1e-2 if "Hardware_precision" in settings else 1e-5
@@ -68,7 +68,7 @@ def test_gradients_and_losses(zoo, family, task, settings, attention_calls):
 def test_evaluation(zoo, family, task):
     session = jobs.session(zoo.job(task, family, shallow=True, Data_eval=zoo.data(task, 5), **TINY))
     inference = session.inference
-    batch = {name: tf.constant(array[0, 0]) for name, array in inference.loader.feed(1).arrays.items()}
+    batch = {name: tf.constant(array[0, 0]) for name, array in inference.loader.load_batch(1).arrays.items()}
     plain, ours, launched = on_both_paths(session, inference.infer, batch)
     assert {kernel for kernel, _ in launched} == {"attention", "norm", "activation", "loss"}
     ours = ours.outputs | ours.losses

@@ -44,7 +44,7 @@ def test_bare_ids_get_scores_by_word_and_none_for_entities(zoo, tmp_path):
     job = Job(
         jobs.config(zoo.job("tagging", Data_train=path, Model_name=zoo.model(head="masked_lm"))), "train"
     )
-    (record,) = job.task.read(job.files.split("train"))
+    (record,) = job.task.read(job.datasets.split("train"))
     outputs = {
         "tokens/labels": np.array([0, 0, 1, 2]),
         "tokens/tags": np.zeros(4, int),

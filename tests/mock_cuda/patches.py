@@ -67,12 +67,12 @@ def _zero_step_figures() -> None:
 
     def zeroed(queued):
         zeros = StepMetrics.from_row(queued.terms, [0.0] * StepMetrics.row_length(queued.terms))
-        return [zeros for _ in queued.figures()]
+        return [zeros for _ in queued.read_metrics()]
 
     def run_and_zero(runner, *args):
         queued = run_steps(runner, *args)
         on_cards = runner.runtime.kind == "GPU"  # The reference of --mode=check keeps its figures.
-        return types.SimpleNamespace(figures=functools.partial(zeroed, queued)) if on_cards else queued
+        return types.SimpleNamespace(read_metrics=functools.partial(zeroed, queued)) if on_cards else queued
 
     _replace(StepRunner, "__call__", run_and_zero)
 
@@ -102,7 +102,7 @@ def _print_step_counts() -> None:
         before = counts()
         started = time.process_time()
         queued = run_steps(*args, **kwargs)
-        queued.figures()  # This waits for the step, so that all of its work is counted.
+        queued.read_metrics()  # This waits for the step, so that all of its work is counted.
         milliseconds = 1000 * (time.process_time() - started)
         made = {name: value for name, value in sorted((counts() - before).items()) if "stub:" not in name}
         print(f"{milliseconds:.1f} ms of CPU: {made}", flush=True)

@@ -24,12 +24,14 @@ ADAPTED = [
 ]
 
 
-def gradients_of(settings, **layout):
+def compute_gradients(settings, **layout):
     """Of the first step, with the loss last."""
     session = jobs.session(settings, **layout)
     session.optimizer.loss_scale.scale.assign(1.0)
     jobs.draw_adapters(session)
-    sums = [jobs.gradients(session, each) for each in jobs.micro_batches(session, session.loader.feed(1))]
+    sums = [
+        jobs.gradients(session, each) for each in jobs.micro_batches(session, session.loader.load_batch(1))
+    ]
     flat = [tf.concat([tf.reshape(each, [-1]) for each in tf.nest.flatten(found)], 0) for found in sums]
     return tf.add_n(flat).numpy()
 
@@ -42,29 +44,29 @@ def gradients_of(settings, **layout):
 def test_packing_micro_batches_and_recomputation(zoo, family, task, is_adapted):
     lora = {"Model_lora_rank": 2, "Model_lora_dropout": 0.3} if is_adapted else {}
     settings = zoo.job(task, family, Model_dropout=0.2, **lora)
-    wanted = gradients_of(settings, Data_pack=False)
-    ours = gradients_of(settings, Training_micro_batch_size=2, Model_recompute=True)
+    wanted = compute_gradients(settings, Data_pack=False)
+    ours = compute_gradients(settings, Training_micro_batch_size=2, Model_recompute=True)
     np.testing.assert_allclose(ours, wanted, atol=1e-5, rtol=1e-4)
 
 
 def test_lora_dropout_is_off_unless_asked_for(zoo):
     settings = zoo.job("causal_lm", "llama", shallow=True, Model_lora_rank=2)
-    usual = gradients_of(settings)
-    np.testing.assert_array_equal(gradients_of(settings, Model_lora_dropout=0.0), usual)
-    assert np.abs(gradients_of(settings, Model_lora_dropout=0.5) - usual).max() > 1e-3
+    usual = compute_gradients(settings)
+    np.testing.assert_array_equal(compute_gradients(settings, Model_lora_dropout=0.0), usual)
+    assert np.abs(compute_gradients(settings, Model_lora_dropout=0.5) - usual).max() > 1e-3
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "task"), CASES)
 def test_half_precision_is_close_to_float32(zoo, family, task):
     settings = zoo.job(task, family)
-    wanted = gradients_of(settings)
+    wanted = compute_gradients(settings)
     for precision, rounding in (("float16", 2**-10), ("bfloat16", 2**-7)):
         if "gemma" in family and precision == "float16":
             with pytest.raises(UserError, match='overflow float16.*precision="bfloat16"'):
-                gradients_of(settings, Hardware_precision=precision)
+                compute_gradients(settings, Hardware_precision=precision)
             continue
-        ours = gradients_of(settings, Hardware_precision=precision)
+        ours = compute_gradients(settings, Hardware_precision=precision)
         assert ours[-1] == pytest.approx(wanted[-1], rel=5 * rounding)
         assert 0 < np.linalg.norm(ours - wanted) < 10 * rounding * np.linalg.norm(wanted)
 

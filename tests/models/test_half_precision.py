@@ -96,7 +96,7 @@ def test_the_causal_loss_never_holds_all_its_logits(zoo):
     }
     session = jobs.session(settings)
     function = tf.function(lambda batch: jobs.gradients(session, batch), jit_compile=True, autograph=False)
-    (batch,) = jobs.micro_batches(session, session.loader.feed(1))
+    (batch,) = jobs.micro_batches(session, session.loader.load_batch(1))
     assert batch.examples["tokens/ids"].shape == (512, 32)
     compiled = function.experimental_get_compiler_ir(batch)(stage="optimized_hlo_proto_serialized")
     total = sum(

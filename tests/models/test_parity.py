@@ -64,7 +64,7 @@ def our_logits(session, feed, batch):
 def test_family_and_head_match_pytorch(zoo, tmp_path, family, task):
     settings, head = zoo.job(task, family, Model_dropout=0.0), "classification" if task == "pairs" else task
     session = jobs.session(settings)
-    feed, architecture = session.loader.feed(1), session.job.architecture
+    feed, architecture = session.loader.load_batch(1), session.job.architecture
     (batch,) = jobs.micro_batches(session, feed)
     theirs = reference.load(settings["Model_name"], head)
     logits, loss = reference.step_loss(theirs, head, feed.placement.examples)

@@ -37,7 +37,7 @@ def test_schedules_equal_pytorchs(schedule):
 def with_gradients(session, per_replica):
     """Takes one step in which every gradient of replica i is per_replica[i]."""
 
-    def gradients_of(micro_batch, wholes):
+    def compute_gradients(micro_batch, wholes):
         value = tf.gather(per_replica, tf.convert_to_tensor(session.store.collectives.rank))
         gradients = {}
         for flat in session.train_step.trained:
@@ -45,9 +45,9 @@ def with_gradients(session, per_replica):
             gradients[flat] = flat.join(pieces)  # which leaves the padding at zero
         return gradients, {"loss": 0.0}
 
-    session.adopt(session.plan)
-    session.train_step.gradients_of = gradients_of
-    (figures,) = session.runner(jobs.first_call(session, rate_at=lambda _: 0.1)).figures()
+    session.set_plan(session.plan)
+    session.train_step.compute_gradients = compute_gradients
+    (figures,) = session.runner(jobs.first_call(session, rate_at=lambda _: 0.1)).read_metrics()
     return figures.update
 
 

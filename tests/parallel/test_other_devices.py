@@ -26,7 +26,7 @@ def test_the_real_tpu_strategy_traces_the_step_and_generation(zoo, level):
     runtime = dataclasses.replace(
         connect(job.config.hardware), strategy=pod.tpu_strategy_that_only_traces(2), **TPU
     )
-    session = Session(job, runtime, *job.files.for_training())
+    session = Session(job, runtime, *job.datasets.for_training())
     before = session.state()
     for path, parameter in session.model.parameters.items():
         np.testing.assert_array_equal(before[f"weights/{path}"], session.weights.value(parameter))

@@ -77,7 +77,7 @@ def test_several_steps_a_call(plain, tmp_path):
 
 
 def steps(session, count):
-    return [session.runner(each.call).figures()[0] for each in session.calls([range(1, 2)] * count)]
+    return [session.runner(each.call).read_metrics()[0] for each in session.calls([range(1, 2)] * count)]
 
 
 @pytest.mark.parametrize("level", LEVELS)

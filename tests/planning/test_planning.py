@@ -12,7 +12,7 @@ from tests.support import jobs
 from trainer import UserError, load_config, run
 from trainer.commands import plan as plan_command
 from trainer.jobs.job import Job
-from trainer.planning.memory import GIB, Work, footprint
+from trainer.planning.memory import GIB, MicroBatch, footprint
 from trainer.runtime import catalogue
 from trainer.runtime.devices import connect
 
@@ -45,14 +45,14 @@ LOGITS = 2 * 2 * 16 * 1024 * 50304 / GIB
 @pytest.mark.parametrize(
     ("name", "work", "measured"),
     [
-        ("bert-base", Work(32, 48), 2.1),
-        ("bert-base", Work(128, 128), 9.5),
-        ("bert-base", Work(32, 512), 15.4),
-        ("bert-base", Work(128, 128, kernels=("attention",)), 7.8),
-        ("bert-base", Work(32, 512, kernels=("attention",)), 7.8),
-        ("gpt2", Work(16, 1024), 26.1 - LOGITS),
-        ("bert-large", Work(32, 512), 41.3),
-        ("bert-large", Work(32, 512, recompute=True), 10.4),
+        ("bert-base", MicroBatch(32, 48), 2.1),
+        ("bert-base", MicroBatch(128, 128), 9.5),
+        ("bert-base", MicroBatch(32, 512), 15.4),
+        ("bert-base", MicroBatch(128, 128, kernels=("attention",)), 7.8),
+        ("bert-base", MicroBatch(32, 512, kernels=("attention",)), 7.8),
+        ("gpt2", MicroBatch(16, 1024), 26.1 - LOGITS),
+        ("bert-large", MicroBatch(32, 512), 41.3),
+        ("bert-large", MicroBatch(32, 512, recompute=True), 10.4),
     ],
 )
 def test_the_formula_is_at_most_15_percent_above_the_measured_figures(gib_of, name, work, measured):

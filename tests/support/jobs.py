@@ -43,19 +43,19 @@ def config(settings, **more):
 
 def session(settings, **more):
     job = Job(config(settings, **more), "train")
-    return Session(job, connect(job.config.hardware), *job.files.for_training())
+    return Session(job, connect(job.config.hardware), *job.datasets.for_training())
 
 
 def micro_batches(session, feed):
     """The first replica's, as its gradient program gets them."""
-    step = session.step_of(feed)
+    step = session.make_step(feed)
     used = range(step.micro_batches)
     return [tf.nest.map_structure(tf.constant, step.micro_batch(0, index)) for index in used]
 
 
 def gradients(session, micro_batch):
     """An unsharded session's gradients by path, and its losses."""
-    by_flat, losses = session.train_step.gradients_of(micro_batch)
+    by_flat, losses = session.train_step.compute_gradients(micro_batch)
     found = {}
     for flat, gradient in by_flat.items():
         for parameter, piece in zip(flat.parameters, flat.split(gradient), strict=True):

@@ -43,7 +43,7 @@ def embed(job, texts, model=None):
 def compute_step(job, model):
     """The whole training file as one step: its examples, their outputs, and the loss."""
     task = job.task
-    train = job.files.dataset("train")
+    train = job.datasets.dataset("train")
     places = np.arange(len(train.examples))
     examples = task.collate(train.examples.take(places), train.split, 0)
     shape = Shape(1, 1, len(places), {"tokens": int(examples.lengths["tokens"].max())})

@@ -102,7 +102,7 @@ class Encoded:
     def __init__(self, settings, path, split="train", schema=None, **more):
         config = jobs.config(settings | {"Data_train": str(path), f"Data_{split}": str(path)}, **more)
         self.job = Job(config, "train", schema=schema)
-        self.dataset = self.job.files.dataset(split)
+        self.dataset = self.job.datasets.dataset(split)
         self.cached = self.dataset.examples.take(np.arange(len(self.dataset.examples)))
         self.examples = list(
             get_part(self.job.task, Batching).collate(self.cached, self.dataset.split, 0).one_by_one()

@@ -98,7 +98,7 @@ def test_a_reference_that_has_changed_since_training_is_refused(zoo, tmp_path):
 def first_pair(zoo, tmp_path, records, **settings):
     file = write_jsonl(tmp_path / "rows.jsonl", records)
     job = Job(jobs.config(zoo.job("preference", Data_train=file, **settings)), "train")
-    dataset = job.files.dataset("train")
+    dataset = job.datasets.dataset("train")
     (example,) = dataset.examples.take(np.arange(1)).one_by_one()
     return job.task.describe_example(example), dataset.describe()
 
@@ -207,7 +207,7 @@ def test_pairs_with_one_prompt_are_the_same_input(zoo, tmp_path, form):
     records = [form(dict(zip(("prompt", "chosen", "rejected"), each, strict=True))) for each in texts]
     file = write_jsonl(tmp_path / "rows.jsonl", records)
     job = Job(jobs.config(zoo.job("preference", Data_train=file)), "train")
-    first, second, third = map(job.task.text_of, job.task.read(job.files.split("train")))
+    first, second, third = map(job.task.text_of, job.task.read(job.datasets.split("train")))
     assert first == second != third
 
 

@@ -17,7 +17,7 @@ def open_job(zoo, tmp_path, records, **settings):
 
 def read(zoo, tmp_path, records, **settings):
     job = open_job(zoo, tmp_path, records, **settings)
-    return list(job.task.read(job.files.split("train"))), job.files.dataset("train").describe()
+    return list(job.task.read(job.datasets.split("train"))), job.datasets.dataset("train").describe()
 
 
 def test_positives_and_negatives_may_be_lists_or_missing(zoo, tmp_path):
@@ -68,7 +68,7 @@ def test_a_list_of_passages_takes_its_judgements_in_order(zoo, tmp_path):
 def test_a_positive_is_no_negative_though_its_row_is_in_another_step(zoo, tmp_path):
     pairs = [("w1", "w11"), ("w2", "w12"), ("w3", "w11 "), ("w4", "w1"), ("w1", "w12")]
     job = open_job(zoo, tmp_path, [{"anchor": anchor, "positive": positive} for anchor, positive in pairs])
-    train = job.files.dataset("train")
+    train = job.datasets.dataset("train")
     step = job.task.collate(train.examples.take(np.arange(8)), train.split, 0)
     marks = false_negatives.unpack_marks(step["examples/targets"][::2], 4).numpy()
     # The first anchor meets its other positive, a copy of its own in tokens, and itself.

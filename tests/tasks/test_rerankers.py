@@ -53,7 +53,7 @@ def test_the_loss_follows_from_the_checkpoint_and_the_labels(zoo, tmp_path, chan
     for purpose in ("train", "eval"):
         job = Job(jobs.config(settings, Data_eval=path), purpose)
         assert job.task.problem.name == problem
-        assert job.files.dataset(purpose).examples.column("examples/labels").tolist() == labels * 2
+        assert job.datasets.dataset(purpose).examples.column("examples/labels").tolist() == labels * 2
 
 
 def named_pairs(folder, names):
@@ -76,7 +76,7 @@ def test_class_names_say_which_class_is_the_positive_one(zoo, tmp_path, names, t
     settings = {"Model_name": one_logit(zoo, tmp_path / "start"), "Data_train": path, "Data_eval": path}
     for purpose in ("eval", "train"):
         job = Job(jobs.config(settings, Classification_class_weights="balanced"), purpose)
-        assert job.files.dataset(purpose).examples.column("examples/labels").tolist() == targets
+        assert job.datasets.dataset(purpose).examples.column("examples/labels").tolist() == targets
     assert job.task.class_weights == pytest.approx([targets.count(0) / targets.count(1)])
 
 

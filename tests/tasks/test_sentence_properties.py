@@ -118,7 +118,7 @@ def test_generated_checkpoints_and_records(zoo, tmp_path, seed):
     assert [output["tokens/ids"].tolist() for output in outputs] == tokens
     assert loss == pytest.approx(wanted, rel=1e-4, abs=1e-4)
 
-    groups = job.task.read(job.files.split("train"))
+    groups = job.task.read(job.datasets.split("train"))
     metrics = job.task.score(zip(groups, more_itertools.chunked(outputs, len(names)), strict=True)).metrics
     assert metrics["loss"] == pytest.approx(wanted, rel=1e-4, abs=1e-4)
     if is_scored:

@@ -23,7 +23,7 @@ IDS = {word: index for index, word in enumerate(tiny.VOCABULARY)}
 
 def encoded(settings, epoch=0, split="train", **more):
     job = Job(jobs.config(settings, **more), "train")
-    dataset = job.files.dataset(split)
+    dataset = job.datasets.dataset(split)
     examples = dataset.examples.take(np.arange(len(dataset.examples)))
     return list(get_part(job.task, Batching).collate(examples, dataset.split, epoch).one_by_one())
 

@@ -42,7 +42,7 @@ def decode(ids, kind="byte_level"):
 def encode_prompts(folder, settings, records, **more):
     """The examples that --mode=predict makes, without a model's weights."""
     config = jobs.config(settings, Data_predict=write_jsonl(folder / "asked.jsonl", records), **more)
-    examples = Job(config, "predict", with_weights=False).files.dataset("predict").examples
+    examples = Job(config, "predict", with_weights=False).datasets.dataset("predict").examples
     return list(examples.take(np.arange(len(examples))).one_by_one())
 
 
@@ -52,7 +52,7 @@ def read_prompts(folder, settings, records, **more):
 
 def prepare_training(folder, settings, records, **more):
     job = Job(jobs.config(settings, Data_train=write_jsonl(folder / "train.jsonl", records), **more), "train")
-    job.files.for_training()
+    job.datasets.for_training()
     return job.task
 
 

@@ -26,7 +26,7 @@ from trainer.engine.runner import StepRunner
 )
 def test_recomputation_gives_the_same_gradients_with_heavy_dropout(zoo, family, task):
     session = jobs.session(zoo.job(task, family, Model_dropout=0.5))
-    (batch,) = jobs.micro_batches(session, session.loader.feed(1))
+    (batch,) = jobs.micro_batches(session, session.loader.load_batch(1))
     kept, _ = jobs.gradients(session, batch)
     session.model.recompute = True
     recomputed, _ = jobs.gradients(session, batch)
@@ -72,7 +72,7 @@ def test_a_lora_export_gives_the_adapted_models_logits_in_pytorch(zoo, tmp_path,
     assert all(
         ".lora_" in each.path or each.path.startswith("heads.labels") for each in session.model.trained
     )
-    feed = session.loader.feed(1)
+    feed = session.loader.load_batch(1)
     (batch,) = jobs.micro_batches(session, feed)
     base = our_logits(session, feed, batch.examples)
     session.restore(output.checkpoints().latest().arrays)

@@ -16,9 +16,9 @@ from trainer.data.formats import chat
 from trainer.data.readers import in_memory
 from trainer.data.split import Split
 from trainer.jobs.connect import connect_job
+from trainer.jobs.datasets import DatasetBuilder
 from trainer.jobs.job import Job
 from trainer.jobs.placement import PlacedModel
-from trainer.jobs.prepare import Files
 from trainer.monitoring.metrics_writer import json_line
 from trainer.storage.scratch import scratch_folder
 from trainer.tasks.language import GeneratingTask
@@ -88,6 +88,8 @@ class Predictor:
         with self._lock, restoring_bindings(), in_memory.as_files(tables), scratch_folder() as cache:
             put_in_force(config)
             self._job.task.config = dataclasses.replace(config, data=data).with_parameters(present)
-            dataset = Files(self._job.task, cache).dataset("predict")
-            lines = self._placed.retrying(lambda _: list(self._placed.inference_on(dataset).predictions()))
+            dataset = DatasetBuilder(self._job.task, cache).dataset("predict")
+            lines = self._placed.retry_on_oom(
+                lambda _: list(self._placed.inference_on(dataset).predictions())
+            )
             return [json.loads(json_line(line)) for line in lines]

@@ -1,4 +1,4 @@
-"""A layout as a value, the settings that ask for it, and the way from the reference's to the planned one."""
+"""The layouts that --mode=check runs, from the reference's to the planned one, a feature at a time."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""One layout's steps, and their repetition from a checkpoint."""
+"""A stage of --mode=check trains for a few steps in one layout, and may repeat them from a checkpoint."""
 
 import contextlib
 import hashlib
@@ -42,7 +42,7 @@ class Stage:
     def __init__(self, workload: Workload, layout: Layout, runtime: Runtime, scratch: Path) -> None:
         job = build_job(configure_layout(workload.config, layout, most_rows=len(workload.batch.examples)))
         # A frozen model's scores are cached. Each stage must compute its own, and leave none for training.
-        job.files.cache_root = scratch
+        job.datasets.cache_root = scratch
         self._runtime = runtime
         self._session = session = Session(job, runtime, workload.batch)
         agree_on_job(session, {"Data.train": workload.batch.fingerprint})
@@ -53,7 +53,7 @@ class Stage:
 
         # The table must show what ran, and a small batch may need less than was asked for.
         self.layout = Layout.from_plan(session.plan, session.planner)
-        if session.loader.feed(1).placement.used_micro_batches <= 1:
+        if session.loader.load_batch(1).placement.used_micro_batches <= 1:
             self.layout = replace(self.layout, micro_batch_size=None)
 
     def _run_call(self, steps: range) -> list[StepResult]:
@@ -61,9 +61,9 @@ class Stage:
         with contextlib.closing(self._session.calls([steps], rate_at=lambda _: LEARNING_RATE)) as calls:
             (prepared,) = calls
         started = time.perf_counter()
-        figures = self._session.runner(prepared.call).figures()
+        metrics = self._session.runner(prepared.call).read_metrics()
         seconds = (time.perf_counter() - started) / len(steps)
-        return [StepResult(total_loss(each.losses), each.update.grad_norm, seconds) for each in figures]
+        return [StepResult(total_loss(each.losses), each.update.grad_norm, seconds) for each in metrics]
 
     def _run_scaled_step(self, step: int) -> StepResult:
         """An overflow changes nothing but the loss scale, so the step is taken again until it counts."""
@@ -82,7 +82,7 @@ class Stage:
         return [result for call in calls for result in self._run_call(range(call[0], call[-1] + 1))]
 
     def finish_steps(self) -> Measurement:
-        """Takes those after the first."""
+        """Takes the steps after the first, and measures the result."""
         self.results[1:] = self._run_steps(range(2, STEPS + 1))
         state = self._session.state()
         weights = comparison.sample_state(state, "weights")
@@ -131,6 +131,6 @@ class Stage:
         return is_readable
 
     def holds_saved_state(self) -> bool:
-        """Bit for bit."""
+        """Whether the state equals the saved one, bit for bit."""
         state = self._session.state()
         return run_on_chief(self._runtime, lambda: _hash_state(state) == self._saved_hashes)

@@ -86,7 +86,7 @@ def _count_fitting_records(train: Dataset, records: list[np.ndarray], tokens: in
 
 
 def _write_batch(train: Dataset, records: list[np.ndarray], folder: Path) -> Dataset:
-    """A token cache of its own, so that a teacher or a reference scores these examples and no others."""
+    """Gives the batch its own token cache, so that a frozen model scores only these examples."""
     taken = train.examples.take(np.concatenate(records))
     fields = {name: values for name, values in taken.fields.items() if name != "examples/index"}
     folder.mkdir()
@@ -95,7 +95,7 @@ def _write_batch(train: Dataset, records: list[np.ndarray], folder: Path) -> Dat
 
 
 def prepare_workload(job: Job, train: Dataset, replicas: int, scratch: Path) -> Workload:
-    """From the full job and its data. It has no collective, and every worker comes to the same result."""
+    """Cuts the full job and its data down. Every worker gets the same result, with no collective."""
     truncated = build_job(job.config)
     parameters = sum(parameter.size for parameter in truncated.build("float32").held)
     tokens = int(np.clip(_STEP_FLOPS / (6 * parameters), _FEWEST_TOKENS, _MOST_TOKENS))

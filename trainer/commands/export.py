@@ -65,7 +65,7 @@ def run(config: Config) -> dict[str, Any]:
         job = Job(config, None)
         model, _ = load_whole(job, space.runtime)
         named = next((name for name in ("predict", "eval") if getattr(config.data, name)), None)
-        own = dataclasses.replace(job.files.split(named), name="predict") if named else None
+        own = dataclasses.replace(job.datasets.split(named), name="predict") if named else None
         digest = saved_model_versions.model_digest(job, model)
         name, is_current = saved_model_versions.choose_destination(space, digest)
         # A version that is current stays untouched, but the model is still checked on the given rows.

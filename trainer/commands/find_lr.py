@@ -53,7 +53,7 @@ def _sweep_rates(session: Session) -> tuple[list[float], list[float]]:
     calls = session.calls(one_by_one, rate_at=lambda step: rates[step - 1])
     with contextlib.closing(calls), console.Progress("Trying rates", 0, STEPS) as progress:
         for prepared in calls:
-            (figures,) = session.runner(prepared.call).figures()
+            (figures,) = session.runner(prepared.call).read_metrics()
             loss = total_loss(figures.losses)
             if not math.isfinite(loss):
                 break
@@ -73,9 +73,9 @@ def run(config: Config) -> dict[str, Any]:
             job, train, _ = training_job(pinned)
         session = Session(job, space.runtime, train)
         console.show_summary(
-            summary.of_training(session) | {"Steps": f"up to {STEPS}, from rate {LOWEST:g} up"}
+            summary.describe_training(session) | {"Steps": f"up to {STEPS}, from rate {LOWEST:g} up"}
         )
-        rates, losses = session.retrying(lambda _: _sweep_rates(session))
+        rates, losses = session.retry_on_oom(lambda _: _sweep_rates(session))
         rate = suggested(rates, losses)
         result = {"learning_rate": rate, "rates": rates, "losses": losses}
         space.refuse_strangers("find_lr.json", "find_lr.svg")

@@ -33,7 +33,7 @@ def infer(space: Workspace, split: str, work: Callable[[Inference], Result]) -> 
 
     def attempt(is_retry: bool) -> tuple[Result, dict[str, str]]:
         inference = placed.inference_on(dataset)
-        overview = summary.of_inference(placed, inference.loader)
+        overview = summary.describe_inference(placed, inference.loader)
         if not is_retry:
             console.show_summary(overview)
         space.status.update(**summary.layout_status(runtime, placed.plan))
@@ -41,4 +41,4 @@ def infer(space: Workspace, split: str, work: Callable[[Inference], Result]) -> 
             inference.after_batch = progress.count
             return work(inference), overview
 
-    return placed.retrying(attempt)
+    return placed.retry_on_oom(attempt)

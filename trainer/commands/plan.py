@@ -61,7 +61,7 @@ def _choose_widths(job: Job) -> Widths:
     data = job.config.data
     task = job.task
     if data.train and not data.max_length:
-        return row_widths(task, job.files.dataset("train"))
+        return row_widths(task, job.datasets.dataset("train"))
     widths = {"tokens": get_part(task, Batching).texts_per_example * task.encoder.max_length}
     spec = job.architecture.spec
     if spec.decoder and spec.decoder_start_token_id is None:
@@ -72,7 +72,7 @@ def _choose_widths(job: Job) -> Widths:
 def _measure_working_bytes(train_step: TrainStep, step: Step) -> int:
     """The memory that XLA assigns to the gradient program, beyond its arguments. Nothing is run."""
     function = tf.function(
-        lambda micro_batch: list(train_step.gradients_of(micro_batch)[0].values()),
+        lambda micro_batch: list(train_step.compute_gradients(micro_batch)[0].values()),
         jit_compile=True,
         autograph=False,
     )
@@ -85,14 +85,14 @@ def _measure_working_bytes(train_step: TrainStep, step: Step) -> int:
 def _plan_by_compiler(config: Config, runtime: Runtime) -> tuple[Plan, Widths, int]:
     """Training's own plan, and its peak on the largest sampled step as this device's compiler lays it out."""
     job = Job(config, "train")
-    session = Session(job, runtime, job.files.for_training()[0])
-    feeds = map(session.loader.feed, range(1, len(session.loader.sample) + 1))
-    largest = max(feeds, key=lambda feed: feed.arrays["tokens/ids"][0, 0].size)
+    session = Session(job, runtime, job.datasets.for_training()[0])
+    batches = map(session.loader.load_batch, range(1, len(session.loader.sample) + 1))
+    largest = max(batches, key=lambda batch: batch.arrays["tokens/ids"][0, 0].size)
     held = sum(each.size * each.dtype.size for each in session.model.held)
     plan = session.plan
     second_gradients = plan.footprint.gradients - sum(4 * each.size for each in session.model.trained)
     with tf.device(runtime.strategy.extended.worker_devices[0]):
-        working = _measure_working_bytes(session.train_step, session.step_of(largest))
+        working = _measure_working_bytes(session.train_step, session.make_step(largest))
     outside_program = plan.footprint.moments + second_gradients + plan.footprint.workspace
     return plan, session.planner.widths, held + outside_program + working
 
@@ -122,7 +122,7 @@ def run(config: Config) -> dict[str, Any]:
     result = {
         "format": FORMAT,
         "micro_batch_size": plan.micro_batch_size,
-        "accumulation_steps": -(-planner.share // plan.micro_batch_size),
+        "accumulation_steps": -(-planner.replica_batch_size // plan.micro_batch_size),
         "peak_bytes": peak,
         "method": method,
         "recompute": plan.recompute,

@@ -11,7 +11,7 @@ from trainer.errors import Interrupted, UserError
 from trainer.hub.commits import with_commits
 from trainer.jobs.identity import evaluation_digest, identity, refuse_changes
 from trainer.jobs.job import training_job
-from trainer.jobs.record import settled_schema
+from trainer.jobs.record import resolve_schema
 from trainer.jobs.session import Session
 from trainer.outputs import results
 from trainer.outputs.workspace import workspace
@@ -57,7 +57,7 @@ def _train(config: Config, callback_list: CallbackList) -> dict[str, Any]:
             current = identity(job, train_data, evaluation)
             if stored:
                 refuse_changes(record.identity, current, space.root)
-            schema = settled_schema(job, train_data)
+            schema = resolve_schema(job, train_data)
             record = dataclasses.replace(record, identity=current, schema=schema, commits=commits)
             trainer = Trainer(space, record, evaluation_digest(config, evaluation), callback_list)
             trainer.refuse_foreign_model()

@@ -1,1 +1,1 @@
-"""What runs on devices: feeds, the training step and inference."""
+"""What runs on devices: the data loader, the training step and inference."""

@@ -1,4 +1,4 @@
-"""A dataset's steps as arrays for the devices."""
+"""The data loader, which draws each step's examples and lays them out as arrays for the devices."""
 
 import functools
 from dataclasses import dataclass
@@ -20,18 +20,18 @@ from trainer.tasks.parts import Batching, get_part
 
 SAMPLED_STEPS = 48
 _HOST_ONLY = ("examples/record", "examples/digest", SOURCE, HELD_OUT)
-_MOST_INDICES = 2**30  # a task may double them
+_MOST_INDICES = 2**30  # A task may double an index, which must still fit in int32.
 
 
 @dataclass(frozen=True)
 class HostBatch:
     """The examples of one step, laid out. Its arrays are [replicas, micro-batches, ...]."""
 
-    number: int  # the step's, from 1
+    number: int  # the step number, from 1
     placement: Placement
     arrays: dict[str, np.ndarray]
-    weights: dict[str, float]  # of each loss term
-    size: int  # as the batch size counts
+    weights: dict[str, float]  # each loss term's denominator, over the whole step
+    size: int  # the examples or records drawn, in the unit of Training.batch_size
 
     def as_step(self, seed: int, learning_rate: float) -> Step:
         (key,) = hashed(seed, np.array([self.number])) >> np.uint64(33)
@@ -64,17 +64,17 @@ class DataLoader:
         self.batching = get_part(task, Batching)
         self._starts = find_record_starts(task, dataset)
         count = len(dataset.examples)
-        most = plan.batch_size
+        max_examples = plan.batch_size
         if self._starts is not None:
             count = len(self._starts) - 1
-            most *= int(np.diff(self._starts).max())
+            max_examples *= int(np.diff(self._starts).max())
         self.order: Order | MixedOrder = Order(count, plan.batch_size, task.config.run.seed)
         if self.shuffled and dataset.sources:
-            self.order = self._mixed_order()
+            self.order = self._make_mixed_order()
         else:
-            most = min(most, len(dataset.examples))
+            max_examples = min(max_examples, len(dataset.examples))
         limits = Limits(
-            batch_size=most,
+            batch_size=max_examples,
             replicas=plan.replicas,
             micro_batch_size=plan.micro_batch_size,
             packed=plan.packed and self.batching.packs(dataset.split),
@@ -88,7 +88,7 @@ class DataLoader:
         self.sample = [self.examples(step) for step in sampled]
         self.layout = Layout(limits, self.sample)
 
-    def _mixed_order(self) -> MixedOrder:
+    def _make_mixed_order(self) -> MixedOrder:
         sources = self.dataset.examples.column(SOURCE)
         firsts = sources if self._starts is None else sources[self._starts[:-1]]
         counts = np.bincount(firsts, minlength=len(self.dataset.sources))
@@ -98,8 +98,8 @@ class DataLoader:
         weights = list((self.task.config.data.mixture or {}).values())
         return MixedOrder(counts.tolist(), weights, self.plan.batch_size, self.task.config.run.seed)
 
-    def _drawn(self, step: int) -> tuple[np.ndarray, np.ndarray]:
-        """The step's examples, or its records where those count; and in a mixture the pass of each."""
+    def _draw_indices(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """The indices of the step's examples or records, and in a mixture each one's pass over its file."""
         if isinstance(self.order, MixedOrder):
             return self.order.draws(step)
         if self.shuffled:
@@ -109,8 +109,8 @@ class DataLoader:
             which = np.arange((step - 1) * size, min(step * size, self.order.count))
         return which, np.zeros_like(which)
 
-    def _examples(self, step: int) -> tuple[Examples, int]:
-        which, passes = self._drawn(step)
+    def _load_examples(self, step: int) -> tuple[Examples, int]:
+        which, passes = self._draw_indices(step)
         size = len(which)
         if self._starts is not None:
             lengths = self._starts[which + 1] - self._starts[which]
@@ -118,17 +118,17 @@ class DataLoader:
             passes = np.repeat(passes, lengths)
         examples = self.dataset.examples.take(which)
         if passes.any():
-            # A small source can give an example twice in a step. With one index, they would see each other.
+            # An example may be drawn twice in a step. Copies with one index would attend to each other.
             total = self.dataset.examples.layout["count"]
             shift = total * (passes % max(1, _MOST_INDICES // total))
             examples = examples.updated({"examples/index": examples["examples/index"] + shift})
         return self.batching.collate(examples, self.dataset.split, self.order.epoch(step)), size
 
     def examples(self, step: int) -> Examples:
-        return self._examples(step)[0]
+        return self._load_examples(step)[0]
 
-    def feed(self, step: int) -> HostBatch:
-        examples, size = self._examples(step)
+    def load_batch(self, step: int) -> HostBatch:
+        examples, size = self._load_examples(step)
         placement = self.layout.place(examples)
         arrays = {name: array for name, array in placement.arrays().items() if name not in _HOST_ONLY}
         has_loss = self.shuffled or self.dataset.split.labelled
@@ -136,10 +136,10 @@ class DataLoader:
         return HostBatch(step, placement, arrays, weights, size)
 
     def most_rows(self) -> int:
-        """The tallest micro-batch among the sampled steps."""
+        """The most rows that a micro-batch of the sampled steps has."""
         return max(self.layout.place(examples).shape.rows for examples in self.sample)
 
-    def usual(self) -> tuple[Placement, float]:
+    def typical_step(self) -> tuple[Placement, float]:
         """A step of median size, and the share of real tokens over the sampled steps."""
         placements = sorted(map(self.layout.place, self.sample), key=layout.computed_tokens)
         share = sum(map(layout.real_tokens, self.sample)) / sum(map(layout.computed_tokens, placements))

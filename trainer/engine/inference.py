@@ -12,7 +12,7 @@ import more_itertools
 import numpy as np
 import tensorflow as tf
 
-from trainer.data.batching.prefetch import ahead
+from trainer.data.batching.prefetch import prefetch
 from trainer.data.dataset import Dataset
 from trainer.data.examples import Examples, stream_of
 from trainer.engine.data_loader import DataLoader, HostBatch
@@ -57,8 +57,8 @@ class _LossTotals:
     sums: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     weights: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
-    def add(self, feed: HostBatch, inferred: Inferred) -> None:
-        for term, weight in feed.weights.items():
+    def add(self, batch: HostBatch, inferred: Inferred) -> None:
+        for term, weight in batch.weights.items():
             self.sums[term] += float(inferred.losses[term].sum(dtype=np.float64))
             self.weights[term] += weight
 
@@ -79,7 +79,7 @@ class Inference:
         assert isinstance(model.gatherer, DataParallel)
         self.gatherer = gatherer = model.gatherer
         self._compiled_pass = compiled_pass(
-            self._pass, runtime, gatherer.collectives, plan.xla, gatherer.by_block
+            self._forward, runtime, gatherer.collectives, plan.xla, gatherer.by_block
         )
         self._traced_replica = ReplicaFunction(self._on_replica, runtime, False, gatherer.collectives)
         title = "prediction" if dataset.split.name == "predict" else "evaluation"
@@ -106,8 +106,8 @@ class Inference:
         nans = (tf.reduce_any(tf.math.is_nan(each)) for each in _select_floats(hidden))
         return Inferred(outputs, losses, tuple(tf.cast(each, tf.int32) for each in nans))
 
-    def _pass(self, wholes: list[tf.Tensor], micro_batch: Packed) -> Inferred:
-        with self.gatherer.unsharded(wholes):
+    def _forward(self, full_params: list[tf.Tensor], micro_batch: Packed) -> Inferred:
+        with self.gatherer.unsharded(full_params):
             return self.infer(Batch(micro_batch.unpack()))
 
     def _on_replica(self, micro_batch: Packed) -> Inferred:
@@ -119,17 +119,17 @@ class Inference:
         return tf.nest.map_structure(lambda *values: tf.stack(values), *inferred)
 
     def prepare(self, number: int) -> tuple[HostBatch, list[Inputs]]:
-        """For the input thread: a batch, and each of its micro-batches on the devices."""
-        feed = self.loader.feed(number)
+        """Loads a batch and copies each of its micro-batches to the devices. The input thread calls it."""
+        batch = self.loader.load_batch(number)
         static = self.plan.traces_each_shape
-        packed = pack(feed.arrays, 2, static)
-        shape = (packed.words.shape[-1] if static else None,)
-        used = range(feed.placement.used_micro_batches)
-        return feed, [self.transfer.send(packed.row(np.s_[:, index]), shape) for index in used]
+        packed = pack(batch.arrays, 2, static)
+        shape = (packed.buffer.shape[-1] if static else None,)
+        used = range(batch.placement.used_micro_batches)
+        return batch, [self.transfer.send(packed.row(np.s_[:, index]), shape) for index in used]
 
-    def _run(self, feed: HostBatch, micro_batches: list[Inputs]) -> Inferred:
-        """The results as [replicas, micro-batches, ...], from all workers."""
-        unused = feed.placement.shape.micro_batches - len(micro_batches)
+    def _run(self, batch: HostBatch, micro_batches: list[Inputs]) -> Inferred:
+        """Runs a batch, and returns all workers' results as [replicas, micro-batches, ...]."""
+        unused = batch.placement.shape.micro_batches - len(micro_batches)
         calls = [self.program(inputs) for inputs in micro_batches]
 
         def gathered(*results: tf.Tensor) -> np.ndarray:
@@ -140,19 +140,21 @@ class Inference:
 
         return tf.nest.map_structure(gathered, *calls)
 
-    def infer_batches(self, batches: int | None = None) -> Generator[tuple[HostBatch, Inferred], None, None]:
+    def run_batches(self, batches: int | None = None) -> Generator[tuple[HostBatch, Inferred], None, None]:
         count = batches or self.loader.order.steps_per_epoch
-        with contextlib.closing(ahead(self.prepare, range(1, count + 1))) as prepared:
-            for feed, micro_batches in prepared:
-                yield feed, self._run(feed, micro_batches)
-                self.after_batch(feed.number, count)
+        with contextlib.closing(prefetch(self.prepare, range(1, count + 1))) as prepared:
+            for batch, micro_batches in prepared:
+                yield batch, self._run(batch, micro_batches)
+                self.after_batch(batch.number, count)
 
-    def _examples(self, totals: _LossTotals, batches: int | None = None) -> Iterator[dict[str, np.ndarray]]:
-        with contextlib.closing(self.infer_batches(batches)) as inferences:
-            for feed, inferred in inferences:
-                examples = feed.placement.collect(inferred.outputs)
+    def _run_examples(
+        self, totals: _LossTotals, batches: int | None = None
+    ) -> Iterator[dict[str, np.ndarray]]:
+        with contextlib.closing(self.run_batches(batches)) as inferences:
+            for batch, inferred in inferences:
+                examples = batch.placement.collect(inferred.outputs)
                 self._check_finite(examples, inferred)
-                totals.add(feed, inferred)
+                totals.add(batch, inferred)
                 yield from examples.one_by_one()
 
     def _check_finite(self, examples: Examples, inferred: Inferred) -> None:
@@ -171,7 +173,7 @@ class Inference:
         if not has_finite_losses or any(flags.any() for flags in inferred.nans):
             raise UserError(f"The model's scores for {path} are not finite. {_REMEDY}")
 
-    def _by_record(self, examples: Iterator[dict[str, np.ndarray]]) -> Iterator[tuple[Any, Outputs]]:
+    def _group_by_record(self, examples: Iterator[dict[str, np.ndarray]]) -> Iterator[tuple[Any, Outputs]]:
         """Pairs the examples with the rows that they came from. Blocks of running text have none."""
         if self.dataset.records is None:
             yield from ((None, [example]) for example in examples)
@@ -181,7 +183,7 @@ class Inference:
             yield next(record for number, record in records if number == place), list(group)
 
     def predictions(self) -> Iterator[dict[str, Any]]:
-        for record, outputs in self._by_record(self._examples(_LossTotals())):
+        for record, outputs in self._group_by_record(self._run_examples(_LossTotals())):
             place = outputs[0].get("examples/record", outputs[0]["examples/index"])
             prediction = {"row": int(place) + 1} | self.task.predict(record, outputs)
             if any(output.get(TRUNCATED) for output in outputs):
@@ -190,9 +192,9 @@ class Inference:
 
     def evaluate(self, batches: int | None = None) -> Scores:
         totals = _LossTotals()
-        results = more_itertools.countable(self._by_record(self._examples(totals, batches)))
+        results = more_itertools.countable(self._group_by_record(self._run_examples(totals, batches)))
         scores = self.task.score(results)
-        more_itertools.consume(results)  # a task that scores by its loss alone reads none of them
+        more_itertools.consume(results)  # A task that is scored by its loss alone has read none of them.
         losses = totals.means()
         metrics = (
             {"examples": results.items_seen}
@@ -200,7 +202,7 @@ class Inference:
             | get_part(self.task, PretrainedHead).metrics_from_losses(losses)
         )
         metrics |= scores.metrics
-        if batches is None:  # a score over a file's first rows alone may well be undefined
+        if batches is None:  # A score over only the first rows of a file may well be undefined.
             self._check_metrics(metrics)
         return Scores(metrics, scores.mistakes)
 

@@ -1,4 +1,4 @@
-"""What a micro-batch's gradient is taken of: its own loss, or with GradCache its part in the step's."""
+"""The objective that each micro-batch differentiates: its own loss, or a GradCache surrogate."""
 
 import tensorflow as tf
 
@@ -23,7 +23,7 @@ class Objective:
         self.loss_scale = loss_scale
 
     def __call__(self, micro_batch: Step) -> tuple[tf.Tensor, Losses]:
-        """What to take the gradient of, and the micro-batch's part of each loss term."""
+        """Returns the scaled objective, and the micro-batch's part of each loss term."""
         noise = DropoutRng(micro_batch.dropout_key)
         # The loss over a vocabulary takes its gradient in the forward pass, so it needs its weight then.
         weights = {term: weight * self.loss_scale.scale for term, weight in micro_batch.loss_weights.items()}

@@ -12,7 +12,7 @@ from trainer.data.examples import stream_of
 from trainer.runtime.devices import Runtime
 
 _VARYING_AXES = {"tokens": 2, "targets": 2, "examples": 1, "picks": 1}
-_ALIGNMENT = 16  # words; TensorFlow takes a row without copying only at multiples of 64 bytes
+_ALIGNMENT = 16  # in uint32 values. TensorFlow slices without copying only at multiples of 64 bytes.
 
 
 class Field(NamedTuple):
@@ -23,25 +23,25 @@ class Field(NamedTuple):
 
 @dataclass(frozen=True)
 class Packed:
-    """32-bit arrays end to end along the last axis of `words`.
+    """32-bit arrays end to end along the last axis of `buffer`.
 
-    The words are unsigned, since TensorFlow keeps int32 tensors on the host.
+    The buffer is uint32, since TensorFlow keeps int32 tensors on the host.
     """
 
     fields: tuple[Field, ...]
-    words: Any
-    dimensions: Any = None  # those that the fields leave open, in order
+    buffer: Any
+    dimensions: Any = None  # the sizes that are None in the fields' shapes, in order
 
     def row(self, index: Any) -> "Packed":
-        return replace(self, words=self.words[index])
+        return replace(self, buffer=self.buffer[index])
 
     def unpack(self) -> dict[str, tf.Tensor]:
-        """In a program, where `words` is one micro-batch's vector."""
+        """Call it while tracing, when `buffer` is one micro-batch's vector."""
         open_dimensions = iter(() if self.dimensions is None else tf.unstack(self.dimensions))
         shapes = [
             [next(open_dimensions) if size is None else size for size in each.shape] for each in self.fields
         ]
-        *pieces, _ = tf.split(self.words, [*map(math.prod, shapes), -1])
+        *pieces, _ = tf.split(self.buffer, [*map(math.prod, shapes), -1])
         return {
             field.name: tf.reshape(tf.bitcast(piece, field.dtype), shape)
             for field, piece, shape in zip(self.fields, pieces, shapes, strict=True)
@@ -59,24 +59,24 @@ def pack(arrays: Mapping[str, np.ndarray], leading_axes: int, static: bool) -> P
         fields.append(Field(name, array.dtype, (None,) * varying + shape[varying:]))
         dimensions += shape[:varying]
         columns.append(array.reshape(*leading, -1).view(np.uint32))
-    spare = -sum(column.shape[-1] for column in columns) % _ALIGNMENT
-    words = np.concatenate([*columns, np.zeros((*leading, spare), np.uint32)], -1)
-    return Packed(tuple(fields), words, None if static else np.array(dimensions, np.int32))
+    padding = -sum(column.shape[-1] for column in columns) % _ALIGNMENT
+    buffer = np.concatenate([*columns, np.zeros((*leading, padding), np.uint32)], -1)
+    return Packed(tuple(fields), buffer, None if static else np.array(dimensions, np.int32))
 
 
 class Inputs(NamedTuple):
     """The packed arrays of this process's replicas."""
 
     fields: tuple[Field, ...]
-    shape: tuple[int | None, ...]  # of a replica's words, with None where one graph serves any size
-    words: list[Any]  # as `Transfer.copy` gives them
+    shape: tuple[int | None, ...]  # of a replica's buffer, with None where one graph serves any size
+    buffers: list[Any]  # as `Transfer.copy` gives them
     dimensions: np.ndarray | None
 
 
 class Transfer:
-    """A copy to a GPU waits for the steps in flight, so it is for the input thread.
+    """A copy to a GPU waits for the steps in flight, so the input thread makes it.
 
-    One function makes all the copies. Unlike tf.constant, it lets go of Python's lock while it waits.
+    One function makes all the copies. Unlike tf.constant, it releases the GIL while it waits.
     """
 
     def __init__(self, runtime: Runtime) -> None:
@@ -85,24 +85,24 @@ class Transfer:
             # tf.function would pass every result through the first device.
             self._to_devices = tf.compat.v1.wrap_function(self._scatter, [tf.TensorSpec(None, tf.uint32)])
 
-    def _scatter(self, words: tf.Tensor) -> list[tf.Tensor]:
+    def _scatter(self, buffer: tf.Tensor) -> list[tf.Tensor]:
         devices = self.runtime.local_devices
         with tf.device("/device:CPU:0"):
-            rows = tf.unstack(words, len(devices))
+            rows = tf.unstack(buffer, len(devices))
         copies = []
         for row, device in zip(rows, devices, strict=True):
             with tf.device(device):
                 copies.append(tf.identity(row))
         return copies
 
-    def copy(self, words: np.ndarray) -> list[Any]:
-        """From [replicas, ...] words, a tensor on each local device. A TPU's program takes the one array."""
+    def copy(self, buffer: np.ndarray) -> list[Any]:
+        """Copies each local row of [replicas, ...] to its device. A TPU's program takes the whole array."""
         if self.runtime.kind == "TPU":
-            return [words]
+            return [buffer]
         local = self.runtime.local_replicas
         with tf.device("/device:CPU:0"):
-            on_host = tf.constant(words[local.start : local.stop])
-        return self._to_devices._inference_function.call_flat(on_host)  # which spares checking the argument
+            on_host = tf.constant(buffer[local.start : local.stop])
+        return self._to_devices._inference_function.call_flat(on_host)  # This skips the argument checks.
 
     def send(self, packed: Packed, shape: tuple[int | None, ...]) -> Inputs:
-        return Inputs(packed.fields, shape, self.copy(packed.words), packed.dimensions)
+        return Inputs(packed.fields, shape, self.copy(packed.buffer), packed.dimensions)

@@ -31,9 +31,9 @@ Run = Callable[[Callable[..., Any], Sequence[tuple[Any, ...]]], list[Any]]
 
 @dataclass(eq=False)
 class Program:
-    """Runs `function(run, packed, *more)` where the devices' host is. It gets a `Packed` for each replica.
+    """Runs `function(run, packed, *extras)` on the devices' host, with a `Packed` for each replica.
 
-    `rehearsal` opens a scope in which each replica can run alone, with no lasting effect.
+    `dry_run` opens a scope in which each replica can run alone, with no lasting effect.
     """
 
     title: str
@@ -41,16 +41,16 @@ class Program:
     model: Transformer
     runtime: Runtime
     xla: bool
-    rehearsal: Callable[[], contextlib.AbstractContextManager[None]]
+    dry_run: Callable[[], contextlib.AbstractContextManager[None]]
 
     def __post_init__(self) -> None:
         self._graphs: dict[tuple[Any, ...], _Graph] = {}
         self._compiled: set[tuple[Any, ...]] = set()
 
-    def __call__(self, inputs: Inputs, *more: Any) -> Any:
-        """Each of `more` is None, a NumPy array or a list of tensors."""
-        key = (inputs.fields, inputs.shape, *(each is None for each in more))
-        tensors = self._flat_tensors(inputs, more)
+    def __call__(self, inputs: Inputs, *extras: Any) -> Any:
+        """Each of `extras` is None, a NumPy array or a list of tensors."""
+        key = (inputs.fields, inputs.shape, *(each is None for each in extras))
+        tensors = self._flat_tensors(inputs, extras)
         if key in self._graphs:
             return self._graphs[key](tensors)
         # Another count of micro-batches takes another graph, but that calls the same compiled programs.
@@ -59,12 +59,14 @@ class Program:
         self._compiled.add(programs)
         with _reporting_progress(self._describe(inputs)) if is_compiling else contextlib.nullcontext():
             if is_compiling:
-                self._rehearse(inputs, more, tensors)
-            self._graphs[key] = self.trace(inputs, *more)
+                self._run_without_collectives(inputs, extras, tensors)
+            self._graphs[key] = self.trace(inputs, *extras)
             return self._graphs[key](tensors)
 
-    def _rehearse(self, inputs: Inputs, more: Sequence[Any], tensors: list[tf.Tensor]) -> None:
-        """Runs a new program with no collectives, where that saves compiling it or saves the run."""
+    def _run_without_collectives(
+        self, inputs: Inputs, extras: Sequence[Any], tensors: list[tf.Tensor]
+    ) -> None:
+        """Dry-runs a new program, to fill the compilation cache and to run out of memory safely."""
         runtime = self.runtime
         runs = []
         has_several_cards = runtime.kind == "GPU" and len(runtime.local_replicas) > 1
@@ -75,33 +77,35 @@ class Program:
         if has_several_cards or runtime.workers > 1:
             runs.append(run_on_replicas)
         for run in runs:
-            with out_of_memory.shared_with_workers(runtime), self.rehearsal():
-                self.trace(inputs, *more, run=run)(tensors)
+            with out_of_memory.shared_with_workers(runtime), self.dry_run():
+                self.trace(inputs, *extras, run=run)(tensors)
 
-    def _flat_tensors(self, inputs: Inputs, more: Sequence[Any]) -> list[tf.Tensor]:
+    def _flat_tensors(self, inputs: Inputs, extras: Sequence[Any]) -> list[tf.Tensor]:
         tensors: list[Any] = []
-        for argument in (inputs.words, inputs.dimensions, *more):
+        for argument in (inputs.buffers, inputs.dimensions, *extras):
             if argument is not None:
                 tensors += argument if isinstance(argument, list) else [argument]
-        return [each if isinstance(each, tf.Tensor) else self._on_host(each) for each in tensors]
+        return [each if isinstance(each, tf.Tensor) else self._copy_to_host(each) for each in tensors]
 
-    def _on_host(self, array: np.ndarray) -> tf.Tensor:
+    def _copy_to_host(self, array: np.ndarray) -> tf.Tensor:
         with tf.device(self.runtime.host_device or "/device:CPU:0"):
             return tf.constant(array)
 
-    def trace(self, inputs: Inputs, *more: Any, run: Callable[..., list[Any]] = run_on_replicas) -> "_Graph":
-        """A kernel that cannot serve this model is given up, and never ends the run."""
+    def trace(
+        self, inputs: Inputs, *extras: Any, run: Callable[..., list[Any]] = run_on_replicas
+    ) -> "_Graph":
+        """If a fused kernel cannot serve this model, it traces again with plain ops in its place."""
         runtime = self.runtime
         on_tpu = runtime.kind == "TPU"
         shape = (runtime.replicas, *inputs.shape) if on_tpu else inputs.shape
         specs = (
-            [tf.TensorSpec(shape, tf.uint32)] * len(inputs.words),
-            *map(_specs, (inputs.dimensions, *more)),
+            [tf.TensorSpec(shape, tf.uint32)] * len(inputs.buffers),
+            *map(_make_specs, (inputs.dimensions, *extras)),
         )
 
         def program(*tensors: tf.Tensor) -> Any:
-            words, dimensions, *others = with_tensors(specs, tensors)
-            by_replica = tf.unstack(words[0]) if on_tpu else words
+            buffers, dimensions, *others = with_tensors(specs, tensors)
+            by_replica = tf.unstack(buffers[0]) if on_tpu else buffers
             packed = [Packed(inputs.fields, each, dimensions) for each in by_replica]
             return self.function(lambda *given: run(runtime, *given), packed, *others)
 
@@ -111,7 +115,7 @@ class Program:
                     graph = tf.function(program, autograph=False).get_concrete_function(*tensors_in(specs))
                 return _Graph(graph, runtime.host_device, has_stable_names=self.xla and not on_tpu)
             except (KernelError, RuntimeError) as raised:
-                error = _kernel_error_behind(raised)
+                error = _find_kernel_error(raised)
                 if error is None:
                     raise
                 logger.warning(
@@ -124,16 +128,16 @@ class Program:
         return f"{self.title} for {rows} x {length} tokens"
 
 
-def _kernel_error_behind(error: BaseException | None) -> KernelError | None:
+def _find_kernel_error(error: BaseException | None) -> KernelError | None:
     """Keras replaces an error that leaves a layer with a RuntimeError, whose context is the original."""
     while error is not None and not isinstance(error, KernelError):
         error = error.__context__
     return error
 
 
-def _specs(argument: Any) -> Any:
+def _make_specs(argument: Any) -> Any:
     if isinstance(argument, list):
-        return [_specs(each) for each in argument]
+        return [_make_specs(each) for each in argument]
     return None if argument is None else tf.TensorSpec(argument.shape, argument.dtype)
 
 

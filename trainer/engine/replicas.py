@@ -67,11 +67,11 @@ class ReplicaFunction:
             signature, lambda: TracedFunction(self.function, specs, self.xla, self.inlined)
         )
         # No public call takes other variables than those that the graph was traced with.
-        variables = [self._own_copy(each) for each in traced.graph.captured_inputs]
+        variables = [self._find_replica_handle(each) for each in traced.graph.captured_inputs]
         return with_tensors(traced.results, traced.graph._call_flat(tensors_in(arguments), variables))
 
-    def _own_copy(self, captured: tf.Tensor) -> tf.Tensor:
-        """For the handle of one replica's variable, the calling replica's."""
+    def _find_replica_handle(self, captured: tf.Tensor) -> tf.Tensor:
+        """Maps the handle of one replica's copy of a variable to that of the calling replica's copy."""
         container = self.extended.value_container(captured)
         return captured if container is captured else container.handle
 
@@ -83,7 +83,7 @@ def compiled_pass(
     xla: bool,
     holds_collectives: bool,
 ) -> Callable[..., Any]:
-    """For use inside a replica. A TPU compiles the whole step anyway, collectives and all."""
+    """Compiles a function that a replica calls. A TPU needs none of this, as it compiles the whole step."""
     if not xla or runtime.kind == "TPU":
         return function
     if holds_collectives:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from trainer.engine.packed import Inputs, Packed, Transfer, pack
 from trainer.engine.programs import Program, Run
-from trainer.engine.step import Requests, Step, StepMetrics, terms_of
+from trainer.engine.step import Requests, Step, StepMetrics, read_loss_terms
 from trainer.engine.train_step import TrainStep
 from trainer.planning.planner import Plan
 
@@ -22,8 +22,8 @@ class Call:
     """Steps that are ready to run."""
 
     steps: Sequence[Step]
-    inputs: Inputs  # a replica's words are [steps, micro-batches, words]
-    micro_batches: np.ndarray | None  # how many each step uses, unless all use all
+    inputs: Inputs  # a replica's buffer is [steps, micro-batches, values]
+    micro_batches: np.ndarray | None  # how many each step uses, or None if the loop is unrolled
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ class Queued:
     """A call that the devices may still be working on."""
 
     terms: list[str]
-    table: tf.Tensor
+    rows: tf.Tensor
 
-    def figures(self) -> list[StepMetrics]:
-        """Each step's, as Python numbers. Waits for the devices."""
-        return [StepMetrics.from_row(self.terms, row) for row in np.atleast_2d(self.table.numpy()).tolist()]
+    def read_metrics(self) -> list[StepMetrics]:
+        """Waits for the devices, and returns each step's metrics as Python numbers."""
+        return [StepMetrics.from_row(self.terms, row) for row in np.atleast_2d(self.rows.numpy()).tolist()]
 
 
 class StepRunner:
@@ -44,34 +44,34 @@ class StepRunner:
         self.plan = plan
         self.runtime = runtime = train_step.runtime
         self.program = Program(
-            "the step", self._run_steps, train_step.model, runtime, plan.xla, self._rehearsal
+            "the step", self._run_steps, train_step.model, runtime, plan.xla, self._dry_run
         )
         self.transfer = Transfer(runtime)
         self._sent_requests: dict[Requests, list[Any]] = {}
 
     def prepare(self, steps: Sequence[Step]) -> Call:
-        """For the input thread."""
+        """Packs the steps and copies them to the devices. The input thread calls it."""
         plan = self.plan
         packed = [pack(step.fields(), 2, static=plan.traces_each_shape) for step in steps]
-        words = np.stack([each.words for each in packed], 1)
-        # Filled up to a fixed length, so that one graph serves a shorter call too.
+        buffer = np.stack([each.buffer for each in packed], 1)
+        # The counts are padded to a fixed length, so that one graph serves a shorter call too.
         counts = np.zeros(plan.steps_per_call, np.int32)
         counts[: len(steps)] = [step.micro_batches for step in steps]
         on_tpu = self.runtime.kind == "TPU"
-        room = words.shape[2] if on_tpu else int(counts.max())
+        capacity = buffer.shape[2] if on_tpu else int(counts.max())
         # A loop's condition would make the host wait for a GPU, so there each count has a graph of its own.
-        is_unrolled = room == 1 or (self.runtime.kind == "GPU" and plan.steps_per_call == 1)
+        is_unrolled = capacity == 1 or (self.runtime.kind == "GPU" and plan.steps_per_call == 1)
         shape = (
             1 if plan.steps_per_call == 1 else None,
-            room if on_tpu or is_unrolled else None,
-            words.shape[3] if plan.traces_each_shape else None,
+            capacity if on_tpu or is_unrolled else None,
+            buffer.shape[3] if plan.traces_each_shape else None,
         )
-        inputs = self.transfer.send(replace(packed[0], words=words[:, :, :room]), shape)
+        inputs = self.transfer.send(replace(packed[0], buffer=buffer[:, :, :capacity]), shape)
         return Call(steps, inputs, None if is_unrolled else counts)
 
     def __call__(self, call: Call, requests: Requests = NO_REQUESTS) -> Queued:
-        table = self.program(call.inputs, call.micro_batches, self.on_devices(requests))
-        return Queued(list(call.steps[0].loss_weights), table)
+        rows = self.program(call.inputs, call.micro_batches, self.on_devices(requests))
+        return Queued(list(call.steps[0].loss_weights), rows)
 
     def on_devices(self, requests: Requests) -> list[Any]:
         """There are only four kinds, so each is copied to the devices once."""
@@ -81,8 +81,8 @@ class StepRunner:
         return self._sent_requests[requests]
 
     @contextlib.contextmanager
-    def _rehearsal(self) -> Iterator[None]:
-        """Its sums are NaN, so the update is skipped. Only the count of skips and the loss scale move."""
+    def _dry_run(self) -> Iterator[None]:
+        """Detached collectives give NaN, which skips the update. This restores the scalars that move."""
         scalars = self.train_step.optimizer.scalars.values()
         before = [scalar.numpy() for scalar in scalars]
         with self.train_step.collectives.detached():
@@ -93,7 +93,7 @@ class StepRunner:
     def _run_steps(
         self, run: Run, steps: list[Packed], counts: tf.Tensor | None, requests: list[tf.Tensor]
     ) -> tf.Tensor:
-        """A row of figures for each step."""
+        """Returns a row of metrics for each step."""
         devices: Sequence[str | None] = self.runtime.local_devices
         if self.runtime.kind == "TPU":
             # The host picks out each step, so that a core is given one step of a static shape.
@@ -110,10 +110,10 @@ class StepRunner:
 
         if self.plan.steps_per_call == 1:
             return run_step(0)
-        length = tf.shape(steps[0].words)[0]
+        length = tf.shape(steps[0].buffer)[0]
 
-        def run_next(index: tf.Tensor, table: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            return index + 1, tf.tensor_scatter_nd_update(table, [[index]], [run_step(index)])
+        def run_next(index: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            return index + 1, tf.tensor_scatter_nd_update(rows, [[index]], [run_step(index)])
 
-        start = (tf.constant(0), tf.zeros([length, StepMetrics.row_length(terms_of(steps[0]))]))
+        start = (tf.constant(0), tf.zeros([length, StepMetrics.row_length(read_loss_terms(steps[0]))]))
         return tf.while_loop(lambda index, _: index < length, run_next, start, parallel_iterations=1)[1]

@@ -20,8 +20,8 @@ from trainer.tracing.functions import (
 )
 from trainer.tracing.subgraphs import GraphCopy, ancestors, dependencies, is_integer, ops_in_order, subgraph
 
-# A program that needs one of these makes it again, as handing it over would copy it.
-_REPEATED = {"SplitV", "Bitcast", "Reshape", "Cast"}
+# Each segment recomputes the results of these ops, since passing them between programs would copy them.
+_RECOMPUTED = {"SplitV", "Bitcast", "Reshape", "Cast"}
 
 
 @dataclass(eq=False)
@@ -30,7 +30,7 @@ class _Segment:
     fetches: dict[Any, tf.Tensor] = field(default_factory=dict)  # what later ops need of it, by reference
 
 
-def _stays_outside(op: tf.Operation) -> bool:
+def _is_uncompiled(op: tf.Operation) -> bool:
     """Collectives and reads of variables are stateful. A constant is also copied into each segment.
 
     A program can neither take nor give the lists that a loop keeps for its gradient.
@@ -39,7 +39,7 @@ def _stays_outside(op: tf.Operation) -> bool:
     return op.op_def.is_stateful or op.type == "Const" or has_lists or is_marked_uncompiled(op)
 
 
-def _in_order(graph: Any) -> list[tf.Operation | _Segment]:
+def _split_into_segments(graph: Any) -> list[tf.Operation | _Segment]:
     """The ops in the order of their tracing. A segment ends where an op outside it needs one of its own."""
     arguments = {tensor.op for tensor in graph.inputs}
     order: list[tf.Operation | _Segment] = []
@@ -47,7 +47,7 @@ def _in_order(graph: Any) -> list[tf.Operation | _Segment]:
     for op in ops_in_order(graph):
         if op in arguments:
             continue
-        if not _stays_outside(op):
+        if not _is_uncompiled(op):
             segment.ops.add(op)
             continue
         if not segment.ops.isdisjoint(dependencies(op)):
@@ -72,7 +72,7 @@ class SegmentedFunction:
         whole = TracedFunction(for_xla, specs_of(arguments))
         self._traces.append(whole)
         graph = whole.graph.graph
-        order = _in_order(graph)
+        order = _split_into_segments(graph)
         feeds = _connect(order, graph.outputs)
         copy = GraphCopy(graph.inputs, [*tensors_in(arguments), *whole.graph.captured_inputs])
         for item in order:
@@ -90,12 +90,12 @@ def _connect(
     order: list[tf.Operation | _Segment], outputs: list[tf.Tensor]
 ) -> dict[_Segment, list[tf.Tensor]]:
     """Fills in each segment's fetches, and gives its feeds."""
-    home = {op: item for item in order if isinstance(item, _Segment) for op in item.ops}
+    owner = {op: item for item in order if isinstance(item, _Segment) for op in item.ops}
 
     def fetch(tensors: Any) -> None:
         for tensor in tensors:
-            if tensor.op in home:
-                home[tensor.op].fetches[tensor.ref()] = tensor
+            if tensor.op in owner:
+                owner[tensor.op].fetches[tensor.ref()] = tensor
 
     fetch(outputs)
     feeds = {}
@@ -105,9 +105,11 @@ def _connect(
             continue
 
         def is_fed(tensor: tf.Tensor, segment: _Segment = item) -> bool:
-            if tensor.op not in home:
+            if tensor.op not in owner:
                 return tensor.op.type != "Const"
-            return home[tensor.op] is not segment and not (tensor.op.type in _REPEATED or is_integer(tensor))
+            return owner[tensor.op] is not segment and not (
+                tensor.op.type in _RECOMPUTED or is_integer(tensor)
+            )
 
         feeds[item] = list(filter(is_fed, ancestors(item.fetches.values(), is_fed)))
         fetch(feeds[item])

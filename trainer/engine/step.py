@@ -1,4 +1,4 @@
-"""A training step as a value, and the figures that come back from it.
+"""The inputs of a training step, and the metrics that come back from it.
 
 These are named tuples, which TensorFlow passes through its functions field by field. A field holds a
 NumPy value on the host and a tensor in a program.
@@ -16,7 +16,7 @@ from trainer.optim.optimizer import UpdateStats
 _SCALAR = "step/"
 _LEARNING_RATE = f"{_SCALAR}learning_rate"
 _DROPOUT_KEY = f"{_SCALAR}dropout_key"
-_SHARE = f"{_SCALAR}share/"
+_WEIGHT = f"{_SCALAR}share/"
 
 
 class Step(NamedTuple):
@@ -24,7 +24,7 @@ class Step(NamedTuple):
     micro_batches: Any  # how many of those hold examples
     dropout_key: Any
     learning_rate: Any
-    loss_weights: dict[str, Any]  # by loss term: one over its weight in the whole step
+    loss_weights: dict[str, Any]  # by loss term: one over its denominator in the whole step
     cached_gradient: Any = ()  # In GradCache's second pass: the gradient of all the step's embeddings.
 
     def micro_batch(self, replica: int, index: int) -> "Step":
@@ -33,12 +33,12 @@ class Step(NamedTuple):
     def fields(self) -> dict[str, np.ndarray]:
         """On the host: every array as [replicas, micro-batches, ...], the scalars included."""
         scalars = {_LEARNING_RATE: self.learning_rate, _DROPOUT_KEY: self.dropout_key}
-        scalars |= {_SHARE + term: share for term, share in self.loss_weights.items()}
+        scalars |= {_WEIGHT + term: weight for term, weight in self.loss_weights.items()}
         leading = self.examples["tokens/ids"].shape[:2]
         return {name: np.full(leading, value) for name, value in scalars.items()} | self.examples
 
     @classmethod
-    def of_fields(cls, fields: Mapping[str, Any]) -> "Step":
+    def from_fields(cls, fields: Mapping[str, Any]) -> "Step":
         """One micro-batch, from its part of `fields`."""
         return cls(
             examples={name: array for name, array in fields.items() if not name.startswith(_SCALAR)},
@@ -46,19 +46,21 @@ class Step(NamedTuple):
             dropout_key=fields[_DROPOUT_KEY],
             learning_rate=fields[_LEARNING_RATE],
             loss_weights={
-                name.removeprefix(_SHARE): share for name, share in fields.items() if name.startswith(_SHARE)
+                name.removeprefix(_WEIGHT): weight
+                for name, weight in fields.items()
+                if name.startswith(_WEIGHT)
             },
         )
 
 
-def terms_of(packed: Packed) -> list[str]:
+def read_loss_terms(packed: Packed) -> list[str]:
     """The loss terms of a packed step."""
-    return [field.name.removeprefix(_SHARE) for field in packed.fields if field.name.startswith(_SHARE)]
+    return [field.name.removeprefix(_WEIGHT) for field in packed.fields if field.name.startswith(_WEIGHT)]
 
 
-def learning_rate_of(packed: Packed) -> tf.Tensor:
-    """From a replica's [micro-batches, words]. The rate comes first, so nothing else need be unpacked."""
-    return tf.bitcast(packed.words[0, 0], tf.float32)
+def read_learning_rate(packed: Packed) -> tf.Tensor:
+    """The rate comes first in a replica's buffer, so nothing else need be unpacked."""
+    return tf.bitcast(packed.buffer[0, 0], tf.float32)
 
 
 class Requests(NamedTuple):
@@ -74,16 +76,16 @@ class StepMetrics(NamedTuple):
     update: UpdateStats
 
     def as_row(self) -> tf.Tensor:
-        """One buffer for the host to fetch, and not one for each figure."""
+        """Stacks the metrics, so that the host fetches them in one copy."""
         losses = [self.losses[term] for term in sorted(self.losses)]
         return tf.stack([*losses, *self.requests, *self.update])
 
     @classmethod
     def from_row(cls, terms: Iterable[str], row: Iterable[Any]) -> "StepMetrics":
-        cells = iter(row)
-        losses = {term: next(cells) for term in sorted(terms)}
-        requests = Requests(stop=next(cells), save=next(cells))
-        return cls({term: losses[term] for term in terms}, requests, UpdateStats(*cells))
+        values = iter(row)
+        losses = {term: next(values) for term in sorted(terms)}
+        requests = Requests(stop=next(values), save=next(values))
+        return cls({term: losses[term] for term in terms}, requests, UpdateStats(*values))
 
     @staticmethod
     def row_length(terms: Sequence[str]) -> int:

@@ -12,7 +12,7 @@ import tensorflow as tf
 from trainer.engine.objective import GradCacheObjective, Losses, Objective
 from trainer.engine.packed import Packed
 from trainer.engine.replicas import ReplicaFunction, compiled_pass
-from trainer.engine.step import Requests, Step, StepMetrics, learning_rate_of, terms_of
+from trainer.engine.step import Requests, Step, StepMetrics, read_learning_rate, read_loss_terms
 from trainer.models.transformer import Transformer
 from trainer.optim.optimizer import Optimizer
 from trainer.parallel import buckets
@@ -24,7 +24,7 @@ from trainer.tasks.parts import GradCache
 Total = TypeVar("Total")
 
 
-class Sums(NamedTuple):
+class Gradients(NamedTuple):
     """Some examples' part of the step's gradients, times the loss scale."""
 
     sharded: list[tf.Tensor]  # a gradient for each sharded flat parameter
@@ -54,43 +54,43 @@ class TrainStep:
         self._compiled_single_program = compiled(self.single_program)
         self._compiled_step_embeddings = compiled(self._step_embeddings, gatherer.by_block)
         self._compiled_embeddings_gradient = compiled(self._embeddings_gradient)
-        self._compiled_sums = compiled(self._sums_of, gatherer.by_block)
-        self._compiled_exchanging_sums = compiled(self._sums_of, holds_collectives=True)
+        self._compiled_grads = compiled(self._compute_grads, gatherer.by_block)
+        self._compiled_contrastive_grads = compiled(self._compute_grads, holds_collectives=True)
         self._compiled_update = compiled(self._update)
         # One function holds every collective. TensorFlow matches those in a loop by the loop's name,
         # so replicas that each traced their own loop would wait for each other for ever.
         self._traced_step = ReplicaFunction(self.run, runtime, False, self.collectives)
 
     def __call__(self, step: Packed, micro_batches: tf.Tensor | None, requests: tf.Tensor) -> tf.Tensor:
-        """A row of figures, from [micro-batches, words]. All are used, unless `micro_batches` is given."""
+        """Returns a row of metrics. It uses all the micro-batches, unless their count is given."""
         if self.xla and self.runtime.replicas == 1 and _is_one_micro_batch(step):
             return self._compiled_single_program(step)
         return self._traced_step(step, micro_batches, requests)
 
     def single_program(self, step: Packed) -> tf.Tensor:
-        """With no collective and no accumulation, no gradient need become a buffer of TensorFlow's."""
+        """The whole step as one XLA program, for one replica and one micro-batch."""
         no_requests = tf.zeros([len(Requests._fields)])  # there is no other worker to tell
-        sums = self._sums_of([], step.row(0), (), no_requests)
-        return self._update(sums, None, {}, learning_rate_of(step), terms_of(step))
+        grads = self._compute_grads([], step.row(0), (), no_requests)
+        return self._update(grads, None, {}, read_learning_rate(step), read_loss_terms(step))
 
     def run(self, step: Packed, micro_batches: tf.Tensor | None, requests: tf.Tensor) -> tf.Tensor:
         gatherer = self.gatherer
         by_block = gatherer.by_block
-        terms = terms_of(step)
+        terms = read_loss_terms(step)
         # Under FSDP, no whole weight or gradient outlives a micro-batch.
-        for_the_step = [] if by_block else gatherer.all_gather(gatherer.gathered)
+        step_params = [] if by_block else gatherer.all_gather(gatherer.gathered)
 
-        def wholes_for(micro_batch: Packed) -> list[tf.Tensor]:
+        def gather_params(micro_batch: Packed) -> list[tf.Tensor]:
             if by_block:
-                return gatherer.all_gather(gatherer.gathered, after=micro_batch.words)
-            return for_the_step
+                return gatherer.all_gather(gatherer.gathered, after=micro_batch.buffer)
+            return step_params
 
         cached_gradient: Any = ()
         known_losses: Losses = {}
-        sums_of: Callable[..., Sums] = self._compiled_sums
+        compute_grads: Callable[..., Gradients] = self._compiled_grads
         if isinstance(self.objective, GradCacheObjective) and not _is_one_micro_batch(step):
             embeddings = self._accumulate(
-                lambda micro_batch: self._compiled_step_embeddings(wholes_for(micro_batch), micro_batch),
+                lambda micro_batch: self._compiled_step_embeddings(gather_params(micro_batch), micro_batch),
                 step,
                 micro_batches,
                 tf.TensorSpec(self.objective.contrastive.embeddings_shape(self.model.hidden_size)),
@@ -99,43 +99,43 @@ class TrainStep:
                 self.collectives.all_reduce(embeddings), step.row(0)
             )
         elif isinstance(self.objective, GradCacheObjective):
-            sums_of = self._compiled_exchanging_sums  # a collective lies between its two passes
+            compute_grads = self._compiled_contrastive_grads  # It all-reduces the embeddings in mid-pass.
 
-        def of_micro_batch(micro_batch: Packed) -> Sums:
-            sums = sums_of(wholes_for(micro_batch), micro_batch, cached_gradient, requests)
-            return self._reduce_scatter(sums) if by_block else sums
+        def micro_batch_grads(micro_batch: Packed) -> Gradients:
+            grads = compute_grads(gather_params(micro_batch), micro_batch, cached_gradient, requests)
+            return self._reduce_scatter(grads) if by_block else grads
 
-        specs = Sums(
+        specs = Gradients(
             [tf.TensorSpec(flat.shard_shape if by_block else flat.shape) for flat in self.sharded],
-            [tf.TensorSpec(shape) for shape in self._buckets(terms).shapes],
+            [tf.TensorSpec(shape) for shape in self._make_buckets(terms).shapes],
         )
-        sums = self._accumulate(of_micro_batch, step, micro_batches, specs)
+        grads = self._accumulate(micro_batch_grads, step, micro_batches, specs)
         if not by_block:
-            sums = self._reduce_scatter(sums)
-        sums = sums._replace(replicated=[self.collectives.all_reduce(bucket) for bucket in sums.replicated])
-        squares = self.collectives.all_reduce(_sum_of_squares(sums.sharded)[None]) if self.sharded else None
-        return self._compiled_update(sums, squares, known_losses, learning_rate_of(step), terms)
+            grads = self._reduce_scatter(grads)
+        grads = grads._replace(replicated=[self.collectives.all_reduce(each) for each in grads.replicated])
+        squares = self.collectives.all_reduce(_sum_of_squares(grads.sharded)[None]) if self.sharded else None
+        return self._compiled_update(grads, squares, known_losses, read_learning_rate(step), terms)
 
     def _accumulate(
-        self, part_of: Callable[[Packed], Total], step: Packed, count: tf.Tensor | None, specs: Any
+        self, compute: Callable[[Packed], Total], step: Packed, count: tf.Tensor | None, specs: Any
     ) -> Total:
         """The total over a replica's micro-batches. With no `count`, the loop over them is unrolled."""
         if _is_one_micro_batch(step):
-            return part_of(step.row(0))
+            return compute(step.row(0))
         if count is not None:
-            return _sum_in_a_loop(part_of, step, count, specs)
-        traced = ReplicaFunction(part_of, self.runtime, False, self.collectives, inlined=False)
+            return _sum_in_a_loop(compute, step, count, specs)
+        traced = ReplicaFunction(compute, self.runtime, False, self.collectives, inlined=False)
         total = traced(step.row(0))
-        for index in range(1, step.words.shape[0]):
+        for index in range(1, step.buffer.shape[0]):
             with tf.control_dependencies(tf.nest.flatten(total)):  # or else all would need memory at once
                 total = tf.nest.map_structure(tf.add, total, traced(step.row(index)))
         return total
 
-    def gradients_of(
-        self, micro_batch: Step, wholes: Sequence[tf.Tensor] = ()
+    def compute_gradients(
+        self, micro_batch: Step, full_params: Sequence[tf.Tensor] = ()
     ) -> tuple[dict[FlatParameter, tf.Tensor], Losses]:
         """A gradient is whole, except that under FSDP a block's is this replica's shard of the sum."""
-        with self.gatherer.unsharded(wholes) as sources, tf.GradientTape() as tape:
+        with self.gatherer.unsharded(full_params) as sources, tf.GradientTape() as tape:
             tape.watch(list(sources.values()))
             objective, losses = self.objective(micro_batch)
         found = tape.gradient(objective, list(sources.values()))
@@ -144,69 +144,69 @@ class TrainStep:
             gradients[flat] = of_pieces[0] if flat.block else flat_gradient(flat, of_pieces, pieces)
         return gradients, losses
 
-    def _buckets(self, terms: Sequence[str]) -> buckets.Buckets:
+    def _make_buckets(self, terms: Sequence[str]) -> buckets.Buckets:
         """One replica has nothing to reduce, and a TPU's compiler joins its collectives itself."""
         joins = self.runtime.replicas > 1 and self.runtime.kind != "TPU"
         shapes = [*(flat.shape for flat in self.replicated), (len(terms) + len(Requests._fields),)]
         return buckets.Buckets(shapes, buckets.BUCKET_VALUES if joins else 1)
 
-    def _step_embeddings(self, wholes: list[tf.Tensor], micro_batch: Packed) -> tf.Tensor:
+    def _step_embeddings(self, full_params: list[tf.Tensor], micro_batch: Packed) -> tf.Tensor:
         assert isinstance(self.objective, GradCacheObjective)
-        with self.gatherer.unsharded(wholes):
+        with self.gatherer.unsharded(full_params):
             return self.objective.step_embeddings(_unpack(micro_batch))
 
     def _embeddings_gradient(self, embeddings: tf.Tensor, micro_batch: Packed) -> tuple[tf.Tensor, Losses]:
         assert isinstance(self.objective, GradCacheObjective)
         return self.objective.embeddings_gradient(embeddings, _unpack(micro_batch))
 
-    def _sums_of(
-        self, wholes: list[tf.Tensor], micro_batch: Packed, cached_gradient: Any, requests: tf.Tensor
-    ) -> Sums:
-        gradients, losses = self.gradients_of(
-            _unpack(micro_batch)._replace(cached_gradient=cached_gradient), wholes
+    def _compute_grads(
+        self, full_params: list[tf.Tensor], micro_batch: Packed, cached_gradient: Any, requests: tf.Tensor
+    ) -> Gradients:
+        gradients, losses = self.compute_gradients(
+            _unpack(micro_batch)._replace(cached_gradient=cached_gradient), full_params
         )
-        terms = terms_of(micro_batch)
+        terms = read_loss_terms(micro_batch)
         scalars = tf.concat([tf.stack([losses[term] for term in terms]), requests], 0)
-        replicated = self._buckets(terms).pack([*(gradients[flat] for flat in self.replicated), scalars])
-        return Sums([gradients[flat] for flat in self.sharded], replicated)
+        replicated = self._make_buckets(terms).pack([*(gradients[flat] for flat in self.replicated), scalars])
+        return Gradients([gradients[flat] for flat in self.sharded], replicated)
 
-    def _reduce_scatter(self, sums: Sums) -> Sums:
+    def _reduce_scatter(self, grads: Gradients) -> Gradients:
         shards = [
             gradient if flat.block else self.collectives.reduce_scatter(gradient)
-            for flat, gradient in zip(self.sharded, sums.sharded, strict=True)
+            for flat, gradient in zip(self.sharded, grads.sharded, strict=True)
         ]
-        return sums._replace(sharded=shards)
+        return grads._replace(sharded=shards)
 
     def _update(
         self,
-        sums: Sums,
+        grads: Gradients,
         sharded_squares: tf.Tensor | None,
         known_losses: Losses,
         learning_rate: tf.Tensor,
         terms: list[str],
     ) -> tf.Tensor:
-        *replicated, scalars = self._buckets(terms).unpack(sums.replicated)
-        gradients = dict(zip([*self.sharded, *self.replicated], [*sums.sharded, *replicated], strict=True))
+        *replicated, scalars = self._make_buckets(terms).unpack(grads.replicated)
+        gradients = dict(zip([*self.sharded, *self.replicated], [*grads.sharded, *replicated], strict=True))
         squares = None if sharded_squares is None else sharded_squares[0] + _sum_of_squares(replicated)
-        outcome = self.optimizer.apply(
+        stats = self.optimizer.apply(
             [gradients[flat] for flat in self.trained], learning_rate, self.xla, squares
         )
-        cells = tf.unstack(scalars)
-        losses = {term: loss + known_losses.get(term, 0.0) for term, loss in zip(terms, cells, strict=False)}
-        return StepMetrics(losses, Requests(*cells[len(terms) :]), outcome).as_row()
+        values = tf.unstack(scalars)
+        losses = {term: loss + known_losses.get(term, 0.0) for term, loss in zip(terms, values, strict=False)}
+        return StepMetrics(losses, Requests(*values[len(terms) :]), stats).as_row()
 
 
 def _unpack(micro_batch: Packed) -> Step:
-    return Step.of_fields(micro_batch.unpack())
+    return Step.from_fields(micro_batch.unpack())
 
 
 def _is_one_micro_batch(step: Packed) -> bool:
-    return step.words.shape[0] == 1
+    return step.buffer.shape[0] == 1
 
 
-def _sum_in_a_loop(part_of: Callable[[Packed], Total], step: Packed, count: tf.Tensor, specs: Any) -> Total:
+def _sum_in_a_loop(compute: Callable[[Packed], Total], step: Packed, count: tf.Tensor, specs: Any) -> Total:
     def add_next(index: tf.Tensor, total: Total) -> tuple[tf.Tensor, Total]:
-        return index + 1, tf.nest.map_structure(tf.add, total, part_of(step.row(index)))
+        return index + 1, tf.nest.map_structure(tf.add, total, compute(step.row(index)))
 
     with tf.control_dependencies([count]):  # or else the zeros would be kept as constants of the graph
         zeros = tf.nest.map_structure(lambda spec: tf.fill(spec.shape, 0.0), specs)

@@ -15,8 +15,8 @@ class Best:
     value: float | None = None
     evaluations_since: int = 0
 
-    def offer(self, value: float, step: int, greater_is_better: bool) -> bool:
-        """Whether this evaluation is the new best."""
+    def update(self, value: float, step: int, greater_is_better: bool) -> bool:
+        """Records an evaluation, and returns whether it is the new best."""
         sign = 1 if greater_is_better else -1
         improved = math.isfinite(value) and (self.value is None or sign * value > sign * self.value)
         self.evaluations_since = 0 if improved else self.evaluations_since + 1
@@ -25,7 +25,7 @@ class Best:
             self.value = value
         return improved
 
-    def is_out_of(self, patience: int | None) -> bool:
+    def has_run_out_of(self, patience: int | None) -> bool:
         return patience is not None and self.evaluations_since >= patience
 
 
@@ -47,7 +47,7 @@ def require_direction(task: Task) -> bool:
     return direction
 
 
-def value_of(metric: str, metrics: dict[str, Any]) -> float:
+def get_metric(metric: str, metrics: dict[str, Any]) -> float:
     numbers = flat(metrics)
     if metric not in numbers:
         raise UserError(

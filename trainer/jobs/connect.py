@@ -27,7 +27,7 @@ def connect_job(config: Config, mode: str) -> Runtime:
     need = job_range_need(config, mode)
     capability = min(card.capability for card in cards)
     # The check needs the cards' memory, which TensorFlow takes when it connects.
-    check.verdict(hardware, choose_precision(hardware, "GPU", capability, need).name)
+    check.check_kernel_support(hardware, choose_precision(hardware, "GPU", capability, need).name)
     return connect(hardware, need)
 
 
@@ -38,12 +38,12 @@ def job_range_need(config: Config, mode: str) -> RangeNeed:
     need = RangeNeed.NONE
     # The job opens each model again later. It then reports a bad one in context, and to all workers.
     with contextlib.suppress(UserError):
-        for name, revision in _checkpoints(config, mode):
+        for name, revision in _list_checkpoints(config, mode):
             need = max(need, range_need(name, revision))
     return need
 
 
-def _checkpoints(config: Config, mode: str) -> list[tuple[str, str | None]]:
+def _list_checkpoints(config: Config, mode: str) -> list[tuple[str, str | None]]:
     """Each one's name and revision. An adapter's base is Model.name."""
     if mode == "train" and config.run.output_dir:
         config = with_commits(config, _read_recorded_commits(config))

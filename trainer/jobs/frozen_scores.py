@@ -1,4 +1,4 @@
-"""A teacher or reference scores a file once. Its scores are cached beside the tokens, and it is freed."""
+"""Precomputes a frozen teacher's or reference model's scores, and caches them beside the tokens."""
 
 import logging
 import shutil
@@ -39,8 +39,8 @@ class _FrozenInference(Inference):
 
     def scores(self, streams: TokenCache) -> Iterator[Examples]:
         """The new fields, laid out as in the cache that they will join."""
-        for feed, inferred in self.infer_batches():
-            examples = feed.placement.collect(inferred.outputs)
+        for batch, inferred in self.run_batches():
+            examples = batch.placement.collect(inferred.outputs)
             fields = {name: examples[name] for name in self.new_fields}
             if not all(np.isfinite(values).all() for values in fields.values()):
                 raise UserError(
@@ -64,7 +64,7 @@ def _score(job: Job, frozen: Job, dataset: Dataset, runtime: Runtime, folder: Pa
             inference.after_batch = progress.count
             return cache.write_examples(folder, inference.scores(whole.with_streams(_OWN_STREAMS)))
 
-    return placed.retrying(attempt)
+    return placed.retry_on_oom(attempt)
 
 
 def _is_cached_everywhere(root: Path, key: list[Any], runtime: Runtime) -> bool:
@@ -78,14 +78,14 @@ def _is_cached_everywhere(root: Path, key: list[Any], runtime: Runtime) -> bool:
 
 
 def with_frozen_scores(job: Job, dataset: Dataset, runtime: Runtime) -> Dataset:
-    """Every worker must call it."""
+    """Adds the frozen model's scores to the dataset, if the task needs any. Every worker must call it."""
     frozen = job.frozen
     is_needed = get_part(job.task, FrozenModel).uses_frozen_model(dataset.split)
     if "frozen" in dataset.examples.streams and not is_needed:  # These are held-out training examples.
         return replace(dataset, examples=dataset.examples.with_streams(_OWN_STREAMS))
     if frozen is None or job.teacher or not is_needed:
         return dataset
-    root = job.files.cache_root
+    root = job.datasets.cache_root
     key = [
         "frozen scores",
         dataset.examples.folder.name,
@@ -95,7 +95,7 @@ def with_frozen_scores(job: Job, dataset: Dataset, runtime: Runtime) -> Dataset:
     ]
     with scratch_folder(root) as scratch:
         layout = None
-        # Scored outside the cache's lock, which a peer on this host would wait for.
+        # Score outside the cache's lock, or another worker on this host would wait for it.
         if not _is_cached_everywhere(root, key, runtime):
             layout = _score(job, frozen, dataset, runtime, scratch)
             collect_models()

@@ -32,13 +32,13 @@ def row_numbers(examples: TokenCache) -> np.ndarray:
     return examples.fields.get("examples/record", np.arange(len(examples)))
 
 
-def strata_of(task: Task, examples: TokenCache) -> np.ndarray:
+def get_strata(task: Task, examples: TokenCache) -> np.ndarray:
     strata = get_part(task, Batching).strata(examples.column)
     return np.zeros(len(examples), int) if strata is None else strata
 
 
 def _first_copies(digests: np.ndarray) -> np.ndarray:
-    """For each text, the place of the first one with its digest."""
+    """For each text, the index of the first one with its digest."""
     _, firsts, groups = np.unique(digests.view(np.int64).ravel(), return_index=True, return_inverse=True)
     return firsts[groups]
 
@@ -50,7 +50,7 @@ def hold_out_examples(task: Task, examples: TokenCache) -> np.ndarray:
         return decode_rows(task.schema.held_out, rows.max() + 1)[rows]
     has_digests = "examples/digest" in examples.fields
     groups = _first_copies(examples.column("examples/digest")) if has_digests else row_numbers(examples)
-    held = held_out(groups, strata_of(task, examples), task.config.data.eval_share)
+    held = held_out(groups, get_strata(task, examples), task.config.data.eval_share)
     if HELD_OUT not in examples.fields:
         return held
     decided = examples.column(HELD_OUT)
@@ -70,25 +70,25 @@ def hold_out_running_text(
     are_lines = []
     for texts, has_lines in sources:
         own_lengths: list[int] = []
-        digests.append(text_digests(_measured(texts, own_lengths)))
+        digests.append(text_digests(_record_lengths(texts, own_lengths)))
         lengths.append(np.array(own_lengths, np.int64))
         are_lines.append(np.full(len(own_lengths), has_lines))
     length = np.concatenate(lengths)
     is_line = np.concatenate(are_lines)
-    places = np.arange(len(length))
+    indices = np.arange(len(length))
     is_comparable = length >= np.where(is_line, _SHORTEST_COPY, 1)
-    firsts = np.where(is_comparable, _first_copies(np.concatenate(digests)), places)
-    if (firsts == places).all():
+    firsts = np.where(is_comparable, _first_copies(np.concatenate(digests)), indices)
+    if (firsts == indices).all():
         return None
     # Neighbouring lines stay together, in passages of about a block, so that both sides read as text.
-    new_characters = np.cumsum(np.where(is_line & (firsts == places), length, 0))
+    new_characters = np.cumsum(np.where(is_line & (firsts == indices), length, 0))
     passage_size = min(task.encoder.max_length * _CHARACTERS_A_TOKEN, new_characters[-1] // 100 + 1)
-    groups = np.where(is_line, len(places) + new_characters // passage_size, places)
-    held = held_out(groups[firsts], np.zeros(len(places), int), task.config.data.eval_share)
+    groups = np.where(is_line, len(indices) + new_characters // passage_size, indices)
+    held = held_out(groups[firsts], np.zeros(len(indices), int), task.config.data.eval_share)
     return np.split(held, np.cumsum([len(each) for each in lengths])[:-1])
 
 
-def _measured(texts: Iterable[str], lengths: list[int]) -> Iterable[str]:
+def _record_lengths(texts: Iterable[str], lengths: list[int]) -> Iterable[str]:
     for text in texts:
         lengths.append(len(text.strip()))
         yield text

@@ -13,7 +13,7 @@ from trainer.jobs.best_metric import greater_is_better
 from trainer.jobs.job import Job
 from trainer.tasks.parts import Setup, get_part
 
-_FIXED_SCOPES = ("Optimizer", "Data", "Model")  # So are those of the tasks.
+_FIXED_SCOPES = ("Optimizer", "Data", "Model")  # The tasks' scopes are fixed too.
 _FIXED = ("Run.task", "Run.seed", "Training.batch_size", "Training.best_metric")
 
 # These are keys in job.json, beside the gin names.
@@ -61,7 +61,7 @@ def identity(job: Job, train: Dataset, evaluation: Dataset | None) -> dict[str, 
 
 
 def evaluation_digest(config: Config, evaluation: Dataset | None) -> str:
-    """Of all that a run's final scores depend on, beside its weights."""
+    """A digest of everything that a run's final scores depend on, apart from its weights."""
     if evaluation is None:
         return ""
     settings = [vars(config.generation), config.parameters_that("affect_predictions")]

@@ -21,7 +21,7 @@ from trainer.hub.adapters.reading import open_adapter
 from trainer.hub.architecture import Architecture
 from trainer.hub.pretrained import open_pretrained
 from trainer.hub.weights import StartingWeights
-from trainer.jobs.prepare import Files
+from trainer.jobs.datasets import DatasetBuilder
 from trainer.jobs.token_rows import choose_token_rows
 from trainer.layers.parameters import Lora, TokenRows
 from trainer.models.spec import Tuning, with_dropout
@@ -84,10 +84,11 @@ class Job:
         if purpose in ("train", "eval") and not self.task.trains:
             raise UserError(f"The task {self.task.name} has no loss or score. Run it with --mode=predict.")
         self.frozen = self._open_frozen_job(with_weights) if purpose in ("train", "eval") else None
-        self.files = Files(self.task)
+        self.datasets = DatasetBuilder(self.task)
         is_scanned = purpose in ("train", "eval") and (with_weights or config.data.train)
-        get_part(self.task, Setup).setup(self.files.scan(str(purpose)) if is_scanned else None, self.training)
-        self.architecture = self._full_architecture = self._architecture()
+        scan = self.datasets.scan(str(purpose)) if is_scanned else None
+        get_part(self.task, Setup).setup(scan, self.training)
+        self.architecture = self._full_architecture = self._choose_architecture()
         if layers:
             self.architecture = truncation.truncate_architecture(self._full_architecture, layers)
 
@@ -122,7 +123,7 @@ class Job:
             stored if self.source.notes.get("task") == self.task.name else None
         )
 
-    def _architecture(self) -> Architecture:
+    def _choose_architecture(self) -> Architecture:
         options = self.config.model
         request = get_part(self.task, PretrainedHead).head()
         architecture = self.source.architecture(request)
@@ -171,7 +172,7 @@ class Job:
         )
 
     def choose_token_rows(self, train: Dataset) -> None:
-        """Comes before `build`, since these rows are weights of the model."""
+        """Call it before `build`, since these rows are weights of the model."""
         self.token_rows = choose_token_rows(self.config.model, self.source, self.architecture, train)
 
     def tuning(self, precision: str) -> Tuning:
@@ -190,7 +191,7 @@ class Job:
         return tuning
 
     def build(self, precision: str, prefix: str = "") -> Transformer:
-        """The model, with no storage behind its weights yet."""
+        """Builds the abstract model, whose weights have no storage yet."""
         keras.utils.set_random_seed(self.config.run.seed % 2**32)  # for the user's own layers
         make = self.config.model.keras_model
         body = functools.partial(make, self.architecture.spec.body.vocabulary) if make else None
@@ -236,7 +237,7 @@ class Job:
 def training_job(config: Config, schema: DataSchema | None = None) -> tuple[Job, Dataset, Dataset | None]:
     """The job, its training data and its evaluation data. No data file is read after this."""
     job = Job(config, "train", schema=schema)
-    train, evaluation = job.files.for_training()
+    train, evaluation = job.datasets.for_training()
     if evaluation and job.config.data.eval:
         trained = [source.split.path for source in train.sources or [train]]
         readers.check_not_trained_on(evaluation.split.path, trained)
@@ -246,4 +247,4 @@ def training_job(config: Config, schema: DataSchema | None = None) -> tuple[Job,
 @again_if_edited
 def inference_job(config: Config, split: str) -> tuple[Job, Dataset]:
     job = Job(config, split)
-    return job, job.files.dataset(split)
+    return job, job.datasets.dataset(split)

@@ -31,7 +31,7 @@ _TOLERATED_LOSS = 0.01  # of a card's memory
 
 
 def load_whole(job: Job, runtime: Runtime) -> tuple[Transformer, StartingWeights]:
-    """With no plan, and a variable for each weight, as a SavedModel has them."""
+    """Loads the model unsharded and with one variable for each weight, as a SavedModel needs."""
     model = job.build(runtime.precision)
     weights = job.starting_weights(model)
     store = ParameterStore(model, runtime, "none", keep_shapes=True)
@@ -51,7 +51,7 @@ def plan_model(
 
 
 class PlacedModel:
-    """`task` is the one that will run the model, where that is not the job's own."""
+    """A planned model with its weights loaded. `task` runs it, where that is not the job's own task."""
 
     def __init__(
         self, job: Job, runtime: Runtime, split: Split, widths: Widths, task: Task | None = None
@@ -67,14 +67,14 @@ class PlacedModel:
         self.model.operations = self.kernel_choice.operations()
         self._name = f"the layout of {job.source.name} for {split.name}"
         after_restart = restart.notes().get(self._name)
-        self.plan = self.planner.exactly(*after_restart) if after_restart else self.planner.plan()
+        self.plan = self.planner.plan_exactly(*after_restart) if after_restart else self.planner.plan()
         self.weights = job.starting_weights(self.model)
         self.inference: Inference | None = None
         self._bytes_before = out_of_memory.bytes_in_use(runtime)
         self._place()
 
     def inference_on(self, dataset: Dataset, kind: type[Inference] = Inference) -> Inference:
-        """What was traced for an earlier dataset is kept."""
+        """Prepares to run over this dataset, and keeps what was traced for an earlier one."""
         if self.planner.split.name == "predict":
             self._plan_for(row_widths(self.task, dataset))
         if self.inference:
@@ -91,10 +91,10 @@ class PlacedModel:
         planner = Planner(self.task, self.model, earlier.split, widths, earlier.target, earlier.kernels)
         planner.levels = (self.plan.sharding,)  # the weights are in place already
         rows = planner.plan().micro_batch_size
-        self.plan = planner.exactly(self.plan.sharding, min(rows, self.plan.micro_batch_size), False)
+        self.plan = planner.plan_exactly(self.plan.sharding, min(rows, self.plan.micro_batch_size), False)
         self.planner = planner
 
-    def retrying(self, work: Callable[[bool], Result]) -> Result:
+    def retry_on_oom(self, work: Callable[[bool], Result]) -> Result:
         """Calls `work(is_retry)`, and again in a smaller layout for as long as memory runs out.
 
         A retry finds the starting weights in the model. Every worker must call it.
@@ -130,7 +130,7 @@ class PlacedModel:
                     self._allocate()
                 return
             except out_of_memory.OutOfMemoryOnAllWorkers:
-                pass  # handled below, where the traceback no longer holds what was half made
+                pass  # It is handled below, once the traceback has let go of the half-made variables.
             self._free()
             self._shrink(rows_in_use=0)
 
@@ -138,7 +138,7 @@ class PlacedModel:
         plan = self.plan
         self.gatherer = DataParallel(self.store)
         if plan.sharding == "full":
-            compiles_blocks = plan.xla and self.runtime.kind != "TPU"  # which compiles its collectives too
+            compiles_blocks = plan.xla and self.runtime.kind != "TPU"  # A TPU compiles the whole step.
             self.gatherer = FullyShardedDataParallel(self.store, compiles_blocks)
         self.model.use_gatherer(self.gatherer)
         self.model.recompute = plan.recompute
@@ -147,14 +147,14 @@ class PlacedModel:
 
     def _free(self) -> None:
         self.inference = None
-        gc.collect()  # programs lie in cycles
+        gc.collect()  # Traced programs are held by reference cycles.
         self.store.free()
 
     def _rows_in_use(self) -> int:
         return self.inference.loader.most_rows() if self.inference else self.plan.micro_batch_size
 
     def _shrink(self, rows_in_use: int) -> None:
-        self.plan = plan = self.planner.smaller(self.plan, rows_in_use)
+        self.plan = plan = self.planner.plan_smaller(self.plan, rows_in_use)
         logger.warning(
             "The device ran out of memory. Going on with at most %d rows at once%s%s.",
             plan.micro_batch_size,

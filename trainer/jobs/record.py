@@ -55,7 +55,7 @@ def new_schema() -> DataSchema:
     return DataSchema(date=datetime.date.today().isoformat())
 
 
-def settled_schema(job: Job, train: Dataset) -> DataSchema:
+def resolve_schema(job: Job, train: Dataset) -> DataSchema:
     """The job's schema, with the columns and classes that it has found."""
     classes = get_part(job.task, PretrainedHead).classes()
     return replace(job.task.schema, columns=train.file_split.columns, classes=classes)

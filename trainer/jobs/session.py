@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.checkpoints.train_state import State
-from trainer.data.batching.prefetch import ahead
+from trainer.data.batching.prefetch import prefetch
 from trainer.data.dataset import Dataset
 from trainer.engine.data_loader import DataLoader, HostBatch
 from trainer.engine.runner import Call, StepRunner
@@ -29,7 +29,7 @@ from trainer.runtime.out_of_memory import DonatedVariables
 
 
 class Prepared(NamedTuple):
-    feeds: list[HostBatch]
+    batches: list[HostBatch]
     call: Call
     waited: float  # the seconds for which the input thread kept the loop waiting
 
@@ -60,13 +60,13 @@ class Session(PlacedModel):
         if self.plan.xla and "GPU" in self.runtime.local_devices[0]:
             by_card = zip(*map(store.copies_of, self.optimizer.state.values()), strict=True)
             self._donated = [DonatedVariables(copies) for copies in by_card]
-        self.adopt(self.plan)
+        self.set_plan(self.plan)
 
     def _free(self) -> None:
         if self._donated:
             del self.runner, self.train_step
             self.inference = None
-            gc.collect()  # what the programs hold must not be taken for the state
+            gc.collect()  # Otherwise the programs' memory would be mistaken for the state's.
             tf.test.experimental.sync_devices()
             while self._donated:
                 self._donated.pop().forget_freed_buffers()
@@ -75,8 +75,8 @@ class Session(PlacedModel):
     def _rows_in_use(self) -> int:
         return max(each.loader.most_rows() for each in (self, self.inference) if each)
 
-    def adopt(self, plan: Plan) -> None:
-        """Takes up a plan with the same level of sharding."""
+    def set_plan(self, plan: Plan) -> None:
+        """Switches to another plan, which must have the same level of sharding."""
         self.plan = plan
         self.model.recompute = plan.recompute
         self.loader = DataLoader(self.task, self.train, plan)
@@ -94,23 +94,23 @@ class Session(PlacedModel):
         """1 if the first step changes no weight, since a warm-up starts from a rate of 0."""
         return int(self.learning_rate(1) == 0 < self.config.optimizer.learning_rate)
 
-    def step_of(self, feed: HostBatch, rate_at: Callable[[int], float] | None = None) -> Step:
+    def make_step(self, batch: HostBatch, rate_at: Callable[[int], float] | None = None) -> Step:
         rate_at = rate_at or self.learning_rate
-        return feed.as_step(self.config.run.seed, rate_at(feed.number))
+        return batch.as_step(self.config.run.seed, rate_at(batch.number))
 
     def calls(
         self, groups: Iterable[range], rate_at: Callable[[int], float] | None = None
     ) -> Generator[Prepared, None, None]:
-        """A call for each group of steps, prepared ahead on the input thread."""
+        """Yields a call for each group of steps, prefetched on the input thread."""
 
         def prepare(numbers: range) -> tuple[list[HostBatch], Call]:
-            feeds = [self.loader.feed(number) for number in numbers]
-            return feeds, self.runner.prepare([self.step_of(feed, rate_at) for feed in feeds])
+            batches = [self.loader.load_batch(number) for number in numbers]
+            return batches, self.runner.prepare([self.make_step(batch, rate_at) for batch in batches])
 
-        with contextlib.closing(ahead(prepare, groups)) as prepared:
+        with contextlib.closing(prefetch(prepare, groups)) as prepared:
             since = time.perf_counter()
-            for feeds, call in prepared:
-                yield Prepared(feeds, call, time.perf_counter() - since)
+            for batches, call in prepared:
+                yield Prepared(batches, call, time.perf_counter() - since)
                 since = time.perf_counter()
 
     def state(self) -> dict[str, np.ndarray]:
@@ -121,6 +121,6 @@ class Session(PlacedModel):
         self.train_state.restore(arrays)
 
     def reset(self) -> None:
-        """Back to before step 1."""
+        """Puts the weights and the optimizer back to their state before step 1."""
         self.weights.load()
         self.train_state.forget_updates()

@@ -29,7 +29,7 @@ def layout_status(runtime: Runtime, plan: Plan) -> dict[str, object]:
 
 
 def sharding_line(planner: Planner, plan: Plan) -> dict[str, str]:
-    """Left out on one device, unless the user has asked for a level."""
+    """The summary's line on sharding. One device has none, unless the user has asked for a level."""
     if plan.replicas == 1 and planner.config.hardware.sharding in ("auto", "none"):
         return {}
     text = planner.describe_sharding(plan)
@@ -38,7 +38,7 @@ def sharding_line(planner: Planner, plan: Plan) -> dict[str, str]:
     return {"Sharding": text}
 
 
-def _devices(runtime: Runtime, plan: Plan) -> str:
+def _describe_devices(runtime: Runtime, plan: Plan) -> str:
     scaling = " with loss scaling" if runtime.precision == "float16" else ""
     hosts = f" on {runtime.workers} hosts" if runtime.workers > 1 else ""
     compiler = "XLA" if plan.xla else "oneDNN" if runtime.kind == "CPU" else "no XLA"
@@ -47,14 +47,14 @@ def _devices(runtime: Runtime, plan: Plan) -> str:
     return f"{devices}, {runtime.precision}{scaling}, {compiler}{reason}"
 
 
-def _model(job: Job, model: Transformer) -> str:
+def _describe_model(job: Job, model: Transformer) -> str:
     total = sum(parameter.size for parameter in model.parameters.values())
     trained = f", {sum(parameter.size for parameter in model.trained):,} trained" if job.training else ""
     adapter = f" with {job.adapter.name}" if job.adapter else ""
     return f"{job.source.name}{adapter} as {job.architecture.class_name}, {total:,} parameters{trained}"
 
 
-def _first_example(job: Job, dataset: Dataset) -> str:
+def _describe_first_example(job: Job, dataset: Dataset) -> str:
     """Decoded from the token cache, so that it shows what the model gets, mistakes included."""
     task = job.task
     batching = get_part(task, Batching)
@@ -66,7 +66,7 @@ def _first_example(job: Job, dataset: Dataset) -> str:
     return "\n".join(map(task.describe_example, of_first_record))
 
 
-def _mixture(session: Session, order: MixedOrder) -> str:
+def _describe_mixture(session: Session, order: MixedOrder) -> str:
     drawn = order.drawn_by(session.total_steps)
     return "\n".join(
         f"{source.split.path}: {given / sum(drawn):.1%} of the examples, {given / count:,.2f} passes"
@@ -74,44 +74,44 @@ def _mixture(session: Session, order: MixedOrder) -> str:
     )
 
 
-def _batches(loader: DataLoader) -> str:
+def _describe_batches(loader: DataLoader) -> str:
     plan = loader.plan
-    usual, share = loader.usual()
-    widths = " + ".join(map(str, usual.shape.widths.values()))
+    typical, share = loader.typical_step()
+    widths = " + ".join(map(str, typical.shape.widths.values()))
     return (
         f"{plan.batch_size} examples, {'packed' if loader.layout.limits.packed else 'unpacked'}: typically "
-        f"{plan.replicas} replica(s) x {usual.used_micro_batches} micro-batch(es) x "
-        f"{usual.shape.rows} rows of {widths} tokens; {share:.0%} real tokens"
+        f"{plan.replicas} replica(s) x {typical.used_micro_batches} micro-batch(es) x "
+        f"{typical.shape.rows} rows of {widths} tokens; {share:.0%} real tokens"
     )
 
 
-def of_inference(placed: PlacedModel, loader: DataLoader) -> dict[str, str]:
+def describe_inference(placed: PlacedModel, loader: DataLoader) -> dict[str, str]:
     return {
-        "Model": _model(placed.job, placed.model),
-        "Devices": _devices(placed.runtime, placed.plan),
+        "Model": _describe_model(placed.job, placed.model),
+        "Devices": _describe_devices(placed.runtime, placed.plan),
         "Data": loader.dataset.describe(),
-        "Example": _first_example(placed.job, loader.dataset),
-        "Batch": _batches(loader),
+        "Example": _describe_first_example(placed.job, loader.dataset),
+        "Batch": _describe_batches(loader),
         "Kernels": placed.kernel_choice.describe(),
         **sharding_line(placed.planner, placed.plan),
     }
 
 
-def of_training(session: Session) -> dict[str, str]:
+def describe_training(session: Session) -> dict[str, str]:
     job = session.job
     plan = session.plan
     optimizer = session.config.optimizer
-    summary = {"Model": _model(job, session.model)}
+    summary = {"Model": _describe_model(job, session.model)}
     if session.weights.new and job.source.tensors:
         summary["Model"] += "\nnewly drawn: " + ", ".join(session.weights.new_modules())
     if job.frozen:
         role = "runs in each step" if job.teacher else "has scored the data once"
         summary["Frozen"] = f"{job.frozen.source.name}, which {role}"
-    summary |= {"Devices": _devices(session.runtime, plan), "Train": session.train.describe()}
+    summary |= {"Devices": _describe_devices(session.runtime, plan), "Train": session.train.describe()}
     if isinstance(session.loader.order, MixedOrder):
-        summary["Mixture"] = _mixture(session, session.loader.order)
+        summary["Mixture"] = _describe_mixture(session, session.loader.order)
     summary["Example"] = "\n".join(
-        _first_example(job, each) for each in session.train.sources or [session.train]
+        _describe_first_example(job, each) for each in session.train.sources or [session.train]
     )
     if labels := get_part(job.task, PretrainedHead).describe_labels():
         summary["Labels"] = labels
@@ -121,7 +121,7 @@ def of_training(session: Session) -> dict[str, str]:
             summary["Eval"] += f", {seen:,} with a text that is also in training"
     epochs = session.total_steps / session.loader.order.steps_per_epoch
     return summary | {
-        "Batch": _batches(session.loader),
+        "Batch": _describe_batches(session.loader),
         "Kernels": session.kernel_choice.describe(),
         **sharding_line(session.planner, plan),
         "Memory": f"at most {plan.micro_batch_size} rows at once, "

@@ -66,7 +66,7 @@ def prompts_in_effect(job: Job) -> dict[str, Any]:
 
     query = first_of() if task.is_scored else first_of("query")
     document = first_of() if task.is_scored else first_of("document", "passage", "corpus")
-    split = job.files.split("train", next(iter(job.config.data.mixture or [None])))
+    split = job.datasets.split("train", next(iter(job.config.data.mixture or [None])))
     is_symmetric = next(task.read(split)).is_symmetric
     if task.choose_prompts(is_symmetric) == (query, document):
         return {}

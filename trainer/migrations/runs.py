@@ -28,9 +28,9 @@ from trainer.data.files import splits
 from trainer.errors import UserError
 from trainer.jobs import identity
 from trainer.jobs.best_metric import Best, require_direction
-from trainer.jobs.held_out import encode_rows, row_numbers, strata_of
+from trainer.jobs.held_out import encode_rows, get_strata, row_numbers
 from trainer.jobs.job import Job
-from trainer.jobs.record import FORMAT, SCORED, RunRecord, new_schema, settled_schema
+from trainer.jobs.record import FORMAT, SCORED, RunRecord, new_schema, resolve_schema
 from trainer.migrations import first_release, old_defaults, old_folders
 from trainer.monitoring.metrics_writer import json_line, read_json, write_text
 
@@ -94,7 +94,7 @@ def upgrade(stored: dict[str, Any], config: Config) -> Upgrade:
         "and settings. Corrections to how text is read, tokenised and scored apply from here on."
     )
     return Upgrade(
-        dataclasses.replace(record, identity=current, schema=settled_schema(job, train)),
+        dataclasses.replace(record, identity=current, schema=resolve_schema(job, train)),
         forgets_best,
         identity.evaluation_digest(config, evaluation) if trusts_scores else None,
     )
@@ -217,7 +217,7 @@ def _rebuild(stored: dict[str, Any], config: Config) -> tuple[RunRecord, Job, Da
         job = Job(record.apply_to(config), "train", schema=schema)
     if config.data.eval_share:
         job.task.schema = dataclasses.replace(schema, held_out=_old_held_out_rows(job))
-    return record, job, *job.files.for_training()
+    return record, job, *job.datasets.for_training()
 
 
 def _keeping(record: RunRecord, config: Config, settings: dict[str, Any]) -> RunRecord:
@@ -237,15 +237,15 @@ def _length(facts: dict[str, Any]) -> dict[str, float] | None:
 
 def _draw_old_rows(job: Job, examples: TokenCache) -> np.ndarray:
     """Format 1 drew each row by itself, whether or not it had copies."""
-    return held_out(row_numbers(examples), strata_of(job.task, examples), job.config.data.eval_share)
+    return held_out(row_numbers(examples), get_strata(job.task, examples), job.config.data.eval_share)
 
 
 def _old_held_out_rows(job: Job) -> str:
-    examples = job.files.dataset("train").examples
+    examples = job.datasets.dataset("train").examples
     folder, is_split, _ = job.config.required("Data.train").rpartition(splits.SEPARATOR)
     if is_split and not job.config.data.mixture:
         # The rows were drawn from all splits. Those of the training split are among them, in their order.
-        every = job.files.dataset("train", f"{folder}{splits.SEPARATOR}{splits.ALL}").examples
+        every = job.datasets.dataset("train", f"{folder}{splits.SEPARATOR}{splits.ALL}").examples
         old = zip(map(bytes, every.column("examples/digest")), _draw_old_rows(job, every), strict=True)
         wanted = map(bytes, examples.column("examples/digest"))
         held = np.array([next((is_held for text, is_held in old if text == own), False) for own in wanted])

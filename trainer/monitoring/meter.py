@@ -110,7 +110,7 @@ class Meter:
         """Waits for every step that has been added, and reads its metrics."""
         self._count_work()
         for queued in self._unread:
-            for figures in queued.figures():
+            for figures in queued.read_metrics():
                 self.window.add(figures)
                 self.longest_skip = max(self.longest_skip, int(figures.update.skipped_in_a_row))
                 self._latest = figures

@@ -7,32 +7,27 @@ from trainer.models.spec import StackSpec
 from trainer.models.transformer import Transformer
 
 
-def _pairs(lengths: np.ndarray, causal: bool, reach: int | None) -> float:
-    """Of a query and a key that it sees."""
+def _count_pairs(lengths: np.ndarray, causal: bool, reach: int | None) -> float:
+    """Counts the pairs of a query and a key that it attends to."""
     beyond = np.zeros_like(lengths) if reach is None else np.maximum(lengths - 1 - reach, 0)
     earlier = (lengths * (lengths - 1) - beyond * (beyond + 1)) / 2
     return (lengths + earlier * (1 if causal else 2)).sum()
 
 
 class FlopCounter:
-    """Two operations a multiply-add: forward, for the input's gradient, and for the weight's if it trains."""
+    """A multiply-add is two FLOPs. A product runs forward, backward, and once more if its weight trains."""
 
     def __init__(self, model: Transformer) -> None:
         self.model = model
         self.passes = 2 if model.tuning.lora else 3
 
-    def _stack(self, stack: StackSpec, lengths: np.ndarray, source: np.ndarray) -> float:
+    def _count_stack(self, stack: StackSpec, lengths: np.ndarray, source: np.ndarray) -> float:
         block = stack.block
         queries = block.num_heads * block.head_dim
         keys = block.num_kv_heads * block.head_dim
-        weights = (
-            lengths.sum()
-            * block.hidden_size
-            * (2 * queries + 2 * keys + (2 + block.gated) * block.intermediate_size)
-        )
-        scores = np.mean(
-            [_pairs(lengths, stack.causal, layer_type.reach) for layer_type in stack.layer_types]
-        )
+        features = 2 * queries + 2 * keys + (2 + block.gated) * block.intermediate_size
+        weights = lengths.sum() * block.hidden_size * features
+        scores = np.mean([_count_pairs(lengths, stack.causal, each.reach) for each in stack.layer_types])
         if block.cross_attention:
             weights += 2 * block.hidden_size * (lengths.sum() * queries + source.sum() * keys)
             scores += (lengths * source).sum()
@@ -48,10 +43,10 @@ class FlopCounter:
         tokens = examples.lengths["tokens"]
         if "body" in self.model.own:
             return 0
-        total = self._stack(spec.body, tokens, tokens)
+        total = self._count_stack(spec.body, tokens, tokens)
         targets = examples.lengths.get("targets") if spec.decoder_start_token_id is None else tokens
         if spec.decoder and targets is not None:
-            total += self._stack(spec.decoder, targets, tokens)
+            total += self._count_stack(spec.decoder, targets, tokens)
         if language := spec.heads.get("language"):
             width = language.transform or self.model.hidden_size
             total += 2 * self.passes * examples.lengths["picks"].sum() * width * language.outputs

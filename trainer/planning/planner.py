@@ -13,7 +13,7 @@ from trainer.models.transformer import Transformer
 from trainer.parallel.levels import allowed_levels, why_no_choice
 from trainer.planning.kernels.check import KernelSupport
 from trainer.planning.kernels.choice import agree_on_kernel_support
-from trainer.planning.memory import GIB, Footprint, Work, footprint
+from trainer.planning.memory import GIB, Footprint, MicroBatch, footprint
 from trainer.runtime import machine
 from trainer.runtime.devices import Runtime
 from trainer.tasks.base import Task
@@ -23,7 +23,7 @@ from trainer.tasks.parts import Batching, GradCache, get_part
 TPU_STEPS_PER_CALL = 10
 # On a CPU, larger micro-batches only fall out of the caches.
 CPU_TOKENS = 4096
-MOST_DEVICES = 4096  # that we would advise
+MOST_DEVICES = 4096  # the most that an error message advises
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Plan:
 
 
 def packs(config: Config) -> bool:
-    """A user's Keras model knows nothing of segments."""
+    """A user's Keras model takes no segment ids, so it could not keep packed examples apart."""
     return config.data.pack and not config.model.keras_model
 
 
@@ -98,7 +98,7 @@ class Planner:
         self.config = task.config
         self.training = split.name == "train"
         self.most_examples = self.config.training.batch_size * get_part(task, Batching).examples_per_record
-        self.share = -(-self.most_examples // target.replicas)
+        self.replica_batch_size = -(-self.most_examples // target.replicas)
         self.recompute = self.config.model.recompute if self.training else False  # None leaves it to us
         self.xla = target.kind != "CPU" if self.config.hardware.xla is None else self.config.hardware.xla
         self.sharding = "none"
@@ -109,7 +109,7 @@ class Planner:
         """Adafactor needs whole matrices, and a TPU would tile each anew as it was cut from a buffer."""
         return self.target.kind == "TPU" or (self.training and self.config.optimizer.name == "adafactor")
 
-    def at(self, sharding: str, replicas: int | None = None) -> "Planner":
+    def with_sharding(self, sharding: str, replicas: int | None = None) -> "Planner":
         """The planner for a level of sharding, and perhaps for another number of devices."""
         planner = copy.copy(self)
         planner.sharding = sharding
@@ -117,63 +117,64 @@ class Planner:
             planner.recompute = self.training
         if replicas:
             planner.target = replace(self.target, replicas=replicas)
-            planner.share = -(-self.most_examples // replicas)
+            planner.replica_batch_size = -(-self.most_examples // replicas)
         return planner
 
     def footprint(self, rows: int, recompute: bool) -> Footprint:
         length = self.widths["tokens"]
-        search = self.task.generation_for(self.split) if isinstance(self.task, GeneratingTask) else None
+        generation = self.task.generation_for(self.split) if isinstance(self.task, GeneratingTask) else None
         labels = get_part(self.task, Batching).max_label_positions(self.split, length, 1)
         grad_cache = get_part(self.task, GradCache)
-        work = Work(
+        accumulates = rows < self.replica_batch_size
+        batch = MicroBatch(
             rows=rows,
             length=length,
             target_length=self.widths.get("targets", 0),
-            picked_share=min(1, labels / length),
+            label_share=min(1, labels / length),
             recompute=recompute,
-            kernels=() if search else self.kernels,  # generation uses none
-            second_gradients=rows < self.share or (self.target.replicas > 1 and self.sharding == "none"),
+            kernels=() if generation else self.kernels,  # generation uses none
+            second_gradients=accumulates or (self.target.replicas > 1 and self.sharding == "none"),
             sharding=self.sharding,
             replicas=self.target.replicas,
             compiled=self.xla,
             on_gpu=self.target.kind == "GPU",
             keeps_shapes=self.keeps_shapes,
             contrastive_bytes=grad_cache.contrastive_bytes(self.model.hidden_size) if self.training else 0,
-            search=search,
+            generation=generation,
         )
-        return footprint(self.model, self.config.optimizer if self.training else None, work)
+        return footprint(self.model, self.config.optimizer if self.training else None, batch)
 
-    def largest(self, recompute: bool, most: int) -> int:
+    def max_rows(self, recompute: bool, most: int) -> int:
         """The most rows, up to `most`, that fit; 0 if one does not."""
 
         def needed(rows: int) -> int:
             return self.footprint(rows, recompute).total
 
-        if needed(most) <= self.target.memory_bytes:  # a whole share needs no second set of gradients
+        if needed(most) <= self.target.memory_bytes:  # Without accumulation, one set of gradients will do.
             return most
         return bisect.bisect_right(range(1, most), self.target.memory_bytes, key=needed)
 
-    def _fitting(self) -> tuple[int, int, bool]:
+    def _fit_rows(self) -> tuple[int, int, bool]:
         """The most rows that fit, the fewest that will do, and whether to recompute."""
         wanted = self.config.training.micro_batch_size
-        most = min(wanted or self.share, self.share)
+        most = min(wanted or self.replica_batch_size, self.replica_batch_size)
         if self.target.kind == "CPU" and not wanted:
             most = min(most, max(1, CPU_TOKENS // self.widths["tokens"]))
         least = most if wanted else 1
         recompute = self.recompute
         if recompute is None:
-            recompute = self.largest(False, most) < least
-        return self.largest(recompute, most), least, recompute
+            recompute = self.max_rows(False, most) < least
+        return self.max_rows(recompute, most), least, recompute
 
     def plan(self) -> Plan:
         for level in self.levels:
-            planner = self.at(level)
-            rows, least, recompute = planner._fitting()
+            planner = self.with_sharding(level)
+            rows, least, recompute = planner._fit_rows()
             if rows >= least:
-                return planner._with(rows, recompute)
+                return planner._make_plan(rows, recompute)
         if not self.config.training.micro_batch_size or self.config.hardware.memory_gb:
-            raise UserError(planner.too_large(least, recompute))
-        return planner._with(least, recompute)  # the user's choice stands against a mere estimate
+            raise UserError(planner._explain_too_large(least, recompute))
+        return planner._make_plan(least, recompute)  # The user's choice overrides the estimate.
 
     def describe_sharding(self, plan: Plan) -> str:
         """The level, and the reason for it."""
@@ -182,14 +183,14 @@ class Planner:
         elif plan.sharding == "none":
             reason = "the whole model fits on each device"
         else:
-            lower = self.at(self.levels[self.levels.index(plan.sharding) - 1])
-            _, least, recompute = lower._fitting()
+            lower = self.with_sharding(self.levels[self.levels.index(plan.sharding) - 1])
+            _, least, recompute = lower._fit_rows()
             needed = lower.footprint(least, recompute).total
             reason = f'"{lower.sharding}" would need {needed / GIB:.3g} GiB on each device'
         always = "; this level always recomputes" if plan.sharding == "full" and self.training else ""
         return f"{plan.sharding} ({reason}{always})"
 
-    def _with(self, rows: int, recompute: bool) -> Plan:
+    def _make_plan(self, rows: int, recompute: bool) -> Plan:
         config = self.config
         target = self.target
         hardware = config.hardware
@@ -218,36 +219,36 @@ class Planner:
             sharding=self.sharding,
         )
 
-    def exactly(self, sharding: str, rows: int, recompute: bool) -> Plan:
-        """Whether or not the estimate says that it fits."""
-        return self.at(sharding)._with(rows, recompute)
+    def plan_exactly(self, sharding: str, rows: int, recompute: bool) -> Plan:
+        """The plan with these choices, whether or not the estimate says that it fits."""
+        return self.with_sharding(sharding)._make_plan(rows, recompute)
 
-    def smaller(self, plan: Plan, rows_in_use: int) -> Plan:
+    def plan_smaller(self, plan: Plan, rows_in_use: int) -> Plan:
         """The next plan after a device ran out of memory. With no rows in use, the state did not fit."""
-        planner = self.at(plan.sharding)
+        planner = self.with_sharding(plan.sharding)
         rows = min(plan.micro_batch_size, rows_in_use)
         if rows > 1:
-            return planner._with(rows // 2, plan.recompute)
+            return planner._make_plan(rows // 2, plan.recompute)
         if rows and not plan.recompute and planner.recompute is None:
-            return planner._with(1, True)
+            return planner._make_plan(1, True)
         if plan.sharding == self.levels[-1]:
-            raise UserError(f"The device ran out of memory. {planner.too_large(1, plan.recompute)}")
-        planner = self.at(self.levels[self.levels.index(plan.sharding) + 1])
-        rows, _, recompute = planner._fitting()
-        return planner._with(max(rows, 1), recompute)
+            raise UserError(f"The device ran out of memory. {planner._explain_too_large(1, plan.recompute)}")
+        planner = self.with_sharding(self.levels[self.levels.index(plan.sharding) + 1])
+        rows, _, recompute = planner._fit_rows()
+        return planner._make_plan(max(rows, 1), recompute)
 
     def fewest_devices(self) -> int | None:
-        """On which the job fits under "full", if any number will do."""
+        """The fewest devices on which the job fits with FSDP, or None if no number will do."""
 
         def fits(replicas: int) -> bool:
-            rows, least, _ = self.at("full", replicas)._fitting()
+            rows, least, _ = self.with_sharding("full", replicas)._fit_rows()
             return rows >= least
 
         counts = range(2, MOST_DEVICES + 1)
-        place = bisect.bisect_left(counts, True, key=fits)
-        return counts[place] if place < len(counts) else None
+        index = bisect.bisect_left(counts, True, key=fits)
+        return counts[index] if index < len(counts) else None
 
-    def _advice_on_devices(self) -> str:
+    def _advise_on_devices(self) -> str:
         devices = self.fewest_devices()
         if devices is None:
             return "More devices would not be enough."
@@ -256,14 +257,14 @@ class Planner:
             settings.append('Optimizer.name="adamw"')
         if self.config.hardware.sharding in ("none", "optimizer"):
             settings.append('Hardware.sharding="auto"')
-        if devices <= self.target.replicas:  # then it was the estimate that fell short, or a setting
+        if devices <= self.target.replicas:  # Then the estimate was too low, or a setting is in the way.
             if self.sharding == "full":
                 return "More devices would each hold less."
             settings = [each for each in settings if "adamw" in each] + ['Hardware.sharding="full"']
             return f"It should fit on these devices with {' and '.join(settings)}."
         return f"{devices} such devices would do{' with ' if settings else ''}{' and '.join(settings)}."
 
-    def too_large(self, rows: int, recompute: bool) -> str:
+    def _explain_too_large(self, rows: int, recompute: bool) -> str:
         config = self.config
         needed = self.footprint(rows, recompute)
         is_sharded = self.sharding != "none"
@@ -283,6 +284,6 @@ class Planner:
             f"{'One row' if rows == 1 else f'A micro-batch of {rows} rows'} of "
             f"{self.widths['tokens']} tokens needs about {needed.total / GIB:.2f} GiB{level} ({parts}), and "
             f"{self.target.name} has {self.target.memory_bytes / GIB:.2f} GiB. "
-            f"{self._advice_on_devices()} "
+            f"{self._advise_on_devices()} "
             f"These would help: {'; '.join(remedy for remedy, helps in remedies.items() if helps)}."
         )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trainer.errors import Interrupted, TrainerError
-from trainer.jobs.best_metric import Best, greater_is_better, value_of
+from trainer.jobs.best_metric import Best, get_metric, greater_is_better
 from trainer.jobs.session import Session
 from trainer.monitoring import console
 from trainer.monitoring.metrics_writer import MetricsWriter, Status
@@ -48,9 +48,9 @@ class EvaluationHook(Hook):
             context.scores = context.session.inference.evaluate()
         self.latest = {context.step: context.scores}
         if metric := self.settings.best_metric:
-            value = value_of(metric, context.scores.metrics)
-            is_best = self.best.offer(value, context.step, self.greater_is_better)
-            context.ends_early = self.best.is_out_of(self.settings.patience)
+            value = get_metric(metric, context.scores.metrics)
+            is_best = self.best.update(value, context.step, self.greater_is_better)
+            context.ends_early = self.best.has_run_out_of(self.settings.patience)
             context.must_save = is_best or context.ends_early
 
 
@@ -84,12 +84,12 @@ class DivergenceHook(Hook):
     def after_step(self, context: HookContext) -> None:
         if context.step % MAX_SKIPPED_STEPS == 0:  # The metrics are otherwise read only when the run logs.
             context.meter.catch_up()
-        learnt_nothing = False
+        skipped_every_step = False
         if context.is_last or context.ends_early:
             latest_skips = int(context.meter.latest().update.skipped_in_a_row)
-            learnt_nothing = latest_skips >= max(context.step - context.session.idle_steps, 1)
+            skipped_every_step = latest_skips >= max(context.step - context.session.idle_steps, 1)
         skips = context.meter.longest_skip
-        if skips >= MAX_SKIPPED_STEPS or learnt_nothing:
+        if skips >= MAX_SKIPPED_STEPS or skipped_every_step:
             raise TrainerError(self._explain_divergence(context, skips))
 
     def _explain_divergence(self, context: HookContext, skips: int) -> str:

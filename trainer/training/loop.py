@@ -61,7 +61,7 @@ class RequestPoll:
         if self.runtime.workers == 1:
             return self.local_requests()
         # Read the previous call's results. Waiting for this call's would leave the devices idle.
-        summed = self._in_flight.figures()[-1].requests if self._in_flight else Requests()
+        summed = self._in_flight.read_metrics()[-1].requests if self._in_flight else Requests()
         agreed = Requests(stop=bool(summed.stop), save=bool(summed.save) and not self._saved_since_in_flight)
         self._in_flight = queued
         self._saved_since_in_flight = False
@@ -111,16 +111,16 @@ def run_loop(
 ) -> int:
     """Takes the steps after `step`, and returns the last that was taken."""
     with contextlib.closing(session.calls(_group_steps(session, step, hooks))) as calls:
-        for feeds, call, waited in calls:
-            step = feeds[-1].number
-            with profiler.covering(feeds[0].number, step):
+        for batches, call, waited in calls:
+            step = batches[-1].number
+            with profiler.covering(batches[0].number, step):
                 try:
                     queued = session.runner(call, poll.local_requests())
                 except tf.errors.InternalError:
                     # A pod's calls are queued, so an earlier one may have failed. Its results hold the cause.
                     meter.catch_up()
                     raise
-            meter.add(feeds, queued, waited)
+            meter.add(batches, queued, waited)
 
             context = HookContext(session, meter, step, poll.agreed_requests(queued))
             for hook in hooks:

@@ -114,7 +114,7 @@ def resume_from_checkpoint(
         )
     state = TrainerState.from_json(checkpoint.record)
     if (before := checkpoint.record["total_steps"]) != total:
-        if state.best.is_out_of(session.config.training.patience):
+        if state.best.has_run_out_of(session.config.training.patience):
             raise UserError(
                 f"The run stopped early at step {step}, after {state.best.evaluations_since} evaluations "
                 "with no better score. To train on, also raise Training.patience or set it to None."

@@ -14,7 +14,7 @@ from trainer.checkpoints.store import CheckpointStore
 from trainer.config.loading import spelled, spelled_settings
 from trainer.errors import Interrupted, TrainerError, UserError
 from trainer.jobs import summary
-from trainer.jobs.best_metric import Best, require_direction, value_of
+from trainer.jobs.best_metric import Best, get_metric, require_direction
 from trainer.jobs.identity import find_changes
 from trainer.jobs.record import SCORED, RunRecord
 from trainer.jobs.session import Session
@@ -137,7 +137,7 @@ class Trainer:
         space.write(JOB_FILE, self.record.to_json())
         if (metric := space.config.training.best_metric) and session.inference and not state.step:
             # Score one batch, so that a misspelt metric fails before any training.
-            value_of(metric, session.inference.evaluate(batches=1).metrics)
+            get_metric(metric, session.inference.evaluate(batches=1).metrics)
             require_direction(session.task)
         if not self._has_started:
             self._has_started = True
@@ -149,7 +149,7 @@ class Trainer:
         config = session.config
         status = self.space.status
         writer = MetricsWriter(status.folder, start.step)
-        if start.finished or start.best.is_out_of(config.training.patience):
+        if start.finished or start.best.has_run_out_of(config.training.patience):
             return TrainOutput(start.step, start.best, {}, writer.lines())
 
         meter = Meter(FlopCounter(session.model), peak_flops(session.runtime), start.window)
@@ -196,11 +196,11 @@ class Trainer:
         return session.inference.evaluate() if session.inference else None
 
     def train(self, session: Session) -> dict[str, Any]:
-        overview = summary.of_training(session)
+        overview = summary.describe_training(session)
         console.show_summary(overview)
         with stop_requests() as stop:
-            output = session.retrying(functools.partial(self._resume_and_train, session, stop))
-            scores = session.retrying(functools.partial(self._load_and_score_best, session, output))
+            output = session.retry_on_oom(functools.partial(self._resume_and_train, session, stop))
+            scores = session.retry_on_oom(functools.partial(self._load_and_score_best, session, output))
             exact = session.store.exact_weights()
             if self.space.folder:
                 results.export_model(self.space, session, scores, exact)

@@ -119,7 +119,7 @@ def test_a_different_id_in_each_row_is_not_taken_for_labels(zoo, tmp_path, colum
 
 def both_files(zoo, folder, train, evaluation):
     settings = zoo.job(Data_train=save(folder, train), Data_eval=save(folder, evaluation, "eval.jsonl"))
-    return Job(jobs.config(settings), "train").files.for_training()
+    return Job(jobs.config(settings), "train").datasets.for_training()
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,9 @@ def test_a_date_or_a_split_is_not_taken_for_labels(zoo, tmp_path, column):
     settings = zoo.job(Data_train=save(tmp_path, f"text:sentences {column}"))
     with pytest.raises(UserError, match="not its label.*Data.label_column"):
         Job(jobs.config(settings), "train")
-    assert len(Job(jobs.config(settings, Data_label_column=1), "train").files.dataset("train").examples) == 24
+    assert (
+        len(Job(jobs.config(settings, Data_label_column=1), "train").datasets.dataset("train").examples) == 24
+    )
 
 
 def test_whole_numbers_that_all_differ_can_be_predicted(zoo, tmp_path):
@@ -166,13 +168,13 @@ def test_whole_numbers_that_all_differ_can_be_predicted(zoo, tmp_path):
 def test_the_summary_lists_the_columns_that_are_not_used(zoo, tmp_path, task):
     records = [record | {"seen_at": f"2024-05-{row:02}"} for row, record in enumerate(zoo.records(task))]
     settings = zoo.job(task, Data_train=write_jsonl(tmp_path / "rows.jsonl", records))
-    assert 'not used: "seen_at")' in Job(jobs.config(settings), "train").files.dataset("train").describe()
+    assert 'not used: "seen_at")' in Job(jobs.config(settings), "train").datasets.dataset("train").describe()
 
 
 def test_the_summary_lists_the_columns_of_a_conll_file_that_are_not_used(zoo, tmp_path):
     (tmp_path / "a.conll").write_text("w1 NN B-x\nw2 VB O\n\nw3 NN O\n")
     job = Job(jobs.config(zoo.job("tagging", Data_train=str(tmp_path / "a.conll"))), "train")
-    assert "tags: column 2; not used: column 1)" in job.files.dataset("train").describe()
+    assert "tags: column 2; not used: column 1)" in job.datasets.dataset("train").describe()
 
 
 def test_a_table_with_a_word_a_row_is_not_taken_for_sentences(zoo, tmp_path):

@@ -9,7 +9,7 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
-def ahead(
+def prefetch(
     prepare: Callable[[Key], Value], keys: Iterable[Key], depth: int = 4
 ) -> Generator[Value, None, None]:
     """`prepare` of each key, in order, computed on a thread up to `depth` keys early."""

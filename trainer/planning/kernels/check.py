@@ -62,7 +62,7 @@ def unsupported_reason(hardware: Hardware, precision: str, capabilities: set[int
 
 
 @functools.cache
-def verdict(hardware: Hardware, precision: str) -> KernelSupport:
+def check_kernel_support(hardware: Hardware, precision: str) -> KernelSupport:
     """Call this before connecting to the devices, as TensorFlow then takes their memory."""
     cards = usable_cards(hardware)
     if reason := unsupported_reason(hardware, precision, {card.capability for card in cards}):

@@ -12,7 +12,7 @@ from trainer.kernels.norm import call as norm
 from trainer.layers.kernel_operations import KernelOperations
 from trainer.layers.operations import PLAIN, Operations
 from trainer.models.spec import ModelSpec
-from trainer.planning.kernels.check import KernelSupport, unsupported_reason, verdict
+from trainer.planning.kernels.check import KernelSupport, check_kernel_support, unsupported_reason
 from trainer.runtime.devices import Runtime
 
 logger = logging.getLogger("trainer")
@@ -84,7 +84,7 @@ def agree_on_kernel_support(hardware: Hardware, runtime: Runtime) -> KernelSuppo
         reason = unsupported_reason(hardware, runtime.precision, {runtime.capability})
         own = KernelSupport(unsupported_reason=reason)
     else:
-        own = verdict(hardware, runtime.precision)
+        own = check_kernel_support(hardware, runtime.precision)
     unusable = runtime.hosts.all_gather(KERNELS if own.unsupported_reason else list(own.failures))
     elsewhere = {kernel: "another worker cannot use it" for kernels in unusable for kernel in kernels}
     return replace(own, failures=elsewhere | own.failures)

@@ -1,4 +1,4 @@
-"""Prepares the files of one job as datasets."""
+"""Builds a job's datasets from its files: tokenises, caches, mixes and splits them."""
 
 import contextlib
 import logging
@@ -41,11 +41,11 @@ _NOT_ABOUT_ENCODING = (
     "pack",
     "mixture",
 )
-_OF_RECORDS = {"examples/record"}  # blocks of running text have none
-_WHERE_ABSENT = {"tokens/learnt": 1, "tokens/types": 0, HELD_OUT: -1}
+_RECORD_FIELDS = {"examples/record"}  # blocks of running text have none
+_FILL_VALUES = {"tokens/learnt": 1, "tokens/types": 0, HELD_OUT: -1}
 
 
-class Files:
+class DatasetBuilder:
     def __init__(self, task: Task, cache_root: Path | None = None) -> None:
         self.task = task
         self.setup = get_part(task, Setup)
@@ -59,8 +59,8 @@ class Files:
             self.cache_root = cleanup.enter_context(scratch_folder(self.cache_root))
             weakref.finalize(self, cleanup.close)
 
-    def _mixed(self, name: str) -> list[Split]:
-        """The sources, if that split is a mixture."""
+    def _mixture_splits(self, name: str) -> list[Split]:
+        """A split for each source of the mixture. The list is empty if that split is not a mixture."""
         paths = self.data.mixture if name == "train" else None
         return [self.split(name, readers.split_folder(path, name)) for path in paths or ()]
 
@@ -84,7 +84,7 @@ class Files:
         targets = self._version(split.target_path) if split.target_path else None
         return versions.fingerprint(self._version(split.path), targets)
 
-    def _key(self, split: Split) -> list[Any]:
+    def _cache_key(self, split: Split) -> list[Any]:
         return [
             self._code,
             spelled(self.task.config.run.task),
@@ -96,7 +96,7 @@ class Files:
         ]
 
     def scan(self, name: str) -> Any:
-        if sources := self._mixed(name):
+        if sources := self._mixture_splits(name):
             return self.setup.merge_scans({split.path: self._scan(split) for split in sources})
         return self._scan(self.split(name))
 
@@ -105,10 +105,10 @@ class Files:
             with versions.unchanged(self._versions(split)):
                 return self.setup.scan(split)
 
-        _, scan = cache.cached(self.cache_root, ["scan", self._key(split)], build)
+        _, scan = cache.cached(self.cache_root, ["scan", self._cache_key(split)], build)
         return scan
 
-    def _checked(self, split: Split) -> Iterator[Examples]:
+    def _encode(self, split: Split) -> Iterator[Examples]:
         spec = self.task.encoder.spec
         task = self.task
         for chunk in task.encode_file(split) if isinstance(task, WholeFile) else encode_records(task, split):
@@ -123,25 +123,25 @@ class Files:
                 chunk = chunk.updated({"examples/digest": text_digests(token_texts(chunk))})
             yield chunk
 
-    def _divided(self, split: Split, held: np.ndarray) -> Iterator[Examples]:
+    def _encode_with_held_out(self, split: Split, held: np.ndarray) -> Iterator[Examples]:
         """The blocks of the rows to train on, and then those of the rows that are held out."""
         evaluation = replace(split, remarks=Counter(), selected=held)
         split.selected = ~held
         for side, is_held in ((split, 0), (evaluation, 1)):
             if side.selected is not None and side.selected.any():
-                for chunk in self._checked(side):
+                for chunk in self._encode(side):
                     yield chunk.updated({HELD_OUT: np.full(len(chunk), is_held)})
         split.rows = len(held)
         split.selected = None
 
     def dataset(self, name: str, path: str | None = None) -> Dataset:
         """`path` stands in for the one in the settings."""
-        if sources := self._mixed(name):
-            return self._mixture([self._dataset(split) for split in sources])
-        dataset = self._dataset(self.split(name, path))
+        if sources := self._mixture_splits(name):
+            return self._join_mixture([self._tokenize(split) for split in sources])
+        dataset = self._tokenize(self.split(name, path))
         return dataset if name == "train" else self._with_records(dataset)
 
-    def _mixture(self, sources: list[Dataset]) -> Dataset:
+    def _join_mixture(self, sources: list[Dataset]) -> Dataset:
         key = ["mixture", [source.examples.folder.name for source in sources]]
         stored = cache.cached(
             self.cache_root, key, lambda folder: cache.write_examples(folder, _concatenate_sources(sources))
@@ -150,23 +150,23 @@ class Files:
         fingerprint = cache.digest([source.fingerprint for source in sources])
         return Dataset(split, TokenCache(*stored), fingerprint, split, sources=tuple(sources))
 
-    def _dataset(self, split: Split, held: np.ndarray | None = None) -> Dataset:
+    def _tokenize(self, split: Split, held: np.ndarray | None = None) -> Dataset:
         task = self.task
 
         def build(folder: Path) -> dict[str, Any]:
             logger.info("Tokenising %s", split.path)
             with versions.unchanged(self._versions(split)):
-                chunks = self._checked(split) if held is None else self._divided(split, held)
+                chunks = self._encode(split) if held is None else self._encode_with_held_out(split, held)
                 layout = cache.write_examples(folder, chunks)
             if not layout["count"]:
                 raise UserError(f"{split.path} holds no examples. Check Data.{split.name}.")
-            learnt = ("read_as", "rows", "longest_target", "remarks", "notices", "columns", "header")
-            return {"layout": layout} | {name: getattr(split, name) for name in learnt}
+            discovered = ("read_as", "rows", "longest_target", "remarks", "notices", "columns", "header")
+            return {"layout": layout} | {name: getattr(split, name) for name in discovered}
 
         encoding = [task.source.tokenizer_digest, task.encoder.max_length, task.encoder.has_segments]
         sizes = [stack.vocabulary for stack in task.encoder.spec.stacks]
         division = None if held is None else encode_rows(held)
-        key = ["examples", self._key(split), encoding, sizes, self.setup.encoding_settings(), division]
+        key = ["examples", self._cache_key(split), encoding, sizes, self.setup.encoding_settings(), division]
         folder, found = cache.cached(self.cache_root, key, build)
         examples = TokenCache(folder, found.pop("layout"))
         split = replace(split, **found)
@@ -175,7 +175,7 @@ class Files:
         return Dataset(split, examples, self._fingerprint(split), split)
 
     def _with_records(self, dataset: Dataset) -> Dataset:
-        """Sets the examples' records aside now, since the file may be edited before they are needed."""
+        """Copies the examples' records now, since the file may be edited before they are needed."""
         if "examples/record" not in dataset.examples.fields:
             return dataset
         splits = [replace(each.file_split, remarks=Counter()) for each in dataset.sources or [dataset]]
@@ -190,8 +190,8 @@ class Files:
             )
         return replace(dataset, records=records)
 
-    def _held_out_rows(self, splits: list[Split]) -> list[np.ndarray | None]:
-        """For each file of running text, if any of their rows has a copy."""
+    def _choose_held_out_rows(self, splits: list[Split]) -> list[np.ndarray | None]:
+        """A mask for each file of running text. All are None unless some row has a duplicate."""
 
         def build(_: Path) -> list[Any]:
             unread = [replace(split, remarks=Counter(), notices=[]) for split in splits]
@@ -205,21 +205,22 @@ class Files:
             return [[len(found[at]), encode_rows(found[at])] if at in found else None for at in texts]
 
         settings = [self.data.eval_share, self.task.encoder.max_length, self.setup.encoding_settings()]
-        _, stored = cache.cached(self.cache_root, ["held out", list(map(self._key, splits)), settings], build)
+        key = ["held out", list(map(self._cache_key, splits)), settings]
+        _, stored = cache.cached(self.cache_root, key, build)
         return [each and decode_rows(each[1], each[0]) for each in stored]
 
-    def _whole_to_divide(self) -> Dataset:
+    def _load_undivided(self) -> Dataset:
         if self.task.schema.held_out is not None:
             return self.dataset("train")
-        mixed = self._mixed("train")
+        mixed = self._mixture_splits("train")
         splits = mixed or [self.split("train")]
-        sources = list(map(self._dataset, splits, self._held_out_rows(splits)))
-        return self._mixture(sources) if mixed else sources[0]
+        sources = list(map(self._tokenize, splits, self._choose_held_out_rows(splits)))
+        return self._join_mixture(sources) if mixed else sources[0]
 
     def for_training(self) -> tuple[Dataset, Dataset | None]:
         if self.data.eval and self.data.eval_share:
             raise UserError("Data.eval and Data.eval_share are both set. Keep one.")
-        train = self._whole_to_divide() if self.data.eval_share else self.dataset("train")
+        train = self._load_undivided() if self.data.eval_share else self.dataset("train")
         self.setup.observe_training_data([each.split for each in train.sources or [train]])
         if self.data.eval_share:
             return self._divide(train)
@@ -246,10 +247,10 @@ class Files:
         return kept, self._with_records(out)
 
 
-def _shared_fields(sources: Sequence[Dataset]) -> set[str]:
+def _find_shared_fields(sources: Sequence[Dataset]) -> set[str]:
     each = [set(source.examples.fields) for source in sources]
     uneven = set.union(*each) - set.intersection(*each)
-    for field in sorted(uneven - _OF_RECORDS - set(_WHERE_ABSENT)):
+    for field in sorted(uneven - _RECORD_FIELDS - set(_FILL_VALUES)):
         having, lacking = (
             [one.split.path for one in sources if (field in one.examples.fields) == has]
             for has in (True, False)
@@ -258,12 +259,12 @@ def _shared_fields(sources: Sequence[Dataset]) -> set[str]:
             f"{having[0]} and {lacking[0]} give different kinds of example: only the first has {field}. "
             "Remove one from Data.mixture."
         )
-    return set.union(*each) - (uneven & _OF_RECORDS)
+    return set.union(*each) - (uneven & _RECORD_FIELDS)
 
 
 def _concatenate_sources(sources: Sequence[Dataset]) -> Iterator[Examples]:
-    """All their examples in order, each with the number of its source."""
-    wanted = sorted(_shared_fields(sources))
+    """Yields the examples of all the sources in order, each with the index of its source."""
+    wanted = sorted(_find_shared_fields(sources))
     rows_before = 0
     for number, source in enumerate(sources):
         count = len(source.examples)
@@ -272,7 +273,7 @@ def _concatenate_sources(sources: Sequence[Dataset]) -> Iterator[Examples]:
             fields = {name: chunk.fields[name] for name in wanted if name in chunk.fields}
             for name in set(wanted) - set(fields):
                 size = len(chunk) if name == HELD_OUT else chunk.lengths[stream_of(name)].sum()
-                fields[name] = np.full(size, _WHERE_ABSENT[name], np.int32)
+                fields[name] = np.full(size, _FILL_VALUES[name], np.int32)
             if "examples/record" in fields:
                 fields["examples/record"] = fields["examples/record"] + rows_before
             yield Examples(fields, chunk.lengths).updated({SOURCE: np.full(len(chunk), number)})
