@@ -12,7 +12,7 @@ import safetensors.numpy
 from tests.support import jobs
 from tests.support.zoo import write_jsonl
 from trainer import UserError
-from trainer.data.schema import DataSchema
+from trainer.data.split import DataSchema
 from trainer.jobs.job import Job
 
 NLI = ["entailment", "neutral", "contradiction"]

@@ -13,7 +13,7 @@ from tests.support import jobs
 from tests.support.layouts import assert_same_with
 from tests.support.traps import Trap
 from tests.support.zoo import write_jsonl
-from trainer.data.batching.mixture import MixedOrder
+from trainer.data.batching.order import MixedOrder
 from trainer.errors import Interrupted, UserError
 from trainer.jobs.job import Job
 

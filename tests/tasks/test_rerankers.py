@@ -12,7 +12,7 @@ import torch
 import trainer
 from tests.support import jobs
 from tests.support.zoo import write_jsonl
-from trainer.data.schema import DataSchema
+from trainer.data.split import DataSchema
 from trainer.jobs.job import Job
 
 PAIRS = [["w1 w2", "w3"], ["w4", "w5 w6 " * 20], ["w7 w8 w9", "w1 w1"], ["w2", "w8s"]]

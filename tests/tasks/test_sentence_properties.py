@@ -12,7 +12,8 @@ from sentence_transformers.sentence_transformer import losses, modules
 from tests.support import jobs
 from tests.support.sentence_models import checkpoint, compute_step, edit, embed
 from tests.support.zoo import sentence, write_jsonl
-from trainer.hub.export import Export, write_json
+from trainer.hub.export import Export
+from trainer.hub.files.json_files import write_json
 from trainer.hub.sentence_transformers.layers import write_layer_weights
 from trainer.jobs.job import Job
 

@@ -19,8 +19,7 @@ from tests.support.tokenizing import TEMPLATE, Encoded, checkpoint
 from tests.support.zoo import write_jsonl
 from trainer import UserError
 from trainer.data.formats.chat import Conversation
-from trainer.data.schema import DataSchema
-from trainer.data.split import Split
+from trainer.data.split import DataSchema, Split
 from trainer.tokenization.chat.conversations import ChatTemplate
 
 SHIPPED = Path(trl.__file__).parent / "chat_templates"

@@ -14,7 +14,7 @@ from trainer import storage
 from trainer.data.examples import Examples, spans, stream_of
 from trainer.errors import UserError
 from trainer.storage import atomic_cache
-from trainer.storage.checksums import digest, file_digest  # noqa: F401
+from trainer.storage.checksums import digest
 
 FORMAT = 2  # part of every key, so a new format builds a new cache
 _READS_BETWEEN_RELEASES = 2048

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import NamedTuple, ParamSpec, TypeVar
 
 from trainer.data import readers
-from trainer.data.cache import digest, file_digest
 from trainer.errors import UserError
+from trainer.storage.checksums import digest, file_digest
 
 logger = logging.getLogger("trainer")
 Arguments = ParamSpec("Arguments")

@@ -7,8 +7,7 @@ import numpy as np
 
 from trainer.data.batching import layout
 from trainer.data.batching.layout import Layout, Limits
-from trainer.data.batching.mixture import MixedOrder
-from trainer.data.batching.order import Order, hashed
+from trainer.data.batching.order import MixedOrder, Order, hashed
 from trainer.data.batching.packing import Placement
 from trainer.data.dataset import SOURCE, Dataset
 from trainer.data.examples import HELD_OUT, Examples, spans

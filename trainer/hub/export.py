@@ -1,13 +1,13 @@
 """Writes a model as a Hugging Face folder."""
 
 import functools
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from trainer.hub.files.json_files import write_json
 from trainer.hub.files.lookup import EXTRA_WEIGHTS
 from trainer.hub.files.weight_files import PendingTensor, write_file, write_weights
 from trainer.hub.pretrained import EXPORT_FORMAT, FROM_BFLOAT16, NOTES_KEY
@@ -128,7 +128,3 @@ def write_model(
         f"No Hugging Face class has this model's own layers, so their weights are in {EXTRA_WEIGHTS}. "
         f"This trainer's modes load the whole model.{body}"
     ]
-
-
-def write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -10,9 +10,9 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from trainer import storage
-from trainer.data.cache import digest
 from trainer.errors import UserError
-from trainer.hub.export import write_json
+from trainer.hub.files.json_files import write_json
+from trainer.storage.checksums import digest
 
 PATHS_FILE = ".trainer-paths.json"  # in a run's folder; maps the aliases in its exports to paths
 _ALIAS = "local:"

@@ -11,23 +11,26 @@ from typing import Any
 import transformers
 
 from trainer import config as settings
-from trainer.data.cache import digest, file_digest
 from trainer.errors import UserError
 from trainer.hub.architecture import Architecture, HeadRequest
 from trainer.hub.families import FAMILIES, encoder_decoder
 from trainer.hub.files import lookup
-from trainer.hub.files.config_checks import NOTES_KEY, check_setting, check_spec
+from trainer.hub.files.config_checks import NOTES_KEY, check_setting, check_spec, check_stored_config
 from trainer.hub.files.json_files import read_json_object
 from trainer.hub.files.tensors import Tensors, are_equal, holds_bfloat16, open_tensors
 from trainer.hub.files.tokenizer_files import open_tokenizer
 from trainer.hub.head_classes import LABEL_HEAD_MODULES, head_kind_of_class
+from trainer.hub.local_paths import without_path_keys
 from trainer.hub.truncation import truncate_architecture
 from trainer.layers.parameters import Lora, TokenRows
-from trainer.models.spec import Tuning
+from trainer.models.spec import Tuning, with_dropout
 from trainer.models.transformer import Transformer
+from trainer.runtime.precision import RangeNeed
+from trainer.storage.checksums import digest, file_digest
 
 EXPORT_FORMAT = 1
 FROM_BFLOAT16 = "from_bfloat16"  # a key in an export's notes: the model came from a bfloat16 checkpoint
+_HEAD_KEYS = (NOTES_KEY, "id2label", "label2id")
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,18 @@ class Pretrained:
         """A digest of the content and not of the path, so that a model may be moved between runs."""
         return digest([self.stored_config, self.tokenizer_digest, self.weight_digests])
 
+    def record_config(self) -> dict[str, Any]:
+        """The config of a base or reference model, without its head's keys, for `matches_config`."""
+        kept = {key: value for key, value in self.stored_config.items() if key not in _HEAD_KEYS}
+        return without_path_keys(kept)
+
+    def matches_config(self, recorded: dict[str, Any], where: str) -> bool:
+        """Compares the specs that the configs give, since transformers can write one config in many ways."""
+        check_stored_config(recorded, where)
+        then = replace(self, stored_config=recorded).architecture(HeadRequest("none"))
+        now = self.architecture(HeadRequest("none"))
+        return with_dropout(then.spec, 0.0) == with_dropout(now.spec, 0.0)
+
     def find(self, architecture: Architecture, name: str) -> str | None:
         """Returns the name that a weight is stored under: with or without the prefix, or a tied weight's."""
         twins = [alias for alias, original in architecture.aliases.items() if original == name]
@@ -180,7 +195,7 @@ class Pretrained:
         return bool(self.find(architecture, output)) and not is_for_other_task
 
 
-def came_in_bfloat16(config: dict[str, Any], weight_files: list[Path]) -> bool:
+def _came_in_bfloat16(config: dict[str, Any], weight_files: list[Path]) -> bool:
     return _declares_bfloat16(config) or any(map(holds_bfloat16, weight_files))
 
 
@@ -190,6 +205,17 @@ def _declares_bfloat16(config: dict[str, Any]) -> bool:
     if dtype == "bfloat16" or config.get(NOTES_KEY, {}).get(FROM_BFLOAT16):
         return True
     return any(_declares_bfloat16(config[half]) for half in ("encoder", "decoder") if half in config)
+
+
+def range_need(name: str, revision: str | None) -> RangeNeed:
+    """Whether a checkpoint needs more range than float16 has. No weights are fetched to find out."""
+    config = lookup.stored_config(name, revision)
+    spec = Pretrained(name, config).architecture(HeadRequest("none")).spec
+    if spec.overflows_float16:
+        return RangeNeed.OVERFLOWS_FLOAT16
+    folder = Path(name).expanduser()
+    weight_files = lookup.weight_files(folder) if folder.is_dir() else []
+    return RangeNeed.STORED_IN_BFLOAT16 if _came_in_bfloat16(config, weight_files) else RangeNeed.NONE
 
 
 def _open_checkpoint(name: str, revision: str | None, with_weights: bool) -> Pretrained:
@@ -214,7 +240,7 @@ def _open_checkpoint(name: str, revision: str | None, with_weights: bool) -> Pre
         tensors=open_tensors(weights),
         folder=folder,
         commit=folder.name if lookup.is_on_hub(name) else None,
-        from_bfloat16=came_in_bfloat16(stored, weights),
+        from_bfloat16=_came_in_bfloat16(stored, weights),
     )
     source.check_first_layers()
     return source

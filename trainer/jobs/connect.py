@@ -10,8 +10,7 @@ from trainer.hub.adapters.reading import open_adapter
 from trainer.hub.commits import list_models, parameters_in_use, with_commits
 from trainer.hub.files import lookup
 from trainer.hub.local_paths import resolve_alias
-from trainer.hub.pretrained import NOTES_KEY
-from trainer.hub.range_need import range_need
+from trainer.hub.pretrained import NOTES_KEY, range_need
 from trainer.jobs import COMMITS, JOB_FILE
 from trainer.planning.kernels import check
 from trainer.runtime.devices import Runtime, connect

@@ -24,6 +24,7 @@ from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.jobs.held_out import decode_rows, encode_rows, hold_out_examples, hold_out_running_text
 from trainer.jobs.task_code import code_digest
+from trainer.storage import checksums
 from trainer.storage.scratch import scratch_folder
 from trainer.tasks.base import Task
 from trainer.tasks.encoding import encode_records, text_digests, token_texts
@@ -147,7 +148,7 @@ class DatasetBuilder:
             self.cache_root, key, lambda folder: cache.write_examples(folder, _concatenate_sources(sources))
         )
         split = replace(self.split("train"), rows=sum(source.split.rows for source in sources))
-        fingerprint = cache.digest([source.fingerprint for source in sources])
+        fingerprint = checksums.digest([source.fingerprint for source in sources])
         return Dataset(split, TokenCache(*stored), fingerprint, split, sources=tuple(sources))
 
     def _tokenize(self, split: Split, held: np.ndarray | None = None) -> Dataset:

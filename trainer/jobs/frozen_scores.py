@@ -21,6 +21,7 @@ from trainer.models.batch import Batch
 from trainer.monitoring import console
 from trainer.planning.planner import row_widths
 from trainer.runtime.devices import Runtime
+from trainer.storage import checksums
 from trainer.storage.scratch import scratch_folder
 from trainer.tasks.parts import FrozenModel, get_part
 from trainer.tracing.gradient_registry import collect_models
@@ -68,7 +69,7 @@ def _score(job: Job, frozen: Job, dataset: Dataset, runtime: Runtime, folder: Pa
 
 
 def _is_cached_everywhere(root: Path, key: list[Any], runtime: Runtime) -> bool:
-    own = [cache.is_cached(root, key), cache.digest(key)]
+    own = [cache.is_cached(root, key), checksums.digest(key)]
     cached, keys = zip(*runtime.hosts.all_gather(own), strict=True)
     if len(set(keys)) > 1:
         raise UserError(

@@ -5,12 +5,12 @@ from typing import Any
 
 from trainer.config import Config
 from trainer.config.loading import bindings_of_the_job, spelled
-from trainer.data.cache import digest
 from trainer.data.dataset import Dataset
 from trainer.errors import UserError
 from trainer.hub.commits import revision_parameters
 from trainer.jobs.best_metric import greater_is_better
 from trainer.jobs.job import Job
+from trainer.storage.checksums import digest
 from trainer.tasks.parts import Setup, get_part
 
 _FIXED_SCOPES = ("Optimizer", "Data", "Model")  # The tasks' scopes are fixed too.

@@ -11,7 +11,7 @@ from trainer.config.loading import put_in_force
 from trainer.config.scopes import default_task_settings
 from trainer.data import readers
 from trainer.data.dataset import Dataset
-from trainer.data.schema import DataSchema
+from trainer.data.split import DataSchema
 from trainer.data.versions import again_if_edited
 from trainer.errors import UserError
 from trainer.hub import truncation

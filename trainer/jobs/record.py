@@ -6,7 +6,7 @@ from typing import Any
 
 from trainer.config import Config
 from trainer.data.dataset import Dataset
-from trainer.data.schema import DataSchema
+from trainer.data.split import DataSchema
 from trainer.errors import UserError
 from trainer.jobs.job import Job
 from trainer.tasks.parts import PretrainedHead, get_part

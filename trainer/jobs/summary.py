@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trainer.data.batching.mixture import MixedOrder
+from trainer.data.batching.order import MixedOrder
 from trainer.data.dataset import Dataset, count_seen_in_training
 from trainer.engine.data_loader import DataLoader
 from trainer.jobs.job import Job

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trainer.data import cache
+from trainer.storage import checksums
 from trainer.tasks.base import Task
 
 _PACKAGE = Path(__file__).parents[1]
@@ -25,7 +25,7 @@ _ENCODING_PACKAGES = (
 @functools.cache
 def _own_code() -> str:
     files = [file for part in _ENCODING_PACKAGES for file in (_PACKAGE / part).rglob("*.py")]
-    return cache.digest([cache.file_digest(file) for file in sorted(files)])
+    return checksums.digest([checksums.file_digest(file) for file in sorted(files)])
 
 
 def _files_defining(definition: Any) -> Iterator[str]:
@@ -46,4 +46,4 @@ def code_digest(task: Task) -> str | None:
     files = sorted({Path(file) for each in definitions for file in _files_defining(each)})
     if not all(file.is_file() for file in files):
         return None
-    return cache.digest([_own_code(), *map(cache.file_digest, files)])
+    return checksums.digest([_own_code(), *map(checksums.file_digest, files)])

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from trainer.data.readers import label_of
 from trainer.data.readers.cells import is_number
-from trainer.data.schema import DataSchema
+from trainer.data.split import DataSchema
 from trainer.errors import UserError, suggestion
 from trainer.hub.pretrained import Pretrained
 

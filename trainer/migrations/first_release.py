@@ -9,8 +9,8 @@ from trainer.config.loading import shipped
 from trainer.data import readers
 from trainer.data.files import splits
 from trainer.data.formats.columns import Chooser, Columns, Needs
-from trainer.data.readers.columns import Column
-from trainer.data.schema import DataSchema
+from trainer.data.readers.columns import Column, find_column, list_columns
+from trainer.data.split import DataSchema
 from trainer.hub.pretrained import Pretrained, open_pretrained
 from trainer.labels.scan import labels_in
 from trainer.labels.vocabulary import Labels, is_number
@@ -83,7 +83,7 @@ def _holds_chats(table: readers.Table, config: Config) -> bool:
     wanted = "messages" if config.data.text_column is None else config.data.text_column
     if wanted not in table.columns and config.data.text_column is None:
         return False
-    return isinstance(table.sample()[0].values[readers.find_column(table, wanted, "Data.text_column")], list)
+    return isinstance(find_column(list_columns(table), wanted, "Data.text_column").cells[0], list)
 
 
 def _naming_settings(columns: Columns, table: readers.Table) -> dict[str, Any]:

@@ -5,8 +5,7 @@ from typing import Any
 from trainer.config import Config
 from trainer.config.loading import shipped
 from trainer.data import readers
-from trainer.data.schema import DataSchema
-from trainer.data.split import Split
+from trainer.data.split import DataSchema, Split
 from trainer.errors import UserError
 from trainer.jobs.job import Job
 from trainer.tasks.embedding.data import group_columns

@@ -22,7 +22,7 @@ from trainer.checkpoints.store import CheckpointStore, DamagedCheckpoint
 from trainer.config import Config
 from trainer.config.loading import bindings_of_the_job, find_secrets, spelled
 from trainer.data.batching.order import held_out
-from trainer.data.cache import TokenCache, digest
+from trainer.data.cache import TokenCache
 from trainer.data.dataset import Dataset
 from trainer.data.files import splits
 from trainer.errors import UserError
@@ -33,6 +33,7 @@ from trainer.jobs.job import Job
 from trainer.jobs.record import FORMAT, SCORED, RunRecord, new_schema, resolve_schema
 from trainer.migrations import first_release, old_defaults, old_folders
 from trainer.monitoring.metrics_writer import json_line, read_json, write_text
+from trainer.storage.checksums import digest
 
 logger = logging.getLogger("trainer")
 

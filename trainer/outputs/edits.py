@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainer import storage
-from trainer.hub.export import write_json
+from trainer.hub.files.json_files import write_json
 from trainer.hub.pretrained import NOTES_KEY
 from trainer.outputs import names
 from trainer.outputs.export_damage import CARD, CONFIG, changes_in, is_weights, is_well_formed

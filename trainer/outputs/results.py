@@ -16,7 +16,8 @@ from trainer.hub import local_paths
 from trainer.hub.adapters.applying import MERGED
 from trainer.hub.adapters.reading import CONFIG as ADAPTER_CONFIG
 from trainer.hub.adapters.writing import write_adapter
-from trainer.hub.export import Export, write_json, write_model
+from trainer.hub.export import Export, write_model
+from trainer.hub.files.json_files import write_json
 from trainer.hub.sentence_transformers.layers import write_layer_weights
 from trainer.jobs.session import Session
 from trainer.monitoring import console

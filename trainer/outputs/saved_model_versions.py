@@ -10,15 +10,15 @@ import tensorflow as tf
 
 from trainer import storage
 from trainer.config.loading import bindings_of_the_job, spelled
-from trainer.data.cache import digest, file_digest
 from trainer.errors import UserError
-from trainer.hub.export import write_json
+from trainer.hub.files.json_files import write_json
 from trainer.jobs.job import Job
 from trainer.jobs.task_code import code_digest
 from trainer.models.transformer import Transformer
 from trainer.outputs import names as outputs
 from trainer.outputs.export_damage import changes_in
 from trainer.outputs.workspace import Workspace
+from trainer.storage.checksums import digest, file_digest
 from trainer.tasks.parts import Exporting, get_part
 
 GRAPH = "saved_model.pb"

@@ -12,8 +12,7 @@ import tensorflow as tf
 from trainer.config import Config
 from trainer.data import readers
 from trainer.data.examples import Examples
-from trainer.data.schema import DataSchema
-from trainer.data.split import Split
+from trainer.data.split import DataSchema, Split
 from trainer.errors import UserError
 from trainer.hub.pretrained import Pretrained
 from trainer.layers.dropout import DropoutRng

@@ -8,7 +8,6 @@ from typing import Any
 from trainer import storage
 from trainer.checkpoints.store import Checkpoint, CheckpointStore, DamagedCheckpoint
 from trainer.config import Config
-from trainer.data.cache import digest
 from trainer.errors import UserError
 from trainer.jobs import COMMITS, JOB_FILE
 from trainer.jobs.identity import refuse_changes
@@ -17,6 +16,7 @@ from trainer.jobs.session import Session
 from trainer.migrations import runs as run_migration
 from trainer.monitoring.metrics_writer import read_json
 from trainer.outputs.workspace import Workspace
+from trainer.storage.checksums import digest
 from trainer.training.loop import TrainerState
 
 logger = logging.getLogger("trainer")

@@ -10,8 +10,7 @@ from trainer import UserError
 from trainer.config import Data
 from trainer.data.formats.columns import Needs, choose_columns
 from trainer.data.readers import open_table
-from trainer.data.schema import DataSchema
-from trainer.data.split import Split
+from trainer.data.split import DataSchema, Split
 from trainer.jobs.job import Job
 
 CELLS = {

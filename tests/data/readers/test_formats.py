@@ -119,7 +119,7 @@ def test_workbook(tmp_path):
     ]
     path = workbook(tmp_path, Notes=[["Collected in May"]], Answers=rows)
     assert examples(path) == [("007", "4"), ("12", "1"), ("no label", None)]
-    assert open_table(path, Data()).sample()[0].where == "book.xlsx row 4"
+    assert open_table(path, Data()).sample[0].where == "book.xlsx row 4"
 
 
 def test_several_sheets(tmp_path):

@@ -87,7 +87,7 @@ def test_lists_of_labels():
 def test_prompts():
     table = readers.open_table(path("dolly/dolly_1000.jsonl"), Data())
     columns = choose_columns(table, Data(), label="none", target="required")
-    assert columns.describe(table) == 'text: "prompt"; target: "output"'
+    assert columns.record(table) == {"text": ["prompt"], "target": ["output"]}
     assert sum(1 for _ in table.rows()) == 1000
 
 

@@ -67,9 +67,7 @@ class Limits:
     shapes: Shapes
     widest: Widths
     shortest: int
-    max_label_positions: Callable[
-        [int, int], int
-    ]  # an upper bound, given a micro-batch's tokens and examples
+    max_label_positions: Callable[[int, int], int]  # a bound, given a micro-batch's tokens and examples
 
 
 class Layout:

@@ -1,6 +1,9 @@
 """Shuffling and other random draws on the host. They are stateless, so a run resumes at any step."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 
@@ -9,9 +12,8 @@ def hashed(*counters: int | np.ndarray) -> np.ndarray:
     """64 random bits for each combination of counters (SplitMix64). The same on every machine."""
     bits = np.zeros(1, np.uint64)
     for counter in counters:
-        bits = bits + (np.atleast_1d(counter).astype(np.uint64) + np.uint64(1)) * np.uint64(
-            0x9E3779B97F4A7C15
-        )
+        steps = np.atleast_1d(counter).astype(np.uint64) + np.uint64(1)
+        bits = bits + steps * np.uint64(0x9E3779B97F4A7C15)
         bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
         bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
         bits ^= bits >> np.uint64(31)
@@ -22,8 +24,9 @@ def uniform(*counters: int | np.ndarray) -> np.ndarray:
     return (hashed(*counters) >> np.uint64(11)) / 2.0**53
 
 
-def permute(indices: np.ndarray, count: int, key: int) -> np.ndarray:
+def permute(indices: np.ndarray, count: int, *seeds: int) -> np.ndarray:
     """The values of a random permutation of `range(count)` at `indices`, without building all of it."""
+    key = int(hashed(*seeds)[0] >> np.uint64(1))
     half = max(((count - 1).bit_length() + 1) // 2, 2)
     shift = np.uint64(half)
     low = np.uint64(2**half - 1)
@@ -74,9 +77,46 @@ class Order(Epochs):
         window = self._window
         if window is None or window[0] != (epoch, number):
             indices = np.arange(number * size, min((number + 1) * size, self.count))
-            key = int(hashed(self.seed, epoch)[0] >> np.uint64(1))
-            window = self._window = ((epoch, number), permute(indices, self.count, key))
+            window = self._window = ((epoch, number), permute(indices, self.count, self.seed, epoch))
         return window[1][offset : offset + self.batch_size]
+
+
+class MixedOrder(Epochs):
+    """Weighted sampling from several sources (Data.mixture).
+
+    The sources' examples are numbered end to end. Each source is reshuffled whenever it runs out.
+    """
+
+    def __init__(self, counts: Sequence[int], weights: Sequence[float], batch_size: int, seed: int) -> None:
+        super().__init__(sum(counts), batch_size, seed)
+        self.counts = list(counts)
+        self._weights = [Fraction(str(weight)) for weight in weights]
+
+    def drawn_by(self, step: int) -> list[int]:
+        """How many examples each source has given by the end of that step.
+
+        Each source takes its share of what the earlier ones left. Rounding therefore never lowers a count,
+        and the counts always add up to the total.
+        """
+        left = step * self.batch_size
+        counts = []
+        for source, weight in enumerate(self._weights):
+            counts.append(math.floor(left * weight / sum(self._weights[source:]) + Fraction(1, 2)))
+            left -= counts[-1]
+        return counts
+
+    def draws(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """The example indices of `step`, counted from 1, and for each the epoch of its source."""
+        examples = []
+        passes = []
+        spans = zip(self.counts, self.drawn_by(step - 1), self.drawn_by(step), strict=True)
+        for source, (count, first, after) in enumerate(spans):
+            source_passes, indices = np.divmod(np.arange(first, after), count)
+            for number in np.unique(source_passes):
+                shuffled = permute(indices[source_passes == number], count, self.seed, source, number)
+                examples.append(sum(self.counts[:source]) + shuffled)
+            passes.append(source_passes)
+        return np.concatenate(examples), np.concatenate(passes)
 
 
 def held_out(groups: np.ndarray, strata: np.ndarray, share: float) -> np.ndarray:

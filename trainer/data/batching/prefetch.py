@@ -7,18 +7,17 @@ from typing import TypeVar
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
+_DEPTH = 4  # how many batches are prepared in advance
 
 
-def prefetch(
-    prepare: Callable[[Key], Value], keys: Iterable[Key], depth: int = 4
-) -> Generator[Value, None, None]:
-    """`prepare` of each key, in order, computed on a thread up to `depth` keys early."""
+def prefetch(prepare: Callable[[Key], Value], keys: Iterable[Key]) -> Generator[Value, None, None]:
+    """Yields `prepare(key)` for each key, in order."""
     pool = ThreadPoolExecutor(1, "input")
     pending: deque[Future[Value]] = deque()
     try:
         for key in keys:
             pending.append(pool.submit(prepare, key))
-            if len(pending) > depth:
+            if len(pending) > _DEPTH:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

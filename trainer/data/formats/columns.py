@@ -10,7 +10,6 @@ from trainer.data.readers import Table
 from trainer.data.readers.cells import as_list, as_text
 from trainer.data.readers.columns import (
     Column,
-    describe_roles,
     describe_sample,
     find_best_named,
     find_column,
@@ -56,9 +55,6 @@ class Columns:
     def by_role(self, table: Table) -> dict[str, list[Column]]:
         return {role: [Column(table, index) for index in found] for role, found in self._by_role().items()}
 
-    def describe(self, table: Table) -> str:
-        return describe_roles(self.by_role(table))
-
     def record(self, table: Table) -> dict[str, Any]:
         """For storing with the run: each role's columns by name, or by index if the name is not unique."""
 
@@ -71,7 +67,8 @@ class Columns:
     @classmethod
     def from_record(cls, record: dict[str, Any], table: Table) -> "Columns":
         def found(role: str) -> list[int]:
-            return [find_column(table, each, f"This run's {role} column") for each in record.get(role, [])]
+            parameter = f"This run's {role} column"
+            return [find_column(list_columns(table), each, parameter).index for each in record.get(role, [])]
 
         pair = next(iter(found("pair")), None)
         target = next(iter(found("target")), None)
@@ -109,10 +106,7 @@ def check_same_columns(train: Split, evaluation: Split) -> None:
 
 
 class Chooser:
-    """Gives each role a column: from the settings first, then by name, then by content.
-
-    None is used twice.
-    """
+    """Gives each role a different column: from the settings first, then by name, then by content."""
 
     def __init__(self, table: Table, needs: Needs) -> None:
         self.table = table
@@ -160,10 +154,7 @@ class Chooser:
         return [column for column in self.columns if column not in self.taken and not column.is_id]
 
     def _texts(self) -> list[Column]:
-        """The untaken columns of free text.
-
-        Columns of codes or labels count only if there is nothing better.
-        """
+        """The untaken columns of free text, or of codes or labels if there is nothing better."""
         found = [column for column in self._free() if column.values]
         found = [column for column in found if not column.nested and not column.numeric]
         found = [column for column in found if not column.categorical] or found
@@ -190,9 +181,9 @@ class Chooser:
     ) -> Column | None:
         if wanted is None:
             return None
-        if optional and all(self.columns[index] in self.taken for index in match_columns(self.table, wanted)):
+        if optional and all(column in self.taken for column in match_columns(self.columns, wanted)):
             return None
-        column = self.columns[find_column(self.table, wanted, parameter)]
+        column = find_column(self.columns, wanted, parameter)
         if column in self.taken:
             raise UserError(
                 f"{self.taken[column]} and {parameter} both name {column.title} of "
@@ -207,16 +198,15 @@ class Chooser:
         self.text = self._take_setting(data.text_column, "Data.text_column")
         self.pair = self._take_setting(data.pair_column, "Data.pair_column")
         if needs.target != "none":
-            self.target = self._take_setting(
-                data.target_column, "Data.target_column", needs.target == "optional"
-            )
+            optional = needs.target == "optional"
+            self.target = self._take_setting(data.target_column, "Data.target_column", optional)
         if needs.label == "none" or data.label_column is None:
             return
         wanted = as_list(data.label_column)
         if not wanted:
             raise UserError("Data.label_column is an empty list. List the label columns, or leave it unset.")
         # Several label columns are all there or all absent.
-        partly_there = len(wanted) > 1 and any(match_columns(self.table, each) for each in wanted)
+        partly_there = len(wanted) > 1 and any(match_columns(self.columns, each) for each in wanted)
         optional = needs.label == "optional" and not partly_there
         given = [self._take_setting(each, "Data.label_column", optional) for each in wanted]
         self.labels = [column for column in given if column]
@@ -236,9 +226,8 @@ class Chooser:
 
     def _refuse_written_rival(self, numeric: list[Column]) -> None:
         """Asks the user, since a numeric `target` beside a `summary` may be a class id or the answer."""
-        if written := find_best_named(
-            [column for column in self._free() if column.sentences], column_names.TARGET
-        ):
+        texts = [column for column in self._free() if column.sentences]
+        if written := find_best_named(texts, column_names.TARGET):
             self._take_one(numeric + written, "target")
 
     def _take_named_label(self) -> None:
@@ -334,7 +323,7 @@ class Chooser:
 
     def _is_misnamed(self, column: Column) -> bool:
         """Whether its name suggests text, but it holds numbers, classes or codes, and another has phrases."""
-        if column.phrases or not any(column.key in tier for tier in column_names.TEXT + column_names.SOURCE):
+        if column.phrases or column.key not in column_names.ANY_TEXT:
             return False
         others = self._spare_phrases(column)
         if column.numeric:

@@ -1,15 +1,13 @@
 """Which columns of a language model's data hold the prompt, its context, the target or a conversation."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from trainer.config import Data
 from trainer.data import column_names
-from trainer.data.formats import chat, related_columns
+from trainer.data.formats import chat
 from trainer.data.formats.columns import Columns, Need, Needs, choose_columns
+from trainer.data.formats.related_columns import WEIGHTS, is_option, is_restated
 from trainer.data.readers import Table
-from trainer.data.readers.cells import as_text
 from trainer.data.readers.columns import (
     Column,
     find_best_named,
@@ -46,50 +44,13 @@ PREFERENCES = ("chosen", "rejected", "chosen_response", "rejected_response", "re
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 HISTORIES = ("history", "chat_history")
 OTHER_PROMPT_PARTS = ("choices", "options", *HISTORIES, *_MEDIA)
-WEIGHTS = ("weight", "sample_weight", "loss_weight")  # the loss weight of a whole row
 _MAYBE_PROMPT_PARTS = ("background", "knowledge", "evidence", "story", "table", "constraints")
 _REASONING = ("reasoning", "reasoning_content", "thinking", "cot", "complex_cot", "solution")
 _SEVERAL_ANSWERS = ("answers", "responses", "completions", "replies")
 
 
-def iterate_texts(cell: Any) -> Iterator[str]:
-    """The texts in a cell, at any depth. Of a chat turn, only the content counts."""
-    cell = chat.parse_records(cell)
-    if isinstance(cell, dict):
-        cell = [cell[key] for key in chat.CONTENT_KEYS if key in cell] or list(cell.values())
-    if isinstance(cell, list | tuple):
-        yield from (text for item in cell for text in iterate_texts(item))
-    elif (text := as_text(cell)).strip() not in ("", "[]"):
-        yield text
-
-
-def contains_text(whole: str, cell: Any) -> bool:
-    """Whether the text already has all that the cell says, apart from spacing."""
-    absent = [text for text in iterate_texts(cell) if text not in whole]
-    if not absent:
-        return True
-    squeezed = "".join(whole.split())
-    return all("".join(text.split()) in squeezed for text in absent)
-
-
-def is_lost(column: Column, cell: Any, example: str) -> bool:
-    """Whether leaving this cell out changes the example."""
-    if column.key in WEIGHTS:
-        return as_text(cell).strip() not in ("", "1", "1.0")
-    return not contains_text(example, cell)
-
-
 def _named_columns(table: Table) -> list[Column]:
     return list_columns(table) if table.has_header else []
-
-
-def is_restated(column: Column, others: list[Column]) -> bool:
-    """Whether the other columns say all that this one does, in every sampled row."""
-    for row in column.table.sample():
-        whole = "\n".join(as_text(row.values[other.index]) for other in others)
-        if not contains_text(whole, row.values[column.index]):
-            return False
-    return True
 
 
 def join_titles(columns: list[Column]) -> str:
@@ -98,12 +59,6 @@ def join_titles(columns: list[Column]) -> str:
 
 def is_chat(column: Column) -> bool:
     return any(map(chat.is_conversation, column.cells[:20]))
-
-
-def find_given_target(columns: list[Column], data: Data) -> list[Column]:
-    if data.target_column is None or not columns:
-        return []
-    return [columns[index] for index in match_columns(columns[0].table, data.target_column)]
 
 
 def find_named_targets(columns: list[Column]) -> list[Column]:
@@ -135,14 +90,10 @@ def refuse_judgements(table: Table, split: Split, data: Data) -> None:
     columns = _named_columns(table)
     if not split.labelled or data.target_column is not None:
         return
-    text_is_chosen = data.text_column is not None and not any(
-        column.index in match_columns(table, data.text_column) for column in find_named(columns, REQUESTS)
-    )
-    if text_is_chosen:
-        return
-    if rivals := [
-        column for column in find_named(columns, PREFERENCES) if column.values and not column.yes_or_no
-    ]:
+    if data.text_column is not None and not find_named(match_columns(columns, data.text_column), REQUESTS):
+        return  # The user has chosen another column as the text.
+    rivals = [column for column in find_named(columns, PREFERENCES) if column.values and not column.yes_or_no]
+    if rivals:
         raise UserError(
             f"{table.path} has {join_titles(rivals)}, which compare replies, but this task learns one text. "
             "To learn from the comparison, use gin/tasks/preference.gin. "
@@ -190,7 +141,7 @@ class TextFields:
 def _name_request_column(table: Table, split: Split, data: Data) -> Data:
     """Names a request as the text column, so that an `input` or `text` beside it is context."""
     columns = _named_columns(table)
-    targets = find_given_target(columns, data)
+    targets = match_columns(columns, data.target_column)
     requests = find_requests([column for column in columns if column not in targets])
     if not requests:
         return data
@@ -227,7 +178,7 @@ def _find_unusable_parts(others: list[Column]) -> list[Column]:
     """Parts of a request that have no place in its prompt."""
     found = find_named(others, (*VARIABLES, *OTHER_PROMPT_PARTS))
     found += [column for column in find_named(others, _MAYBE_PROMPT_PARTS) if column.sentences]
-    return found + [column for column in others if related_columns.is_option(column) and column not in found]
+    return found + [column for column in others if is_option(column) and column not in found]
 
 
 def _refuse_lone_request(request: Column, others: list[Column], split: Split) -> None:
@@ -248,8 +199,7 @@ def _refuse_lone_request(request: Column, others: list[Column], split: Split) ->
 def of_texts(table: Table, split: Split, data: Data, target: Need, as_chat: bool = False) -> TextFields:
     """Assigns the columns of a table whose records are not conversations."""
     text_is_set = data.text_column is not None or data.pair_column is not None
-    uses_other_columns = not text_is_set
-    settings = _name_request_column(table, split, data) if uses_other_columns and target != "none" else data
+    settings = data if text_is_set or target == "none" else _name_request_column(table, split, data)
     main = choose_columns(table, split, Needs(settings, target=target))
     request = Column(table, main.text)
     reply = None if main.target is None else Column(table, main.target)
@@ -262,27 +212,26 @@ def of_texts(table: Table, split: Split, data: Data, target: Need, as_chat: bool
     unusable = [column for column in unusable if column.key not in PREFERENCES]
     if split.labelled and is_request:
         unusable += find_named(others, WEIGHTS)
+    guesses_target = split.labelled and data.target_column is None
     unusable_replies = []
+    if guesses_target and is_request:
+        unusable_replies = find_named(others, _REASONING if reply else _REASONING + _SEVERAL_ANSWERS)
     other_replies = []
-    if reply and split.labelled and data.target_column is None:
+    if guesses_target and reply:
+        if reply.key in (*SYSTEM, *CONTEXTS):
+            raise UserError(
+                f"{table.path} has no column that looks like the target: {reply.title} sounds like part of "
+                "the prompt. Set Data.target_column."
+            )
         other_replies = find_named(others, sorted(frozenset(CHATS[:-1]).union(*TARGETS)))
-    if split.labelled and is_request and data.target_column is None:
-        unusable_replies = find_named(others, (*_REASONING, *(_SEVERAL_ANSWERS if not reply else ())))
         other_replies = [column for column in other_replies if column not in unusable_replies]
-    if reply and split.labelled and data.target_column is None and reply.key in (*SYSTEM, *CONTEXTS):
-        raise UserError(
-            f"{table.path} has no column that looks like the target: {reply.title} sounds like part of the "
-            "prompt. Set Data.target_column."
-        )
     is_running_text = target == "none" or (split.labelled and reply is None)
     if is_running_text and target != "none" and not text_is_set:
         _refuse_lone_request(request, others, split)
-    if is_running_text or not uses_other_columns:
+    if is_running_text or text_is_set:
         left_out = [column for column in system + contexts if not is_running_text or column.phrases]
         return TextFields(main, request, [], [], {}, left_out + unusable, unusable_replies, other_replies)
-    variables = {}
-    if as_chat:
-        variables = _template_variables(unusable)
+    variables = _template_variables(unusable) if as_chat else {}
     unusable = [column for column in unusable if column not in variables.values()]
     return TextFields(main, request, system, contexts, variables, unusable, unusable_replies, other_replies)
 
@@ -304,16 +253,17 @@ class ChatFields:
 
 
 def _find_chat_column(table: Table, data: Data) -> Column | None:
-    columns = _named_columns(table)
     if data.text_column is not None:
-        if not match_columns(table, data.text_column):
+        columns = list_columns(table)
+        if not match_columns(columns, data.text_column):
             return None
-        column = Column(table, find_column(table, data.text_column, "Data.text_column"))
+        column = find_column(columns, data.text_column, "Data.text_column")
         return column if isinstance(column.cells[0], list) or is_chat(column) else None
+    columns = _named_columns(table)
     for column in find_named(columns, ["messages"]):
         if _holds_records(column):
             return column
-    replies = find_given_target(columns, data) + find_named_targets(columns)
+    replies = match_columns(columns, data.target_column) + find_named_targets(columns)
     others = [column for column in columns if column not in replies and column.key not in HISTORIES]
     chats = [column for column in others if is_chat(column) and column.key not in PREFERENCES]
     # A list under a usual name is taken even if its format is unknown, so that the error names it.
@@ -352,8 +302,8 @@ def assign_chat_fields(turns: Column, split: Split, data: Data) -> ChatFields:
     if data.target_column is None:
         replies = [column for column in find_named_targets(others) if not column.numeric]
     elif split.labelled:
-        wanted = find_column(table, data.target_column, "Data.target_column")
-        replies = [column for column in others if column.index == wanted]
+        wanted = find_column(list_columns(table), data.target_column, "Data.target_column")
+        replies = match_columns(others, wanted.index)
     else:
         replies = []
     if len(replies) > 1:

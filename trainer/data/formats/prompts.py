@@ -12,6 +12,7 @@ from trainer.config import Data
 from trainer.data import readers
 from trainer.data.formats import chat, fields, rows
 from trainer.data.formats.chat import Conversation
+from trainer.data.formats.related_columns import contains_text, is_lost, iterate_texts
 from trainer.data.formats.texts import CONTEXT, REQUEST, SYSTEM, ComposedText, Text, mark_text
 from trainer.data.readers.cells import short_repr, without_nulls
 from trainer.data.readers.columns import Column
@@ -85,7 +86,7 @@ def _report_left_out(
     row: readers.Row, columns: list[Column], example: str, split: Split, setting: str, is_set: bool
 ) -> None:
     """Refuses a row that would lose content. Only warns if the user chose the columns with `setting`."""
-    lost = [column.title for column in columns if fields.is_lost(column, row.values[column.index], example)]
+    lost = [column.title for column in columns if is_lost(column, row.values[column.index], example)]
     if is_set:
         for title in lost:
             split.notice(f"{split.path}: {title} is left out of the examples, since {setting} is set.")
@@ -112,7 +113,7 @@ def _read_text(row: readers.Row, column: Column) -> str:
 
 def _read_texts_not_in(prompt: str, row: readers.Row, columns: list[Column]) -> str:
     texts = [_read_text(row, column) for column in columns]
-    return paragraphs(*(text for text in texts if not fields.contains_text(prompt, text)))
+    return paragraphs(*(text for text in texts if not contains_text(prompt, text)))
 
 
 def read_nested_cell(row: readers.Row, column: Column) -> Any:
@@ -127,7 +128,7 @@ def _read_variables(row: readers.Row, columns: dict[str, Column]) -> dict[str, A
         if name == fields.TEMPLATE_KWARGS:
             variables |= chat.check_template_kwargs(cell, f"{row.where}: {column.title}")
             continue
-        if not any(fields.iterate_texts(cell)):
+        if not any(iterate_texts(cell)):
             continue
         if isinstance(cell, list):
             cell = [_parse_json_item(item) for item in cell]
@@ -163,9 +164,8 @@ def prompts(table: readers.Table, split: Split, data: Data, found: fields.TextFi
             example = paragraphs(system, context, rows.shown(request), target or "")
             _report_left_out(row, found.unusable, example, split, "Data.text_column", text_is_set)
             _report_left_out(row, replies, example, split, "Data.target_column", False)
-        yield PromptRow(
-            Prompt(request, system, context, _read_variables(row, found.variables)), target, row.where
-        )
+        variables = _read_variables(row, found.variables)
+        yield PromptRow(Prompt(request, system, context, variables), target, row.where)
 
 
 def _with_reply(
@@ -185,7 +185,7 @@ def _with_reply(
         return asked
     if asked.messages[-1]["role"] != "assistant":
         return asked.unlearnt().then(reply)
-    if fields.contains_text(_join_contents(asked), reply.messages):
+    if contains_text(_join_contents(asked), reply.messages):
         return asked
     # As in TRL, a completion follows its prompt whatever that ends with.
     if is_prompt or column.key == "completion":
@@ -210,7 +210,7 @@ def _with_system(conversation: Conversation, row: readers.Row, columns: list[Col
     first = conversation.messages[0]
     if first["role"] != "system":
         return chat.said("system", system).then(conversation)
-    if not fields.contains_text(first["content"], system):
+    if not contains_text(first["content"], system):
         raise UserError(
             f"{row.where} has two system prompts: {columns[0].title} and its first turn. Remove one of them."
         )
@@ -227,17 +227,14 @@ def conversations(
             continue
         conversation = chat.read_conversation(read_nested_cell(row, found.turns), row.where, split)
         if found.reply and split.labelled:
-            conversation = _with_reply(
-                conversation, row, found.reply, found.turns.key == "prompt", split, data
-            )
+            is_prompt = found.turns.key == "prompt"
+            conversation = _with_reply(conversation, row, found.reply, is_prompt, split, data)
         conversation = _with_system(conversation, row, found.system)
+        example = _join_contents(conversation)
         text_is_set = data.text_column is not None
-        _report_left_out(
-            row, found.unusable, _join_contents(conversation), split, "Data.text_column", text_is_set
-        )
-        yield rows.TextRow(
-            "", replace(conversation, variables=_read_variables(row, found.variables)), row.where
-        )
+        _report_left_out(row, found.unusable, example, split, "Data.text_column", text_is_set)
+        variables = _read_variables(row, found.variables)
+        yield rows.TextRow("", replace(conversation, variables=variables), row.where)
 
 
 def exchanges(

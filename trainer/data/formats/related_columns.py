@@ -1,10 +1,15 @@
-"""Finds columns whose names show that they are part of the same example as the text."""
+"""Which other columns are part of the same example as the text, and whether it already has their content."""
 
 import re
+from collections.abc import Iterator
+from typing import Any
 
 from trainer.data import column_names
+from trainer.data.formats import chat
+from trainer.data.readers.cells import as_text
 from trainer.data.readers.columns import Column
 
+WEIGHTS = ("weight", "sample_weight", "loss_weight")  # the loss weight of a whole row
 _PAIRS = (*column_names.PAIRS, ("text", "text_pair"))
 _STEMS = column_names.ANY_TEXT - {"source"}  # `source1` and `source2` say where two texts came from
 
@@ -68,3 +73,39 @@ def belongs_with(text: Column, other: Column) -> bool:
     if keys & _REQUESTS and keys & (_REPLIES | _MATERIAL):
         return True
     return text.key != other.key and _stem(text) == _stem(other) and _stem(text) in _STEMS
+
+
+def iterate_texts(cell: Any) -> Iterator[str]:
+    """The texts in a cell, at any depth. Of a chat turn, only the content counts."""
+    cell = chat.parse_records(cell)
+    if isinstance(cell, dict):
+        cell = [cell[key] for key in chat.CONTENT_KEYS if key in cell] or list(cell.values())
+    if isinstance(cell, list | tuple):
+        yield from (text for item in cell for text in iterate_texts(item))
+    elif (text := as_text(cell)).strip() not in ("", "[]"):
+        yield text
+
+
+def contains_text(whole: str, cell: Any) -> bool:
+    """Whether the text already has all that the cell says, apart from spacing."""
+    absent = [text for text in iterate_texts(cell) if text not in whole]
+    if not absent:
+        return True
+    squeezed = "".join(whole.split())
+    return all("".join(text.split()) in squeezed for text in absent)
+
+
+def is_lost(column: Column, cell: Any, example: str) -> bool:
+    """Whether leaving this cell out changes the example."""
+    if column.key in WEIGHTS:
+        return as_text(cell).strip() not in ("", "1", "1.0")
+    return not contains_text(example, cell)
+
+
+def is_restated(column: Column, others: list[Column]) -> bool:
+    """Whether the other columns say all that this one does, in every sampled row."""
+    for row in column.table.sample:
+        whole = "\n".join(as_text(row.values[other.index]) for other in others)
+        if not contains_text(whole, row.values[column.index]):
+            return False
+    return True

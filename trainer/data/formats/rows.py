@@ -1,14 +1,14 @@
 """Rows of a table or lines of a file, as the tasks that read them need them."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from trainer import config
 from trainer.data import readers
 from trainer.data.formats.columns import Columns, Needs, choose_columns
 from trainer.data.formats.texts import Text
-from trainer.data.readers.columns import Column, describe_roles, indices_in
+from trainer.data.readers.columns import Column, describe_roles
 from trainer.data.split import Split
 from trainer.errors import UserError
 
@@ -25,21 +25,13 @@ def shown(text: Text) -> str:
     return text if isinstance(text, str) else " | ".join(text)
 
 
-def rows_of(
-    table: readers.Table, split: Split, description: str, used: Sequence[int | None] | None = None
-) -> Iterator[readers.Row]:
-    """Yields the rows, and notes in `split` how they were read and which columns are not among `used`."""
-    split.read_as = f"{table.description}; {description}"
-    if used is not None:
-        split.read_as += readers.not_used(table, used)
-    yield from table.rows(keep_blank=split.keeps_blank_rows)
-    split.remarks.update({f"skipped: {reason}": count for reason, count in table.skipped.items()})
-
-
 def rows_with_roles(
     table: readers.Table, split: Split, roles: dict[str, list[Column]]
 ) -> Iterator[readers.Row]:
-    return rows_of(table, split, describe_roles(roles), indices_in(roles))
+    """Yields the rows, and notes in `split` how they were read and which column has which role."""
+    split.read_as = f"{table.description}; {describe_roles(table, roles)}"
+    yield from table.rows(keep_blank=split.keeps_blank_rows)
+    split.remarks.update({f"skipped: {reason}": count for reason, count in table.skipped.items()})
 
 
 def text_in(row: readers.Row, columns: Columns, prefix: str) -> Text:

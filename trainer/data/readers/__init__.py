@@ -4,7 +4,6 @@
 
 from trainer.data.files.sources import check_not_trained_on, list_sources, source_files, split_folder
 from trainer.data.readers.cells import Row, label_of, number_of, text_of
-from trainer.data.readers.columns import find_column, not_used
 from trainer.data.readers.conll import Sentence, read_tagged
 from trainer.data.readers.squad import Question, read_questions
 from trainer.data.readers.table import Table, holds_records, open_table

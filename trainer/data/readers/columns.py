@@ -3,7 +3,7 @@
 import json
 import re
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -29,7 +29,7 @@ class Column:
 
     @cached_property
     def cells(self) -> list[Any]:
-        return [row.values[self.index] for row in self.table.sample()]
+        return [row.values[self.index] for row in self.table.sample]
 
     @cached_property
     def values(self) -> list[str]:
@@ -119,54 +119,48 @@ def find_best_named(columns: list[Column], tiers: column_names.Tiers) -> list[Co
 
 
 def describe_sample(table: Table) -> str:
-    first = table.sample()[0].values
+    first = table.sample[0].values
     shown = [f"{column.title} ({short_repr(first[column.index])})" for column in list_columns(table)[:30]]
     return f"Its columns are: {', '.join(shown)}{', ...' if len(first) > 30 else ''}."
 
 
-def not_used(table: Table, used: Sequence[int | None]) -> str:
-    """For the summary: the other columns, after a semicolon. Empty if there are none."""
+def describe_roles(table: Table, roles: Mapping[str, list[Column]]) -> str:
+    """For the summary, as in `text: "review"; label: "stars"; not used: "id"`."""
+    titles = {role: ", ".join(column.title for column in columns) for role, columns in roles.items()}
+    used = {column.index for columns in roles.values() for column in columns}
     others = [column.title for column in list_columns(table) if column.index not in used]
     more = f" and {len(others) - 30:,} more" if len(others) > 30 else ""
-    return f"; not used: {', '.join(others[:30])}{more}" if others else ""
-
-
-def describe_roles(roles: Mapping[str, list[Column]]) -> str:
-    """For the summary, as in `text: "review"; label: "stars"`. Roles with no column are left out."""
-    titles = {role: ", ".join(column.title for column in columns) for role, columns in roles.items()}
+    titles["not used"] = ", ".join(others[:30]) + more
     return "; ".join(f"{role}: {joined}" for role, joined in titles.items() if joined)
 
 
-def indices_in(roles: Mapping[str, list[Column]]) -> list[int]:
-    return [column.index for columns in roles.values() for column in columns]
-
-
 def describe_columns(table: Table, **indices: int | None) -> str:
-    """For the summary: the column that each role has, then those not used."""
+    """Like `describe_roles`, where each role has one column or none."""
     roles = {role: [Column(table, index)] for role, index in indices.items() if index is not None}
-    return describe_roles(roles) + not_used(table, indices_in(roles))
+    return describe_roles(table, roles)
 
 
-def match_columns(table: Table, wanted: str | int) -> list[int]:
+def match_columns(columns: list[Column], wanted: str | int | None) -> list[Column]:
+    """Those of a table's columns that a setting could mean, by name or by index from 0."""
     if isinstance(wanted, str):
         for form in (str, column_names.fold, column_names.key):
-            found = [i for i, name in enumerate(table.columns) if form(name) == form(wanted)]
+            found = [column for column in columns if form(column.name) == form(wanted)]
             if found and (form(wanted) or form is str):
                 return found
-        if not wanted.strip().isdecimal():
-            return []
-    return [int(wanted)] if 0 <= int(wanted) < len(table.columns) else []
+        wanted = int(wanted) if wanted.strip().isdecimal() else None
+    return [column for column in columns if column.index == wanted]
 
 
-def find_column(table: Table, wanted: str | int, parameter: str) -> int:
-    """A column by name, ignoring case and stray spaces, or by its index from 0."""
-    found = match_columns(table, wanted)
+def find_column(columns: list[Column], wanted: str | int, parameter: str) -> Column:
+    """The one of a table's columns that a setting names. Case and stray spaces are ignored."""
+    table = columns[0].table
+    found = match_columns(columns, wanted)
     if len(found) == 1:
         return found[0]
     if found:
-        remedy = f"has several of that name. Use an index: one of {found}."
+        remedy = f"has several of that name. Use an index: one of {[column.index for column in found]}."
     elif isinstance(wanted, int):
-        remedy = f"has no such column. Indices run from 0 to {len(table.columns) - 1}."
+        remedy = f"has no such column. Indices run from 0 to {len(columns) - 1}."
     elif table.has_header:
         remedy = f"has no such column. {suggestion(wanted, table.columns)}"
     else:
@@ -176,9 +170,9 @@ def find_column(table: Table, wanted: str | int, parameter: str) -> int:
 
 
 def find_optional_column(table: Table, wanted: Any, parameter: str, tiers: column_names.Tiers) -> int | None:
-    """The column that a setting names, or else the one with the likeliest of the usual names."""
+    """The index of the column that a setting names, or else of the one with the likeliest usual name."""
     if wanted is not None:
-        return find_column(table, wanted, parameter)
+        return find_column(list_columns(table), wanted, parameter).index
     found = find_best_named(list_columns(table), tiers)
     if len(found) > 1:
         raise UserError(f"{table.path}: set {parameter} to {' or '.join(column.name for column in found)}.")

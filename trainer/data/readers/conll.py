@@ -80,7 +80,7 @@ def _is_table(text: TextFile, data: Data) -> bool:
 
 
 def _read_records(table: Table, data: Data, keep_blank: bool) -> Iterator[Sentence]:
-    if not table.has_header and all(isinstance(row.values[0], str) for row in table.sample()[:1]):
+    if not table.has_header and all(isinstance(row.values[0], str) for row in table.sample[:1]):
         for row in table.rows(keep_blank):  # A list of texts, or of lists of words.
             cells = [as_text(value) for value in row.values if value is not None]
             text = " ".join(cells) if len(table.columns) == 1 else None

@@ -103,12 +103,9 @@ class Table:
                     skipped["empty rows"] += 1
         self.skipped = skipped
 
+    @functools.cached_property
     def sample(self) -> list[Row]:
         """The first rows, to infer columns from."""
-        return self._sample
-
-    @functools.cached_property
-    def _sample(self) -> list[Row]:
         return take_head(self.rows(), lambda row: 1 + sum(len(v) for v in row.values if isinstance(v, str)))
 
 
@@ -134,7 +131,7 @@ def open_table(path: str, data: Data) -> Table:
         for source, keys in zip(sources, parse_keys([each.partitions for each in sources]), strict=True):
             if part := open_part(source.file, data):
                 parts.append(Partition(part, source.partitions, keys) if keys else part)
-    if not parts or not (table := Table(path, parts)).sample():
+    if not parts or not (table := Table(path, parts)).sample:
         raise UserError(f"{path} holds no rows of data. Save or export it again.")
     return table
 

@@ -9,7 +9,6 @@ from trainer.hub.adapters.reading import NOTES, Adapter
 from trainer.hub.adapters.tables import language_architecture
 from trainer.hub.export import Export
 from trainer.hub.pretrained import Pretrained
-from trainer.hub.recorded_config import matches_config
 
 
 def _checksum(tensor: np.ndarray) -> str:
@@ -45,7 +44,7 @@ def _find_difference(base: Pretrained, adapter: Adapter) -> str | None:
         if _checksum(base.tensors[stored]()) != expected:
             return f"its {name} has other values"
     recorded = adapter.notes.get("base_config")
-    if recorded and not matches_config(base, recorded, f"The {NOTES} of {adapter.name}"):
+    if recorded and not base.matches_config(recorded, f"The {NOTES} of {adapter.name}"):
         return "its config.json describes another model"
     return None
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from trainer import storage
-from trainer.data.cache import file_digest
 from trainer.errors import UserError
 from trainer.hub.files.config_checks import MAX_VOCABULARY, check_stored_config
 from trainer.hub.files.download import download
@@ -26,6 +25,7 @@ from trainer.hub.files.json_files import (
 from trainer.hub.files.lookup import DESCRIPTIONS, EXTRA_WEIGHTS, is_on_hub
 from trainer.hub.files.tensors import Tensors, open_tensors
 from trainer.hub.head_classes import head_kind_of_peft_type
+from trainer.storage.checksums import file_digest
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"

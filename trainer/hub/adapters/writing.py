@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainer.data.cache import file_digest
 from trainer.hub.adapters.base_checksums import checksum_base
 from trainer.hub.adapters.reading import (
     CONFIG,
@@ -17,13 +16,14 @@ from trainer.hub.adapters.reading import (
     unwrap_name,
 )
 from trainer.hub.adapters.targets import module_of, shortest_names
-from trainer.hub.export import Export, write_json
+from trainer.hub.export import Export
+from trainer.hub.files.json_files import write_json
 from trainer.hub.files.lookup import EXTRA_WEIGHTS
 from trainer.hub.files.weight_files import PendingTensor, write_file
 from trainer.hub.head_classes import PEFT_TASK_TYPES, head_kind_of_class
-from trainer.hub.recorded_config import record_config
 from trainer.layers.parameters import TOKEN_ROWS, Lora, LoraSize
 from trainer.models.transformer import INPUT_TABLE, OUTPUT_TABLE
+from trainer.storage.checksums import file_digest
 
 _UNUSED_MODULES = ["pooler.dense"]  # transformers' classes may have these, though our models do not
 
@@ -185,7 +185,7 @@ def write_adapter(
         "generation": generation,
         "tensors": [*map(unwrap_name, tensors), *export.extra],
         "base_checksums": checksum_base(export),
-        "base_config": record_config(source.base or source),
+        "base_config": (source.base or source).record_config(),
     }
     write_json(folder / NOTES, notes)
     export.write_tokenizer(folder)

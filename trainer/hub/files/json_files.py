@@ -1,4 +1,4 @@
-"""Reads a model's JSON files, which are untrusted, so their sizes are limited and their types checked."""
+"""Reads and writes a model's JSON files. They are untrusted, so sizes are limited and types checked."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -65,6 +65,10 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise unreadable_error(path, "it does not hold a JSON object")
     return value
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 @dataclass(frozen=True)

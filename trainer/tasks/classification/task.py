@@ -185,7 +185,7 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
     def read(self, split: Split) -> Iterator[rows.TextRow]:
         table, columns = self._open(split)
         reader = LabelReader(self, self.problem, table, columns, split)
-        for row in rows.rows_of(table, split, columns.describe(table), columns.used):
+        for row in rows.rows_with_roles(table, split, columns.by_role(table)):
             text = rows.text_in(row, columns, self.served_prefix)
             if not split.labelled:
                 yield rows.TextRow(text, None, row.where)

@@ -14,13 +14,14 @@ from trainer.data import readers
 from trainer.data.formats import chat, fields, rows
 from trainer.data.formats.chat import Conversation, Message
 from trainer.data.formats.prompts import read_nested_cell
+from trainer.data.formats.related_columns import is_lost
 from trainer.data.readers.cells import as_text
 from trainer.data.readers.columns import (
     Column,
     describe_roles,
     describe_sample,
+    find_column,
     find_first_named,
-    indices_in,
     list_columns,
 )
 from trainer.data.split import Split
@@ -65,7 +66,7 @@ class PairFields:
         if self.sides:
             others = self.sides[0].by_role()
             roles |= {role: others[role] for role in others if role not in ("reply", "chat messages")}
-        return f"{table.description}; {describe_roles(roles)}{readers.not_used(table, indices_in(roles))}"
+        return f"{table.description}; {describe_roles(table, roles)}"
 
 
 # Choosing the columns.
@@ -128,7 +129,7 @@ def pair_fields(table: readers.Table, split: Split, data: Data, as_chat: bool) -
     is_whole = _holds_whole_chats(chosen)
     prompt = find_first_named(columns, _PROMPTS)
     if data.text_column is not None:
-        prompt = columns[readers.find_column(table, data.text_column, "Data.text_column")]
+        prompt = find_column(columns, data.text_column, "Data.text_column")
     if prompt and (prompt.index == chosen.index or is_whole and _ends_with_replies(prompt)):
         prompt = None
     found = PairFields(prompt, chosen, rejected, None)
@@ -274,7 +275,7 @@ def with_prompts_once(table: readers.Table, split: Split, found: PairFields) -> 
     columns = [found.prompt, found.chosen, found.rejected]
     always_repeated = all(
         starts_replies(prompt, replies) or is_in_shared_start(prompt, replies)
-        for prompt, *replies in (_read_texts(row, columns) for row in table.sample()[:_SAMPLED_ROWS])
+        for prompt, *replies in (_read_texts(row, columns) for row in table.sample[:_SAMPLED_ROWS])
     )
     return _EditedTable(table, functools.partial(_edit_texts, columns, always_repeated))
 
@@ -282,9 +283,9 @@ def with_prompts_once(table: readers.Table, split: Split, found: PairFields) -> 
 def read_whole_texts(table: readers.Table, split: Split, data: Data, found: PairFields) -> Iterator[Pair]:
     """Reads pairs with an implicit prompt, which is the common prefix of the two texts."""
     parts = fields.find_prompt_parts(table)
-    for row in rows.rows_of(table, split, ""):
+    for row in rows.rows_with_roles(table, split, {"chosen": [found.chosen], "rejected": [found.rejected]}):
         texts = _read_texts(row, [found.chosen, found.rejected])
-        if lost := [column for column in parts if fields.is_lost(column, row.values[column.index], texts[0])]:
+        if lost := [column for column in parts if is_lost(column, row.values[column.index], texts[0])]:
             raise UserError(
                 f"{row.where}: {lost[0].title} would be left out of the example. Write it into both texts, "
                 "or name it in Data.text_column to put it before them."

@@ -15,7 +15,6 @@ import tensorflow as tf
 
 from trainer.config import Model
 from trainer.data import readers
-from trainer.data.cache import digest, file_digest
 from trainer.data.examples import Examples
 from trainer.data.formats import rows
 from trainer.data.split import Split
@@ -23,11 +22,11 @@ from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
 from trainer.hub.local_paths import make_alias, resolve_alias
 from trainer.hub.pretrained import Pretrained
-from trainer.hub.recorded_config import matches_config, record_config
 from trainer.layers import vocabulary_loss
 from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
+from trainer.storage.checksums import digest, file_digest
 from trainer.tasks.base import MEASURE
 from trainer.tasks.causal_lm.formats import Fields
 from trainer.tasks.causal_lm.task import CausalLM
@@ -127,7 +126,7 @@ class Preference(CausalLM, FrozenModel):
             return
         if recorded["digest"] != self._reference_digest:
             difference = "other weights"
-        elif not matches_config(reference, recorded["config"], f"The reference of {self.source.name}"):
+        elif not reference.matches_config(recorded["config"], f"The reference of {self.source.name}"):
             difference = "another config"
         else:
             return
@@ -147,7 +146,7 @@ class Preference(CausalLM, FrozenModel):
         model = self.frozen_model(training=True)
         reference = {name: getattr(model, name) for name in _MODEL_NAME_FIELDS}
         if self.frozen:
-            reference |= {"digest": self._reference_digest, "config": record_config(self.frozen.source)}
+            reference |= {"digest": self._reference_digest, "config": self.frozen.source.record_config()}
         return super().exported_notes() | {"reference": reference}
 
     # Reading. Prompts to answer are read as causal_lm reads them.

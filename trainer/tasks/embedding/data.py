@@ -10,7 +10,7 @@ from trainer.data import column_names, readers
 from trainer.data.formats import rows
 from trainer.data.formats.columns import Columns, Needs, choose_columns, remember_columns
 from trainer.data.readers.cells import as_list, as_text, short_repr
-from trainer.data.readers.columns import Column, describe_sample, find_first_named, list_columns
+from trainer.data.readers.columns import Column, describe_sample, find_column, find_first_named, list_columns
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.labels.missing import refuse_unless_skipping
@@ -56,7 +56,7 @@ def _find_column(
     columns: list[Column], wanted: str | int | None, parameter: str, keys: tuple[str, ...]
 ) -> Column | None:
     if wanted is not None:
-        return columns[readers.find_column(columns[0].table, wanted, parameter)]
+        return find_column(columns, wanted, parameter)
     return find_first_named(columns, keys)
 
 

@@ -41,7 +41,7 @@ def is_lower_closer(column: Column) -> bool:
 
 
 def _is_yes_or_no(column: Column) -> bool:
-    values = _collect_values(column, column.table.sample())
+    values = _collect_values(column, column.table.sample)
     if len(values) == 1 and values <= _VERDICTS.keys():  # The file may be sorted by this column.
         values = _collect_values(column, column.table.rows())
     return len(values) == 2 and values <= _VERDICTS.keys()
@@ -60,7 +60,7 @@ def find_score(columns: list[Column], has_negatives: bool) -> Column | None:
 
 def check_is_score(column: Column) -> None:
     """Refuses class ids, such as those of NLI, whose order says nothing about similarity."""
-    values = _collect_values(column, column.table.sample())
+    values = _collect_values(column, column.table.sample)
     has_fractions = any(is_number(value) and not value.lstrip("+-").isdecimal() for value in values)
     is_named = column.key in (*SIMILARITIES, "scores") or is_judgement(column) or is_distance(column)
     if not (is_named or has_fractions or _is_yes_or_no(column)) or column.index in column.table.class_names:

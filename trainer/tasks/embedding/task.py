@@ -12,7 +12,6 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.config import Config
-from trainer.data.cache import file_digest
 from trainer.data.examples import Examples
 from trainer.data.formats import rows
 from trainer.data.split import Split
@@ -25,6 +24,7 @@ from trainer.labels.merging import added, check_alike
 from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
+from trainer.storage.checksums import file_digest
 from trainer.tasks.base import Outputs, Scores
 from trainer.tasks.embedding import false_negatives, losses, score_columns, scores
 from trainer.tasks.embedding.data import TextGroup, column_to_embed, text_groups
