@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 import trainer
+from trainer import Batch, DropoutRng, Transformer
 
 
 @gin.configurable
@@ -17,7 +18,7 @@ class StarRatings(trainer.Task):
 
     name = "star_ratings"
 
-    def __init__(self, config: trainer.Config, source: Any, most_stars: int = 5) -> None:
+    def __init__(self, config: trainer.Config, source: trainer.Pretrained, most_stars: int = 5) -> None:
         super().__init__(config, source)
         self.most_stars = most_stars
 
@@ -39,20 +40,24 @@ class StarRatings(trainer.Task):
         split.remarks["cut at Data.max_length"] += cut
         return trainer.Examples.of(columns | {"examples/stars": [stars for _, stars in records]})
 
-    def forward(self, model: Any, batch: Any, noise: Any) -> tf.Tensor:
+    def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> tf.Tensor:
         pooled = model.per_example(model(batch=batch, noise=noise), batch)
-        pooled = noise.at("thresholds").over(batch["examples/index"]).drop(tf.cast(pooled, tf.float32), 0.1)
+        pooled = noise.at("thresholds").over(batch.example_ids).drop(tf.cast(pooled, tf.float32), 0.1)
         return model.own["thresholds"](pooled)
 
-    def losses(self, model: Any, hidden: Any, batch: Any, noise: Any) -> dict[str, tf.Tensor]:
+    def losses(
+        self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
+    ) -> dict[str, tf.Tensor]:
         above = tf.cast(batch["examples/stars"][:, None] > tf.range(1, self.most_stars), tf.float32)
         each = tf.reduce_sum(tf.nn.sigmoid_cross_entropy_with_logits(above, hidden), -1)
-        return {"loss": tf.reduce_sum(each * batch["examples/real"])}
+        return {"loss": tf.reduce_sum(each * batch.example_mask)}
 
-    def outputs(self, model: Any, hidden: Any, batch: Any, split: trainer.Split) -> dict[str, tf.Tensor]:
+    def outputs(
+        self, model: Transformer, hidden: Any, batch: Batch, split: trainer.Split
+    ) -> dict[str, tf.Tensor]:
         return {"examples/predicted": 1 + tf.reduce_sum(tf.cast(hidden > 0, tf.int32), -1)}
 
-    def predict(self, record: Any, outputs: Any) -> dict[str, Any]:
+    def predict(self, record: Any, outputs: trainer.Outputs) -> dict[str, Any]:
         return {"label": int(outputs[0]["examples/predicted"])}
 
     def score(self, results: Iterator[Any]) -> trainer.Scores:

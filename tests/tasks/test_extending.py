@@ -50,6 +50,30 @@ def test_each_config_keeps_its_tasks_own_parameters(ratings):
         assert Job(latest, "train").task.most_stars == 8
 
 
+@gin.configurable
+class CollatesWithoutThePart(trainer.Task):
+    def collate(self, examples, split, epoch):
+        return examples
+
+
+@gin.configurable
+class AugmentsAsReleased(trainer.Task):
+    def augment(self, examples, split, epoch):
+        return examples
+
+
+@pytest.mark.parametrize(
+    "task, message",
+    [
+        ("@CollatesWithoutThePart", "has collate, which would be ignored. Add trainer.Batching"),
+        ("@AugmentsAsReleased", "augment is now trainer.Batching.collate"),
+    ],
+)
+def test_a_method_that_would_never_be_called_is_refused(tmp_path, zoo, task, message):
+    with pytest.raises(trainer.UserError, match=message):
+        jobs.run(tmp_path, zoo.job(Run_task=task))
+
+
 @pytest.mark.slow
 def test_an_own_keras_model_is_layout_independent_and_reloads(tmp_path, zoo):
     settings = zoo.job(Model_keras_model="@bag_of_words", Data_eval=zoo.data(), Training_steps=24)

@@ -14,6 +14,7 @@ from trainer.config.gin_state import restoring_bindings
 from trainer.config.loading import list_bound_parameters, load_config
 from trainer.config.modes import COMPARE, MODES
 from trainer.errors import UserError, suggestion
+from trainer.migrations.task_methods import refuse_renamed_methods
 from trainer.migrations.tilde_folders import find_misplaced_run
 from trainer.runtime import environment
 
@@ -48,6 +49,7 @@ def _check_required(config: Config, mode: str) -> None:
 
 def _run_model(config: Config, mode: str, callbacks: Sequence[Callback]) -> dict[str, Any]:
     _check_required(config, mode)
+    refuse_renamed_methods(config.run.task)
     environment.prepare(config.hardware)
     command = importlib.import_module(f"trainer.commands.{_MODULES.get(mode, mode)}")
     return command.run(config, callbacks) if mode == "train" else command.run(config)
@@ -79,6 +81,7 @@ def load(folder: str | os.PathLike[str], parameters: Sequence[str] = ()) -> "Pre
     """A run's folder, its model/ or a hub id, ready to predict. `parameters` are gin bindings."""
     with restoring_bindings():
         config = load_config([], [*_FOR_A_PROGRAM, *parameters], environment.prepare)
+        refuse_renamed_methods(config.run.task)
         environment.prepare(config.hardware)
         from trainer.api.predictor import Predictor
 

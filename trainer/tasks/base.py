@@ -121,7 +121,7 @@ class Task:
         return None
 
     def describe_example(self, example: dict[str, np.ndarray]) -> str:
-        """For the summary: an example as the model gets it, with what is learnt marked."""
+        """For the summary: an example as the model gets it, with the tokens that have a loss marked."""
         return preview.of_fields(self.encoder, example)
 
     def greater_is_better(self, metric: str) -> bool | None:

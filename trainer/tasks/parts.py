@@ -198,3 +198,6 @@ class Serving:
     def serves_segments(self) -> bool:
         """Whether the SavedModel takes token_type_ids."""
         return False
+
+
+PARTS = (Setup, PretrainedHead, Batching, WholeFile, GradCache, FrozenModel, Exporting, Serving)

@@ -8,6 +8,7 @@ from trainer.config.scopes import classes_in_task_folders
 from trainer.errors import UserError, suggestion
 from trainer.hub.pretrained import Pretrained
 from trainer.tasks.base import Task
+from trainer.tasks.parts import PARTS
 
 
 @functools.cache
@@ -20,6 +21,17 @@ def shipped_tasks(enabled_by: str | None = None) -> dict[str, type[Task]]:
     return {kind.name: kind for kind in _shipped_classes() if kind.enabled_by == enabled_by}
 
 
+def _refuse_methods_without_part(task: type) -> None:
+    """A part's methods are called only on a task that inherits the part."""
+    for part in PARTS:
+        methods = [name for name in vars(part) if not name.startswith("_") and hasattr(task, name)]
+        if methods and not issubclass(task, part):
+            raise UserError(
+                f"{task.__name__} has {', '.join(methods)}, which would be ignored. Add "
+                f"trainer.{part.__name__} to its base classes, or choose another name."
+            )
+
+
 def task_class(config: Config) -> Callable[[Config, Pretrained], Task]:
     wanted = config.run.task
     if not callable(wanted) and wanted not in shipped_tasks():
@@ -30,4 +42,7 @@ def task_class(config: Config) -> Callable[[Config, Pretrained], Task]:
     tasks = shipped_tasks(enabled_by)
     if enabled_by and wanted not in tasks:
         raise UserError(f"{enabled_by} is set, but only these tasks take one: {', '.join(tasks)}.")
-    return wanted if callable(wanted) else tasks[wanted]
+    chosen = wanted if callable(wanted) else tasks[wanted]
+    if isinstance(chosen, type):
+        _refuse_methods_without_part(chosen)
+    return chosen
