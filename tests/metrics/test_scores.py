@@ -93,7 +93,7 @@ def test_chinese_rows_count_by_character_in_a_file_of_several_languages():
     ],
 )
 def test_rouge_counts_each_scripts_words(text, reference, rouge1, rouge2):
-    assert Rouge().of(reference, text)[:2] == pytest.approx([rouge1, rouge2])
+    assert Rouge().score_pair(reference, text)[:2] == pytest.approx([rouge1, rouge2])
 
 
 def test_a_perfect_chinese_output_has_full_marks_in_seq2seq(zoo, monkeypatch):

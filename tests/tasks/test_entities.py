@@ -10,8 +10,8 @@ from seqeval.metrics.sequence_labeling import get_entities
 
 from tests.support import jobs
 from trainer.jobs.job import inference_job
-from trainer.tasks.tagging import raw_text
-from trainer.tasks.tagging.served_entities import find_entities
+from trainer.tasks.tagging import data as tagging_data
+from trainer.tasks.tagging.serving import find_entities
 
 TEXT = ' w1  "w2"/(w3), ¿w4? «w5»—$6\t東京 café😀'
 
@@ -19,7 +19,7 @@ TEXT = ' w1  "w2"/(w3), ¿w4? «w5»—$6\t東京 café😀'
 def test_raw_text_has_berts_words():
     backend = transformers.BertTokenizer(do_lower_case=False).backend_tokenizer
     words = backend.pre_tokenizer.pre_tokenize_str(backend.normalizer.normalize_str(TEXT))
-    assert raw_text.split_words(TEXT) == [word for word, _ in words]
+    assert tagging_data.split_words(TEXT) == [word for word, _ in words]
 
 
 def predict(zoo, path, tags, names=("B-x", "I-x", "O")):

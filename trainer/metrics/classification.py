@@ -12,17 +12,17 @@ MISTAKES_KEPT = 25
 
 
 @dataclass(frozen=True)
-class Decisions:
-    """True and predicted classes, as ids or as multi-hot [examples, classes]. The id -1 means no class."""
+class ClassScorer:
+    """Scores predicted classes, as ids or as multi-hot [examples, classes]. The id -1 means no class."""
 
     names: Sequence[str]
     true: np.ndarray
     predicted: np.ndarray
-    repeats: np.ndarray | None = None  # how often each pair occurs
+    counts: np.ndarray | None = None  # how often each pair occurs
 
     @classmethod
-    def counted(cls, pairs: Mapping[tuple[str | None, str | None], int]) -> "Decisions":
-        """Builds them from a count of each pair of a true and a predicted name."""
+    def from_counts(cls, pairs: Mapping[tuple[str | None, str | None], int]) -> "ClassScorer":
+        """Builds one from a count of each pair of a true and a predicted name."""
         names = sorted({name for pair in pairs for name in pair if name is not None})
         id_of = {name: index for index, name in enumerate(names)} | {None: -1}
         true = np.array([id_of[name] for name, _ in pairs])
@@ -35,12 +35,12 @@ class Decisions:
         true = self.true
         predicted = self.predicted
         if true.ndim == 2:  # scikit-learn would read a single multi-hot column as ids, so add one.
-            true, predicted = (np.pad(marks, [(0, 0), (0, 1)]) for marks in (true, predicted))
+            true, predicted = (np.pad(multi_hot, [(0, 0), (0, 1)]) for multi_hot in (true, predicted))
         with warnings.catch_warnings():
-            # scikit-learn suspects a regression task
+            # With many classes, scikit-learn warns that this may be a regression task.
             warnings.filterwarnings("ignore", "The number of unique classes")
             return precision_recall_fscore_support(
-                true, predicted, labels=classes, average=average, sample_weight=self.repeats, zero_division=0
+                true, predicted, labels=classes, average=average, sample_weight=self.counts, zero_division=0
             )
 
     def per_class(self) -> dict[str, dict[str, float]]:
@@ -57,7 +57,7 @@ class Decisions:
             for name, precision, recall, f1, support in zip(self.names, *columns, strict=True)
         }
 
-    def averaged(self, average: Literal["micro", "macro"]) -> dict[str, float]:
+    def average_scores(self, average: Literal["micro", "macro"]) -> dict[str, float]:
         """Averages over the classes that occur or are predicted."""
         if self.true.ndim == 2:
             present = np.flatnonzero((self.true | self.predicted).any(0))
@@ -79,7 +79,7 @@ def correlations(true: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
     }
 
 
-class Worst:
+class WorstMistakes:
     """Keeps the mistakes with the highest loss."""
 
     def __init__(self) -> None:
@@ -92,5 +92,5 @@ class Worst:
         keep = heapq.heappush if len(self._heap) < MISTAKES_KEPT else heapq.heappushpop
         keep(self._heap, (float(loss), -self._seen, mistake))
 
-    def listed(self) -> list[dict[str, Any]]:
+    def to_list(self) -> list[dict[str, Any]]:
         return [mistake for _, _, mistake in sorted(self._heap, reverse=True)]

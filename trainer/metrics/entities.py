@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainer.metrics.classification import Decisions
+from trainer.metrics.classification import ClassScorer
 
 OPENING = "BSU"  # the prefixes of a word that starts an entity
 CLOSING = "ESLU"  # the prefixes of a word that ends an entity
@@ -47,21 +47,21 @@ def split_tag(tag: str) -> tuple[str, str]:
     return "S", tag
 
 
-def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
+def extract_entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
     """Returns each entity's type, and the indices of its first and last words."""
     found = set()
     start = 0
     open_type = None
-    for place, tag in enumerate([*tags, "O"]):
+    for index, tag in enumerate([*tags, "O"]):
         prefix, kind = split_tag(tag)
         if open_type is not None and (prefix in OPENING + "O" or kind != open_type):
-            found.add((open_type, start, place - 1))
+            found.add((open_type, start, index - 1))
             open_type = None
         if prefix != "O" and open_type is None:
-            start = place
+            start = index
             open_type = kind
         if prefix in CLOSING:
-            found.add((kind, start, place))
+            found.add((kind, start, index))
             open_type = None
     return found
 
@@ -72,15 +72,15 @@ class EntityCounts:
         self.pairs: Counter[tuple[str | None, str | None]] = Counter()  # true type, and predicted
 
     def add(self, true_tags: Sequence[str], predicted_tags: Sequence[str]) -> None:
-        true = entities([self.spellings.get(tag, tag) for tag in true_tags])
-        predicted = entities([self.spellings.get(tag, tag) for tag in predicted_tags])
+        true = extract_entities([self.spellings.get(tag, tag) for tag in true_tags])
+        predicted = extract_entities([self.spellings.get(tag, tag) for tag in predicted_tags])
         self.pairs.update((kind, kind) for kind, _, _ in true & predicted)
         self.pairs.update((kind, None) for kind, _, _ in true - predicted)
         self.pairs.update((None, kind) for kind, _, _ in predicted - true)
 
     def scores(self) -> dict[str, Any]:
-        decisions = Decisions.counted(self.pairs)
-        return {**decisions.averaged("micro"), "per_class": decisions.per_class()}
+        scorer = ClassScorer.from_counts(self.pairs)
+        return {**scorer.average_scores("micro"), "per_class": scorer.per_class()}
 
 
 class WordCounts:
@@ -93,4 +93,8 @@ class WordCounts:
         self.pairs.update(zip(true_tags, predicted_tags, strict=True))
 
     def scores(self) -> dict[str, Any]:
-        return {"per_class": Decisions.counted(self.pairs).per_class()}
+        return {"per_class": ClassScorer.from_counts(self.pairs).per_class()}
+
+
+def make_counts(tag_set: Sequence[str]) -> EntityCounts | WordCounts:
+    return EntityCounts(usual_spellings(tag_set)) if are_entities(tag_set) else WordCounts()

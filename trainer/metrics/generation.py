@@ -33,7 +33,7 @@ class Rouge:
         """The scorer's own splitter drops every letter outside ASCII."""
         return _WORD.findall(text.lower())
 
-    def of(self, reference: str, text: str) -> list[float]:
+    def score_pair(self, reference: str, text: str) -> list[float]:
         """The F-measures, in the order of `ROUGE`."""
         scores = self._scorer.score(reference, text)
         return [scores[name].fmeasure for name in ROUGE]
@@ -53,7 +53,5 @@ def corpus_scores(texts: Sequence[str], references: Sequence[str], lowercase: bo
     if splitter == "13a":  # This tokenizer splits only at spaces and ASCII punctuation.
         texts = [_SEPARATE_CHARACTER.sub(r" \g<0> ", text) for text in texts]
         references = [_SEPARATE_CHARACTER.sub(r" \g<0> ", text) for text in references]
-    bleu = sacrebleu.BLEU(lowercase=lowercase, force=True, tokenize=splitter).corpus_score(
-        texts, [references]
-    )
-    return {"bleu": bleu.score, "chrf": chrf.score}
+    bleu = sacrebleu.BLEU(lowercase=lowercase, force=True, tokenize=splitter)
+    return {"bleu": bleu.corpus_score(texts, [references]).score, "chrf": chrf.score}

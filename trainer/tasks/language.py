@@ -40,7 +40,7 @@ def blocks(texts: Iterable[list[int]], size: int) -> Iterator[list[int]]:
 
 
 class LanguageTask(Task, Setup, PretrainedHead, Batching, Serving):
-    """Its examples have label positions, whose tokens are predicted. They are the stream `picks`."""
+    """A task that predicts tokens at its examples' label positions, the stream `picks`."""
 
     term = "loss"
 
@@ -81,7 +81,7 @@ class GeneratingTask(LanguageTask, Exporting):
         generation_config.check_stored_settings(source)
 
     def setup(self, scan: Any, training: bool) -> None:
-        # Anybody else's checkpoint generates just as it does in transformers.
+        # A checkpoint from elsewhere generates just as it does in transformers.
         self.trained_here = training or self.source.notes.get("task") == self.name
 
     def observe_training_data(self, splits: list[Split]) -> None:
@@ -102,14 +102,13 @@ class GeneratingTask(LanguageTask, Exporting):
     def generation(self) -> dict[str, Any]:
         settings = generation_config.merged(self.source, self.config.generation)
         needed = 0 if self.config.generation.max_new_tokens else self.longest_target
-        settings = generation_config.with_new_tokens(
-            settings, self.encoder.spec.stacks[-1].max_length, needed
-        )
+        decoder = self.encoder.spec.stacks[-1]
+        settings = generation_config.with_new_tokens(settings, decoder.max_length, needed)
         if not self.trained_here:
             return settings
         pad_id = self.encoder.tokenizer.pad_token_id
-        if pad_id is not None and pad_id >= self.encoder.spec.stacks[-1].vocabulary:
-            pad_id = None  # it was added to the tokenizer alone
+        if pad_id is not None and pad_id >= decoder.vocabulary:
+            pad_id = None  # The tokenizer has this token, but the model does not.
         return generation_config.as_trained(settings, self.taught_end_ids(), pad_id)
 
     @functools.cached_property

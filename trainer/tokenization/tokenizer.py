@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import more_itertools
+import transformers
+from tokenizers import decoders, normalizers, pre_tokenizers
 
 from trainer import config
 from trainer.data.formats.rows import CUT, TextRow
@@ -23,6 +25,27 @@ def checked_length(wanted: int | None, limit: int | None, usual: int, parameter:
     if wanted and limit and wanted > limit:
         raise UserError(f"{parameter} is {wanted}, but {model} takes at most {limit} tokens. Lower it.")
     return wanted or min(usual, limit or usual)
+
+
+def expect_split_words(source: Pretrained) -> None:
+    """Makes a byte-level tokenizer, and its export, add a space before a word, for `is_split_into_words`."""
+    source.tokenizer_digest  # noqa: B018  # Cache the digest now, since it must cover the stored tokenizer.
+    tokenizer = source.tokenizer
+    backend = tokenizer.backend_tokenizer
+    if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel):
+        backend.pre_tokenizer.add_prefix_space = True
+        tokenizer.add_prefix_space = True
+        tokenizer.init_kwargs["add_prefix_space"] = True
+        return
+    if not isinstance(backend.decoder, decoders.ByteLevel):
+        return
+    if type(tokenizer) is not transformers.PreTrainedTokenizerFast:
+        return  # A class such as Qwen's rebuilds its normalizer on loading, and would lose the change.
+    probe = backend.encode("a", add_special_tokens=False)
+    if not backend.decode(probe.ids).startswith(" "):
+        # Llama 3's tokenizer splits by a pattern first, so add_prefix_space would affect every piece.
+        earlier = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = normalizers.Sequence([*earlier, normalizers.Prepend(" ")])
 
 
 def _list_parts(text: Text) -> Sequence[str]:

@@ -1,6 +1,4 @@
-"""From the survey of a label column to what is trained: the problem, its classes and their weights."""
-
-from typing import NamedTuple
+"""Chooses what to train from the scan of a label column: the problem, its classes and their weights."""
 
 import numpy as np
 
@@ -15,40 +13,35 @@ from trainer.tasks.classification.problems import Binary, MultiLabel, Regression
 from trainer.tasks.classification.settings import ClassificationSettings
 
 
-class Classes(NamedTuple):
-    labels: Labels
-    counts: dict[str, int]  # of training rows, by label
+def _describe_column(task: Task, scan: LabelScan) -> str:
+    return f"The column {scan.column!r} of {task.config.data.train}"
 
 
-def _column_of(task: Task, survey: LabelScan) -> str:
-    return f"The column {survey.column!r} of {task.config.data.train}"
-
-
-def drop_non_labels(task: Task, survey: LabelScan) -> LabelScan:
-    """Without units, and without marks for a missing value. A class that a head has already stays one."""
+def drop_non_labels(task: Task, scan: LabelScan) -> LabelScan:
+    """Removes units and marks for a missing value from the scan, unless the head has such a class."""
     options = task.config.get(ClassificationSettings)
-    if survey.class_names or isinstance(task.config.data.label_column, list | tuple):
-        return survey
-    labels = survey.counts.keys() - set(survey.units)
+    if scan.class_names or isinstance(task.config.data.label_column, list | tuple):
+        return scan
+    labels = scan.counts.keys() - set(scan.units)
     marks = missing.find_missing_marks(labels, are_names_given=options.problem == "single_label")
     if stored := Labels.stored(task.source, task.name):
         marks -= set(stored.names)
-    return survey.without((marks | set(survey.units)) - set(task.schema.classes or ()))
+    return scan.without((marks | set(scan.units)) - set(task.schema.classes or ()))
 
 
-def question_labels(task: Task, survey: LabelScan) -> None:
-    """Stops where the column may mean something other than it would be trained as."""
-    column = _column_of(task, survey)
-    if survey.vector:
+def check_label_column(task: Task, scan: LabelScan) -> None:
+    """Refuses a column whose cells may not be the labels that they would be trained as."""
+    column = _describe_column(task, scan)
+    if scan.vector:
         raise UserError(
-            f"{column} gives a number for each class, as in {survey.vector}. Soft and "
+            f"{column} gives a number for each class, as in {scan.vector}. Soft and "
             "one-hot labels are not trained. Give each row its class, or a list of its classes, or "
             "set Data.label_column to a column that does."
         )
-    if survey.lists or survey.class_names or not survey.counts:
+    if scan.lists or scan.class_names or not scan.counts:
         return
-    is_guessed = task.config.data.label_column is None and not survey.well_named
-    if is_guessed and checks.is_bookkeeping(survey.counts, survey.column):
+    is_guessed = task.config.data.label_column is None and not scan.well_named
+    if is_guessed and checks.is_bookkeeping(scan.counts, scan.column):
         raise UserError(
             f"{column} looks like a note on each row, not its label. "
             "Set Data.label_column to the column of labels, even if it is this one."
@@ -56,54 +49,55 @@ def question_labels(task: Task, survey: LabelScan) -> None:
     if task.config.get(ClassificationSettings).problem in ("single_label", "regression", "binary"):
         return
     otherwise = 'If each cell is one label, set Classification.problem to "single_label" or "regression".'
-    if joined := checks.joined_labels(survey.counts, survey.column):
+    if joined := checks.joined_labels(scan.counts, scan.column):
         raise UserError(
             f"{column} seems to hold several labels in a cell, as in {joined[0]!r}. To train on each, "
             f'set Classification.label_separator="{joined[1]}". {otherwise}'
         )
-    if collection := checks.written_collection(survey.counts):
+    if collection := checks.written_collection(scan.counts):
         raise UserError(
             f"{column} holds several values in a cell, as in {collection!r}. Give each row its class, "
             f'or a list of its classes such as ["a", "b"]. {otherwise}'
         )
 
 
-def classes_to_train(task: Task, survey: LabelScan, fewest: int) -> Classes:
-    column = _column_of(task, survey)
-    counts = dict(survey.counts)
-    names = usable_names(task, survey.class_names)
-    if survey.class_names:
+def classes_to_train(task: Task, scan: LabelScan, fewest: int) -> tuple[Labels, dict[str, int]]:
+    """Returns the labels, and how many training rows have each."""
+    column = _describe_column(task, scan)
+    counts = dict(scan.counts)
+    names = usable_names(task, scan.class_names)
+    if scan.class_names:
         counts.pop(NO_LABEL, None)
     if not fewest <= len(counts) <= MOST_CLASSES:
         raise UserError(
             f"{column} holds {len(counts):,} distinct label(s), but classes must number 2 to "
             f"{MOST_CLASSES:,}. Check Data.label_column."
         )
-    _refuse_odd_labels(task, survey)
+    _refuse_odd_labels(task, scan)
     if names:
         counts = {name_of(integer, names, column): count for integer, count in counts.items()}
         labels = named_labels_to_train(task.source, task.name, list(dict.fromkeys(names)), task.schema)
-        return Classes(labels, counts)
+        return labels, counts
     if task.config.get(ClassificationSettings).problem == "auto":
-        problem = "multi_label" if survey.lists else "single_label"
+        problem = "multi_label" if scan.lists else "single_label"
         remedy = f' If they do differ, set Classification.problem="{problem}".'
         refuse_twins(task.source, task.name, counts, task.schema, remedy)
     labels = labels_to_train(task.source, task.name, counts, task.schema)
-    if survey.looks_like_ids and not labels.from_checkpoint and task.config.data.label_column is None:
+    if scan.looks_like_ids and not labels.from_checkpoint and task.config.data.label_column is None:
         raise UserError(
-            f"{column} has {len(counts):,} distinct values in {survey.rows:,} rows, as ids do. "
+            f"{column} has {len(counts):,} distinct values in {scan.rows:,} rows, as ids do. "
             "Set Data.label_column to the column of labels, even if it is this one. "
             'For numbers to predict, set Classification.problem="regression".'
         )
-    return Classes(labels, counts)
+    return labels, counts
 
 
-def _refuse_odd_labels(task: Task, survey: LabelScan) -> None:
-    if survey.lists or task.config.get(ClassificationSettings).problem != "auto":
+def _refuse_odd_labels(task: Task, scan: LabelScan) -> None:
+    if scan.lists or task.config.get(ClassificationSettings).problem != "auto":
         return
     stored = Labels.stored(task.source, task.name)
     known = {*(task.schema.classes or ()), *(stored.ids if stored else ())}
-    for label, where in survey.odd:
+    for label, where in scan.odd:
         if label not in known:
             raise UserError(
                 f"{where} may give units, a total or a note: no other row has its label, {label!r}. Remove "
@@ -145,40 +139,40 @@ def gives_logits(task: Task, cross_encoder: CrossEncoder | None) -> bool:
     return kind == "Identity"
 
 
-def suits_a_reranker(task: Task, survey: LabelScan, cross_encoder: CrossEncoder | None) -> bool:
-    """Whether the checkpoint's one logit should be held to these labels by binary cross-entropy."""
-    if survey.lists or task.schema.classes or not has_one_logit(task):
+def suits_reranker(task: Task, scan: LabelScan, cross_encoder: CrossEncoder | None) -> bool:
+    """Whether the checkpoint's one logit should be trained on these labels with binary cross-entropy."""
+    if scan.lists or task.schema.classes or not has_one_logit(task):
         return False
-    labels = survey.counts.keys() - {NO_LABEL} if survey.class_names else survey.counts.keys()
+    labels = scan.counts.keys() - {NO_LABEL} if scan.class_names else scan.counts.keys()
     probabilities = set(map(to_probability, labels))
     if stored_problem(task, cross_encoder) is Binary:
         return None not in probabilities
     return probabilities <= {0, 1} and task.source.config.problem_type != Regression.stored_as
 
 
-def count_binary_targets(task: Task, survey: LabelScan) -> dict[str, int]:
-    names = usable_names(task, survey.class_names)
+def count_binary_targets(task: Task, scan: LabelScan) -> dict[str, int]:
+    names = usable_names(task, scan.class_names)
     if not names:
-        return survey.counts
-    targets = find_binary_targets(names, _column_of(task, survey))
-    return {target: survey.counts.get(str(integer), 0) for integer, target in enumerate(targets)}
+        return scan.counts
+    targets = find_binary_targets(names, _describe_column(task, scan))
+    return {target: scan.counts.get(str(integer), 0) for integer, target in enumerate(targets)}
 
 
-def guess_problem(task: Task, survey: LabelScan, cross_encoder: CrossEncoder | None) -> type[SingleLabel]:
-    if survey.lists:
+def guess_problem(task: Task, scan: LabelScan, cross_encoder: CrossEncoder | None) -> type[SingleLabel]:
+    if scan.lists:
         return MultiLabel
-    if suits_a_reranker(task, survey, cross_encoder):
+    if suits_reranker(task, scan, cross_encoder):
         return Binary
-    mostly_numbers = 2 * sum(map(is_number, survey.counts)) > len(survey.counts)
-    if survey.fractions and survey.word and mostly_numbers:
+    mostly_numbers = 2 * sum(map(is_number, scan.counts)) > len(scan.counts)
+    if scan.fractions and scan.word and mostly_numbers:
         raise UserError(
-            f"The labels look like numbers to predict, except {survey.word}. Correct that row, or set "
+            f"The labels look like numbers to predict, except {scan.word}. Correct that row, or set "
             'Classification.problem="single_label" if every value is a class.'
         )
-    if survey.word or task.schema.classes or usable_names(task, survey.class_names):
+    if scan.word or task.schema.classes or usable_names(task, scan.class_names):
         return SingleLabel
     was_regression = has_one_logit(task) and stored_problem(task, cross_encoder) is not MultiLabel
-    return Regression if survey.fractions or was_regression else SingleLabel
+    return Regression if scan.fractions or was_regression else SingleLabel
 
 
 def _weigh_positives(wanted: str | dict[str, float], counts: dict[str, int]) -> float:

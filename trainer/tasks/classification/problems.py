@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from trainer.errors import UserError
 from trainer.labels.vocabulary import Labels, is_number
-from trainer.metrics.classification import Decisions, correlations
+from trainer.metrics.classification import ClassScorer, correlations
 
 LARGEST_CONFUSION = 200  # classes; beyond this the matrix would dwarf the rest of eval.json
 _ANSWERS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
@@ -15,8 +15,8 @@ _ANSWERS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 def _binary_cross_entropy(logits: tf.Tensor, targets: tf.Tensor, weights: Any, smoothing: float) -> tf.Tensor:
     """Each example's mean over its logits. `weights` are those of the positives."""
-    wanted = tf.cast(targets, tf.float32) * (1 - smoothing) + smoothing / 2
-    each = weights * wanted * tf.nn.softplus(-logits) + (1 - wanted) * tf.nn.softplus(logits)
+    smoothed = tf.cast(targets, tf.float32) * (1 - smoothing) + smoothing / 2
+    each = weights * smoothed * tf.nn.softplus(-logits) + (1 - smoothed) * tf.nn.softplus(logits)
     return tf.reduce_mean(each, -1)
 
 
@@ -33,8 +33,8 @@ class SingleLabel:
     def losses(self, logits: tf.Tensor, targets: tf.Tensor, weights: Any, smoothing: float) -> tf.Tensor:
         """Each example's loss, as torch.nn.CrossEntropyLoss weighs and smooths it."""
         classes = logits.shape[-1]
-        wanted = tf.one_hot(targets, classes) * (1 - smoothing) + smoothing / classes
-        return -tf.reduce_sum(wanted * weights * tf.nn.log_softmax(logits), -1)
+        smoothed = tf.one_hot(targets, classes) * (1 - smoothing) + smoothing / classes
+        return -tf.reduce_sum(smoothed * weights * tf.nn.log_softmax(logits), -1)
 
     def scores(self, logits: tf.Tensor) -> tf.Tensor:
         return tf.nn.softmax(logits)
@@ -50,15 +50,15 @@ class SingleLabel:
 
     def metrics(self, true: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
         names = self.labels.names
-        decisions = Decisions(names, true, predicted)
+        scorer = ClassScorer(names, true, predicted)
         scores = {
             "accuracy": float(np.mean(true == predicted)),
-            **decisions.averaged("macro"),
-            "per_class": decisions.per_class(),
+            **scorer.average_scores("macro"),
+            "per_class": scorer.per_class(),
         }
         if len(names) <= LARGEST_CONFUSION:
-            cells = np.bincount(true * len(names) + predicted, minlength=len(names) ** 2)
-            scores["confusion"] = {"labels": names, "counts": cells.reshape(len(names), -1).tolist()}
+            counts = np.bincount(true * len(names) + predicted, minlength=len(names) ** 2)
+            scores["confusion"] = {"labels": names, "counts": counts.reshape(len(names), -1).tolist()}
         return scores
 
 
@@ -88,12 +88,12 @@ class MultiLabel(SingleLabel):
         return tf.where(scores > 0.5, self.labels.names, "")
 
     def metrics(self, true: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
-        decisions = Decisions(self.labels.names, true, predicted)
+        scorer = ClassScorer(self.labels.names, true, predicted)
         return {
             "accuracy": float(np.mean((true == predicted).all(1))),
-            "micro_f1": decisions.averaged("micro")["f1"],
-            **decisions.averaged("macro"),
-            "per_class": decisions.per_class(),
+            "micro_f1": scorer.average_scores("micro")["f1"],
+            **scorer.average_scores("macro"),
+            "per_class": scorer.per_class(),
         }
 
 
@@ -165,11 +165,11 @@ class Binary(Regression):
         probabilities = expit(predicted) if self.gives_logits else predicted
         is_relevant = true > 0.5
         is_chosen = probabilities > 0.5
-        decisions = Decisions(["1"], is_relevant[:, None], is_chosen[:, None])
+        scorer = ClassScorer(["1"], is_relevant[:, None], is_chosen[:, None])
         ranking = average_precision_score(is_relevant, predicted) if is_relevant.any() else 0.0
         return {
             "accuracy": float(np.mean(is_relevant == is_chosen)),
-            **decisions.averaged("micro"),
+            **scorer.average_scores("micro"),
             "average_precision": float(ranking),
             **super().metrics(true, probabilities),
         }

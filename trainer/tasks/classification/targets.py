@@ -34,9 +34,9 @@ class LabelReader:
         stored_names = table.class_names.get(columns.labels[0]) if len(columns.labels) == 1 else None
         self.is_class_label = bool(stored_names)
         names = label_choice.usable_names(task, stored_names)
-        self.translation = None
+        self.class_map = None
         if names and not isinstance(problem, Regression):
-            self.translation = ClassLabelMap(names, problem.labels)
+            self.class_map = ClassLabelMap(names, problem.labels)
         self.binary_targets = None
         if names and isinstance(problem, Binary):
             self.binary_targets = find_binary_targets(names, split.path)
@@ -52,8 +52,8 @@ class LabelReader:
         if labels and not present:
             self._skip(f"{row.where} has {labels[0]}, which in this column means no label.")
             return None
-        if self.translation:
-            present = [self.translation.to_label(integer, row.where) for integer in present]
+        if self.class_map:
+            present = [self.class_map.to_label(integer, row.where) for integer in present]
         if self.binary_targets:
             present = [name_of(integer, self.binary_targets, row.where) for integer in present]
         if isinstance(self.problem, MultiLabel):

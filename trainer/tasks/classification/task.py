@@ -22,13 +22,12 @@ from trainer.labels.merging import added, by_class_name, check_alike, check_labe
 from trainer.labels.scan import LabelScan, scan_labels
 from trainer.labels.vocabulary import Labels, describe_counts, trained_labels
 from trainer.layers.dropout import DropoutRng
-from trainer.metrics.classification import Worst
+from trainer.metrics.classification import WorstMistakes
 from trainer.models import pooling
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Scores, Task
 from trainer.tasks.classification import label_choice
-from trainer.tasks.classification.pad_token import choose_pad_id
 from trainer.tasks.classification.problems import PROBLEMS, Binary, MultiLabel, Regression, SingleLabel
 from trainer.tasks.classification.settings import ClassificationSettings
 from trainer.tasks.classification.targets import LabelReader
@@ -74,7 +73,7 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
 
     def scan(self, split: Split) -> Any:
         if split.name != "train":
-            return split.name  # the checkpoint's labels count
+            return split.name  # Other files are read with the checkpoint's labels.
         return dataclasses.asdict(self._scan_labels(split))
 
     def _scan_labels(self, split: Split) -> LabelScan:
@@ -121,25 +120,22 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
                 f'Classification.problem is "{wanted}", but {self.source.name} has several classes. Unset it.'
             )
         if is_evaluated and wanted == "auto" and issubclass(kind, Regression):
-            # One logit is scored by the loss that training on these labels would have.
+            # One logit is evaluated with the loss that these labels would train it with.
             split = Split("eval", shipped(self.config.required("Data.eval")), schema=self.schema)
             found = label_choice.drop_non_labels(self, self._scan_labels(split))
-            kind = Binary if label_choice.suits_a_reranker(self, found, self.cross_encoder) else Regression
+            kind = Binary if label_choice.suits_reranker(self, found, self.cross_encoder) else Regression
         self.problem = self._build_problem(kind, labels)
-        self.pad_id = choose_pad_id(self, training=False)
+        self.pad_id = self._choose_pad_id(training=False)
         self.class_weights = np.ones(len(labels.names), np.float32)
 
     def setup(self, scan: Any, training: bool) -> None:
         if not training:
             self._use_trained_head(is_evaluated=scan == "eval")
             return
-        wanted = self.options.problem
         found = label_choice.drop_non_labels(self, LabelScan(**scan or {}))
-        label_choice.question_labels(self, found)
-        kind = (
-            label_choice.guess_problem(self, found, self.cross_encoder)
-            if wanted == "auto"
-            else PROBLEMS[wanted]
+        label_choice.check_label_column(self, found)
+        kind = PROBLEMS.get(self.options.problem) or label_choice.guess_problem(
+            self, found, self.cross_encoder
         )
         if issubclass(kind, Regression):
             kept = Labels.stored(self.source, self.name)
@@ -162,10 +158,33 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
     def train_as(self, problem: SingleLabel, pairs: bool | None) -> None:
         self.problem = problem
         self.pairs = pairs
-        self.pad_id = choose_pad_id(self, training=True)
+        self.pad_id = self._choose_pad_id(training=True)
         self.new_output = not problem.labels.from_checkpoint
         self.kept_rows = problem.labels.kept_rows
         self.class_weights = np.ones(len(problem.labels.names), np.float32)
+
+    def _choose_pad_id(self, training: bool) -> int | None:
+        """Returns the id that a decoder's pooling skips. The exported tokenizer is made to pad with it."""
+        stored = getattr(self.source.config, "pad_token_id", None)
+        if not training:
+            return stored
+        encoder = self.encoder
+        if not encoder.spec.pools_last:
+            return encoder.end_id if stored is None else stored
+        # PyTorch refuses a batch without a pad id, and pools padding if the tokenizer pads with another.
+        tokenizer = encoder.tokenizer
+        known = range(min(encoder.spec.body.vocabulary, len(tokenizer)))
+        choices = [tokenizer.pad_token_id, stored, encoder.end_id]
+        pad_id = next((choice for choice in choices if choice is not None and choice in known), None)
+        if pad_id is not None and pad_id != tokenizer.pad_token_id:
+            # Naming an ordinary word as the pad token would change how texts are split.
+            if pad_id not in tokenizer.added_tokens_decoder:
+                pad_id = encoder.end_id
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad_id)
+        # Padding on the left would shift the positions. The side is saved only if `init_kwargs` has it.
+        tokenizer.padding_side = "right"
+        tokenizer.init_kwargs["padding_side"] = "right"
+        return pad_id
 
     def head(self) -> HeadRequest:
         return HeadRequest(self.name, len(self.problem.labels.names))
@@ -194,13 +213,9 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
 
     def encode(self, records: list[rows.TextRow], split: Split) -> Examples:
         columns = self.encoder.encode_rows(records, split)
-        split.remarks["with an empty text"] += sum(
-            not rows.shown(record.text).strip(" |") for record in records
-        )
+        split.remarks["with an empty text"] += sum(not rows.shown(row.text).strip(" |") for row in records)
         if split.labelled:
-            columns["examples/labels"] = [
-                self.problem.target(record.target, record.where) for record in records
-            ]
+            columns["examples/labels"] = [self.problem.target(row.target, row.where) for row in records]
         return Examples.of(columns)
 
     def text_of(self, record: rows.TextRow) -> str:
@@ -209,9 +224,8 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
     def describe_example(self, example: dict[str, np.ndarray]) -> str:
         if "examples/labels" not in example:
             return preview.plain(self.encoder, example["tokens/ids"])
-        return preview.labelled(
-            self.encoder, example["tokens/ids"], self.problem.named(example["examples/labels"])
-        )
+        label = self.problem.named(example["examples/labels"])
+        return preview.labelled(self.encoder, example["tokens/ids"], label)
 
     def strata(self, column: Any) -> np.ndarray | None:
         return column("examples/labels") if type(self.problem) is SingleLabel else None
@@ -238,10 +252,9 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
         self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
     ) -> dict[str, tf.Tensor]:
         # Evaluation reports the plain loss, so that it compares across settings.
-        shaping = (self.class_weights, self.options.label_smoothing)
-        each = self.problem.losses(
-            hidden, batch["examples/labels"], *(shaping if noise.training else (1.0, 0.0))
-        )
+        weights = self.class_weights if noise.training else 1.0
+        smoothing = self.options.label_smoothing if noise.training else 0.0
+        each = self.problem.losses(hidden, batch["examples/labels"], weights, smoothing)
         return {"loss": tf.reduce_sum(each * batch.example_mask)}
 
     def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
@@ -274,16 +287,15 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
     def score(self, results: Iterator[tuple[Any, Outputs]]) -> Scores:
         true = []
         predicted = []
-        worst = Worst()
+        worst = WorstMistakes()
         named = self.problem.named
         for record, (output,) in results:
             true.append(output["examples/labels"])
             predicted.append(self.problem.decide(output["examples/scores"]))
             if np.any(true[-1] != predicted[-1]):
-                worst.add(
-                    output["examples/loss"], rows.shown(record.text), named(true[-1]), named(predicted[-1])
-                )
-        return Scores(self.problem.metrics(np.array(true), np.array(predicted)), worst.listed())
+                loss = output["examples/loss"]
+                worst.add(loss, rows.shown(record.text), named(true[-1]), named(predicted[-1]))
+        return Scores(self.problem.metrics(np.array(true), np.array(predicted)), worst.to_list())
 
     def exported_config(self) -> dict[str, Any]:
         exported: dict[str, Any] = self.problem.labels.config() | {"problem_type": self.problem.stored_as}
@@ -300,7 +312,7 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
 
     @property
     def _activation(self) -> str:
-        """With which sentence-transformers' CrossEncoder gives our scores."""
+        """The activation that makes sentence-transformers' CrossEncoder give the same scores."""
         has_sigmoid = isinstance(self.problem, Binary) and not self.problem.gives_logits
         return cross_encoder.SIGMOID if has_sigmoid else cross_encoder.IDENTITY
 

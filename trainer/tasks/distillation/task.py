@@ -1,7 +1,7 @@
 """Knowledge distillation for three tasks: (1 - weight) x their loss + weight x temperature² x KL.
 
-A teacher's few logits for labels are scored once and cached. Those over a vocabulary would fill a disk, so
-such a teacher runs in each step.
+A classifier's or a tagger's logits are computed once and cached. Logits over a vocabulary would fill a disk,
+so a language model teacher runs in each step.
 """
 
 from dataclasses import replace
@@ -31,12 +31,12 @@ from trainer.tasks.parts import Batching, FrozenModel, Setup
 from trainer.tasks.tagging.data import TagScan
 from trainer.tasks.tagging.task import Tagging
 
-_TAUGHT = "examples/taught"  # marks a training step. Evaluation reports the task's own loss.
+_IS_TRAINING = "examples/taught"  # marks a training step. Evaluation reports the task's own loss.
 _PARAMETER = "Distillation.teacher"
 
 
 class Distilled(Task, Setup, Batching, FrozenModel):
-    """Comes before the task itself among a class's parents."""
+    """Adds the distillation loss to a task. List it before that task among a class's parents."""
 
     enabled_by = frozen_parameter = _PARAMETER
 
@@ -64,24 +64,24 @@ class Distilled(Task, Setup, Batching, FrozenModel):
 
     def collate(self, examples: Examples, split: Split, epoch: int) -> Examples:
         examples = super().collate(examples, split, epoch)
-        return examples.updated({_TAUGHT: np.ones(len(examples))}) if split.name == "train" else examples
+        return examples.updated({_IS_TRAINING: np.ones(len(examples))}) if split.name == "train" else examples
 
     def weights(self, examples: Examples) -> dict[str, float]:
-        if _TAUGHT not in examples.fields:
+        if _IS_TRAINING not in examples.fields:
             return super().weights(examples)
+        weight = self.distillation.weight
         weights = {}
-        if self.distillation.weight < 1:
-            weights["task"] = super().weights(examples)["loss"] / (1 - self.distillation.weight)
-        if self.distillation.weight > 0:
-            weights["distillation"] = self.count_distributions(examples) / (
-                self.distillation.weight * self.distillation.temperature**2
-            )
+        if weight < 1:
+            weights["task"] = super().weights(examples)["loss"] / (1 - weight)
+        if weight > 0:
+            scale = weight * self.distillation.temperature**2
+            weights["distillation"] = self.count_distributions(examples) / scale
         return weights
 
     def losses(
         self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
     ) -> dict[str, tf.Tensor]:
-        if _TAUGHT not in batch:
+        if _IS_TRAINING not in batch:
             return super().losses(model, hidden, batch, noise)
         losses = {}
         if (weight := batch.loss_weight("task")) is not None:
@@ -105,33 +105,30 @@ class DistilledClassification(Distilled, Classification):
         return {"pairs": columns.pair is not None}
 
     def setup(self, scan: Any, training: bool) -> None:
-        taught = self.frozen.problem
+        problem = self.frozen.problem
         teacher = f"{self.frozen.source.name} ({_PARAMETER})"
-        if isinstance(taught, Regression):
+        if isinstance(problem, Regression):
             raise UserError(f"{teacher} predicts a number, not classes. Train on its predictions instead.")
         if scan and self.needs_labels("train"):
             if not scan["class_names"]:
-                scan = scan | {"counts": teacher_labels.with_unseen(scan["counts"], taught.labels)}
+                scan = scan | {"counts": teacher_labels.add_unseen_classes(scan["counts"], problem.labels)}
             super().setup(scan, training)
         else:
-            labels = teacher_labels.taken_over(self, taught.labels)
-            self.train_as(type(taught)(labels), (scan or {}).get("pairs"))
-        if self.problem.name != taught.name:
+            labels = teacher_labels.adopt_labels(self, problem.labels)
+            self.train_as(type(problem)(labels), (scan or {}).get("pairs"))
+        if self.problem.name != problem.name:
             raise UserError(
-                f"The data's problem is {self.problem.name}, but that of {teacher} is {taught.name}."
+                f"The data's problem is {self.problem.name}, but that of {teacher} is {problem.name}."
             )
         if None not in (self.pairs, self.frozen.pairs) and self.pairs != self.frozen.pairs:
             taken = "pairs of texts" if self.frozen.pairs else "one text"
             raise UserError(f"{teacher} takes {taken}, unlike the training file. Check Data.pair_column.")
-        self.teachers_rows = teacher_labels.rows_in_teacher(
-            self, self.problem.labels, self.frozen, taught.labels
-        )
+        self.teachers_rows = teacher_labels.rows_in_teacher(self.problem.labels, self.frozen, problem.labels)
 
     @property
     def _teachers_length(self) -> int:
-        return min(
-            self.frozen.encoder.max_length, self.config.data.max_length or self.frozen.encoder.max_length
-        )
+        limit = self.frozen.encoder.max_length
+        return min(limit, self.config.data.max_length or limit)
 
     def encoding_settings(self) -> dict[str, Any]:
         teacher = self.frozen
@@ -153,20 +150,16 @@ class DistilledClassification(Distilled, Classification):
         if split.name != "train":
             return examples
         columns, _ = self.frozen.encoder.framed(list(map(self._for_teacher, records)), self._teachers_length)
-        teachers = Examples.of(
-            {name.replace("tokens/", "frozen/"): column for name, column in columns.items()}
-        )
+        renamed = {name.replace("tokens/", "frozen/"): column for name, column in columns.items()}
+        teachers = Examples.of(renamed)
         return Examples(examples.fields | teachers.fields, examples.lengths | teachers.lengths)
 
     def frozen_outputs(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
-        return {
-            "examples/teacher": tf.gather(
-                self.frozen.forward(model, batch, DropoutRng()), self.teachers_rows, axis=1
-            )
-        }
+        logits = self.frozen.forward(model, batch, DropoutRng())
+        return {"examples/teacher": tf.gather(logits, self.teachers_rows, axis=1)}
 
     def count_distributions(self, examples: Examples) -> float:
-        return len(examples)  # whatever the class weights
+        return len(examples)  # Class weights do not apply to this term.
 
     def divergence(self, model: Transformer, hidden: Any, batch: Batch) -> tf.Tensor:
         logits = [batch["examples/teacher"], hidden]
@@ -180,10 +173,9 @@ class DistilledClassification(Distilled, Classification):
 class DistilledTagging(Distilled, Tagging):
     def _labels_to_train(self, scan: TagScan) -> Labels:
         if not scan.counts:
-            return teacher_labels.taken_over(self, self.frozen.labels)
-        return super()._labels_to_train(
-            replace(scan, counts=teacher_labels.with_unseen(scan.counts, self.frozen.labels))
-        )
+            return teacher_labels.adopt_labels(self, self.frozen.labels)
+        counts = teacher_labels.add_unseen_classes(scan.counts, self.frozen.labels)
+        return super()._labels_to_train(replace(scan, counts=counts))
 
     def setup(self, scan: Any, training: bool) -> None:
         super().setup(scan, training)
@@ -193,16 +185,11 @@ class DistilledTagging(Distilled, Tagging):
                 f"{self.frozen.source.name} ({_PARAMETER}) puts other special tokens round a text than "
                 f"{self.source.name}. Choose two models with the same tokenizer."
             )
-        self.teachers_rows = teacher_labels.rows_in_teacher(
-            self, self.labels, self.frozen, self.frozen.labels
-        )
+        self.teachers_rows = teacher_labels.rows_in_teacher(self.labels, self.frozen, self.frozen.labels)
 
     def frozen_outputs(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
-        return {
-            "tokens/teacher": tf.gather(
-                self.frozen.forward(model, batch, DropoutRng()), self.teachers_rows, axis=1
-            )
-        }
+        logits = self.frozen.forward(model, batch, DropoutRng())
+        return {"tokens/teacher": tf.gather(logits, self.teachers_rows, axis=1)}
 
     def divergence(self, model: Transformer, hidden: Any, batch: Batch) -> tf.Tensor:
         teacher = tf.reshape(batch["tokens/teacher"], [-1, len(self.teachers_rows)])
@@ -216,7 +203,7 @@ class DistilledCausalLM(Distilled, CausalLM):
     def setup(self, scan: Any, training: bool) -> None:
         super().setup(scan, training)
         check_same_tokenizer(self, self.frozen, _PARAMETER)
-        # Tables are padded past the tokenizer's end, and one model's may be padded further.
+        # An embedding table may be padded past the tokenizer's last id, by a different amount in each model.
         own = self.encoder.spec.body.vocabulary
         teachers = self.frozen.encoder.spec.body.vocabulary
         if teachers != own and len(self.encoder.tokenizer) > min(teachers, own):
@@ -228,13 +215,8 @@ class DistilledCausalLM(Distilled, CausalLM):
     def divergence(self, model: Transformer, hidden: Any, batch: Batch) -> tf.Tensor:
         teacher: Any = model.teacher
         own = model.heads["language"].scoring(self.gather_label_states(hidden, batch))
-        wanted = teacher.heads["language"].scoring(
-            self.gather_label_states(teacher(batch=batch, noise=DropoutRng()), batch)
-        )
-        return vocabulary_loss.summed_divergence(
-            own,
-            wanted,
-            batch.label_ids,
-            self.distillation.temperature,
-            batch.loss_weight("distillation"),
-        )
+        states = self.gather_label_states(teacher(batch=batch, noise=DropoutRng()), batch)
+        wanted = teacher.heads["language"].scoring(states)
+        temperature = self.distillation.temperature
+        weight = batch.loss_weight("distillation")
+        return vocabulary_loss.summed_divergence(own, wanted, batch.label_ids, temperature, weight)

@@ -79,12 +79,12 @@ def _choose_partners(columns: list[Column], data: Data) -> list[Column]:
 
 
 def _choose_scored_pair(
-    columns: list[Column], score: Column | None, split: Split, data: Data
+    columns: list[Column], score: Column | None, has_negatives: bool, split: Split, data: Data
 ) -> list[Column]:
     """Finds two texts and a score. Without usual names, nothing else shows that the texts match."""
     table = columns[0].table
     refusal = UserError(f"{table.path} has no pairs to embed. {_FORMS} {describe_sample(table)}")
-    if isinstance(data.label_column, list | tuple):
+    if has_negatives or isinstance(data.label_column, list | tuple):
         raise refusal
     if score and score.key not in score_columns.SIMILARITIES + score_columns.MAYBE_SCORES:
         # `choose_columns` does not know this name.
@@ -116,8 +116,7 @@ def group_columns(
 ) -> GroupColumns:
     columns = list_columns(table)
     anchor = _find_column(columns, data.text_column, "Data.text_column", _ANCHORS)
-    partners = _choose_partners(columns, data)
-    partners = [column for column in partners if column is not anchor]
+    partners = [column for column in _choose_partners(columns, data) if column is not anchor]
     others = [column for column in columns if column not in (anchor, *partners)]
     negatives = list(filter(_is_negative, others))
     others = [column for column in others if column not in negatives]
@@ -126,9 +125,7 @@ def group_columns(
         partners = [column for column in others if column.key in _CANDIDATES][:1]
     is_guessed = data.label_column is None
     if anchor is None or not partners:
-        if negatives:
-            raise UserError(f"{table.path} has no pairs to embed. {_FORMS} {describe_sample(table)}")
-        anchor, partner, score = _choose_scored_pair(columns, score, split, data)
+        anchor, partner, score = _choose_scored_pair(columns, score, bool(negatives), split, data)
         partners = [partner]
     if is_guessed and score:
         score_columns.check_is_score(score)
@@ -148,7 +145,7 @@ def group_columns(
 
 
 def column_to_embed(split: Split, data: Data) -> str | int | None:
-    """For predicting. None leaves the choice to the usual rules."""
+    """The column that predict embeds. With None, it is chosen as for any other task."""
     if data.text_column is not None or not readers.holds_records(split.path, data):
         return data.text_column
     anchor = find_first_named(list_columns(readers.open_table(split.path, data)), ["anchor"])

@@ -1,4 +1,4 @@
-"""Which of a step's candidates are no negatives for an anchor. The host decides, for the whole step."""
+"""Masks false negatives for InfoNCE: candidates that are copies of an anchor or of its positives."""
 
 import array
 import hashlib
@@ -72,21 +72,21 @@ def mark_false_negatives(
 ) -> np.ndarray:
     """[anchors, candidates]: the copies of an anchor and of any of its positives, but not the one to pick.
 
-    Each record has `texts_a_record - 1` candidates' places. `known` has positives from elsewhere in the file.
+    Each record has `texts_a_record - 1` candidate columns. `known` has positives from elsewhere in the file.
     """
     stride = texts_a_record - 1
-    places: dict[int | bytes, list[int]] = defaultdict(list)
+    columns: dict[int | bytes, list[int]] = defaultdict(list)
     positives: dict[bytes, set[int | bytes]] = defaultdict(set)
     for row, (anchor, *candidates) in enumerate(records):
         positives[anchor.tokens].update([*anchor, *candidates[0]])
         for offset, candidate in enumerate(candidates):
             for key in candidate:
-                places[key].append(row * stride + offset)
-    present = set(places)
+                columns[key].append(row * stride + offset)
+    present = set(columns)
     marks = np.zeros([len(records), len(records) * stride], bool)
     for row, (anchor, *_) in enumerate(records):
         for key in (present & positives[anchor.tokens]) | (present & known.get(anchor.digest, set())):
-            marks[row, places[key]] = True
+            marks[row, columns[key]] = True
         marks[row, row * stride] = False
     return marks
 
@@ -96,7 +96,7 @@ def count_words(candidates: int) -> int:
 
 
 def pack_marks(marks: np.ndarray, candidates: int) -> np.ndarray:
-    """As float32 words, so that an anchor's marks can travel in its line of the step's table."""
+    """Packs the bits into float32 words, so that they fit into an anchor's row of the step's embeddings."""
     spare = count_words(candidates) * _BITS_A_WORD - marks.shape[1]
     packed = np.packbits(np.pad(marks, [(0, 0), (0, spare)]), axis=1, bitorder="little")
     return packed.view("<u2").astype(np.float32)

@@ -10,7 +10,7 @@ from trainer.tasks.embedding.data import TextGroup
 from trainer.tasks.embedding.false_negatives import TextKeys, group_positives, mark_false_negatives
 
 SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")  # The last two are distances, negated.
-_ABSENT = -1e9  # a logit that counts for nothing
+_ABSENT = -1e9  # the logit of a masked candidate
 LEAST_SQUARE = 1e-12  # A square root has no gradient at zero.
 
 
@@ -43,7 +43,7 @@ def info_nce_loss(
 ) -> tf.Tensor:
     """MultipleNegativesRankingLoss, summed: each anchor must pick its positive from all the other texts.
 
-    `vectors` is [records, texts, width], with the anchors first and the positives second.
+    `vectors` is [records, texts, embedding size], with the anchors first and the positives second.
     """
     candidates = tf.reshape(vectors[:, 1:], [-1, vectors.shape[-1]])
     logits = scale * compare_all(vectors[:, 0], candidates, similarity)
@@ -56,7 +56,7 @@ def info_nce_loss(
 def cosent_loss(
     vectors: tf.Tensor, present: tf.Tensor, scores: tf.Tensor, similarity: str, scale: float
 ) -> tf.Tensor:
-    """One figure for all the pairs: of any two, the one with the higher score must be the more alike."""
+    """CoSENT over all pairs at once: of any two, the one with the higher score must be more similar."""
     logits = scale * compare_pairs(vectors[:, 0], vectors[:, 1], similarity)
     is_lower = (scores[:, None] < scores[None]) & present[:, :1] & present[None, :, 0]
     gaps = tf.where(is_lower, logits[:, None] - logits[None], _ABSENT)
@@ -71,19 +71,19 @@ def average_loss(
     similarity: str,
     scale: float,
 ) -> float:
-    """As training would have it, in steps that follow the file's order. Scored pairs have no keys."""
+    """The mean training loss, over batches in the file's order. Scored pairs have no keys."""
     is_scored = groups[0].score is not None
     loss = cosent_loss if is_scored else info_nce_loss
     known = group_positives((own[0].digest, own[1].digest) for own in keys if own)
     losses = []
     for step in chunked(range(len(groups)), batch_size):
-        counts = np.array([len(vectors[place]) for place in step])
+        counts = np.array([len(vectors[index]) for index in step])
         present = np.arange(counts.max()) < counts[:, None]
-        table = np.zeros([*present.shape, vectors[0].shape[1]], np.float32)
-        table[present] = np.concatenate([vectors[place] for place in step])
+        padded = np.zeros([*present.shape, vectors[0].shape[1]], np.float32)
+        padded[present] = np.concatenate([vectors[index] for index in step])
         if is_scored:
-            targets = np.array([groups[place].score for place in step], np.float32)
+            targets = np.array([groups[index].score for index in step], np.float32)
         else:
-            targets = mark_false_negatives([keys[place] for place in step], counts.max(), known)
-        losses.append(float(loss(tf.constant(table), tf.constant(present), targets, similarity, scale)))
+            targets = mark_false_negatives([keys[index] for index in step], counts.max(), known)
+        losses.append(float(loss(tf.constant(padded), tf.constant(present), targets, similarity, scale)))
     return sum(losses) / len(losses if is_scored else groups)

@@ -6,13 +6,14 @@ import numpy as np
 import tensorflow as tf
 from more_itertools import chunked
 
-from trainer.metrics.classification import Worst, correlations
+from trainer.metrics.classification import WorstMistakes, correlations
 from trainer.tasks.base import Scores
 from trainer.tasks.embedding.data import TextGroup
 from trainer.tasks.embedding.false_negatives import TextKeys
 from trainer.tasks.embedding.losses import LEAST_SQUARE, compare_all, compare_pairs
 
 _TOP = 10
+_RETRIEVAL_METRICS = ("accuracy_at_1", "mrr_at_10", "ndcg_at_10")
 _SIMILARITIES_AT_ONCE = 2**24
 
 
@@ -22,19 +23,19 @@ def pair_scores(groups: Sequence[TextGroup], vectors: Sequence[np.ndarray], simi
     wanted = np.array([group.score for group in groups])
     pairs = np.stack(vectors)
     found = compare_pairs(pairs[:, 0], pairs[:, 1], similarity).numpy()
-    worst = Worst()
+    worst = WorstMistakes()
     misplaced = np.abs(rankdata(wanted) - rankdata(found)) / len(groups)
     for group, closeness, distance in zip(groups, found, misplaced, strict=True):
         if distance:
             worst.add(distance, " | ".join(group.texts), group.score, round(float(closeness), 3))
-    return Scores(correlations(wanted, found), worst.listed())
+    return Scores(correlations(wanted, found), worst.to_list())
 
 
 def _ranked_hits(found: np.ndarray, relevant: list[int]) -> np.ndarray:
     """The ranks of the relevant texts, from 1. Ties count against them, so equal vectors score nothing."""
     own = np.sort(found[relevant])[::-1]
     others = np.delete(found, relevant)
-    return np.array([place + 1 + np.count_nonzero(others >= each) for place, each in enumerate(own)])
+    return np.array([index + 1 + np.count_nonzero(others >= each) for index, each in enumerate(own)])
 
 
 def _normalise(vectors: np.ndarray) -> np.ndarray:
@@ -60,13 +61,13 @@ def retrieval_scores(
         documents.update(zip(tokens[1:], own[1:], strict=True))
         text_of.update(zip(tokens, group.texts, strict=True))
     texts = [text_of[tokens] for tokens in documents]
-    place_of: dict[int | bytes, int] = {tokens: place for place, tokens in enumerate(documents)}
-    place_of |= {key.digest: place_of[key.tokens] for own_keys in keys for key in own_keys[1:]}
+    index_of: dict[int | bytes, int] = {tokens: index for index, tokens in enumerate(documents)}
+    index_of |= {key.digest: index_of[key.tokens] for own_keys in keys for key in own_keys[1:]}
     relevant: dict[bytes, set[int]] = {query: set() for query in queries}
     copies: dict[bytes, set[int]] = {query: set() for query in queries}
     for anchor, positive, *_ in keys:
-        relevant[anchor.tokens].add(place_of[positive.tokens])
-        copies[anchor.tokens].update(place_of[key] for key in anchor if key in place_of)
+        relevant[anchor.tokens].add(index_of[positive.tokens])
+        copies[anchor.tokens].update(index_of[key] for key in anchor if key in index_of)
     corpus = np.stack(list(documents.values()))
     if similarity == "cosine":
         # TensorFlow's rounding of a norm depends on the row's place, which would break ties.
@@ -75,7 +76,7 @@ def retrieval_scores(
         similarity = "dot"
     corpus = tf.constant(corpus)
     values_a_query = len(texts) * (corpus.shape[1] if similarity == "manhattan" else 1)
-    worst = Worst()
+    worst = WorstMistakes()
     each = []
     for chunk in chunked(queries, max(1, _SIMILARITIES_AT_ONCE // values_a_query)):
         asked = np.stack([queries[query] for query in chunk])
@@ -88,7 +89,9 @@ def retrieval_scores(
                 margin = found.max() - found[wanted].max()
                 worst.add(margin, text_of[query], texts[wanted[0]], texts[found.argmax()])
     means = np.mean(each, 0).tolist()
-    return Scores(dict(zip(("accuracy_at_1", "mrr_at_10", "ndcg_at_10"), means, strict=True)), worst.listed())
+    return Scores(
+        dict(zip(("accuracy_at_1", "mrr_at_10", "ndcg_at_10"), means, strict=True)), worst.to_list()
+    )
 
 
 def _score_ranks(ranks: np.ndarray) -> tuple[float, float, float]:

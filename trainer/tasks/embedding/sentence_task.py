@@ -23,7 +23,7 @@ from trainer.tokenization.tokenizer import Tokenizer
 
 
 def _add_lower_casing(backend: Any) -> None:
-    """As part of the tokenizer, it also reaches the SavedModel."""
+    """Adds lower-casing to the tokenizer itself, so that a SavedModel does it too."""
     is_sequence = isinstance(backend.normalizer, normalizers.Sequence)
     steps = list(backend.normalizer) if is_sequence else [backend.normalizer]
     if not any(isinstance(step, normalizers.Lowercase) for step in steps):
@@ -32,7 +32,7 @@ def _add_lower_casing(backend: Any) -> None:
 
 
 class SentenceTask(Task, Setup, PretrainedHead, Serving):
-    remedy = ""  # for a checkpoint whose modules we cannot follow
+    remedy = ""  # ends the message about a checkpoint with unsupported modules
 
     def __init__(self, config: Config, source: Pretrained) -> None:
         super().__init__(config, source)
@@ -48,9 +48,8 @@ class SentenceTask(Task, Setup, PretrainedHead, Serving):
             self.encoder = Tokenizer(source, dataclasses.replace(config.data, max_length=length), length)
         modules = dataclasses.replace(modules, max_length=self.encoder.max_length)
         options = config.get(EmbeddingSettings)
-        self.modules = resolve_prompts(
-            modules, config.data.prefix, (options.query_prompt, options.document_prompt)
-        )
+        sides = (options.query_prompt, options.document_prompt)
+        self.modules = resolve_prompts(modules, config.data.prefix, sides)
         self.served_prefix = self._find_prompt(options.prompt)
         for name, file in modules.weight_files.items():
             tensors = self.source.tensors | open_layer_weights(name, modules.layers[name], file)
@@ -108,10 +107,8 @@ class SentenceTask(Task, Setup, PretrainedHead, Serving):
         ends_in_special = bool(encoding.ids) and encoding.ids[-1] in self.encoder.tokenizer.all_special_ids
         return len(encoding) - ends_in_special
 
-    def pool_tokens(
-        self, model: Transformer, hidden: tf.Tensor, batch: Batch, noise: DropoutRng
-    ) -> tf.Tensor:
-        """Each text's float32 vector, from the [tokens, width] vectors of all."""
+    def pool(self, model: Transformer, hidden: tf.Tensor, batch: Batch, noise: DropoutRng) -> tf.Tensor:
+        """Each text's float32 vector, from the [tokens, hidden_size] states of the batch."""
         unpooled = batch.get("examples/unpooled")
         if unpooled is None:
             unpooled = tf.fill(tf.shape(batch.first_token_indices), self.count_unpooled(self.served_prefix))

@@ -1,7 +1,7 @@
 """Sentence embeddings, with InfoNCE or CoSENT. GradCache lets the negatives span the whole step.
 
-Each text is an example. It fills one line of the step's embeddings: its vector, a one to show that it is
-present, and then its pair's score or, for an anchor, the marks of its false negatives.
+Each text is an example. It fills one row of the step's embeddings: its vector, a 1 to show that it is
+no padding, and then its pair's score or, for an anchor, the mask of its false negatives.
 """
 
 import dataclasses
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from more_itertools import split_before
 
 from trainer.config import Config
 from trainer.data.examples import Examples
@@ -28,15 +29,14 @@ from trainer.storage.checksums import file_digest
 from trainer.tasks.base import Outputs, Scores
 from trainer.tasks.embedding import false_negatives, losses, score_columns, scores
 from trainer.tasks.embedding.data import TextGroup, column_to_embed, text_groups
-from trainer.tasks.embedding.false_negatives import TextKeys
 from trainer.tasks.embedding.sentence_task import SentenceTask
 from trainer.tasks.embedding.settings import EmbeddingSettings
 from trainer.tasks.parts import Batching, Exporting, GradCache
 from trainer.tokenization import preview
 
 # Only a training step has these two.
-_PLACE = "examples/place"  # The text's line among the step's embeddings.
-_TARGETS = "examples/targets"  # The end of that line: the score or the marks.
+_ROW = "examples/place"  # The text's row among the step's embeddings.
+_TARGETS = "examples/targets"  # The end of that row: the score or the mask.
 _ROLES = ("anchor", "positive", "negative")
 _COPIES_OF_THE_LOGITS = 4  # with their mask, softmax and gradient
 
@@ -45,7 +45,7 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
     name = "embedding"
     pipeline_tag = "sentence-similarity"
     examples_per_record = 2
-    is_scored = False  # whether the scanned file's pairs are
+    is_scored = False  # whether the pairs have scores, for CoSENT
 
     @property
     def options(self) -> EmbeddingSettings:
@@ -94,7 +94,7 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
 
     def setup(self, scan: Any, training: bool) -> None:
         if training:
-            # sentence-transformers would put the export's texts through it, unlike those of training.
+            # sentence-transformers would apply an exported chat template, but training uses none.
             self.encoder.tokenizer.chat_template = None
         if not (scan and scan["texts"]):
             return
@@ -139,13 +139,12 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
         data = self.config.data
         if split.labelled:
             return self._read_groups(split)
-        if split.path == data.eval and not data.predict:  # an export checks itself on these
+        if split.path == data.eval and not data.predict:  # An export is checked on the evaluation anchors.
             groups = self._read_groups(split)
             return (rows.TextRow(self.served_prefix + each.texts[0], None, each.where) for each in groups)
         column = column_to_embed(split, data)
-        return rows.texts(
-            split, dataclasses.replace(data, prefix=self.served_prefix, text_column=column, pair_column=None)
-        )
+        data = dataclasses.replace(data, prefix=self.served_prefix, text_column=column, pair_column=None)
+        return rows.texts(split, data)
 
     def text_of(self, record: Any) -> str:
         """The anchor, so that a question is never both trained on and held out, whatever its partners."""
@@ -160,19 +159,18 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
     def encode(self, records: list[Any], split: Split) -> Examples:
         if not split.labelled:
             return Examples.of(self.encoder.encode_rows(records, split))
-        members = [(place, role) for place, group in enumerate(records) for role in range(len(group.texts))]
+        members = [(index, role) for index, group in enumerate(records) for role in range(len(group.texts))]
         sides = self.choose_prompts(records[0].is_symmetric)
         prompts = [sides[role > 0] for _, role in members]
-        texts = [records[place].texts[role] for place, role in members]
-        columns, cut = self.encoder.framed(
-            [prompt + text for prompt, text in zip(prompts, texts, strict=True)]
-        )
+        texts = [records[index].texts[role] for index, role in members]
+        prompted = [prompt + text for prompt, text in zip(prompts, texts, strict=True)]
+        columns, cut = self.encoder.framed(prompted)
         split.remarks[f"texts {rows.CUT}"] += cut
         unpooled = {prompt: self.count_unpooled(prompt) for prompt in sides}
         columns["examples/unpooled"] = [unpooled[prompt] for prompt in prompts]
         columns["examples/record"], columns["examples/role"] = zip(*members, strict=True)
         if records[0].score is not None:
-            columns["examples/score"] = [records[place].score for place, _ in members]
+            columns["examples/score"] = [records[index].score for index, _ in members]
         else:
             columns |= false_negatives.encode_digests(texts)
         return Examples.of(columns)
@@ -184,18 +182,12 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
         role = min(int(example["examples/role"]), len(_ROLES) - 1)
         if "examples/score" not in example:
             return f"{_ROLES[role]}: {text}"
-        return (
-            preview.labelled(self.encoder, example["tokens/ids"], float(example["examples/score"]))
-            if role
-            else text
-        )
+        score = float(example["examples/score"])
+        return preview.labelled(self.encoder, example["tokens/ids"], score) if role else text
 
     def describe_labels(self) -> str:
-        loss = (
-            "scored pairs, with CoSENT"
-            if self.is_scored
-            else "each anchor picks its positive from the whole step"
-        )
+        in_batch = "each anchor picks its positive from the whole step"
+        loss = "scored pairs, with CoSENT" if self.is_scored else in_batch
         modules = self.modules
         steps = [f"{' + '.join(modules.poolings)} pooling", *(each.kind for each in modules.layers.values())]
         return f"{loss}; {', '.join(steps)}; {modules.similarity} similarity"
@@ -203,8 +195,8 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
     # The loss.
 
     @property
-    def _candidates(self) -> int:
-        """The most that a step has."""
+    def _max_candidates(self) -> int:
+        """The most positives and negatives that a step can have."""
         return self.config.training.batch_size * (self.examples_per_record - 1)
 
     def collate(self, examples: Examples, split: Split, epoch: int) -> Examples:
@@ -212,28 +204,26 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
             return examples
         roles = examples["examples/role"]
         records = np.cumsum(roles == 0) - 1
-        targets = (
-            examples["examples/score"][:, None] if self.is_scored else self._mark_step(examples)[records]
-        )
-        return examples.updated({_PLACE: records * self.examples_per_record + roles, _TARGETS: targets})
+        if self.is_scored:
+            targets = examples["examples/score"][:, None]
+        else:
+            targets = self._find_false_negatives(examples)[records]
+        return examples.updated({_ROW: records * self.examples_per_record + roles, _TARGETS: targets})
 
-    def _mark_step(self, examples: Examples) -> np.ndarray:
+    def _find_false_negatives(self, examples: Examples) -> np.ndarray:
         """Each record's false negatives, packed."""
-        records: list[list[TextKeys]] = []
-        for example in examples.one_by_one():
-            if example["examples/role"] == 0:
-                records.append([])
-            records[-1].append(false_negatives.find_keys(example))
+        groups = split_before(examples.one_by_one(), lambda example: example["examples/role"] == 0)
+        records = [list(map(false_negatives.find_keys, group)) for group in groups]
         marks = false_negatives.mark_false_negatives(records, self.examples_per_record, self._known_positives)
-        return false_negatives.pack_marks(marks, self._candidates)
+        return false_negatives.pack_marks(marks, self._max_candidates)
 
     def weights(self, examples: Examples) -> dict[str, float]:
-        if _PLACE not in examples.fields:
-            return {}  # `score` takes the loss, once it has all the vectors
+        if _ROW not in examples.fields:
+            return {}  # In evaluation, `score` computes the loss once it has all the vectors.
         return {"loss": 1 if self.is_scored else int(np.sum(examples["examples/role"] == 0))}
 
     def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> tf.Tensor:
-        return self.pool_tokens(model, model(batch=batch, noise=noise), batch, noise)
+        return self.pool(model, model(batch=batch, noise=noise), batch, noise)
 
     def losses(
         self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
@@ -242,34 +232,35 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
 
     @property
     def _target_columns(self) -> int:
-        return 1 if self.is_scored else false_negatives.count_words(self._candidates)
+        return 1 if self.is_scored else false_negatives.count_words(self._max_candidates)
 
-    def embeddings_shape(self, width: int) -> tuple[int, ...]:
-        columns = self.modules.vector_width(width) + 1 + self._target_columns
+    def embeddings_shape(self, hidden_size: int) -> tuple[int, ...]:
+        columns = self.modules.vector_width(hidden_size) + 1 + self._target_columns
         return self.config.training.batch_size, self.examples_per_record, columns
 
     def step_embeddings(self, hidden: Any, batch: Batch) -> tf.Tensor:
         real = batch.example_mask
-        lines = tf.concat([hidden, real[:, None], batch[_TARGETS]], -1)
+        entries = tf.concat([hidden, real[:, None], batch[_TARGETS]], -1)
         records, texts, _ = self.embeddings_shape(0)
-        embeddings = tf.math.unsorted_segment_sum(
-            lines, tf.where(real > 0, batch[_PLACE], -1), records * texts
-        )
-        return tf.reshape(embeddings, [records, texts, lines.shape[-1]])
+        indices = tf.where(real > 0, batch[_ROW], -1)
+        embeddings = tf.math.unsorted_segment_sum(entries, indices, records * texts)
+        return tf.reshape(embeddings, [records, texts, entries.shape[-1]])
 
     def contrastive_losses(self, embeddings: tf.Tensor) -> dict[str, tf.Tensor]:
-        width = embeddings.shape[-1] - 1 - self._target_columns
-        targets = embeddings[:, 0, width + 1 :]
-        targets = targets[:, 0] if self.is_scored else false_negatives.unpack_marks(targets, self._candidates)
+        size = embeddings.shape[-1] - 1 - self._target_columns
+        targets = embeddings[:, 0, size + 1 :]
+        targets = (
+            targets[:, 0] if self.is_scored else false_negatives.unpack_marks(targets, self._max_candidates)
+        )
         loss = losses.cosent_loss if self.is_scored else losses.info_nce_loss
-        present = embeddings[..., width] > 0
-        return {"loss": loss(embeddings[..., :width], present, targets, self.modules.similarity, self.scale)}
+        present = embeddings[..., size] > 0
+        return {"loss": loss(embeddings[..., :size], present, targets, self.modules.similarity, self.scale)}
 
-    def contrastive_bytes(self, width: int) -> int:
-        records, texts, columns = self.embeddings_shape(width)
+    def contrastive_bytes(self, hidden_size: int) -> int:
+        records, texts, columns = self.embeddings_shape(hidden_size)
         # No matrix product gives Manhattan distances, so each logit has a whole vector of differences.
         values_a_logit = columns if self.modules.similarity == "manhattan" and not self.is_scored else 1
-        return 4 * _COPIES_OF_THE_LOGITS * records * (texts * columns + self._candidates * values_a_logit)
+        return 4 * _COPIES_OF_THE_LOGITS * records * (texts * columns + self._max_candidates * values_a_logit)
 
     # Predictions, scores and the export.
 

@@ -38,12 +38,12 @@ class Features(SentenceTask):
         return self.options.pooling == "none"
 
     @property
-    def _depth(self) -> int:
+    def _num_layers(self) -> int:
         return 0 if self.config.model.keras_model else self.encoder.spec.body.layers
 
     def choose_modules(self, stored: SentenceModules) -> SentenceModules:
         pooling = self.options.pooling
-        if pooling is None and self.layers in ([-1], [self._depth]):
+        if pooling is None and self.layers in ([-1], [self._num_layers]):
             return stored
         # The modules after the pooling were made for the checkpoint's own pooling of its last layer.
         bare = dataclasses.replace(stored, layers={}, weight_files={}, kept_dimensions=None)
@@ -52,11 +52,11 @@ class Features(SentenceTask):
         return dataclasses.replace(bare, poolings=[pooling], pools_prompt=True, unsupported=[])
 
     def setup(self, scan: Any, training: bool) -> None:
-        depth = self._depth
-        if any(not -depth - 1 <= layer <= depth for layer in self.layers):
+        count = self._num_layers
+        if any(not -count - 1 <= layer <= count for layer in self.layers):
             raise UserError(
-                f"Features.layers is {self.layers}, but the model has {depth} layers. "
-                f"Use 0 (the embeddings) to {depth}, or count back from -1."
+                f"Features.layers is {self.layers}, but the model has {count} layers. "
+                f"Use 0 (the embeddings) to {count}, or count back from -1."
             )
 
     def head(self) -> HeadRequest:
@@ -75,7 +75,7 @@ class Features(SentenceTask):
     def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
         if self.is_by_token:
             return {"tokens/embedding": hidden}
-        vectors = self.pool_tokens(model, hidden, batch, DropoutRng())
+        vectors = self.pool(model, hidden, batch, DropoutRng())
         return {"examples/embedding": vectors[:, : self.modules.kept_dimensions]}
 
     @property

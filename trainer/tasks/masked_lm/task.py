@@ -35,7 +35,7 @@ _CHOOSE, _REPLACE, _RANDOM_ID = range(3)  # separate streams of draws
 class MaskedLM(LanguageTask, WholeFile):
     name = "masked_lm"
     pipeline_tag = "fill-mask"
-    text_signature = "trainer.tasks.masked_lm.serving.FilledText"
+    text_signature = "trainer.tasks.masked_lm.serving.MaskedLMSignature"
     term = "masked_lm"
 
     @property
@@ -45,7 +45,7 @@ class MaskedLM(LanguageTask, WholeFile):
     def setup(self, scan: Any, training: bool) -> None:
         self.objective = self.options.sentence_objective
         tokenizer = self.encoder.tokenizer
-        self.source.architecture(self.head())  # says so if the family has no such head
+        self.source.architecture(self.head())  # This raises if the family has no such head.
         if tokenizer.mask_token_id is None:
             raise UserError(f"The tokenizer of {self.source.name} has no mask token.")
         self.unmaskable = [each for each in tokenizer.all_special_ids if each != tokenizer.unk_token_id]
@@ -72,7 +72,7 @@ class MaskedLM(LanguageTask, WholeFile):
     def running_text(self, split: Split) -> Iterator[str]:
         return (rows.shown(record.text) for record in self.read(split))
 
-    def _lines(self, split: Split) -> Iterator[str]:
+    def _read_lines(self, split: Split) -> Iterator[str]:
         for record in self.read(split):
             if not split.count_row():
                 continue
@@ -80,11 +80,11 @@ class MaskedLM(LanguageTask, WholeFile):
             if split.read_as != "plain text":
                 yield ""  # each row of a table is a document
 
-    def _running(self, split: Split) -> Iterator[list[int]]:
+    def _encode_running_text(self, split: Split) -> Iterator[list[int]]:
         """Plain text is one text, line breaks and all. Each row of a table is a text of its own."""
         encoder = self.encoder
-        lines = self._lines(split)
-        opening = list(itertools.islice(lines, 1))  # only now is the file's form known
+        lines = self._read_lines(split)
+        opening = list(itertools.islice(lines, 1))  # Reading one line sets `split.read_as`.
         lines = itertools.chain(opening, lines)
         if split.read_as == "plain text":
             return running_text.ids_of(encoder, (f"{line}\n" for line in lines))
@@ -94,21 +94,21 @@ class MaskedLM(LanguageTask, WholeFile):
     def encode_file(self, split: Split) -> Iterator[Examples]:
         if not split.labelled:
             return encode_records(self, split)
-        return (coverage.count_in_blocks(self.encoder, chunk, split) for chunk in self._blocks(split))
+        return (coverage.count_in_blocks(self.encoder, chunk, split) for chunk in self._encode_blocks(split))
 
-    def _blocks(self, split: Split) -> Iterator[Examples]:
+    def _encode_blocks(self, split: Split) -> Iterator[Examples]:
         encoder = self.encoder
-        (before, after) = self.encoder.frame
+        before, after = encoder.frame
         count = max(2, BLOCK_TOKENS_A_CHUNK // encoder.max_length)
         if not self.objective:
-            texts = self._running(split)
+            texts = self._encode_running_text(split)
             for chunk in chunked(blocks(texts, encoder.max_length - len(before) - len(after)), count):
                 yield Examples.of({"tokens/ids": [before + block + after for block in chunk]})
             return
         size = max(1, (encoder.max_length - len(before) - 2 * len(after)) // 2)
-        neighbours = sentence_pairs.consecutive(encoder, self._lines(split), size)
+        neighbours = sentence_pairs.make_pairs(encoder, self._read_lines(split), size)
         for number, pairs in enumerate(chunked(neighbours, count)):
-            pairs, labels = sentence_pairs.falsified(pairs, self.objective, number * count)
+            pairs, labels = sentence_pairs.corrupt_pairs(pairs, self.objective, number * count)
             halves = [(before + first + after, second + after) for first, second in pairs]
             columns = {"tokens/ids": [first + second for first, second in halves], "examples/labels": labels}
             types = [[0] * len(first) + [int(encoder.has_segments)] * len(second) for first, second in halves]
@@ -131,11 +131,10 @@ class MaskedLM(LanguageTask, WholeFile):
         ranks = np.empty(len(ids), np.int64)
         ranks[np.lexsort((hashed(_CHOOSE, *keys), ~maskable, owners))] = np.arange(len(ids))
         chosen = maskable & (ranks - starts_of(lengths)[owners] < counts[owners])
-        fate = uniform(_REPLACE, *keys)
-        random_ids = uniform(_RANDOM_ID, *keys) * self._vocabulary
-        replaced = np.where(
-            fate < 0.8, tokenizer.mask_token_id, np.where(fate < 0.9, random_ids.astype(int), ids)
-        )
+        draws = uniform(_REPLACE, *keys)
+        vocab_size = min(tokenizer.vocab_size, self.encoder.spec.body.vocabulary)
+        random_ids = (uniform(_RANDOM_ID, *keys) * vocab_size).astype(int)
+        replaced = np.select([draws < 0.8, draws < 0.9], [tokenizer.mask_token_id, random_ids], ids)
         return examples.with_picks(chosen, ids).updated({"tokens/ids": np.where(chosen, replaced, ids)})
 
     def describe_example(self, example: dict[str, np.ndarray]) -> str:
@@ -147,10 +146,6 @@ class MaskedLM(LanguageTask, WholeFile):
             return text
         verdict = "false" if example["examples/labels"] else "true"
         return f"{text} → {preview.mark_target(f'{self.objective}: {verdict}')}"
-
-    @property
-    def _vocabulary(self) -> int:
-        return min(self.encoder.tokenizer.vocab_size, self.encoder.spec.body.vocabulary)
 
     def max_label_positions(self, split: Split, positions: int, examples: int) -> int:
         rate = self.options.mask_rate if split.labelled else 1
@@ -188,11 +183,10 @@ class MaskedLM(LanguageTask, WholeFile):
     def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
         label_states = self.gather_label_states(hidden, batch)
         losses, best = model.heads["language"].token_scores(label_states, batch.label_ids, model.operations)
-        outputs = {"picks/best": best, "picks/loss": losses}  # the loss shows logits that are not finite
+        outputs = {"picks/best": best, "picks/loss": losses}  # The loss reveals logits that are not finite.
         if self.objective and split.labelled:
-            outputs["examples/best"] = tf.argmax(
-                self._sentence_logits(model, hidden, batch, DropoutRng()), -1, tf.int32
-            )
+            logits = self._sentence_logits(model, hidden, batch, DropoutRng())
+            outputs["examples/best"] = tf.argmax(logits, -1, tf.int32)
         return outputs
 
     def serve(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
@@ -203,18 +197,16 @@ class MaskedLM(LanguageTask, WholeFile):
         tokenizer = self.encoder.tokenizer
         tokens = [tokenizer.decode([int(best)]).strip() for best in outputs[0]["picks/best"]]
         text, *rest = rows.shown(record.text).split(tokenizer.mask_token, len(tokens))
-        return {
-            "text": text + "".join(token + part for token, part in zip(tokens, rest, strict=False)),
-            "tokens": tokens,
-        }
+        filled = "".join(token + part for token, part in zip(tokens, rest, strict=False))
+        return {"text": text + filled, "tokens": tokens}
 
     def score(self, results: Iterator[tuple[Any, Outputs]]) -> Scores:
-        right = picks = pairs = right_pairs = 0
+        right = masked = pairs = right_pairs = 0
         for _, (output,) in results:
             right += int((output["picks/best"] == output["picks/labels"]).sum())
-            picks += len(output["picks/best"])
+            masked += len(output["picks/best"])
             if self.objective:
-                pairs = pairs + 1
-                right_pairs = right_pairs + int(output["examples/best"] == output["examples/labels"])
-        metrics = {"accuracy": right / max(1, picks)}
+                pairs += 1
+                right_pairs += int(output["examples/best"] == output["examples/labels"])
+        metrics = {"accuracy": right / max(1, masked)}
         return Scores(metrics | ({f"{self.objective}_accuracy": right_pairs / pairs} if pairs else {}))

@@ -16,7 +16,7 @@ from trainer.hub.architecture import HeadRequest
 from trainer.labels.merging import added
 from trainer.layers.dropout import DropoutRng
 from trainer.metrics import squad
-from trainer.metrics.classification import Worst
+from trainer.metrics.classification import WorstMistakes
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Scores, Task, by_row
@@ -24,6 +24,7 @@ from trainer.tasks.parts import Exporting, PretrainedHead, Serving, Setup
 from trainer.tasks.question_answering.settings import QuestionAnsweringSettings
 from trainer.tokenization import preview
 from trainer.tokenization.tokenizer import TRUNCATED
+from trainer.tokenization.truncation import Span
 
 USUAL_STRIDE = 128
 
@@ -32,13 +33,30 @@ class Window(NamedTuple):
     ids: list[int]
     types: list[int]
     context_start: int
-    offsets: Sequence[tuple[int, int]]  # of the context's tokens, in characters
+    offsets: Sequence[Span]  # of the context's tokens, in characters
+
+
+def _locate_answer(windows: list[Window], answer: Span | None) -> list[Span | None]:
+    """Returns the answer's first and last token in each window, or None where it is not all there."""
+    if answer is None:
+        return [None] * len(windows)
+    first, last = answer
+    overlaps = [
+        [index for index, (start, end) in enumerate(window.offsets) if start < last and first < end]
+        for window in windows
+    ]
+    covering = [window.offsets[i] for window, inside in zip(windows, overlaps, strict=True) for i in inside]
+    found: list[Span | None] = []
+    for (_, _, shift, offsets), inside in zip(windows, overlaps, strict=True):
+        is_whole = inside and offsets[inside[0]] == covering[0] and offsets[inside[-1]] == covering[-1]
+        found.append((shift + inside[0], shift + inside[-1]) if is_whole else None)
+    return found
 
 
 class QuestionAnswering(Task, Setup, PretrainedHead, Exporting, Serving):
     name = "question_answering"
     pipeline_tag = "question-answering"
-    text_signature = "trainer.tasks.question_answering.serving.AnswersOfText"
+    text_signature = "trainer.tasks.question_answering.serving.QuestionAnsweringSignature"
     takes_pairs = True
     default_max_length = 384
 
@@ -55,7 +73,7 @@ class QuestionAnswering(Task, Setup, PretrainedHead, Exporting, Serving):
     def setup(self, scan: Any, training: bool) -> None:
         source = self.source
         has_head = "heads.span.output.weight" in source.tensors or source.has_head(self.name)
-        self.new_output = not has_head  # some families call a classifier's output layer the same
+        self.new_output = not has_head  # In some families a classifier's output layer has the same name.
         if not training and not has_head:
             raise UserError(f"{source.name} has no trained question-answering head. Train it first.")
         self.may_abstain = self.options.allow_no_answer
@@ -73,16 +91,15 @@ class QuestionAnswering(Task, Setup, PretrainedHead, Exporting, Serving):
                 raise UserError(f"{question.where} has no answers. Give an empty list if it is unanswerable.")
             yield question
 
-    def _encodings(self, records: list[readers.Question]) -> list[Any]:
-        return self.encoder.encode_untruncated(
-            [(record.question.lstrip(), record.context) for record in records], special=True
-        )
+    def _tokenize(self, records: list[readers.Question]) -> list[Any]:
+        pairs = [(record.question.lstrip(), record.context) for record in records]
+        return self.encoder.encode_untruncated(pairs, special=True)
 
     @property
     def longest_question(self) -> int:
         return min(self.options.max_question_length, self.encoder.max_length // 2 - 2)
 
-    def _windows(self, encoding: Any) -> list[Window]:
+    def _make_windows(self, encoding: Any) -> list[Window]:
         max_length = self.encoder.max_length
         parts = encoding.sequence_ids
         ids = encoding.ids
@@ -105,58 +122,45 @@ class QuestionAnswering(Task, Setup, PretrainedHead, Exporting, Serving):
         windows = []
         for start in range(0, max(1, len(context) - overlap), max(1, room - overlap)):
             inside = context[start : start + room]
-            places = [*head, *inside, *tail]
+            indices = [*head, *inside, *tail]
             spans = offsets[inside.start : inside.stop]
-            windows.append(Window([ids[i] for i in places], [types[i] for i in places], len(head), spans))
-            if start + room >= len(context):
-                break
+            windows.append(Window([ids[i] for i in indices], [types[i] for i in indices], len(head), spans))
         return windows
 
     @staticmethod
-    def _answer_span(record: readers.Question, split: Split) -> tuple[int, int] | None:
+    def _find_answer_span(record: readers.Question, split: Split) -> Span | None:
         if not (split.labelled and record.answers):
             return None
         text, start = record.answers[0]
         start = start + len(text) - len(text.lstrip())
         text = text.strip()
         if start < 0 or not record.context.startswith(text, start):
-            places = [found.start() for found in re.finditer(re.escape(text), record.context)]
-            if not places:
+            indices = [found.start() for found in re.finditer(re.escape(text), record.context)]
+            if not indices:
                 raise UserError(
                     f"{record.where}: the answer {text!r} is not in the context. Copy it exactly."
                 )
-            start = min(places, key=lambda place: abs(place - start))
+            start = min(indices, key=lambda index: abs(index - start))
             split.remarks["with answer_start moved to the answer's text"] += 1
         return start, start + len(text)
 
     def encode(self, records: list[readers.Question], split: Split) -> Examples:
         columns: dict[str, list[Any]] = defaultdict(list)
-        for place, (record, encoding) in enumerate(zip(records, self._encodings(records), strict=True)):
-            answer = self._answer_span(record, split)
-            windows = self._windows(encoding)
+        for index, (record, encoding) in enumerate(zip(records, self._tokenize(records), strict=True)):
+            answer = self._find_answer_span(record, split)
+            windows = self._make_windows(encoding)
             is_cut = encoding.sequence_ids.count(0) > self.longest_question
             split.remarks["with the question cut"] += is_cut
-            found = False
-            insides = [_find_overlaps(window.offsets, answer) if answer else [] for window in windows]
-            covering = [
-                window.offsets[i] for window, inside in zip(windows, insides, strict=True) for i in inside
-            ]
-            for window, inside in zip(windows, insides, strict=True):
-                ends = [0, 0]  # the first token stands for "not in this window"
-                if inside and (window.offsets[inside[0]], window.offsets[inside[-1]]) == (
-                    covering[0],
-                    covering[-1],
-                ):
-                    ends = [window.context_start + inside[0], window.context_start + inside[-1]]
-                    found = True
+            labels = _locate_answer(windows, answer)
+            for window, ends in zip(windows, labels, strict=True):
                 columns["tokens/ids"].append(window.ids)
-                columns["examples/ends"].append(ends)
-                columns["examples/record"].append(place)
+                columns["examples/ends"].append(ends or (0, 0))  # The first token stands for "not here".
+                columns["examples/record"].append(index)
                 if split.name == "predict":
                     columns[TRUNCATED].append(is_cut)
                 if self.encoder.has_segments:
                     columns["tokens/types"].append(window.types)
-            split.remarks["with the answer in no single window"] += bool(answer) and not found
+            split.remarks["with the answer in no single window"] += bool(answer) and not any(labels)
         return Examples.of(columns)
 
     def text_of(self, record: readers.Question) -> str:
@@ -165,9 +169,9 @@ class QuestionAnswering(Task, Setup, PretrainedHead, Exporting, Serving):
     def describe_example(self, example: dict[str, np.ndarray]) -> str:
         ids = example["tokens/ids"]
         start, end = example["examples/ends"]
-        places = np.arange(len(ids))
-        # Place 0 stands for no answer: none is in this window, or none was given.
-        return preview.marked(self.encoder, ids, (places >= max(start, 1)) & (places <= end))
+        indices = np.arange(len(ids))
+        # Index 0 stands for no answer: none is in this window, or none was given.
+        return preview.marked(self.encoder, ids, (indices >= max(start, 1)) & (indices <= end))
 
     def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> tf.Tensor:
         token_noise = noise.over(batch.segment_ids, batch.position_ids)
@@ -180,9 +184,8 @@ class QuestionAnswering(Task, Setup, PretrainedHead, Exporting, Serving):
         count = tf.shape(batch.example_mask)[0]
         real = batch.example_mask[:, None]
         examples = tf.reshape(tf.where(batch.example_indices >= 0, batch.example_indices, count), [-1])
-        shifted = hidden - tf.stop_gradient(
-            tf.gather(tf.math.unsorted_segment_max(hidden, examples, count + 1), examples)
-        )
+        largest = tf.math.unsorted_segment_max(hidden, examples, count + 1)
+        shifted = hidden - tf.stop_gradient(tf.gather(largest, examples))
         totals = tf.math.unsorted_segment_sum(tf.exp(shifted), examples, count + 1)[:count]
         answer_indices = batch.first_token_indices[:, None] + batch["examples/ends"]
         chosen = tf.stack([tf.gather(shifted[:, side], answer_indices[:, side]) for side in (0, 1)], 1)
@@ -203,7 +206,7 @@ class QuestionAnswering(Task, Setup, PretrainedHead, Exporting, Serving):
         longest = self.options.max_answer_length
         best = -np.inf
         span = (0, 0)
-        for window, output in zip(self._windows(self._encodings([record])[0]), outputs, strict=False):
+        for window, output in zip(self._make_windows(self._tokenize([record])[0]), outputs, strict=False):
             logits = output["tokens/logits"][window.context_start :][: len(window.offsets)]
             lengths = np.arange(len(logits))[None] - np.arange(len(logits))[:, None]
             totals = np.where((lengths >= 0) & (lengths < longest), logits[:, :1] + logits[:, 1], -np.inf)
@@ -219,22 +222,16 @@ class QuestionAnswering(Task, Setup, PretrainedHead, Exporting, Serving):
 
     def score(self, results: Iterator[tuple[Any, Outputs]]) -> Scores:
         matches = []
-        worst = Worst()
+        worst = WorstMistakes()
         for record, outputs in results:
             accepted = [text for text, _ in record.answers]
             answer = self.predict(record, outputs)["answer"]
-            matches.append(squad.match(answer, accepted))
-            if not matches[-1][0]:
-                worst.add(
-                    1 - matches[-1][1], self.text_of(record), " / ".join(dict.fromkeys(accepted)), answer
-                )
+            exact, f1 = squad.match(answer, accepted)
+            matches.append((exact, f1))
+            if not exact:
+                worst.add(1 - f1, self.text_of(record), " / ".join(dict.fromkeys(accepted)), answer)
         exact, f1 = np.mean(matches, axis=0)
-        return Scores({"exact_match": float(exact), "f1": float(f1)}, worst.listed())
+        return Scores({"exact_match": float(exact), "f1": float(f1)}, worst.to_list())
 
     def exported_notes(self) -> dict[str, Any]:
         return {"no_answer": self.may_abstain}
-
-
-def _find_overlaps(offsets: Sequence[tuple[int, int]], span: tuple[int, int]) -> list[int]:
-    """The places of the tokens that share a character with the span."""
-    return [place for place, (start, end) in enumerate(offsets) if start < span[1] and span[0] < end]

@@ -13,7 +13,7 @@ from trainer.data.formats import prompts as forms
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.layers.dropout import DropoutRng
-from trainer.metrics.classification import Worst
+from trainer.metrics.classification import WorstMistakes
 from trainer.metrics.generation import ROUGE, Rouge, corpus_scores
 from trainer.models.batch import Batch
 from trainer.models.generation.logits import GenerationConfig
@@ -37,9 +37,8 @@ class Seq2Seq(GeneratingTask):
         limit = self.source.architecture(self.head()).spec.stacks[-1].max_length
         wanted = self.config.data.max_target_length
         usual = self.encoder.max_length
-        self.max_target_length = checked_length(
-            wanted, limit, usual, "Data.max_target_length", self.source.name
-        )
+        name = self.source.name
+        self.max_target_length = checked_length(wanted, limit, usual, "Data.max_target_length", name)
         # A training job scores with the memory that it has planned for its training rows.
         self.source_limit = self.encoder.max_length if training else self.prompt_limit
         self.start_id = self.search.start_id
@@ -143,16 +142,16 @@ class Seq2Seq(GeneratingTask):
 
     def score(self, results: Iterator[tuple[Any, Outputs]]) -> Scores:
         rouge = Rouge()
-        worst = Worst()
+        worst = WorstMistakes()
         texts = []
         references = []
         rouges = []
         for record, outputs in results:
             texts.append(self.predict(record, outputs)["text"])
             references.append(record.target)
-            rouges.append(rouge.of(record.target, texts[-1]))
+            rouges.append(rouge.score_pair(record.target, texts[-1]))
             if rouges[-1][-1] < 1:
                 worst.add(1 - rouges[-1][-1], self.text_of(record), record.target, texts[-1])
         upper, lower = self.encoder.ids(["The", "the"])
         metrics = corpus_scores(texts, references, lowercase=upper == lower)
-        return Scores(metrics | dict(zip(ROUGE, np.mean(rouges, 0).tolist(), strict=True)), worst.listed())
+        return Scores(metrics | dict(zip(ROUGE, np.mean(rouges, 0).tolist(), strict=True)), worst.to_list())

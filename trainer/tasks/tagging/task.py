@@ -14,34 +14,19 @@ from trainer.data.examples import Examples
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
+from trainer.labels import vocabulary
 from trainer.labels.merging import added, check_labels_alike
-from trainer.labels.vocabulary import (
-    Labels,
-    describe_counts,
-    labels_to_train,
-    named_labels_to_train,
-    refuse_twins,
-    trained_labels,
-)
+from trainer.labels.vocabulary import Labels, describe_counts, trained_labels
 from trainer.layers.dropout import DropoutRng
-from trainer.metrics.classification import Worst
-from trainer.metrics.entities import (
-    EntityCounts,
-    WordCounts,
-    are_entities,
-    entities,
-    spell_as_entities,
-    usual_spellings,
-)
+from trainer.metrics import entities
+from trainer.metrics.classification import WorstMistakes
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Scores, Task, by_row
 from trainer.tasks.parts import Exporting, PretrainedHead, Serving, Setup
-from trainer.tasks.tagging import raw_text
-from trainer.tasks.tagging.data import NO_TAG, TagScan, in_models_names, scan_tags, sentences
+from trainer.tasks.tagging.data import NO_TAG, TagScan, locate_words, read_sentences, rename_tags, scan_tags
 from trainer.tokenization import preview
-from trainer.tokenization.tokenizer import TRUNCATED
-from trainer.tokenization.words import expect_split_words
+from trainer.tokenization.tokenizer import TRUNCATED, expect_split_words
 
 
 def _take_first_pieces(outputs: Outputs, field: str) -> np.ndarray:
@@ -51,7 +36,7 @@ def _take_first_pieces(outputs: Outputs, field: str) -> np.ndarray:
 class Tagging(Task, Setup, PretrainedHead, Exporting, Serving):
     name = "tagging"
     pipeline_tag = "token-classification"
-    text_signature = "trainer.tasks.tagging.serving.TagsOfText"
+    text_signature = "trainer.tasks.tagging.serving.TaggingSignature"
 
     def scan(self, split: Split) -> Any:
         return dataclasses.asdict(scan_tags(split, self.config.data))
@@ -77,11 +62,11 @@ class Tagging(Task, Setup, PretrainedHead, Exporting, Serving):
                 "empty line after each sentence. If single words are meant, set Data.text_column."
             )
         if scan.names:
-            return named_labels_to_train(self.source, self.name, scan.names, self.schema)
+            return vocabulary.named_labels_to_train(self.source, self.name, scan.names, self.schema)
         # Other tag sets, as for morphology or restoring punctuation, do tell tags apart by case or a stop.
-        if are_entities(list(scan.counts)):
-            refuse_twins(self.source, self.name, scan.counts, self.schema)
-        return labels_to_train(self.source, self.name, scan.counts or ["O"], self.schema)
+        if entities.are_entities(list(scan.counts)):
+            vocabulary.refuse_twins(self.source, self.name, scan.counts, self.schema)
+        return vocabulary.labels_to_train(self.source, self.name, scan.counts or ["O"], self.schema)
 
     def head(self) -> HeadRequest:
         return HeadRequest(self.name, len(self.labels.names))
@@ -93,10 +78,9 @@ class Tagging(Task, Setup, PretrainedHead, Exporting, Serving):
         return self.labels.names
 
     def read(self, split: Split) -> Iterator[readers.Sentence]:
-        found = sentences(split, self.config.data)
-        return in_models_names(found, self.labels)
+        return rename_tags(read_sentences(split, self.config.data), self.labels)
 
-    def _pieces(self, records: list[readers.Sentence]) -> Iterator[list[list[int]]]:
+    def _tokenize_words(self, records: list[readers.Sentence]) -> Iterator[list[list[int]]]:
         distinct = list(dict.fromkeys(word for record in records for word in record.words))
         pieces = dict(zip(distinct, self.encoder.ids(distinct), strict=True))
         for record in records:
@@ -111,7 +95,7 @@ class Tagging(Task, Setup, PretrainedHead, Exporting, Serving):
         before, after = self.encoder.frame
         room = self.encoder.max_length - len(before) - len(after)
         columns: dict[str, list[Any]] = defaultdict(list)
-        for place, (record, words) in enumerate(zip(records, self._pieces(records), strict=True)):
+        for index, (record, words) in enumerate(zip(records, self._tokenize_words(records), strict=True)):
             tags = self._tag_ids(record)
             windows: list[tuple[list[int], list[int]]] = [([], [])]
             for pieces, tag in zip(words, tags, strict=True):
@@ -129,14 +113,14 @@ class Tagging(Task, Setup, PretrainedHead, Exporting, Serving):
             for ids, labels in windows:
                 columns["tokens/ids"].append(before + ids + after or [self.encoder.end_id])
                 columns["tokens/labels"].append([-1] * len(before) + labels + [-1] * len(after) or [-1])
-                columns["examples/record"].append(place)
+                columns["examples/record"].append(index)
         return Examples.of(columns)
 
     def text_of(self, record: readers.Sentence) -> str:
         return " ".join(record.words)
 
     def describe_example(self, example: dict[str, np.ndarray]) -> str:
-        if not self.counts:  # a row to predict has places for tags, but no tags
+        if not self.counts:  # The labels of a row to predict only mark the first pieces.
             return preview.plain(self.encoder, example["tokens/ids"])
         tags = [self.labels.names[tag] if tag >= 0 else None for tag in example["tokens/labels"]]
         return preview.tagged(self.encoder, example["tokens/ids"], tags)
@@ -171,13 +155,13 @@ class Tagging(Task, Setup, PretrainedHead, Exporting, Serving):
     def _tags(self, outputs: Outputs, field: str) -> list[str]:
         return [self.labels.names[index] for index in _take_first_pieces(outputs, field)]
 
-    def _tagged_places(self, record: readers.Sentence, count: int) -> list[int]:
-        """The places of the `count` words that the model tagged."""
+    def _tagged_indices(self, record: readers.Sentence, count: int) -> list[int]:
+        """The indices of the `count` words that the model tagged."""
         if count == len(record.words):
             return list(range(count))
-        (words,) = self._pieces([record])
+        (words,) = self._tokenize_words([record])
         tags = self._tag_ids(record)
-        return [place for place, pieces in enumerate(words) if pieces and tags[place] >= 0]
+        return [index for index, pieces in enumerate(words) if pieces and tags[index] >= 0]
 
     @property
     def outside(self) -> str:
@@ -186,59 +170,52 @@ class Tagging(Task, Setup, PretrainedHead, Exporting, Serving):
 
     @functools.cached_property
     def entity_tags(self) -> dict[str, str]:
-        return spell_as_entities(self.labels.names)
+        return entities.spell_as_entities(self.labels.names)
 
     def predict(self, record: readers.Sentence, outputs: Outputs) -> dict[str, Any]:
         found = self._tags(outputs, "tokens/tags")
-        places = self._tagged_places(record, len(found))
+        indices = self._tagged_indices(record, len(found))
         tags = [self.outside] * len(record.words)
-        for place, tag in zip(places, found, strict=True):
-            tags[place] = tag
+        for index, tag in zip(indices, found, strict=True):
+            tags[index] = tag
         scores = _take_first_pieces(outputs, "tokens/score")
-        return {
-            "words": record.words,
-            "tags": tags,
-            "entities": self._list_entities(record, places, found, scores),
-        }
+        spans = self._list_entities(record, indices, found, scores)
+        return {"words": record.words, "tags": tags, "entities": spans}
 
     def _list_entities(
-        self, record: readers.Sentence, places: list[int], tags: list[str], scores: np.ndarray
+        self, record: readers.Sentence, indices: list[int], tags: list[str], scores: np.ndarray
     ) -> list[dict[str, Any]]:
-        """`tags` and `scores` are those of the words at `places`, so a word with no token splits none."""
+        """`tags` and `scores` are for the words at `indices`. A word with no token does not end an entity."""
         text = self.text_of(record) if record.text is None else record.text
-        starts = raw_text.locate_words(record.words, text)
+        starts = locate_words(record.words, text)
         listed = []
-        for label, first, last in entities([self.entity_tags[tag] for tag in tags]):
-            start = starts[places[first]]
-            end = starts[places[last]] + len(record.words[places[last]])
+        for label, first, last in entities.extract_entities([self.entity_tags[tag] for tag in tags]):
+            start = starts[indices[first]]
+            end = starts[indices[last]] + len(record.words[indices[last]])
             score = float(scores[first : last + 1].mean())
             listed.append(
                 {"text": text[start:end], "label": label, "start": start, "end": end, "score": score}
             )
         return sorted(listed, key=lambda entity: entity["start"])
 
-    def _new_counts(self) -> EntityCounts | WordCounts:
-        names = self.labels.names
-        return EntityCounts(usual_spellings(names)) if are_entities(names) else WordCounts()
-
     def score(self, results: Iterator[tuple[Any, Outputs]]) -> Scores:
-        counts = self._new_counts()
-        worst = Worst()
+        counts = entities.make_counts(self.labels.names)
+        worst = WorstMistakes()
         right = 0
         total = 0
         for record, outputs in results:
             true = self._tags(outputs, "tokens/labels")
             predicted = self._tags(outputs, "tokens/tags")
             counts.add(true, predicted)
-            wrong = [place for place, tag in enumerate(true) if tag != predicted[place]]
+            wrong = [index for index, tag in enumerate(true) if tag != predicted[index]]
             right += len(true) - len(wrong)
             total += len(true)
             if wrong:
-                words = [record.words[place] for place in self._tagged_places(record, len(true))]
+                words = [record.words[index] for index in self._tagged_indices(record, len(true))]
                 shown = (", ".join(f"{words[i]}: {tags[i]}" for i in wrong) for tags in (true, predicted))
                 loss = sum(output["tokens/loss"].sum() for output in outputs)
                 worst.add(loss, self.text_of(record), *shown)
-        return Scores({"accuracy": right / max(1, total)} | counts.scores(), worst.listed())
+        return Scores({"accuracy": right / max(1, total)} | counts.scores(), worst.to_list())
 
     def exported_config(self) -> dict[str, Any]:
         return self.labels.config()
