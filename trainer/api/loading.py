@@ -8,7 +8,7 @@ from trainer.config import Model
 from trainer.errors import UserError
 from trainer.hub.adapters.reading import Adapter, open_adapter
 from trainer.hub.files import lookup
-from trainer.hub.head_classes import head_kind_of_class, head_kind_of_peft_type
+from trainer.hub.head_classes import head_kind_of_class
 from trainer.hub.pretrained import NOTES_KEY
 from trainer.hub.sentence_transformers.cross_encoder import is_saved_cross_encoder
 from trainer.tasks.registry import shipped_tasks
@@ -54,7 +54,7 @@ class StoredModel:
     def _find_adapters_task(self, adapter: Adapter) -> str | None:
         if task := self._adapters_notes.get("task"):
             return task
-        if task := head_kind_of_peft_type(adapter.settings.get("task_type")):
+        if task := adapter.head_kind:
             return task
         if is_saved_cross_encoder(adapter.folder):
             return "classification"

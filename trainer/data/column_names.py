@@ -40,7 +40,9 @@ CONTEXT = _tiers("context", "passage", "paragraph", "text")
 ANSWERS = _tiers("answers", "answer", "answer_text")
 
 ANY_TEXT = frozenset().union(*TEXT, *SOURCE)
-_KNOWN = frozenset().union(*TEXT, *LABEL, *SOURCE, *TARGET, *WORDS, *TAGS, *PAIRS)
+ANY_LABEL = frozenset().union(*LABEL)
+ANY_WORDS = frozenset().union(*WORDS)
+_KNOWN = frozenset().union(ANY_TEXT, ANY_LABEL, ANY_WORDS, *TARGET, *TAGS, *PAIRS)
 _IDENTIFIER = re.compile(r"|(.*_)?(id|idx|index)|[gu]?uid|uuid|q?id_?\d|unnamed_\d+|index_level_\d|row|no|nr")
 _NUMBERED = re.compile(r"(?:([12])_(.+)|(.+?)(?:_?([12])|_([ab])))")
 

@@ -51,10 +51,7 @@ class Examples:
 
     @classmethod
     def of(cls, columns: Mapping[str, Any]) -> "Examples":
-        """Builds examples from a list for each field, with an item an example.
-
-        Values become int32 or float32.
-        """
+        """Builds examples from a list for each field, one item an example, as int32 or float32."""
         fields = {}
         lengths: dict[str, np.ndarray] = {}
         for name, column in columns.items():

@@ -93,10 +93,9 @@ def single_stack(
     """Builds the architecture of an encoder-only or a decoder-only model."""
     # The output bias has two names. ALBERT's checkpoints hold both, and only the decoder's is trained.
     bias = heads.names.get("language.output.bias")
+    spec = ModelSpec(body=body, heads=heads.specs, init_std=config.initializer_range, pools_last=pools_last)
     return Architecture(
-        spec=ModelSpec(
-            body=body, heads=heads.specs, init_std=config.initializer_range, pools_last=pools_last
-        ),
+        spec=spec,
         class_name=heads.class_name,
         prefix=prefix,
         names=prefixed("body.", prefix, names) | prefixed("heads.", "", heads.names),

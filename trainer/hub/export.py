@@ -9,7 +9,7 @@ import numpy as np
 
 from trainer.hub.files.json_files import write_json
 from trainer.hub.files.lookup import EXTRA_WEIGHTS
-from trainer.hub.files.weight_files import PendingTensor, write_file, write_weights
+from trainer.hub.files.tensors import PendingTensor, write_file, write_weights
 from trainer.hub.pretrained import EXPORT_FORMAT, FROM_BFLOAT16, NOTES_KEY
 from trainer.hub.weights import StartingWeights
 from trainer.layers.parameters import TOKEN_ROWS, is_adapter_weight
@@ -74,9 +74,8 @@ class Export:
 
     def pending(self, path: str, name: str | None = None) -> PendingTensor:
         """Returns the weight with its LoRA update merged, in the layout that `name` is stored in."""
-        return PendingTensor(
-            4 * self.weights.model.parameters[path].size, functools.partial(self._merge_lora, path, name)
-        )
+        size = self.weights.model.parameters[path].size
+        return PendingTensor(4 * size, functools.partial(self._merge_lora, path, name))
 
     @property
     def unties_tables(self) -> bool:

@@ -26,7 +26,3 @@ LABEL_HEAD_MODULES: dict[str, list[str]] = {
 def head_kind_of_class(class_name: str) -> str | None:
     """Returns None for a class without a head, such as BertModel."""
     return next((kind for kind, suffixes in CLASS_SUFFIXES.items() if class_name.endswith(suffixes)), None)
-
-
-def head_kind_of_peft_type(task_type: str | None) -> str | None:
-    return next((kind for kind, each in PEFT_TASK_TYPES.items() if each == task_type), None)

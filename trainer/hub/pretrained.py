@@ -175,10 +175,8 @@ class Pretrained:
         # If the body's names have a prefix, a pooler without one is part of a classifier.
         body = [name for name in self.tensors if not has_prefix or architecture.unprefixed(name) != name]
         poolers = [name for name in body if architecture.unprefixed(name).startswith("pooler.")]
-        return replace(
-            architecture,
-            carried={architecture.unprefixed(name): self.tensors[name].shape for name in poolers},
-        )
+        carried = {architecture.unprefixed(name): self.tensors[name].shape for name in poolers}
+        return replace(architecture, carried=carried)
 
     def has_head(self, kind: str) -> bool:
         """Whether the checkpoint holds a trained output layer for this task's labels."""
@@ -251,9 +249,8 @@ def _join_encoder_decoder(encoder: Pretrained, decoder: Pretrained) -> Pretraine
     tokenizer = encoder.tokenizer
     if tokenizer.get_vocab() != decoder.tokenizer.get_vocab():
         raise UserError("Model.name and Model.decoder_name must share one vocabulary.")
-    tensors: Tensors = {}
     prefix = encoder_decoder.describe_half(encoder.config, HeadRequest("none")).prefix
-    tensors |= {f"encoder.{name.removeprefix(prefix)}": read for name, read in encoder.tensors.items()}
+    tensors = {f"encoder.{name.removeprefix(prefix)}": read for name, read in encoder.tensors.items()}
     prefix = encoder_decoder.describe_half(decoder.config, HeadRequest("none")).prefix
     for name, read in decoder.tensors.items():
         tensors["decoder." + re.sub(r"^(?=embeddings\.|encoder\.)", prefix, name)] = read
@@ -280,6 +277,5 @@ def open_pretrained(model: settings.Model, with_weights: bool = True) -> Pretrai
     first = _open_checkpoint(model.name, model.revision, with_weights)
     if model.decoder_name is None or first.config.model_type == "encoder-decoder":
         return first  # This may be an exported warm start, opened with the gin file that trained it.
-    return _join_encoder_decoder(
-        first, _open_checkpoint(model.decoder_name, model.decoder_revision, with_weights)
-    )
+    decoder = _open_checkpoint(model.decoder_name, model.decoder_revision, with_weights)
+    return _join_encoder_decoder(first, decoder)

@@ -64,9 +64,8 @@ class StartingWeights:
 
     def new_modules(self) -> list[str]:
         names = (self.architecture.name_of(path) or path for path in self.new)
-        return list(
-            dict.fromkeys(re.sub(r"\.\d+\.(\w+).*", r".*.\1", name.rpartition(".")[0]) for name in names)
-        )
+        modules = (name.rpartition(".")[0] for name in names)
+        return list(dict.fromkeys(re.sub(r"\.\d+\.(\w+).*", r".*.\1", module) for module in modules))
 
     @property
     def new(self) -> list[str]:
@@ -84,11 +83,8 @@ class StartingWeights:
         architecture = self.architecture
         if not source.tensors or "body" in self.model.own:
             return
-        missing = [
-            str(architecture.name_of(p))
-            for p in self.new
-            if re.match(f"({TEACHER_PREFIX})?(body|decoder)", p)
-        ]
+        in_body = [path for path in self.new if re.match(f"({TEACHER_PREFIX})?(body|decoder)", path)]
+        missing = [str(architecture.name_of(path)) for path in in_body]
         missing = [name for name in missing if not (source.may_lack and re.search(source.may_lack, name))]
         if missing:
             raise UserError(

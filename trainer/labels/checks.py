@@ -13,10 +13,6 @@ _SPLITS = {"train", "training", "test", "dev", "val", "valid", "validation", "ev
 _BOOKKEEPING = re.compile(r"(.*_)?(date|datetime|timestamp|created|updated)(_at|_on|_utc)?|fold|url")
 
 
-def _parts(label: str, separator: str) -> list[str]:
-    return [part.strip() for part in label.split(separator)]
-
-
 def joined_labels(labels: Collection[str], column: str) -> tuple[str, str] | None:
     """A label that is other labels joined, as `war|drama` beside `war` and `drama`, and what joins them."""
     key = column_names.key(column)
@@ -25,7 +21,7 @@ def joined_labels(labels: Collection[str], column: str) -> tuple[str, str] | Non
         for label in labels:
             if separator not in label or (is_number(label) and not is_plural):  # 3,5 is a number too
                 continue
-            if all(part in labels for part in _parts(label, separator)):
+            if all(part.strip() in labels for part in label.split(separator)):
                 return label, separator
     return None
 

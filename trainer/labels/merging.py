@@ -9,11 +9,11 @@ from trainer.errors import UserError
 from trainer.labels.class_names import NO_LABEL, name_of
 
 
-def added(surveys: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+def added(scans: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
     """Flags are joined with `any`, and counts are summed. For other values, the first that is set wins."""
     merged: dict[str, Any] = {}
-    for key in next(iter(surveys.values())):
-        values = [survey[key] for survey in surveys.values()]
+    for key in next(iter(scans.values())):
+        values = [scan[key] for scan in scans.values()]
         if isinstance(values[0], bool):
             merged[key] = any(values)
         elif isinstance(values[0], int):
@@ -37,24 +37,23 @@ def check_alike(kinds: Mapping[str, str]) -> None:
             )
 
 
-def check_labels_alike(surveys: Mapping[str, dict[str, Any]]) -> None:
+def check_labels_alike(scans: Mapping[str, dict[str, Any]]) -> None:
     """Refuses a mix of numbers and names, since 0 and "negative" would become two classes."""
-    labelled = {path: survey["counts"] for path, survey in surveys.items() if survey["counts"]}
-    if labelled:
-        check_alike(
-            {
-                path: "labels that are " + ("numbers" if all(map(is_number, counts)) else "names")
-                for path, counts in labelled.items()
-            }
-        )
+    kinds = {
+        path: "labels that are " + ("numbers" if all(map(is_number, scan["counts"])) else "names")
+        for path, scan in scans.items()
+        if scan["counts"]
+    }
+    if kinds:
+        check_alike(kinds)
 
 
-def by_class_name(survey: dict[str, Any], names: list[str] | None, path: str) -> dict[str, Any]:
+def by_class_name(scan: dict[str, Any], names: list[str] | None, path: str) -> dict[str, Any]:
     """Counts a ClassLabel's rows by name, since each source may number its classes differently."""
-    if not survey["class_names"]:
-        return survey
-    counts = {label: count for label, count in survey["counts"].items() if label != NO_LABEL}
+    if not scan["class_names"]:
+        return scan
+    counts = {label: count for label, count in scan["counts"].items() if label != NO_LABEL}
     if not names:
-        return survey | {"counts": counts, "class_names": None}
+        return scan | {"counts": counts, "class_names": None}
     named = dict.fromkeys(names, 0) | {name_of(label, names, path): count for label, count in counts.items()}
-    return survey | {"counts": named, "class_names": None, "words": [[names[0], path]]}
+    return scan | {"counts": named, "class_names": None, "words": [[names[0], path]]}

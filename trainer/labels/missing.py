@@ -23,12 +23,8 @@ def may_be_missing(label: str) -> bool:
     return is_missing_mark(label) or label == IGNORE_INDEX
 
 
-def _is_numeric(label: str) -> bool:
-    return is_number(label) or label in ("true", "false")
-
-
 def are_numeric(labels: Collection[str]) -> bool:
-    return bool(labels) and all(map(_is_numeric, labels))
+    return bool(labels) and all(is_number(label) or label in ("true", "false") for label in labels)
 
 
 def find_missing_marks(labels: Collection[str], are_names_given: bool) -> set[str]:

@@ -102,14 +102,11 @@ class LabelScan:
 
     @property
     def well_named(self) -> bool:
-        return any(column_names.key(self.column) in tier for tier in column_names.LABEL)
+        return column_names.key(self.column) in column_names.ANY_LABEL
 
     @property
     def looks_like_ids(self) -> bool:
-        """Whether nearly every row has a different label.
-
-        A column with a usual label name needs more rows.
-        """
+        """Whether nearly every row has a different label. With a usual label name, it takes more rows."""
         if self.lists or self.class_names:
             return False
         labelled = sum(self.counts.values())
@@ -162,49 +159,49 @@ class _UnitRows:
         elif label in self.textless and has_text(row, columns):
             del self.textless[label]
 
-    def record_in(self, survey: LabelScan, files: int) -> None:
+    def record_in(self, scan: LabelScan, files: int) -> None:
         """A file has at most one row of units, so a label that occurs more often without text is a class."""
-        counts = survey.counts
+        counts = scan.counts
         rare = [label for label in self.textless if counts[label] <= files]
         others = [label for label in counts if not missing.is_missing_mark(label)]
         words = [label for label in others if not missing.are_numeric([label])]
         among_numbers = len(words) < len(others) and set(words) <= set(rare)
-        survey.units = [
+        scan.units = [
             label for label in rare if not is_number(label) and (among_numbers or label in self.at_the_top)
         ]
         odd = {label: self.textless[label] for label in rare if counts[label] == 1}
         if len(words) == 1 and len(others) > 2 and counts[words[0]] == 1 and words[0] in self.at_the_top:
             odd[words[0]] = self.at_the_top[words[0]]
-        survey.odd = [[label, where] for label, where in odd.items() if label not in survey.units]
+        scan.odd = [[label, where] for label, where in odd.items() if label not in scan.units]
 
 
 def scan_labels(table: readers.Table, columns: Columns, separator: str | None) -> LabelScan:
     counts: Counter[str] = Counter()
     first = columns.labels[0]
-    survey = LabelScan(table.columns[first], counts, rows=0, pairs=columns.pair is not None)
+    scan = LabelScan(table.columns[first], counts, rows=0, pairs=columns.pair is not None)
     vectors = _Vectors()
     unit_rows = _UnitRows()
     for row in table.rows():
         given = labels_in(row, table, columns, separator)
-        survey.rows += 1
-        survey.lists |= isinstance(given, list)
+        scan.rows += 1
+        scan.lists |= isinstance(given, list)
         if numbers := read_number_list(row.values[first], separator):
             vectors.add(numbers, row.where)
         for label in given if isinstance(given, list) else filter(None, [given]):
             is_new = label not in counts
             if is_new and is_number(label):
-                survey.fractions |= not label.lstrip("+-").isdecimal()
-            elif is_new and len(survey.words) < _MOST_WORDS and len(counts) <= MOST_CLASSES:
-                survey.words.append([label, row.where])
+                scan.fractions |= not label.lstrip("+-").isdecimal()
+            elif is_new and len(scan.words) < _MOST_WORDS and len(counts) <= MOST_CLASSES:
+                scan.words.append([label, row.where])
             if len(counts) <= MOST_CLASSES or not is_new:
                 counts[label] += 1
                 unit_rows.add(label, row, columns, is_new)
-    survey.counts = dict(counts)
+    scan.counts = dict(counts)
     if len(columns.labels) > 1:
-        survey.counts = {table.columns[index]: 0 for index in columns.labels} | survey.counts
+        scan.counts = {table.columns[index]: 0 for index in columns.labels} | scan.counts
     elif first in table.class_names:
-        survey.class_names = table.class_names[first]
+        scan.class_names = table.class_names[first]
     else:
-        survey.vector = vectors.found()
-        unit_rows.record_in(survey, len(table.parts))
-    return survey
+        scan.vector = vectors.found()
+        unit_rows.record_in(scan, len(table.parts))
+    return scan

@@ -6,8 +6,7 @@ import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from trainer.data.readers import label_of
-from trainer.data.readers.cells import is_number
+from trainer.data.readers.cells import is_number, label_of
 from trainer.data.split import DataSchema
 from trainer.errors import UserError, suggestion
 from trainer.hub.pretrained import Pretrained

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainer import storage
 from trainer.config.loading import shipped
-from trainer.data.files import saved_datasets
+from trainer.data.files import listing
 from trainer.storage.checksums import digest, file_digest
 
 _CLUTTER = re.compile(r"\..*|~\$.*|_SUCCESS|__MACOSX|Thumbs\.db|desktop\.ini")
@@ -26,7 +26,7 @@ def _list_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     children = {name: (path / name).is_dir() for name in sorted(os.listdir(path))}
-    if (saved := saved_datasets.data_files(str(path), children)) is not None:
+    if (saved := listing.list_saved_dataset(str(path), children)) is not None:
         return [path / name for name in saved]
     return [file for name in children if not _CLUTTER.fullmatch(name) for file in _list_files(path / name)]
 

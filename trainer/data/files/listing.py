@@ -3,14 +3,14 @@
 import functools
 import glob
 import itertools
+import json
 import os
 import re
-from collections.abc import Callable, Iterator
-from pathlib import PurePosixPath
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from trainer import storage
-from trainer.data.files import saved_datasets
 from trainer.data.files.own_outputs import find_own_outputs
 from trainer.errors import UserError
 
@@ -19,6 +19,10 @@ _CLUTTER = re.compile(
     r"\..*|~\$.*|__MACOSX|Thumbs\.db|desktop\.ini|_SUCCESS|_(common_)?metadata|_(committed|started)_\d+"
 )
 Children = dict[str, bool]  # Each name in a folder, and whether it is a folder itself.
+
+# The datasets library's `save_to_disk` writes one split to a folder, or a folder for each split.
+_SPLITS_FILE = "dataset_dict.json"
+_STATE_FILE = "state.json"
 
 
 def _list_local(folder: str) -> Children:
@@ -37,9 +41,42 @@ def _remote_tree(root: str) -> dict[str, Children]:
     return tree
 
 
+def _read_json_list(folder: str, name: str, key: str) -> list[Any]:
+    path = storage.join(folder, name)
+    try:
+        return list(json.loads(storage.read_bytes(path))[key])
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UserError(f"{path} is damaged ({error!r}). Save the dataset again.") from error
+
+
+def saved_splits(folder: str) -> list[str] | None:
+    """The splits of a saved DatasetDict, each in a folder of its name. None for any other folder."""
+    if not storage.exists(storage.join(folder, _SPLITS_FILE)):
+        return None
+    return [Path(str(name)).name for name in _read_json_list(folder, _SPLITS_FILE, "splits")]
+
+
+def list_saved_dataset(folder: str, names: Collection[str]) -> list[str] | None:
+    """A saved Dataset's files, without those that a later `map` left. None for any other folder."""
+    if _SPLITS_FILE in names:
+        splits = ", ".join(saved_splits(folder) or ())
+        raise UserError(f"{folder} holds the splits {splits}. Name the folder of the one to use.")
+    if _STATE_FILE not in names or "dataset_info.json" not in names:
+        return None
+    listed = _read_json_list(folder, _STATE_FILE, "_data_files")
+    files = [Path(str(each.get("filename"))).name for each in listed if isinstance(each, dict)]
+    for file in files:
+        path = storage.join(folder, file)
+        if file not in names or not (storage.is_remote(path) or Path(path).stat().st_size):
+            raise UserError(
+                f"{path} is missing or empty, though {_STATE_FILE} lists it. Copy the folder again."
+            )
+    return files
+
+
 def _walk(folder: str, children_of: Callable[[str], Children]) -> Iterator[PurePosixPath]:
     children = children_of(folder)
-    if (saved := saved_datasets.data_files(folder, children)) is not None:
+    if (saved := list_saved_dataset(folder, children)) is not None:
         yield from map(PurePosixPath, saved)
         return
     for name in sorted(children.keys() - find_own_outputs(folder, children)):

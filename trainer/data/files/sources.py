@@ -11,14 +11,14 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from trainer import storage
-from trainer.data.files import listing, saved_datasets, splits
+from trainer.data.files import listing, splits
 from trainer.data.files.streams import has_table_extension
 from trainer.errors import UserError, suggestion
 
 logger = logging.getLogger("trainer")
 
 # While a job runs on data in memory: the file for each of its names.
-in_memory_files: ContextVar[Mapping[str, Path]] = ContextVar("stand_ins", default=MappingProxyType({}))
+in_memory_files: ContextVar[Mapping[str, Path]] = ContextVar("in_memory", default=MappingProxyType({}))
 
 
 class Source(NamedTuple):
@@ -52,16 +52,15 @@ def _choose_split_path(path: str, role: str) -> str:
     folder = os.path.expanduser(path)
     if path in in_memory_files.get() or not storage.is_folder(folder):
         return path
-    if (saved := saved_datasets.saved_splits(folder)) is not None:
+    if (saved := listing.saved_splits(folder)) is not None:
         chosen = splits.choose_split(saved, role)
         return storage.join(path, chosen) if chosen else path
     found = splits.find_splits(folder, listing.list_folder(folder))
     if not found.members or not found.is_clear:
         return path
     if found.unassigned and role == "train":
-        logger.info(
-            "Not read, since they are in no split of %s: %s", path, ", ".join(map(str, found.unassigned[:10]))
-        )
+        names = ", ".join(map(str, found.unassigned[:10]))
+        logger.info("Not read, since they are in no split of %s: %s", path, names)
     # If no split fits, the role's name is used, so that reading the path reports it as missing.
     return f"{path}{splits.SEPARATOR}{splits.choose_split(found.members, role) or role}"
 
@@ -125,16 +124,15 @@ def _sources_of_pattern(pattern: str) -> list[Source]:
     sources = []
     for match in matches:
         is_folder = not storage.is_remote(match) and os.path.isdir(match)
-        for file in (
-            [storage.join(match, str(x)) for x in listing.list_folder(match)] if is_folder else [match]
-        ):
+        files = [storage.join(match, str(x)) for x in listing.list_folder(match)] if is_folder else [match]
+        for file in files:
             folders = file.removeprefix(root).split("/")[:-1]
             sources.append(Source(storage.local_copy(file), (), _partitions_among(folders)))
     return sources
 
 
 def _sources_in_folder(folder: str, split: str | None) -> list[Source]:
-    if split is not None and split in (saved_datasets.saved_splits(folder) or ()):
+    if split is not None and split in (listing.saved_splits(folder) or ()):
         return _sources_in_folder(storage.join(folder, split), None)
     files = listing.list_folder(folder)
     found = splits.Splits({}, []) if split == splits.ALL else splits.find_splits(folder, files)

@@ -139,11 +139,6 @@ def _read_tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
     return calls
 
 
-def _read_function_calls(calls: Any, where: str) -> list[dict[str, Any]]:
-    """Converts OpenAI's older `function_call` format to tool calls."""
-    return [{"type": "function", "function": call} for call in _read_tool_calls(calls, where)]
-
-
 def _read_loss_weight(turn: Message, role: str, where: str, split: Split) -> bool:
     """Whether to train on this turn. Removes the key that says so, if there is one."""
     key = next((key for key in _WEIGHT_KEYS if key in turn), None)
@@ -183,8 +178,9 @@ def _read_turn(stored: Any, where: str, split: Split) -> Conversation:
         )
     if turn.get("tool_calls"):
         turn["tool_calls"] = _read_tool_calls(turn["tool_calls"], where)
-    elif "function_call" in turn:
-        turn["tool_calls"] = _read_function_calls(turn.pop("function_call"), where)
+    elif "function_call" in turn:  # OpenAI's older format
+        calls = _read_tool_calls(turn.pop("function_call"), where)
+        turn["tool_calls"] = [{"type": "function", "function": call} for call in calls]
     has_loss = _read_loss_weight(turn, role, where, split)
     if content is None and role == "system":
         return Conversation([], [])

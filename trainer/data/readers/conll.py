@@ -87,9 +87,8 @@ def _read_records(table: Table, data: Data, keep_blank: bool) -> Iterator[Senten
             words = cells if text is None else text.split()
             yield Sentence(words, None, row.where, blank=row.blank, text=text)
         return
-    words_at = find_required_column(
-        table, data.text_column, "Data.text_column", column_names.WORDS + column_names.TEXT
-    )
+    usual_names = column_names.WORDS + column_names.TEXT
+    words_at = find_required_column(table, data.text_column, "Data.text_column", usual_names)
     has_named_tags = column_names.fold(str(data.label_column)) in map(column_names.fold, table.columns)
     wanted = data.label_column if has_named_tags or table.path != data.predict else None
     tags_at = find_optional_column(table, wanted, "Data.label_column", column_names.TAGS)
@@ -160,23 +159,21 @@ def _find_index(wanted: Any, default: int, header: list[str], width: int, parame
 
 
 def _read_columns(text: TextFile, data: Data, delimiter: str, width: int) -> Iterator[Sentence]:
+    def split(line: str) -> list[str]:
+        padding = " \t" + delimiter * (len(line) < width)
+        return _split_line(line, delimiter, data) if line.strip(padding) else []
+
     lines = (
-        (
-            number,
-            _split_line(line, delimiter, data) if line.strip(" \t" + delimiter * (len(line) < width)) else [],
-        )
+        (number, split(line))
         for number, line in enumerate(text.lines(), 1)
         if not _COMMENT.match(line) and number >= (data.header or 0)
     )
     start, first = next(((number, cells) for number, cells in lines if cells), (0, []))
-    named = (
-        sum(column_names.is_known(cell, data) for cell in first) >= 2 if data.header is None else data.header
-    )
+    known_names = sum(column_names.is_known(cell, data) for cell in first)
+    named = known_names >= 2 if data.header is None else data.header
     header = [column_names.fold(cell) for cell in first] if named else []
     is_conllu = width == 10 and first[0][:1].isdigit()
-    word_at = next(
-        (at for at, name in enumerate(header) if name in column_names.WORDS[0] | column_names.WORDS[1]), 0
-    )
+    word_at = next((at for at, name in enumerate(header) if name in column_names.ANY_WORDS), 0)
     word_at = _find_index(data.text_column, 1 if is_conllu else word_at, header, width, "Data.text_column")
     tag_at = _find_index(data.label_column, 3 if is_conllu else width - 1, header, width, "Data.label_column")
     unused = ", ".join(f"column {index}" for index in range(width) if index not in (word_at, tag_at))

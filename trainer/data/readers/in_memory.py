@@ -31,6 +31,7 @@ from trainer.errors import UserError
 from trainer.storage.scratch import scratch_folder
 
 _KINDS = "a list of records or of strings, a DataFrame, an Arrow table or a datasets Dataset"
+_STORED_AS_TEXT = datetime.date | datetime.time | datetime.timedelta | decimal.Decimal | uuid.UUID | Path
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,9 @@ class Rows:
     class_names: dict[str, list[str]] = field(default_factory=dict)
 
 
-def _is_instance(value: Any, module: str, name: str) -> bool:
+def _is_instance(value: Any, module: str, *names: str) -> bool:
     """Avoids importing the library: if it is not imported yet, no such object can exist."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+    return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for name in names)
 
 
 def _read_frame(frame: Any) -> Rows:
@@ -50,9 +51,8 @@ def _read_frame(frame: Any) -> Rows:
         frame = frame.reset_index(allow_duplicates=True)
     chunks = (frame.iloc[start : start + ROWS_AT_ONCE] for start in range(0, len(frame), ROWS_AT_ONCE))
     filled = (chunk.astype(object).where(chunk.notna(), None) for chunk in chunks)
-    return Rows(
-        list(frame.columns), (row for chunk in filled for row in chunk.itertuples(index=False, name=None))
-    )
+    rows = (row for chunk in filled for row in chunk.itertuples(index=False, name=None))
+    return Rows(list(frame.columns), rows)
 
 
 def _read_typed_rows(schema: Any, rows: Iterable[Sequence[Any]]) -> Rows:
@@ -71,9 +71,7 @@ def _read_columns(columns: Mapping[str, Any], name: str) -> Rows:
     are_lists = all(
         hasattr(each, "__len__") and not isinstance(each, str | Mapping) for each in columns.values()
     )
-    if _is_instance(columns, "datasets", "DatasetDict") or _is_instance(
-        columns, "datasets", "IterableDatasetDict"
-    ):
+    if _is_instance(columns, "datasets", "DatasetDict", "IterableDatasetDict"):
         raise UserError(f"{name} is a DatasetDict. Give one of its splits: {', '.join(columns)}.")
     if not are_lists or len({len(each) for each in columns.values()}) > 1:
         raise UserError(f"{name} is a dict, but not of lists of one length. Put a single record in a list.")
@@ -108,17 +106,15 @@ def rows_of(source: Any, name: str, text_column: Any = None) -> Rows:
         return _read_frame(source)
     if _is_instance(source, "datasets", "Dataset") and source.format["type"] != "custom":
         schema = source.features.arrow_schema
-        return _read_typed_rows(
-            schema, iterate_rows(schema, source.with_format("arrow").iter(ROWS_AT_ONCE), name)
-        )
+        batches = source.with_format("arrow").iter(ROWS_AT_ONCE)
+        return _read_typed_rows(schema, iterate_rows(schema, batches, name))
     if _is_instance(source, "datasets", "IterableDataset"):
         if source.features:
             return _read_stream(source, name)
         source = source.with_format(None)
     if _is_instance(source, "pyarrow", "Table"):
-        return _read_typed_rows(
-            source.schema, iterate_rows(source.schema, source.to_batches(ROWS_AT_ONCE), name)
-        )
+        batches = source.to_batches(ROWS_AT_ONCE)
+        return _read_typed_rows(source.schema, iterate_rows(source.schema, batches, name))
     if isinstance(source, Mapping):
         return _read_columns(source, name)
     # A set has no order, so the job would not be the same twice.
@@ -140,9 +136,7 @@ def _to_json_value(cell: Any) -> Any:
         return {str(key): _to_json_value(value) for key, value in cell.items()}
     if isinstance(cell, list | tuple):
         return list(map(_to_json_value, cell))
-    if isinstance(
-        cell, datetime.date | datetime.time | datetime.timedelta | decimal.Decimal | uuid.UUID | Path
-    ):
+    if isinstance(cell, _STORED_AS_TEXT):
         return str(cell)
     if hasattr(cell, "tolist"):  # NumPy's values and arrays, and tensors
         return _to_json_value(cell.tolist())

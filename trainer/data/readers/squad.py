@@ -38,19 +38,17 @@ def _read_nested(table: Table) -> Iterator[Question]:
     number = 0
     for row in table.rows():
         record = dict(zip(map(column_names.key, table.columns), row.values, strict=True))
-        for paragraph in (
-            [record] if "qas" in record else _require_field(record, "paragraphs", list, row.where)
-        ):
+        paragraphs = [record] if "qas" in record else _require_field(record, "paragraphs", list, row.where)
+        for paragraph in paragraphs:
             context = _require_field(paragraph, "context", str, row.where)
             for item in _require_field(paragraph, "qas", list, row.where):
                 number += 1
                 question = _require_field(item, "question", str, row.where)
                 identifier = as_text(item.get("id")) or str(number)
                 where = f"{row.where}, question {identifier}"
-                answers = [] if item.get("is_impossible") is True else item.get("answers")
-                yield Question(
-                    identifier, question, context, _read_answers(answers, context, where), where, number
-                )
+                given = [] if item.get("is_impossible") is True else item.get("answers")
+                answers = _read_answers(given, context, where)
+                yield Question(identifier, question, context, answers, where, number)
     if not number:
         raise UserError(f"{table.path} holds no questions. Save or export it again.")
 
@@ -58,9 +56,8 @@ def _read_nested(table: Table) -> Iterator[Question]:
 def _read_flat(table: Table, data: Data, keep_blank: bool) -> Iterator[Question]:
     question_at = find_required_column(table, data.text_column, "Data.text_column", column_names.QUESTION)
     context_at = find_required_column(table, data.pair_column, "Data.pair_column", column_names.CONTEXT)
-    wanted = (
-        data.label_column if isinstance(data.label_column, str | int) and table.path != data.predict else None
-    )
+    names_answers = isinstance(data.label_column, str | int) and table.path != data.predict
+    wanted = data.label_column if names_answers else None
     answers_at = find_optional_column(table, wanted, "Data.label_column", column_names.ANSWERS)
     keys = {column_names.key(name): index for index, name in enumerate(table.columns)}
     id_at = next((keys[name] for name in ("id", "qid", "question_id") if name in keys), None)
@@ -82,22 +79,22 @@ def _read_flat(table: Table, data: Data, keep_blank: bool) -> Iterator[Question]
 
 def _read_answers(value: Any, context: str, where: str) -> list[tuple[str, int]] | None:
     """A given start is passed on unchecked, since the task compares it with the context."""
+    if value is None:
+        return None
     answers = []
-    for item in [] if value is None else as_list(value):
+    for item in as_list(value):
         record = item if isinstance(item, dict) else {"text": item}
         texts = as_list(record.get("text"))
-        starts = (
-            [None] * len(texts) if record.get("answer_start") is None else as_list(record["answer_start"])
-        )
+        given = record.get("answer_start")
+        starts = [None] * len(texts) if given is None else as_list(given)
         if len(starts) != len(texts) or any(isinstance(text, list | dict | None) for text in texts):
             raise UserError(
                 f'{where}: give each answer a "text" and an "answer_start", not {short_repr(item)}.'
             )
-        pairs = zip(map(as_text, texts), map(as_text, starts), strict=True)
-        answers += [
-            (text, _find_start(text, start.strip(), context, where)) for text, start in pairs if text.strip()
-        ]
-    return None if value is None else answers
+        for text, start in zip(map(as_text, texts), map(as_text, starts), strict=True):
+            if text.strip():
+                answers.append((text, _find_start(text, start.strip(), context, where)))
+    return answers
 
 
 def _find_start(text: str, typed: str, context: str, where: str) -> int:

@@ -12,7 +12,6 @@ from trainer.data.files.sources import list_sources, source_files
 from trainer.data.files.streams import detect_format
 from trainer.data.readers.arrow import Arrow, Parquet
 from trainer.data.readers.cells import Row
-from trainer.data.readers.class_folders import ClassFolders, are_class_folders
 from trainer.data.readers.csv.delimited import Delimited
 from trainer.data.readers.csv.dialect import (
     ONE_COLUMN,
@@ -20,10 +19,10 @@ from trainer.data.readers.csv.dialect import (
     fits_given_delimiter,
     parse_delimiter,
 )
+from trainer.data.readers.folders import ClassFolders, Partition, are_class_folders, parse_keys
 from trainer.data.readers.in_memory import InMemoryReader
 from trainer.data.readers.json_records import JsonTable, is_json
 from trainer.data.readers.part import Part, take_head
-from trainer.data.readers.partitions import Partition, parse_keys
 from trainer.data.readers.text import TextFile
 from trainer.data.readers.tfrecord import TFRecord
 from trainer.data.readers.xlsx import Workbook

@@ -11,10 +11,10 @@ import numpy as np
 
 from trainer.errors import UserError
 from trainer.hub.adapters.base_checksums import check_base
+from trainer.hub.adapters.lora import Projection, list_projections
 from trainer.hub.adapters.peft_rules import PeftRules
 from trainer.hub.adapters.reading import REMEDY, Adapter, is_lora_matrix, mismatch_error
 from trainer.hub.adapters.tables import AdaptedTables, adapt_tables
-from trainer.hub.adapters.targets import Projection, projections_of
 from trainer.hub.architecture import HeadRequest
 from trainer.hub.files.config_checks import MAX_LABELS, NOTES_KEY
 from trainer.hub.files.tensors import LazyTensor, Tensors, are_equal
@@ -43,7 +43,7 @@ class _AdapterOnBase:
         self.architecture = base.architecture(HeadRequest("none"))
         bare = self.architecture.unprefixed
         self._stored_as = {bare(name): name for name in base.tensors}
-        available = {bare(each.name): each for each in projections_of(self.architecture)}
+        available = {bare(each.name): each for each in list_projections(self.architecture)}
         self.projections = {
             name: available[bare(name)] for name in adapter.modules if bare(name) in available
         }
@@ -104,10 +104,9 @@ class _AdapterOnBase:
 
     def _merge(self, module: str, weight: LazyTensor) -> np.ndarray:
         name = self._stored_name(f"{module}.weight")
-        change = (
-            self.adapter.tensors[f"{module}.lora_B.weight"]()
-            @ self.adapter.tensors[f"{module}.lora_A.weight"]()
-        )
+        lora_a = self.adapter.tensors[f"{module}.lora_A.weight"]()
+        lora_b = self.adapter.tensors[f"{module}.lora_B.weight"]()
+        change = lora_b @ lora_a
         change *= np.float32(self.rules.size_of(module).scale)
         merged = weight() + (change.T if self.architecture.is_transposed(name) else change)
         if not np.isfinite(merged).all():
@@ -162,10 +161,8 @@ def _head_config(base: Pretrained, adapter: Adapter) -> dict[str, Any]:
         raise mismatch_error(adapter, base.name, f"its head has shape {list(shapes[0])}")
     if shapes and shapes[0][0] != base.config.num_labels:
         names = [f"LABEL_{index}" for index in range(shapes[0][0])]
-        config |= {
-            "id2label": dict(enumerate(names)),
-            "label2id": {name: index for index, name in enumerate(names)},
-        }
+        config["id2label"] = dict(enumerate(names))
+        config["label2id"] = {name: index for index, name in enumerate(names)}
     return config
 
 
@@ -199,11 +196,10 @@ def with_adapter(base: Pretrained, adapter: Adapter, training: bool) -> Pretrain
     heads: Tensors = {}
     if base.tensors:  # A plan reads no weights.
         heads = adapted_base.heads(tables)
-        projections = (
-            adapted_base.factors()
-            if training
-            else adapted_base.merge_modules(list(adapted_base.projections), base.tensors)
-        )
+        if training:
+            projections = adapted_base.factors()
+        else:
+            projections = adapted_base.merge_modules(list(adapted_base.projections), base.tensors)
         tensors = base.tensors | tables.tensors | heads | projections
     config = base.stored_config | (adapter.notes.get("config") or _head_config(base, adapter)) | tables.config
     config[NOTES_KEY] = config.get(NOTES_KEY, {}) | {MERGED: [*held, adapter.digest]}

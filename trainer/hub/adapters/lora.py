@@ -1,15 +1,86 @@
-"""A training job's LoRA configuration: from its settings, or from the adapter that it continues."""
+"""Which linear layers LoRA adapts, named as in PEFT's target_modules, and a job's LoRA configuration."""
 
 import math
-from dataclasses import replace
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 from trainer import config
 from trainer.errors import UserError
-from trainer.hub.adapters import targets
 from trainer.hub.adapters.reading import Adapter
 from trainer.hub.architecture import Architecture
 from trainer.hub.pretrained import Pretrained
 from trainer.layers.parameters import Lora
+from trainer.models.spec import Tuning
+from trainer.models.transformer import Transformer
+
+
+@dataclass(frozen=True)
+class Projection:
+    path: str  # our parameter path, with a trailing dot
+    name: str  # the module's name in transformers
+    outputs: int
+    inputs: int
+
+    @property
+    def stack(self) -> str:
+        return self.path.partition(".")[0]
+
+
+def list_projections(architecture: Architecture) -> list[Projection]:
+    body = replace(architecture.spec, heads={})
+    parameters = Transformer(body, Tuning(lora=Lora(rank=1))).parameters
+    paths = [path.removesuffix("lora_a") for path in parameters if path.endswith("lora_a")]
+    names = {path: module_of(str(architecture.name_of(f"{path}weight"))) for path in paths}
+    return [Projection(path, name, *parameters[f"{path}weight"].shape) for path, name in names.items()]
+
+
+def module_of(weight: str) -> str:
+    return weight.rpartition(".")[0]
+
+
+def is_named(module: str, target: str) -> bool:
+    return f".{module}".endswith(f".{target}")
+
+
+def _match_projections(projections: list[Projection], target: str, as_pattern: bool) -> list[Projection]:
+    named = [each for each in projections if target == "all-linear" or is_named(each.name, target)]
+    if named or not as_pattern:
+        return named
+    try:
+        return [each for each in projections if re.fullmatch(target, each.name)]
+    except re.error as error:
+        raise UserError(
+            f"Model.lora_targets is {target!r}, which is no regular expression: {error}."
+        ) from error
+
+
+def _select_paths(architecture: Architecture, wanted: str | list[str]) -> frozenset[str]:
+    """Returns the targets' paths. As in PEFT, a list has name suffixes, and a string may be a regex."""
+    projections = list_projections(architecture)
+    paths: set[str] = set()
+    for target in [wanted] if isinstance(wanted, str) else wanted or [""]:
+        found = _match_projections(projections, target, as_pattern=isinstance(wanted, str))
+        if not found:
+            names = dict.fromkeys(re.split(r"\.\d+\.", each.name)[-1] for each in projections)
+            raise UserError(
+                f"Model.lora_targets has {target!r}, which names none of this model's projections. "
+                f"Give a list of these, or of their ends: {', '.join(names)}."
+            )
+        paths.update(each.path for each in found)
+    return frozenset(paths)
+
+
+def shortest_names(adapted: Collection[str], others: Collection[str]) -> list[str]:
+    """Returns short target_modules with which PEFT finds the `adapted` modules and none of the `others`."""
+    taken = {end for module in others for end in _list_suffixes(module)}
+    shortest = (next((end for end in _list_suffixes(each) if end not in taken), each) for each in adapted)
+    return sorted(set(shortest))
+
+
+def _list_suffixes(module: str) -> list[str]:
+    parts = module.split(".")
+    return [".".join(parts[-count:]) for count in range(1, len(parts) + 1)]
 
 
 def new_lora(options: config.Model, architecture: Architecture) -> Lora | None:
@@ -19,7 +90,7 @@ def new_lora(options: config.Model, architecture: Architecture) -> Lora | None:
         if rank is None and (options.lora_targets is not None or options.lora_dropout):
             raise UserError("Model.lora_targets and Model.lora_dropout need adapters. Set Model.lora_rank.")
         return None
-    paths = None if options.lora_targets is None else targets.select_paths(architecture, options.lora_targets)
+    paths = None if options.lora_targets is None else _select_paths(architecture, options.lora_targets)
     return Lora(rank, (options.lora_alpha or rank) / rank, options.lora_dropout or 0.0, paths)
 
 
@@ -34,7 +105,7 @@ def continued_lora(
     disagrees = {
         "lora_rank": options.lora_rank not in (None, lora.rank),
         "lora_alpha": options.lora_alpha and not math.isclose(options.lora_alpha, lora.scale * lora.rank),
-        "lora_targets": wanted is not None and targets.select_paths(architecture, wanted) != lora.targets,
+        "lora_targets": wanted is not None and _select_paths(architecture, wanted) != lora.targets,
     }
     if name := next((name for name, differs in disagrees.items() if differs), None):
         raise UserError(

@@ -7,8 +7,8 @@ from typing import Any
 import regex
 
 from trainer.errors import UserError
+from trainer.hub.adapters.lora import is_named
 from trainer.hub.adapters.reading import Adapter
-from trainer.hub.adapters.targets import is_named
 from trainer.hub.head_classes import LABEL_HEAD_MODULES
 from trainer.layers.parameters import LoraSize
 

@@ -24,7 +24,7 @@ from trainer.hub.files.json_files import (
 )
 from trainer.hub.files.lookup import DESCRIPTIONS, EXTRA_WEIGHTS, is_on_hub
 from trainer.hub.files.tensors import Tensors, open_tensors
-from trainer.hub.head_classes import head_kind_of_peft_type
+from trainer.hub.head_classes import PEFT_TASK_TYPES
 from trainer.storage.checksums import file_digest
 
 CONFIG = "adapter_config.json"
@@ -93,7 +93,8 @@ class Adapter:
 
     @property
     def head_kind(self) -> str | None:
-        return head_kind_of_peft_type(self.settings.get("task_type"))
+        task_type = self.settings.get("task_type")
+        return next((kind for kind, each in PEFT_TASK_TYPES.items() if each == task_type), None)
 
     def base_revision(self, model_name: str | None) -> str | None:
         """The hub revision that it was trained on, if `model_name` is the base that it names."""
@@ -103,9 +104,8 @@ class Adapter:
     @property
     def modules(self) -> list[str]:
         """The names of the modules that have LoRA matrices."""
-        return list(
-            dict.fromkeys(name.rpartition(".lora_")[0] for name in self.tensors if is_lora_matrix(name))
-        )
+        matrices = filter(is_lora_matrix, self.tensors)
+        return list(dict.fromkeys(name.rpartition(".lora_")[0] for name in matrices))
 
 
 def mismatch_error(adapter: Adapter, base_name: str, cause: str) -> UserError:

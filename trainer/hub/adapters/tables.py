@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from trainer.errors import UserError
+from trainer.hub.adapters.lora import module_of
 from trainer.hub.adapters.peft_rules import PeftRules
 from trainer.hub.adapters.reading import REMEDY, ROWS_SUFFIX, Adapter, mismatch_error
-from trainer.hub.adapters.targets import module_of
 from trainer.hub.architecture import Architecture, HeadRequest
 from trainer.hub.files.config_checks import MAX_VOCABULARY
 from trainer.hub.files.tensors import LazyTensor, Tensors, are_equal

@@ -5,21 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trainer.hub.adapters import reading
 from trainer.hub.adapters.base_checksums import checksum_base
-from trainer.hub.adapters.reading import (
-    CONFIG,
-    NOTES,
-    NOTES_FORMAT,
-    PREFIX,
-    ROWS_SUFFIX,
-    WEIGHTS,
-    unwrap_name,
-)
-from trainer.hub.adapters.targets import module_of, shortest_names
+from trainer.hub.adapters.lora import module_of, shortest_names
 from trainer.hub.export import Export
 from trainer.hub.files.json_files import write_json
 from trainer.hub.files.lookup import EXTRA_WEIGHTS
-from trainer.hub.files.weight_files import PendingTensor, write_file
+from trainer.hub.files.tensors import PendingTensor, write_file
 from trainer.hub.head_classes import PEFT_TASK_TYPES, head_kind_of_class
 from trainer.layers.parameters import TOKEN_ROWS, Lora, LoraSize
 from trainer.models.transformer import INPUT_TABLE, OUTPUT_TABLE
@@ -110,7 +102,7 @@ def _collect_tables(export: Export, modules: dict[str, str], saved_heads: list[s
             continue
         if ids:
             tables.token_indices[module] = ids
-            tables.tensors[module + ROWS_SUFFIX] = _pending_rows(export, weight, ids)
+            tables.tensors[module + reading.ROWS_SUFFIX] = _pending_rows(export, weight, ids)
         if _is_replaced(export, weight):
             wrapper = ".token_adapter.base_layer" if ids else ""
             tables.tensors[f"{module}{wrapper}.weight"] = export.pending(weight)
@@ -158,7 +150,7 @@ def write_adapter(
     for path, module in adapted.items():
         for factor in ("lora_A", "lora_B"):
             tensors[f"{module}.{factor}.weight"] = export.pending(path + factor.lower())
-    write_file(folder / WEIGHTS, {PREFIX + name: tensor for name, tensor in tensors.items()})
+    write_file(folder / reading.WEIGHTS, {reading.PREFIX + name: tensor for name, tensor in tensors.items()})
     if export.extra:
         write_file(folder / EXTRA_WEIGHTS, {path: export.pending(path) for path in export.extra})
 
@@ -178,15 +170,15 @@ def write_adapter(
     }
     if tables.token_indices:
         settings["trainable_token_indices"] = tables.token_indices
-    write_json(folder / CONFIG, settings)
+    write_json(folder / reading.CONFIG, settings)
     notes = {
-        "format": NOTES_FORMAT,
+        "format": reading.NOTES_FORMAT,
         "config": config,
         "generation": generation,
-        "tensors": [*map(unwrap_name, tensors), *export.extra],
+        "tensors": [*map(reading.unwrap_name, tensors), *export.extra],
         "base_checksums": checksum_base(export),
         "base_config": (source.base or source).record_config(),
     }
-    write_json(folder / NOTES, notes)
+    write_json(folder / reading.NOTES, notes)
     export.write_tokenizer(folder)
-    return file_digest(folder / WEIGHTS)
+    return file_digest(folder / reading.WEIGHTS)

@@ -96,14 +96,6 @@ def classification_head(family: str, spec: HeadSpec, transform: str, output: str
     return Heads(f"{family}ForSequenceClassification", {"labels": spec}, names)
 
 
-def pooling_head(family: str, request: HeadRequest, width: int, dropout: float, function: str) -> Heads:
-    """RoBERTa's classification head, which ELECTRA and MPNet also use."""
-    labels = HeadSpec(
-        outputs=request.outputs, input_dropout=dropout, transform=width, activation=function, dropout=dropout
-    )
-    return classification_head(family, labels, "classifier.dense", "classifier.out_proj")
-
-
 def token_heads(
     family: str, request: HeadRequest, dropout: float | None, span_dropout: float | None = None
 ) -> dict[str, Heads]:
@@ -124,16 +116,16 @@ def token_heads(
 
 def describe(config: Any, request: HeadRequest) -> Architecture:
     body = stack(config)
-    width = config.hidden_size
+    hidden_size = config.hidden_size
     dropout = head_dropout(config)
     language = {"language": language_head(request, body, config.hidden_act)}
-    labels = HeadSpec(outputs=request.outputs, transform=width, dropout=dropout)
+    labels = HeadSpec(outputs=request.outputs, transform=hidden_size, dropout=dropout)
     options = token_heads("Bert", request, dropout) | {
         "classification": classification_head("Bert", labels, "bert.pooler.dense"),
         **language_heads(body, Heads("BertForMaskedLM", language, LANGUAGE_NAMES), "BertLMHeadModel"),
         "pretraining": Heads(
             "BertForPreTraining",
-            language | {"sentence": HeadSpec(outputs=2, transform=width)},
+            language | {"sentence": HeadSpec(outputs=2, transform=hidden_size)},
             LANGUAGE_NAMES
             | {"sentence.transform": "bert.pooler.dense", "sentence.output": "cls.seq_relationship"},
         ),

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from trainer.hub.architecture import Architecture, HeadRequest, Heads, select_head, single_stack
-from trainer.hub.families import bert
+from trainer.hub.architecture import Architecture, HeadRequest, select_head, single_stack
+from trainer.hub.families import bert, roberta
 
 _LANGUAGE_NAMES = {
     "language.transform": "generator_predictions.dense",
@@ -18,13 +18,7 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
     projects = config.embedding_size != config.hidden_size
     body = replace(bert.stack(config), embedding_size=config.embedding_size, embedding_projection=projects)
     dropout = bert.head_dropout(config)
-    masked = Heads(
-        "ElectraForMaskedLM", {"language": bert.language_head(request, body, "gelu")}, _LANGUAGE_NAMES
-    )
-    options = bert.token_heads("Electra", request, dropout) | {
-        "classification": bert.pooling_head("Electra", request, config.hidden_size, dropout, "gelu"),
-        **bert.language_heads(body, masked, "ElectraForCausalLM"),
-    }
+    options = roberta.list_heads("Electra", request, body, dropout, "gelu", _LANGUAGE_NAMES)
     names = bert.BODY_NAMES | {"projection": "embeddings_project"}
     architecture = single_stack(config, body, "electra.", names, select_head(config, request, options))
     # Checkpoints may hold a projection even where the widths are equal. transformers leaves it out too.

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from trainer.hub.architecture import Architecture, HeadRequest, Heads, prefixed, select_head, single_stack
+from trainer.hub.architecture import Architecture, HeadRequest, prefixed, select_head, single_stack
 from trainer.hub.families import bert, roberta
 from trainer.hub.files.config_checks import check_setting
 
@@ -35,10 +35,5 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         relative_buckets=check_setting(config, "relative_attention_num_buckets", [_BUCKETS]),
         relative_max_distance=_REACH,
     )
-    dropout = config.hidden_dropout_prob
-    language = {"language": bert.language_head(request, body, "gelu")}
-    options = bert.token_heads("MPNet", request, dropout) | {
-        "classification": bert.pooling_head("MPNet", request, config.hidden_size, dropout, "tanh"),
-        "masked_lm": Heads("MPNetForMaskedLM", language, roberta.LANGUAGE_NAMES),
-    }
+    options = roberta.list_heads("MPNet", request, body, config.hidden_dropout_prob)
     return single_stack(config, body, "mpnet.", _BODY_NAMES, select_head(config, request, options))

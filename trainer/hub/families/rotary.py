@@ -15,19 +15,19 @@ SLIDING = "sliding_attention"
 _KINDS = ("default", "linear", "llama3", "yarn")
 
 
-def _yarn_ramp(rope: dict[str, Any], depth: int) -> np.ndarray:
+def _yarn_ramp(rope: dict[str, Any], head_dim: int) -> np.ndarray:
     """Returns YaRN's ramp: 1 for a high frequency, which is kept, and 0 for a low one, which is scaled."""
 
     def pair_that_turns(times: float) -> float:
         wavelength = rope["original_max_position_embeddings"] / times
-        return depth / 2 * math.log(wavelength / (2 * math.pi), rope["rope_theta"])
+        return head_dim / 2 * math.log(wavelength / (2 * math.pi), rope["rope_theta"])
 
     first = pair_that_turns(rope.get("beta_fast") or 32)
     last = pair_that_turns(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, depth - 1)
-    return 1 - np.clip((np.arange(depth // 2) - first) / (last - first or 0.001), 0, 1)
+    first, last = max(first, 0), min(last, head_dim - 1)
+    return 1 - np.clip((np.arange(head_dim // 2) - first) / (last - first or 0.001), 0, 1)
 
 
 def _yarn_gain(rope: dict[str, Any], factor: float) -> float:
@@ -41,14 +41,14 @@ def _yarn_gain(rope: dict[str, Any], factor: float) -> float:
     return gain(1)
 
 
-def _rotary(config: Any, rope: dict[str, Any], depth: int) -> Rotary:
+def _rotary(config: Any, rope: dict[str, Any], head_dim: int) -> Rotary:
     kind = rope.get("rope_type", "default")
     if kind not in _KINDS or rope.get("partial_rotary_factor", 1) != 1:
         raise UserError(
             f"This checkpoint's config.json has rope_parameters={rope}, which is not supported. "
             f"Supported: rope_type {', '.join(map(repr, _KINDS))}, over the whole head."
         )
-    frequencies = rope["rope_theta"] ** -(np.arange(0, depth, 2) / depth)
+    frequencies = rope["rope_theta"] ** -(np.arange(0, head_dim, 2) / head_dim)
     if kind == "default":
         return Rotary(tuple(frequencies.tolist()))
     factor = rope["factor"] or config.max_position_embeddings / rope["original_max_position_embeddings"]
@@ -57,13 +57,13 @@ def _rotary(config: Any, rope: dict[str, Any], depth: int) -> Rotary:
         turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
         unscaled = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
     if kind == "yarn":
-        unscaled = _yarn_ramp(rope, depth)
+        unscaled = _yarn_ramp(rope, head_dim)
     scaled = frequencies * (unscaled + (1 - unscaled) / factor)
     return Rotary(tuple(scaled.tolist()), _yarn_gain(rope, factor) if kind == "yarn" else 1.0)
 
 
 def layer_types(
-    config: Any, depth: int, kinds: Sequence[str], reach: int | None = None
+    config: Any, head_dim: int, kinds: Sequence[str], reach: int | None = None
 ) -> tuple[LayerType, ...]:
     """Describes layers of these types. `reach` is the furthest distance that a sliding layer attends to."""
     if unknown := set(kinds) - {FULL, SLIDING}:
@@ -73,7 +73,7 @@ def layer_types(
         )
     ropes = config.rope_parameters
     by_kind = {
-        kind: LayerType(reach if kind == SLIDING else None, _rotary(config, ropes.get(kind, ropes), depth))
+        kind: LayerType(reach if kind == SLIDING else None, _rotary(config, ropes.get(kind, ropes), head_dim))
         for kind in kinds
     }
     return tuple(by_kind[kind] for kind in kinds)

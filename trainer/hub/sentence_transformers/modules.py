@@ -102,6 +102,8 @@ class _Checkpoint:
 
     name: str
     folder: Path
+    token_width: int
+    with_weights: bool
 
     def locate_file(self, module: dict[str, Any], file: str) -> Path:
         """The hub's files in a module's folder are fetched only now. The file may not exist."""
@@ -120,12 +122,12 @@ class _Checkpoint:
 def read_sentence_modules(source: Pretrained, token_width: int) -> SentenceModules:
     """An adapter's own modules take the place of its base model's."""
     places = [source.adapter_files, source.folder and (source.name, source.folder)]
-    checkpoints = (_Checkpoint(*place) for place in places if place)
+    checkpoints = (_Checkpoint(*place, token_width, bool(source.tensors)) for place in places if place)
     found = next((each for each in checkpoints if (each.folder / MODULES_FILE).exists()), None)
     if found is None:
         return SentenceModules()
     try:
-        modules = _add_settings(_read_listing(found, token_width, bool(source.tensors)), found, source)
+        modules = _add_settings(_read_listing(found), found, source)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise UserError(
             f"The sentence-transformers files of {found.name} ({MODULES_FILE} and those that it lists) "
@@ -137,7 +139,7 @@ def read_sentence_modules(source: Pretrained, token_width: int) -> SentenceModul
     return modules
 
 
-def _read_listing(checkpoint: _Checkpoint, token_width: int, with_weights: bool) -> SentenceModules:
+def _read_listing(checkpoint: _Checkpoint) -> SentenceModules:
     listed: Any = read_json(checkpoint.folder / MODULES_FILE)
     if len(listed) > _MAX_MODULES:
         raise ValueError(f"there are {len(listed):,} modules")
@@ -152,7 +154,7 @@ def _read_listing(checkpoint: _Checkpoint, token_width: int, with_weights: bool)
                 modules = _parse_pooling(read_json(checkpoint.locate_file(module, "config.json")))
                 is_pooled = True
             elif kind in layers.KINDS and is_pooled:
-                modules = _add_layer(modules, checkpoint, module, token_width, with_weights)
+                modules = _add_layer(modules, checkpoint, module, kind)
             elif kind in ("Pooling", *layers.KINDS):
                 raise Unsupported(f"the module {kind} {'twice' if is_pooled else 'before any pooling'}")
             elif kind != "Transformer":
@@ -177,20 +179,13 @@ def _parse_pooling(config: dict[str, Any]) -> SentenceModules:
     return SentenceModules(poolings, pools_prompt=bool(config.get("include_prompt", True)))
 
 
-def _add_layer(
-    modules: SentenceModules,
-    checkpoint: _Checkpoint,
-    module: dict[str, Any],
-    token_width: int,
-    with_weights: bool,
-) -> SentenceModules:
-    kind = module["type"].rpartition(".")[2]
+def _add_layer(modules: SentenceModules, checkpoint: _Checkpoint, module: Any, kind: str) -> SentenceModules:
     file = checkpoint.locate_file(module, "config.json")
     config = {} if kind == "Normalize" and not file.exists() else read_json(file)
-    layer = layers.parse_layer(kind, config, modules.vector_width(token_width))
+    layer = layers.parse_layer(kind, config, modules.vector_width(checkpoint.token_width))
     name = f"{len(modules.layers) + 2}_{kind}"  # The transformer and the pooling come first.
     weight_files = dict(modules.weight_files)
-    if with_weights and layers.list_weight_shapes(layer):
+    if checkpoint.with_weights and layers.list_weight_shapes(layer):
         weight_files[name] = checkpoint.locate_file(module, layers.WEIGHTS)
     return replace(modules, layers=modules.layers | {name: layer}, weight_files=weight_files)
 

@@ -91,19 +91,23 @@ def _are_titles(above: Rows, header: list[str], body: Rows, has_gap: bool) -> bo
     return are_unlike_rows and (has_gap or len(above) == 1 or all(row[0].endswith(":") for row in above))
 
 
+def _pair_with_columns(row: list[str], body: Rows) -> list[tuple[str, list[str]]]:
+    """Each cell that is not empty, with the values below it."""
+    return [(cell, column(body, index)) for index, cell in enumerate(row) if cell]
+
+
 def _fit_labels(row: list[str], body: Rows) -> list[bool]:
     """For each cell above a column of labels or numbers, whether it could be one of them."""
-    cells = [(cell, column(body, index)) for index, cell in enumerate(row) if cell]
     return [
         cell in values or is_number(cell)
-        for cell, values in cells
+        for cell, values in _pair_with_columns(row, body)
         if values and (is_categorical(values) or is_numeric(values))
     ]
 
 
 def _is_example(row: list[str], body: Rows) -> bool:
     """Whether a row holds a sentence or a label, and no cell that is out of place, as a title's are."""
-    cells = [(cell, column(body, index)) for index, cell in enumerate(row) if cell]
+    cells = _pair_with_columns(row, body)
     return all(_fit_labels(row, body)) and any(
         cell in values or cell.count(" ") > 3 or cell[-1] in ".!?" for cell, values in cells
     )
@@ -112,7 +116,7 @@ def _is_example(row: list[str], body: Rows) -> bool:
 def _is_header(row: list[str], below: Rows) -> bool | None:
     """Whether an unfamiliar row differs from those below it as a header does. None when unclear."""
     body = [other for other in below if other != row]
-    cells = [(cell, column(body, index)) for index, cell in enumerate(row) if cell]
+    cells = _pair_with_columns(row, body)
     above_numbers = [cell for cell, values in cells if is_numeric(values)]
     above_texts = [(cell, values) for cell, values in cells if values and not is_numeric(values)]
     heads = [cell for cell, _ in cells]
