@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from tests.outputs.test_ownership import contents, put
+from tests.outputs.test_manifest import contents, put
 from tests.support import jobs
 from trainer import UserError
 from trainer.outputs import results, saved_model_versions
@@ -106,7 +106,7 @@ def test_no_edit_is_lost_with_the_manifest(run, manifest):
 
 def test_corrected_predictions_are_backed_up(tmp_path):
     def predict(text):
-        with opened(tmp_path) as space, space.writing("predictions.jsonl") as staged:
+        with opened(tmp_path) as space, space.manifest.writing("predictions.jsonl") as staged:
             staged.write_text(text)
 
     predict("first")

@@ -8,7 +8,7 @@ import gin
 import pytest
 
 import trainer
-from tests.outputs.test_ownership import contents
+from tests.outputs.test_manifest import contents
 from tests.support import jobs
 from trainer.hub.local_paths import is_hub_id
 

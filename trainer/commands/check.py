@@ -84,7 +84,6 @@ def run(config: Config) -> dict[str, Any]:
         config.required("Data.train")
     with workspace(config, "check") as space:
         result = _check_devices(space)
-        space.refuse_strangers(CHECK)
         space.write(CHECK, result)
     # This is raised outside the workspace, or the other workers would take it for a lost peer.
     if not result["passed"]:

@@ -78,7 +78,6 @@ def run(config: Config) -> dict[str, Any]:
         rates, losses = session.retry_on_oom(lambda _: _sweep_rates(session))
         rate = suggested(rates, losses)
         result = {"learning_rate": rate, "rates": rates, "losses": losses}
-        space.refuse_strangers("find_lr.json", "find_lr.svg")
         space.write("find_lr.json", result)
         space.write("find_lr.svg", reports.rate_report(rates, losses, rate))
         logger.info(

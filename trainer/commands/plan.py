@@ -22,7 +22,7 @@ from trainer.kernels import ATTENTION, LEAST_CAPABILITY
 from trainer.monitoring import console
 from trainer.monitoring.metrics_writer import FORMAT, json_line, write_text
 from trainer.outputs import names
-from trainer.outputs.ownership import Ownership
+from trainer.outputs.manifest import Manifest
 from trainer.outputs.workspace import claimed_folder
 from trainer.planning.kernels.check import KernelSupport, unsupported_reason
 from trainer.planning.memory import GIB, host_bytes
@@ -99,7 +99,7 @@ def _plan_by_compiler(config: Config, runtime: Runtime) -> tuple[Plan, Widths, i
 
 def run(config: Config) -> dict[str, Any]:
     if config.run.output_dir:
-        Ownership(config).refuse_strangers("plan")
+        Manifest(config).refuse_for_mode("plan")
     hardware = config.hardware
     runtime = None if hardware.device or hardware.memory_gb else connect_job(config, "plan")
     if runtime:

@@ -18,10 +18,10 @@ def run(config: Config) -> dict[str, Any]:
         path = space.path(names.PREDICTIONS)
 
         def write(inference: Inference) -> int:
-            if not space.folder:  # every worker takes part, and only the chief writes
+            if not space.manifest:  # Every worker takes part, but only the chief writes.
                 return sum(1 for _ in inference.predictions())
             count = 0
-            with space.writing(names.PREDICTIONS) as staged, staged.open("w") as file:
+            with space.manifest.writing(names.PREDICTIONS) as staged, staged.open("w") as file:
                 for prediction in inference.predictions():
                     count += 1
                     file.write(json_line(prediction))

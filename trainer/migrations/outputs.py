@@ -67,7 +67,7 @@ def rebuild_manifest(
     """Returns whether a job has used the folder, and the entries for our files in it. Writes nothing."""
     candidates = [name for name in (*SIGNATURES, ".lock") if name in listing]
     heads = {name: storage.read_head(storage.join(folder, name)) for name in candidates}
-    signed = {name for name in heads if _has_signature(name, heads[name] or b"")}
+    signed = {name for name in heads if has_signature(name, heads[name] or b"")}
     status = heads["status.json"] if "status.json" in signed else None
     is_training_run = "job.json" in signed or b'"total_steps"' in (status or b"")
     # A job that was killed at once has left only its lease, or its lock and its config.
@@ -84,7 +84,7 @@ def rebuild_manifest(
             is_ours = is_used and head is not None and _is_cut_short(name, head, is_training_run)
         if is_ours:
             path = storage.join(folder, name)
-            entries[name] = {} if name in _WITHOUT_CHECKSUMS else {name: storage.checksum(path)}
+            entries[name] = {} if name in (*_WITHOUT_CHECKSUMS, *_CONFIGS) else {name: storage.checksum(path)}
     if is_training_run:
         entries |= {name: {} for name in ("job.json", "metrics.jsonl") if name not in listing}
     for name in ("checkpoints", "tensorboard"):
@@ -103,7 +103,7 @@ def rebuild_manifest(
     return is_used, entries | exports
 
 
-def _has_signature(name: str, head: bytes) -> bool:
+def has_signature(name: str, head: bytes) -> bool:
     return name in SIGNATURES and all(words in head for words in SIGNATURES[name])
 
 
@@ -195,8 +195,3 @@ def find_training_scores(local: Path) -> str | None:
         return None
     is_trainings = any(math.isclose(loss, each, rel_tol=1e-5) for each in logged if each is not None)
     return (local / "eval.json").read_text() if is_trainings else None
-
-
-def write_training_scores(local: Path) -> None:
-    if scores := find_training_scores(local):
-        storage.write_bytes(str(local / "training_scores.json"), scores.encode())

@@ -20,24 +20,22 @@ from trainer.outputs import edits, names
 from trainer.outputs.export_damage import is_well_formed
 from trainer.storage import Checksums
 
-FORMAT = 1  # Format 1 listed only the exports and the predictions.
+FORMAT = 2  # Format 1 listed only the exports and the predictions.
 Entries = dict[str, Checksums]  # For each output, the checksums of its files as we wrote them.
 
 # These change too often to have checksums, so their entries are empty.
 _ALWAYS_OURS = (names.STATUS, names.MANIFEST, names.LOCK, names.LEASE)
 _TRAINING_STATE = (names.JOB_FILE, names.METRICS, names.CHECKPOINTS, names.TENSORBOARD)
-# A file that lacks its key has been damaged or replaced since the manifest was written.
-_EXPECTED_KEYS = {
-    names.STATUS: b'"resumed_from"',
-    names.JOB_FILE: b'"identity"',
-    names.METRICS: b'"real_token_share"',
-}
 _MAX_LISTED = 8  # in a message, for each folder
 
 
 def replaced_by(output: str) -> str:
     """The name of the entry for an output's previous files, which a kill may leave in place."""
     return f"{output} (replaced)"
+
+
+def _listed_checksums(entries: Entries, name: str) -> list[storage.Checksum]:
+    return [*entries[name].values(), *entries.get(replaced_by(name), {}).values()]
 
 
 def checksums_in(folder: Path) -> Checksums:
@@ -66,12 +64,11 @@ class Manifest:
         self._listing = self._list_folder()
         version, stored = read_manifest(self.folder) if names.MANIFEST in self._listing else (None, None)
         self._stored = stored if version == FORMAT else None
-        if self._stored and self._is_up_to_date():
-            self._was_rebuilt = False
+        self._stored_model = (stored or {}).get(names.MODEL)
+        if self._stored and self._is_up_to_date(self._stored):
             self._is_used = True
             entries = self._stored
         else:
-            self._was_rebuilt = True
             self._is_used, entries = migration.rebuild_manifest(
                 self.folder, self._listing, stored, is_well_formed
             )
@@ -129,9 +126,9 @@ class Manifest:
         storage.write_bytes(self._path(names.MANIFEST), text.encode())
         self._stored = self._entries
 
-    def save_if_rebuilt(self) -> None:
-        """A finished run may write nothing else. Other folders stay unchanged until a job is accepted."""
-        if self._was_rebuilt and self._is_used and names.MODEL in self._entries:
+    def save_if_model_is_unlisted(self) -> None:
+        """Stores the checksums of a finished run's model, since such a run may write nothing else."""
+        if self._is_used and self.files_of(names.MODEL) not in ({}, self._stored_model):
             self._refuse([names.MANIFEST])
             self.record({})
 
@@ -145,19 +142,22 @@ class Manifest:
             yield staged
             if name == names.JOB_FILE:  # This is the first file that a training run writes.
                 self.record({output: {} for output in _TRAINING_STATE})
+            elif name in names.CONFIGS:  # A checksum would help to guess a secret in the file.
+                self.refuse_foreign_files([name])
+                self.record({name: {}})
             else:
-                self._record_file(name, storage.file_checksum(staged))
+                fresh = storage.file_checksum(staged)
+                previous = self.prepare_to_replace(name, fresh)
+                self.record({name: {name: fresh}, replaced_by(name): previous})
 
-    def _record_file(self, name: str, fresh: storage.Checksum) -> None:
-        """Also backs up the file that is there now, if it has changed since we wrote it."""
+    def prepare_to_replace(self, name: str, fresh: storage.Checksum | None = None) -> Checksums:
+        """Refuses a foreign file and backs up an edited one. Returns the entry for the outgoing file."""
         self.refuse_foreign_files([name])
-        previous = {}
-        if self._exists(name) and (found := storage.checksum(self._path(name))) != fresh:
-            previous = {name: found}
-            written = self.files_of(name).get(name)
-            if written and found not in (written, self.files_of(replaced_by(name)).get(name)):
-                edits.back_up(self.folder, [name])
-        self.record({name: {name: fresh}, replaced_by(name): previous})
+        if not self._exists(name) or (found := storage.checksum(self._path(name))) == fresh:
+            return {}
+        if self.files_of(name) and found not in _listed_checksums(self._entries, name):
+            edits.back_up(self.folder, [name])
+        return {name: found}
 
     def _path(self, name: str) -> str:
         return storage.join(self.folder, name)
@@ -175,13 +175,22 @@ class Manifest:
         path = self._path(name)
         return name.partition("/")[0] in self._listing and (storage.exists(path) or os.path.islink(path))
 
-    def _is_up_to_date(self) -> bool:
-        """`rm *` spares the hidden manifest, which must not then claim what is put in the folder next."""
-        return names.STATUS in self._listing and all(
-            key in (storage.read_head(self._path(name)) or b"")
-            for name, key in _EXPECTED_KEYS.items()
-            if name in self._listing
-        )
+    def _is_up_to_date(self, stored: Entries) -> bool:
+        """Whether nobody has added, replaced or damaged a file under our names since the last job."""
+        # `rm *` spares the hidden manifest, which must not then claim what is put in the folder next.
+        if any(name in stored and name not in self._listing for name in (names.STATUS, names.JOB_FILE)):
+            return False
+        return all(self._matches_entry(name, stored) for name in names.NAMES if name in self._listing)
+
+    def _matches_entry(self, name: str, stored: Entries) -> bool:
+        if name not in stored:
+            return False
+        if name not in migration.SIGNATURES:  # The user may edit exports and predictions.
+            return True
+        head = storage.read_head(self._path(name))
+        if head and stored[name]:
+            return storage.checksum(self._path(name)) in _listed_checksums(stored, name)
+        return migration.has_signature(name, head or b"")
 
     def _holds_input_model(self, name: str) -> bool:
         """Whether the job reads its model from under this name, as with Model.name="model"."""

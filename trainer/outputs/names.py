@@ -2,7 +2,6 @@
 
 from trainer.config.modes import MODES
 from trainer.jobs import JOB_FILE
-from trainer.migrations.outputs import SIGNATURES  # noqa: F401
 from trainer.monitoring.metrics_writer import OWN_EVENTS
 
 STATUS = "status.json"
@@ -60,6 +59,7 @@ def written_by(mode: str) -> list[str]:
     return list(dict.fromkeys([*_RESULTS[mode], CONFIG, config_of(mode), STATUS, MANIFEST, LOCK, LEASE]))
 
 
+CONFIGS = [config_of(mode) for mode in MODES]
 NAMES = sorted({name for mode in MODES for name in written_by(mode)})
 
 

@@ -35,12 +35,12 @@ logger = logging.getLogger("trainer")
 
 def exports_are_whole(space: Workspace) -> bool:
     """Whether a finished run's model/, and its adapter/ if it has one, need not be written again."""
-    assert space.ownership
-    is_whole = bool(space.ownership.files_of(names.MODEL))
+    assert space.manifest
+    is_whole = bool(space.manifest.files_of(names.MODEL))
     for name in (names.MODEL, names.ADAPTER):
         folder = space.path(name)
-        written = space.ownership.files_of(name)
-        changes = changes_in(folder, written, space.ownership.files_of(manifest.replaced_by(name)))
+        written = space.manifest.files_of(name)
+        changes = changes_in(folder, written, space.manifest.files_of(manifest.replaced_by(name)))
         if edited := ", ".join(changes.edited):
             logger.warning("These files in %s have been edited, and stay so: %s", folder, edited)
         if damaged := ", ".join(changes.damaged):
@@ -128,15 +128,14 @@ def training_scores(space: Workspace) -> dict[str, Any]:
 
 
 def write_training_scores(space: Workspace, scores: Scores | None) -> None:
-    space.refuse_strangers(names.TRAINING_SCORES)
     if scores:
         space.write(names.TRAINING_SCORES, scores.metrics)
-    elif space.local:  # any that are there are of earlier weights
+    elif space.manifest and space.local:  # Any scores in the folder are of earlier weights.
+        space.manifest.prepare_to_replace(names.TRAINING_SCORES)
         (space.local / names.TRAINING_SCORES).unlink(missing_ok=True)
 
 
 def write_scores(space: Workspace, scores: Scores) -> None:
-    space.refuse_strangers(names.SCORES)
     space.write(names.SCORES, scores.metrics)
     console.show_scores(scores.metrics)
 
@@ -155,5 +154,4 @@ def report(
         mistakes=scores.mistakes if scores else [],
         config_text=masked_text(space.config),
     )
-    space.refuse_strangers(names.REPORT)
     space.write(names.REPORT, page)

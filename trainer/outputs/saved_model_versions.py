@@ -79,10 +79,10 @@ def _read_digest(folder: str) -> str | None:
 
 def _as_destination(space: Workspace, version: int, model: str) -> Destination | None:
     """None if the version is taken by another model."""
-    assert space.ownership
+    assert space.manifest
     name = outputs.saved_model(version)
     folder = space.path(name)
-    written = space.ownership.files_of(name)
+    written = space.manifest.files_of(name)
     has_graph = storage.exists(storage.join(folder, GRAPH))
     if has_graph and _read_digest(folder) == model:
         return Destination(name, is_current=not changes_in(folder, written).damaged)

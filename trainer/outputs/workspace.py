@@ -13,10 +13,9 @@ from trainer.config.loading import find_secrets, resolved_text
 from trainer.errors import Interrupted, TrainerError, UserError
 from trainer.jobs.connect import connect_job
 from trainer.migrations import outputs as migration
-from trainer.monitoring.metrics_writer import Status, json_line, write_text
-from trainer.outputs import edits, manifest
-from trainer.outputs import names as outputs
-from trainer.outputs.ownership import Ownership
+from trainer.monitoring.metrics_writer import Status, json_line
+from trainer.outputs import edits, names
+from trainer.outputs.manifest import Manifest, checksums_in, replaced_by
 from trainer.redaction import mask_message
 from trainer.runtime.devices import Runtime
 from trainer.runtime.peers import watching_peers
@@ -30,7 +29,7 @@ class Workspace:
     runtime: Runtime
     folder: storage.RunFolder | None  # None on every worker but the chief
     status: Status
-    ownership: Ownership | None = None  # set together with `folder`
+    manifest: Manifest | None = None  # set together with `folder`
 
     @property
     def local(self) -> Path | None:
@@ -43,68 +42,47 @@ class Workspace:
     def path(self, name: str) -> str:
         return storage.join(self.root, name)
 
-    def refuse_strangers(self, *names: str) -> None:
-        """Checks for foreign files again before writing, since the job may have started days ago."""
-        if self.ownership:
-            self.ownership.refuse_strangers_under(names)
-
-    @contextlib.contextmanager
-    def writing(self, name: str) -> Iterator[Path]:
-        """Yields a local file that becomes `name` if the block succeeds. Only the chief may call it."""
-        assert self.ownership
-        with storage.writing(self.path(name)) as staged:
-            yield staged
-            self.refuse_strangers(name)
-            fresh = storage.file_checksum(staged)
-            written = self.ownership.files_of(name).get(name)
-            found = storage.checksum(self.path(name)) if storage.exists(self.path(name)) else None
-            if written and found not in (None, written, fresh):
-                edits.back_up(self.root, [name])
-            self.ownership.record({name: {name: fresh}})
-
     @contextlib.contextmanager
     def publishing(self, name: str, last: str) -> Iterator[Path]:
-        """Like `writing`, for a folder. Files that others have added to it stay, and no edit is lost."""
-        assert self.ownership
-        written = self.ownership.files_of(name)
-        replaced = self.ownership.files_of(manifest.replaced_by(name))
+        """Yields a folder that becomes `name` if the block succeeds. The user's files and edits are kept."""
+        assert self.manifest
+        written = self.manifest.files_of(name)
+        replaced = self.manifest.files_of(replaced_by(name))
         ours = written | replaced
         with storage.publishing(self.path(name), last, keep=lambda file: file not in ours) as staged:
             yield staged
-            self.refuse_strangers(name)
-            fresh = manifest.checksums_in(staged)
+            self.manifest.refuse_foreign_files([name])
+            fresh = checksums_in(staged)
             outgoing = edits.carry_over(self.root, name, staged, fresh, written, replaced)
             # After a kill, the old files must not pass for edits of the new ones.
-            self.ownership.record({name: fresh, manifest.replaced_by(name): replaced | outgoing})
+            self.manifest.record({name: fresh, replaced_by(name): replaced | outgoing})
         if replaced or outgoing:
-            self.ownership.record({manifest.replaced_by(name): {}})
+            self.manifest.record({replaced_by(name): {}})
 
     def write(self, name: str, content: str | dict) -> None:
-        if self.local:
-            write_text(
-                self.local / name, content if isinstance(content, str) else json_line(content, indent=2)
-            )
+        if self.manifest:
+            text = content if isinstance(content, str) else json_line(content, indent=2)
+            with self.manifest.writing(name, self.local) as staged:
+                staged.write_text(text, encoding="utf-8", errors="replace")
 
     def write_config(self, name: str) -> None:
         """The file must reproduce the job, so it keeps secrets. If it has any, only its owner may read it."""
-        if self.local:
-            with storage.writing(str(self.local / name)) as staged:
+        if self.manifest:
+            with self.manifest.writing(name, self.local) as staged:
                 staged.touch(0o600 if find_secrets(self.config).values else 0o666)
                 staged.write_text(resolved_text(self.config), encoding="utf-8", errors="replace")
 
     def upgrade(self) -> None:
-        """Adds the records that a folder from an earlier release lacks."""
-        if self.ownership and self.local:
-            self.ownership.store_ledger()
-            if self.ownership.is_training_run:
-                migration.write_training_scores(self.local)
+        """Adds the records that a folder from an earlier release lacks. Only the chief may call it."""
+        assert self.manifest and self.local
+        self.manifest.save_if_model_is_unlisted()
+        if self.manifest.is_training_run and (scores := migration.find_training_scores(self.local)):
+            self.write(names.TRAINING_SCORES, scores)
 
     def begin(self) -> None:
         """Replaces the folder's status.json and config.gin with this job's."""
         self.status.folder = self.local
-        if self.ownership:
-            self.ownership.record({})
-        self.write_config(outputs.CONFIG)
+        self.write_config(names.CONFIG)
         self.status.update(
             strategy=self.runtime.name, replicas=self.runtime.replicas, precision=self.runtime.precision
         )
@@ -129,8 +107,8 @@ class Workspace:
 
 
 def claimed_folder(config: Config, mode: str) -> storage.RunFolder:
-    Ownership(config).refuse_strangers(mode)
-    return storage.RunFolder(config.required("Run.output_dir"), outputs.is_live)
+    Manifest(config).refuse_for_mode(mode)
+    return storage.RunFolder(config.required("Run.output_dir"), names.is_live)
 
 
 def _record_failure(config: Config, status: Status, error: BaseException) -> None:
@@ -163,13 +141,13 @@ def workspace(config: Config, mode: str) -> Iterator[Workspace]:
                     if runtime.is_chief:
                         folder = claim.enter_context(claimed_folder(config, mode))
                         # Read anew, since another job may have ended while this one waited for the claim.
-                        space = Workspace(config, runtime, folder, status, Ownership(config))
+                        space = Workspace(config, runtime, folder, status, Manifest(config))
                         space.upgrade()
                 # Neither another mode nor a refused command may overwrite a training run's status and config.
-                if not (space.local and (space.local / outputs.JOB_FILE).exists()):
+                if not (space.local and (space.local / names.JOB_FILE).exists()):
                     space.begin()
                 elif mode != "train":
-                    space.write_config(outputs.config_of(mode))
+                    space.write_config(names.config_of(mode))
                 yield space
                 status.update(state="finished")
                 if space.folder:

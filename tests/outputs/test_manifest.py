@@ -13,12 +13,12 @@ import trainer
 from tests.support import jobs
 from tests.support.gcs import emulated_gcs
 from trainer import UserError, storage
-from trainer.commands import MODES
+from trainer.config.modes import MODES
 from trainer.migrations.outputs import rebuild_manifest
 from trainer.outputs import manifest
 from trainer.outputs import names as outputs
 from trainer.outputs.export_damage import Changes, changes_in, is_well_formed
-from trainer.outputs.ownership import Ownership
+from trainer.outputs.manifest import Manifest
 
 THEIR_FILES = {
     "checkpoints/step-100/weights.pt": "checkpoints/step-100/",
@@ -86,7 +86,7 @@ def as_released(files):
 
 
 def look(folder, settings, mode):
-    Ownership(jobs.config(settings, Run_output_dir=str(folder))).refuse_strangers(mode)
+    Manifest(jobs.config(settings, Run_output_dir=str(folder))).refuse_for_mode(mode)
 
 
 def test_another_programs_folder_is_refused_by_name_and_unchanged(folder, settings):
@@ -160,6 +160,19 @@ def test_in_our_folder_a_foreign_file_stops_only_the_mode_that_would_replace_it(
     with pytest.raises(UserError, match="predictions.jsonl"):
         jobs.run(tmp_path, settings, "predict")
     assert contents(tmp_path) == before
+
+
+def test_the_manifest_alone_knows_a_runs_files(settings, trained, monkeypatch):
+    monkeypatch.setattr(manifest.migration, "rebuild_manifest", lambda *_: pytest.fail("It was rebuilt."))
+    for mode in MODES:
+        look(trained, settings, mode)
+
+
+@pytest.mark.parametrize("name", ["config.gin", "eval.json", "report.html", "metrics.jsonl", "status.json"])
+def test_a_file_in_the_place_of_a_listed_one_is_foreign(settings, trained, tmp_path, name):
+    put(tmp_path, contents(trained) | {name: THEIRS})
+    with pytest.raises(UserError, match=f"uses: {name}. They"):
+        look(tmp_path, settings, "train")
 
 
 def test_a_file_that_appears_during_the_job_is_not_replaced(settings, tmp_path, monkeypatch):
