@@ -13,7 +13,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from trainer.errors import UserError
-from trainer.serving.tokenizer.graph import HARD_TEXTS, graph_tokenizer
+from trainer.saved_model.checks import HARD_TEXTS
+from trainer.serving.tokenizer.graph import graph_tokenizer
 
 BERT, ALBERT, ROBERTA = (
     "google/bert_uncased_L-2_H-128_A-2",

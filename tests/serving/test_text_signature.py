@@ -13,8 +13,8 @@ import transformers
 import trainer
 from tests.serving.test_graph_tokenizers import ALBERT, BERT, OTHERS, ROBERTA, random_texts, real
 from tests.support import jobs
+from trainer.saved_model.checks import HARD_TEXTS
 from trainer.serving.tokenizer.detokenizer import Detokenizer
-from trainer.serving.tokenizer.graph import HARD_TEXTS
 from trainer.serving.tokenizer.offsets import Offsets
 from trainer.tasks.tagging import serving as tagging
 

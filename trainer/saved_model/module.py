@@ -1,6 +1,5 @@
 """The signatures of a served model."""
 
-import functools
 import pkgutil
 from typing import Any
 
@@ -45,10 +44,11 @@ class ServedModel(tf.Module):
         elif with_text and serving.text_signature:
             signature_class = pkgutil.resolve_name(serving.text_signature)
             self.on_text = signature_class(task, graph_tokenizer(task.encoder.tokenizer, limit))
-            on_text = functools.partial(self.on_text.__call__, task, model)
-            self.traced[TEXT] = _trace_signature(
-                lambda **texts: on_text(**texts), self.on_text.inputs, [None], tf.string
-            )
+
+            def on_text(**texts: tf.Tensor) -> dict[str, tf.Tensor]:
+                return self.on_text(task, model, **texts)
+
+            self.traced[TEXT] = _trace_signature(on_text, self.on_text.inputs, [None], tf.string)
 
     def _take_text_by_default(self, task: Task, model: Transformer, inputs: tuple[str, ...]) -> None:
         self.tokenizer = tokenizer = graph_tokenizer(task.encoder.tokenizer, task.encoder.max_length)
@@ -60,9 +60,8 @@ class ServedModel(tf.Module):
             return task.serve(model, unpacked_batch(*tokenize(text, pair).values()))
 
         self.traced["token_ids"] = self.traced["serving_default"]
-        self.traced["serving_default"] = self.traced[TEXT] = _trace_signature(
-            on_text, inputs, [None], tf.string
-        )
+        self.traced[TEXT] = _trace_signature(on_text, inputs, [None], tf.string)
+        self.traced["serving_default"] = self.traced[TEXT]
         self.traced["tokenize"] = _trace_signature(tokenize, inputs, [None], tf.string)
 
     def save(self, folder: str) -> None:

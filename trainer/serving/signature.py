@@ -30,11 +30,11 @@ class TextSignature(tf.Module):
         self.tokenizer = tokenizer
 
     def probe_requests(self, task: Any, texts: list[str]) -> list[Request]:
-        """Requests to check with, made of some hard texts."""
+        """Builds the requests to check the signature with from texts that are hard to tokenise."""
         return [(text,) for text in texts]
 
     def to_request(self, task: Any, record: Any) -> Request | None:
-        """None for a record that no request can stand for."""
+        """Returns the request that matches a record, or None if there is no such request."""
         return (record.text.removeprefix(task.served_prefix),) if isinstance(record.text, str) else None
 
     def to_record(self, task: Any, request: Request) -> Any:

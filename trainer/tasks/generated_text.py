@@ -7,8 +7,7 @@ import tensorflow as tf
 from trainer.data.split import Split
 from trainer.models.generation.logits import among
 from trainer.models.transformer import Transformer
-from trainer.serving.batches import batch_of, padded
-from trainer.serving.frames import encode_framed
+from trainer.serving.batches import batch_of, encode_texts, padded
 from trainer.serving.signature import Mismatch, Request, TextSignature
 from trainer.serving.tokenizer import strings
 from trainer.serving.tokenizer.detokenizer import Detokenizer
@@ -18,14 +17,14 @@ from trainer.tasks.language import GeneratingTask
 _GENERATED = ["Crème brûlée 😀 is", "The parcel didn't arrive, so"]
 
 
-class GeneratedText(TextSignature):
+class GenerationSignature(TextSignature):
     def __init__(self, task: GeneratingTask, tokenizer: GraphTokenizer) -> None:
         super().__init__(task, tokenizer)
         self.detokenizer = Detokenizer(task.encoder.tokenizer, skips_special=True)
 
     def encode_prompts(self, task: Any, text: tf.Tensor) -> tuple[tf.RaggedTensor, tf.Tensor]:
         """The ids, and which rows were cut."""
-        return encode_framed(task.encoder, self.tokenizer, task.served_prefix + text, task.prompt_limit)
+        return encode_texts(task.encoder, self.tokenizer, task.served_prefix + text, task.prompt_limit)
 
     def choose_requests_to_run(self, task: GeneratingTask, requests: list[Request]) -> list[Request]:
         """Generating is slow, so most requests are only checked for their tokens and for how those decode."""

@@ -31,9 +31,8 @@ def _decode_tokens(backend: Any, tokens: list[str]) -> tuple[list[Any], list[Any
         return _as_bytes(tokens), _as_bytes(tokens)
     if kind not in ("WordPiece", "Metaspace"):
         raise strings.unsupported(f"{kind} decoder")
-    return [decoder.decode([token]) for token in tokens], [
-        decoder.decode(["a", token])[1:] for token in tokens
-    ]
+    first = [decoder.decode([token]) for token in tokens]
+    return first, [decoder.decode(["a", token])[1:] for token in tokens]
 
 
 def _cleans_up_spaces(tokenizer: Any) -> bool:
@@ -51,9 +50,8 @@ class Detokenizer(tf.Module):
         tokens = [backend.id_to_token(each) for each in range(self.beyond + 1)]
         added = backend.get_added_tokens_decoder()
         skipped = {each for each, token in added.items() if token.special and skips_special}
-        self.is_written = tf.constant(
-            [token is not None and each not in skipped for each, token in enumerate(tokens)]
-        )
+        is_written = [token is not None and each not in skipped for each, token in enumerate(tokens)]
+        self.is_written = tf.constant(is_written)
         self.first, self.later = map(tf.constant, _decode_tokens(backend, [token or "" for token in tokens]))
         self.gaps = _CLEANED_UP_SPACES if _cleans_up_spaces(tokenizer) else ()
 

@@ -15,11 +15,8 @@ from trainer.errors import UserError
 from trainer.serving.tokenizer import strings
 from trainer.serving.tokenizer.normalizers import flatten_sequence, normalizer_steps
 from trainer.serving.tokenizer.pre_tokenizers import word_steps
-from trainer.serving.tokenizer.probes import HARD_TEXTS
 from trainer.serving.tokenizer.subwords import subword_model
 from trainer.tokenization.special_tokens import read_templates
-
-__all__ = ["HARD_TEXTS", "graph_tokenizer"]
 
 
 def graph_tokenizer(tokenizer: Any, max_length: int) -> "GraphTokenizer":
@@ -86,9 +83,8 @@ class GraphTokenizer(tf.Module):
         normalize = backend.normalizer.normalize_str if backend.normalizer is not None else str
         added = spec["added_tokens"]
         self.raw_tokens = AddedTokens({token["content"]: token for token in added if not token["normalized"]})
-        self.normalized_tokens = AddedTokens(
-            {normalize(token["content"]): token for token in added if token["normalized"]}
-        )
+        normalized = {normalize(token["content"]): token for token in added if token["normalized"]}
+        self.normalized_tokens = AddedTokens(normalized)
 
     def __call__(
         self, text: tf.Tensor, pair: tf.Tensor | None = None
@@ -112,22 +108,20 @@ class GraphTokenizer(tf.Module):
             kept = tf.minimum(lengths, room)
         else:
             kept = _longest_first(lengths[:rows], lengths[rows:], room)
-        places = strings.positions_from_end(encoded) if self.truncate_left else strings.positions(encoded)
-        encoded = strings.keep(encoded, places < tf.gather(kept, encoded.value_rowids()))
-        return self.framed(encoded) if pair is None else self.framed(encoded[:rows], encoded[rows:])
+        encoded = self.truncate(encoded, tf.gather(kept, encoded.value_rowids()))
+        texts = [encoded] if pair is None else [encoded[:rows], encoded[rows:]]
+        return self.add_special_tokens(*texts)
 
-    def framed(self, *texts: tf.RaggedTensor) -> tuple[tf.RaggedTensor, tf.RaggedTensor]:
+    def truncate(self, ids: tf.RaggedTensor, limit: tf.Tensor | int) -> tf.RaggedTensor:
+        positions = strings.positions_from_end(ids) if self.truncate_left else strings.positions(ids)
+        return strings.keep(ids, positions < limit)
+
+    def add_special_tokens(self, *texts: tf.RaggedTensor) -> tuple[tf.RaggedTensor, tf.RaggedTensor]:
         """Adds the special tokens to texts or pairs. Returns the ids and the token type ids."""
         template = self.templates[len(texts) > 1]
-        rows = texts[0].nrows(tf.int32)
-        parts = [
-            tf.RaggedTensor.from_row_lengths(
-                tf.fill([rows], slot.value), tf.ones([rows], tf.int64), validate=False
-            )
-            if slot.special
-            else texts[slot.value]
-            for slot in template
-        ]
+        lengths = tf.ones([texts[0].nrows(tf.int32)], tf.int64)
+        ones = tf.RaggedTensor.from_row_lengths(tf.ones_like(lengths, tf.int32), lengths, validate=False)
+        parts = [ones * slot.value if slot.special else texts[slot.value] for slot in template]
         types = [tf.zeros_like(part) + slot.type_id for part, slot in zip(parts, template, strict=True)]
         return tf.concat(parts, 1), tf.concat(types, 1)
 
@@ -141,11 +135,11 @@ class GraphTokenizer(tf.Module):
             distinct, index = tf.unique(words.values)
             return strings.regroup(words, tf.gather((subwords or self.subwords)(distinct), index))
 
+        def encode_raw(texts: tf.Tensor) -> tf.RaggedTensor:
+            return self.normalized_tokens(self.normalized(texts), encode_normalized)
+
         with tf.device("CPU"):
-            return self.raw_tokens(
-                strings.valid(texts),
-                lambda raw: self.normalized_tokens(self.normalized(raw), encode_normalized),
-            )
+            return self.raw_tokens(strings.valid(texts), encode_raw)
 
     def normalized(self, texts: tf.Tensor) -> tf.Tensor:
         for step in self.normalizer_steps:

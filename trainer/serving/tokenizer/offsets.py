@@ -17,10 +17,6 @@ from trainer.serving.tokenizer.subwords import Unigram
 _JOINING = r"\p{GCB=Extend}\p{GCB=ZWJ}\p{GCB=SpacingMark}\p{GCB=V}\p{GCB=T}"
 
 
-def _row_sums(rows: tf.RaggedTensor) -> tf.Tensor:
-    return tf.math.unsorted_segment_sum(rows.values, rows.value_rowids(), rows.nrows())
-
-
 class Offsets(tf.Module):
     def __init__(self, tokenizer: GraphTokenizer, backend: Any) -> None:
         super().__init__()
@@ -62,7 +58,7 @@ class Offsets(tf.Module):
             return totals.with_values(totals.values - tf.pad(totals.values, [[1, 0]])[:-1])
         ids = subwords(words)
         sizes = ids.with_values(tf.gather(self.sizes, ids.values))
-        rest = tf.gather(self._size(words) - _row_sums(sizes), ids.value_rowids())
+        rest = tf.gather(self._size(words) - strings.row_sums(sizes), ids.value_rowids())
         return sizes.with_values(sizes.values + tf.where(strings.positions_from_end(ids) == 0, rest, 0))
 
     def _token_sizes(self, texts: tf.Tensor) -> tf.RaggedTensor:
@@ -76,7 +72,7 @@ class Offsets(tf.Module):
     def _normalised_size(self, texts: tf.Tensor) -> tf.Tensor:
         distinct, index = tf.unique(texts)
         words = self.tokenizer.words(self.tokenizer.normalized(distinct))
-        return tf.gather(_row_sums(words.with_values(self._size(words.values))), index)
+        return tf.gather(strings.row_sums(words.with_values(self._size(words.values))), index)
 
     def _character_sizes(self, texts: tf.Tensor) -> tf.RaggedTensor:
         """As in the library, a merged cluster's size goes to its letter, or to a replaced string's end."""
@@ -84,11 +80,11 @@ class Offsets(tf.Module):
         letters = strings.characters(clusters.values)
         alone = letters.with_values(self._normalised_size(letters.values))
         cluster_sizes = self._normalised_size(clusters.values)
-        owners = letters.value_rowids()
-        is_replaced = tf.gather(tf.strings.regex_full_match(clusters.values, self.replaced), owners)
-        places = tf.where(is_replaced, strings.positions_from_end(letters), strings.positions(letters))
-        merged = tf.where(places == 0, tf.gather(cluster_sizes, owners), 0)
-        sizes = tf.where(tf.gather(cluster_sizes == _row_sums(alone), owners), alone.values, merged)
+        row_ids = letters.value_rowids()
+        is_replaced = tf.gather(tf.strings.regex_full_match(clusters.values, self.replaced), row_ids)
+        positions = tf.where(is_replaced, strings.positions_from_end(letters), strings.positions(letters))
+        merged = tf.where(positions == 0, tf.gather(cluster_sizes, row_ids), 0)
+        sizes = tf.where(tf.gather(cluster_sizes == strings.row_sums(alone), row_ids), alone.values, merged)
         return strings.regroup(clusters, letters.with_values(sizes))
 
     def __call__(self, texts: tf.Tensor) -> tuple[tf.RaggedTensor, tf.RaggedTensor]:
@@ -97,7 +93,8 @@ class Offsets(tf.Module):
         characters = self._character_sizes(texts)
         rows = tokens.value_rowids()
         # Counted from each text's own start, so that a mismatch in one text cannot shift the next.
-        shift = tf.gather(tf.cumsum(_row_sums(characters) - _row_sums(tokens), exclusive=True), rows)
+        surplus = strings.row_sums(characters) - strings.row_sums(tokens)
+        shift = tf.gather(tf.cumsum(surplus, exclusive=True), rows)
         after = tf.cumsum(tokens.values) + shift
         before = after - tokens.values
         totals = tf.cumsum(characters.values)

@@ -58,11 +58,9 @@ def _metaspace(texts: tf.Tensor, spec: dict) -> tf.RaggedTensor:
     texts = tf.strings.regex_replace(texts, " ", space)
     if spec["prepend_scheme"] == "always":
         texts = _ensure_prefix(texts, space)
-    return (
-        strings.cut(texts, strings.literal(space), strings.MARK + rb"\0")
-        if spec["split"]
-        else _as_single_words(texts)
-    )
+    if not spec["split"]:
+        return _as_single_words(texts)
+    return strings.cut(texts, strings.literal(space), strings.MARK + rb"\0")
 
 
 def _gpt2_steps() -> list[Step]:

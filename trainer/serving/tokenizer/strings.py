@@ -14,7 +14,7 @@ from tokenizers import Regex, pre_tokenizers
 
 from trainer.errors import UserError
 
-# Valid UTF-8 never holds this byte, so it can mark a place in any text.
+# Valid UTF-8 never holds this byte, so it can mark a position in any text.
 MARK = b"\xff"
 
 
@@ -108,6 +108,10 @@ def positions(rows: tf.RaggedTensor) -> tf.Tensor:
 
 def positions_from_end(rows: tf.RaggedTensor) -> tf.Tensor:
     return tf.gather(rows.row_lengths(), rows.value_rowids()) - 1 - positions(rows)
+
+
+def row_sums(rows: tf.RaggedTensor) -> tf.Tensor:
+    return tf.math.unsorted_segment_sum(rows.values, rows.value_rowids(), rows.nrows())
 
 
 def keep(rows: tf.RaggedTensor, wanted: tf.Tensor) -> tf.RaggedTensor:

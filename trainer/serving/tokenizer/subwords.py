@@ -8,15 +8,18 @@ import tensorflow_text as tf_text
 
 from trainer.serving.tokenizer import strings
 
+# The shape invariants of loop variables.
+_SCALAR = tf.TensorShape([])
+_VECTOR = tf.TensorShape([None])
+
 
 def subword_model(spec: dict, byte_level: bool) -> tf.Module:
     kind = spec["type"]
     if kind not in ("WordPiece", "Unigram", "BPE"):
         raise strings.unsupported(f"{kind} model")
     if byte_level != (kind == "BPE"):
-        raise strings.unsupported(
-            f"{kind} model {'with' if byte_level else 'without'} a ByteLevel pre-tokenizer"
-        )
+        preposition = "with" if byte_level else "without"
+        raise strings.unsupported(f"{kind} model {preposition} a ByteLevel pre-tokenizer")
     refused = ["byte_fallback", "dropout", "end_of_word_suffix", "ignore_merges"]
     for option in refused + ["continuing_subword_prefix"] * byte_level:
         if spec.get(option):
@@ -44,8 +47,8 @@ class WordPiece(tf.Module):
     def __call__(self, words: tf.Tensor) -> tf.RaggedTensor:
         # The op's own limit counts bytes.
         too_long = tf.strings.length(words, unit="UTF8_CHAR") > self.longest
-        places = self.pieces.tokenize(tf.where(too_long, self.unknown, words))
-        return places.with_values(tf.gather(self.ids, places.values))
+        indices = self.pieces.tokenize(tf.where(too_long, self.unknown, words))
+        return indices.with_values(tf.gather(self.ids, indices.values))
 
 
 class Unigram(tf.Module):
@@ -80,12 +83,11 @@ class Unigram(tf.Module):
         choices = self._choose(letters, tf.gather(self.scores, options))
         ids = tf.gather(options, choices, batch_dims=1)
         ids = tf.where(ids > self.absent, self.unknown, ids)
-        places = strings.keep(
-            letters.with_values(tf.range(tf.size(ids))), self._on_best_path(self.longest - choices)
-        )
-        unknown = tf.gather(ids, places.values) == self.unknown
-        goes_on = unknown & tf.roll(unknown, -1, 0) & (strings.positions_from_end(places) > 0)
-        return ids, tf.scatter_nd(places.values[:, None], tf.cast(~goes_on, tf.int32), tf.shape(ids)) > 0
+        ends_a_piece = self._on_best_path(self.longest - choices)
+        indices = strings.keep(letters.with_values(tf.range(tf.size(ids))), ends_a_piece)
+        unknown = tf.gather(ids, indices.values) == self.unknown
+        goes_on = unknown & tf.roll(unknown, -1, 0) & (strings.positions_from_end(indices) > 0)
+        return ids, tf.scatter_nd(indices.values[:, None], tf.cast(~goes_on, tf.int32), tf.shape(ids)) > 0
 
     def _pieces_ending_at(self, letters: tf.Tensor) -> tf.Tensor:
         """Ids [letters, longest], the longest piece first since it wins a tie."""
@@ -115,32 +117,22 @@ class Unigram(tf.Module):
 
         # `best` holds the scores of the latest prefixes. Minus infinity keeps pieces within their word.
         first = tf.constant([[-math.inf] * (self.longest - 1) + [0]], tf.float64)
-        return tf.while_loop(
-            lambda offset, *_: offset < tf.size(alive),
-            advance,
-            (0, tf.tile(first, [tf.size(starts), 1]), tf.zeros(tf.shape(scores)[:1], tf.int32)),
-            shape_invariants=(
-                tf.TensorShape([]),
-                tf.TensorShape([None, self.longest]),
-                tf.TensorShape([None]),
-            ),
-        )[2]
+        initial = (0, tf.tile(first, [tf.size(starts), 1]), tf.zeros(tf.shape(scores)[:1], tf.int32))
+        shapes = (_SCALAR, tf.TensorShape([None, self.longest]), _VECTOR)
+        return tf.while_loop(lambda offset, *_: offset < tf.size(alive), advance, initial, shapes)[2]
 
     @staticmethod
     def _on_best_path(lengths: tf.Tensor) -> tf.Tensor:
         """Which letters end a piece. A word's first piece leads to the previous word's end, so one path,
         followed back from the last letter by ever doubling jumps, visits them all."""
         count = tf.size(lengths)
-        jumps = tf.pad(tf.range(1, count + 1) - lengths, [[1, 0]])  # Place 0 is before the first letter.
-        _, visited = tf.while_loop(
-            lambda _, visited: visited[-1] > 0,
-            lambda jumps, visited: (
-                tf.gather(jumps, jumps),
-                tf.concat([visited, tf.gather(jumps, visited)], 0),
-            ),
-            (jumps, count[None]),
-            shape_invariants=(tf.TensorShape([None]), tf.TensorShape([None])),
-        )
+        jumps = tf.pad(tf.range(1, count + 1) - lengths, [[1, 0]])  # Index 0 is before the first letter.
+
+        def double(jumps: tf.Tensor, visited: tf.Tensor) -> tuple:
+            return tf.gather(jumps, jumps), tf.concat([visited, tf.gather(jumps, visited)], 0)
+
+        initial = (jumps, count[None])
+        _, visited = tf.while_loop(lambda _, visited: visited[-1] > 0, double, initial, (_VECTOR, _VECTOR))
         return tf.scatter_nd(visited[:, None], tf.ones_like(visited), [count + 1])[1:] > 0
 
 
@@ -156,9 +148,8 @@ class ByteLevelBPE(tf.Module):
         merges = [(vocabulary[a], vocabulary[b], vocabulary[a + b]) for a, b in spec["merges"]]
         self.size = max(vocabulary.values()) + 1
         self.no_rank = len(merges)
-        self.byte_ids = strings.table(
-            {bytes([byte]): index for byte, index in enumerate(byte_ids)}, tf.string, tf.int64, -1
-        )
+        id_of_byte = {bytes([byte]): index for byte, index in enumerate(byte_ids)}
+        self.byte_ids = strings.table(id_of_byte, tf.string, tf.int64, -1)
         ranks = {a * self.size + b: rank for rank, (a, b, _) in enumerate(merges)}
         self.ranks = strings.table(ranks or {-1: self.no_rank}, tf.int64, tf.int64, self.no_rank)
         self.merged = tf.constant([merged for *_, merged in merges] + [-1], tf.int64)
@@ -172,34 +163,29 @@ class ByteLevelBPE(tf.Module):
         letters = tf.strings.bytes_split(words)
         start = letters.with_values(self.byte_ids.lookup(letters.values))
         start = strings.keep(start, start.values >= 0)
-        ids, owners, _ = tf.while_loop(
-            lambda ids, owners, changed: changed,
-            self._merge,
-            (start.values, start.value_rowids(), tf.size(start.values) > 0),
-            shape_invariants=(tf.TensorShape([None]), tf.TensorShape([None]), tf.TensorShape([])),
-        )
-        return tf.RaggedTensor.from_value_rowids(
-            tf.cast(ids, tf.int32), owners, start.nrows(), validate=False
-        )
+        initial = (start.values, start.value_rowids(), tf.size(start.values) > 0)
+        shapes = (_VECTOR, _VECTOR, _SCALAR)
+        ids, word_ids, _ = tf.while_loop(lambda ids, word_ids, changed: changed, self._merge, initial, shapes)
+        ids = tf.cast(ids, tf.int32)
+        return tf.RaggedTensor.from_value_rowids(ids, word_ids, start.nrows(), validate=False)
 
-    def _merge(self, ids: tf.Tensor, owners: tf.Tensor, _: tf.Tensor) -> tuple:
-        """One round. `owners` says which word each id is part of."""
-        joinable = tf.pad(owners[:-1] == owners[1:], [[0, 1]])
+    def _merge(self, ids: tf.Tensor, word_ids: tf.Tensor, _: tf.Tensor) -> tuple:
+        """One round. `word_ids` says which word each id is part of."""
+        joinable = tf.pad(word_ids[:-1] == word_ids[1:], [[0, 1]])
         ranks = self.ranks.lookup(ids * self.size + tf.roll(ids, -1, 0))
         ranks = tf.where(joinable, ranks, tf.constant(self.no_rank, tf.int64))
-        best = (ranks < self.no_rank) & (ranks == tf.gather(tf.math.segment_min(ranks, owners), owners))
-        places = tf.range(tf.size(ids))
+        best = (ranks < self.no_rank) & (ranks == tf.gather(tf.math.segment_min(ranks, word_ids), word_ids))
+        indices = tf.range(tf.size(ids))
         if self.merges_all_at_once:
             # Pairs overlap in "aaa", so every other one of a run is merged.
             runs = tf.cumsum(tf.cast(~(best & tf.roll(best, 1, 0)), tf.int32)) - 1
-            chosen = best & ((places - tf.gather(tf.math.segment_min(places, runs), runs)) % 2 == 0)
+            chosen = best & ((indices - tf.gather(tf.math.segment_min(indices, runs), runs)) % 2 == 0)
         else:
-            chosen = places == tf.gather(
-                tf.math.segment_min(tf.where(best, places, tf.size(ids)), owners), owners
-            )
+            first_best = tf.math.segment_min(tf.where(best, indices, tf.size(ids)), word_ids)
+            chosen = indices == tf.gather(first_best, word_ids)
         left = tf.where(~tf.roll(chosen, 1, 0))[:, 0]
         ids = tf.where(chosen, tf.gather(self.merged, ranks), ids)
-        return tf.gather(ids, left), tf.gather(owners, left), tf.reduce_any(chosen)
+        return tf.gather(ids, left), tf.gather(word_ids, left), tf.reduce_any(chosen)
 
 
 def bytes_to_unicode() -> list[str]:

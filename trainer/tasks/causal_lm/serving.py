@@ -7,11 +7,11 @@ from trainer.data.formats.prompts import INSTRUCTION_HEADING
 from trainer.data.formats.rows import TextRow
 from trainer.data.split import Split
 from trainer.models.transformer import Transformer
-from trainer.serving.frames import has_ids_at
+from trainer.serving.batches import has_ids_at
 from trainer.serving.signature import Request
 from trainer.serving.tokenizer import strings
 from trainer.tasks.causal_lm.task import CausalLM
-from trainer.tasks.generated_text import GeneratedText
+from trainer.tasks.generated_text import GenerationSignature
 from trainer.tasks.language import NO_LIMIT
 
 _PROBE = "Some words of a request"
@@ -63,7 +63,7 @@ def _cut_prompts(task: CausalLM, ids: tf.RaggedTensor, is_wrapped: tf.Tensor) ->
     return strings.keep(ids, is_at_an_end | tf.gather(ids.row_lengths() <= task.prompt_limit, rows))
 
 
-class CausalLMSignature(GeneratedText):
+class CausalLMSignature(GenerationSignature):
     def to_record(self, task: CausalLM, request: Request) -> TextRow:
         return task.format.prompt_row(task.served_prefix + request[0])
 

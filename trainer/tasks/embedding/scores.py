@@ -89,9 +89,7 @@ def retrieval_scores(
                 margin = found.max() - found[wanted].max()
                 worst.add(margin, text_of[query], texts[wanted[0]], texts[found.argmax()])
     means = np.mean(each, 0).tolist()
-    return Scores(
-        dict(zip(("accuracy_at_1", "mrr_at_10", "ndcg_at_10"), means, strict=True)), worst.to_list()
-    )
+    return Scores(dict(zip(_RETRIEVAL_METRICS, means, strict=True)), worst.to_list())
 
 
 def _score_ranks(ranks: np.ndarray) -> tuple[float, float, float]:

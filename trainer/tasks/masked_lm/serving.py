@@ -4,8 +4,7 @@ import tensorflow as tf
 
 from trainer.layers.dropout import DropoutRng
 from trainer.models.transformer import Transformer
-from trainer.serving.batches import batch_of
-from trainer.serving.frames import encode_framed
+from trainer.serving.batches import batch_of, encode_texts
 from trainer.serving.signature import Request, TextSignature
 from trainer.serving.tokenizer import strings
 from trainer.serving.tokenizer.detokenizer import Detokenizer
@@ -13,7 +12,7 @@ from trainer.serving.tokenizer.graph import GraphTokenizer
 from trainer.tasks.masked_lm.task import MaskedLM
 
 
-class FilledText(TextSignature):
+class MaskedLMSignature(TextSignature):
     def __init__(self, task: MaskedLM, tokenizer: GraphTokenizer) -> None:
         super().__init__(task, tokenizer)
         self.detokenizer = Detokenizer(task.encoder.tokenizer, skips_special=False)
@@ -24,24 +23,21 @@ class FilledText(TextSignature):
 
     def __call__(self, task: MaskedLM, model: Transformer, text: tf.Tensor) -> dict[str, tf.Tensor]:
         mask_token = task.encoder.tokenizer.mask_token
-        ids, _ = encode_framed(
-            task.encoder, self.tokenizer, task.served_prefix + text, task.encoder.max_length
-        )
+        text = task.served_prefix + text
+        ids, _ = encode_texts(task.encoder, self.tokenizer, text, task.encoder.max_length)
         batch = batch_of(task.encoder, ids)
         is_mask = (batch.input_ids == task.encoder.tokenizer.mask_token_id) & (batch.example_indices >= 0)
         hidden = tf.boolean_mask(model(batch=batch, noise=DropoutRng()), tf.reshape(is_mask, [-1]))
         best = tf.argmax(model.heads["language"](hidden, noise=DropoutRng()), -1, tf.int32)
-        words = strings.python_strip(
-            self.detokenizer(tf.RaggedTensor.from_row_lengths(best, tf.ones_like(best, tf.int64)))
-        )
+        one_a_row = tf.RaggedTensor.from_row_lengths(best, tf.ones_like(best, tf.int64))
+        words = strings.python_strip(self.detokenizer(one_a_row))
         tokens = tf.RaggedTensor.from_row_lengths(words, tf.reduce_sum(tf.cast(is_mask, tf.int64), 1))
 
-        pieces, is_slot = strings.alternate(
-            strings.valid(task.served_prefix + text), strings.literal(mask_token)
-        )
+        pieces, is_mask_piece = strings.alternate(strings.valid(text), strings.literal(mask_token))
         rows = pieces.value_rowids()
         number = strings.positions(pieces) // 2
-        is_filled = is_slot & (number < tf.gather(tokens.row_lengths(), rows))  # those past the cut stay
-        places = tf.where(is_filled, tf.gather(tokens.row_starts(), rows) + number + 1, 0)
-        filled = tf.where(is_filled, tf.gather(tf.concat([[""], words], 0), places), pieces.values)
+        # A mask in the part of the text that was cut off stays as it is.
+        is_filled = is_mask_piece & (number < tf.gather(tokens.row_lengths(), rows))
+        indices = tf.where(is_filled, tf.gather(tokens.row_starts(), rows) + number + 1, 0)
+        filled = tf.where(is_filled, tf.gather(tf.concat([[""], words], 0), indices), pieces.values)
         return {"text": strings.join(pieces.with_values(filled)), "tokens": tokens.to_tensor("")}

@@ -108,7 +108,7 @@ class TaggingSignature(TextSignature):
         window_of = tf.cumsum(tf.cast(offsets == 0, tf.int64)) - 1
         window_ids = tf.repeat(window_of, sizes.values)
         windows = tf.RaggedTensor.from_value_rowids(pieces.values, window_ids, validate=False)
-        ids, _ = self.tokenizer.framed(windows)
+        ids, _ = self.tokenizer.add_special_tokens(windows)
         logits = task.serve(model, batch_of(task.encoder, ids))["logits"]
         logits = tf.gather_nd(logits, tf.stack([window_of, len(before) + offsets], 1))
         tags = tf.gather(task.labels.names, tf.argmax(logits, -1))
