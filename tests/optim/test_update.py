@@ -81,7 +81,7 @@ def test_steps_that_are_not_finite_leave_pytorchs_run_without_them(compiled, cli
     optimizer = Optimizer({"weight": weight}, {"weight"}, config.Optimizer(clip_norm=clip_norm), scaled=False)
     apply = tf.function(lambda gradient: optimizer.apply([gradient], tf.constant(0.1), compiled))
     theirs = torch.tensor(start, requires_grad=True)
-    optimizer = torch.optim.AdamW([theirs], lr=0.1)
+    their_optimizer = torch.optim.AdamW([theirs], lr=0.1)
     for gradient, fault in ((first, np.nan), (second, np.inf)):
         before = weight.numpy()
         apply(np.where(gradient > 1, np.float32(fault), gradient))
@@ -89,7 +89,7 @@ def test_steps_that_are_not_finite_leave_pytorchs_run_without_them(compiled, cli
         apply(gradient)
         theirs.grad = torch.tensor(gradient)
         torch.nn.utils.clip_grad_norm_([theirs], clip_norm or np.inf)
-        optimizer.step()
+        their_optimizer.step()
         np.testing.assert_allclose(weight, theirs.detach(), atol=1e-5)
 
 
