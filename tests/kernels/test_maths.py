@@ -11,7 +11,7 @@ from tests.kernels.interpreter import interpreted
 from tests.layers.test_scores import assert_attends_as_pytorch
 from trainer.kernels.activation.call import FUNCTIONS
 from trainer.kernels.norm.call import Branch, Normalisation
-from trainer.layers.attention.masks import AttentionMask, bias_for
+from trainer.layers.attention.masks import AttentionMask, mask_to_bias
 from trainer.layers.dropout import DropoutRng
 from trainer.layers.linear import Product
 from trainer.layers.operations import PLAIN, attention_mask
@@ -41,10 +41,10 @@ ATTENTION = {
     "sliding window": trials.attention_trial(CAUSAL & ~np.tri(71, k=-5, dtype=bool), 1, 1, 24, 0.0),
     "few queries": trials.attention_trial(PACKED & (np.arange(71) % 9 == 0)[:, None], 1, 1, 16, 0.1),
     "to a longer source": trials.attention_trial(
-        layer_type([[5, 2], [], [9]], 9, [[30, 37], [], [4]], 67), 2, 1, 16, 0.1, across=True
+        layer_type([[5, 2], [], [9]], 9, [[30, 37], [], [4]], 67), 2, 1, 16, 0.1, is_cross=True
     ),
     "to a shorter source": trials.attention_trial(
-        layer_type([[40, 33], [1]], 75, [[2, 3], [1]], 5), 1, 1, 16, 0.0, across=True
+        layer_type([[40, 33], [1]], 75, [[2, 3], [1]], 5), 1, 1, 16, 0.0, is_cross=True
     ),
 }
 
@@ -86,7 +86,7 @@ def test_attention_on_random_packings(seed):
 
 def attend(operations, visible, queries, keys, values, dropout=None):
     visible = tf.constant(visible)
-    view = AttentionMask(bias_for(visible), None, intervals=operations.intervals(visible))
+    view = AttentionMask(mask_to_bias(visible), None, intervals=operations.intervals(visible))
     return operations.attend(queries, (keys, values), view, 0.25, dropout)
 
 

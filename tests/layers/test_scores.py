@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 import torch
 
-from trainer.layers.attention.masks import AttentionMask, bias_for
+from trainer.layers.attention.masks import AttentionMask, mask_to_bias
 from trainer.layers.attention.scores import attention_scores, distance_scores
 from trainer.layers.operations import PLAIN
 from trainer.planning.kernels.trials import TOLERANCE
@@ -43,7 +43,7 @@ def assert_attends_as_pytorch(operations, dtype, xla):
     def attend(queries, keys, values):
         visible = tf.ones([ROWS, LENGTH, LENGTH], tf.bool)
         positions = tf.zeros([ROWS, LENGTH], tf.int32)
-        view = AttentionMask(bias_for(visible), positions, intervals=operations.intervals(visible))
+        view = AttentionMask(mask_to_bias(visible), positions, intervals=operations.intervals(visible))
         with tf.GradientTape() as tape:
             tape.watch([queries, keys, values])
             mixed = operations.attend(queries, (keys, values), view, SCALE, None)

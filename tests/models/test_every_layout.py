@@ -77,7 +77,7 @@ def test_distances_fall_in_transformers_buckets(span, reach):
     from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
 
     flags = dict.fromkeys(["normed", "for_queries", "for_keys", "own_projections"], True)
-    rows = row_of_distance(DisentangledSpec(span=span, reach=reach, dropout=0.0, **flags))
+    rows = row_of_distance(DisentangledSpec(span=span, max_distance=reach, dropout=0.0, **flags))
     distances = torch.arange(-3000, 3001)
     buckets = make_log_bucket_position(distances, span, reach) if reach else distances
     furthest = len(rows) // 2

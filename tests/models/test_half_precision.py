@@ -12,7 +12,7 @@ from tests.support import zoo as tiny
 from trainer.layers import vocabulary_loss
 from trainer.layers.linear import with_bias
 from trainer.layers.norm import Norm
-from trainer.layers.parameters import Scope, bound
+from trainer.layers.parameters import Scope, bind_parameters
 from trainer.layers.spec import NormSpec
 
 TOLERANCES = {"float16": 0.01, "bfloat16": 0.05}
@@ -109,7 +109,7 @@ def test_the_causal_loss_never_holds_all_its_logits(zoo):
 @pytest.mark.slow
 def test_rows_of_padding_and_constant_vectors_stay_finite_in_float16(zoo, tmp_path):
     norm = Norm(Scope("float16"), 16, NormSpec(1e-12))
-    with bound({norm.weight: tf.ones(16), norm.bias: tf.zeros(16)}):
+    with bind_parameters({norm.weight: tf.ones(16), norm.bias: tf.zeros(16)}):
         np.testing.assert_array_equal(norm(tf.fill([2, 16], tf.constant(300, tf.float16))), 0)
     settings = zoo.job(
         "seq2seq", rows=3, Data_pack=False, Hardware_static_shapes=True, Training_micro_batch_size=2

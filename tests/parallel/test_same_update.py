@@ -177,7 +177,7 @@ def test_a_loop_in_the_head_under_xla(zoo, tmp_path, monkeypatch):
 def test_a_gradient_penalty_is_refused_under_full(zoo, tmp_path, monkeypatch):
     def with_a_penalty(task, model, batch, noise):
         with tf.GradientTape() as tape:
-            weight = model.body.words.weight.values()
+            weight = model.body.token_embeddings.weight.values()
             tape.watch(weight)
             total = tf.reduce_sum(model(batch=batch, noise=noise))
         return tf.nn.l2_loss(tape.gradient(total, weight))

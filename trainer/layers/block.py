@@ -21,10 +21,10 @@ from trainer.layers.spec import BlockSpec
 class Context:
     """Everything that a block needs besides its hidden states."""
 
-    view: AttentionMask
+    mask: AttentionMask
     operations: Operations = PLAIN
     memory: KeysValues | None = None  # the encoder's keys and values, for cross-attention
-    memory_view: AttentionMask | None = None
+    cross_mask: AttentionMask | None = None
     cache: KeysValues | None = None
     read: tf.Tensor | None = None  # indices of the only tokens whose output is needed; not with `memory`
     next_norm: Normalisation | None = None  # the next layer's pre-norm, fused with this one's last add
@@ -55,9 +55,9 @@ class Block(Module):
         spec = self.spec
         operations = context.operations
         stream = residual.stream
-        mixed, seen = self.attention(
-            self._entering(residual, operations),
-            view=context.view,
+        mixed, keys_values = self.attention(
+            self._attention_input(residual, operations),
+            mask=context.mask,
             noise=noise.at("attention"),
             operations=operations,
             cache=context.cache,
@@ -82,7 +82,7 @@ class Block(Module):
         if context.memory is not None:
             mixed, _ = self.cross(
                 residual.normed,
-                view=context.memory_view,
+                mask=context.cross_mask,
                 noise=noise.at("cross"),
                 operations=operations,
                 memory=context.memory,
@@ -90,9 +90,9 @@ class Block(Module):
             product = self.cross.out.product(mixed, noise)
             residual = join(residual.stream, product, "cross_output", spec.attention_output_dropout)
         product = self.feed_forward.product(residual.normed, noise.at("activation"), operations)
-        return join(residual.stream, product, "output", spec.output_dropout), seen
+        return join(residual.stream, product, "output", spec.output_dropout), keys_values
 
-    def _entering(self, residual: Residual, operations: Operations) -> tf.Tensor:
+    def _attention_input(self, residual: Residual, operations: Operations) -> tf.Tensor:
         if not self.spec.pre_norm or self.attention_norm is None:
             return residual.stream
         if residual.normed is None:

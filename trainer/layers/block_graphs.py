@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from trainer.layers.block import Block
 from trainer.layers.dropout import DropoutRng, hash_site
-from trainer.layers.parameters import Parameter, bound
+from trainer.layers.parameters import Parameter, bind_parameters
 from trainer.tracing.backward_graph import ForwardAndBackward
 from trainer.tracing.functions import (
     TraceCache,
@@ -42,7 +42,7 @@ class BlockGraph:
                 return site_keys[self._sites.index(scope)]
 
             noise, arguments = inputs
-            with bound(dict(zip(call.parameters, tensors, strict=True))):
+            with bind_parameters(dict(zip(call.parameters, tensors, strict=True))):
                 return call.method(call.block, replace(noise, site_key=site_key), *arguments)
 
         specs = (weights, specs_of(call.inputs), tf.TensorSpec([None], tf.uint32))

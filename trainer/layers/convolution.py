@@ -26,8 +26,8 @@ class Convolution(Module):
         self.spec = spec
         self.hidden_size = block.hidden_size
         shape = (block.hidden_size, block.hidden_size, spec.size)
-        self.weight = self.weight_named("weight", shape, std=scope.init_std or 0.02, used_as=scope.dtype)
-        self.bias = self.weight_named("bias", (block.hidden_size,))
+        self.weight = self.add_parameter("weight", shape, std=scope.init_std or 0.02, used_as=scope.dtype)
+        self.bias = self.add_parameter("bias", (block.hidden_size,))
         self.norm = Norm(scope.at("norm"), block.hidden_size, block.norm)
 
     def _neighbourhoods(self, hidden: tf.Tensor, segment_ids: tf.Tensor) -> tf.Tensor:

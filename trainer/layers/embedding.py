@@ -30,11 +30,11 @@ class Embedding(Module):
         if scope.lora and scope.path in scope.lora.trained_tables:
             scope = replace(scope, lora=None)
         super().__init__(scope)
-        self.weight = self.weight_named("weight", (entries, width), std=scope.init_std or std)
+        self.weight = self.add_parameter("weight", (entries, width), std=scope.init_std or std)
         self.rows = None
         if scope.path in scope.token_rows and not self.weight.trains:
             shape = (len(scope.token_rows[scope.path]), width)
-            self.rows = Module(scope.training(True)).weight_named(TOKEN_ROWS, shape, adapter=True)
+            self.rows = Module(scope.training(True)).add_parameter(TOKEN_ROWS, shape, adapter=True)
 
     def trained_rows(self) -> TrainedRows | None:
         """The rows are rounded to the table's dtype, so training starts from the frozen model's outputs."""

@@ -33,17 +33,22 @@ class KernelOperations(Operations):
         return Intervals.of(visible) if ATTENTION in self.kernels else None
 
     def attend(
-        self, queries: tf.Tensor, seen: KeysValues, view: AttentionMask, scale: float, dropout: Dropout | None
+        self,
+        queries: tf.Tensor,
+        keys_values: KeysValues,
+        mask: AttentionMask,
+        scale: float,
+        dropout: Dropout | None,
     ) -> tf.Tensor:
-        if view.intervals is None:
-            return super().attend(queries, seen, view, scale, dropout)
-        keys, values = seen
+        if mask.intervals is None:
+            return super().attend(queries, keys_values, mask, scale, dropout)
+        keys, values = keys_values
         heads = attention.Heads(queries.shape[1], keys.shape[1], queries.shape[3], scale)
-        if view.across:
+        if mask.is_cross:
             projections = [by_token(queries), tf.concat([by_token(keys), by_token(values)], 1)]
         else:
             projections = [tf.concat([by_token(queries), by_token(keys), by_token(values)], 1)]
-        return attention.attend(self.launcher, projections, heads, view.intervals, dropout)
+        return attention.attend(self.launcher, projections, heads, mask.intervals, dropout)
 
     def normalise(self, stream: tf.Tensor, by: Normalisation) -> tf.Tensor:
         if NORM not in self.kernels:

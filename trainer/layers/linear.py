@@ -43,9 +43,9 @@ class Linear(Module):
     ) -> None:
         super().__init__(scope)
         self.product_type = "float32" if wide else scope.dtype
-        matrix = functools.partial(self.weight_named, used_as=self.product_type)
+        matrix = functools.partial(self.add_parameter, used_as=self.product_type)
         self.weight = matrix("weight", (outputs, inputs), std=scope.init_std or gain * inputs**-0.5)
-        self.bias = self.weight_named("bias", (outputs,)) if bias else None
+        self.bias = self.add_parameter("bias", (outputs,)) if bias else None
         self.lora = scope.lora if scope.lora and scope.trains and scope.lora.adapts(scope.path) else None
         if self.lora:
             rank, self.lora_scale = self.lora.size_at(scope.path)

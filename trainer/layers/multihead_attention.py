@@ -40,7 +40,7 @@ class Attention(Module):
         if spec.distances:
             self.distances = DisentangledScores(scope.at("distances"), spec, self.query, self.key)
 
-    def remember(self, memory: tf.Tensor, rows: tf.Tensor, noise: DropoutRng) -> KeysValues:
+    def project_memory(self, memory: tf.Tensor, rows: tf.Tensor, noise: DropoutRng) -> KeysValues:
         """Projects an encoder's output to keys and values. `noise` must be bound to the encoder's tokens."""
         keys, values = fused_linear([self.key, self.value], memory, noise)
         return self._split_heads(keys, rows), self._split_heads(values, rows)
@@ -49,30 +49,32 @@ class Attention(Module):
         self,
         hidden: tf.Tensor,
         *,
-        view: AttentionMask,
+        mask: AttentionMask,
         noise: DropoutRng,
         operations: Operations,
         memory: KeysValues | None = None,
         cache: KeysValues | None = None,
     ) -> tuple[tf.Tensor, KeysValues]:
-        rows = tf.shape(view.key_positions)[0]
+        rows = tf.shape(mask.key_positions)[0]
         if memory is None:
-            queries, seen = self._project_self(hidden, rows, view, noise, cache)
+            queries, keys_values = self._project_self(hidden, rows, mask, noise, cache)
         else:
             queries = self._split_heads(self.query(hidden, noise=noise), rows)
-            seen = memory
+            keys_values = memory
         spec = self.spec
-        if view.distances is not None:
-            terms = self.distances(queries, seen[0], distances=view.distances, scale=self.scale, noise=noise)
-            view = replace(view, bias=view.bias + terms)
-        dropout = noise.attention_dropout(spec.num_heads, view.key_positions, spec.attention_dropout)
-        return operations.attend(queries, seen, view, self.scale, dropout), seen
+        if mask.distances is not None:
+            terms = self.distances(
+                queries, keys_values[0], distances=mask.distances, scale=self.scale, noise=noise
+            )
+            mask = replace(mask, bias=mask.bias + terms)
+        dropout = noise.attention_dropout(spec.num_heads, mask.key_positions, spec.attention_dropout)
+        return operations.attend(queries, keys_values, mask, self.scale, dropout), keys_values
 
     def _project_self(
         self,
         hidden: tf.Tensor,
         rows: tf.Tensor,
-        view: AttentionMask,
+        mask: AttentionMask,
         noise: DropoutRng,
         cache: KeysValues | None,
     ) -> tuple[tf.Tensor, KeysValues]:
@@ -84,11 +86,11 @@ class Attention(Module):
         if self.spec.head_norms:
             queries = self.query_norm(queries)
             keys = self.key_norm(keys)
-        if view.rotation is not None:
-            queries = rotate(queries, view.rotation)
-            keys = rotate(keys, view.rotation)
+        if mask.rotation is not None:
+            queries = rotate(queries, mask.rotation)
+            keys = rotate(keys, mask.rotation)
         if cache is not None:
-            here = (tf.range(tf.shape(cache[0])[2]) == view.slot)[:, None]
+            here = (tf.range(tf.shape(cache[0])[2]) == mask.cache_position)[:, None]
             keys = tf.where(here, keys, cache[0])
             values = tf.where(here, values, cache[1])
         return queries, (keys, values)

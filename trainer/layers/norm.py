@@ -14,8 +14,8 @@ class Norm(Module):
     def __init__(self, scope: Scope, width: int, spec: NormSpec) -> None:
         super().__init__(scope)
         self.spec = spec
-        self.weight = self.weight_named("weight", (width,), mean=1.0 - spec.offset)
-        self.bias = self.weight_named("bias", (width,)) if spec.centred and spec.bias else None
+        self.weight = self.add_parameter("weight", (width,), mean=1.0 - spec.offset)
+        self.bias = self.add_parameter("bias", (width,)) if spec.centred and spec.bias else None
 
     @property
     def normalisation(self) -> Normalisation:

@@ -12,7 +12,7 @@ from trainer.kernels.dropout.call import Dropout
 from trainer.kernels.loss.call import Scored
 from trainer.kernels.norm.call import Branch, Normalisation
 from trainer.layers.activations import ACTIVATIONS, soft_capped
-from trainer.layers.attention.masks import HIDDEN, AttentionMask, KeysValues
+from trainer.layers.attention.masks import MASK_VALUE, AttentionMask, KeysValues
 from trainer.layers.attention.scores import attention_scores
 from trainer.layers.linear import Product, with_bias
 from trainer.layers.norm import apply_norm
@@ -37,10 +37,15 @@ class Operations:
         return None
 
     def attend(
-        self, queries: tf.Tensor, seen: KeysValues, view: AttentionMask, scale: float, dropout: Dropout | None
+        self,
+        queries: tf.Tensor,
+        keys_values: KeysValues,
+        mask: AttentionMask,
+        scale: float,
+        dropout: Dropout | None,
     ) -> tf.Tensor:
         """Scaled dot-product attention, from [rows, heads, length, head_dim] to [tokens, features]."""
-        keys, values = seen
+        keys, values = keys_values
         heads = queries.shape[1]
         depth = queries.shape[3]
         num_kv_heads = keys.shape[1]
@@ -54,8 +59,8 @@ class Operations:
             return tf.reshape(tensor, [rows, count, -1, tf.shape(tensor)[3]])
 
         scores = regroup(attention_scores(regroup(queries, num_kv_heads), keys, scale), heads)
-        scores = soft_capped(scores, view.cap)
-        weights = tf.cast(tf.nn.softmax(scores + view.bias), values.dtype)
+        scores = soft_capped(scores, mask.cap)
+        weights = tf.cast(tf.nn.softmax(scores + mask.bias), values.dtype)
         if dropout:
             weights *= tf.cast(attention_mask(dropout, rows), weights.dtype)
             values *= dropout.gain
@@ -100,7 +105,7 @@ class Operations:
         """
         width = logits.shape[1]
         if width > vocabulary:
-            hiding = tf.where(tf.range(width) < vocabulary, 0.0, HIDDEN)
+            hiding = tf.where(tf.range(width) < vocabulary, 0.0, MASK_VALUE)
             bias = hiding if bias is None else bias + hiding
         wide = with_bias(tf.cast(logits, tf.float32), bias)
         losses, gradient = tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(

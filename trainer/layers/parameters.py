@@ -62,7 +62,7 @@ _bound: contextvars.ContextVar[Mapping[Parameter, tf.Tensor]] = contextvars.Cont
 
 
 @contextlib.contextmanager
-def bound(tensors: Mapping[Parameter, tf.Tensor]) -> Iterator[None]:
+def bind_parameters(tensors: Mapping[Parameter, tf.Tensor]) -> Iterator[None]:
     """Makes this thread read each parameter as the given tensor, like torch.func.functional_call."""
     token = _bound.set({**_bound.get({}), **tensors})
     try:
@@ -133,7 +133,7 @@ class Module(keras.layers.Layer):
         self.scope = scope
         self.built = True
 
-    def weight_named(
+    def add_parameter(
         self,
         name: str,
         shape: tuple[int, ...],

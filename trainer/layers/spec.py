@@ -16,7 +16,7 @@ class DisentangledSpec:
     """DeBERTa's disentangled attention, which learns an embedding for each relative position."""
 
     span: int  # the number of embeddings in each direction
-    reach: int | None  # if set, far distances share logarithmic buckets up to this one
+    max_distance: int | None  # if set, far distances share logarithmic buckets up to this one
     normed: bool
     for_queries: bool
     for_keys: bool

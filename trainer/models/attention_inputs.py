@@ -5,26 +5,26 @@ from dataclasses import replace
 import tensorflow as tf
 
 from trainer.layers.attention.disentangled import RelativeEmbedding
-from trainer.layers.attention.masks import AttentionMask, LayerType, Segments, bias_for, visibility
+from trainer.layers.attention.masks import AttentionMask, LayerType, Segments, attention_allowed, mask_to_bias
 from trainer.layers.attention.positions import RelativeBias
 from trainer.layers.operations import PLAIN, Operations
 from trainer.layers.parameters import Module, Scope
 from trainer.models.spec import StackSpec
 
 
-def _masked(
-    view: AttentionMask, visible: tf.Tensor, asking: tf.Tensor, operations: Operations
+def _for_kernel(
+    mask: AttentionMask, visible: tf.Tensor, needed: tf.Tensor, operations: Operations
 ) -> AttentionMask:
     """Switches to the kernel's form of mask, if any. The kernel returns zeros for queries not `needed`."""
-    intervals = operations.intervals(visible & asking[:, :, None])
-    return view if intervals is None else replace(view, bias=None, intervals=intervals)
+    intervals = operations.intervals(visible & needed[:, :, None])
+    return mask if intervals is None else replace(mask, bias=None, intervals=intervals)
 
 
-def view_across(queries: Segments, keys: Segments, operations: Operations = PLAIN) -> AttentionMask:
+def cross_attention_mask(queries: Segments, keys: Segments, operations: Operations = PLAIN) -> AttentionMask:
     """The mask for a decoder's attention to its encoder."""
-    visible = visibility(queries, keys, causal=False)
-    view = AttentionMask(bias_for(visible), keys.positions, across=True)
-    return _masked(view, visible, queries.examples >= 0, operations)
+    visible = attention_allowed(queries, keys, causal=False)
+    mask = AttentionMask(mask_to_bias(visible), keys.positions, is_cross=True)
+    return _for_kernel(mask, visible, queries.examples >= 0, operations)
 
 
 def _is_read(tokens: Segments, read: tf.Tensor) -> tf.Tensor:
@@ -45,7 +45,7 @@ class MaskBuilder(Module):
         if block.distances:
             self.distances = RelativeEmbedding(scope.at("distances"), block.distances, block)
 
-    def own(
+    def for_sequences(
         self,
         layer_type: LayerType,
         tokens: Segments,
@@ -54,35 +54,35 @@ class MaskBuilder(Module):
     ) -> AttentionMask:
         """The mask for whole sequences. If `read` is given, only those tokens' outputs must be right."""
         spec = self.spec
-        view, visible = self._view(layer_type, tokens, tokens)
+        mask, visible = self._build(layer_type, tokens, tokens)
         # Within an example, relative positions equal distances along the row, so all rows share a bias.
         length = tf.shape(tokens.positions)[1]
         if spec.relative_buckets:
             along = tf.range(length)[None]
-            view = replace(view, bias=view.bias + self.relative.between(along, along))
+            mask = replace(mask, bias=mask.bias + self.relative.between(along, along))
         if spec.block.distances:
-            view = replace(view, distances=self.distances.within(length))
+            mask = replace(mask, distances=self.distances.within(length))
         if spec.alters_scores:
-            return view
-        asking = tokens.examples >= 0
+            return mask
+        needed = tokens.examples >= 0
         if read is not None and operations.kernels:
-            asking &= _is_read(tokens, read)
-        return _masked(view, visible, asking, operations)
+            needed &= _is_read(tokens, read)
+        return _for_kernel(mask, visible, needed, operations)
 
-    def of_cache(
-        self, layer_type: LayerType, newest: Segments, cached: Segments, slot: tf.Tensor
+    def for_cache(
+        self, layer_type: LayerType, newest: Segments, cached: Segments, cache_position: tf.Tensor
     ) -> AttentionMask:
         """The mask for one generated token, which goes to `cache_position` in the KV cache."""
-        view, _ = self._view(layer_type, newest, cached)
+        mask, _ = self._build(layer_type, newest, cached)
         if self.spec.relative_buckets:
-            view = replace(view, bias=view.bias + self.relative.between(newest.positions, cached.positions))
-        return replace(view, slot=slot)
+            mask = replace(mask, bias=mask.bias + self.relative.between(newest.positions, cached.positions))
+        return replace(mask, cache_position=cache_position)
 
-    def _view(
+    def _build(
         self, layer_type: LayerType, queries: Segments, keys: Segments
     ) -> tuple[AttentionMask, tf.Tensor]:
-        visible = visibility(queries, keys, self.spec.causal, layer_type.reach)
+        visible = attention_allowed(queries, keys, self.spec.causal, layer_type.max_distance)
         rotation = layer_type.rotary.at(queries.positions) if layer_type.rotary else None
         return AttentionMask(
-            bias_for(visible), keys.positions, rotation, cap=self.spec.block.score_cap
+            mask_to_bias(visible), keys.positions, rotation, cap=self.spec.block.score_cap
         ), visible

@@ -29,6 +29,6 @@ class ParamGatherer:
             return with_tensors(graph.results, run_with_gradient(graph.passes, weights, inputs, recompute))
         return with_tensors(graph.results, graph.outputs([*weights, *inputs]))
 
-    def anywhere(self, flag: tf.Tensor) -> tf.Tensor:
+    def any_replica(self, flag: tf.Tensor) -> tf.Tensor:
         """Whether `flag` holds on any replica that shares weights, since those must leave a loop together."""
         return flag

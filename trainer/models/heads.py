@@ -28,7 +28,7 @@ POOLED_ACTIVATIONS = {
 
 class Head(Module):
     def __init__(
-        self, scope: Scope, spec: HeadSpec, width: int, norm: NormSpec, words: Embedding | None
+        self, scope: Scope, spec: HeadSpec, width: int, norm: NormSpec, token_embeddings: Embedding | None
     ) -> None:
         # Under LoRA a head trains in full, except for a table the size of the vocabulary.
         full = replace(scope, lora=None, dtype=scope.dtype if spec.over_vocabulary else "float32")
@@ -42,15 +42,15 @@ class Head(Module):
         if spec.hidden:
             self.hidden = Linear(full.at("hidden"), width, spec.hidden)
             width = spec.hidden
-        if spec.tied and words:
-            self.table = words
+        if spec.tied and token_embeddings:
+            self.table = token_embeddings
         else:
-            table_site = (scope if spec.over_vocabulary else full).at("output")
-            self.table = Embedding(table_site, spec.outputs, width, width**-0.5)
+            table_scope = (scope if spec.over_vocabulary else full).at("output")
+            self.table = Embedding(table_scope, spec.outputs, width, width**-0.5)
         self.bias = None
         if spec.bias:
             self.offsets = Module(full.at("output").training(not spec.fixed_bias))
-            self.bias = self.offsets.weight_named("bias", (spec.outputs,))
+            self.bias = self.offsets.add_parameter("bias", (spec.outputs,))
 
     def features(self, hidden: tf.Tensor, noise: DropoutRng) -> tf.Tensor:
         spec = self.spec

@@ -16,7 +16,7 @@ from trainer.layers.linear import Linear
 from trainer.layers.norm import Norm
 from trainer.layers.operations import PLAIN, Operations, Residual
 from trainer.layers.parameters import Module, Scope
-from trainer.models.attention_inputs import MaskBuilder, view_across
+from trainer.models.attention_inputs import MaskBuilder, cross_attention_mask
 from trainer.models.batch import Batch
 from trainer.models.gatherer import ParamGatherer
 from trainer.models.spec import StackSpec
@@ -55,7 +55,11 @@ class Encoded:
 
 class Stack(Module):
     def __init__(
-        self, scope: Scope, spec: StackSpec, trainable_layers: int | None, words: Embedding | None = None
+        self,
+        scope: Scope,
+        spec: StackSpec,
+        trainable_layers: int | None,
+        token_embeddings: Embedding | None = None,
     ) -> None:
         super().__init__(scope)
         self.spec = spec
@@ -66,7 +70,7 @@ class Stack(Module):
         frozen_layers = 0 if trainable_layers is None else spec.layers - trainable_layers
         below = scope.training(trainable_layers is None)
 
-        self.words = words or Embedding(below.at("words"), spec.vocabulary, size)
+        self.token_embeddings = token_embeddings or Embedding(below.at("words"), spec.vocabulary, size)
         if spec.learned_positions and spec.max_length:
             self.positions = Embedding(below.at("positions"), spec.max_length + spec.position_offset, size)
         if spec.token_types:
@@ -75,7 +79,7 @@ class Stack(Module):
             self.embedding_norm = Norm(below.at("embedding_norm"), size, block.norm)
         if spec.embedding_projection:
             self.projection = Linear(below.at("projection"), size, block.hidden_size)
-        self.views = MaskBuilder(below, spec)
+        self.masks = MaskBuilder(below, spec)
         first = replace(block, entry_norm=spec.first_entry_norm)
         self.blocks = [
             Block(scope.at("blocks").at(index).training(index >= frozen_layers), block if index else first)
@@ -96,7 +100,7 @@ class Stack(Module):
 
     def embed(self, tokens: Tokens, noise: DropoutRng, operations: Operations = PLAIN) -> tf.Tensor:
         spec = self.spec
-        hidden = self.words(tf.reshape(tokens.ids, [-1]))
+        hidden = self.token_embeddings(tf.reshape(tokens.ids, [-1]))
         if spec.embedding_scale != 1:
             hidden *= spec.embedding_scale
         if spec.learned_positions:
@@ -134,13 +138,13 @@ class Stack(Module):
         `read` holds flat indices into rows x length. If given, the last layer outputs only those tokens.
         """
         noise = noise.over(tokens.examples, tokens.positions)
-        memory_view = None if encoded is None else view_across(tokens, encoded.tokens, operations)
-        view_for = functools.partial(self.views.own, tokens=tokens, operations=operations)
-        views = self._views_by_layer(view_for)
-        contexts = [Context(view, operations, memory_view=memory_view) for view in views]
+        cross_mask = None if encoded is None else cross_attention_mask(tokens, encoded.tokens, operations)
+        mask_for = functools.partial(self.masks.for_sequences, tokens=tokens, operations=operations)
+        masks = self._masks_by_layer(mask_for)
+        contexts = [Context(mask, operations, cross_mask=cross_mask) for mask in masks]
         if read is not None:
-            last_view = view_for(self.spec.layer_type_of(len(views) - 1), read=read)
-            contexts[-1] = replace(contexts[-1], view=last_view, read=read)
+            last_mask = mask_for(self.spec.layer_type_of(len(masks) - 1), read=read)
+            contexts[-1] = replace(contexts[-1], mask=last_mask, read=read)
         passes = self.passes
         recompute = recompute or self.gatherer.by_block
         # A recomputed block should save only one input, so the next block's norm is not fused into it.
@@ -162,9 +166,9 @@ class Stack(Module):
         final_noise = noise if read is None else noise.taken(read)
         return [*states, self.finish(residual, final_noise, operations)]
 
-    def _views_by_layer(self, view_for: Callable[[LayerType], AttentionMask]) -> list[AttentionMask]:
-        views = {layer_type: view_for(layer_type) for layer_type in dict.fromkeys(self.spec.layer_types)}
-        return [views[self.spec.layer_type_of(layer)] for layer in range(self.spec.layers)]
+    def _masks_by_layer(self, mask_for: Callable[[LayerType], AttentionMask]) -> list[AttentionMask]:
+        masks = {layer_type: mask_for(layer_type) for layer_type in dict.fromkeys(self.spec.layer_types)}
+        return [masks[self.spec.layer_type_of(layer)] for layer in range(self.spec.layers)]
 
     def memories(self, encoded: tf.Tensor, sources: Tokens) -> list[KeysValues]:
         """For generation: projects the encoder's output to each layer's cross-attention keys and values."""
@@ -172,32 +176,34 @@ class Stack(Module):
         for block in self.passes:
             # Each layer waits for the one before, so that sharded weights are not all gathered at once.
             with tf.control_dependencies(found[-1] if found else []):
-                call = BlockCall(self.graphs, block, _remember, NO_DROPOUT, (tf.identity(encoded), sources))
+                call = BlockCall(
+                    self.graphs, block, _project_memory, NO_DROPOUT, (tf.identity(encoded), sources)
+                )
                 found.append(self.gatherer.run(call))
         return found
 
     def advance(
         self,
         tokens: Tokens,
-        view_for: Callable[[LayerType], AttentionMask],
+        mask_for: Callable[[LayerType], AttentionMask],
         caches: list[KeysValues] | None = None,
         memories: list[KeysValues] | None = None,
-        memory_view: AttentionMask | None = None,
+        cross_mask: AttentionMask | None = None,
     ) -> tuple[tf.Tensor, list[KeysValues]]:
         """For generation: runs new tokens, and returns their output and each layer's updated KV cache."""
         stream = self.embed(tokens, NO_DROPOUT)
-        seen = []
-        for index, (block, view) in enumerate(zip(self.passes, self._views_by_layer(view_for), strict=True)):
+        keys_values = []
+        for index, (block, mask) in enumerate(zip(self.passes, self._masks_by_layer(mask_for), strict=True)):
             context = Context(
-                view,
+                mask,
                 memory=memories[index] if memories else None,
-                memory_view=memory_view,
+                cross_mask=cross_mask,
                 cache=caches[index] if caches else None,
             )
             call = BlockCall(self.graphs, block, _advance, NO_DROPOUT, (stream, context))
             stream, cache = self.gatherer.run(call)
-            seen.append(cache)
-        return self.finish(Residual(stream), NO_DROPOUT), seen
+            keys_values.append(cache)
+        return self.finish(Residual(stream), NO_DROPOUT), keys_values
 
 
 def _forward(
@@ -205,17 +211,17 @@ def _forward(
 ) -> Residual:
     if encoded is not None:
         of_sources = noise.over(encoded.tokens.examples, encoded.tokens.positions)
-        context = replace(context, memory=_remember(block, of_sources, encoded.hidden, encoded.tokens))
+        context = replace(context, memory=_project_memory(block, of_sources, encoded.hidden, encoded.tokens))
     residual, _ = block.run(residual, context, noise)
     return residual if block.spec.pre_norm else Residual(residual.stream)
 
 
-def _remember(block: Block, noise: DropoutRng, encoded: tf.Tensor, sources: Tokens) -> KeysValues:
-    return block.cross.remember(encoded, tf.shape(sources.ids)[0], noise)
+def _project_memory(block: Block, noise: DropoutRng, encoded: tf.Tensor, sources: Tokens) -> KeysValues:
+    return block.cross.project_memory(encoded, tf.shape(sources.ids)[0], noise)
 
 
 def _advance(
     block: Block, noise: DropoutRng, stream: tf.Tensor, context: Context
 ) -> tuple[tf.Tensor, KeysValues]:
-    residual, seen = block.run(Residual(stream), context, noise)
-    return residual.stream, seen
+    residual, keys_values = block.run(Residual(stream), context, noise)
+    return residual.stream, keys_values

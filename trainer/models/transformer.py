@@ -53,14 +53,14 @@ class Transformer(Module):
         self.own: dict[str, keras.Layer] = {}
         self.teacher: Transformer | None = None  # a frozen model that the step runs too
         self.decoder = None
-        words = None
+        token_embeddings = None
         if keras_model is None:
             top = self.body = Stack(scope.at("body"), spec.body, tuning.trainable_layers)
             if spec.decoder is not None:
-                shared = self.body.words if spec.shared_embeddings else None
+                shared = self.body.token_embeddings if spec.shared_embeddings else None
                 top = self.decoder = Stack(scope.at("decoder"), spec.decoder, tuning.trainable_layers, shared)
             self.hidden_size = top.spec.block.hidden_size
-            words = top.words
+            token_embeddings = top.token_embeddings
         else:
             body = keras_model()
             probe = np.ones((1, 2), np.int32)
@@ -68,7 +68,7 @@ class Transformer(Module):
             self.adopt("body", body)
         norm = spec.stacks[-1].block.norm
         self.heads = {
-            name: Head(scope.at("heads").at(name), head, self.hidden_size, norm, words)
+            name: Head(scope.at("heads").at(name), head, self.hidden_size, norm, token_embeddings)
             for name, head in spec.heads.items()
         }
         self.after_pooling = [

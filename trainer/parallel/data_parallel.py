@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from trainer.layers.parameters import Parameter, bound
+from trainer.layers.parameters import Parameter, bind_parameters
 from trainer.layers.recomputation import optimization_barrier
 from trainer.models.gatherer import ParamGatherer
 from trainer.parallel.flat_params import FlatParameter
@@ -17,18 +17,18 @@ from trainer.tracing.functions import in_xla_context
 Sources = dict[FlatParameter, list[tf.Tensor]]
 
 
-def unflatten(flat: FlatParameter, whole: tf.Tensor) -> list[tf.Tensor]:
+def unflatten(flat: FlatParameter, buffer: tf.Tensor) -> list[tf.Tensor]:
     """Splits a gathered buffer and upcasts it, so gradients sum in float32. XLA drops the round trip."""
-    return [tf.cast(piece, flat.dtype) for piece in flat.split(whole)]
+    return [tf.cast(piece, flat.dtype) for piece in flat.split(buffer)]
 
 
-def _cut_by_kernels(flat: FlatParameter, whole: tf.Tensor) -> list[tf.Tensor]:
+def _split_for_xla(flat: FlatParameter, buffer: tf.Tensor) -> list[tf.Tensor]:
     """Splits a buffer so that XLA casts each slice separately.
 
     XLA would otherwise cast the whole buffer, and leave the matmuls that read its slices out of its CUDA
     graphs. Multiplying by a 1 that it cannot see through prevents that, and is fused with the cast.
     """
-    pieces = flat.split(whole)
+    pieces = flat.split(buffer)
     if flat.keeps_shape or not in_xla_context():
         return pieces
     (one,) = optimization_barrier(tf.ones([], flat.dtype))
@@ -54,8 +54,8 @@ class DataParallel(ParamGatherer):
     def __init__(self, store: ParameterStore) -> None:
         self.store = store
         self.collectives = store.collectives
-        self.for_the_pass = [flat for flat in store.flats if not flat.block]
-        self.gathered = [flat for flat in self.for_the_pass if flat.is_sharded]
+        self.root_flats = [flat for flat in store.flats if not flat.block]
+        self.gathered = [flat for flat in self.root_flats if flat.is_sharded]
 
     def load(self, value_of: Callable[[Parameter], np.ndarray], paths: Container[str]) -> None:
         for flat, variable in self.store.variables.items():
@@ -69,26 +69,26 @@ class DataParallel(ParamGatherer):
         return [self.collectives.all_gather(shard, after) for shard in shards]
 
     @contextlib.contextmanager
-    def unsharded(self, wholes: Sequence[tf.Tensor]) -> Iterator[Sources]:
+    def unsharded(self, buffers: Sequence[tf.Tensor]) -> Iterator[Sources]:
         """Lets the model run within this context. `buffers` are the all-gathered values of `gathered`.
 
         It yields the tensors for a tape to watch. These are the single weights, since watching a buffer would
         make each weight's gradient as large as the buffer.
         """
-        gathered = dict(zip(self.gathered, wholes, strict=True))
+        gathered = dict(zip(self.gathered, buffers, strict=True))
         values: dict[Parameter, tf.Tensor] = {}
         sources: Sources = {}
-        for flat in self.for_the_pass:
+        for flat in self.root_flats:
             variable = self.store.variables[flat]
             if flat.parameters[0].variable is not None:
                 pieces = [variable]
             elif flat.is_sharded:
                 pieces = unflatten(flat, gathered[flat])
             else:
-                pieces = _cut_by_kernels(flat, variable.value())
+                pieces = _split_for_xla(flat, variable.value())
             if flat.parameters[0].variable is None:
                 values |= zip(flat.parameters, pieces, strict=True)
             if flat.trains:
                 sources[flat] = pieces
-        with bound(values):
+        with bind_parameters(values):
             yield sources

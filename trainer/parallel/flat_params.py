@@ -104,11 +104,11 @@ class FlatParameter:
                 segments.append((padding, False))
         return segments
 
-    def split(self, whole: tf.Tensor) -> list[tf.Tensor]:
+    def split(self, buffer: tf.Tensor) -> list[tf.Tensor]:
         """Returns each weight's values, still flat, so that the reshape is traced once for all blocks."""
         if self.keeps_shape:
-            return [whole]
-        pieces = tf.split(whole, [size for size, _ in self._segments])
+            return [buffer]
+        pieces = tf.split(buffer, [size for size, _ in self._segments])
         return [piece for piece, (_, is_weight) in zip(pieces, self._segments, strict=True) if is_weight]
 
     def join(self, pieces: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -120,22 +120,22 @@ class FlatParameter:
             [next(remaining) if is_weight else tf.zeros([size]) for size, is_weight in self._segments], 0
         )
 
-    def split_on_host(self, whole: np.ndarray) -> dict[str, np.ndarray]:
-        """Views of `whole`, by path."""
+    def split_on_host(self, buffer: np.ndarray) -> dict[str, np.ndarray]:
+        """Views of `buffer`, by path."""
         if self.keeps_shape:
-            return {self.name: whole}
+            return {self.name: buffer}
         return {
-            parameter.path: whole[start : start + parameter.size].reshape(parameter.shape)
+            parameter.path: buffer[start : start + parameter.size].reshape(parameter.shape)
             for parameter, start in zip(self.parameters, self.offsets, strict=True)
         }
 
     def join_on_host(self, value_of: Callable[[Parameter], np.ndarray]) -> np.ndarray:
         if self.keeps_shape:
             return np.asarray(value_of(self.parameters[0]), self.dtype.as_numpy_dtype)
-        whole = np.zeros(self.size, self.dtype.as_numpy_dtype)
-        for parameter, view in zip(self.parameters, self.split_on_host(whole).values(), strict=True):
+        buffer = np.zeros(self.size, self.dtype.as_numpy_dtype)
+        for parameter, view in zip(self.parameters, self.split_on_host(buffer).values(), strict=True):
             view[...] = value_of(parameter)
-        return whole
+        return buffer
 
 
 def _narrowest_type(parameter: Parameter) -> tf.DType:

@@ -29,31 +29,33 @@ class _BlockPrograms:
         self.forward = tf.function(self._forward, jit_compile=compiled or None, autograph=False)
         self.backward = tf.function(self._backward, jit_compile=compiled or None, autograph=False)
 
-    def _weights(self, wholes: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def _weights(self, buffers: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         values: dict[Parameter, tf.Tensor] = {}
-        for flat, whole in zip(self.flats, wholes, strict=True):
-            values |= zip(flat.parameters, unflatten(flat, whole), strict=True)
+        for flat, buffer in zip(self.flats, buffers, strict=True):
+            values |= zip(flat.parameters, unflatten(flat, buffer), strict=True)
         return [values[parameter] for parameter in self.parameters]
 
-    def _forward(self, wholes: list[tf.Tensor], inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    def _forward(self, buffers: list[tf.Tensor], inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         with tf.device(None):
-            return self.graph.outputs([*self._weights(wholes), *inputs])
+            return self.graph.outputs([*self._weights(buffers), *inputs])
 
     def _backward(
-        self, wholes: list[tf.Tensor], inputs: list[tf.Tensor], upstream: list[tf.Tensor]
+        self, buffers: list[tf.Tensor], inputs: list[tf.Tensor], upstream: list[tf.Tensor]
     ) -> tuple[list[tf.Tensor], list[tf.Tensor | None]]:
         """Returns the unsharded gradient of each trainable buffer, and each input's gradient or None."""
         with tf.device(None):
-            weights = self._weights(wholes)
+            weights = self._weights(buffers)
             assert self.graph.passes
             gradients = self.graph.passes.recompute_backward([*weights, *inputs], upstream)
-            of_weights = []
+            buffer_gradients = []
             for flat in self.flats:
                 if flat.trains:
                     indices = [self.parameters.index(parameter) for parameter in flat.parameters]
                     pieces = [gradients[index] for index in indices]
-                    of_weights.append(flat_gradient(flat, pieces, [weights[index] for index in indices]))
-        return of_weights, gradients[len(weights) :]
+                    buffer_gradients.append(
+                        flat_gradient(flat, pieces, [weights[index] for index in indices])
+                    )
+        return buffer_gradients, gradients[len(weights) :]
 
 
 class FullyShardedDataParallel(DataParallel):
@@ -66,12 +68,12 @@ class FullyShardedDataParallel(DataParallel):
         self._shards: dict[FlatParameter, tf.Tensor] = {}
 
     @contextlib.contextmanager
-    def unsharded(self, wholes: Sequence[tf.Tensor]) -> Iterator[Sources]:
+    def unsharded(self, buffers: Sequence[tf.Tensor]) -> Iterator[Sources]:
         """For a block, the tape watches this replica's shard, whose gradient arrives reduce-scattered."""
         variables = self.store.variables
         self._shards = {flat: variables[flat].value() for flat in variables if flat.block and flat.trains}
         try:
-            with super().unsharded(wholes) as sources:
+            with super().unsharded(buffers) as sources:
                 yield sources | {flat: [shard] for flat, shard in self._shards.items()}
         finally:
             self._shards = {}
@@ -109,9 +111,11 @@ class FullyShardedDataParallel(DataParallel):
             with outside_xla():
                 # Without the barrier, the second pass could start early and hold its activations meanwhile.
                 held = optimization_barrier(*inputs, *upstream)
-                wholes = self.all_gather(flats, after=held[-1])
-                of_wholes, of_inputs = programs.backward(wholes, held[: len(inputs)], held[len(inputs) :])
-                found = [*map(self.collectives.reduce_scatter, of_wholes), *of_inputs]
+                buffers = self.all_gather(flats, after=held[-1])
+                buffer_gradients, input_gradients = programs.backward(
+                    buffers, held[: len(inputs)], held[len(inputs) :]
+                )
+                found = [*map(self.collectives.reduce_scatter, buffer_gradients), *input_gradients]
                 # The barrier delays the previous block until this one's unsharded gradients are freed.
                 return with_tensors(found, optimization_barrier(*tensors_in(found)))
 
@@ -120,5 +124,5 @@ class FullyShardedDataParallel(DataParallel):
             outputs = differentiable(*shards, *inputs) if graph.passes else forward()
         return with_tensors(graph.results, outputs)
 
-    def anywhere(self, flag: tf.Tensor) -> tf.Tensor:
+    def any_replica(self, flag: tf.Tensor) -> tf.Tensor:
         return self.collectives.all_reduce(tf.cast(flag, tf.float32)[None])[0] > 0

@@ -70,11 +70,11 @@ class ParameterStore:
         self, flat: FlatParameter, variable: tf.Variable, value_of: Callable[[Parameter], np.ndarray]
     ) -> None:
         """Fills `variable`, which holds the flat parameter's weights or one of their optimizer moments."""
-        whole = flat.join_on_host(value_of)
+        buffer = flat.join_on_host(value_of)
         if not flat.is_sharded:
-            variable.assign(whole)
+            variable.assign(buffer)
             return
-        shards = whole.reshape(flat.shards, -1)
+        shards = buffer.reshape(flat.shards, -1)
         for rank, copy in zip(self.collectives.ranks, self.copies_of(variable), strict=True):
             with tf.device(copy.device):
                 copy.assign(shards[rank].copy())  # a CPU would adopt the view, and keep every shard alive

@@ -27,7 +27,9 @@ class FlopCounter:
         keys = block.num_kv_heads * block.head_dim
         features = 2 * queries + 2 * keys + (2 + block.gated) * block.intermediate_size
         weights = lengths.sum() * block.hidden_size * features
-        scores = np.mean([_count_pairs(lengths, stack.causal, each.reach) for each in stack.layer_types])
+        scores = np.mean(
+            [_count_pairs(lengths, stack.causal, each.max_distance) for each in stack.layer_types]
+        )
         if block.cross_attention:
             weights += 2 * block.hidden_size * (lengths.sum() * queries + source.sum() * keys)
             scores += (lengths * source).sum()

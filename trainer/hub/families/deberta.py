@@ -44,7 +44,7 @@ def _distances(config: Any, terms: list[str]) -> DisentangledSpec | None:
     buckets = getattr(config, "position_buckets", -1)
     return DisentangledSpec(
         span=buckets if buckets > 0 else furthest,
-        reach=furthest if buckets > 0 else None,
+        max_distance=furthest if buckets > 0 else None,
         normed="layer_norm" in getattr(config, "norm_rel_ebd", "").lower(),
         for_queries="c2p" in terms,
         for_keys="p2c" in terms,

@@ -118,6 +118,6 @@ def check_spec(spec: ModelSpec, where: str) -> None:
             )
         if block.head_dim % 2 and any(layer_type.rotary for layer_type in stack.layer_types):
             raise UserError(f"{where} has heads of size {block.head_dim}. Rotary positions need an even one.")
-        if block.distances and max(block.distances.span, block.distances.reach or 0) > _MAX_DISTANCE:
+        if block.distances and max(block.distances.span, block.distances.max_distance or 0) > _MAX_DISTANCE:
             raise UserError(f"{where} has relative positions that reach beyond {_MAX_DISTANCE:,} tokens.")
     _check_numbers(spec, "", where)

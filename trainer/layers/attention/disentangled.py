@@ -22,14 +22,14 @@ class Distances:
 
 def row_of_distance(spec: DisentangledSpec) -> np.ndarray:
     """The embedding row for each distance from -n to n. Longer distances are clipped to this range."""
-    furthest = spec.reach or spec.span
+    furthest = spec.max_distance or spec.span
     distance = np.arange(-furthest, furthest + 1)
     steps = np.abs(distance)
-    if spec.reach:
+    if spec.max_distance:
         exact = np.float32(spec.span // 2)
         # Use float32 as PyTorch does, so that a distance on a bucket's edge lands in the same bucket.
         ratio = np.maximum(steps.astype(np.float32), exact) / exact
-        share = np.log(ratio) / np.log(np.float32(spec.reach - 1) / exact)
+        share = np.log(ratio) / np.log(np.float32(spec.max_distance - 1) / exact)
         steps = np.where(steps <= exact, steps, np.ceil(share * (exact - 1)) + exact)
     return np.clip(np.sign(distance) * steps + spec.span, 0, 2 * spec.span - 1).astype(np.int32)
 

@@ -11,7 +11,7 @@ from trainer.layers.attention.positions import Rotary, Rotation
 KeysValues = tuple[tf.Tensor, tf.Tensor]  # each [rows, num_kv_heads, length, head_dim]
 
 # It is finite, so that a fully masked query gets uniform weights instead of NaN.
-HIDDEN = -1e9
+MASK_VALUE = -1e9
 
 
 @dataclass(frozen=True)
@@ -26,22 +26,24 @@ class Segments:
 class LayerType:
     """What may differ between the layers of one stack, like an entry of transformers' `layer_types`."""
 
-    reach: int | None = None  # the largest distance attended to, not the window's length
+    max_distance: int | None = None  # the largest distance attended to, not the window's length
     rotary: Rotary | None = None
 
 
-def visibility(queries: Segments, keys: Segments, causal: bool, reach: int | None = None) -> tf.Tensor:
+def attention_allowed(
+    queries: Segments, keys: Segments, causal: bool, max_distance: int | None = None
+) -> tf.Tensor:
     """Which [rows, queries, keys] pairs may attend. Training, kernels and generation all use this rule."""
     visible = queries.examples[:, :, None] == keys.examples[:, None, :]
     if causal:
         visible &= queries.positions[:, :, None] >= keys.positions[:, None, :]
-    if reach is not None:
-        visible &= tf.abs(queries.positions[:, :, None] - keys.positions[:, None, :]) <= reach
+    if max_distance is not None:
+        visible &= tf.abs(queries.positions[:, :, None] - keys.positions[:, None, :]) <= max_distance
     return visible
 
 
-def bias_for(visible: tf.Tensor) -> tf.Tensor:
-    return tf.where(visible, 0.0, HIDDEN)[:, None]
+def mask_to_bias(visible: tf.Tensor) -> tf.Tensor:
+    return tf.where(visible, 0.0, MASK_VALUE)[:, None]
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,8 @@ class AttentionMask:
     bias: tf.Tensor  # float32 [rows, 1 or heads, queries, keys], added to the scores; None with intervals
     key_positions: tf.Tensor  # [rows, keys]
     rotation: Rotation | None = None
-    slot: tf.Tensor | None = None  # during generation, the new token's index in the KV cache
+    cache_position: tf.Tensor | None = None  # during generation, the new token's index in the KV cache
     intervals: Intervals | None = None  # the mask for the flash attention kernel, where that is used
-    across: bool = False  # whether this is cross-attention
+    is_cross: bool = False  # whether this is cross-attention
     cap: float | None = None  # Gemma 2's soft cap, applied to the scores before the bias
     distances: Distances | None = None

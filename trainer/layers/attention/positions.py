@@ -30,26 +30,28 @@ def rotate(heads: tf.Tensor, by: Rotation) -> tf.Tensor:
     return tf.cast(wide * by[0] + tf.concat([-second, first], -1) * by[1], heads.dtype)
 
 
-def _bucket_of_distance(buckets: int, reach: int, causal: bool) -> np.ndarray:
+def _bucket_of_distance(buckets: int, max_distance: int, causal: bool) -> np.ndarray:
     """T5's bucket for each key-minus-query distance: exact when near, logarithmic when far."""
-    distance = np.arange(-reach, reach + 1)
+    distance = np.arange(-max_distance, max_distance + 1)
     side = buckets if causal else buckets // 2
     span = np.maximum(-distance, 0) if causal else np.abs(distance)
     exact = side // 2
     # Use float32 as PyTorch does, so that a distance on a bucket's edge lands in the same bucket.
-    share = np.log(np.maximum(span, 1).astype(np.float32) / exact) / math.log(reach / exact)
+    share = np.log(np.maximum(span, 1).astype(np.float32) / exact) / math.log(max_distance / exact)
     far = np.minimum(exact + (share * (side - exact)).astype(np.int32), side - 1)
     return np.where(span < exact, span, far) + (0 if causal else side * (distance > 0))
 
 
 class RelativeBias(Embedding):
-    def __init__(self, scope: Scope, buckets: int, reach: int, heads: int, width: int, causal: bool) -> None:
+    def __init__(
+        self, scope: Scope, buckets: int, max_distance: int, heads: int, width: int, causal: bool
+    ) -> None:
         super().__init__(scope, buckets, heads, std=width**-0.5)
-        self.reach = reach
-        self.buckets = _bucket_of_distance(buckets, reach, causal).astype(np.int32)
+        self.max_distance = max_distance
+        self.buckets = _bucket_of_distance(buckets, max_distance, causal).astype(np.int32)
 
     def between(self, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
         """The [rows, heads, queries, keys] bias between two [rows, length] arrays of positions."""
         distance = keys[:, None, :] - queries[:, :, None]
-        distance = tf.clip_by_value(distance, -self.reach, self.reach)
-        return tf.transpose(self(tf.gather(self.buckets, distance + self.reach)), [0, 3, 1, 2])
+        distance = tf.clip_by_value(distance, -self.max_distance, self.max_distance)
+        return tf.transpose(self(tf.gather(self.buckets, distance + self.max_distance)), [0, 3, 1, 2])

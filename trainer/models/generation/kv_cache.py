@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from trainer.layers.attention.masks import AttentionMask, KeysValues, Segments
 from trainer.layers.dropout import NO_DROPOUT
-from trainer.models.attention_inputs import view_across
+from trainer.models.attention_inputs import cross_attention_mask
 from trainer.models.stack import Tokens
 from trainer.models.transformer import Transformer
 
@@ -50,7 +50,7 @@ class Decoder:
         self.rooms = _plan_rooms(min(most, self.stack.spec.max_length or most))
         room = self.rooms[0]
         self.memories: list[KeysValues] | None = None
-        self.memory_view: AttentionMask | None = None
+        self.cross_mask: AttentionMask | None = None
         rows = tf.shape(prompts.ids)[0]
         length = tf.shape(prompts.ids)[1]
 
@@ -64,16 +64,16 @@ class Decoder:
             positions = tf.maximum(positions, 0)
             ids = tf.gather(prompts.ids, positions, batch_dims=1)
             aligned = Tokens(ids=ids, positions=positions, examples=_one_example_a_row(real))
-            view_for = functools.partial(self.stack.views.own, tokens=aligned)
-            _, seen = self.stack.advance(aligned, view_for)
-            self.caches = copy(extend_caches(seen, room - 1))
+            mask_for = functools.partial(self.stack.masks.for_sequences, tokens=aligned)
+            _, keys_values = self.stack.advance(aligned, mask_for)
+            self.caches = copy(extend_caches(keys_values, room - 1))
             self.history = copy(tf.where(real, ids, -1))
         else:
             memory = model.body.states(prompts, NO_DROPOUT)[-1]
             self.memories = copy(self.stack.memories(memory, prompts))
             first = tf.zeros([rows * copies, 1], tf.int32)
             sources = Segments(copy(_one_example_a_row(prompts.examples >= 0)), copy(prompts.positions))
-            self.memory_view = view_across(Segments(first, first), sources)
+            self.cross_mask = cross_attention_mask(Segments(first, first), sources)
             block = self.stack.spec.block
             empty = tf.zeros([rows * copies, block.num_kv_heads, room, block.head_dim], model.scope.dtype)
             self.caches = [(empty, empty) for _ in self.stack.passes]
@@ -90,12 +90,12 @@ class Decoder:
         examples = tf.zeros_like(positions)
         keys = Segments(_one_example_a_row(key_positions >= 0), key_positions)
         newest = Segments(examples, positions)
-        view_for = functools.partial(
-            self.stack.views.of_cache, newest=newest, cached=keys, slot=length - 1 + step
+        mask_for = functools.partial(
+            self.stack.masks.for_cache, newest=newest, cached=keys, cache_position=length - 1 + step
         )
         if self.stack.spec.max_length:
             # A sequence that reached the model's limit has ended, but its neighbours may not have.
             positions = tf.minimum(positions, self.stack.spec.max_length - 1)
         tokens = Tokens(ids=ids[:, None], positions=positions, examples=examples)
-        hidden, caches = self.stack.advance(tokens, view_for, caches, self.memories, self.memory_view)
+        hidden, caches = self.stack.advance(tokens, mask_for, caches, self.memories, self.cross_mask)
         return self.head(hidden, noise=NO_DROPOUT), caches

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from trainer.layers.attention.masks import HIDDEN
+from trainer.layers.attention.masks import MASK_VALUE
 from trainer.models.generation.kv_cache import Decoder, extend_caches
 from trainer.models.generation.logits import GenerationConfig, among, choose, constrain
 from trainer.models.stack import Tokens
@@ -28,7 +28,7 @@ def _loop(decoder: Decoder, going: Any, body: Any, state: Any) -> Any:
     """Under FSDP each turn holds collectives, so all replicas loop until the last has finished."""
 
     def has_work(room: int, state: Any) -> tf.Tensor:
-        return decoder.stack.gatherer.anywhere(going(state) & (state.step < room))
+        return decoder.stack.gatherer.any_replica(going(state) & (state.step < room))
 
     def keeping_shapes(old: Any) -> list[Any]:
         return [tf.nest.map_structure(lambda new, like: tf.ensure_shape(new, like.shape), body(old), old)]
@@ -113,17 +113,17 @@ def _beam_search(
         ends = among(ids, search.end_ids) | full[:, None]
 
         counts = ends & (tf.range(candidates) < beams) & ~state.settled[:, None]
-        offered = tf.where(counts, scores / length**search.length_penalty, 2 * HIDDEN)
+        offered = tf.where(counts, scores / length**search.length_penalty, 2 * MASK_VALUE)
         finished_scores, kept = tf.math.top_k(tf.concat([state.finished_scores, offered], 1), beams)
         finished = pick(tf.concat([state.finished, extended], 1), kept)
 
-        running_scores, going = tf.math.top_k(tf.where(ends, HIDDEN, scores), beams)
+        running_scores, going = tf.math.top_k(tf.where(ends, MASK_VALUE, scores), beams)
         order = tf.reshape(pick(parents, going) + beams * tf.range(rows)[:, None], [-1])
         hoped = search.early_stopping == "never" and search.length_penalty > 0
         best_length = tf.cast(room, tf.float32) if hoped else length
         best = running_scores[:, 0] / best_length**search.length_penalty
         worst = finished_scores[:, -1]
-        cannot_improve = (worst > HIDDEN) if search.early_stopping is True else best <= worst
+        cannot_improve = (worst > MASK_VALUE) if search.early_stopping is True else best <= worst
         settled = state.settled | full | cannot_improve
         faults = _find_faults(logits, state.settled)
         finished = tf.where(faults[:, None, None], NOT_FINITE, finished)
@@ -140,7 +140,7 @@ def _beam_search(
         )
 
     blank = tf.fill([rows, beams, search.max_new_tokens], -1)
-    nothing = tf.fill([rows, beams], HIDDEN)
+    nothing = tf.fill([rows, beams], MASK_VALUE)
     only_first = tf.where(tf.range(beams) == 0, 0.0, nothing)
     latest = decoder.history[:, -1]
     start = _Beams(tf.constant(0), latest, blank, only_first, blank, nothing, examples < 0, decoder.caches)

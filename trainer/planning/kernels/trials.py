@@ -14,7 +14,7 @@ import tensorflow as tf
 from trainer.kernels import ACTIVATION, ATTENTION, KERNELS, LOSS, NORM, KernelError
 from trainer.kernels.launch import XlaLauncher
 from trainer.kernels.norm.call import Branch, Normalisation
-from trainer.layers.attention.masks import AttentionMask, bias_for
+from trainer.layers.attention.masks import AttentionMask, mask_to_bias
 from trainer.layers.dropout import DropoutRng
 from trainer.layers.kernel_operations import KernelOperations
 from trainer.layers.linear import Product
@@ -50,7 +50,7 @@ def packed_rows(lengths: list[list[int]], width: int) -> np.ndarray:
 
 
 def attention_trial(
-    visible: np.ndarray, heads: int, num_kv_heads: int, depth: int, rate: float, across: bool = False
+    visible: np.ndarray, heads: int, num_kv_heads: int, depth: int, rate: float, is_cross: bool = False
 ) -> Trial:
     rows, length, key_length = visible.shape
 
@@ -58,7 +58,7 @@ def attention_trial(
         positions = tf.tile(tf.range(key_length)[None], [rows, 1])
         layer_type = tf.constant(visible)
         view = AttentionMask(
-            bias_for(layer_type), positions, intervals=operations.intervals(layer_type), across=across
+            mask_to_bias(layer_type), positions, intervals=operations.intervals(layer_type), is_cross=is_cross
         )
         dropout = _noise(rows * length).attention_dropout(heads, positions, rate)
         seen = (given["keys"], given["values"])
