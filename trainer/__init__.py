@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from trainer.api import load, run
-from trainer.callbacks import Callback, MLflow, RunInfo
+from trainer.callbacks import Callback, RunInfo
+from trainer.callbacks.mlflow import MLflow
 from trainer.config import Config
 from trainer.config.loading import load_config
 from trainer.data.examples import Examples

@@ -87,7 +87,7 @@ def test_weights_that_may_be_corrupt_or_edited_are_repaired_and_backed_up(run):
 def test_after_a_kill_the_old_export_does_not_pass_for_an_edit(run, monkeypatch):
     later = LATER | {"config.json": config_file(adapters="second")}
     with monkeypatch.context() as patches, contextlib.suppress(TypeError):
-        patches.setattr("trainer.storage.publish._rename", None)
+        patches.setattr("trainer.storage.local.replace_folder", None)
         export(run, later)
     assert contents(run / "model") == FIRST
     export(run, later)

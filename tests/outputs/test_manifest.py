@@ -17,7 +17,7 @@ from trainer.config.modes import MODES
 from trainer.migrations.outputs import rebuild_manifest
 from trainer.outputs import manifest
 from trainer.outputs import names as outputs
-from trainer.outputs.export_damage import Changes, changes_in, is_well_formed
+from trainer.outputs.edits import Changes, changes_in, is_well_formed
 from trainer.outputs.manifest import Manifest
 
 THEIR_FILES = {

@@ -12,7 +12,9 @@ import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
-from trainer.reports import model_card, rate_report, run_report
+from trainer.reports.card import model_card
+from trainer.reports.charts import rate_report
+from trainer.reports.run import run_report
 
 MARKUP = [
     '</pre></title></svg><script>alert(1)</script><img src="x">',

@@ -1,18 +1,20 @@
 """`trainer.run` and `trainer.load`. The modes import TensorFlow, so each is loaded only when it is run."""
 
+import contextlib
+import dataclasses
 import importlib
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from trainer.api.given_data import with_data
 from trainer.callbacks import Callback
 from trainer.commands.terminal import shown_in_notebook
 from trainer.config import Config
 from trainer.config.gin_state import restoring_bindings
 from trainer.config.loading import list_bound_parameters, load_config
 from trainer.config.modes import COMPARE, MODES
+from trainer.data.readers import in_memory
 from trainer.errors import UserError, suggestion
 from trainer.migrations.task_methods import refuse_renamed_methods
 from trainer.migrations.tilde_folders import find_misplaced_run
@@ -23,9 +25,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("trainer")
 
+_ROLES = ("train", "eval", "predict")
 _MODULES = {"eval": "evaluate"}
-# A program's calls come in every shape, and XLA would compile each. Nor may one wait for other hosts.
-_FOR_A_PROGRAM = ("Hardware.strategy='one_device'", "Hardware.xla=False")
+# XLA would compile for every new shape of input, and a call to `predict` must not wait for other hosts.
+_PREDICTOR_DEFAULTS = ("Hardware.strategy='one_device'", "Hardware.xla=False")
 
 
 def _expand_user(config: Config) -> Config:
@@ -45,6 +48,33 @@ def _check_required(config: Config, mode: str) -> None:
         config.required("Run.output_dir")
     if config.data.mixture and (config.data.train or config.data.train_target):
         raise UserError("Data.mixture names the training data. Set Data.train and Data.train_target to None.")
+
+
+@contextlib.contextmanager
+def _with_data(config: Config, data: Mapping[str, Any]) -> Iterator[Config]:
+    """Yields a config in which the rows of `data` take the place of the files that it named."""
+    mixture = config.data.mixture or {}
+    keys = [*_ROLES, *mixture]
+    if not isinstance(data, Mapping):
+        raise UserError('data must be a dict, as in data={"train": records}.')
+    paths = {}
+    tables = {}
+    for key, held in data.items():
+        if key not in keys:
+            raise UserError(f"data has the key {key!r}, which is not known. {suggestion(str(key), keys)}")
+        if isinstance(held, str | os.PathLike):
+            paths[key] = os.fspath(held)
+        elif held is not None:
+            paths[key] = f'data["{key}"]'
+            tables[paths[key]] = in_memory.rows_of(held, paths[key], config.data.text_column)
+    changes: dict[str, Any] = {role: paths[role] for role in _ROLES if role in paths}
+    changes |= {f"{role}_target": None for role in ("train", "eval") if paths.get(role) in tables}
+    if "train" in paths:
+        changes["mixture"] = None
+    elif mixture:
+        changes["mixture"] = {paths.get(source, source): weight for source, weight in mixture.items()}
+    with in_memory.as_files(tables):
+        yield dataclasses.replace(config, data=dataclasses.replace(config.data, **changes))
 
 
 def _run_model(config: Config, mode: str, callbacks: Sequence[Callback]) -> dict[str, Any]:
@@ -73,14 +103,14 @@ def run(
         config = _expand_user(config)
         if mode == COMPARE:
             return importlib.import_module("trainer.commands.compare").run(config)
-        with with_data(config, {} if data is None else data) as config:
+        with _with_data(config, {} if data is None else data) as config:
             return _run_model(config, mode, callbacks or ())
 
 
 def load(folder: str | os.PathLike[str], parameters: Sequence[str] = ()) -> "Predictor":
     """A run's folder, its model/ or a hub id, ready to predict. `parameters` are gin bindings."""
     with restoring_bindings():
-        config = load_config([], [*_FOR_A_PROGRAM, *parameters], environment.prepare)
+        config = load_config([], [*_PREDICTOR_DEFAULTS, *parameters], environment.prepare)
         refuse_renamed_methods(config.run.task)
         environment.prepare(config.hardware)
         from trainer.api.predictor import Predictor

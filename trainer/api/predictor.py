@@ -1,4 +1,4 @@
-"""A model that is loaded once, and then predicts for a program. Nothing is written that outlasts a call."""
+"""`trainer.load`: finds a checkpoint's task and settings, loads it once, and predicts from Python."""
 
 import dataclasses
 import json
@@ -7,14 +7,20 @@ import threading
 from collections.abc import Collection
 from typing import Any
 
-from trainer.api.loading import StoredModel, find_model_folder
-from trainer.config import Config
+from trainer import storage
+from trainer.config import Config, Model
 from trainer.config.gin_state import restoring_bindings
 from trainer.config.loading import put_in_force
 from trainer.data import readers
 from trainer.data.formats import chat
 from trainer.data.readers import in_memory
 from trainer.data.split import Split
+from trainer.errors import UserError
+from trainer.hub.adapters.reading import Adapter, open_adapter
+from trainer.hub.files import lookup
+from trainer.hub.head_classes import head_kind_of_class
+from trainer.hub.pretrained import NOTES_KEY
+from trainer.hub.sentence_transformers.cross_encoder import is_saved_cross_encoder
 from trainer.jobs.connect import connect_job
 from trainer.jobs.datasets import DatasetBuilder
 from trainer.jobs.job import Job
@@ -23,9 +29,69 @@ from trainer.monitoring.metrics_writer import json_line
 from trainer.storage.scratch import scratch_folder
 from trainer.tasks.language import GeneratingTask
 from trainer.tasks.parts import Serving, get_part
+from trainer.tasks.registry import shipped_tasks
 
 _INPUTS = "inputs"  # what messages call them
 _PLANNED_WIDTH = 1024  # tokens. A plan for the whole of a long limit might refuse a model for short inputs.
+
+
+def _find_model_folder(folder: str) -> str:
+    """A run's folder stands for its model/."""
+    folder = os.path.expanduser(folder)
+    if storage.exists(storage.join(folder, "model/config.json")) and not storage.exists(
+        storage.join(folder, "config.json")
+    ):
+        return storage.join(folder, "model")
+    if storage.exists(storage.join(folder, "job.json")):
+        raise UserError(f"The run in {folder} has not written its model yet. Resume it first.")
+    return folder
+
+
+class _StoredModel:
+    """A checkpoint with any adapter on it. The adapter was trained last, so what it says comes first."""
+
+    def __init__(self, name: str, model: Model) -> None:
+        self.name = name
+        self._revision = model.revision
+        self._config = lookup.stored_config(name, model.revision)
+        self._adapter = open_adapter(model.adapter, model.adapter_revision) if model.adapter else None
+        adapters_config = self._adapter.notes.get("config", {}) if self._adapter else {}
+        self._adapters_notes = adapters_config.get(NOTES_KEY, {})
+        self._notes = self._adapters_notes or self._config.get(NOTES_KEY, {})
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those that training was given and that bear on predictions, by gin name."""
+        return self._notes.get("settings", {})
+
+    def find_task(self) -> str:
+        task = (self._adapter and self._find_adapters_task(self._adapter)) or self._find_bases_task()
+        if task not in shipped_tasks():
+            raise UserError(
+                f"{self.name} was trained by your own task. Pass parameters that import it and set Run.task."
+            )
+        return task
+
+    def _find_adapters_task(self, adapter: Adapter) -> str | None:
+        if task := self._adapters_notes.get("task"):
+            return task
+        if task := adapter.head_kind:
+            return task
+        if is_saved_cross_encoder(adapter.folder):
+            return "classification"
+        return "embedding" if (adapter.folder / "modules.json").exists() else None
+
+    def _find_bases_task(self) -> str:
+        folder = lookup.locate(self.name, False, self._revision)
+        # sentence-transformers keeps our notes when it makes a cross-encoder of another kind of export.
+        if is_saved_cross_encoder(folder):
+            return "classification"
+        if task := self._notes.get("task"):
+            return task
+        if (folder / "modules.json").exists():
+            return "embedding"
+        (class_name, *_) = self._config.get("architectures") or [""]
+        return head_kind_of_class(class_name) or "features"
 
 
 def _is_pair(item: Any) -> bool:
@@ -35,7 +101,7 @@ def _is_pair(item: Any) -> bool:
 class Predictor:
     def __init__(self, folder: str, config: Config, given: Collection[str]) -> None:
         """`given` has the gin names of the caller's settings. What the export remembers fills in the rest."""
-        stored = StoredModel(find_model_folder(folder), config.model)
+        stored = _StoredModel(_find_model_folder(folder), config.model)
         known = config.parameters().keys() - set(given)
         self._remembered = {name: value for name, value in stored.settings.items() if name in known}
         task = config.run.task if "Run.task" in given else stored.find_task()

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from trainer.callbacks.base import Callback, RunInfo
+from trainer.callbacks import Callback, RunInfo
 from trainer.errors import UserError
 from trainer.redaction import mask_message
 

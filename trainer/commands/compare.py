@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from trainer import reports, storage
+from trainer import storage
 from trainer.config import Config
 from trainer.config.loading import spelled
 from trainer.config.secrets import Secrets
@@ -18,6 +18,7 @@ from trainer.outputs import names
 from trainer.reports.comparison import (
     SIGNATURE,
     RunRecord,
+    comparison_page,
     describe_data_differences,
     differing_settings,
     score_table,
@@ -142,6 +143,6 @@ def run(config: Config) -> dict[str, Any]:
     console.show_table([[shorten(" ".join(cell.split()), _WIDEST_CELL) for cell in row] for row in rows])
     for warning in describe_data_differences(runs):
         logger.warning(warning)
-    storage.write_bytes(path, reports.comparison_page(runs).encode())
+    storage.write_bytes(path, comparison_page(runs).encode())
     logger.info("Their curves are in %s", path)
     return {"path": path, "scores": {each.name: each.scores for each in runs}, "settings": settings}

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from trainer import reports
 from trainer.config import Config
 from trainer.errors import TrainerError
 from trainer.jobs import summary
@@ -15,6 +14,7 @@ from trainer.jobs.job import training_job
 from trainer.jobs.session import Session
 from trainer.monitoring import console
 from trainer.outputs.workspace import workspace
+from trainer.reports.charts import rate_report
 from trainer.tasks.base import total_loss
 from trainer.training.revisions import pin_revisions
 
@@ -79,7 +79,7 @@ def run(config: Config) -> dict[str, Any]:
         rate = suggested(rates, losses)
         result = {"learning_rate": rate, "rates": rates, "losses": losses}
         space.write("find_lr.json", result)
-        space.write("find_lr.svg", reports.rate_report(rates, losses, rate))
+        space.write("find_lr.svg", rate_report(rates, losses, rate))
         logger.info(
             "Suggested: Optimizer.learning_rate=%.1e. The plot is %s", rate, space.path("find_lr.svg")
         )

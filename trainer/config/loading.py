@@ -15,7 +15,8 @@ import gin
 from gin import config_parser
 
 from trainer import storage
-from trainer.callbacks import Callback, MLflow
+from trainer.callbacks import Callback
+from trainer.callbacks.mlflow import MLflow
 from trainer.config import Config, Hardware, gin_state
 from trainer.config.references import Unresolved, resolve_references
 from trainer.config.secrets import Secrets

@@ -25,7 +25,7 @@ class RecordFile:
     def __init__(self, chunks: Iterable[list[Any]]) -> None:
         folder = storage.cache_folder()  # /tmp may be a RAM disk
         self._chunks: list[_Span | list[Any]] = []
-        with storage.naming(str(folder)), tempfile.TemporaryFile(dir=folder) as file:
+        with storage.annotate_disk_errors(str(folder)), tempfile.TemporaryFile(dir=folder) as file:
             for chunk in chunks:
                 try:
                     data = pickle.dumps(chunk)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.errors import UserError, suggestion
-from trainer.monitoring.console import flat
+from trainer.reports.rendering import flat_scores
 from trainer.tasks.base import Task
 
 
@@ -48,7 +48,7 @@ def require_direction(task: Task) -> bool:
 
 
 def get_metric(metric: str, metrics: dict[str, Any]) -> float:
-    numbers = flat(metrics)
+    numbers = flat_scores(metrics)
     if metric not in numbers:
         raise UserError(
             f"Training.best_metric is {metric!r}, which is not scored. {suggestion(metric, numbers)}"

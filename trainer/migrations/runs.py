@@ -31,7 +31,7 @@ from trainer.jobs.best_metric import Best, require_direction
 from trainer.jobs.held_out import encode_rows, get_strata, row_numbers
 from trainer.jobs.job import Job
 from trainer.jobs.record import FORMAT, SCORED, RunRecord, new_schema, resolve_schema
-from trainer.migrations import first_release, old_defaults, old_folders
+from trainer.migrations import first_release, old_rules
 from trainer.monitoring.metrics_writer import json_line, read_json, write_text
 from trainer.storage.checksums import digest
 
@@ -150,11 +150,11 @@ def _folders_that_read_differently(old: dict[str, str], current: dict[str, str],
     data = config.data
     fingerprints: dict[str, Callable[[], str]] = {}
     if sources := data.mixture:
-        fingerprints["Data.train"] = lambda: digest([old_folders.fingerprint(path, None) for path in sources])
+        fingerprints["Data.train"] = lambda: digest([old_rules.fingerprint(path, None) for path in sources])
     elif data.train:
-        fingerprints["Data.train"] = functools.partial(old_folders.fingerprint, data.train, data.train_target)
+        fingerprints["Data.train"] = functools.partial(old_rules.fingerprint, data.train, data.train_target)
     if data.eval:
-        fingerprints["Data.eval"] = functools.partial(old_folders.fingerprint, data.eval, data.eval_target)
+        fingerprints["Data.eval"] = functools.partial(old_rules.fingerprint, data.eval, data.eval_target)
     elif data.eval_share:
         fingerprints["Data.eval"] = fingerprints["Data.train"]
     return [name for name, take in fingerprints.items() if old[name] != current[name] and old[name] == take()]
@@ -200,7 +200,7 @@ def _rebuild(stored: dict[str, Any], config: Config) -> tuple[RunRecord, Job, Da
         # The columns follow from the settings of then, whatever the user has set since.
         then = {name: ast.literal_eval(stored["identity"][name]) for name in _CHOSE_COLUMNS_AND_CLASSES}
         schema, kept = first_release.recover_schema(config.with_parameters(then), schema)
-    kept |= old_defaults.settings_in_effect(config, schema, stored["identity"])
+    kept |= old_rules.settings_in_effect(config, schema, stored["identity"])
     record = RunRecord(
         stored.get("id") or uuid.uuid4().hex,
         schema=schema,
@@ -209,7 +209,7 @@ def _rebuild(stored: dict[str, Any], config: Config) -> tuple[RunRecord, Job, Da
     )
     record = _keeping(record, config, kept)
     job = Job(record.apply_to(config), "train", schema=schema)
-    later = old_defaults.prompts_in_effect(job)
+    later = old_rules.prompts_in_effect(job)
     old_length = ast.literal_eval(stored["identity"]["Data.max_length"])
     if job.task.encoder.max_length != old_length and config.data.max_length is None:
         later["Data.max_length"] = old_length

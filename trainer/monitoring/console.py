@@ -10,6 +10,8 @@ from typing import Any, Self
 from rich import progress
 from rich.console import Console
 
+from trainer.reports.rendering import flat_scores
+
 logger = logging.getLogger("trainer")
 
 _YEAR_SECONDS = 365 * 24 * 3600
@@ -35,10 +37,6 @@ def _format_number(value: Any) -> str:
     return f"{value:.4f}" if 1e-3 <= abs(value) < 1e4 or value == 0 else f"{value:.3g}"
 
 
-def flat(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in metrics.items() if isinstance(value, int | float)}
-
-
 def show_scores(metrics: Mapping[str, Any], title: str = "Evaluation", classes: bool = True) -> None:
     if classes and metrics.get("per_class"):
         columns = ["precision", "recall", "f1", "support"]
@@ -47,9 +45,8 @@ def show_scores(metrics: Mapping[str, Any], title: str = "Evaluation", classes: 
             for name, scores in metrics["per_class"].items()
         ]
         show_table([["class", *columns], *rows])
-    logger.info(
-        "%s: %s", title, ", ".join(f"{name} {_format_number(value)}" for name, value in flat(metrics).items())
-    )
+    scores = (f"{name} {_format_number(value)}" for name, value in flat_scores(metrics).items())
+    logger.info("%s: %s", title, ", ".join(scores))
 
 
 class Progress:

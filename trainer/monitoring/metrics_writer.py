@@ -136,7 +136,7 @@ class MetricsWriter:
         return read_lines(self.metrics) if self.folder else []
 
     def _write_events(self, *events: event_pb2.Event) -> None:
-        with storage.naming(str(self.events)), self.events.open("ab") as file:
+        with storage.annotate_disk_errors(str(self.events)), self.events.open("ab") as file:
             for event in events:
                 event.wall_time = time.time()
                 RecordWriter(file).write(event.SerializeToString())
@@ -144,7 +144,7 @@ class MetricsWriter:
     def write(self, line: dict[str, Any]) -> None:
         if self.folder is None:
             return
-        with storage.naming(str(self.metrics)), self.metrics.open("a") as file:
+        with storage.annotate_disk_errors(str(self.metrics)), self.metrics.open("a") as file:
             file.write(json_line(line))
         values = [
             summary_pb2.Summary.Value(tag=name, simple_value=value)

@@ -26,7 +26,7 @@ class Profiler:
         if self._running:
             self._running = False
             tf.test.experimental.sync_devices()
-            with storage.naming(str(self.folder)):
+            with storage.annotate_disk_errors(str(self.folder)):
                 tf.profiler.experimental.stop()
 
     @contextlib.contextmanager

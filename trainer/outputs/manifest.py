@@ -17,7 +17,6 @@ from trainer.errors import UserError
 from trainer.hub.pretrained import NOTES_KEY
 from trainer.migrations import outputs as migration
 from trainer.outputs import edits, names
-from trainer.outputs.export_damage import is_well_formed
 from trainer.storage import Checksums
 
 FORMAT = 2  # Format 1 listed only the exports and the predictions.
@@ -70,7 +69,7 @@ class Manifest:
             entries = self._stored
         else:
             self._is_used, entries = migration.rebuild_manifest(
-                self.folder, self._listing, stored, is_well_formed
+                self.folder, self._listing, stored, edits.is_well_formed
             )
         # Once the user has deleted an output, whatever appears under its name is theirs.
         self._entries = {

@@ -4,13 +4,14 @@ import dataclasses
 import posixpath
 from typing import Any
 
-from trainer import reports, storage
+from trainer import storage
 from trainer.config import Config
 from trainer.config.loading import spelled
 from trainer.data.dataset import Dataset
 from trainer.hub.local_paths import is_hub_id
 from trainer.jobs.session import Session
 from trainer.redaction import mask_message
+from trainer.reports.card import model_card
 from trainer.tasks.base import Scores
 
 _SETTINGS = ("Optimizer.", "Model.", "Run.seed", "Training.batch_size")
@@ -53,7 +54,7 @@ def _list_settings(config: Config) -> dict[str, Any]:
 def render_card(config: Config, session: Session, scores: Scores | None, notes: list[str]) -> str:
     job = session.job
     datasets = filter(None, (session.train, session.evaluation))
-    return reports.model_card(
+    return model_card(
         base_model=job.source.name if is_hub_id(job.source.name) else None,
         task=job.task.name,
         pipeline_tag=job.task.pipeline_tag,

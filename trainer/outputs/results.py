@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer import reports, storage
+from trainer import storage
 from trainer.config import Config
 from trainer.config.loading import find_secrets, masked_text
 from trainer.data.dataset import Dataset
@@ -23,10 +23,11 @@ from trainer.jobs.session import Session
 from trainer.monitoring import console
 from trainer.monitoring.metrics_writer import read_json
 from trainer.outputs import manifest, names
-from trainer.outputs.export_damage import changes_in
+from trainer.outputs.edits import changes_in
 from trainer.outputs.model_card import render_card
 from trainer.outputs.workspace import Workspace
 from trainer.redaction import mask_known
+from trainer.reports.run import run_report
 from trainer.tasks.base import Scores
 from trainer.tasks.parts import Exporting, get_part
 
@@ -146,7 +147,7 @@ def report(
     if scores:
         write_scores(space, scores)
     secrets = find_secrets(space.config).values
-    page = reports.run_report(
+    page = run_report(
         title=space.config.required("Run.output_dir"),
         summary={name: mask_known(text, secrets) for name, text in overview.items()},
         metrics=lines,

@@ -16,7 +16,7 @@ from trainer.jobs.job import Job
 from trainer.jobs.task_code import code_digest
 from trainer.models.transformer import Transformer
 from trainer.outputs import names as outputs
-from trainer.outputs.export_damage import changes_in
+from trainer.outputs.edits import changes_in
 from trainer.outputs.workspace import Workspace
 from trainer.storage.checksums import digest, file_digest
 from trainer.tasks.parts import Exporting, get_part

@@ -5,9 +5,8 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from trainer.reports.rendering import flat_scores, number, printable
+from trainer.reports.rendering import MAX_CLASS_ROWS, flat_scores, number, printable
 
-_MOST_CLASS_ROWS = 100
 _MARKUP = re.compile(
     r"""[\\`*\[\]<>&|~$#@{}]
     | (?<![^\W_])_ | _(?![^\W_])    # Inside a word, an underscore is plain text.
@@ -84,7 +83,7 @@ def _class_table(per_class: dict[str, dict]) -> str:
         [label, row.get("precision"), row.get("recall"), row.get("f1"), int(row.get("support") or 0)]
         for label, row in per_class.items()
     ]
-    table = _table(["Class", "Precision", "Recall", "F1", "Examples"], rows[:_MOST_CLASS_ROWS])
-    if len(rows) > _MOST_CLASS_ROWS:
-        table += f"\n\nThese are the first {_MOST_CLASS_ROWS} of {len(rows):,} classes."
+    table = _table(["Class", "Precision", "Recall", "F1", "Examples"], rows[:MAX_CLASS_ROWS])
+    if len(rows) > MAX_CLASS_ROWS:
+        table += f"\n\nThese are the first {MAX_CLASS_ROWS} of {len(rows):,} classes."
     return table

@@ -7,7 +7,7 @@ from pathlib import Path
 from trainer.errors import UserError
 from trainer.storage import atomic_cache
 from trainer.storage.paths import is_remote, join
-from trainer.storage.write_errors import naming
+from trainer.storage.write_errors import annotate_disk_errors
 
 
 def cache_location() -> Path:
@@ -71,6 +71,6 @@ def _download_once(path: str, only: Collection[str] | None) -> Path:
             objects.download(entry, folder, relative)
 
     warning = f"The copy of {path} in {downloads} was damaged, so it is downloaded again."
-    with naming(str(downloads)):
+    with annotate_disk_errors(str(downloads)):
         atomic_cache.get_or_build(copy, download, warning)
     return copy / name

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import glob as globbing
+import itertools
 import os
 import shutil
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from trainer.storage import scratch
 from trainer.storage.checksums import Checksum, file_checksum
-from trainer.storage.write_errors import naming
+from trainer.storage.write_errors import annotate_disk_errors
 
 exists = os.path.exists
 is_folder = os.path.isdir
@@ -66,7 +67,7 @@ def flush(path: Path) -> None:
     """Calls fsync on a file or folder, so that a power cut cannot reorder writes."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        with naming(str(path)):  # A network disk may find only now that it is full.
+        with annotate_disk_errors(str(path)):  # A network disk may find only now that it is full.
             os.fsync(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # Some mounts cannot flush folders.
@@ -78,7 +79,7 @@ def flush(path: Path) -> None:
 @contextlib.contextmanager
 def writing(path: str) -> Iterator[Path]:
     target = Path(path)
-    with naming(path), scratch.scratch_folder(target.parent) as folder:
+    with annotate_disk_errors(path), scratch.scratch_folder(target.parent) as folder:
         staged = folder / target.name
         yield staged
         flush(staged)
@@ -102,6 +103,22 @@ def move(file: Path, path: str) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     flush(file)
     file.replace(target)
+    flush(target.parent)
+
+
+def replace_folder(staged: Path, target: Path) -> None:
+    for path in (*staged.rglob("*"), staged):
+        flush(path)
+    for attempt in itertools.count():
+        # The old folder goes into the scratch area in one move, and is deleted with it.
+        with contextlib.suppress(FileNotFoundError):
+            target.rename(staged.with_name(f"replaced-{attempt}"))
+        try:
+            staged.rename(target)
+            break
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # These mean that we lost a race.
+                raise
     flush(target.parent)
 
 

@@ -19,7 +19,7 @@ def seconds_from_environment(name: str, default: float) -> float:
     return seconds
 
 
-def patient(policy: Retry) -> Retry:
+def with_backoff(policy: Retry) -> Retry:
     """Adds exponential backoff and our time limit, after which the policy raises RetryError."""
     timeout = seconds_from_environment("TRAINER_RETRY_SECONDS", 180)
     return policy.with_delay(initial=0.1, maximum=8, multiplier=2).with_timeout(timeout)

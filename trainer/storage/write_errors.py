@@ -23,7 +23,7 @@ def _find_disk_errno(error: Exception) -> int | None:
 
 
 @contextlib.contextmanager
-def naming(path: str) -> Iterator[None]:
+def annotate_disk_errors(path: str) -> Iterator[None]:
     """Raises a disk error again as an OSError about `path`, unless it names a non-temporary file."""
     try:
         yield

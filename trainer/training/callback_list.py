@@ -7,7 +7,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from trainer.callbacks.base import Callback, RunInfo, pop_request
+from trainer.callbacks import Callback, RunInfo, pop_request
 from trainer.config import Config
 from trainer.config.loading import put_in_force
 from trainer.errors import UserError

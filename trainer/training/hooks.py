@@ -10,6 +10,7 @@ from trainer.jobs.best_metric import Best, get_metric, greater_is_better
 from trainer.jobs.session import Session
 from trainer.monitoring import console
 from trainer.monitoring.metrics_writer import MetricsWriter, Status
+from trainer.reports.rendering import flat_scores
 from trainer.tasks.base import Scores
 from trainer.training.loop import Hook, HookContext, RequestPoll, TrainerState
 
@@ -71,7 +72,7 @@ class LoggingHook(Hook):
         line = context.meter.take_line(step, context.session.learning_rate(step), epoch)
         self.progress.show(line)
         if context.scores:
-            line |= {f"eval_{name}": value for name, value in console.flat(context.scores.metrics).items()}
+            line |= {f"eval_{name}": value for name, value in flat_scores(context.scores.metrics).items()}
             console.show_scores(context.scores.metrics, f"Step {step}", classes=False)
         self.writer.write(line)
         self.status.advance(step)

@@ -161,7 +161,7 @@ def _write_rows(rows: Rows, name: str, file: Path) -> None:
         "has_header": has_header,
         "class_names": rows.class_names,
     }
-    with storage.naming(str(file)), file.open("wb") as lines:
+    with storage.annotate_disk_errors(str(file)), file.open("wb") as lines:
         lines.write(_encode_line({IN_MEMORY_KEY: 1} | header))
         for number, row in enumerate(rows.values, 1):
             limits.check_record_size(row, f"{name} row {number}")

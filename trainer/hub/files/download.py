@@ -9,7 +9,7 @@ from google.api_core.retry import Retry
 from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
 
 from trainer.errors import Interrupted, TrainerError, UserError
-from trainer.storage.retries import patient
+from trainer.storage.retries import with_backoff
 
 logger = logging.getLogger("trainer")
 
@@ -43,7 +43,7 @@ def download(
         warned = True
 
     try:
-        return Path(patient(Retry(_is_outage))(snapshot, on_error=warn_once)())
+        return Path(with_backoff(Retry(_is_outage))(snapshot, on_error=warn_once)())
     except TrainerError:  # raised by the SIGTERM handler
         raise
     except RetryError as error:

@@ -15,7 +15,7 @@ from google.cloud.storage.retry import DEFAULT_RETRY
 
 from trainer.errors import Interrupted, TrainerError, UserError
 from trainer.storage.paths import split
-from trainer.storage.retries import patient
+from trainer.storage.retries import with_backoff
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class ChecksumMismatch(Exception):
 
 def library_retry() -> Retry:
     """For 429, 5xx and cut connections. Given to a transfer, it repeats one chunk and not the whole file."""
-    return patient(DEFAULT_RETRY)
+    return with_backoff(DEFAULT_RETRY)
 
 
 def _is_also_transient(error: Exception) -> bool:
@@ -59,7 +59,7 @@ def call(path: str, request: Callable[[Any, str], T]) -> T:
     before each attempt. A 404 is raised as FileNotFoundError.
     """
     bucket, name = split(path)
-    retried = patient(Retry(_is_also_transient))(library_retry()(request))
+    retried = with_backoff(Retry(_is_also_transient))(library_retry()(request))
     try:
         client = _client(os.environ.get("STORAGE_EMULATOR_HOST"))
         return retried(client.bucket(bucket), name)

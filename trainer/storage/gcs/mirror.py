@@ -15,7 +15,7 @@ from trainer.storage import local, scratch
 from trainer.storage.checksums import Checksum, file_checksum
 from trainer.storage.gcs import objects
 from trainer.storage.paths import is_hidden, join
-from trainer.storage.write_errors import naming
+from trainer.storage.write_errors import annotate_disk_errors
 
 logger = logging.getLogger("trainer")
 
@@ -39,7 +39,7 @@ class Mirror:
         self._uploader = threading.Thread(target=self._keep_syncing, name="mirror", daemon=True)
 
     def __enter__(self) -> Self:
-        with naming(str(self._folder)):
+        with annotate_disk_errors(str(self._folder)):
             objects.until_unchanged(self._download_existing)
         self._uploader.start()
         return self
@@ -93,7 +93,7 @@ class Mirror:
             version = (stat.st_ino, stat.st_size, stat.st_ctime_ns)
             if self._stable_versions.get(name) == version:
                 return
-            with naming(tempfile.gettempdir()), scratch.scratch_folder() as folder:
+            with annotate_disk_errors(tempfile.gettempdir()), scratch.scratch_folder() as folder:
                 # Upload a snapshot, since the run may go on appending to the original.
                 snapshot = Path(shutil.copyfile(file, folder / "snapshot"))
                 checksum = file_checksum(snapshot)
