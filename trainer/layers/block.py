@@ -57,7 +57,7 @@ class Block(Module):
         stream = residual.stream
         mixed, keys_values = self.attention(
             self._attention_input(residual, operations),
-            mask=context.mask,
+            attention_mask=context.mask,
             noise=noise.at("attention"),
             operations=operations,
             cache=context.cache,
@@ -82,7 +82,7 @@ class Block(Module):
         if context.memory is not None:
             mixed, _ = self.cross(
                 residual.normed,
-                mask=context.cross_mask,
+                attention_mask=context.cross_mask,
                 noise=noise.at("cross"),
                 operations=operations,
                 memory=context.memory,

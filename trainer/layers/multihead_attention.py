@@ -49,12 +49,13 @@ class Attention(Module):
         self,
         hidden: tf.Tensor,
         *,
-        mask: AttentionMask,
+        attention_mask: AttentionMask,
         noise: DropoutRng,
         operations: Operations,
         memory: KeysValues | None = None,
         cache: KeysValues | None = None,
     ) -> tuple[tf.Tensor, KeysValues]:
+        mask = attention_mask  # Keras would take an argument named `mask` for its own.
         rows = tf.shape(mask.key_positions)[0]
         if memory is None:
             queries, keys_values = self._project_self(hidden, rows, mask, noise, cache)
