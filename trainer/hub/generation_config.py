@@ -64,7 +64,7 @@ def check_stored_settings(source: Pretrained) -> None:
     check_types(stated, types, f"The generation config of {source.name}")
 
 
-def merged(source: Pretrained, chosen: config.Generation) -> dict[str, Any]:
+def merge_settings(source: Pretrained, chosen: config.Generation) -> dict[str, Any]:
     """Returns the settings in effect, with the keys of a generation_config.json."""
     asked = {_RENAMED.get(name, name): value for name, value in vars(chosen).items()}
     settings = {name: getattr(source.config, name, None) for name in _IDS}
@@ -92,18 +92,18 @@ def _ids(value: int | list[int] | None) -> tuple[int, ...]:
     return () if value is None else tuple(value) if isinstance(value, list) else (value,)
 
 
-def as_trained(settings: dict[str, Any], taught: list[int], pad_id: int | None) -> dict[str, Any]:
+def with_trained_ids(settings: dict[str, Any], taught: list[int], pad_id: int | None) -> dict[str, Any]:
     """Makes generation stop at the end tokens used in training, and pad with the tokenizer's token.
 
     A base model that was given a chat tokenizer, for one, names other tokens in its config.
     """
     stored = end_ids(settings)
-    agreeing = dict(settings)
+    updated = dict(settings)
     if not set(taught) <= set(stored):
-        agreeing["eos_token_id"] = list(dict.fromkeys([*taught, *stored]))
+        updated["eos_token_id"] = list(dict.fromkeys([*taught, *stored]))
     if pad_id is not None:
-        agreeing["pad_token_id"] = pad_id
-    return agreeing
+        updated["pad_token_id"] = pad_id
+    return updated
 
 
 def config_ids(source: Pretrained, settings: dict[str, Any], end_id: int) -> dict[str, int]:
@@ -135,7 +135,7 @@ def with_new_tokens(settings: dict[str, Any], positions: int | None, needed: int
     return others | {"max_new_tokens": max(stated or usual, needed)}
 
 
-def search_for(settings: dict[str, Any], seed: int) -> GenerationConfig:
+def parse_settings(settings: dict[str, Any], seed: int) -> GenerationConfig:
     for name, idle in _UNSUPPORTED.items():
         if settings.get(name) not in (None, idle, []):
             raise UserError(

@@ -13,7 +13,7 @@ _SPLITS = {"train", "training", "test", "dev", "val", "valid", "validation", "ev
 _BOOKKEEPING = re.compile(r"(.*_)?(date|datetime|timestamp|created|updated)(_at|_on|_utc)?|fold|url")
 
 
-def joined_labels(labels: Collection[str], column: str) -> tuple[str, str] | None:
+def find_joined_label(labels: Collection[str], column: str) -> tuple[str, str] | None:
     """A label that is other labels joined, as `war|drama` beside `war` and `drama`, and what joins them."""
     key = column_names.key(column)
     is_plural = key.endswith("s") and key in column_names.LABEL[0] | column_names.LABEL[1]
@@ -34,7 +34,7 @@ def _is_vector(label: str) -> bool:
     return sum(float(item) > 0 for item in items) > 1
 
 
-def written_collection(labels: Collection[str]) -> str | None:
+def find_written_collection(labels: Collection[str]) -> str | None:
     """An example, if most labels are a tuple, a set, a mapping or a vector that was saved as text."""
     found = [label for label in labels if _COLLECTION.fullmatch(label) or _is_vector(label)]
     return found[0] if 2 * len(found) > len(labels) else None

@@ -11,7 +11,7 @@ _NEGATIVE = re.compile(r"0|no|false|neg(ative)?")
 _NEGATION = r"(not?|non|ir|un|in|dis)[ _-]?"
 
 
-def telling_names(class_names: list[str] | None) -> list[str] | None:
+def informative_names(class_names: list[str] | None) -> list[str] | None:
     """The class names, or None if they only repeat the integers."""
     numbered = (name.removeprefix("LABEL_") == str(index) for index, name in enumerate(class_names or []))
     return None if all(numbered) else class_names

@@ -9,7 +9,7 @@ from trainer.errors import UserError
 from trainer.labels.class_names import NO_LABEL, name_of
 
 
-def added(scans: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+def merge_scans(scans: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
     """Flags are joined with `any`, and counts are summed. For other values, the first that is set wins."""
     merged: dict[str, Any] = {}
     for key in next(iter(scans.values())):
@@ -48,7 +48,7 @@ def check_labels_alike(scans: Mapping[str, dict[str, Any]]) -> None:
         check_alike(kinds)
 
 
-def by_class_name(scan: dict[str, Any], names: list[str] | None, path: str) -> dict[str, Any]:
+def count_by_class_name(scan: dict[str, Any], names: list[str] | None, path: str) -> dict[str, Any]:
     """Counts a ClassLabel's rows by name, since each source may number its classes differently."""
     if not scan["class_names"]:
         return scan

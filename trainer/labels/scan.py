@@ -45,7 +45,7 @@ def read_number_list(cell: Any, separator: str | None) -> list[float] | None:
         return None
 
 
-def labels_in(
+def read_labels(
     row: readers.Row, table: readers.Table, columns: Columns, separator: str | None
 ) -> str | list[str] | None:
     """One label, a list of labels, or None for an empty cell."""
@@ -182,7 +182,7 @@ def scan_labels(table: readers.Table, columns: Columns, separator: str | None) -
     vectors = _Vectors()
     unit_rows = _UnitRows()
     for row in table.rows():
-        given = labels_in(row, table, columns, separator)
+        given = read_labels(row, table, columns, separator)
         scan.rows += 1
         scan.lists |= isinstance(given, list)
         if numbers := read_number_list(row.values[first], separator):

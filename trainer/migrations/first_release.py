@@ -12,7 +12,7 @@ from trainer.data.formats.columns import Chooser, Columns, Needs
 from trainer.data.readers.columns import Column, find_column, list_columns
 from trainer.data.split import DataSchema
 from trainer.hub.pretrained import Pretrained, open_pretrained
-from trainer.labels.scan import labels_in
+from trainer.labels.scan import read_labels
 from trainer.labels.vocabulary import Labels, is_number
 from trainer.tasks.classification.settings import ClassificationSettings
 
@@ -99,7 +99,7 @@ def _naming_settings(columns: Columns, table: readers.Table) -> dict[str, Any]:
 def _cells(config: Config, table: readers.Table, columns: Columns) -> Iterator[str | list[str]]:
     for row in table.rows():
         if (
-            cell := labels_in(row, table, columns, config.get(ClassificationSettings).label_separator)
+            cell := read_labels(row, table, columns, config.get(ClassificationSettings).label_separator)
         ) is not None:
             yield cell
 

@@ -100,7 +100,7 @@ class GeneratingTask(LanguageTask, Exporting):
 
     @functools.cached_property
     def generation(self) -> dict[str, Any]:
-        settings = generation_config.merged(self.source, self.config.generation)
+        settings = generation_config.merge_settings(self.source, self.config.generation)
         needed = 0 if self.config.generation.max_new_tokens else self.longest_target
         decoder = self.encoder.spec.stacks[-1]
         settings = generation_config.with_new_tokens(settings, decoder.max_length, needed)
@@ -109,11 +109,11 @@ class GeneratingTask(LanguageTask, Exporting):
         pad_id = self.encoder.tokenizer.pad_token_id
         if pad_id is not None and pad_id >= decoder.vocabulary:
             pad_id = None  # The tokenizer has this token, but the model does not.
-        return generation_config.as_trained(settings, self.taught_end_ids(), pad_id)
+        return generation_config.with_trained_ids(settings, self.taught_end_ids(), pad_id)
 
     @functools.cached_property
     def search(self) -> GenerationConfig:
-        return generation_config.search_for(self.generation, self.config.run.seed)
+        return generation_config.parse_settings(self.generation, self.config.run.seed)
 
     def generation_for(self, split: Split) -> GenerationConfig | None:
         """How `outputs` generates text for this split, if it does. The memory plan counts its cache."""

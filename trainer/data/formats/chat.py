@@ -54,11 +54,11 @@ class Conversation:
         return replace(self, learnt=[False] * len(self.messages))
 
 
-def said(role: str, content: str) -> Conversation:
+def make_turn(role: str, content: str) -> Conversation:
     return Conversation([{"role": role, "content": content}], [role == "assistant"])
 
 
-def thoughts_of(message: Message) -> list[str]:
+def list_reasoning(message: Message) -> list[str]:
     """A turn's reasoning texts, without repeats: some servers store the same one under two keys."""
     texts = (as_text(message.get(key)) for key in THOUGHT_KEYS)
     return list(dict.fromkeys(text for text in texts if text.strip()))

@@ -196,7 +196,9 @@ def _refuse_lone_request(request: Column, others: list[Column], split: Split) ->
         )
 
 
-def of_texts(table: Table, split: Split, data: Data, target: Need, as_chat: bool = False) -> TextFields:
+def find_text_fields(
+    table: Table, split: Split, data: Data, target: Need, as_chat: bool = False
+) -> TextFields:
     """Assigns the columns of a table whose records are not conversations."""
     text_is_set = data.text_column is not None or data.pair_column is not None
     settings = data if text_is_set or target == "none" else _name_request_column(table, split, data)
@@ -289,7 +291,7 @@ def _has_request(column: Column) -> bool:
     return is_chat(column) and all(map(chat.has_request, filter(None, column.cells[:20])))
 
 
-def of_chats(table: Table, split: Split, data: Data) -> ChatFields | None:
+def find_chat_fields(table: Table, split: Split, data: Data) -> ChatFields | None:
     """Assigns the columns of a table of conversations. None if its records are something else."""
     turns = _find_chat_column(table, data)
     return None if turns is None else assign_chat_fields(turns, split, data)

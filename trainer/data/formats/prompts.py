@@ -48,31 +48,31 @@ class Prompt:
 
     def _compose(self, write: Callable[[str, str, str], str]) -> ComposedText:
         """`write` takes the system text, the request and the context."""
-        parts = (self.system, rows.shown(self.request), self.context)
+        parts = (self.system, rows.join_pair(self.request), self.context)
         marked = map(mark_text, parts, (SYSTEM, REQUEST, CONTEXT))
         return ComposedText.of(write(*parts), write(*marked))
 
     def as_written(self) -> str:
         """Puts the request last, since the target continues from it."""
         if not (self.system or self.context):
-            return rows.shown(self.request)
+            return rows.join_pair(self.request)
         return self._compose(lambda system, request, context: paragraphs(system, context, request))
 
     def under_headings(self) -> str:
         """With Alpaca's headings, which show the model where its response starts."""
-        if INSTRUCTION_HEADING in rows.shown(self.request):
+        if INSTRUCTION_HEADING in rows.join_pair(self.request):
             return self.as_written()
         return self._compose(_write_headings)
 
     def as_conversation(self, reply: str | None) -> Conversation:
-        asked = rows.shown(self.request)
+        asked = rows.join_pair(self.request)
         if self.context:
             asked = self._compose(lambda _, request, context: paragraphs(request, context))
-        conversation = chat.said("user", asked)
+        conversation = chat.make_turn("user", asked)
         if self.system:
-            conversation = chat.said("system", self.system).then(conversation)
+            conversation = chat.make_turn("system", self.system).then(conversation)
         if reply is not None:
-            conversation = conversation.then(chat.said("assistant", reply))
+            conversation = conversation.then(chat.make_turn("assistant", reply))
         return replace(conversation, variables=self.variables)
 
 
@@ -148,20 +148,22 @@ def _parse_json_item(item: Any) -> Any:
         return item
 
 
-def prompts(table: readers.Table, split: Split, data: Data, found: fields.TextFields) -> Iterator[PromptRow]:
+def read_prompts(
+    table: readers.Table, split: Split, data: Data, found: fields.TextFields
+) -> Iterator[PromptRow]:
     main = found.main
     text_is_set = data.text_column is not None or data.pair_column is not None
     for row in rows.rows_with_roles(table, split, main.by_role(table) | found.by_role()):
         request = rows.text_in(row, main, data.prefix)
         target = None if main.target is None else readers.text_of(row, main.target)
         # A complete prompt is often stored beside the parts it was made of, which must not be added twice.
-        finished = "" if found.is_bare_request else rows.shown(request)
+        finished = "" if found.is_bare_request else rows.join_pair(request)
         system = _read_texts_not_in(finished, row, found.system)
         context = _read_texts_not_in(finished, row, found.contexts)
         lacks_target = target is not None and not target.strip()
         replies = found.unusable_replies + (found.other_replies if lacks_target else [])
         if found.unusable or replies:
-            example = paragraphs(system, context, rows.shown(request), target or "")
+            example = paragraphs(system, context, rows.join_pair(request), target or "")
             _report_left_out(row, found.unusable, example, split, "Data.text_column", text_is_set)
             _report_left_out(row, replies, example, split, "Data.target_column", False)
         variables = _read_variables(row, found.variables)
@@ -180,7 +182,7 @@ def _with_reply(
         if reply.messages[: len(asked.messages)] == asked.messages:
             reply = reply.after(len(asked.messages))
     elif (text := _read_text(row, column)) or column.key == "completion":
-        reply = chat.said("assistant", text)
+        reply = chat.make_turn("assistant", text)
     else:
         return asked
     if asked.messages[-1]["role"] != "assistant":
@@ -209,7 +211,7 @@ def _with_system(conversation: Conversation, row: readers.Row, columns: list[Col
         return conversation
     first = conversation.messages[0]
     if first["role"] != "system":
-        return chat.said("system", system).then(conversation)
+        return chat.make_turn("system", system).then(conversation)
     if not contains_text(first["content"], system):
         raise UserError(
             f"{row.where} has two system prompts: {columns[0].title} and its first turn. Remove one of them."
@@ -217,13 +219,13 @@ def _with_system(conversation: Conversation, row: readers.Row, columns: list[Col
     return conversation
 
 
-def conversations(
+def read_conversations(
     table: readers.Table, split: Split, data: Data, found: fields.ChatFields
 ) -> Iterator[rows.TextRow]:
     """Yields each conversation as the `target` of a row whose text is empty."""
     for row in rows.rows_with_roles(table, split, found.by_role()):
         if row.blank:
-            yield rows.TextRow("", chat.said("user", ""), row.where)
+            yield rows.TextRow("", chat.make_turn("user", ""), row.where)
             continue
         conversation = chat.read_conversation(read_nested_cell(row, found.turns), row.where, split)
         if found.reply and split.labelled:
@@ -237,18 +239,18 @@ def conversations(
         yield rows.TextRow("", replace(conversation, variables=variables), row.where)
 
 
-def exchanges(
+def read_exchanges(
     table: readers.Table, split: Split, data: Data, found: fields.ChatFields
 ) -> Iterator[PromptRow]:
     """Reads single-turn conversations as a prompt and a target, for a model with no chat template."""
-    for _, conversation, where in conversations(table, split, data, found):
+    for _, conversation, where in read_conversations(table, split, data, found):
         messages = conversation.messages
-        said = {message["role"]: message["content"] for message in messages}
+        contents = {message["role"]: message["content"] for message in messages}
         speakers = [message["role"] for message in messages if message["role"] != "system"]
         is_exchange = speakers == ["user", "assistant"] or (speakers == ["user"] and not split.labelled)
         others = [*conversation.variables, *(key for message in messages for key in message)]
         others = [key for key in dict.fromkeys(others) if key not in ("role", "content")]
-        if others or not is_exchange or len(said) < len(messages):
+        if others or not is_exchange or len(contents) < len(messages):
             held = ", ".join(others) or f"turns of {', '.join(message['role'] for message in messages[:9])}"
             raise UserError(
                 f"{where}: {found.turns.title} has {held}, but this task takes one request and its reply. "
@@ -257,5 +259,5 @@ def exchanges(
         if split.labelled and not conversation.learnt[-1]:
             split.remarks['skipped: its reply has a "weight" of 0'] += 1
             continue
-        prompt = Prompt(data.prefix + said["user"], said.get("system", ""))
-        yield PromptRow(prompt, said.get("assistant"), where)
+        prompt = Prompt(data.prefix + contents["user"], contents.get("system", ""))
+        yield PromptRow(prompt, contents.get("assistant"), where)

@@ -1,4 +1,4 @@
-"""Rows of a table or lines of a file, as the tasks that read them need them."""
+"""Reads a table's rows, or a file's lines, as texts with their targets."""
 
 import itertools
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ class TextRow(NamedTuple):
     where: str
 
 
-def shown(text: Text) -> str:
+def join_pair(text: Text) -> str:
     return text if isinstance(text, str) else " | ".join(text)
 
 
@@ -39,22 +39,24 @@ def text_in(row: readers.Row, columns: Columns, prefix: str) -> Text:
     return text if columns.pair is None else (text, readers.text_of(row, columns.pair))
 
 
-def table_texts(table: readers.Table, split: Split, data: config.Data, **needs: Any) -> Iterator[TextRow]:
+def _read_table_texts(
+    table: readers.Table, split: Split, data: config.Data, **needs: Any
+) -> Iterator[TextRow]:
     columns = choose_columns(table, split, Needs(data, **needs))
     for row in rows_with_roles(table, split, columns.by_role(table)):
         target = None if columns.target is None else readers.text_of(row, columns.target)
         yield TextRow(text_in(row, columns, data.prefix), target, row.where)
 
 
-def texts(split: Split, data: config.Data, **needs: Any) -> Iterator[TextRow]:
+def read_texts(split: Split, data: config.Data, **needs: Any) -> Iterator[TextRow]:
     """The rows of a table, or the lines of plain text. `needs` are the fields of `Needs`."""
     if readers.holds_records(split.path, data):
-        return table_texts(readers.open_table(split.path, data), split, data, **needs)
+        return _read_table_texts(readers.open_table(split.path, data), split, data, **needs)
     split.read_as = "plain text"
     return (TextRow(data.prefix + line, None, where) for line, where in readers.read_lines(split.path, data))
 
 
-def aligned(split: Split, target_path: str, data: config.Data) -> Iterator[TextRow]:
+def read_parallel(split: Split, target_path: str, data: config.Data) -> Iterator[TextRow]:
     """Pairs the lines of two parallel text files, as translation data is often stored."""
     split.read_as = f"plain text, line by line with {target_path}"
     sources = readers.read_lines(split.path, data)

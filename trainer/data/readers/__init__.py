@@ -1,4 +1,4 @@
-"""Users' files as they really save them. docs/data.md describes the formats, forms and limits."""
+"""Readers for each file format. docs/data.md describes the formats, forms and limits."""
 
 # ruff: noqa: F401
 

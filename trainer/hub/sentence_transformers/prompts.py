@@ -19,14 +19,14 @@ _USUAL_NAMES = {
         "retrieval_passage",
     ),
 }
-_TELLING_WORDS = {"query": {"query", "queries"}, "document": {"document", "documents", "doc", "passage"}}
+_KEYWORDS = {"query": {"query", "queries"}, "document": {"document", "documents", "doc", "passage"}}
 
 
 def _list_names(prompts: dict[str, str], side: str) -> tuple[list[str], list[str]]:
     """The prompts that have one of a side's usual names, best first, and all whose names mention it."""
     keys = {name: column_names.key(name) for name, prompt in prompts.items() if prompt}
     usual = [name for wanted in _USUAL_NAMES[side] for name in keys if keys[name] == wanted]
-    mentioning = [name for name in keys if _TELLING_WORDS[side].intersection(keys[name].split("_"))]
+    mentioning = [name for name in keys if _KEYWORDS[side].intersection(keys[name].split("_"))]
     return usual, mentioning
 
 

@@ -32,7 +32,7 @@ def _clip_text(text: str, tokens: int) -> str:
 def _clip_prompt(row: PromptRow, tokens: int) -> PromptRow:
     given = row.prompt
     prompt = Prompt(
-        _clip_text(rows.shown(given.request), tokens),
+        _clip_text(rows.join_pair(given.request), tokens),
         _clip_text(given.system, tokens),
         _clip_text(given.context, tokens),
         given.variables,
@@ -113,12 +113,12 @@ class RecordFormat:
 
     def choose_fields(self, table: readers.Table, split: Split) -> Fields:
         fields.refuse_judgements(table, split, self.data)
-        if chats := fields.of_chats(table, split, self.data):
+        if chats := fields.find_chat_fields(table, split, self.data):
             return chats
         named = split.labelled and self.data.target_column is not None
         # A scan runs before `choose`, so the setting is read too.
         as_chat = (self.as_chat or bool(self.data.as_chat)) if split.labelled else self.asks_as_chat
-        return fields.of_texts(table, split, self.data, "required" if named else "optional", as_chat)
+        return fields.find_text_fields(table, split, self.data, "required" if named else "optional", as_chat)
 
     def read(self, split: Split) -> Iterator[rows.TextRow]:
         """A conversation is a row with no text, whose target is its turns."""
@@ -129,16 +129,18 @@ class RecordFormat:
 
     def _read_lines(self, split: Split) -> Iterator[rows.TextRow]:
         targets = split.target_path
-        lines = rows.aligned(split, targets, self.data) if targets else rows.texts(split, self.data)
+        lines = (
+            rows.read_parallel(split, targets, self.data) if targets else rows.read_texts(split, self.data)
+        )
         prompts = (PromptRow(Prompt(line.text), line.target, line.where) for line in lines)
         return self._to_rows(prompts, split, self.headed)
 
     def read_table(self, table: readers.Table, split: Split, found: Fields) -> Iterator[rows.TextRow]:
         if isinstance(found, fields.ChatFields):
-            conversations = forms.conversations(table, split, self.data, found)
+            conversations = forms.read_conversations(table, split, self.data, found)
             return (_clip_conversation(row, self._limit_for(split)) for row in conversations)
         headed = found.needs_headings or (self.headed and found.request.key != "prompt")
-        return self._to_rows(forms.prompts(table, split, self.data, found), split, headed)
+        return self._to_rows(forms.read_prompts(table, split, self.data, found), split, headed)
 
     def _limit_for(self, split: Split) -> int:
         return self.task.encoder.max_length if split.labelled else self.task.prompt_limit
@@ -148,7 +150,7 @@ class RecordFormat:
             return self.as_chat
         if not self.asks_as_chat or self.data.as_chat is not None:
             return self.asks_as_chat
-        return not self.template.is_applied_to(rows.shown(prompt.request))
+        return not self.template.is_applied_to(rows.join_pair(prompt.request))
 
     def _to_rows(self, prompts: Iterable[PromptRow], split: Split, headed: bool) -> Iterator[rows.TextRow]:
         headed = headed and (split.labelled or not self.asks_as_chat)
@@ -173,4 +175,4 @@ class RecordFormat:
         row = self.prompt_row(text)
         if isinstance(row.target, Conversation):
             return self.template.prompt_text(row.target, "", Split("predict", ""))
-        return rows.shown(row.text)
+        return rows.join_pair(row.text)

@@ -41,7 +41,7 @@ class SFTEncoder:
 
     def encode_prompts(self, records: list[rows.TextRow], split: Split) -> list[list[int]]:
         """Does not truncate. The rows may mix conversations and plain prompts."""
-        texts = [rows.shown(record.text) for record in records]
+        texts = [rows.join_pair(record.text) for record in records]
         prompts = loss_masks.encode_prompts(self.tokenizer, texts)
         for index, record in enumerate(records):
             if isinstance(record.target, Conversation):
@@ -63,7 +63,7 @@ class SFTEncoder:
         if isinstance(records[0].target, Conversation):
             sequences = [self.template.encode_with_loss_mask(row.target, row.where, split) for row in records]
         else:
-            prompts = [rows.shown(row.text) for row in records]
+            prompts = [rows.join_pair(row.text) for row in records]
             targets = [row.target for row in records]
             sequences = loss_masks.encode_completions(self.tokenizer, prompts, targets)
         longest = max(sequence.measure_longest_target() for sequence in sequences)
@@ -71,7 +71,7 @@ class SFTEncoder:
         for row, sequence in zip(records, sequences, strict=True):
             if isinstance(row.target, str):
                 split.remarks[coverage.EMPTY] += not row.target.strip()
-                split.remarks[SPACE_IN_TARGET] += sequence.fused and rows.shown(row.text).endswith(" ")
+                split.remarks[SPACE_IN_TARGET] += sequence.fused and rows.join_pair(row.text).endswith(" ")
         return list(map(self._add_prompt_parts, records, sequences))
 
     def _add_prompt_parts(self, row: rows.TextRow, sequence: MaskedSequence) -> MaskedSequence:

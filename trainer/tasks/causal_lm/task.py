@@ -21,7 +21,7 @@ from trainer.data.formats.chat import Conversation
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.hub.pretrained import Pretrained
-from trainer.labels.merging import added
+from trainer.labels.merging import merge_scans
 from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.generation.logits import GenerationConfig
@@ -64,7 +64,7 @@ class CausalLM(GeneratingTask, WholeFile):
         }
 
     def merge_scans(self, scans: dict[str, Any]) -> Any:
-        return added(scans)
+        return merge_scans(scans)
 
     def setup(self, scan: Any, training: bool) -> None:
         super().setup(scan, training)
@@ -131,7 +131,7 @@ class CausalLM(GeneratingTask, WholeFile):
         if self.config.data.as_chat:
             raise UserError(f"Data.as_chat is True, but {split.path} has no targets to be the replies.")
         size = self.encoder.max_length
-        selected = (rows.shown(row.text) for row in itertools.chain([first], texts) if split.count_row())
+        selected = (rows.join_pair(row.text) for row in itertools.chain([first], texts) if split.count_row())
         ids = self._encode_running_text(selected, split)
         for chunk in chunked(blocks(ids, size), max(1, BLOCK_TOKENS_A_CHUNK // size)):
             yield coverage.count_in_blocks(self.encoder, Examples.of({"tokens/ids": chunk}), split)
@@ -141,7 +141,7 @@ class CausalLM(GeneratingTask, WholeFile):
         first = next(texts, None)
         if not isinstance(first, rows.TextRow) or first.target is not None:
             return None
-        return (rows.shown(row.text) for row in itertools.chain([first], texts))
+        return (rows.join_pair(row.text) for row in itertools.chain([first], texts))
 
     def _encode_running_text(self, texts: Iterable[str], split: Split) -> Iterator[list[int]]:
         """Plain text is one text, line breaks and all. A table's rows are documents, each with its end."""
@@ -161,10 +161,10 @@ class CausalLM(GeneratingTask, WholeFile):
 
     def _loses_space(self, record: rows.TextRow) -> bool:
         """Whether a prompt's last space is dropped, since the model learnt it as part of the next token."""
-        return self.space_starts_target and rows.shown(record.text).endswith(" ")
+        return self.space_starts_target and rows.join_pair(record.text).endswith(" ")
 
     def _drop_last_space(self, row: rows.TextRow) -> rows.TextRow:
-        return row._replace(text=rows.shown(row.text)[:-1]) if self._loses_space(row) else row
+        return row._replace(text=rows.join_pair(row.text)[:-1]) if self._loses_space(row) else row
 
     def _encode_prompts(self, records: list[rows.TextRow], split: Split) -> Examples:
         whole = self.sft.encode_prompts(list(map(self._drop_last_space, records)), split)
@@ -189,7 +189,7 @@ class CausalLM(GeneratingTask, WholeFile):
         if isinstance(record.target, Conversation):
             prompt = take_prompt(record.target)
             return json.dumps([prompt.messages, prompt.variables], ensure_ascii=False, default=str)
-        return rows.shown(record.text) or repr(record.target)
+        return rows.join_pair(record.text) or repr(record.target)
 
     def predict(self, record: Any, outputs: Outputs) -> dict[str, Any]:
         line = super().predict(record, outputs)

@@ -5,7 +5,7 @@ import numpy as np
 from trainer.errors import UserError
 from trainer.hub.sentence_transformers.cross_encoder import IDENTITY, SIGMOID, CrossEncoder
 from trainer.labels import checks, missing
-from trainer.labels.class_names import NO_LABEL, find_binary_targets, name_of, telling_names
+from trainer.labels.class_names import NO_LABEL, find_binary_targets, informative_names, name_of
 from trainer.labels.scan import MOST_CLASSES, LabelScan
 from trainer.labels.vocabulary import Labels, is_number, labels_to_train, named_labels_to_train, refuse_twins
 from trainer.tasks.base import Task
@@ -49,12 +49,12 @@ def check_label_column(task: Task, scan: LabelScan) -> None:
     if task.config.get(ClassificationSettings).problem in ("single_label", "regression", "binary"):
         return
     otherwise = 'If each cell is one label, set Classification.problem to "single_label" or "regression".'
-    if joined := checks.joined_labels(scan.counts, scan.column):
+    if joined := checks.find_joined_label(scan.counts, scan.column):
         raise UserError(
             f"{column} seems to hold several labels in a cell, as in {joined[0]!r}. To train on each, "
             f'set Classification.label_separator="{joined[1]}". {otherwise}'
         )
-    if collection := checks.written_collection(scan.counts):
+    if collection := checks.find_written_collection(scan.counts):
         raise UserError(
             f"{column} holds several values in a cell, as in {collection!r}. Give each row its class, "
             f'or a list of its classes such as ["a", "b"]. {otherwise}'
@@ -108,7 +108,7 @@ def _refuse_odd_labels(task: Task, scan: LabelScan) -> None:
 def usable_names(task: Task, class_names: list[str] | None) -> list[str] | None:
     if not task.config.get(ClassificationSettings).class_names:
         return None
-    return telling_names(class_names)
+    return informative_names(class_names)
 
 
 def has_one_logit(task: Task) -> bool:

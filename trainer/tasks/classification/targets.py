@@ -10,7 +10,7 @@ from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.labels import missing
 from trainer.labels.class_names import NO_LABEL, ClassLabelMap, find_binary_targets, name_of
-from trainer.labels.scan import has_text, labels_in
+from trainer.labels.scan import has_text, read_labels
 from trainer.tasks.base import Task
 from trainer.tasks.classification import label_choice
 from trainer.tasks.classification.problems import Binary, MultiLabel, Regression, SingleLabel, to_probability
@@ -43,7 +43,7 @@ class LabelReader:
 
     def read_target(self, row: readers.Row) -> Any:
         """A label, a list of labels or a number. None for a row that is skipped."""
-        given = labels_in(row, self.table, self.columns, self.separator)
+        given = read_labels(row, self.table, self.columns, self.separator)
         labels = given if isinstance(given, list) else list(filter(None, [given]))
         if self._gives_units(row, labels):
             self.split.remarks["skipped: units or a note, with no text"] += 1

@@ -18,7 +18,7 @@ from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
 from trainer.hub.pretrained import Pretrained
 from trainer.hub.sentence_transformers import cross_encoder
-from trainer.labels.merging import added, by_class_name, check_alike, check_labels_alike
+from trainer.labels.merging import check_alike, check_labels_alike, count_by_class_name, merge_scans
 from trainer.labels.scan import LabelScan, scan_labels
 from trainer.labels.vocabulary import Labels, describe_counts, trained_labels
 from trainer.layers.dropout import DropoutRng
@@ -83,18 +83,18 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
     def merge_scans(self, scans: dict[str, Any]) -> Any:
         check_alike({path: "pairs of texts" if scan["pairs"] else "one text" for path, scan in scans.items()})
         if not self.needs_labels("train"):
-            return added(scans)
+            return merge_scans(scans)
         scans = {
             path: dataclasses.asdict(label_choice.drop_non_labels(self, LabelScan(**scan)))
             for path, scan in scans.items()
         }
         if len({str(scan["class_names"]) for scan in scans.values()}) > 1:
             scans = {
-                path: by_class_name(scan, label_choice.usable_names(self, scan["class_names"]), path)
+                path: count_by_class_name(scan, label_choice.usable_names(self, scan["class_names"]), path)
                 for path, scan in scans.items()
             }
         check_labels_alike(scans)
-        return added(scans)
+        return merge_scans(scans)
 
     def _build_problem(self, kind: type[SingleLabel], labels: Labels) -> SingleLabel:
         if kind is not Binary:
@@ -213,13 +213,15 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
 
     def encode(self, records: list[rows.TextRow], split: Split) -> Examples:
         columns = self.encoder.encode_rows(records, split)
-        split.remarks["with an empty text"] += sum(not rows.shown(row.text).strip(" |") for row in records)
+        split.remarks["with an empty text"] += sum(
+            not rows.join_pair(row.text).strip(" |") for row in records
+        )
         if split.labelled:
             columns["examples/labels"] = [self.problem.target(row.target, row.where) for row in records]
         return Examples.of(columns)
 
     def text_of(self, record: rows.TextRow) -> str:
-        return rows.shown(record.text)
+        return rows.join_pair(record.text)
 
     def describe_example(self, example: dict[str, np.ndarray]) -> str:
         if "examples/labels" not in example:
@@ -294,7 +296,7 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
             predicted.append(self.problem.decide(output["examples/scores"]))
             if np.any(true[-1] != predicted[-1]):
                 loss = output["examples/loss"]
-                worst.add(loss, rows.shown(record.text), named(true[-1]), named(predicted[-1]))
+                worst.add(loss, rows.join_pair(record.text), named(true[-1]), named(predicted[-1]))
         return Scores(self.problem.metrics(np.array(true), np.array(predicted)), worst.to_list())
 
     def exported_config(self) -> dict[str, Any]:

@@ -141,7 +141,9 @@ def pair_fields(table: readers.Table, split: Split, data: Data, as_chat: bool) -
         return found
     if any(map(_holds_turns, (prompt, chosen, rejected))):
         return _assign_chat_fields(found, split, data)
-    texts = fields.of_texts(table, split, replace(data, target_column=chosen.index), "required", as_chat)
+    texts = fields.find_text_fields(
+        table, split, replace(data, target_column=chosen.index), "required", as_chat
+    )
     other = replace(texts, main=replace(texts.main, target=rejected.index))
     return PairFields(texts.request, chosen, rejected, (texts, other))
 
@@ -228,7 +230,7 @@ def _read_turns(row: readers.Row, column: Column, role: str, split: Split) -> Co
     """A cell's turns. A text, even an empty one, is one turn of that role."""
     cell = row.values[column.index]
     if not (_is_turns(cell) or isinstance(cell, list | dict) and cell):
-        return chat.said(role, "" if isinstance(cell, list | dict) else as_text(cell))
+        return chat.make_turn(role, "" if isinstance(cell, list | dict) else as_text(cell))
     cell = read_nested_cell(row, column)
     return chat.read_conversation([cell] if isinstance(cell, dict) else cell, row.where, split)
 
@@ -239,7 +241,7 @@ def _add_prompt(
     prompt = _read_turns(row, column, "user", split)
     is_text = not _is_turns(row.values[column.index])
     if is_text and all(reply.messages[0]["role"] != "assistant" for reply in replies):
-        return replies  # Already whole conversations. `conversations` checks that they hold the prompt.
+        return replies  # Already whole conversations. `read_conversations` checks for the prompt.
     if is_text and not prompt.messages[0]["content"].strip():
         raise UserError(f"{row.where}: {column.title} is empty, so the replies answer nothing. Fill it in.")
     # "messages" often holds the chosen conversation, reply and all.

@@ -21,7 +21,7 @@ from trainer.hub.architecture import HeadRequest
 from trainer.hub.pretrained import Pretrained
 from trainer.hub.sentence_transformers.modules import SentenceModules
 from trainer.hub.sentence_transformers.prompts import choose_prompt
-from trainer.labels.merging import added, check_alike
+from trainer.labels.merging import check_alike, merge_scans
 from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
@@ -87,7 +87,7 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
 
     def merge_scans(self, scans: dict[str, Any]) -> Any:
         check_alike({path: "scores" if scan["scored"] else "no scores" for path, scan in scans.items()})
-        return added(scans) | {
+        return merge_scans(scans) | {
             "texts": max(scan["texts"] for scan in scans.values()),
             "positives": [pair for scan in scans.values() for pair in scan["positives"]],
         }
@@ -144,7 +144,7 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
             return (rows.TextRow(self.served_prefix + each.texts[0], None, each.where) for each in groups)
         column = column_to_embed(split, data)
         data = dataclasses.replace(data, prefix=self.served_prefix, text_column=column, pair_column=None)
-        return rows.texts(split, data)
+        return rows.read_texts(split, data)
 
     def text_of(self, record: Any) -> str:
         """The anchor, so that a question is never both trained on and held out, whatever its partners."""

@@ -63,7 +63,7 @@ class Features(SentenceTask):
         return HeadRequest("none", after_pooling=self.modules.layers)
 
     def read(self, split: Split) -> Iterator[rows.TextRow]:
-        return rows.texts(split, dataclasses.replace(self.config.data, prefix=self.served_prefix))
+        return rows.read_texts(split, dataclasses.replace(self.config.data, prefix=self.served_prefix))
 
     def encode(self, records: list[rows.TextRow], split: Split) -> Examples:
         return Examples.of(self.encoder.encode_rows(records, split))

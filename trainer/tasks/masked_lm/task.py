@@ -56,27 +56,27 @@ class MaskedLM(LanguageTask, WholeFile):
     def read(self, split: Split) -> Iterator[rows.TextRow]:
         data = self.config.data
         if not split.labelled or not readers.holds_records(split.path, data):
-            return rows.texts(split, data)
+            return rows.read_texts(split, data)
         table = readers.open_table(split.path, data)
-        texts = prompts.prompts(table, split, data, fields.of_texts(table, split, data, "none"))
+        texts = prompts.read_prompts(table, split, data, fields.find_text_fields(table, split, data, "none"))
         return (rows.TextRow(text.prompt.request, None, text.where) for text in texts)
 
     def encode(self, records: list[rows.TextRow], split: Split) -> Examples:
         if not isinstance(records[0].text, str):
             return Examples.of(self.encoder.encode_rows(records, split))
-        texts = [rows.shown(record.text) for record in records]
+        texts = [rows.join_pair(record.text) for record in records]
         columns = self.encoder.framed_once(texts, self.encoder.max_length)
         split.remarks[rows.CUT] += sum(columns[TRUNCATED])
         return Examples.of(columns)
 
     def running_text(self, split: Split) -> Iterator[str]:
-        return (rows.shown(record.text) for record in self.read(split))
+        return (rows.join_pair(record.text) for record in self.read(split))
 
     def _read_lines(self, split: Split) -> Iterator[str]:
         for record in self.read(split):
             if not split.count_row():
                 continue
-            yield rows.shown(record.text)
+            yield rows.join_pair(record.text)
             if split.read_as != "plain text":
                 yield ""  # each row of a table is a document
 
@@ -196,7 +196,7 @@ class MaskedLM(LanguageTask, WholeFile):
     def predict(self, record: rows.TextRow, outputs: Outputs) -> dict[str, Any]:
         tokenizer = self.encoder.tokenizer
         tokens = [tokenizer.decode([int(best)]).strip() for best in outputs[0]["picks/best"]]
-        text, *rest = rows.shown(record.text).split(tokenizer.mask_token, len(tokens))
+        text, *rest = rows.join_pair(record.text).split(tokenizer.mask_token, len(tokens))
         filled = "".join(token + part for token, part in zip(tokens, rest, strict=False))
         return {"text": text + filled, "tokens": tokens}
 

@@ -13,7 +13,7 @@ from trainer.data.examples import Examples
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
-from trainer.labels.merging import added
+from trainer.labels.merging import merge_scans
 from trainer.layers.dropout import DropoutRng
 from trainer.metrics import squad
 from trainer.metrics.classification import WorstMistakes
@@ -68,7 +68,7 @@ class QuestionAnswering(Task, Setup, PretrainedHead, Exporting, Serving):
         return {"unanswerable": sum(not question.answers for question in self.read(split))}
 
     def merge_scans(self, scans: dict[str, Any]) -> Any:
-        return added(scans)
+        return merge_scans(scans)
 
     def setup(self, scan: Any, training: bool) -> None:
         source = self.source

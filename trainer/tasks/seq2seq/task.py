@@ -53,7 +53,7 @@ class Seq2Seq(GeneratingTask):
     def read(self, split: Split) -> Iterator[rows.TextRow]:
         data = self.config.data
         if split.target_path:
-            return rows.aligned(split, split.target_path, data)
+            return rows.read_parallel(split, split.target_path, data)
         if readers.holds_records(split.path, data):
             prompts = self._read_prompts(readers.open_table(split.path, data), split)
             return (rows.TextRow(prompt.for_encoder(), target, where) for prompt, target, where in prompts)
@@ -62,20 +62,20 @@ class Seq2Seq(GeneratingTask):
                 f"{split.path} is plain text, so it has no targets. Set Data.{split.name}_target to the file "
                 "with a target on each line, or use a table."
             )
-        return rows.texts(split, data, target="optional")
+        return rows.read_texts(split, data, target="optional")
 
     def _read_prompts(self, table: readers.Table, split: Split) -> Iterator[forms.PromptRow]:
         data = self.config.data
         fields.refuse_judgements(table, split, data)
-        if chats := fields.of_chats(table, split, data):
-            return forms.exchanges(table, split, data, chats)
-        found = fields.of_texts(table, split, data, "required" if split.labelled else "optional")
-        return forms.prompts(table, split, data, found)
+        if chats := fields.find_chat_fields(table, split, data):
+            return forms.read_exchanges(table, split, data, chats)
+        found = fields.find_text_fields(table, split, data, "required" if split.labelled else "optional")
+        return forms.read_prompts(table, split, data, found)
 
     def _tokenize_sources(self, records: list[rows.TextRow], limit: int) -> dict[str, Any]:
         if not isinstance(records[0].text, str):
             return self.encoder.framed([record.text for record in records], limit)[0]
-        texts = [rows.shown(record.text) for record in records]
+        texts = [rows.join_pair(record.text) for record in records]
         return {"tokens/ids": self.encoder.framed_once(texts, limit)["tokens/ids"]}
 
     def _encode_sources(self, records: list[rows.TextRow], split: Split) -> dict[str, Any]:
@@ -120,7 +120,7 @@ class Seq2Seq(GeneratingTask):
         return super().describe_example(example)
 
     def text_of(self, record: rows.TextRow) -> str:
-        return rows.shown(record.text)
+        return rows.join_pair(record.text)
 
     def collate(self, examples: Examples, split: Split, epoch: int) -> Examples:
         if not split.labelled:

@@ -10,7 +10,7 @@ from trainer import config
 from trainer.data import readers
 from trainer.data.split import Split
 from trainer.errors import UserError
-from trainer.labels.class_names import NO_LABEL, telling_names
+from trainer.labels.class_names import NO_LABEL, informative_names
 from trainer.labels.missing import IGNORE_INDEX, refuse_unless_skipping
 from trainer.labels.vocabulary import Labels, rows_of_classes
 
@@ -43,7 +43,7 @@ def scan_tags(split: Split, data: config.Data) -> TagScan:
         lengths[len(sentence.words)] += 1
         names = names or sentence.tag_names
     a_word_a_row = lengths[1] >= _FEWEST_TO_JUDGE and max(lengths) == 1
-    return TagScan(dict(counts), telling_names(list(names or ())), a_word_a_row)
+    return TagScan(dict(counts), informative_names(list(names or ())), a_word_a_row)
 
 
 def read_sentences(split: Split, data: config.Data) -> Iterator[readers.Sentence]:

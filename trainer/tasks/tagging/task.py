@@ -15,7 +15,7 @@ from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
 from trainer.labels import vocabulary
-from trainer.labels.merging import added, check_labels_alike
+from trainer.labels.merging import check_labels_alike, merge_scans
 from trainer.labels.vocabulary import Labels, describe_counts, trained_labels
 from trainer.layers.dropout import DropoutRng
 from trainer.metrics import entities
@@ -44,7 +44,7 @@ class Tagging(Task, Setup, PretrainedHead, Exporting, Serving):
     def merge_scans(self, scans: dict[str, Any]) -> Any:
         check_labels_alike(scans)
         is_declared_alike = len({str(scan["names"]) for scan in scans.values()}) == 1
-        return added(scans) | ({} if is_declared_alike else {"names": None})
+        return merge_scans(scans) | ({} if is_declared_alike else {"names": None})
 
     def setup(self, scan: Any, training: bool) -> None:
         found = TagScan(**scan or {})

@@ -10,7 +10,7 @@ import os
 import re
 from typing import NamedTuple
 
-from trainer.data.formats.chat import Conversation, Message, thoughts_of
+from trainer.data.formats.chat import Conversation, Message, list_reasoning
 from trainer.errors import UserError
 from trainer.tokenization.chat.template import HIDDEN_THOUGHT_END, Renderer
 from trainer.tokenization.truncation import Span
@@ -58,7 +58,7 @@ def _count_shared(one: str, other: str) -> int:
 def _keeps_thought(text: str, message: Message) -> bool:
     """Whether a reply's text has its thought, which is in a field or between tags in its content."""
     content = (message["content"] or "").replace(HIDDEN_THOUGHT_END, "</think>")
-    thoughts = [thought for thought in thoughts_of(message) if thought.strip() not in content]
+    thoughts = [thought for thought in list_reasoning(message) if thought.strip() not in content]
     if not thoughts and not _TAG.search(content):
         return True
     squeezed = "".join(text.split())

@@ -4,7 +4,13 @@ import functools
 from dataclasses import replace
 from typing import Any
 
-from trainer.data.formats.chat import THOUGHT_KEYS, Conversation, check_template_kwargs, said, thoughts_of
+from trainer.data.formats.chat import (
+    THOUGHT_KEYS,
+    Conversation,
+    check_template_kwargs,
+    list_reasoning,
+    make_turn,
+)
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.tokenization.chat.assistant_spans import AssistantSpanFinder, split_closing
@@ -33,7 +39,7 @@ class ChatTemplate:
     @functools.cached_property
     def _after_reply(self) -> tuple[str, str]:
         """The text that closes the last reply, and any generation prompt that the template adds unasked."""
-        text = self.renderer.try_render(said("user", "Hello").then(said("assistant", PROBE)))
+        text = self.renderer.try_render(make_turn("user", "Hello").then(make_turn("assistant", PROBE)))
         return split_closing(text.partition(PROBE)[2])
 
     @functools.cached_property
@@ -50,7 +56,7 @@ class ChatTemplate:
 
     def is_applied_to(self, prompt: str) -> bool:
         """Whether the user has applied the template already, judging by its generation prompt."""
-        text = self.renderer.try_render(said("user", PROBE), as_prompt=True)
+        text = self.renderer.try_render(make_turn("user", PROBE), as_prompt=True)
         ending = text.partition(PROBE)[2].strip()
         return bool(ending) and ending in prompt
 
@@ -85,7 +91,7 @@ class ChatTemplate:
                 left_out[name] = f'"{name}"'
         for place, message in enumerate(conversation.messages):
             # Reasoning in a trained reply is checked later. In a prompt, the template is free to drop it.
-            is_kept = all(thought.strip() in text for thought in thoughts_of(message))
+            is_kept = all(thought.strip() in text for thought in list_reasoning(message))
             if not is_kept and not conversation.learnt[place]:
                 left_out["thoughts in the prompt"] = "thoughts in the prompt"
             for key, value in message.items():

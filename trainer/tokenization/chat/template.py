@@ -13,7 +13,7 @@ import threading
 from typing import Any
 
 from trainer import storage
-from trainer.data.formats.chat import Conversation, Message, said
+from trainer.data.formats.chat import Conversation, Message, make_turn
 from trainer.errors import UserError
 from trainer.hub.pretrained import Pretrained
 from trainer.tokenization.chat import template_worker
@@ -166,7 +166,7 @@ class Renderer:
         """Whether contents must be lists of parts, as some multimodal models' templates require."""
         for as_parts in (False, True):
             with contextlib.suppress(Refusal):
-                if PROBE in self._ask(said("user", PROBE), "", as_parts)["text"]:
+                if PROBE in self._ask(make_turn("user", PROBE), "", as_parts)["text"]:
                     return as_parts
         return False
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from trainer.data.formats.chat import THOUGHT_KEYS, Conversation, Message, said, thoughts_of
+from trainer.data.formats.chat import THOUGHT_KEYS, Conversation, Message, list_reasoning, make_turn
 from trainer.tokenization.chat.template import HIDDEN_THOUGHT_END, PROBE, Renderer
 
 
@@ -40,7 +40,7 @@ class MessageAdapter:
 
     def _probe(self, **reply: Any) -> str:
         answer = Conversation([{"role": "assistant"} | reply], [True])
-        return self.renderer.try_render(said("user", "Hello").then(answer))
+        return self.renderer.try_render(make_turn("user", "Hello").then(answer))
 
     def _probe_call(self, as_text: bool, **reply: Any) -> str:
         arguments = json.dumps({"words": PROBE}) if as_text else {"words": PROBE}
@@ -88,7 +88,7 @@ class MessageAdapter:
         return "think>" not in self._probe(content="Hello")
 
     def _adapt_thought(self, message: Message) -> Message:
-        thoughts = thoughts_of(message)
+        thoughts = list_reasoning(message)
         if len(thoughts) == 1 and "</think>" not in message["content"] and self._thinks_in_content:
             content = f"<think>\n{thoughts[0].strip()}\n</think>\n\n{message['content']}"
             message = {key: value for key, value in message.items() if key not in THOUGHT_KEYS}
@@ -103,8 +103,8 @@ class MessageAdapter:
 
         This is what they put between the two. It is None for any other template.
         """
-        asked = said("system", PROBE).then(said("user", "Hello"))
-        if PROBE in self.renderer.try_render(asked.then(said("assistant", "Hi"))):
+        asked = make_turn("system", PROBE).then(make_turn("user", "Hello"))
+        if PROBE in self.renderer.try_render(asked.then(make_turn("assistant", "Hi"))):
             return None
         after_system = self.renderer.try_render(asked, as_prompt=True).partition(PROBE)[2]
         separator, found, _ = after_system.partition("Hello")
