@@ -13,7 +13,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support import jobs
-from trainer.commands.find_lr import suggested
+from trainer.commands.find_lr import suggest_rate
 
 
 def finished(arguments, **options):
@@ -112,7 +112,7 @@ def test_find_lr_suggests_a_rate_that_trains(zoo, tmp_path):
         tmp_path / "run", settings, Optimizer_learning_rate=found["learning_rate"], Training_steps=100
     ).losses
     assert np.mean(losses[-10:]) < 0.7 * np.mean(losses[:10])
-    assert suggested([1e-4, 1e-3, 1e-2, 1e-1], [1.0, 0.8, 0.5, 3.0]) == pytest.approx(1e-3)
+    assert suggest_rate([1e-4, 1e-3, 1e-2, 1e-1], [1.0, 0.8, 0.5, 3.0]) == pytest.approx(1e-3)
 
 
 @pytest.fixture

@@ -51,7 +51,7 @@ def test_edits_outlast_any_number_of_exports(run):
     edited = {"config.json": config_file("neg"), "chat_template.jinja": b"{{ USER }}", "README.md": b"Mine"}
     put(run / "model", edited)
     with opened(run) as space:
-        assert results.exports_are_whole(space)
+        assert results.exports_are_intact(space)
     for files in (FIRST, LATER, LATER):
         export(run, files)
         assert contents(run / "model") == files | edited
@@ -78,7 +78,7 @@ def test_converted_weights_leave_together_with_their_config(run):
 def test_weights_that_may_be_corrupt_or_edited_are_repaired_and_backed_up(run):
     put(run / "model", {"model.safetensors": weights(3)})
     with opened(run) as space:
-        assert not results.exports_are_whole(space)
+        assert not results.exports_are_intact(space)
     export(run, FIRST)
     assert contents(run / "model") == FIRST
     assert contents(run / "backups/1/model") == {"model.safetensors": weights(3)}

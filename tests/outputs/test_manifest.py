@@ -17,7 +17,7 @@ from trainer.config.modes import MODES
 from trainer.migrations.outputs import rebuild_manifest
 from trainer.outputs import manifest
 from trainer.outputs import names as outputs
-from trainer.outputs.edits import Changes, changes_in, is_well_formed
+from trainer.outputs.edits import Changes, compare_export, is_well_formed
 from trainer.outputs.manifest import Manifest
 
 THEIR_FILES = {
@@ -260,20 +260,20 @@ def test_a_file_that_is_cut_short_is_noticed_with_or_without_the_manifest(traine
         put(tmp_path / "model", whole | {name: damage(whole[name])})
         rebuilt = rebuild_manifest(str(tmp_path), ["job.json", "model"], None, is_well_formed)[1]["model"]
         for files in (written, rebuilt) if name.endswith((".json", ".safetensors")) else [written]:
-            assert changes_in(str(tmp_path / "model"), files) == Changes(damaged=[name])
+            assert compare_export(str(tmp_path / "model"), files) == Changes(damaged=[name])
 
 
 def test_a_flipped_bit_in_the_weights_is_damage(trained, tmp_path):
     whole, written = contents(trained / "model"), recorded_model(trained)
     put(tmp_path, whole | {"model.safetensors": flipped(whole["model.safetensors"])})
-    assert changes_in(str(tmp_path), written) == Changes(damaged=["model.safetensors"])
+    assert compare_export(str(tmp_path), written) == Changes(damaged=["model.safetensors"])
 
 
 def test_a_model_that_was_saved_again_by_its_user_is_no_damage(trained, tmp_path):
     whole, written = contents(trained / "model"), recorded_model(trained)
     config = json.dumps(json.loads(whole["config.json"]) | {"note": "tuned"}).encode()
     put(tmp_path, whole | {"config.json": config, "model.safetensors": flipped(whole["model.safetensors"])})
-    assert changes_in(str(tmp_path), written) == Changes(edited=["config.json", "model.safetensors"])
+    assert compare_export(str(tmp_path), written) == Changes(edited=["config.json", "model.safetensors"])
 
 
 def test_converted_weights_and_a_corrected_card_are_no_damage(trained, tmp_path):
@@ -281,4 +281,4 @@ def test_converted_weights_and_a_corrected_card_are_no_damage(trained, tmp_path)
     weights = safetensors.numpy.load(whole["model.safetensors"])
     halves = safetensors.numpy.save({name: value.astype("float16") for name, value in weights.items()})
     put(tmp_path, whole | {"model.safetensors": halves, "README.md": whole["README.md"].upper()})
-    assert changes_in(str(tmp_path), written) == Changes(edited=["README.md", "model.safetensors"])
+    assert compare_export(str(tmp_path), written) == Changes(edited=["README.md", "model.safetensors"])

@@ -61,9 +61,8 @@ def test_glob(folder):
         assert storage.glob(f"{folder}/{pattern}") == [f"{folder}/{name}" for name in names], pattern
 
 
-def test_upload_and_local_copy(folder, tmp_path):
-    (tmp_path / "source").write_text("rows")
-    storage.upload(tmp_path / "source", f"{folder}/data/train.csv")
+def test_local_copy(folder):
+    storage.write_bytes(f"{folder}/data/train.csv", b"rows")
     copy = storage.local_copy(f"{folder}/data/train.csv")
     assert (copy.name, copy.read_text()) == ("train.csv", "rows")
     assert (storage.local_copy(folder + "/") / "data/train.csv").read_text() == "rows"

@@ -10,7 +10,7 @@ import pytest
 from tests.support.gcs import FAULTS
 from trainer import storage
 from trainer.errors import Interrupted, UserError
-from trainer.storage.gcs import client, transfer
+from trainer.storage.gcs import client, objects, transfer
 
 
 def once_each(fault, where=lambda request: True):
@@ -49,7 +49,7 @@ def test_a_large_file_moves_in_chunks(gcs, remote, tmp_path, monkeypatch, fault)
     data = random.Random(0).randbytes(9 << 20)
     (tmp_path / "large").write_bytes(data)
     gcs.inject = once_each(fault, lambda request: request.method == "PUT" or "range" in request.headers)
-    storage.upload(tmp_path / "large", f"{remote}/large")
+    objects.upload(tmp_path / "large", f"{remote}/large")
     assert storage.local_copy(f"{remote}/large").read_bytes() == data
     assert gcs.faults == 6
     assert len(gcs.changes) == 1

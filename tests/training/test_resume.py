@@ -109,7 +109,7 @@ def test_a_run_with_every_file_on_gcs_is_watched_killed_and_resumed(forks, gcs, 
     for name, target in remote.items():
         source = Path(settings[name])
         for file in source.iterdir() if source.is_dir() else [source]:
-            storage.upload(file, target + str(file).removeprefix(str(source)))
+            storage.write_bytes(target + str(file).removeprefix(str(source)), file.read_bytes())
     storage.write_bytes(f"{gcs.url}/job.gin", "\n".join(jobs.bindings(settings | remote)).encode())
     output, flags = jobs.Output(f"{gcs.url}/run"), [f"--gin_file={gcs.url}/job.gin"]
 

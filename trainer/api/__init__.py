@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from trainer.callbacks import Callback
-from trainer.commands.terminal import shown_in_notebook
+from trainer.commands.terminal import logging_to_notebook
 from trainer.config import Config
 from trainer.config.gin_state import restoring_bindings
 from trainer.config.loading import list_bound_parameters, load_config
@@ -97,7 +97,7 @@ def run(
     """
     if mode not in (*MODES, COMPARE):
         raise UserError(f"--mode is {mode!r}, which is no mode. {suggestion(mode, [*MODES, COMPARE])}")
-    with shown_in_notebook():
+    with logging_to_notebook():
         if callbacks and mode != "train":
             logger.warning("Only training has events, so the callbacks are not called.")
         config = _expand_user(config)

@@ -31,12 +31,12 @@ from trainer.tasks.language import GeneratingTask
 from trainer.tasks.parts import Serving, get_part
 from trainer.tasks.registry import shipped_tasks
 
-_INPUTS = "inputs"  # what messages call them
-_PLANNED_WIDTH = 1024  # tokens. A plan for the whole of a long limit might refuse a model for short inputs.
+_INPUTS = "inputs"  # the name of the inputs in error messages
+_PLANNED_WIDTH = 1024  # tokens. Planning for a long max_length might refuse a model that fits short inputs.
 
 
 def _find_model_folder(folder: str) -> str:
-    """A run's folder stands for its model/."""
+    """Given a run's folder, returns its model/."""
     folder = os.path.expanduser(folder)
     if storage.exists(storage.join(folder, "model/config.json")) and not storage.exists(
         storage.join(folder, "config.json")
@@ -48,7 +48,7 @@ def _find_model_folder(folder: str) -> str:
 
 
 class _StoredModel:
-    """A checkpoint with any adapter on it. The adapter was trained last, so what it says comes first."""
+    """A checkpoint with any adapter on it. The adapter was trained last, so its notes take precedence."""
 
     def __init__(self, name: str, model: Model) -> None:
         self.name = name
@@ -61,7 +61,7 @@ class _StoredModel:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those that training was given and that bear on predictions, by gin name."""
+        """The training run's settings that affect predictions, by gin name."""
         return self._notes.get("settings", {})
 
     def find_task(self) -> str:

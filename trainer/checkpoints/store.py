@@ -77,7 +77,7 @@ class CheckpointStore:
         self.check()
 
     def steps(self) -> list[int]:
-        """The committed steps, newest first. Only loading one shows that it is still whole."""
+        """The committed steps, newest first. Only loading one shows that it is still intact."""
         return [
             step
             for step in self._list_step_folders()
@@ -92,7 +92,7 @@ class CheckpointStore:
             raise TrainerError(f"Cannot read the checkpoint {self.path(step)}: {error}") from error
 
     def latest(self, accept: Callable[[Checkpoint], bool] | None = None) -> Checkpoint | None:
-        """The newest checkpoint that is whole and accepted."""
+        """The newest checkpoint that is intact and accepted."""
         for step in self._list_step_folders():
             if self._is_foreign(step):
                 logger.warning("%s is not this trainer's, and is left alone.", self.path(step))
@@ -108,7 +108,7 @@ class CheckpointStore:
         return None
 
     def newest_record(self) -> dict[str, Any] | None:
-        """The record of the newest checkpoint whose marker is whole. Reads no arrays."""
+        """The record of the newest checkpoint whose marker is intact. Reads no arrays."""
         for step in self.steps():
             with contextlib.suppress(DamagedCheckpoint):
                 return checkpoint_format.read_record(self.path(step), step)
@@ -171,7 +171,7 @@ class CheckpointStore:
 
     def _prune(self, saved: int) -> None:
         """Keeps the newest `keep` intact checkpoints and the steps that they pin, and removes the rest."""
-        whole = 0
+        intact = 0
         spared = set()
         for step in filter(self._may_remove, self._list_step_folders()):
             try:
@@ -181,10 +181,10 @@ class CheckpointStore:
                     raise
                 self._remove(step)
                 continue
-            whole += 1
-            if whole <= self._keep:
+            intact += 1
+            if intact <= self._keep:
                 spared.add(pinned)
-            self._remove(step, keep=needed if whole <= self._keep or step in spared else ())
+            self._remove(step, keep=needed if intact <= self._keep or step in spared else ())
 
     def _remove(self, step: int, keep: Collection[str] = ()) -> None:
         folder = self.path(step)

@@ -16,7 +16,7 @@ GetArray = Callable[[str, Shape], np.ndarray]
 _WEIGHTS = "weights"
 
 
-class State:
+class TrainState:
     def __init__(self, optimizer: Optimizer, store: ParameterStore) -> None:
         self.optimizer = optimizer
         self.store = store
@@ -31,7 +31,7 @@ class State:
                     (kind, flat, moment) for kind, moment in self.optimizer.moments[flat.name].items()
                 )
 
-    def read(self) -> dict[str, np.ndarray]:
+    def state_dict(self) -> dict[str, np.ndarray]:
         """Copies the state to the chief's host. The other workers must call it too, and get nothing."""
         arrays: dict[str, np.ndarray] = {}
         for kind, flat, variable in self._trained_buffers():
@@ -42,7 +42,7 @@ class State:
             }
         return arrays
 
-    def restore(self, arrays: dict[str, np.ndarray]) -> None:
+    def load_state_dict(self, arrays: dict[str, np.ndarray]) -> None:
         """Empties `arrays` as it goes, so that the host's copy shrinks while the devices' is made."""
 
         def pop_array(name: str, shape: Shape) -> np.ndarray:
@@ -57,7 +57,7 @@ class State:
             if name in arrays or not name.startswith("loss_scale/"):
                 scalar.assign(pop_array(name, ()))
 
-    def take_chiefs_weights(self, arrays: Mapping[str, np.ndarray]) -> None:
+    def broadcast_weights(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Loads the chief's `arrays` on every worker. They are broadcast, so no shared disk is needed."""
 
         def broadcast_array(name: str, shape: Shape) -> np.ndarray:
@@ -76,7 +76,7 @@ class State:
 
         self.store.write(flat, variable, get_parameter)
 
-    def forget_updates(self) -> None:
+    def reset_optimizer(self) -> None:
         """Resets the optimizer's state and the loss scale. The weights stay as they are."""
         moments = [variable for kind, _, variable in self._trained_buffers() if kind != _WEIGHTS]
         for variable in (*moments, *self.optimizer.scalars.values()):

@@ -13,7 +13,7 @@ def run(config: Config) -> dict[str, Any]:
     with workspace(config, "eval") as space:
         scores, overview = infer(space, "eval", Inference.evaluate)
         if space.status.folder:
-            results.report(space, overview, [], scores)
+            results.write_report(space, overview, [], scores)
         else:  # The folder holds a training run, whose report and curves must stay.
             results.write_scores(space, scores)
         return scores.metrics

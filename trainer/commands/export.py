@@ -27,28 +27,28 @@ logger = logging.getLogger("trainer")
 
 
 def _save_and_check(
-    folder: Path, task: Task, model: Transformer, own: Split | None, with_text: bool
+    folder: Path, task: Task, model: Transformer, split: Split | None, with_text: bool
 ) -> ServedModel:
     served = ServedModel(task, model, with_text)
     served.save(str(folder))
     loaded = tf.saved_model.load(str(folder))
-    check_saved(loaded.signatures, task, model, own)
+    check_saved(loaded.signatures, task, model, split)
     if served.on_text:
-        check_text_signature(loaded.signatures[TEXT], served.on_text, task, model, own)
+        check_text_signature(loaded.signatures[TEXT], served.on_text, task, model, split)
     return served
 
 
-def _write_saved_model(folder: Path, task: Task, model: Transformer, own: Split | None) -> ServedModel:
-    """A model that takes token ids is of use without `serving_text`, so a fault there costs only that."""
+def _write_saved_model(folder: Path, task: Task, model: Transformer, split: Split | None) -> ServedModel:
+    """If `serving_text` fails, a model that takes token ids is still useful, so it is saved without it."""
     try:
-        return _save_and_check(folder, task, model, own, with_text=True)
+        return _save_and_check(folder, task, model, split, with_text=True)
     except (UserError, Mismatch, tf.errors.OpError) as error:
         if get_part(task, Serving).text_inputs:
             raise
         cause = error
     shutil.rmtree(folder)
     folder.mkdir()
-    served = _save_and_check(folder, task, model, own, with_text=False)
+    served = _save_and_check(folder, task, model, split, with_text=False)
     logger.warning("The signature %s is left out. %s", TEXT, cause)
     return served
 
@@ -59,13 +59,13 @@ def _list_tensor_names(signature: Any) -> dict[str, list[str]]:
 
 
 def run(config: Config) -> dict[str, Any]:
-    # In float32 on one CPU, whatever trained it: the graph must run wherever it is served.
+    # The graph is traced in float32 on one CPU, so that it runs wherever it is served.
     config = dataclasses.replace(config, hardware=Hardware(strategy="one_device", cpu_replicas=1))
     with workspace(config, "export") as space, tf.device("/device:CPU:0"):
         job = Job(config, None)
         model, _ = load_whole(job, space.runtime)
         named = next((name for name in ("predict", "eval") if getattr(config.data, name)), None)
-        own = dataclasses.replace(job.datasets.split(named), name="predict") if named else None
+        split = dataclasses.replace(job.datasets.split(named), name="predict") if named else None
         digest = saved_model_versions.model_digest(job, model)
         name, is_current = saved_model_versions.choose_destination(space, digest)
         # A version that is current stays untouched, but the model is still checked on the given rows.
@@ -75,7 +75,7 @@ def run(config: Config) -> dict[str, Any]:
             else space.publishing(name, last=saved_model_versions.GRAPH) as folder
         ):
             try:
-                served = _write_saved_model(folder, job.task, model, own)
+                served = _write_saved_model(folder, job.task, model, split)
             except Mismatch as error:
                 raise TrainerError(f"Nothing was exported. {error}") from error
             saved_model_versions.write_digest(folder, digest)

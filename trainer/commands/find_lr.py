@@ -33,7 +33,7 @@ def smooth_losses(losses: list[float]) -> list[float]:
     return (np.convolve(losses, weights)[: len(losses)] / np.cumsum(weights)).tolist()
 
 
-def suggested(rates: list[float], losses: list[float]) -> float:
+def suggest_rate(rates: list[float], losses: list[float]) -> float:
     """A tenth of the rate at the lowest smoothed loss, where training is already close to unstable."""
     skipped = len(losses) // 10  # the first averages rest on too few batches
     return rates[skipped + int(np.argmin(losses[skipped:]))] / 10
@@ -53,8 +53,8 @@ def _sweep_rates(session: Session) -> tuple[list[float], list[float]]:
     calls = session.calls(one_by_one, rate_at=lambda step: rates[step - 1])
     with contextlib.closing(calls), console.Progress("Trying rates", 0, STEPS) as progress:
         for prepared in calls:
-            (figures,) = session.runner(prepared.call).read_metrics()
-            loss = total_loss(figures.losses)
+            (metrics,) = session.runner(prepared.call).read_metrics()
+            loss = total_loss(metrics.losses)
             if not math.isfinite(loss):
                 break
             losses.append(loss)
@@ -76,7 +76,7 @@ def run(config: Config) -> dict[str, Any]:
             summary.describe_training(session) | {"Steps": f"up to {STEPS}, from rate {LOWEST:g} up"}
         )
         rates, losses = session.retry_on_oom(lambda _: _sweep_rates(session))
-        rate = suggested(rates, losses)
+        rate = suggest_rate(rates, losses)
         result = {"learning_rate": rate, "rates": rates, "losses": losses}
         space.write("find_lr.json", result)
         space.write("find_lr.svg", rate_report(rates, losses, rate))

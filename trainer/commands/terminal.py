@@ -97,7 +97,7 @@ def _in_notebook() -> bool:
 
 
 @contextlib.contextmanager
-def shown_in_notebook() -> Iterator[None]:
+def logging_to_notebook() -> Iterator[None]:
     """In a notebook, prints the log as the command line does, unless the user has configured logging."""
     logger = logging.getLogger("trainer")
     if not _in_notebook() or logger.level or logger.handlers or logger.isEnabledFor(logging.INFO):

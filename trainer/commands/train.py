@@ -65,5 +65,5 @@ def _train(config: Config, callback_list: CallbackList) -> dict[str, Any]:
         agree_on_job(session, trainer.identity)
         if space.ask_chief(lambda: trainer.is_finished(session) and trainer.has_scores()):
             logger.info("This job has already finished. Its model is in %s", space.path("model"))
-            return results.training_scores(space) if evaluation else {}
+            return results.read_training_scores(space) if evaluation else {}
         return trainer.train(session)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from trainer.checkpoints.train_state import State
+from trainer.checkpoints.train_state import TrainState
 from trainer.data.batching.prefetch import prefetch
 from trainer.data.dataset import Dataset
 from trainer.engine.data_loader import DataLoader, HostBatch
@@ -56,7 +56,7 @@ class Session(PlacedModel):
                 scaled=self.runtime.precision == "float16",
                 new_moment=lambda name, shape: store.zeros(trained[name], shape),
             )
-        self.train_state = State(self.optimizer, store)
+        self.train_state = TrainState(self.optimizer, store)
         if self.plan.xla and "GPU" in self.runtime.local_devices[0]:
             by_card = zip(*map(store.copies_of, self.optimizer.state.values()), strict=True)
             self._donated = [DonatedVariables(copies) for copies in by_card]
@@ -115,12 +115,12 @@ class Session(PlacedModel):
 
     def state(self) -> dict[str, np.ndarray]:
         """On the chief, a copy of all that training changes. Every worker must call it."""
-        return self.train_state.read()
+        return self.train_state.state_dict()
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
-        self.train_state.restore(arrays)
+        self.train_state.load_state_dict(arrays)
 
     def reset(self) -> None:
         """Puts the weights and the optimizer back to their state before step 1."""
         self.weights.load()
-        self.train_state.forget_updates()
+        self.train_state.reset_optimizer()

@@ -1,7 +1,6 @@
 """The columns and classes of a run that the first release began, which recorded neither."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 from trainer.config import Config
@@ -25,7 +24,7 @@ _NEEDS: dict[Any, dict[str, Any]] = {
 
 
 class _ChooserByName(Chooser):
-    """The first release never held a column's name against what the column holds."""
+    """The first release chose columns by name, and never checked a name against the column's content."""
 
     def _refuse_written_rival(self, numeric: list[Column]) -> None:
         pass
@@ -59,7 +58,7 @@ def recover_schema(config: Config, schema: DataSchema) -> tuple[DataSchema, dict
     if task == "tagging":
         tags = {tag for sentence in readers.read_tagged(path, data) for tag in sentence.tags or ()}
         source = open_pretrained(config.model, True)
-        return dataclasses.replace(schema, classes=_classes(source, task, tags or {"O"})), {}
+        return dataclasses.replace(schema, classes=_order_classes(source, task, tags or {"O"})), {}
     if task not in _NEEDS or data.train_target:
         return schema, {}
     if task != "classification" and not readers.holds_records(path, data):
@@ -72,9 +71,9 @@ def recover_schema(config: Config, schema: DataSchema) -> tuple[DataSchema, dict
     )
     columns = _ChooserByName(table, Needs(data, **needs)).choose()
     schema = dataclasses.replace(schema, columns=columns.record(table))
-    settings = _naming_settings(columns, table)
+    settings = _column_settings(columns, table)
     if task == "classification":
-        schema = dataclasses.replace(schema, classes=_classes_of_table(config, table, columns))
+        schema = dataclasses.replace(schema, classes=_recover_classes(config, table, columns))
         settings["Classification.class_names"] = False
     return schema, settings
 
@@ -86,7 +85,7 @@ def _holds_chats(table: readers.Table, config: Config) -> bool:
     return isinstance(find_column(list_columns(table), wanted, "Data.text_column").cells[0], list)
 
 
-def _naming_settings(columns: Columns, table: readers.Table) -> dict[str, Any]:
+def _column_settings(columns: Columns, table: readers.Table) -> dict[str, Any]:
     """Named columns keep a table's other columns, such as a context, out of the example."""
     if len(columns.used) == len(table.columns):
         return {}
@@ -96,33 +95,29 @@ def _naming_settings(columns: Columns, table: readers.Table) -> dict[str, Any]:
     }
 
 
-def _cells(config: Config, table: readers.Table, columns: Columns) -> Iterator[str | list[str]]:
-    for row in table.rows():
-        if (
-            cell := read_labels(row, table, columns, config.get(ClassificationSettings).label_separator)
-        ) is not None:
-            yield cell
-
-
-def _classes_of_table(config: Config, table: readers.Table, columns: Columns) -> list[str] | None:
-    """None for regression."""
+def _recover_classes(config: Config, table: readers.Table, columns: Columns) -> list[str] | None:
+    """Returns None for regression."""
     found = {table.columns[index] for index in columns.labels} if len(columns.labels) > 1 else set()
     has_lists = False
-    for cell in _cells(config, table, columns):
+    settings = config.get(ClassificationSettings)
+    for row in table.rows():
+        cell = read_labels(row, table, columns, settings.label_separator)
+        if cell is None:
+            continue
         has_lists |= isinstance(cell, list)
         found.update(cell if isinstance(cell, list) else [cell])
     source = open_pretrained(config.model, True)
-    problem = config.get(ClassificationSettings).problem
+    problem = settings.problem
     if problem == "auto" and not has_lists and all(map(is_number, found)):
         has_fractions = not all(label.lstrip("+-").isdecimal() for label in found)
         has_one_output = source.has_head("classification") and source.config.num_labels == 1
         if has_fractions or (has_one_output and source.config.problem_type != "multi_label_classification"):
             problem = "regression"
-    return None if problem == "regression" else _classes(source, "classification", found)
+    return None if problem == "regression" else _order_classes(source, "classification", found)
 
 
-def _classes(source: Pretrained, kind: str, found: set[str]) -> list[str]:
-    """The checkpoint's if the data had just those, and else the data's, sorted."""
+def _order_classes(source: Pretrained, kind: str, found: set[str]) -> list[str]:
+    """Returns the checkpoint's classes if the data has exactly those, or else the data's, sorted."""
     stored = Labels.stored(source, kind)
     if stored and sorted(stored.ids.get(label, -1) for label in found) == list(range(len(stored.names))):
         return stored.names

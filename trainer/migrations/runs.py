@@ -1,7 +1,7 @@
 """Upgrades a training run's records from format 1, which the first two releases wrote, to today's.
 
-Format 1 left much to the rules of the day. What those rules decided is recovered here and written
-down as data, so that the rest of the trainer applies today's rules alone.
+Format 1 did not record choices such as columns, classes and held-out rows. They are recovered here and
+stored in the record, so that the rest of the trainer needs only today's rules.
 """
 
 import ast
@@ -37,7 +37,7 @@ from trainer.storage.checksums import digest
 
 logger = logging.getLogger("trainer")
 
-_FOLDER = "folder"  # where `with_folder_facts` puts them
+_FOLDER = "folder"  # the key under which `with_folder_facts` adds to a record
 _FIRST_RULES = 1
 _CHOSE_COLUMNS_AND_CLASSES = (
     *("Data.text_column", "Data.pair_column", "Data.label_column", "Data.target_column"),
@@ -102,7 +102,7 @@ def upgrade(stored: dict[str, Any], config: Config) -> Upgrade:
 
 
 def write_upgrade(upgraded: Upgrade, stored: dict[str, Any], store: CheckpointStore, local: Path) -> None:
-    """For the chief. The newest checkpoint goes last, so that a kill leaves the upgrade to be done again."""
+    """Runs on the chief. The newest checkpoint goes last, so that after a kill the upgrade is repeated."""
     record = upgraded.record.to_json()
     scored = {SCORED: upgraded.scored} if upgraded.scored else {}
     write_text(local / "job.json", json_line(record | scored, indent=2))
@@ -197,7 +197,7 @@ def _rebuild(stored: dict[str, Any], config: Config) -> tuple[RunRecord, Job, Da
     schema = dataclasses.replace(new_schema(), columns=begun.get("columns"), classes=begun.get("classes"))
     kept: dict[str, Any] = {}
     if begun.get("rules", _FIRST_RULES) == _FIRST_RULES:
-        # The columns follow from the settings of then, whatever the user has set since.
+        # The columns follow from the run's original settings, whatever the user has set since.
         then = {name: ast.literal_eval(stored["identity"][name]) for name in _CHOSE_COLUMNS_AND_CLASSES}
         schema, kept = first_release.recover_schema(config.with_parameters(then), schema)
     kept |= old_rules.settings_in_effect(config, schema, stored["identity"])
@@ -205,23 +205,23 @@ def _rebuild(stored: dict[str, Any], config: Config) -> tuple[RunRecord, Job, Da
         stored.get("id") or uuid.uuid4().hex,
         schema=schema,
         commits=stored.get("commits", {}),
-        kept_length=_length(stored[_FOLDER]),
+        kept_length=_recover_length(stored[_FOLDER]),
     )
-    record = _keeping(record, config, kept)
+    record = _keep_settings(record, config, kept)
     job = Job(record.apply_to(config), "train", schema=schema)
     later = old_rules.prompts_in_effect(job)
     old_length = ast.literal_eval(stored["identity"]["Data.max_length"])
     if job.task.encoder.max_length != old_length and config.data.max_length is None:
         later["Data.max_length"] = old_length
     if later:
-        record = _keeping(record, config, later)
+        record = _keep_settings(record, config, later)
         job = Job(record.apply_to(config), "train", schema=schema)
     if config.data.eval_share:
         job.task.schema = dataclasses.replace(schema, held_out=_old_held_out_rows(job))
     return record, job, *job.datasets.for_training()
 
 
-def _keeping(record: RunRecord, config: Config, settings: dict[str, Any]) -> RunRecord:
+def _keep_settings(record: RunRecord, config: Config, settings: dict[str, Any]) -> RunRecord:
     """A setting that the user has given another value is not kept, and so is compared as any other."""
     given = config.parameters()
     defaults = Config().parameters()
@@ -229,7 +229,7 @@ def _keeping(record: RunRecord, config: Config, settings: dict[str, Any]) -> Run
     return dataclasses.replace(record, kept_settings=record.kept_settings | kept)
 
 
-def _length(facts: dict[str, Any]) -> dict[str, float] | None:
+def _recover_length(facts: dict[str, Any]) -> dict[str, float] | None:
     settings = facts["settings"]
     if settings.get("Training.steps") != "None" or not facts["total_steps"]:
         return None

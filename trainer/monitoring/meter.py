@@ -30,22 +30,22 @@ class Window:
     counted: float = 0  # Steps whose loss was finite.
     skipped: float = 0
 
-    def add(self, figures: StepMetrics) -> None:
-        is_finite = all(map(math.isfinite, figures.losses.values()))
-        for term, loss in figures.losses.items():
+    def add(self, metrics: StepMetrics) -> None:
+        is_finite = all(map(math.isfinite, metrics.losses.values()))
+        for term, loss in metrics.losses.items():
             self.losses[term] = self.losses.get(term, 0) + (loss if is_finite else 0)
         self.counted += is_finite
-        self.skipped += figures.update.skipped_in_a_row > 0
+        self.skipped += metrics.update.skipped_in_a_row > 0
 
     def mean_losses(self) -> dict[str, float]:
         return {term: total / (self.counted or math.nan) for term, total in self.losses.items()}
 
-    def record(self) -> dict[str, float]:
+    def to_json(self) -> dict[str, float]:
         losses = {_STORED_LOSS + term: total for term, total in self.losses.items()}
         return losses | {"counted": self.counted, "skipped": self.skipped}
 
     @classmethod
-    def of(cls, record: dict[str, float]) -> "Window":
+    def from_json(cls, record: dict[str, float]) -> "Window":
         losses = {
             name.removeprefix(_STORED_LOSS): total
             for name, total in record.items()
@@ -87,44 +87,44 @@ class Meter:
         self._uncounted: list[HostBatch] = []
         self._work = _Throughput()
 
-    def add(self, feeds: Sequence[HostBatch], queued: Queued, waited: float) -> None:
+    def add(self, batches: Sequence[HostBatch], queued: Queued, waited: float) -> None:
         self._unread.append(queued)
-        self._uncounted += feeds
+        self._uncounted += batches
         self._work.waited += waited
 
     def _count_work(self) -> None:
         """Counts the tokens and FLOPs of many steps at once, because each NumPy call has a fixed overhead."""
-        feeds, self._uncounted = self._uncounted, []
-        if not feeds:
+        batches, self._uncounted = self._uncounted, []
+        if not batches:
             return
-        lengths = [feed.placement.examples.lengths for feed in feeds]
+        lengths = [batch.placement.examples.lengths for batch in batches]
         examples = Examples(
             {}, {stream: np.concatenate([each[stream] for each in lengths]) for stream in lengths[0]}
         )
-        self._work.examples += sum(feed.size for feed in feeds)
+        self._work.examples += sum(batch.size for batch in batches)
         self._work.real_tokens += real_tokens(examples)
-        self._work.computed_tokens += sum(computed_tokens(feed.placement) for feed in feeds)
+        self._work.computed_tokens += sum(computed_tokens(batch.placement) for batch in batches)
         self._work.flops += self.count_flops(examples)
 
-    def catch_up(self) -> None:
+    def synchronize(self) -> None:
         """Waits for every step that has been added, and reads its metrics."""
         self._count_work()
         for queued in self._unread:
-            for figures in queued.read_metrics():
-                self.window.add(figures)
-                self.longest_skip = max(self.longest_skip, int(figures.update.skipped_in_a_row))
-                self._latest = figures
+            for metrics in queued.read_metrics():
+                self.window.add(metrics)
+                self.longest_skip = max(self.longest_skip, int(metrics.update.skipped_in_a_row))
+                self._latest = metrics
         self._unread.clear()
 
     def latest(self) -> StepMetrics:
-        self.catch_up()
+        self.synchronize()
         assert self._latest
         return self._latest
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Stops the clock for work that is not training, once the steps in flight have ended."""
-        self.catch_up()
+        self.synchronize()
         started = time.perf_counter()
         yield
         self._work.since += time.perf_counter() - started

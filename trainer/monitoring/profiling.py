@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
 
 import tensorflow as tf
 
@@ -16,13 +15,7 @@ class Profiler:
         self.folder = folder
         self._running = False
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stop()
-
-    def _stop(self) -> None:
+    def close(self) -> None:
         if self._running:
             self._running = False
             tf.test.experimental.sync_devices()
@@ -30,7 +23,8 @@ class Profiler:
                 tf.profiler.experimental.stop()
 
     @contextlib.contextmanager
-    def covering(self, first: int, last: int) -> Iterator[None]:
+    def trace_steps(self, first: int, last: int) -> Iterator[None]:
+        """Profiles the block, which runs the steps `first` to `last`, if any of them was asked for."""
         if not (self.steps and self.folder and last >= min(self.steps) and first <= max(self.steps)):
             yield
             return
@@ -40,4 +34,4 @@ class Profiler:
         with tf.profiler.experimental.Trace("train", step_num=first, _r=1):
             yield
         if last >= max(self.steps):
-            self._stop()
+            self.close()

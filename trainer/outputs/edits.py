@@ -45,7 +45,7 @@ def is_well_formed(path: str) -> bool:
         return False
 
 
-def changes_in(folder: str, written: Checksums, replaced: Checksums | None = None) -> Changes:
+def compare_export(folder: str, written: Checksums, replaced: Checksums | None = None) -> Changes:
     """`replaced` has the files of the previous export, which a kill may have left in place."""
     changes = Changes()
     same_size_weights = []
@@ -99,7 +99,7 @@ def back_up(run_folder: str, files: Sequence[str]) -> None:
     )
 
 
-def carry_over(
+def preserve_edits(
     run_folder: str, export: str, staged: Path, fresh: Checksums, written: Checksums, replaced: Checksums
 ) -> Checksums:
     """Puts the edits that still apply into `staged`, and backs the others up.
@@ -108,7 +108,7 @@ def carry_over(
     the new one replaces.
     """
     folder = storage.join(run_folder, export)
-    edited = changes_in(folder, written, replaced).edited
+    edited = compare_export(folder, written, replaced).edited
     # An edit still applies to a file that we would write as we did before.
     kept = [name for name in edited if fresh.get(name) == written[name]]
     if any(is_weights(name) and name not in kept for name in edited):

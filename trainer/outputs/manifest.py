@@ -37,10 +37,6 @@ def _listed_checksums(entries: Entries, name: str) -> list[storage.Checksum]:
     return [*entries[name].values(), *entries.get(replaced_by(name), {}).values()]
 
 
-def checksums_in(folder: Path) -> Checksums:
-    return {name: storage.file_checksum(folder / name) for name in storage.list_files(str(folder))}
-
-
 def read_manifest(folder: str) -> tuple[int | None, Entries | None]:
     """Returns the format and the entries. Both are None if the manifest is absent or damaged."""
     try:

@@ -23,7 +23,7 @@ from trainer.jobs.session import Session
 from trainer.monitoring import console
 from trainer.monitoring.metrics_writer import read_json
 from trainer.outputs import manifest, names
-from trainer.outputs.edits import changes_in
+from trainer.outputs.edits import compare_export
 from trainer.outputs.model_card import render_card
 from trainer.outputs.workspace import Workspace
 from trainer.redaction import mask_known
@@ -34,24 +34,24 @@ from trainer.tasks.parts import Exporting, get_part
 logger = logging.getLogger("trainer")
 
 
-def exports_are_whole(space: Workspace) -> bool:
+def exports_are_intact(space: Workspace) -> bool:
     """Whether a finished run's model/, and its adapter/ if it has one, need not be written again."""
     assert space.manifest
-    is_whole = bool(space.manifest.files_of(names.MODEL))
+    is_intact = bool(space.manifest.files_of(names.MODEL))
     for name in (names.MODEL, names.ADAPTER):
         folder = space.path(name)
         written = space.manifest.files_of(name)
-        changes = changes_in(folder, written, space.manifest.files_of(manifest.replaced_by(name)))
+        changes = compare_export(folder, written, space.manifest.files_of(manifest.replaced_by(name)))
         if edited := ", ".join(changes.edited):
             logger.warning("These files in %s have been edited, and stay so: %s", folder, edited)
         if damaged := ", ".join(changes.damaged):
             logger.warning("%s is exported again, as these are missing or damaged: %s", folder, damaged)
-            is_whole = False
-    return is_whole
+            is_intact = False
+    return is_intact
 
 
 def _alias_local_models(space: Workspace, reference: dict[str, Any]) -> dict[str, Any]:
-    """The export gets an alias for each path, and the run's folder keeps what that stands for."""
+    """Replaces local paths with aliases for the export. The run's folder keeps the real paths."""
     paths: dict[str, str] = {}
     aliases = {key: local_paths.make_alias(reference.get(key), paths) for key in ("name", "adapter")}
     if paths:
@@ -60,7 +60,7 @@ def _alias_local_models(space: Workspace, reference: dict[str, Any]) -> dict[str
 
 
 def record_evaluation_data(space: Workspace, dataset: Dataset | None) -> None:
-    """So that `compare` can tell whether two runs' scores are of the same rows."""
+    """Stores the data's fingerprint, so that `compare` can tell whether two runs scored the same rows."""
     data = space.config.data
     share = "" if data.eval else f" at a share of {data.eval_share}"
     space.status.update(evaluation_data=dataset.fingerprint + share if dataset else None)
@@ -86,7 +86,7 @@ def export_model(
     scores: Scores | None,
     exact: Mapping[str, np.ndarray],
 ) -> None:
-    """`exact` has the weights by path."""
+    """Writes model/, and adapter/ for a LoRA run. `exact` has the full-precision weights by path."""
     job = session.job
     task = get_part(job.task, Exporting)
     config = space.config
@@ -111,20 +111,20 @@ def export_model(
     if merged:
         notes[MERGED] = merged
     with space.publishing(names.MODEL, last="config.json") as folder:
-        remarks = write_model(folder, session.weights, task.exported_config(), notes, exact)
+        warnings = write_model(folder, session.weights, task.exported_config(), notes, exact)
         if generation := task.generation_config():
             write_json(folder / "generation_config.json", generation)
         _write_task_files(folder, task, Export(session.weights, exact))
-        card = render_card(config, session, scores, remarks)
+        card = render_card(config, session, scores, warnings)
         (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
         local_paths.remove_from_configs(folder)
     record_evaluation_data(space, session.evaluation)
-    for remark in remarks:
-        logger.warning(remark)
+    for warning in warnings:
+        logger.warning(warning)
 
 
-def training_scores(space: Workspace) -> dict[str, Any]:
-    """Those of the run's exported model. Empty if it had no evaluation data."""
+def read_training_scores(space: Workspace) -> dict[str, Any]:
+    """Returns the scores of the run's exported model, which are empty if it had no evaluation data."""
     return read_json(space.local / names.TRAINING_SCORES) if space.local else {}
 
 
@@ -141,7 +141,7 @@ def write_scores(space: Workspace, scores: Scores) -> None:
     console.show_scores(scores.metrics)
 
 
-def report(
+def write_report(
     space: Workspace, overview: dict[str, str], lines: list[dict[str, Any]], scores: Scores | None
 ) -> None:
     if scores:

@@ -15,8 +15,8 @@ from trainer.hub.files.json_files import write_json
 from trainer.jobs.job import Job
 from trainer.jobs.task_code import code_digest
 from trainer.models.transformer import Transformer
-from trainer.outputs import names as outputs
-from trainer.outputs.edits import changes_in
+from trainer.outputs import names
+from trainer.outputs.edits import compare_export
 from trainer.outputs.workspace import Workspace
 from trainer.storage.checksums import digest, file_digest
 from trainer.tasks.parts import Exporting, get_part
@@ -26,14 +26,8 @@ _NOTES = "assets.extra/tf_trainer.json"  # TensorFlow leaves that folder to othe
 _PACKAGE = Path(__file__).parents[1]
 # These say where files are or how to train, so they do not bear on what is served.
 _IRRELEVANT = (
-    *(
-        "Run.output_dir",
-        "Run.callbacks",
-        "Run.profile_steps",
-        "Model.name",
-        "Model.adapter",
-        "Model.revision",
-    ),
+    *("Run.output_dir", "Run.callbacks", "Run.profile_steps"),
+    *("Model.name", "Model.adapter", "Model.revision"),
     *("Data.train", "Data.eval", "Data.predict", "Data.mixture"),
     *("Training.", "Optimizer.", "Hardware.", "Checkpoints.", "Export.version", "Compare."),
 )
@@ -41,11 +35,11 @@ _IRRELEVANT = (
 
 class Destination(NamedTuple):
     name: str
-    is_current: bool  # It already holds this very model, whole.
+    is_current: bool  # It already holds an intact copy of this model.
 
 
 def model_digest(job: Job, model: Transformer) -> str:
-    """Of all that a SavedModel's answers depend on. Its own bytes differ from one export to the next."""
+    """Hashes all that a SavedModel's outputs depend on, since its own bytes differ with each export."""
     weights = hashlib.sha256()
     for parameter in model.parameters.values():
         weights.update(tf.convert_to_tensor(parameter).numpy().tobytes())
@@ -78,29 +72,29 @@ def _read_digest(folder: str) -> str | None:
 
 
 def _as_destination(space: Workspace, version: int, model: str) -> Destination | None:
-    """None if the version is taken by another model."""
+    """Returns None if the version is taken by another model."""
     assert space.manifest
-    name = outputs.saved_model(version)
+    name = names.saved_model(version)
     folder = space.path(name)
     written = space.manifest.files_of(name)
     has_graph = storage.exists(storage.join(folder, GRAPH))
     if has_graph and _read_digest(folder) == model:
-        return Destination(name, is_current=not changes_in(folder, written).damaged)
+        return Destination(name, is_current=not compare_export(folder, written).damaged)
     is_unfinished = bool(written) and not has_graph  # A kill cut its upload short, so nothing serves it.
     is_free = not storage.exists(folder) or (storage.is_folder(folder) and not storage.list_files(folder))
     return Destination(name, is_current=False) if is_free or is_unfinished else None
 
 
 def choose_destination(space: Workspace, model: str) -> Destination:
-    """`model` is its digest. A server takes the highest version, so only that one can stand for it."""
-    names = storage.list_names(space.path(outputs.SAVED_MODELS))
-    highest = max((int(name) for name in names if name.isdecimal()), default=1)
+    """`model` is the model's digest. A server loads the highest version, so only that one is reused."""
+    versions = storage.list_names(space.path(names.SAVED_MODELS))
+    highest = max((int(name) for name in versions if name.isdecimal()), default=1)
     wanted = space.config.export.version
     if destination := _as_destination(space, wanted or highest, model):
         return destination
     if wanted:
         raise UserError(
-            f"{space.path(outputs.saved_model(wanted))} holds another model, which may be in use. "
+            f"{space.path(names.saved_model(wanted))} holds another model, which may be in use. "
             f"Set Export.version to None or {highest + 1}, or remove that folder."
         )
-    return Destination(outputs.saved_model(highest + 1), is_current=False)
+    return Destination(names.saved_model(highest + 1), is_current=False)

@@ -15,7 +15,7 @@ from trainer.jobs.connect import connect_job
 from trainer.migrations import outputs as migration
 from trainer.monitoring.metrics_writer import Status, json_line
 from trainer.outputs import edits, names
-from trainer.outputs.manifest import Manifest, checksums_in, replaced_by
+from trainer.outputs.manifest import Manifest, replaced_by
 from trainer.redaction import mask_message
 from trainer.runtime.devices import Runtime
 from trainer.runtime.peers import watching_peers
@@ -52,25 +52,23 @@ class Workspace:
         with storage.publishing(self.path(name), last, keep=lambda file: file not in ours) as staged:
             yield staged
             self.manifest.refuse_foreign_files([name])
-            fresh = checksums_in(staged)
-            outgoing = edits.carry_over(self.root, name, staged, fresh, written, replaced)
+            fresh = {file: storage.file_checksum(staged / file) for file in storage.list_files(str(staged))}
+            outgoing = edits.preserve_edits(self.root, name, staged, fresh, written, replaced)
             # After a kill, the old files must not pass for edits of the new ones.
             self.manifest.record({name: fresh, replaced_by(name): replaced | outgoing})
         if replaced or outgoing:
             self.manifest.record({replaced_by(name): {}})
 
-    def write(self, name: str, content: str | dict) -> None:
+    def write(self, name: str, content: str | dict, permissions: int = 0o666) -> None:
         if self.manifest:
             text = content if isinstance(content, str) else json_line(content, indent=2)
             with self.manifest.writing(name, self.local) as staged:
+                staged.touch(permissions)
                 staged.write_text(text, encoding="utf-8", errors="replace")
 
     def write_config(self, name: str) -> None:
         """The file must reproduce the job, so it keeps secrets. If it has any, only its owner may read it."""
-        if self.manifest:
-            with self.manifest.writing(name, self.local) as staged:
-                staged.touch(0o600 if find_secrets(self.config).values else 0o666)
-                staged.write_text(resolved_text(self.config), encoding="utf-8", errors="replace")
+        self.write(name, resolved_text(self.config), 0o600 if find_secrets(self.config).values else 0o666)
 
     def upgrade(self) -> None:
         """Adds the records that a folder from an earlier release lacks. Only the chief may call it."""

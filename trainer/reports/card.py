@@ -5,7 +5,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from trainer.reports.rendering import MAX_CLASS_ROWS, flat_scores, number, printable
+from trainer.reports.rendering import MAX_CLASS_ROWS, flat_scores, format_number, printable
 
 _MARKUP = re.compile(
     r"""[\\`*\[\]<>&|~$#@{}]
@@ -38,18 +38,18 @@ def model_card(
         tags=["tf-trainer"],
     )
     name = base_model.rpartition("/")[2] if base_model else "A model"
-    origin = _code(base_model) if base_model else "a local checkpoint"
+    origin = _code_span(base_model) if base_model else "a local checkpoint"
     parts = [
         f"---\n{front_matter.to_yaml()}\n---",
-        f"# {_text(f'{name} for {task}')}",
-        f"This model is {origin}, trained for the task {_code(task)} with tf-trainer.",
+        f"# {_escape(f'{name} for {task}')}",
+        f"This model is {origin}, trained for the task {_code_span(task)} with tf-trainer.",
     ]
     sections = {
-        "Notes": "\n".join(f"- {_text(note)}" for note in notes),
-        "Data": "\n".join(f"- {_text(key)}: {_code(value)}" for key, value in data.items()),
+        "Notes": "\n".join(f"- {_escape(note)}" for note in notes),
+        "Data": "\n".join(f"- {_escape(key)}: {_code_span(value)}" for key, value in data.items()),
         "Scores": _table(["Score", "Value"], [[key, value] for key, value in flat_scores(scores).items()]),
         "Scores by class": _class_table((scores or {}).get("per_class") or {}),
-        "Settings": "\n".join(f"- {_text(key)}: {_code(value)}" for key, value in settings.items()),
+        "Settings": "\n".join(f"- {_escape(key)}: {_code_span(value)}" for key, value in settings.items()),
     }
     parts += [f"## {heading}\n\n{body}" for heading, body in sections.items() if body]
     return "\n\n".join(parts) + "\n"
@@ -59,12 +59,12 @@ def _one_line(value: Any) -> str:
     return printable(" ".join(str(value).split()))
 
 
-def _text(value: Any) -> str:
+def _escape(value: Any) -> str:
     escaped = _MARKUP.sub(r"\\\g<0>", _one_line(value))
     return re.sub(r"^(\d+)([.)])", r"\1\\\2", escaped)  # A numbered list.
 
 
-def _code(value: Any) -> str:
+def _code_span(value: Any) -> str:
     """A code span, fenced by more backticks than any run inside it."""
     text = _one_line(value) or repr(value)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
@@ -74,7 +74,7 @@ def _code(value: Any) -> str:
 def _table(headings: list[str], rows: list[list]) -> str:
     """Rows of a name and its numbers."""
     lines = [headings, ["---"] + ["---:"] * (len(headings) - 1)]
-    lines += [[_text(name), *map(number, values)] for name, *values in rows]
+    lines += [[_escape(name), *map(format_number, values)] for name, *values in rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trainer.reports.charts import Chart, chart_by_step, logged_series, with_trend
-from trainer.reports.rendering import MAX_CLASS_ROWS, flat_scores, number, render
+from trainer.reports.rendering import MAX_CLASS_ROWS, flat_scores, format_number, render
 
 SIGNATURE = '<meta name="generator" content="tf-trainer compare">'
 _ALWAYS_DIFFERENT = ("Run.output_dir",)
@@ -36,8 +36,8 @@ def _join_columns(columns: Sequence[dict[str, str]]) -> Table:
 def score_table(runs: Sequence[RunRecord]) -> Table:
     return _join_columns(
         [
-            {"state": run.state, "step": number(run.step)}
-            | {name: number(value) for name, value in flat_scores(run.scores).items()}
+            {"state": run.state, "step": format_number(run.step)}
+            | {name: format_number(value) for name, value in flat_scores(run.scores).items()}
             for run in runs
         ]
     )
@@ -73,7 +73,9 @@ def describe_data_differences(runs: Sequence[RunRecord]) -> list[str]:
 
 def _class_table(runs: Sequence[RunRecord]) -> Table:
     classes = [run.scores.get("per_class") or {} for run in runs]
-    return _join_columns([{label: number(row.get("f1")) for label, row in each.items()} for each in classes])
+    return _join_columns(
+        [{label: format_number(row.get("f1")) for label, row in each.items()} for each in classes]
+    )
 
 
 def _build_charts(runs: Sequence[RunRecord]) -> list[Chart]:

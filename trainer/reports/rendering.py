@@ -21,7 +21,7 @@ def is_finite(value: Any) -> bool:
     return isinstance(value, numbers.Real) and math.isfinite(value)
 
 
-def number(value: Any) -> str:
+def format_number(value: Any) -> str:
     """Writes a count in full, and any other number to about four digits."""
     if not is_finite(value):
         return "n/a"
@@ -59,7 +59,7 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.filters.update(number=number, shorten=shorten)
+_templates.filters.update(number=format_number, shorten=shorten)
 
 
 def render(template: str, **values: Any) -> str:

@@ -93,12 +93,6 @@ def writing(path: str) -> Iterator[Path]:
         yield file
 
 
-def upload(local: Path, path: str) -> None:
-    """Copy a local file to `path`, atomically."""
-    refuse_other_schemes(path)
-    _backend(path).upload(local, path)
-
-
 def remove(path: str) -> None:
     """Remove a file or a whole folder, if it is there."""
     _backend(path).remove(path)
@@ -116,10 +110,7 @@ def publishing(
     refuse_other_schemes(destination)
     remote = is_remote(destination)
     parent = Path(tempfile.gettempdir()) if remote else Path(destination).resolve().parent
-    with (
-        annotate_disk_errors(str(parent) if remote else destination),
-        scratch.scratch_folder(parent) as staged,
-    ):
+    with annotate_disk_errors(_disk_for(destination)), scratch.scratch_folder(parent) as staged:
         yield staged
         names = list_files(str(staged))
         if last is not None and last not in names:
@@ -140,6 +131,6 @@ def _list_files_and_links(folder: str) -> list[str]:
 def _replace_file_by_file(staged: Path, destination: str, last: str | None, stale: list[str]) -> None:
     for name in [last, *stale] if last else stale:
         remove(join(destination, name))
-    put = upload if is_remote(destination) else local.move
+    put = _backend(destination).upload if is_remote(destination) else local.move
     for name in sorted(list_files(str(staged)), key=lambda name: name == last):
         put(staged / name, join(destination, name))

@@ -48,11 +48,11 @@ def local_copy(path: str, only: Collection[str] | None = None) -> Path:
         return Path(path)
     from trainer.storage.gcs import objects
 
-    return objects.until_unchanged(lambda: _download_once(path.rstrip("/"), only))
+    return objects.retry_if_changed(lambda: _download_once(path.rstrip("/"), only))
 
 
 def _download_once(path: str, only: Collection[str] | None) -> Path:
-    from trainer.storage.gcs import objects
+    from trainer.storage.gcs import client, objects
 
     name = path.rpartition("/")[2]
     if entry := objects.stat(path):
@@ -61,7 +61,7 @@ def _download_once(path: str, only: Collection[str] | None) -> Path:
         listed = objects.entries(path)
         entries = {join(name, file): entry for file, entry in listed.items() if only is None or file in only}
     if not entries:
-        raise objects.absent(path)
+        raise client.not_found_error(path)
     versions = sorted((entry.path, entry.generation) for entry in entries.values())
     downloads = cache_folder("downloads")
     copy = atomic_cache.path_for(downloads, [path, versions])

@@ -82,19 +82,12 @@ def writing(path: str) -> Iterator[Path]:
     with annotate_disk_errors(path), scratch.scratch_folder(target.parent) as folder:
         staged = folder / target.name
         yield staged
-        flush(staged)
-        staged.replace(target)
-        flush(target.parent)
+        move(staged, path)
 
 
 def write_bytes(path: str, data: bytes) -> None:
     with writing(path) as staged:
         staged.write_bytes(data)
-
-
-def upload(local: Path, path: str) -> None:
-    with writing(path) as staged:
-        shutil.copyfile(local, staged)
 
 
 def move(file: Path, path: str) -> None:

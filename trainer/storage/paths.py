@@ -6,6 +6,7 @@ import re
 from trainer.errors import UserError
 
 SCHEME = "gs://"
+join = posixpath.join
 
 
 def is_remote(path: str) -> bool:
@@ -15,10 +16,6 @@ def is_remote(path: str) -> bool:
 def is_hidden(name: str) -> bool:
     """Whether any part of a relative path starts with a dot."""
     return any(part.startswith(".") for part in name.split("/"))
-
-
-def join(base: str, *parts: str) -> str:
-    return posixpath.join(base, *parts)
 
 
 def split(path: str) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""How long, and how often, a request to a service that is failing is repeated."""
+"""Exponential backoff and the time limit for requests to a service that is failing."""
 
 import math
 import os

@@ -84,7 +84,7 @@ class DivergenceHook(Hook):
 
     def after_step(self, context: HookContext) -> None:
         if context.step % MAX_SKIPPED_STEPS == 0:  # The metrics are otherwise read only when the run logs.
-            context.meter.catch_up()
+            context.meter.synchronize()
         skipped_every_step = False
         if context.is_last or context.ends_early:
             latest_skips = int(context.meter.latest().update.skipped_in_a_row)

@@ -30,11 +30,13 @@ class TrainerState:
     finished: bool = False  # whether a callback has ended the run here
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"window": self.window.record(), "best": asdict(self.best)}
+        return vars(self) | {"window": self.window.to_json(), "best": asdict(self.best)}
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "TrainerState":
-        return cls(record["step"], Window.of(record["window"]), Best(**record["best"]), record["finished"])
+        return cls(
+            record["step"], Window.from_json(record["window"]), Best(**record["best"]), record["finished"]
+        )
 
 
 class RequestPoll:
@@ -113,12 +115,12 @@ def run_loop(
     with contextlib.closing(session.calls(_group_steps(session, step, hooks))) as calls:
         for batches, call, waited in calls:
             step = batches[-1].number
-            with profiler.covering(batches[0].number, step):
+            with profiler.trace_steps(batches[0].number, step):
                 try:
                     queued = session.runner(call, poll.local_requests())
                 except tf.errors.InternalError:
                     # A pod's calls are queued, so an earlier one may have failed. Its results hold the cause.
-                    meter.catch_up()
+                    meter.synchronize()
                     raise
             meter.add(batches, queued, waited)
 

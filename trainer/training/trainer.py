@@ -93,7 +93,7 @@ class Trainer:
         # Both values come from one file, since a kill could fall between the uploads of two files.
         status = read_json(self.space.local / "status.json") if self.space.local else {}
         ended = (status.get("state"), status.get("total_steps")) == ("finished", session.total_steps)
-        return ended and results.exports_are_whole(self.space)
+        return ended and results.exports_are_intact(self.space)
 
     def save_checkpoint(self, session: Session, state: TrainerState) -> None:
         """Every worker must call it, to gather the shards. The chief then writes in the background."""
@@ -167,7 +167,7 @@ class Trainer:
             ),
             hooks.StopHook(),
         ]
-        with progress, Profiler(config.run.profile_steps, status.folder) as profiler:
+        with progress, contextlib.closing(Profiler(config.run.profile_steps, status.folder)) as profiler:
             last_step = run_loop(session, start.step, in_order, poll, meter, profiler)
         return TrainOutput(last_step, start.best, evaluation.latest if evaluation else {}, writer.lines())
 
@@ -190,7 +190,7 @@ class Trainer:
         if step != output.last_step:
             logger.info("The best %s was at step %d.", session.config.training.best_metric, step)
         if step != output.last_step or is_retry:
-            session.train_state.take_chiefs_weights(self.store.load(step).arrays if self.space.folder else {})
+            session.train_state.broadcast_weights(self.store.load(step).arrays if self.space.folder else {})
         if step in output.scores:
             return output.scores[step]
         return session.inference.evaluate() if session.inference else None
@@ -205,7 +205,7 @@ class Trainer:
             if self.space.folder:
                 results.export_model(self.space, session, scores, exact)
                 results.write_training_scores(self.space, scores)
-                results.report(self.space, overview, output.lines, scores)
+                results.write_report(self.space, overview, output.lines, scores)
                 self.space.write(JOB_FILE, self.record.to_json() | {SCORED: self.eval_digest})
                 logger.info(
                     "The model is in %s, and a report in %s", *map(self.space.path, ("model", "report.html"))

@@ -1,5 +1,6 @@
 """The GCS client, its retries, and what its errors mean to a user."""
 
+import errno
 import functools
 import os
 from collections.abc import Callable
@@ -30,6 +31,10 @@ class Changed(TrainerError):
 
 class ChecksumMismatch(Exception):
     """A download differs from the object's checksum."""
+
+
+def not_found_error(path: str) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, "No such file or directory", path)
 
 
 def library_retry() -> Retry:
@@ -68,7 +73,7 @@ def call(path: str, request: Callable[[Any, str], T]) -> T:
             f"Cloud Storage kept failing for {path}: {error.cause}. Run the same command again to resume."
         ) from error
     except api.NotFound as error:
-        raise FileNotFoundError(2, "No such file or directory", path) from error
+        raise not_found_error(path) from error
     except api.PreconditionFailed as error:
         raise Changed(f"{path} was changed by another process.") from error
     except auth.DefaultCredentialsError as error:

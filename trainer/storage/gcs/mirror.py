@@ -40,7 +40,7 @@ class Mirror:
 
     def __enter__(self) -> Self:
         with annotate_disk_errors(str(self._folder)):
-            objects.until_unchanged(self._download_existing)
+            objects.retry_if_changed(self._download_existing)
         self._uploader.start()
         return self
 

@@ -4,7 +4,6 @@ GCS has no folders, only names with slashes: a folder exists while something is 
 """
 
 import contextlib
-import errno
 import fnmatch
 import io
 import re
@@ -15,17 +14,13 @@ from typing import Any, TypeVar
 from trainer.errors import UserError
 from trainer.storage import scratch
 from trainer.storage.checksums import Checksum
-from trainer.storage.gcs.client import Changed, call, library_retry
-from trainer.storage.gcs.transfer import Entry, check_fence, no_bucket, receive, send
+from trainer.storage.gcs.client import Changed, call, library_retry, not_found_error
+from trainer.storage.gcs.transfer import Entry, check_fence, no_bucket_error, receive, send
 from trainer.storage.paths import split
 
 T = TypeVar("T")
 
 _buckets_seen: set[str] = set()
-
-
-def absent(path: str) -> FileNotFoundError:
-    return FileNotFoundError(errno.ENOENT, "No such file or directory", path)
 
 
 def _prefix(folder: str) -> str:
@@ -44,7 +39,7 @@ def _list(path: str, prefix: str, **options: Any) -> tuple[list[Any], set[str]]:
     try:
         found = call(path, every_page)
     except FileNotFoundError:
-        raise no_bucket(path) from None
+        raise no_bucket_error(path) from None
     _buckets_seen.add(split(path)[0])
     return found
 
@@ -106,14 +101,14 @@ def glob(pattern: str) -> list[str]:
 def _stat_or_raise(path: str) -> Entry:
     if entry := stat(path):
         return entry
-    raise absent(path)
+    raise not_found_error(path)
 
 
 def checksum(path: str) -> Checksum:
     return _stat_or_raise(path).checksum
 
 
-def until_unchanged(read: Callable[[], T]) -> T:
+def retry_if_changed(read: Callable[[], T]) -> T:
     """Repeats a read if another process replaces the object meanwhile."""
     for _ in range(10):
         with contextlib.suppress(Changed):
@@ -130,7 +125,7 @@ def read_versioned(path: str) -> tuple[bytes, int]:
         receive(entry, stream)
         return stream.getvalue(), entry.generation
 
-    return until_unchanged(read)
+    return retry_if_changed(read)
 
 
 def read_bytes(path: str) -> bytes:
@@ -150,7 +145,7 @@ def download(entry: Entry, folder: Path, relative: str) -> Path:
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[Path]:
     with scratch.scratch_folder() as folder:
-        yield until_unchanged(lambda: download(_stat_or_raise(path), folder, path.rpartition("/")[2]))
+        yield retry_if_changed(lambda: download(_stat_or_raise(path), folder, path.rpartition("/")[2]))
 
 
 def write_bytes(path: str, data: bytes) -> None:

@@ -21,7 +21,7 @@ from trainer.storage.paths import split
 CHUNK_BYTES = 32 << 20
 SINGLE_REQUEST_BYTES = 8 << 20  # The library's own limit for an upload in one request.
 WRITE_GAP_SECONDS = 1.0  # GCS allows one write a second to an object.
-MAX_SESSIONS = 5  # A count, since a large upload may outlast any time limit for retries.
+MAX_SESSIONS = 5  # Attempts are counted, since a large upload may outlast any time limit.
 
 # Fencing: each folder's function raises unless this process still holds its lease. It runs before
 # every attempt to write or delete there, so a process that was frozen or cut off cannot harm its successor.
@@ -50,7 +50,7 @@ class _SessionLost(Exception):
     """An upload in chunks cannot go on. A new one may work, but the library never opens it."""
 
 
-def no_bucket(path: str) -> UserError:
+def no_bucket_error(path: str) -> UserError:
     return UserError(f"The bucket {split(path)[0]} of {path} does not exist. Check its name, or create it.")
 
 
@@ -123,7 +123,7 @@ def send(stream: BinaryIO, path: str, if_generation: int | None = None) -> int:
             "Run the same command again to resume."
         ) from error
     except FileNotFoundError:
-        raise no_bucket(path) from None
+        raise no_bucket_error(path) from None
     finally:
         _record_write_time(path)
 
