@@ -13,8 +13,9 @@ from trainer.jobs.job import Job
 from trainer.kernels import KernelError, compilation
 from trainer.planning.kernels import check
 from trainer.planning.kernels import choice as kernel_choice
-from trainer.planning.kernels.check import Card, KernelSupport
+from trainer.planning.kernels.check import KernelSupport
 from trainer.runtime import devices
+from trainer.runtime.devices import Card
 
 H100 = Card("NVIDIA H100", 90)
 FOR_A_CLASSIFIER = ["attention", "norm", "activation"]

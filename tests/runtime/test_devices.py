@@ -39,7 +39,7 @@ def test_one_process_connects_to_any_number_of_replicas_in_turn():
 def test_a_plain_machine(caplog):
     runtime = connect(Hardware(peer_timeout_seconds=7))
     assert (runtime.name, runtime.kind, runtime.precision) == ("one_device", "CPU", "float32")
-    assert runtime.is_chief and runtime.has_xla and runtime.memory_bytes is runtime.host_device is None
+    assert runtime.is_chief and runtime.memory_bytes is runtime.host_device is None
     assert runtime.communication.timeout_seconds == 7 + BACKSTOP_SECONDS
     assert runtime.hosts.all_gather_array(np.array([1, 2])).tolist() == [[1, 2]]
     assert connect(Hardware(precision="bfloat16")).precision == "bfloat16"
@@ -147,7 +147,7 @@ def test_float32_asks_the_compiler_for_unrounded_products(precision, highest):
 
 
 def test_the_tpu_build_has_no_xla_for_the_cpu(tpu_build, caplog):
-    assert not connect(Hardware()).has_xla
+    assert connect(Hardware()).kind == "CPU"
     assert "this machine has no TPU" in caplog.text
     with pytest.raises(UserError, match="no XLA"):
         connect(Hardware(xla=True))

@@ -64,14 +64,6 @@ class Row:
     grad_norms: list[float] | None = None
 
 
-@dataclass(frozen=True)
-class Failure:
-    """Why a stage gave no measurement."""
-
-    result: str
-    note: str
-
-
 @dataclass
 class Findings:
     layout: Layout  # the layout that the planned stage ended up with
@@ -167,8 +159,8 @@ class Procedure:
 
     def _run_stage(
         self, layout: Layout, use: Callable[[Stage], Measurement] = Stage.train, dropout: bool = True
-    ) -> Measurement | Failure:
-        """Builds a model in this layout, measures it and frees it."""
+    ) -> Measurement | Row:
+        """Builds a model in this layout, measures it and frees it. A failure gives a row with no name."""
         is_alone = self._runtime.workers == 1 or not needs_all_devices(layout, self._runtime)
         workload = self._workload if dropout else remove_dropout(self._workload)
         try:
@@ -179,16 +171,16 @@ class Procedure:
             if not is_alone or (self._runtime.pod and isinstance(error, CONNECTION_ERRORS)):
                 raise
             if isinstance(error, tf.errors.ResourceExhaustedError):
-                return Failure(NOT_RUN, "out of memory")
+                return Row("", NOT_RUN, "out of memory")
             logger.warning("TensorFlow failed: %s", error.message)
-            return Failure(DISAGREES, f"TensorFlow raised {type(error).__name__}")
+            return Row("", DISAGREES, f"TensorFlow raised {type(error).__name__}")
         finally:
             collect_models()  # The next stage needs the memory.
 
     def _compute_reference(self) -> Row:
         found = self._run_stage(REFERENCE)
-        if isinstance(found, Failure):
-            return Row(REFERENCE_ROW, found.result, found.note)
+        if isinstance(found, Row):
+            return replace(found, name=REFERENCE_ROW)
         self._reference = found
         result = DISAGREES if found.defect else COMPUTED
         return Row(REFERENCE_ROW, result, found.defect, losses=found.losses, grad_norms=found.grad_norms)
@@ -234,9 +226,9 @@ class Procedure:
 
     # What the chief does alone.
 
-    def _compare(self, name: str, layout: Layout, found: Measurement | Failure) -> Row:
-        if isinstance(found, Failure):
-            return Row(name, found.result, found.note)
+    def _compare(self, name: str, layout: Layout, found: Measurement | Row) -> Row:
+        if isinstance(found, Row):
+            return replace(found, name=name)
         assert self._reference
         # A pod's hosts round the factors of a float32 product to bfloat16, whatever this process asks.
         precision = "bfloat16" if layout.device == "TPU" and self._runtime.pod else layout.precision
@@ -260,6 +252,6 @@ class Procedure:
         # Without XLA, most CPUs multiply half-precision matrices very slowly.
         half = replace(REFERENCE, precision=precision, xla=not machine.has_tpu_build())
         rounded = self._run_stage(half, dropout=False)
-        if isinstance(exact, Failure) or isinstance(rounded, Failure) or exact.defect or rounded.defect:
+        if isinstance(exact, Row) or isinstance(rounded, Row) or exact.defect or rounded.defect:
             return None
         return measure_errors(rounded, exact)

@@ -15,8 +15,7 @@ from trainer.checking.procedure import DISAGREES, NOT_USED, PLANNED_ROW, Finding
 from trainer.checking.workload import LEARNING_RATE, STEPS, Workload
 from trainer.jobs.job import Job
 from trainer.monitoring import console
-from trainer.planning.kernels.check import visible_cards
-from trainer.runtime.devices import Runtime
+from trainer.runtime.devices import Runtime, visible_cards
 
 FORMAT = 1
 _DRIVER = Path("/proc/driver/nvidia/version")

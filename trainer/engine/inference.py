@@ -179,13 +179,13 @@ class Inference:
             yield from ((None, [example]) for example in examples)
             return
         records = iter(self.dataset.records)
-        for place, group in itertools.groupby(examples, key=lambda example: example["examples/record"]):
-            yield next(record for number, record in records if number == place), list(group)
+        for row_index, group in itertools.groupby(examples, key=lambda example: example["examples/record"]):
+            yield next(record for number, record in records if number == row_index), list(group)
 
     def predictions(self) -> Iterator[dict[str, Any]]:
         for record, outputs in self._group_by_record(self._run_examples(_LossTotals())):
-            place = outputs[0].get("examples/record", outputs[0]["examples/index"])
-            prediction = {"row": int(place) + 1} | self.task.predict(record, outputs)
+            row_index = outputs[0].get("examples/record", outputs[0]["examples/index"])
+            prediction = {"row": int(row_index) + 1} | self.task.predict(record, outputs)
             if any(output.get(TRUNCATED) for output in outputs):
                 prediction["truncated"] = True
             yield prediction

@@ -180,14 +180,14 @@ class DatasetBuilder:
         if "examples/record" not in dataset.examples.fields:
             return dataset
         splits = [replace(each.file_split, remarks=Counter()) for each in dataset.sources or [dataset]]
-        places = dataset.examples.column("examples/record")
-        wanted = np.zeros(places.max() + 1, bool)
-        wanted[places] = True
+        indices = dataset.examples.column("examples/record")
+        wanted = np.zeros(indices.max() + 1, bool)
+        wanted[indices] = True
         with versions.unchanged(self._versions(*splits)):
             read = (record for split in splits for record in self.task.read(split))
             numbered = zip(range(len(wanted)), read, strict=False)
             records = RecordFile(
-                chunked(((place, record) for place, record in numbered if wanted[place]), RECORDS_A_CHUNK)
+                chunked(((index, record) for index, record in numbered if wanted[index]), RECORDS_A_CHUNK)
             )
         return replace(dataset, records=records)
 
@@ -199,8 +199,8 @@ class DatasetBuilder:
             with versions.unchanged(self._versions(*splits)):
                 whole_file = get_part(self.task, WholeFile)
                 texts = dict(enumerate(map(whole_file.running_text, unread)))
-                running = {place: each for place, each in texts.items() if each is not None}
-                sources = [(each, unread[place].read_as == "plain text") for place, each in running.items()]
+                running = {index: each for index, each in texts.items() if each is not None}
+                sources = [(each, unread[index].read_as == "plain text") for index, each in running.items()]
                 masks = hold_out_running_text(self.task, sources) if sources else None
             found = dict(zip(running, masks or (), strict=False))
             return [[len(found[at]), encode_rows(found[at])] if at in found else None for at in texts]

@@ -79,25 +79,21 @@ def row_widths(task: Task, dataset: Dataset) -> Widths:
     return widest(dataset.examples, packed, task.encoder.max_length)
 
 
+@dataclass(eq=False)
 class Planner:
-    def __init__(
-        self,
-        task: Task,
-        model: Transformer,
-        split: Split,
-        widths: Widths,
-        target: Target,
-        kernels: tuple[str, ...] = (),
-    ) -> None:
-        self.task = task
-        self.model = model
-        self.split = split
-        self.widths = widths
-        self.target = target
-        self.kernels = kernels
-        self.config = task.config
-        self.training = split.name == "train"
-        self.most_examples = self.config.training.batch_size * get_part(task, Batching).examples_per_record
+    task: Task
+    model: Transformer
+    split: Split
+    widths: Widths
+    target: Target
+    kernels: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        self.config = self.task.config
+        self.training = self.split.name == "train"
+        target = self.target
+        examples_per_record = get_part(self.task, Batching).examples_per_record
+        self.most_examples = self.config.training.batch_size * examples_per_record
         self.replica_batch_size = -(-self.most_examples // target.replicas)
         self.recompute = self.config.model.recompute if self.training else False  # None leaves it to us
         self.xla = target.kind != "CPU" if self.config.hardware.xla is None else self.config.hardware.xla

@@ -19,6 +19,12 @@ logger = logging.getLogger("trainer")
 
 
 @dataclasses.dataclass(frozen=True)
+class Card:
+    name: str
+    capability: int  # 90 for compute capability 9.0
+
+
+@dataclasses.dataclass(frozen=True)
 class Runtime:
     strategy: tf.distribute.Strategy
     name: str
@@ -29,7 +35,6 @@ class Runtime:
     worker_index: int
     precision: str
     memory_bytes: int | None  # Of one device.
-    has_xla: bool
     host_device: str | None  # For a pod, where the outer tf.function must run.
     communication: tf.distribute.experimental.CommunicationOptions
     pod: tpu.Pod | None = None
@@ -72,7 +77,7 @@ def connect(hardware: Hardware, need: RangeNeed = RangeNeed.NONE) -> Runtime:
 def _on_cpus_or_gpus(hardware: Hardware, need: RangeNeed) -> Runtime:
     cluster = _choose_cluster(hardware)
     # Setting cpu_replicas asks for the CPU, even beside a card.
-    gpus = [] if hardware.cpu_replicas else tf.config.get_visible_devices("GPU")
+    gpus = [] if hardware.cpu_replicas else visible_cards()
     if not gpus and not hardware.cpu_replicas and (warning := machine.idle_accelerator_warning()):
         logger.warning(warning)
     kind, count = ("GPU", len(gpus)) if gpus else ("CPU", hardware.cpu_replicas or 1)
@@ -82,25 +87,24 @@ def _on_cpus_or_gpus(hardware: Hardware, need: RangeNeed) -> Runtime:
         strategy = host_collectives.join_cluster(cluster, len(gpus), communication)
     else:
         name, strategy = _choose_local_strategy(hardware, kind, count)
-    capability = min(map(gpu_capability, gpus), default=0)
+    capability = min((gpu.capability for gpu in gpus), default=0)
     precision = choose_precision(hardware, kind, capability, need)
     runtime = Runtime(
         strategy=strategy,
         name=name,
         kind=kind,
-        device_name=gpu_name(gpus[0]) if gpus else "CPU",
+        device_name=gpus[0].name if gpus else "CPU",
         replicas=strategy.num_replicas_in_sync,
         workers=len(cluster.addresses) if cluster else 1,
         worker_index=cluster.index if cluster else 0,
         precision=precision.name,
         memory_bytes=_gpu_memory() if gpus else None,
-        has_xla=bool(gpus) or not machine.has_tpu_build(),
         host_device=None,
         communication=communication,
         capability=capability,
         precision_reason=precision.reason,
     )
-    if hardware.xla and not runtime.has_xla:
+    if hardware.xla and not gpus and machine.has_tpu_build():
         raise UserError("Hardware.xla is True, but tensorflow-tpu has no XLA for CPUs. Leave it at None.")
     return _rendezvous(runtime, cluster, hardware, need) if cluster else runtime
 
@@ -124,7 +128,6 @@ def _connect_tpu(hardware: Hardware) -> Runtime:
         worker_index=0,
         precision=choose_precision(hardware, "TPU", 0, RangeNeed.NONE).name,
         memory_bytes=found.memory_bytes,
-        has_xla=True,
         host_device=found.host_device,
         communication=_communication_options(hardware, "TPU"),
         pod=found.pod,
@@ -226,13 +229,14 @@ def _communication_options(hardware: Hardware, kind: str) -> tf.distribute.exper
     )
 
 
-def gpu_capability(gpu: tf.config.PhysicalDevice) -> int:
-    major, minor = tf.config.experimental.get_device_details(gpu).get("compute_capability", (0, 0))
-    return 10 * major + minor
-
-
-def gpu_name(gpu: tf.config.PhysicalDevice) -> str:
-    return tf.config.experimental.get_device_details(gpu).get("device_name", "GPU")
+def visible_cards() -> list[Card]:
+    """Lists the GPUs without allocating any of their memory."""
+    cards = []
+    for gpu in tf.config.get_visible_devices("GPU"):
+        details = tf.config.experimental.get_device_details(gpu)
+        major, minor = details.get("compute_capability", (0, 0))
+        cards.append(Card(details.get("device_name", "GPU"), 10 * major + minor))
+    return cards
 
 
 def _gpu_memory() -> int:

@@ -7,14 +7,12 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 
-import tensorflow as tf
-
 from trainer.config import Hardware
 from trainer.kernels import KERNELS, LEAST_CAPABILITY, compilation
 from trainer.kernels.records import read_record, write_record
 from trainer.runtime import compilation_cache, machine
 from trainer.runtime.cluster import find_cluster
-from trainer.runtime.devices import gpu_capability, gpu_name
+from trainer.runtime.devices import Card, visible_cards
 
 logger = logging.getLogger("trainer")
 
@@ -23,21 +21,10 @@ TRIAL_SECONDS = 300
 
 
 @dataclass(frozen=True)
-class Card:
-    name: str
-    capability: int  # 90 for compute capability 9.0
-
-
-@dataclass(frozen=True)
 class KernelSupport:
     capability: int = 0
     unsupported_reason: str | None = None  # why no kernel is even tried
     failures: dict[str, str] = field(default_factory=dict)  # by kernel
-
-
-def visible_cards() -> list[Card]:
-    """Lists the GPUs without allocating any of their memory."""
-    return [Card(gpu_name(gpu), gpu_capability(gpu)) for gpu in tf.config.get_visible_devices("GPU")]
 
 
 def usable_cards(hardware: Hardware) -> list[Card]:
