@@ -83,11 +83,8 @@ class EntityCounts:
         return {**scorer.average_scores("micro"), "per_class": scorer.per_class()}
 
 
-class WordCounts:
+class WordCounts(EntityCounts):
     """Word-level scores for each tag, for tags such as parts of speech that do not form entities."""
-
-    def __init__(self) -> None:
-        self.pairs: Counter[tuple[str | None, str | None]] = Counter()  # true tag, and predicted
 
     def add(self, true_tags: Sequence[str], predicted_tags: Sequence[str]) -> None:
         self.pairs.update(zip(true_tags, predicted_tags, strict=True))
@@ -96,5 +93,5 @@ class WordCounts:
         return {"per_class": ClassScorer.from_counts(self.pairs).per_class()}
 
 
-def make_counts(tag_set: Sequence[str]) -> EntityCounts | WordCounts:
+def make_counts(tag_set: Sequence[str]) -> EntityCounts:
     return EntityCounts(usual_spellings(tag_set)) if are_entities(tag_set) else WordCounts()

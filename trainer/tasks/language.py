@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from more_itertools import chunked, flatten
 
 from trainer.config import Config
 from trainer.data.examples import Examples
@@ -27,16 +28,9 @@ NO_LIMIT = 2**30
 PROMPT_CUT = "examples/prompt_cut"
 
 
-def blocks(texts: Iterable[list[int]], size: int) -> Iterator[list[int]]:
-    """The texts end to end, cut every `size` tokens. The last block may be short."""
-    pending: list[int] = []
-    for ids in texts:
-        pending.extend(ids)
-        whole = len(pending) - len(pending) % size
-        yield from (pending[start : start + size] for start in range(0, whole, size))
-        del pending[:whole]
-    if pending:
-        yield pending
+def cut_into_blocks(texts: Iterable[list[int]], size: int) -> Iterator[list[int]]:
+    """Joins the texts end to end, and cuts them every `size` tokens. The last block may be short."""
+    return chunked(flatten(texts), size)
 
 
 class LanguageTask(Task, Setup, PretrainedHead, Batching, Serving):
@@ -86,12 +80,12 @@ class GeneratingTask(LanguageTask, Exporting):
 
     def observe_training_data(self, splits: list[Split]) -> None:
         self.longest_target = max(split.longest_target for split in splits)
-        for cached in ("generation", "search"):  # they depend on that length
+        for cached in ("generation", "search"):  # Both depend on the longest target.
             vars(self).pop(cached, None)
 
     @property
     def prompt_limit(self) -> int:
-        """The most tokens that generation reads. The length that an export was trained with is no limit."""
+        """The longest prompt for generation. An export's training length does not limit it."""
         return self.config.data.max_length or self.encoder.spec.body.max_length or NO_LIMIT
 
     def taught_end_ids(self) -> list[int]:

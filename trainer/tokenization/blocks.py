@@ -81,5 +81,5 @@ def ids_by_piece(tokenizer: Tokenizer, pieces: Iterable[str]) -> Iterator[list[i
     """Like `ids_of`, but yields a list for each piece. A token belongs to the piece that it ends in."""
     for window, encoding in _encode_windows(tokenizer, pieces):
         ids = encoding.ids
-        places = [count_tokens_before(encoding, boundary) for boundary in window.boundaries]
-        yield from (ids[start:end] for start, end in itertools.pairwise(places))
+        cuts = [count_tokens_before(encoding, boundary) for boundary in window.boundaries]
+        yield from (ids[start:end] for start, end in itertools.pairwise(cuts))

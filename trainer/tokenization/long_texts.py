@@ -80,13 +80,13 @@ class LongEncoding:
         self.ids, self.type_ids = fill_template(template, ids)
         self.sequence_ids: list[int | None] = []
         offsets = []
-        for slot in template:
-            if slot.special:
+        for item in template:
+            if item.special:
                 self.sequence_ids.append(None)
                 offsets.append(np.zeros([1, 2], np.int32))
             else:
-                self.sequence_ids += [slot.value] * len(ids[slot.value])
-                offsets += [tokens.offsets for tokens in parts[slot.value]]
+                self.sequence_ids += [item.value] * len(ids[item.value])
+                offsets += [tokens.offsets for tokens in parts[item.value]]
         self.offsets = _Offsets(np.concatenate(offsets))
 
     def __len__(self) -> int:

@@ -35,8 +35,8 @@ def _decode(tokenizer: Tokenizer, ids: np.ndarray) -> str:
 def _decode_and_split(tokenizer: Tokenizer, ids: np.ndarray, cuts: Sequence[int]) -> list[str]:
     """Decodes the ids and splits the text at `cuts`. Decoding each part alone would change its spaces."""
     text = _decode(tokenizer, ids)
-    places = [len(os.path.commonprefix([text, _decode(tokenizer, ids[:cut])])) for cut in cuts]
-    return [text[start:end] for start, end in itertools.pairwise([0, *places, len(text)])]
+    offsets = [len(os.path.commonprefix([text, _decode(tokenizer, ids[:cut])])) for cut in cuts]
+    return [text[start:end] for start, end in itertools.pairwise([0, *offsets, len(text)])]
 
 
 def plain(tokenizer: Tokenizer, ids: np.ndarray) -> str:
@@ -44,14 +44,14 @@ def plain(tokenizer: Tokenizer, ids: np.ndarray) -> str:
 
 
 def marked(tokenizer: Tokenizer, ids: np.ndarray, has_loss: np.ndarray) -> str:
-    cuts = [place for place in range(1, len(ids)) if has_loss[place] != has_loss[place - 1]]
+    cuts = [index for index in range(1, len(ids)) if has_loss[index] != has_loss[index - 1]]
     stretches = zip([0, *cuts], _decode_and_split(tokenizer, ids, cuts), strict=True)
     return "".join(mark_target(text) if has_loss[start] else _shorten(text) for start, text in stretches)
 
 
 def tagged(tokenizer: Tokenizer, ids: np.ndarray, tags: Sequence[str | None]) -> str:
     """Each tag follows the token that carries it."""
-    cuts = [place + 1 for place, tag in enumerate(tags) if tag is not None]
+    cuts = [index + 1 for index, tag in enumerate(tags) if tag is not None]
     *stretches, rest = map(_shorten, _decode_and_split(tokenizer, ids, cuts))
     marks = [mark_target(tag) for tag in tags if tag is not None]
     return "".join(text + mark for text, mark in zip(stretches, marks, strict=True)) + rest

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import tokenizers
 
 
-class Slot(NamedTuple):
+class TemplateItem(NamedTuple):
     """An entry of the post-processor's template. `value` is a special token's id, or a text's index."""
 
     special: int
@@ -14,7 +14,7 @@ class Slot(NamedTuple):
     type_id: int
 
 
-Template = tuple[Slot, ...]
+Template = tuple[TemplateItem, ...]
 
 
 def read_templates(backend: tokenizers.Tokenizer) -> tuple[Template, Template]:
@@ -23,7 +23,7 @@ def read_templates(backend: tokenizers.Tokenizer) -> tuple[Template, Template]:
     if backend.post_processor is not None:
         probe.post_processor = backend.post_processor
     single, pair = (
-        tuple(map(Slot, encoded.special_tokens_mask, encoded.ids, encoded.type_ids))
+        tuple(map(TemplateItem, encoded.special_tokens_mask, encoded.ids, encoded.type_ids))
         for encoded in (probe.encode("text"), probe.encode("text", "pair"))
     )
     return single, pair
@@ -33,10 +33,10 @@ def fill_template(template: Template, parts: Sequence[list[int]]) -> tuple[list[
     """Returns the ids of the texts with their special tokens, and the token type ids."""
     ids: list[int] = []
     types: list[int] = []
-    for slot in template:
-        own = [slot.value] if slot.special else parts[slot.value]
-        ids += own
-        types += [slot.type_id] * len(own)
+    for item in template:
+        piece = [item.value] if item.special else parts[item.value]
+        ids += piece
+        types += [item.type_id] * len(piece)
     return ids, types
 
 

@@ -88,7 +88,7 @@ class Tokenizer:
     def frame(self) -> tuple[list[int], list[int]]:
         """The ids of the special tokens that go before a single text, and of those that go after it."""
         (probe,) = self.encode_untruncated(["a"], special=True)
-        own = [place for place, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
         return probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
 
     @functools.cached_property
@@ -141,7 +141,7 @@ class Tokenizer:
 
     def _encode_long(self, text: Text, special: bool) -> long_texts.LongEncoding:
         parts = _list_parts(text)
-        template = tuple(slot for slot in self._templates[len(parts) - 1] if special or not slot.special)
+        template = tuple(item for item in self._templates[len(parts) - 1] if special or not item.special)
         return long_texts.LongEncoding(self.backend, parts, template)
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
@@ -184,7 +184,7 @@ class Tokenizer:
         columns: dict[str, list[Any]] = {"tokens/ids": [], "tokens/types": [], TRUNCATED: []}
         for parts in self._read_parts(texts, max_length):
             template = self._templates[len(parts) - 1]
-            room = max(1, max_length - sum(slot.special for slot in template))
+            room = max(1, max_length - sum(item.special for item in template))
             is_cut = sum(map(len, parts)) > room
             if is_cut:
                 parts = special_tokens.truncate_parts(parts, room, self._truncates_left)

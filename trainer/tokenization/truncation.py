@@ -70,11 +70,11 @@ def _read_marks(marked: str) -> tuple[str, list[tuple[str, Span]]]:
     parts = []
     opened = None
     for earlier_marks, mark in enumerate(_MARK.finditer(marked)):
-        place = mark.start() - earlier_marks
+        offset = mark.start() - earlier_marks
         if mark[0] == CLOSE and opened:
             kind, start = opened
-            parts.append((kind, (start, place)))
-        opened = None if mark[0] == CLOSE else (mark[0], place)
+            parts.append((kind, (start, offset)))
+        opened = None if mark[0] == CLOSE else (mark[0], offset)
     return _MARK.sub("", marked), parts
 
 
@@ -121,7 +121,7 @@ def _split_at_markers(tokenizer: Tokenizer, ids: list[int], parts: PromptParts) 
     """Returns the spans of ordinary text between special tokens, split again where a request starts."""
     markers = np.flatnonzero(np.isin(ids, list(tokenizer.backend.get_added_tokens_decoder()))).tolist()
     requests = [start for start, _ in parts.requests]
-    edges = sorted({0, len(ids), *markers, *(place + 1 for place in markers), *requests})
+    edges = sorted({0, len(ids), *markers, *(marker + 1 for marker in markers), *requests})
     return list(itertools.pairwise(edges))
 
 

@@ -95,7 +95,7 @@ class GraphTokenizer(tf.Module):
 
     def _assemble(self, text: tf.Tensor, pair: tf.Tensor | None) -> tuple[tf.RaggedTensor, tf.RaggedTensor]:
         template = self.templates[pair is not None]
-        room = self.max_length - sum(slot.special for slot in template)
+        room = self.max_length - sum(item.special for item in template)
         if room < 1:
             raise UserError(
                 f"Data.max_length is {self.max_length}, which leaves no room beside the special tokens. "
@@ -121,8 +121,8 @@ class GraphTokenizer(tf.Module):
         template = self.templates[len(texts) > 1]
         lengths = tf.ones([texts[0].nrows(tf.int32)], tf.int64)
         ones = tf.RaggedTensor.from_row_lengths(tf.ones_like(lengths, tf.int32), lengths, validate=False)
-        parts = [ones * slot.value if slot.special else texts[slot.value] for slot in template]
-        types = [tf.zeros_like(part) + slot.type_id for part, slot in zip(parts, template, strict=True)]
+        parts = [ones * item.value if item.special else texts[item.value] for item in template]
+        types = [tf.zeros_like(part) + item.type_id for part, item in zip(parts, template, strict=True)]
         return tf.concat(parts, 1), tf.concat(types, 1)
 
     def encode(

@@ -52,7 +52,7 @@ def take_prompt(conversation: Conversation) -> Conversation:
     """Returns the turns before the first trained reply to a user, so an assistant's greeting is kept."""
     roles = [message["role"] for message in conversation.messages]
     asked = roles.index("user") if "user" in roles else 0
-    replies = (place for place, has_loss in enumerate(conversation.learnt) if has_loss and place > asked)
+    replies = (index for index, has_loss in enumerate(conversation.learnt) if has_loss and index > asked)
     return conversation.first(next(replies, len(roles)))
 
 
@@ -63,7 +63,7 @@ class RecordFormat:
     headed = False  # whether a bare request gets Alpaca's headings
     learns_chats = False
     learns_plain_prompts = False
-    _tuned_as_chat: bool | None = None  # None for somebody else's checkpoint
+    _tuned_as_chat: bool | None = None  # None for a checkpoint that was not trained here
 
     def __init__(self, task: GeneratingTask) -> None:
         self.task = task

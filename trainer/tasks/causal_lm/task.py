@@ -30,10 +30,9 @@ from trainer.tasks.base import Outputs
 from trainer.tasks.causal_lm.formats import Fields, RecordFormat, take_prompt
 from trainer.tasks.causal_lm.sft import NOTHING_TO_LEARN, SPACE_IN_TARGET, SFTEncoder
 from trainer.tasks.encoding import encode_records
-from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, NO_LIMIT, PROMPT_CUT, GeneratingTask, blocks
+from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, NO_LIMIT, PROMPT_CUT, GeneratingTask, cut_into_blocks
 from trainer.tasks.parts import WholeFile
-from trainer.tokenization import blocks as running_text
-from trainer.tokenization import coverage, loss_masks, preview
+from trainer.tokenization import blocks, coverage, loss_masks, preview
 from trainer.tokenization.chat.template import replace_template
 
 
@@ -111,7 +110,7 @@ class CausalLM(GeneratingTask, WholeFile):
 
     @property
     def prompt_room(self) -> int:
-        """What a prompt beyond `prompt_limit` is cut to, so that positions are left to answer in."""
+        """The length to which a prompt over `prompt_limit` is cut, leaving positions for the answer."""
         positions = self.encoder.spec.body.max_length or NO_LIMIT
         return min(self.prompt_limit, max(positions - self.search.max_new_tokens, positions // 2))
 
@@ -133,7 +132,7 @@ class CausalLM(GeneratingTask, WholeFile):
         size = self.encoder.max_length
         selected = (rows.join_pair(row.text) for row in itertools.chain([first], texts) if split.count_row())
         ids = self._encode_running_text(selected, split)
-        for chunk in chunked(blocks(ids, size), max(1, BLOCK_TOKENS_A_CHUNK // size)):
+        for chunk in chunked(cut_into_blocks(ids, size), max(1, BLOCK_TOKENS_A_CHUNK // size)):
             yield coverage.count_in_blocks(self.encoder, Examples.of({"tokens/ids": chunk}), split)
 
     def running_text(self, split: Split) -> Iterator[str] | None:
@@ -144,14 +143,14 @@ class CausalLM(GeneratingTask, WholeFile):
         return (rows.join_pair(row.text) for row in itertools.chain([first], texts))
 
     def _encode_running_text(self, texts: Iterable[str], split: Split) -> Iterator[list[int]]:
-        """Plain text is one text, line breaks and all. A table's rows are documents, each with its end."""
+        """Tokenises a plain file as one text, or each row of a table as a document with an end token."""
         encoder = self.encoder
         if split.read_as != "plain text":
             for chunk in chunked(texts, RECORDS_A_CHUNK):
-                yield from map(self._add_special_tokens, chunk, running_text.ids_of_each(encoder, chunk))
+                yield from map(self._add_special_tokens, chunk, blocks.ids_of_each(encoder, chunk))
             return
         lines = (f"{text}\n" for text in texts)
-        whole = running_text.ids_of(encoder, lines)
+        whole = blocks.ids_of(encoder, lines)
         opening = next(whole)
         yield loss_masks.missing_start(encoder, opening) + opening
         yield from whole

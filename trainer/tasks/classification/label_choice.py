@@ -119,7 +119,7 @@ def stored_problem(task: Task, cross_encoder: CrossEncoder | None) -> type[Singl
     config = task.source.config
     if config.num_labels != 1:
         return MultiLabel if config.problem_type == MultiLabel.stored_as else SingleLabel
-    # An activation in config.json may be left from before the training that wrote problem_type there.
+    # Trust only a saved CrossEncoder's activation, since one in config.json may predate its problem_type.
     if cross_encoder and cross_encoder.stored_files and not gives_logits(task, cross_encoder):
         return Binary
     if config.problem_type == MultiLabel.stored_as:

@@ -110,7 +110,7 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
                 "which is not supported. Train it here first, and it will score plain pairs."
             )
         labels = trained_labels(self.source, self.name)
-        # A problem_type shows that transformers has trained it since, perhaps on single texts.
+        # A problem_type means that transformers trained this reranker further, perhaps on single texts.
         takes_pairs = stored and (stored.stored_files or not self.source.config.problem_type)
         self.pairs = self.source.notes.get("pairs", True if takes_pairs else None)
         wanted = self.options.problem
@@ -134,9 +134,8 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
             return
         found = label_choice.drop_non_labels(self, LabelScan(**scan or {}))
         label_choice.check_label_column(self, found)
-        kind = PROBLEMS.get(self.options.problem) or label_choice.guess_problem(
-            self, found, self.cross_encoder
-        )
+        wanted = self.options.problem
+        kind = PROBLEMS.get(wanted) or label_choice.guess_problem(self, found, self.cross_encoder)
         if issubclass(kind, Regression):
             kept = Labels.stored(self.source, self.name)
             labels = kept if kept and len(kept.names) == 1 else Labels.new([found.column])
@@ -151,7 +150,7 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
 
     def _prepare_exported_tokenizer(self) -> None:
         """CrossEncoder cuts pairs at the tokenizer's stated length, and would apply its chat template."""
-        self.source.tokenizer_digest  # noqa: B018  # A job's identity holds the tokenizer as it was stored.
+        self.source.tokenizer_digest  # noqa: B018  # Cache the digest before the tokenizer is changed.
         self.encoder.tokenizer.model_max_length = self.encoder.max_length
         self.encoder.tokenizer.chat_template = None
 
@@ -271,7 +270,8 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
 
     @property
     def takes_pairs(self) -> bool:
-        is_reranker = self.pairs is None and len(self.problem.labels.names) == 1  # Many do not say so.
+        # Many rerankers do not record that they take pairs.
+        is_reranker = self.pairs is None and len(self.problem.labels.names) == 1
         return is_reranker or super().takes_pairs
 
     @property

@@ -49,7 +49,7 @@ class Distilled(Task, Setup, Batching, FrozenModel):
         raise NotImplementedError
 
     def count_distributions(self, examples: Examples) -> float:
-        """How many distributions that sum runs over."""
+        """The number of distributions that `divergence` sums over."""
         return super().weights(examples)["loss"]
 
     def frozen_model(self, training: bool) -> Model:
@@ -163,7 +163,7 @@ class DistilledClassification(Distilled, Classification):
 
     def divergence(self, model: Transformer, hidden: Any, batch: Batch) -> tf.Tensor:
         logits = [batch["examples/teacher"], hidden]
-        if isinstance(self.problem, MultiLabel):  # each label is a choice of two
+        if isinstance(self.problem, MultiLabel):  # Each label is a distribution over yes and no.
             each = tf.reduce_mean(self._kl_divergence(*(tf.stack([one, 0 * one], -1) for one in logits)), -1)
         else:
             each = self._kl_divergence(*logits)

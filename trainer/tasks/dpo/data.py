@@ -177,7 +177,7 @@ def split_texts(prompt: str, replies: Sequence[str], always_repeated: bool) -> t
     is_sure = always_repeated or len(prompt.strip().encode(errors="replace")) >= _LEAST_BYTES_OF_A_SURE_REPEAT
     if is_sure and starts_replies(prompt, replies):
         if not all(reply.startswith(prompt) for reply in replies):
-            # The replies are spaced otherwise than the column, and they are the texts that were judged.
+            # The column's spacing differs. Use that of the replies, since they are what was rated.
             indent = replies[0].removesuffix(replies[0].lstrip())
             return indent + prompt.strip(), [reply.lstrip().removeprefix(prompt.strip()) for reply in replies]
     elif always_repeated and is_in_shared_start(prompt, replies):

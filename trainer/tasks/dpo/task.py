@@ -1,7 +1,7 @@
-"""Direct preference optimisation (DPO): a chosen reply gains on a rejected one, measured against a reference.
+"""Direct preference optimisation (DPO): learns to prefer the chosen reply more than a reference model does.
 
-A pair is one example, so that no layout can part its replies. In its row they lie end to end, each after
-its own copy of the prompt, and neither sees the other.
+A pair is one example, so its replies always share a micro-batch. They lie end to end in one row, each after
+its own copy of the prompt, and neither attends to the other.
 """
 
 import logging
@@ -74,7 +74,7 @@ class Preference(CausalLM, FrozenModel):
         return HeadRequest(CausalLM.name)
 
     def disables_dropout(self) -> bool:
-        """The reference is scored without dropout, so with it a model would differ from itself."""
+        """The reference runs without dropout, so dropout in the policy would add noise to the rewards."""
         return self.options.disable_dropout
 
     # The reference.
@@ -231,7 +231,7 @@ class Preference(CausalLM, FrozenModel):
 
     @staticmethod
     def _text_starts(batch: Batch) -> tf.Tensor:
-        """For each token, where its own text starts within the pair: at 0, unless it is the rejected one."""
+        """For each token, the position in the pair where its text starts. That is 0 for the chosen text."""
         chosen_length = tf.gather(batch["examples/chosen_length"], tf.maximum(batch.example_indices, 0))
         return tf.where(batch.position_ids >= chosen_length, chosen_length, 0)
 

@@ -19,7 +19,7 @@ from trainer.tasks.embedding import score_columns
 _QUERIES = ("query", "question")
 _ANCHORS = ("anchor", *_QUERIES)
 _PARTNERS = ("positive", "positives", "pos", "answer", "passage", "document")
-_CANDIDATES = ("passages", "documents", "docs", "doc")  # which need scores, to say which of them are wanted
+_CANDIDATES = ("passages", "documents", "docs", "doc")  # These are partners only beside scores.
 _POSITIVE = re.compile(r"(positives?|pos)(_?\d+)?")
 _NEGATIVE = re.compile(r"(hard_)?(negative.*|negs?(_?\d+)?)")
 _FORMS = 'Give it "anchor" and "positive", with any "negative" columns, or two texts and a "score".'
@@ -81,7 +81,7 @@ def _choose_partners(columns: list[Column], data: Data) -> list[Column]:
 def _choose_scored_pair(
     columns: list[Column], score: Column | None, has_negatives: bool, split: Split, data: Data
 ) -> list[Column]:
-    """Finds two texts and a score. Without usual names, nothing else shows that the texts match."""
+    """Finds two texts and a score, for a table whose columns do not have the usual names."""
     table = columns[0].table
     refusal = UserError(f"{table.path} has no pairs to embed. {_FORMS} {describe_sample(table)}")
     if has_negatives or isinstance(data.label_column, list | tuple):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-_DIGEST = "examples/text_digest"  # in two halves
+_DIGEST = "examples/text_digest"  # 64 bits, stored as two int32 values
 _BITS_A_WORD = 16  # so that float32 holds a word exactly
 
 
@@ -26,7 +26,7 @@ def digest_text(text: str) -> int:
 
 
 def encode_digests(texts: Sequence[str]) -> dict[str, np.ndarray]:
-    """The field that `find_keys` reads."""
+    """Returns the texts' digests, as the field that `find_keys` reads."""
     return {_DIGEST: np.array(list(map(digest_text, texts)), np.int64).view(np.int32).reshape(-1, 2)}
 
 
@@ -36,7 +36,7 @@ def find_keys(example: dict[str, np.ndarray]) -> TextKeys:
 
 
 class PositiveScan:
-    """Finds the positives that an anchor can meet in a step without the row that pairs them."""
+    """Finds an anchor's other positives, which may appear in its step as another row's candidates."""
 
     def __init__(self) -> None:
         self._pairs = array.array("q")

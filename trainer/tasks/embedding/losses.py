@@ -15,7 +15,7 @@ LEAST_SQUARE = 1e-12  # A square root has no gradient at zero.
 
 
 def compare_pairs(first: tf.Tensor, second: tf.Tensor, similarity: str) -> tf.Tensor:
-    """Along the last axis."""
+    """Returns the similarity of corresponding vectors, which lie along the last axis."""
     if similarity == "manhattan":
         return -tf.reduce_sum(tf.abs(first - second), -1)
     if similarity == "euclidean":
@@ -26,7 +26,7 @@ def compare_pairs(first: tf.Tensor, second: tf.Tensor, similarity: str) -> tf.Te
 
 
 def compare_all(first: tf.Tensor, second: tf.Tensor, similarity: str) -> tf.Tensor:
-    """Each row of `first` with each of `second`."""
+    """Returns the similarity of each row of `first` to each row of `second`."""
     if similarity == "manhattan":
         return compare_pairs(first[:, None], second[None], similarity)
     if similarity == "cosine":

@@ -70,7 +70,7 @@ def retrieval_scores(
         copies[anchor.tokens].update(index_of[key] for key in anchor if key in index_of)
     corpus = np.stack(list(documents.values()))
     if similarity == "cosine":
-        # TensorFlow's rounding of a norm depends on the row's place, which would break ties.
+        # TensorFlow's rounding of a norm depends on the row's position, which would break ties.
         corpus = _normalise(corpus)
         queries = {query: _normalise(vector) for query, vector in queries.items()}
         similarity = "dot"

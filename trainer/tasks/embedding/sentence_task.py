@@ -43,7 +43,7 @@ class SentenceTask(Task, Setup, PretrainedHead, Serving):
         if modules.lower_case:
             _add_lower_casing(self.encoder.backend)
         if modules.max_length and config.data.max_length is None:
-            # This length wins over an export's notes, which stay behind when that library changes it.
+            # Prefer this length to an export's notes, which sentence-transformers does not update.
             length = min(modules.max_length, body.max_length or modules.max_length)
             self.encoder = Tokenizer(source, dataclasses.replace(config.data, max_length=length), length)
         modules = dataclasses.replace(modules, max_length=self.encoder.max_length)

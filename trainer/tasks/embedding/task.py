@@ -60,7 +60,7 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
                 f"{source.name} has similarity_fn_name={self.modules.similarity!r}, which is not supported. "
                 f"Set Embedding.similarity to one of {', '.join(losses.SIMILARITIES)}."
             )
-        # Similarities of unit vectors span too little to be logits by themselves.
+        # Similarities of unit vectors lie in [-1, 1], which is too narrow for logits unless scaled.
         is_bounded = self.modules.similarity == "cosine" or self.modules.is_normalised
         self.scale = self.options.scale or (20.0 if is_bounded else 1.0)
         self._known_positives: dict[int, set[int]] = {}
@@ -151,7 +151,7 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
         return record.texts[0] if isinstance(record, TextGroup) else record.text
 
     def choose_prompts(self, is_symmetric: bool) -> tuple[str, str]:
-        """For an anchor, and for the other texts."""
+        """Returns the prompt for an anchor, and the prompt for the other texts."""
         if is_symmetric and self.options.query_prompt is None and self.options.document_prompt is None:
             return self.default_prompt, self.default_prompt
         return choose_prompt(self.modules.prompts, "query"), choose_prompt(self.modules.prompts, "document")
@@ -248,13 +248,14 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
 
     def contrastive_losses(self, embeddings: tf.Tensor) -> dict[str, tf.Tensor]:
         size = embeddings.shape[-1] - 1 - self._target_columns
-        targets = embeddings[:, 0, size + 1 :]
-        targets = (
-            targets[:, 0] if self.is_scored else false_negatives.unpack_marks(targets, self._max_candidates)
-        )
-        loss = losses.cosent_loss if self.is_scored else losses.info_nce_loss
+        vectors = embeddings[..., :size]
         present = embeddings[..., size] > 0
-        return {"loss": loss(embeddings[..., :size], present, targets, self.modules.similarity, self.scale)}
+        targets = embeddings[:, 0, size + 1 :]
+        similarity = self.modules.similarity
+        if self.is_scored:
+            return {"loss": losses.cosent_loss(vectors, present, targets[:, 0], similarity, self.scale)}
+        mask = false_negatives.unpack_marks(targets, self._max_candidates)
+        return {"loss": losses.info_nce_loss(vectors, present, mask, similarity, self.scale)}
 
     def contrastive_bytes(self, hidden_size: int) -> int:
         records, texts, columns = self.embeddings_shape(hidden_size)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from more_itertools import chunked
+from more_itertools import chunked, constrained_batches, flatten, sliced
 
 from trainer.data.batching.order import uniform
 from trainer.tokenization import blocks
@@ -17,16 +17,8 @@ _SENTENCE_END = re.compile(r"(?<=[.!?])(?=\s)|(?<=。)")
 
 def _make_segments(sentences: Iterable[list[int]], size: int) -> Iterator[list[int]]:
     """Runs of whole sentences, of at most `size` tokens. Only a longer sentence is cut."""
-    segment: list[int] = []
-    for sentence in sentences:
-        for start in range(0, len(sentence), size):
-            piece = sentence[start : start + size]
-            if len(segment) + len(piece) > size:
-                yield segment
-                segment = []
-            segment += piece
-    if segment:
-        yield segment
+    pieces = flatten(sliced(sentence, size) for sentence in sentences)
+    return (list(flatten(run)) for run in constrained_batches(pieces, size))
 
 
 def _encode_sentences(encoder: Tokenizer, document: Iterable[str]) -> Iterator[list[int]]:

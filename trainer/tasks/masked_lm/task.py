@@ -21,12 +21,11 @@ from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Scores, by_row
 from trainer.tasks.encoding import encode_records
-from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, LanguageTask, blocks
+from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, LanguageTask, cut_into_blocks
 from trainer.tasks.masked_lm import sentence_pairs
 from trainer.tasks.masked_lm.settings import MaskedLMSettings
 from trainer.tasks.parts import WholeFile
-from trainer.tokenization import blocks as running_text
-from trainer.tokenization import coverage, preview
+from trainer.tokenization import blocks, coverage, preview
 from trainer.tokenization.tokenizer import TRUNCATED
 
 _CHOOSE, _REPLACE, _RANDOM_ID = range(3)  # separate streams of draws
@@ -81,13 +80,13 @@ class MaskedLM(LanguageTask, WholeFile):
                 yield ""  # each row of a table is a document
 
     def _encode_running_text(self, split: Split) -> Iterator[list[int]]:
-        """Plain text is one text, line breaks and all. Each row of a table is a text of its own."""
+        """Tokenises a plain file as one text, or each row of a table as a text of its own."""
         encoder = self.encoder
         lines = self._read_lines(split)
         opening = list(itertools.islice(lines, 1))  # Reading one line sets `split.read_as`.
         lines = itertools.chain(opening, lines)
         if split.read_as == "plain text":
-            return running_text.ids_of(encoder, (f"{line}\n" for line in lines))
+            return blocks.ids_of(encoder, (f"{line}\n" for line in lines))
         texts = (ids for chunk in chunked(lines, RECORDS_A_CHUNK) for ids in encoder.ids(chunk))
         return map(encoder.strip_special_tokens, texts)
 
@@ -101,8 +100,8 @@ class MaskedLM(LanguageTask, WholeFile):
         before, after = encoder.frame
         count = max(2, BLOCK_TOKENS_A_CHUNK // encoder.max_length)
         if not self.objective:
-            texts = self._encode_running_text(split)
-            for chunk in chunked(blocks(texts, encoder.max_length - len(before) - len(after)), count):
+            room = encoder.max_length - len(before) - len(after)
+            for chunk in chunked(cut_into_blocks(self._encode_running_text(split), room), count):
                 yield Examples.of({"tokens/ids": [before + block + after for block in chunk]})
             return
         size = max(1, (encoder.max_length - len(before) - 2 * len(after)) // 2)
@@ -155,7 +154,7 @@ class MaskedLM(LanguageTask, WholeFile):
         return super().weights(examples) | ({self.objective: len(examples)} if self.objective else {})
 
     def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> tf.Tensor:
-        """The vectors at the masked positions, then with a sentence objective those of the examples."""
+        """Returns the states at the masked positions, then each example's state for a sentence objective."""
         read = batch.label_indices
         if self.objective:
             read = tf.concat([read, model.example_cells(batch)], 0)

@@ -64,7 +64,7 @@ class QuestionAnsweringSignature(TextSignature):
         questions = self.tokenizer.encode(strings.python_strip(text, right=False))
         questions = strings.keep(questions, strings.positions(questions) < task.longest_question)
         contexts = self.tokenizer.encode(pair)
-        room = task.encoder.max_length - sum(slot.special for slot in template) - questions.row_lengths()
+        room = task.encoder.max_length - sum(item.special for item in template) - questions.row_lengths()
 
         starts = self._window_starts(task, contexts.row_lengths(), room)
         text_ids = starts.value_rowids()
@@ -75,7 +75,7 @@ class QuestionAnsweringSignature(TextSignature):
         windows = self.tokenizer.add_special_tokens(asked, passages)
         logits = task.serve(model, batch_of(task.encoder, *windows))
 
-        specials_before = [slot[:2] for slot in template].index((0, 1)) - 1
+        specials_before = [item[:2] for item in template].index((0, 1)) - 1
         longest = min(task.options.max_answer_length, task.encoder.max_length)
         context_starts = specials_before + asked.row_lengths()
         scores, start, end = _best_spans(logits, context_starts, limits - firsts, longest)

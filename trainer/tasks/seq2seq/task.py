@@ -39,7 +39,7 @@ class Seq2Seq(GeneratingTask):
         usual = self.encoder.max_length
         name = self.source.name
         self.max_target_length = checked_length(wanted, limit, usual, "Data.max_target_length", name)
-        # A training job scores with the memory that it has planned for its training rows.
+        # A training job evaluates at its training length, since its memory was planned for that.
         self.source_limit = self.encoder.max_length if training else self.prompt_limit
         self.start_id = self.search.start_id
 
@@ -81,7 +81,7 @@ class Seq2Seq(GeneratingTask):
     def _encode_sources(self, records: list[rows.TextRow], split: Split) -> dict[str, Any]:
         limit = self.source_limit
         columns = self._tokenize_sources(records, limit)
-        # A source that fills the room was cut only if it would also fill one more place.
+        # A source that reaches the limit was cut only if it grows under a higher limit.
         is_cut = [
             len(ids) == limit and len(self._tokenize_sources([record], limit + 1)["tokens/ids"][0]) > limit
             for record, ids in zip(records, columns["tokens/ids"], strict=True)

@@ -97,7 +97,7 @@ class TaggingSignature(TextSignature):
     def __call__(self, task: Tagging, model: Transformer, text: tf.Tensor) -> dict[str, tf.Tensor]:
         before, after = task.encoder.frame
         room = task.encoder.max_length - len(before) - len(after)
-        # One more text is added, since a request of empty ones would leave the model no row.
+        # Add a dummy text, since a request with only empty texts would give the model an empty batch.
         segments, is_word = _split_text(strings.valid(tf.concat([text, ["a"]], 0)))
         words = strings.keep(segments, is_word)
         pieces = self.tokenizer.encode(words.values)

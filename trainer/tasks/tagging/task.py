@@ -63,7 +63,7 @@ class Tagging(Task, Setup, PretrainedHead, Exporting, Serving):
             )
         if scan.names:
             return vocabulary.named_labels_to_train(self.source, self.name, scan.names, self.schema)
-        # Other tag sets, as for morphology or restoring punctuation, do tell tags apart by case or a stop.
+        # Other tag sets, as for morphology or punctuation, may have tags that differ only in case or a dot.
         if entities.are_entities(list(scan.counts)):
             vocabulary.refuse_twins(self.source, self.name, scan.counts, self.schema)
         return vocabulary.labels_to_train(self.source, self.name, scan.counts or ["O"], self.schema)

@@ -28,7 +28,7 @@ class _Rendered(NamedTuple):
 
 
 class _Start(NamedTuple):
-    place: int
+    offset: int
     missing: int  # how many characters at the end of the generation prompt are absent from the text
 
 
@@ -62,13 +62,13 @@ def _keeps_thought(text: str, message: Message) -> bool:
     if not thoughts and not _TAG.search(content):
         return True
     squeezed = "".join(text.split())
-    place = 0
+    offset = 0
     for part in (part for whole in (*thoughts, content) for part in _TAG.split(whole)):
         words = "".join(part.split())
-        place = squeezed.find(words, place)
-        if place < 0:
+        offset = squeezed.find(words, offset)
+        if offset < 0:
             return False
-        place += len(words)
+        offset += len(words)
     return True
 
 
@@ -157,10 +157,10 @@ class AssistantSpanFinder:
         as_last = self._render_first(turn + 1)
         start_as_last = self._find_start(as_last, prompt)
         start = start_as_last if as_last is self.full else self._find_start(self.full, prompt)
-        own = as_last.text[start_as_last.place :].removesuffix(self.unasked_prompt)
-        is_unchanged = self.full.text.startswith(own, start.place)
-        end = start.place + len(own) if is_unchanged else self._find_end(turn, as_last)
-        if end < start.place:
+        own = as_last.text[start_as_last.offset :].removesuffix(self.unasked_prompt)
+        is_unchanged = self.full.text.startswith(own, start.offset)
+        end = start.offset + len(own) if is_unchanged else self._find_end(turn, as_last)
+        if end < start.offset:
             raise self._rewriting_error()
         return _Reply(turn, start, end, as_last, start_as_last)
 
@@ -172,10 +172,10 @@ class AssistantSpanFinder:
         for turn, start, end, as_last, start_as_last in replies:
             # Both texts hold the prompt up to here.
             missing = max(start.missing, start_as_last.missing)
-            text += self.full.text[copied : start.place + start.missing - missing]
-            opened = start_as_last.place + start_as_last.missing - missing
-            text += as_last.text[opened : start_as_last.place]
-            reply = as_last.text[start_as_last.place : self._find_anchor(as_last, turn)]
+            text += self.full.text[copied : start.offset + start.missing - missing]
+            opened = start_as_last.offset + start_as_last.missing - missing
+            text += as_last.text[opened : start_as_last.offset]
+            reply = as_last.text[start_as_last.offset : self._find_anchor(as_last, turn)]
             reply += self.full.text[self._find_anchor(self.full, turn) : end]
             spans.append((len(text), len(text) + len(reply)))
             text += reply
@@ -189,7 +189,7 @@ class AssistantSpanFinder:
         turns = [turn for turn, has_loss in enumerate(conversation.learnt) if has_loss and turn]
         messages = [conversation.messages[turn] for turn in turns]
         replies = [self._find_reply(turn) for turn in turns]
-        spans = [(reply.start.place, reply.end) for reply in replies]
+        spans = [(reply.start.offset, reply.end) for reply in replies]
         if _keeps_all_thoughts(text, spans, messages):
             marked = self.renderer.find_marked(conversation, self.where)
             pairs = zip(spans, messages, strict=True)

@@ -70,16 +70,16 @@ class ChatTemplate:
         return self._writes[name]
 
     def _writes_field(
-        self, conversation: Conversation, place: int, key: str, text: str, as_prompt: bool
+        self, conversation: Conversation, index: int, key: str, text: str, as_prompt: bool
     ) -> bool:
-        message = conversation.messages[place]
-        kind = (message["role"], place == 0, tuple(name for name in message if message[name]), key, as_prompt)
+        message = conversation.messages[index]
+        kind = (message["role"], index == 0, tuple(name for name in message if message[name]), key, as_prompt)
         # A template may write one turn and skip a similar one. R1's keeps only the last system turn.
         is_doubtful = key == "content" and message[key].strip() not in text
         if is_doubtful or kind not in self._writes:
             changed = {name: value for name, value in message.items() if name != key}
             changed.setdefault("content", PROBE)
-            without = conversation.with_message(place, changed)
+            without = conversation.with_message(index, changed)
             self._writes[kind] = self.renderer.try_render(without, as_prompt) != text
         return self._writes[kind]
 
@@ -89,14 +89,14 @@ class ChatTemplate:
         for name in conversation.variables:
             if not self._writes_variable(conversation, name, text, as_prompt):
                 left_out[name] = f'"{name}"'
-        for place, message in enumerate(conversation.messages):
+        for index, message in enumerate(conversation.messages):
             # Reasoning in a trained reply is checked later. In a prompt, the template is free to drop it.
             is_kept = all(thought.strip() in text for thought in list_reasoning(message))
-            if not is_kept and not conversation.learnt[place]:
+            if not is_kept and not conversation.learnt[index]:
                 left_out["thoughts in the prompt"] = "thoughts in the prompt"
             for key, value in message.items():
                 is_checked = key not in ("role", *THOUGHT_KEYS) and value not in ("", None)
-                if is_checked and not self._writes_field(conversation, place, key, text, as_prompt):
+                if is_checked and not self._writes_field(conversation, index, key, text, as_prompt):
                     left_out[key] = f'the "{key}" of {message["role"]} turns'
         return left_out
 

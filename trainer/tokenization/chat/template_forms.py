@@ -115,10 +115,10 @@ class MessageAdapter:
         is_answered = "user" in roles and roles[-1] != "user"
         if roles[0] != "system" or not is_answered or self._system_separator is None:
             return conversation
-        place = max(place for place, role in enumerate(roles) if role == "user")
-        request = conversation.messages[place]
+        index = max(index for index, role in enumerate(roles) if role == "user")
+        request = conversation.messages[index]
         content = conversation.messages[0]["content"] + self._system_separator + request["content"]
-        return conversation.with_message(place, request | {"content": content}).after(1)
+        return conversation.with_message(index, request | {"content": content}).after(1)
 
     def adapt(self, conversation: Conversation) -> Conversation:
         conversation = self._adapt_system(conversation)
