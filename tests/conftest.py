@@ -8,6 +8,8 @@ gc.set_threshold(100_000)  # as the command line does: it speeds tracing up
 os.environ.update(NO_GCE_CHECK="true", TPU_LOAD_LIBRARY="0", TPU_SKIP_MDS_QUERY="1")
 # Tiny models gain nothing from threads, which would spin against the other test process.
 os.environ.update(OMP_NUM_THREADS="1", TF_NUM_INTRAOP_THREADS="1")
+# A tiny model's steps take less time than LLVM needs to optimise them. XLA's own passes still run.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported, as by PEFT
