@@ -1,14 +1,11 @@
 """The base class of a gin scope, and the types that say which values its parameters take."""
 
-import functools
-import types
-import typing
-from collections.abc import Callable, Hashable
 from dataclasses import fields
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
-from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import Field
 
+from trainer.config.value_types import GIN_WORDS, describe_type, has_type
 from trainer.errors import UserError
 
 _LARGEST_FLOAT32 = 3.4e38
@@ -33,37 +30,6 @@ Length = Annotated[int, Field(description="a whole number from 1 to below 2**31"
 LengthOrOff = Annotated[int, Field(description="a whole number from 0 to below 2**31", ge=0, lt=2**31)]
 Steps = Annotated[int, Field(description="a whole number from 1 to 1e15", ge=1, le=10**15)]
 Seed = Annotated[int, Field(description="a whole number from 0 to below 2**64", ge=0, lt=2**64)]
-
-_DESCRIPTIONS = {
-    Callable: "an @reference",
-    object: "an @reference",
-    str: "a quoted string",
-    bool: "True or False",
-    int: "a whole number",
-    float: "a number",
-    list: "a list",
-    dict: "a dict",
-    types.NoneType: "None",
-}
-
-
-@functools.cache
-def _validator_for(kind: Any) -> TypeAdapter:
-    return TypeAdapter(kind, config=ConfigDict(strict=True))
-
-
-def _describe_type(kind: Any) -> str:
-    origin = typing.get_origin(kind)
-    arguments = typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
-        return " or ".join(map(_describe_type, arguments))
-    if origin is Annotated:
-        return arguments[1].description
-    if origin is Literal:
-        return "one of " + ", ".join(f'"{option}"' for option in arguments)
-    if origin in (list, dict):
-        return f"a {origin.__name__} (each entry {_describe_type(arguments[-1])})"
-    return _DESCRIPTIONS[origin or kind]
 
 
 class Settings:
@@ -98,15 +64,9 @@ class Settings:
     def __post_init__(self) -> None:
         for field in fields(self):  # type: ignore[arg-type]
             value = getattr(self, field.name)
-            if value is field.default:
+            if value is field.default or has_type(list(value) if type(value) is tuple else value, field.type):
                 continue
-            validator = _validator_for(typing.cast(Hashable, field.type))
-            try:
-                validator.validate_python(list(value) if isinstance(value, tuple) else value)
-            except ValidationError:
-                is_too_large = isinstance(value, int | float) and not abs(value) <= _LARGEST_FLOAT32
-                limit = f" No number may pass {_LARGEST_FLOAT32:g}." if is_too_large else ""
-                raise UserError(
-                    f"{self.gin_name()}.{field.name} is {value!r}, but must be "
-                    f"{_describe_type(field.type)}.{limit}"
-                ) from None
+            is_too_large = isinstance(value, int | float) and not abs(value) <= _LARGEST_FLOAT32
+            limit = f" No number may pass {_LARGEST_FLOAT32:g}." if is_too_large else ""
+            expected = describe_type(field.type, GIN_WORDS)
+            raise UserError(f"{self.gin_name()}.{field.name} is {value!r}, but must be {expected}.{limit}")

@@ -3,9 +3,11 @@
 from typing import Any
 
 from trainer import config
+from trainer.config.settings import Share
+from trainer.config.value_types import number, whole_number
 from trainer.errors import UserError
 from trainer.hub.files.config_checks import MAX_VOCABULARY
-from trainer.hub.files.json_files import BOOLEAN, JsonType, check_types, list_of, number, whole_number
+from trainer.hub.files.json_files import check_types
 from trainer.hub.pretrained import Pretrained
 from trainer.models.generation.logits import GenerationConfig
 
@@ -43,22 +45,22 @@ _MAX_NGRAM_SIZE = 256  # Each of its tokens adds operations to the graph.
 
 
 def check_stored_settings(source: Pretrained) -> None:
-    any_id = whole_number(-1, MAX_VOCABULARY)
-    forced_id = whole_number(0, getattr(source.config, "vocab_size", MAX_VOCABULARY) - 1)
+    any_id: Any = whole_number(-1, MAX_VOCABULARY)
+    forced_id: Any = whole_number(0, getattr(source.config, "vocab_size", MAX_VOCABULARY) - 1)
     types = {
         **dict.fromkeys(("max_length", "max_new_tokens"), whole_number(1, 2**31 - 1)),
         **dict.fromkeys(("min_length", "min_new_tokens", "top_k"), whole_number(0, 2**31 - 1)),
-        "eos_token_id": any_id | list_of(any_id),
+        "eos_token_id": any_id | list[any_id],
         "decoder_start_token_id": any_id,
         "forced_bos_token_id": forced_id,
-        "forced_eos_token_id": forced_id | list_of(forced_id),
+        "forced_eos_token_id": forced_id | list[forced_id],
         "num_beams": whole_number(1, 2**16),
         "no_repeat_ngram_size": whole_number(0, _MAX_NGRAM_SIZE),
         "temperature": number(0, 1e6),
-        "top_p": number(0, 1) | JsonType("1", lambda value: value == 1),
+        "top_p": Share,
         "repetition_penalty": number(1e-6, 1e6),
         "length_penalty": number(-1e6, 1e6),
-        "do_sample": BOOLEAN,
+        "do_sample": bool,
     }
     stated = {name: value for name, value in source.generation.items() if value is not None}
     check_types(stated, types, f"The generation config of {source.name}")

@@ -7,21 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from trainer import storage
+from trainer.config.value_types import number, whole_number
 from trainer.errors import UserError
 from trainer.hub.files.config_checks import MAX_VOCABULARY, check_stored_config
 from trainer.hub.files.download import download
-from trainer.hub.files.json_files import (
-    BOOLEAN,
-    NULL,
-    OBJECT,
-    STRING,
-    check_types,
-    list_of,
-    number,
-    object_of,
-    read_json_object,
-    whole_number,
-)
+from trainer.hub.files.json_files import check_types, read_json_object
 from trainer.hub.files.lookup import DESCRIPTIONS, EXTRA_WEIGHTS, is_on_hub
 from trainer.hub.files.tensors import Tensors, open_tensors
 from trainer.hub.head_classes import PEFT_TASK_TYPES
@@ -35,27 +25,27 @@ PREFIX = "base_model.model."
 REMEDY = "Merge it with PEFT, and set Model.name to the result."
 ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"  # Despite that name, it holds the rows themselves.
 
-_RANK = whole_number(1, 2**16)
-_ALPHA = number(-1e9, 1e9)
-_NAMES = STRING | list_of(STRING) | NULL
-_INDEX = whole_number(0, MAX_VOCABULARY)
+_RANK: Any = whole_number(1, 2**16)
+_ALPHA: Any = number(-1e9, 1e9)
+_NAMES = str | list[str] | None
+_INDEX: Any = whole_number(0, MAX_VOCABULARY)
 # The settings that we implement. An unknown one is refused if it is on, as it may be a new LoRA variant.
 _IMPLEMENTED = {
     "r": _RANK,
-    "rank_pattern": object_of(_RANK) | NULL,
+    "rank_pattern": dict[str, _RANK] | None,
     "lora_alpha": _ALPHA,
-    "alpha_pattern": object_of(_ALPHA) | NULL,
+    "alpha_pattern": dict[str, _ALPHA] | None,
     "lora_dropout": number(0, 1),
-    "use_rslora": BOOLEAN | NULL,
-    "task_type": STRING | NULL,
+    "use_rslora": bool | None,
+    "task_type": str | None,
     "target_modules": _NAMES,
     "exclude_modules": _NAMES,
-    "layers_to_transform": _INDEX | list_of(_INDEX) | NULL,
+    "layers_to_transform": _INDEX | list[_INDEX] | None,
     "layers_pattern": _NAMES,
-    "modules_to_save": list_of(STRING) | NULL,
-    "trainable_token_indices": list_of(_INDEX) | object_of(list_of(_INDEX)) | NULL,
-    "base_model_name_or_path": STRING | NULL,
-    "revision": STRING | NULL,
+    "modules_to_save": list[str] | None,
+    "trainable_token_indices": list[_INDEX] | dict[str, list[_INDEX]] | None,
+    "base_model_name_or_path": str | None,
+    "revision": str | None,
 }
 _IMPLIED_BY_TENSORS = ("fan_in_fan_out", "ensure_weight_tying")
 _WITHOUT_EFFECT = (
@@ -65,11 +55,11 @@ _WITHOUT_EFFECT = (
 _UNSLOTH_PREFIX = "unsloth_"  # Unsloth records how it trained under such keys, and PEFT ignores them.
 _NOTES_TYPES = {
     "format": whole_number(1, 2**31),
-    "config": OBJECT,
-    "generation": OBJECT | NULL,
-    "tensors": list_of(STRING),
-    "base_checksums": object_of(STRING),
-    "base_config": OBJECT,
+    "config": dict,
+    "generation": dict | None,
+    "tensors": list[str],
+    "base_checksums": dict[str, str],
+    "base_config": dict,
 }
 _ALLOWED: dict[str, list[Any]] = {
     "peft_type": ["LORA"],

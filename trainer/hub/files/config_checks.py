@@ -2,10 +2,13 @@
 
 import dataclasses
 from collections.abc import Collection
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field
+
+from trainer.config.value_types import whole_number
 from trainer.errors import UserError
-from trainer.hub.files.json_files import NULL, OBJECT, STRING, JsonType, check_types, list_of, whole_number
+from trainer.hub.files.json_files import check_types
 from trainer.layers.activations import ACTIVATIONS
 from trainer.models.spec import ModelSpec
 
@@ -30,43 +33,42 @@ _HEAD_KEYS = (
 _WIDTH_KEYS = ("hidden_size", "n_embd", "dim", "d_model", "d_kv")
 _OPTIONAL_WIDTH_KEYS = ("head_dim", "num_key_value_heads", "embedding_size")
 _INNER_WIDTH_KEYS = ("intermediate_size", "hidden_dim", "d_ff", "encoder_ffn_dim", "decoder_ffn_dim")
-_TOKEN_ID = whole_number(-_MAX_INT32, _MAX_INT32)
-_LABEL_NAMES = JsonType(
-    f"an object of up to {MAX_LABELS:,} names",
-    lambda value: isinstance(value, dict) and len(value) <= MAX_LABELS,
-)
+_TOKEN_ID: Any = whole_number(-_MAX_INT32, _MAX_INT32)
+_LABEL_NAMES = Annotated[
+    dict, Field(description=f"an object of up to {MAX_LABELS:,} names", max_length=MAX_LABELS)
+]
 _CONFIG_TYPES = {
     **dict.fromkeys(_LAYER_KEYS, whole_number(1, _MAX_LAYERS)),
     **dict.fromkeys((*_HEAD_KEYS, *_WIDTH_KEYS), whole_number(1, _MAX_WIDTH)),
-    **dict.fromkeys(_OPTIONAL_WIDTH_KEYS, whole_number(1, _MAX_WIDTH) | NULL),
+    **dict.fromkeys(_OPTIONAL_WIDTH_KEYS, whole_number(1, _MAX_WIDTH) | None),
     **dict.fromkeys(_INNER_WIDTH_KEYS, whole_number(1, _MAX_INNER_WIDTH)),
     **dict.fromkeys(("max_position_embeddings", "n_positions"), whole_number(1, _MAX_INT32)),
-    **dict.fromkeys(("num_labels", "_num_labels"), whole_number(0, MAX_LABELS) | NULL),
-    **dict.fromkeys(("bos_token_id", "pad_token_id", "decoder_start_token_id"), _TOKEN_ID | NULL),
-    **dict.fromkeys(("encoder", "decoder", NOTES_KEY), OBJECT),
-    "num_decoder_layers": whole_number(1, _MAX_LAYERS) | NULL,
-    "n_inner": whole_number(1, _MAX_INNER_WIDTH) | NULL,
+    **dict.fromkeys(("num_labels", "_num_labels"), whole_number(0, MAX_LABELS) | None),
+    **dict.fromkeys(("bos_token_id", "pad_token_id", "decoder_start_token_id"), _TOKEN_ID | None),
+    **dict.fromkeys(("encoder", "decoder", NOTES_KEY), dict),
+    "num_decoder_layers": whole_number(1, _MAX_LAYERS) | None,
+    "n_inner": whole_number(1, _MAX_INNER_WIDTH) | None,
     "vocab_size": whole_number(1, MAX_VOCABULARY),
     "type_vocab_size": whole_number(0, _MAX_WIDTH),
-    "sliding_window": whole_number(0, _MAX_INT32) | NULL,
+    "sliding_window": whole_number(0, _MAX_INT32) | None,
     "local_attention": whole_number(1, _MAX_INT32),
     "relative_attention_num_buckets": whole_number(4, _MAX_DISTANCE),
     "relative_attention_max_distance": whole_number(1, _MAX_DISTANCE),
-    "eos_token_id": _TOKEN_ID | list_of(_TOKEN_ID) | NULL,
-    "model_type": STRING,
-    "architectures": list_of(STRING) | NULL,
-    "id2label": _LABEL_NAMES | NULL,
-    "label2id": OBJECT | NULL,
+    "eos_token_id": _TOKEN_ID | list[_TOKEN_ID] | None,
+    "model_type": str,
+    "architectures": list[str] | None,
+    "id2label": _LABEL_NAMES | None,
+    "label2id": dict | None,
 }
 _NOTES_TYPES = {
     "format": whole_number(1, _MAX_INT32),
-    "task": STRING,
+    "task": str,
     "max_length": whole_number(1, _MAX_INT32),
-    "prefix": STRING,
-    "head_hidden_size": whole_number(1, _MAX_WIDTH) | NULL,
-    "settings": OBJECT,
-    "adapters": list_of(STRING),
-    "reference": OBJECT | NULL,
+    "prefix": str,
+    "head_hidden_size": whole_number(1, _MAX_WIDTH) | None,
+    "settings": dict,
+    "adapters": list[str],
+    "reference": dict | None,
 }
 
 

@@ -1,11 +1,12 @@
 """Reads and writes a model's JSON files. They are untrusted, so sizes are limited and types checked."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainer.config.value_types import JSON_WORDS, describe_type, has_type
 from trainer.errors import UserError
 
 _MAX_DEPTH = 32
@@ -71,53 +72,9 @@ def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-@dataclass(frozen=True)
-class JsonType:
-    wording: str
-    accepts: Callable[[Any], bool]
-
-    def __or__(self, other: "JsonType") -> "JsonType":
-        return JsonType(
-            f"{self.wording} or {other.wording}", lambda value: self.accepts(value) or other.accepts(value)
-        )
-
-
-NULL = JsonType("null", lambda value: value is None)
-BOOLEAN = JsonType("true or false", lambda value: isinstance(value, bool))
-STRING = JsonType("a string", lambda value: isinstance(value, str))
-OBJECT = JsonType("an object", lambda value: isinstance(value, dict))
-
-
-def whole_number(lowest: int, highest: int) -> JsonType:
-    return JsonType(
-        f"a whole number from {lowest:,} to {highest:,}",
-        lambda value: type(value) is int and lowest <= value <= highest,
-    )
-
-
-def number(lowest: float, below: float) -> JsonType:
-    return JsonType(
-        f"a number from {lowest:g} to below {below:g}",
-        lambda value: type(value) in (int, float) and lowest <= value < below,
-    )
-
-
-def list_of(entry: JsonType) -> JsonType:
-    return JsonType(
-        f"a list (each entry {entry.wording})",
-        lambda value: isinstance(value, list) and all(map(entry.accepts, value)),
-    )
-
-
-def object_of(entry: JsonType) -> JsonType:
-    return JsonType(
-        f"an object (each value {entry.wording})",
-        lambda value: isinstance(value, dict) and all(map(entry.accepts, value.values())),
-    )
-
-
-def check_types(values: Mapping[str, Any], types: Mapping[str, JsonType], where: str) -> None:
+def check_types(values: Mapping[str, Any], types: Mapping[str, Any], where: str) -> None:
     """A key may be absent, and one that `types` lacks may hold anything."""
     for key, expected in types.items():
-        if key in values and not expected.accepts(values[key]):
-            raise UserError(f"{where} has {key}={values[key]!r:.80}, which must be {expected.wording}.")
+        if key in values and not has_type(values[key], expected):
+            wording = describe_type(expected, JSON_WORDS)
+            raise UserError(f"{where} has {key}={values[key]!r:.80}, which must be {wording}.")

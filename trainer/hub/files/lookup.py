@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from trainer import storage
+from trainer.config.value_types import has_type
 from trainer.errors import UserError
 from trainer.hub.files.config_checks import check_stored_config
 from trainer.hub.files.download import download
-from trainer.hub.files.json_files import STRING, object_of, read_json_object
+from trainer.hub.files.json_files import read_json_object
 
 EXTRA_WEIGHTS = "trainer_weights.safetensors"  # holds the weights that no Hugging Face class has
 DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja"]
@@ -60,7 +61,7 @@ def locate(name: str, with_weights: bool, revision: str | None = None) -> Path:
 
 def _list_shards(index: Path) -> list[Path]:
     weight_map = read_json_object(index).get("weight_map", {})
-    if not weight_map or not object_of(STRING).accepts(weight_map):
+    if not weight_map or not has_type(weight_map, dict[str, str]):
         raise UserError(f"{index} has no weight_map that names each weight's file. Copy the model again.")
     return [index.parent / Path(name).name for name in sorted(set(weight_map.values()))]
 

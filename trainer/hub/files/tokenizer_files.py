@@ -5,18 +5,13 @@ from typing import Any
 
 import transformers
 
+from trainer.config.value_types import number
 from trainer.errors import TrainerError, UserError
 from trainer.hub.files.config_checks import MAX_VOCABULARY
 from trainer.hub.files.json_files import (
     CONFIG_LIMIT,
-    NULL,
-    OBJECT,
-    STRING,
     FileLimit,
     check_types,
-    list_of,
-    number,
-    object_of,
     parse_json,
     read_json_object,
     read_limited,
@@ -31,9 +26,9 @@ _OTHER_FILES = (
 )
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 _SETTINGS_TYPES = {
-    "chat_template": STRING | object_of(STRING) | list_of(object_of(STRING)) | NULL,
-    "model_max_length": number(0, 1e40) | NULL,
-    "added_tokens_decoder": object_of(OBJECT),
+    "chat_template": str | dict[str, str] | list[dict[str, str]] | None,
+    "model_max_length": number(0, 1e40) | None,
+    "added_tokens_decoder": dict[str, dict],
 }
 
 
