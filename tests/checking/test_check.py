@@ -106,7 +106,7 @@ def test_replicas_pass_and_a_stopped_run_in_the_folder_is_unharmed(settings, tmp
     assert json.loads(text) == report
     assert not any(word in text for word in ("/", "blue", "w12"))
     assert after.keys() - before.keys() == {"config-check.gin"}
-    assert {name: after[name] for name in before} == before
+    assert [name for name in before if after[name] != before[name]] == [".trainer-wrote.json"]
     assert jobs.run(folder, settings, Training_steps=3).json("status.json")["resumed_from"] == 2
 
 

@@ -20,7 +20,7 @@ from trainer.jobs.session import Session
 from trainer.jobs.summary import sharding_line
 from trainer.kernels import ATTENTION, LEAST_CAPABILITY
 from trainer.monitoring import console
-from trainer.monitoring.metrics_writer import FORMAT, json_line, write_text
+from trainer.monitoring.metrics_writer import FORMAT, json_line
 from trainer.outputs import names
 from trainer.outputs.manifest import Manifest
 from trainer.outputs.workspace import claimed_folder
@@ -159,6 +159,7 @@ def run(config: Config) -> dict[str, Any]:
         logger.info("Sharding: %s", text.replace("\n", "; "))
     logger.info("Kernels: %s", choice.describe())
     if config.run.output_dir:
-        with claimed_folder(config, "plan") as folder:
-            write_text(folder.local / names.PLAN, json_line(result, indent=2))
+        folder = claimed_folder(config, "plan")
+        with folder, Manifest(config).writing(names.PLAN, folder.local) as file:
+            file.write_text(json_line(result, indent=2), encoding="utf-8", errors="replace")
     return result

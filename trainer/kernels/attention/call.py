@@ -68,7 +68,7 @@ def attend(
     padded_depth = max(_LEAST_DEPTH, power_of_two_from(heads.depth))
     constants = rate_constants(dropout) | {
         "heads": heads.count,
-        "key_heads": heads.key_count,
+        "num_kv_heads": heads.key_count,
         "depth": heads.depth,
         "padded_depth": padded_depth,
         "query_stride": projections[0].shape[1],
