@@ -29,7 +29,7 @@ class Dataset:
         mean = tokens["total"] / self.examples.layout["count"]
         counts = [f"{read.rows:,} rows"]
         if len(self.examples) != read.rows:
-            unit = "examples" if self.examples.subset is None else "examples in this share"
+            unit = "examples" if self.examples.subset is None else "examples on this side of Data.eval_share"
             counts.append(f"{len(self.examples):,} {unit}")
         counts.append(f"{tokens['shortest']} to {tokens['longest']} tokens (mean {mean:.0f})")
         counts += [f"{count:,} {remark}" for remark, count in read.remarks.items() if count]

@@ -103,7 +103,7 @@ def describe_training(session: Session) -> dict[str, str]:
     optimizer = session.config.optimizer
     summary = {"Model": _describe_model(job, session.model)}
     if session.weights.new and job.source.tensors:
-        summary["Model"] += "\nnewly drawn: " + ", ".join(session.weights.new_modules())
+        summary["Model"] += "\nnewly initialised: " + ", ".join(session.weights.new_modules())
     if job.frozen:
         role = "runs in each step" if job.teacher else "has scored the data once"
         summary["Frozen"] = f"{job.frozen.source.name}, which {role}"
@@ -125,7 +125,7 @@ def describe_training(session: Session) -> dict[str, str]:
         "Kernels": session.kernel_choice.describe(),
         **sharding_line(session.planner, plan),
         "Memory": f"at most {plan.micro_batch_size} rows at once, "
-        f"recomputation {'on' if plan.recompute else 'off'}: "
+        f"gradient checkpointing {'on' if plan.recompute else 'off'}: "
         f"about {plan.footprint.total / GIB:.1f} of {session.planner.target.memory_bytes / GIB:.1f} GiB",
         "Steps": f"{session.total_steps:,} ({epochs:.3g} epochs), "
         f"{optimizer.name} at {optimizer.learning_rate:g}, {optimizer.schedule} schedule",
