@@ -16,9 +16,9 @@ from trainer import UserError, storage
 from trainer.config.modes import MODES
 from trainer.migrations.outputs import rebuild_manifest
 from trainer.outputs import manifest
-from trainer.outputs import names as outputs
-from trainer.outputs.edits import Changes, compare_export, is_well_formed
+from trainer.outputs.edits import Changes, compare_export
 from trainer.outputs.manifest import Manifest
+from trainer.storage import output_names as outputs
 
 THEIR_FILES = {
     "checkpoints/step-100/weights.pt": "checkpoints/step-100/",
@@ -258,7 +258,7 @@ def test_a_file_that_is_cut_short_is_noticed_with_or_without_the_manifest(traine
     shutil.copy(trained / "job.json", tmp_path)
     for name in whole.keys() - {"README.md"}:
         put(tmp_path / "model", whole | {name: damage(whole[name])})
-        rebuilt = rebuild_manifest(str(tmp_path), ["job.json", "model"], None, is_well_formed)[1]["model"]
+        rebuilt = rebuild_manifest(str(tmp_path), ["job.json", "model"], None)[1]["model"]
         for files in (written, rebuilt) if name.endswith((".json", ".safetensors")) else [written]:
             assert compare_export(str(tmp_path / "model"), files) == Changes(damaged=[name])
 

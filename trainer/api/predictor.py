@@ -58,11 +58,8 @@ class _StoredModel:
         adapters_config = self._adapter.notes.get("config", {}) if self._adapter else {}
         self._adapters_notes = adapters_config.get(NOTES_KEY, {})
         self._notes = self._adapters_notes or self._config.get(NOTES_KEY, {})
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The training run's settings that affect predictions, by gin name."""
-        return self._notes.get("settings", {})
+        # The training run's settings that affect predictions, by gin name.
+        self.settings: dict[str, Any] = self._notes.get("settings", {})
 
     def find_task(self) -> str:
         task = (self._adapter and self._find_adapters_task(self._adapter)) or self._find_bases_task()

@@ -4,12 +4,12 @@ import hashlib
 import json
 import re
 import secrets
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from more_itertools import constrained_batches
 
 from trainer import storage
 from trainer.errors import TrainerError, UserError
@@ -40,29 +40,17 @@ class NewerCheckpoint(UserError):
     """A later release wrote the checkpoint."""
 
 
-def _split_into_shards(arrays: dict[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:
-    shard: dict[str, np.ndarray] = {}
-    size = 0
-    for name, array in arrays.items():
-        # safetensors writes an array's buffer in memory order, so a transposed view would be scrambled.
-        array = np.asarray(array, order="C")
-        if shard and size + array.nbytes > SHARD_BYTES:
-            yield shard
-            shard = {}
-            size = 0
-        shard[name] = array
-        size += array.nbytes
-    yield shard
-
-
 def write_arrays(folder: str, arrays: dict[str, np.ndarray]) -> dict[str, storage.Checksum]:
     # Fresh names leave an earlier save of this step whole until its marker is replaced.
     save_id = secrets.token_hex(4)
+    # safetensors writes an array's buffer in memory order, so a transposed view would be scrambled.
+    contiguous = ((name, np.asarray(array, order="C")) for name, array in arrays.items())
+    shards = constrained_batches(contiguous, SHARD_BYTES, get_len=lambda item: item[1].nbytes, strict=False)
     files = {}
-    for index, shard in enumerate(_split_into_shards(arrays)):
+    for index, shard in enumerate(shards):
         name = f"arrays-{index:05}-{save_id}.safetensors"
         with storage.writing(storage.join(folder, name)) as file:
-            save_tensors(shard, file)
+            save_tensors(dict(shard), file)
             files[name] = storage.file_checksum(file)
     return files
 

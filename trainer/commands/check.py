@@ -19,9 +19,9 @@ from trainer.config import Config
 from trainer.errors import TrainerError
 from trainer.jobs.job import Job, training_job
 from trainer.monitoring import console
-from trainer.outputs.names import CHECK
 from trainer.outputs.workspace import Workspace, workspace
 from trainer.runtime.devices import Runtime
+from trainer.storage.output_names import CHECK
 from trainer.storage.scratch import PREFIX, scratch_folder
 from trainer.training.revisions import pin_revisions
 

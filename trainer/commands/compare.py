@@ -14,7 +14,6 @@ from trainer.config.secrets import Secrets
 from trainer.errors import UserError
 from trainer.monitoring import console
 from trainer.monitoring.metrics_writer import parse_lines
-from trainer.outputs import names
 from trainer.reports.comparison import (
     SIGNATURE,
     RunRecord,
@@ -24,6 +23,7 @@ from trainer.reports.comparison import (
     score_table,
 )
 from trainer.reports.rendering import shorten
+from trainer.storage import output_names as names
 
 logger = logging.getLogger("trainer")
 

@@ -83,15 +83,8 @@ def run(config: Config) -> dict[str, Any]:
             "Checked. %s already holds this model." if is_current else "Checked and wrote %s",
             space.path(name),
         )
+        tensors = {signature: _list_tensor_names(traced) for signature, traced in served.traced.items()}
         for signature in ("serving_default", TEXT):
-            if signature in served.traced:
-                logger.info(
-                    "%s: %s -> %s",
-                    signature,
-                    *map(", ".join, _list_tensor_names(served.traced[signature]).values()),
-                )
-        return (
-            {"path": space.path(name)}
-            | _list_tensor_names(served.traced["serving_default"])
-            | {"signatures": list(served.traced)}
-        )
+            if signature in tensors:
+                logger.info("%s: %s -> %s", signature, *map(", ".join, tensors[signature].values()))
+        return {"path": space.path(name), **tensors["serving_default"], "signatures": list(tensors)}

@@ -21,7 +21,6 @@ from trainer.jobs.summary import sharding_line
 from trainer.kernels import ATTENTION, LEAST_CAPABILITY
 from trainer.monitoring import console
 from trainer.monitoring.metrics_writer import FORMAT, json_line
-from trainer.outputs import names
 from trainer.outputs.manifest import Manifest
 from trainer.outputs.workspace import claimed_folder
 from trainer.planning.kernels.check import KernelSupport, unsupported_reason
@@ -30,6 +29,7 @@ from trainer.planning.planner import Plan, Target, row_widths
 from trainer.runtime import catalogue
 from trainer.runtime.devices import Runtime
 from trainer.runtime.precision import Precision, choose_precision
+from trainer.storage import output_names as names
 from trainer.tasks.parts import Batching, get_part
 
 logger = logging.getLogger("trainer")

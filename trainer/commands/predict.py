@@ -7,8 +7,8 @@ from trainer.commands.inference import infer
 from trainer.config import Config
 from trainer.engine.inference import Inference
 from trainer.monitoring.metrics_writer import json_line
-from trainer.outputs import names
 from trainer.outputs.workspace import workspace
+from trainer.storage import output_names as names
 
 logger = logging.getLogger("trainer")
 

@@ -27,11 +27,9 @@ def run(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
     callback_list = CallbackList(build_callbacks(config, callbacks))
     try:
         scores = _train(config, callback_list)
-    except (Interrupted, KeyboardInterrupt):
-        callback_list.on_end("failed" if callback_list.failure else "preempted", {})
-        raise
-    except BaseException:
-        callback_list.on_end("failed", {})
+    except BaseException as error:
+        is_stopped = isinstance(error, Interrupted | KeyboardInterrupt) and not callback_list.failure
+        callback_list.on_end("preempted" if is_stopped else "failed", {})
         raise
     callback_list.on_end("finished", scores)
     callback_list.raise_any_failure()  # A callback may have failed too late to stop the run.

@@ -10,19 +10,17 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from trainer.data import readers
 from trainer.errors import UserError
-from trainer.storage.checksums import digest, file_digest
+from trainer.storage.checksums import TICK_NANOSECONDS, FileVersion, digest, file_digest
 
 logger = logging.getLogger("trainer")
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 ATTEMPTS = 3
-# Two writes within one tick of the file system's clock leave the same timestamp.
-_TICK_NANOSECONDS = 2 * 10**9
 
 
 class FileChanged(UserError):
@@ -31,17 +29,8 @@ class FileChanged(UserError):
         self.path = path
 
 
-class _Stamp(NamedTuple):
-    """Changes with any edit of a file, even one that keeps its size and restores its modification time."""
-
-    inode: int
-    size: int
-    changed_ns: int
-
-
-def _stamps(path: str) -> dict[Path, _Stamp]:
-    stats = {file: file.stat() for file in readers.source_files(path)}
-    return {file: _Stamp(stat.st_ino, stat.st_size, stat.st_ctime_ns) for file, stat in stats.items()}
+def _stamps(path: str) -> dict[Path, FileVersion]:
+    return {file: FileVersion.of(file.stat()) for file in readers.source_files(path)}
 
 
 class Version:
@@ -63,7 +52,7 @@ class Version:
         if _stamps(self.path) != self._stamps:
             return False
         for file, stamp in self._stamps.items():
-            could_hide_an_edit = abs(self._stamped_at - stamp.changed_ns) < _TICK_NANOSECONDS
+            could_hide_an_edit = abs(self._stamped_at - stamp.changed_ns) < TICK_NANOSECONDS
             if could_hide_an_edit and file_digest(file) != self.digests[file]:
                 return False
         self._stamped_at = now

@@ -11,10 +11,11 @@ from trainer.hub.commits import list_models, parameters_in_use, with_commits
 from trainer.hub.files import lookup
 from trainer.hub.local_paths import resolve_alias
 from trainer.hub.pretrained import NOTES_KEY, range_need
-from trainer.jobs import COMMITS, JOB_FILE
+from trainer.jobs import COMMITS
 from trainer.planning.kernels import check
 from trainer.runtime.devices import Runtime, connect
 from trainer.runtime.precision import RangeNeed, choose_precision
+from trainer.storage.output_names import JOB_FILE
 
 
 def connect_job(config: Config, mode: str) -> Runtime:

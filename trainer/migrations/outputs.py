@@ -7,17 +7,18 @@ recognised by their content. That also rebuilds a manifest that is damaged, dele
 import json
 import math
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 from trainer import storage
 from trainer.checkpoints.format import MARKER, SHARD
 from trainer.hub.adapters.reading import NOTES as ADAPTER_NOTES
 from trainer.hub.pretrained import NOTES_KEY
-from trainer.monitoring.metrics_writer import OWN_EVENTS, read_json, read_lines
+from trainer.monitoring.metrics_writer import read_json, read_lines
 from trainer.storage import Checksums
+from trainer.storage.output_names import CHANGING, CONFIGS, OWN_EVENTS
+from trainer.storage.tensor_files import is_well_formed
 
-Entries = dict[str, Checksums]
+Entries = dict[str, Checksums]  # For each output, the checksums of its files as we wrote them.
 
 # What the start of each file holds if we wrote it. These prove it even in a folder that no job has used.
 _STRONG_SIGNATURES = {
@@ -28,14 +29,11 @@ _STRONG_SIGNATURES = {
     ".trainer-wrote.json": (b'"format"', b'"wrote"'),
     ".lease": (b'"token"', b'"holder"', b'"seconds"'),
 }
-_CONFIGS = ["config.gin"] + [
-    f"config-{mode}.gin" for mode in ("eval", "predict", "export", "plan", "find_lr", "check")
-]
 # The others are less distinctive, or are of files that people copy into folders of their own.
 SIGNATURES = {
     **_STRONG_SIGNATURES,
     **dict.fromkeys(
-        _CONFIGS, (b"Run.output_dir = ", b"\nRun.profile_steps = ", b"\nHardware.tpu_wait_minutes = ")
+        CONFIGS, (b"Run.output_dir = ", b"\nRun.profile_steps = ", b"\nHardware.tpu_wait_minutes = ")
     ),
     **dict.fromkeys(("eval.json", "training_scores.json"), (b'{\n  "examples": ',)),
     "report.html": (b"<!DOCTYPE html>", b"\"default-src 'none'; style-src 'unsafe-inline'\"", b"--page: "),
@@ -43,7 +41,6 @@ SIGNATURES = {
     "find_lr.svg": (b"<title>Loss by learning rate</title>",),
     "check.json": (b'"format"', b'"first_disagreement"', b'"tolerances"'),
 }
-_WITHOUT_CHECKSUMS = ("job.json", "status.json", "metrics.jsonl", ".trainer-wrote.json", ".lease", ".lock")
 _EXPORT = re.compile(r"(model|adapter|predictions\.jsonl|saved_model/\S+)( \(replaced\))?")
 
 # The files that every export of this kind has. The last is its weights, unless they are under other names.
@@ -61,9 +58,7 @@ _LINE_OF_A_CARD = re.compile(
 )
 
 
-def rebuild_manifest(
-    folder: str, listing: list[str], stored: Entries | None, is_well_formed: Callable[[str], bool]
-) -> tuple[bool, Entries]:
+def rebuild_manifest(folder: str, listing: list[str], stored: Entries | None) -> tuple[bool, Entries]:
     """Returns whether a job has used the folder, and the entries for our files in it. Writes nothing."""
     candidates = [name for name in (*SIGNATURES, ".lock") if name in listing]
     heads = {name: storage.read_head(storage.join(folder, name)) for name in candidates}
@@ -84,7 +79,7 @@ def rebuild_manifest(
             is_ours = is_used and head is not None and _is_cut_short(name, head, is_training_run)
         if is_ours:
             path = storage.join(folder, name)
-            entries[name] = {} if name in (*_WITHOUT_CHECKSUMS, *_CONFIGS) else {name: storage.checksum(path)}
+            entries[name] = {} if name in (*CHANGING, *CONFIGS) else {name: storage.checksum(path)}
     if is_training_run:
         entries |= {name: {} for name in ("job.json", "metrics.jsonl") if name not in listing}
     for name in ("checkpoints", "tensorboard"):
@@ -99,7 +94,7 @@ def rebuild_manifest(
         exports = {name: files for name, files in stored.items() if _EXPORT.fullmatch(name)}
     # The second release may have listed the first one's model, but with none of its files.
     unlisted = [name for name in _REQUIRED_FILES if exports.get(name) == {}]
-    exports |= {name: _list_export(folder, name, is_well_formed) for name in unlisted}
+    exports |= {name: _list_export(folder, name) for name in unlisted}
     return is_used, entries | exports
 
 
@@ -167,7 +162,7 @@ def _find_exports(folder: str, is_training_run: bool) -> list[str]:
     return found
 
 
-def _list_export(folder: str, export: str, is_well_formed: Callable[[str], bool]) -> Checksums:
+def _list_export(folder: str, export: str) -> Checksums:
     """Nothing shows whether a small file has been edited, so its checksum stays unknown."""
     path = storage.join(folder, export)
     present = storage.list_names(path)

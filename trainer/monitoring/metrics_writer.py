@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import os
-import re
 import struct
 import time
 from pathlib import Path
@@ -15,11 +14,10 @@ from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from trainer import storage
+from trainer.storage.output_names import METRICS, OWN_EVENTS, STATUS, TENSORBOARD
 
 FORMAT = 1
 STATUS_SECONDS = 1.0
-# Our event files are named by nanoseconds and a process id. Other programs use seconds and a host's name.
-OWN_EVENTS = re.compile(r"events\.out\.tfevents\.\d{19}\.\d+")
 
 
 def _replace_non_finite(value: Any) -> Any:
@@ -87,7 +85,7 @@ class Status:
         self.fields |= fields
         self._written_at = time.monotonic()
         if self.folder:
-            write_text(self.folder / "status.json", json_line(self.fields, indent=2))
+            write_text(self.folder / STATUS, json_line(self.fields, indent=2))
 
     def advance(self, step: int) -> None:
         """Writes at most once a second, since the devices wait while a file is synced to the disk."""
@@ -102,7 +100,7 @@ class Status:
         except OSError:
             assert self.folder
             text = json_line(self.fields, indent=2).encode()
-            with (self.folder / "status.json").open("r+b") as file:
+            with (self.folder / STATUS).open("r+b") as file:
                 # Spaces go first: if they do not fit, the old status is still valid JSON.
                 file.seek(0, os.SEEK_END)
                 file.write(b" " * len(text))
@@ -118,13 +116,13 @@ class MetricsWriter:
         self.folder = folder
         if folder is None:
             return
-        self.metrics = folder / "metrics.jsonl"
+        self.metrics = folder / METRICS
         write_text(self.metrics, "".join(json_line(line) for line in self.lines() if line["step"] <= start))
-        (folder / "tensorboard").mkdir(exist_ok=True)
-        for earlier in (folder / "tensorboard").iterdir():
+        (folder / TENSORBOARD).mkdir(exist_ok=True)
+        for earlier in (folder / TENSORBOARD).iterdir():
             if OWN_EVENTS.fullmatch(earlier.name):
                 _truncate_events(earlier, start)
-        self.events = folder / "tensorboard" / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}"
+        self.events = folder / TENSORBOARD / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}"
         # Tells a TensorBoard that has already read the later steps to drop them.
         restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
         self._write_events(

@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import safetensors
-
 from trainer import storage
 from trainer.hub.files.json_files import write_json
 from trainer.hub.pretrained import NOTES_KEY
-from trainer.outputs import names
 from trainer.storage import Checksums
+from trainer.storage import output_names as names
+from trainer.storage.tensor_files import is_weights, is_well_formed
 
 logger = logging.getLogger("trainer")
 
@@ -26,23 +25,6 @@ CONFIG = "config.json"
 class Changes:
     damaged: list[str] = field(default_factory=list)
     edited: list[str] = field(default_factory=list)
-
-
-def is_weights(name: str) -> bool:
-    return name.endswith(".safetensors")
-
-
-def is_well_formed(path: str) -> bool:
-    try:
-        with storage.reading(path) as file:
-            if file.suffix == ".json":
-                json.loads(file.read_bytes())
-            elif is_weights(path):
-                with safetensors.safe_open(file, "np"):  # checks the file's length against its header
-                    pass
-            return file.stat().st_size > 0
-    except (FileNotFoundError, ValueError, safetensors.SafetensorError):
-        return False
 
 
 def compare_export(folder: str, written: Checksums, replaced: Checksums | None = None) -> Changes:

@@ -16,15 +16,12 @@ from trainer.config import Config
 from trainer.errors import UserError
 from trainer.hub.pretrained import NOTES_KEY
 from trainer.migrations import outputs as migration
-from trainer.outputs import edits, names
+from trainer.migrations.outputs import Entries
+from trainer.outputs import edits
 from trainer.storage import Checksums
+from trainer.storage import output_names as names
 
 FORMAT = 2  # Format 1 listed only the exports and the predictions.
-Entries = dict[str, Checksums]  # For each output, the checksums of its files as we wrote them.
-
-# These change too often to have checksums, so their entries are empty.
-_ALWAYS_OURS = (names.STATUS, names.MANIFEST, names.LOCK, names.LEASE)
-_TRAINING_STATE = (names.JOB_FILE, names.METRICS, names.CHECKPOINTS, names.TENSORBOARD)
 _MAX_LISTED = 8  # in a message, for each folder
 
 
@@ -64,14 +61,12 @@ class Manifest:
             self._is_used = True
             entries = self._stored
         else:
-            self._is_used, entries = migration.rebuild_manifest(
-                self.folder, self._listing, stored, edits.is_well_formed
-            )
+            self._is_used, entries = migration.rebuild_manifest(self.folder, self._listing, stored)
         # Once the user has deleted an output, whatever appears under its name is theirs.
         self._entries = {
             name: files
             for name, files in entries.items()
-            if name in (*_ALWAYS_OURS, *_TRAINING_STATE) or self._exists(name.removesuffix(replaced_by("")))
+            if name in names.CHANGING or self._exists(name.removesuffix(replaced_by("")))
         }
 
     @property
@@ -106,7 +101,7 @@ class Manifest:
 
     def record(self, written: Entries) -> None:
         """Enters outputs in the stored manifest. Call it before they appear in the folder."""
-        always_ours: Entries = {name: {} for name in _ALWAYS_OURS}
+        always_ours: Entries = {name: {} for name in names.ALWAYS_OURS}
         entries = self._entries | always_ours | written
         self._entries = {
             name: files for name, files in entries.items() if files or not name.endswith(replaced_by(""))
@@ -136,7 +131,7 @@ class Manifest:
         with storage.writing(storage.join(str(mirror or self.folder), name)) as staged:
             yield staged
             if name == names.JOB_FILE:  # This is the first file that a training run writes.
-                self.record({output: {} for output in _TRAINING_STATE})
+                self.record({output: {} for output in names.TRAINING_STATE})
             elif name in names.CONFIGS:  # A checksum would help to guess a secret in the file.
                 self.refuse_foreign_files([name])
                 self.record({name: {}})

@@ -22,12 +22,13 @@ from trainer.hub.sentence_transformers.layers import write_layer_weights
 from trainer.jobs.session import Session
 from trainer.monitoring import console
 from trainer.monitoring.metrics_writer import read_json
-from trainer.outputs import manifest, names
+from trainer.outputs import manifest
 from trainer.outputs.edits import compare_export
 from trainer.outputs.model_card import render_card
 from trainer.outputs.workspace import Workspace
 from trainer.redaction import mask_known
 from trainer.reports.run import run_report
+from trainer.storage import output_names as names
 from trainer.tasks.base import Scores
 from trainer.tasks.parts import Exporting, get_part
 

@@ -15,9 +15,9 @@ from trainer.hub.files.json_files import write_json
 from trainer.jobs.job import Job
 from trainer.jobs.task_code import code_digest
 from trainer.models.transformer import Transformer
-from trainer.outputs import names
 from trainer.outputs.edits import compare_export
 from trainer.outputs.workspace import Workspace
+from trainer.storage import output_names as names
 from trainer.storage.checksums import digest, file_digest
 from trainer.tasks.parts import Exporting, get_part
 

@@ -14,11 +14,12 @@ from trainer.errors import Interrupted, TrainerError, UserError
 from trainer.jobs.connect import connect_job
 from trainer.migrations import outputs as migration
 from trainer.monitoring.metrics_writer import Status, json_line
-from trainer.outputs import edits, names
+from trainer.outputs import edits
 from trainer.outputs.manifest import Manifest, replaced_by
 from trainer.redaction import mask_message
 from trainer.runtime.devices import Runtime
 from trainer.runtime.peers import watching_peers
+from trainer.storage import output_names as names
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,6 @@ def workspace(config: Config, mode: str) -> Iterator[Workspace]:
         if not runtime.is_chief:
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.WARNING)
-        claim = stack.enter_context(contextlib.ExitStack())
         space = Workspace(config, runtime, None, status)
 
         def on_lost(reason: str) -> None:
@@ -137,7 +137,7 @@ def workspace(config: Config, mode: str) -> Iterator[Workspace]:
             with watching_peers(runtime, config.hardware.peer_timeout_seconds, on_lost):
                 with space.sharing_user_errors():
                     if runtime.is_chief:
-                        folder = claim.enter_context(claimed_folder(config, mode))
+                        folder = stack.enter_context(claimed_folder(config, mode))
                         # Read anew, since another job may have ended while this one waited for the claim.
                         space = Workspace(config, runtime, folder, status, Manifest(config))
                         space.upgrade()

@@ -6,8 +6,9 @@ The checksum is CRC32C, which GCS keeps for every object, so a remote file is ch
 import base64
 import hashlib
 import json
+import os
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Self
 
 
 class Checksum(NamedTuple):
@@ -17,6 +18,20 @@ class Checksum(NamedTuple):
 
 Checksums = dict[str, Checksum]  # by file name
 UNKNOWN_CHECKSUM = Checksum(0, "")  # No file has it, not even an empty one.
+# Two writes within one tick of the file system's clock leave the same timestamp.
+TICK_NANOSECONDS = 2 * 10**9
+
+
+class FileVersion(NamedTuple):
+    """Changes with any edit of a file, even one that keeps its size and restores its modification time."""
+
+    inode: int
+    size: int
+    changed_ns: int
+
+    @classmethod
+    def of(cls, stat: os.stat_result) -> Self:
+        return cls(stat.st_ino, stat.st_size, stat.st_ctime_ns)
 
 
 def stream_checksum(stream: BinaryIO) -> Checksum:

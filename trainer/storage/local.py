@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trainer.storage import scratch
-from trainer.storage.checksums import Checksum, file_checksum
+from trainer.storage.checksums import Checksum, FileVersion, file_checksum
 from trainer.storage.write_errors import annotate_disk_errors
 
 exists = os.path.exists
@@ -44,12 +44,11 @@ def glob(pattern: str) -> list[str]:
 
 
 def checksum(path: str) -> Checksum:
-    stat = os.stat(path)
-    return _checksum_of_version(path, (stat.st_ino, stat.st_size, stat.st_ctime_ns))
+    return _checksum_of_version(path, FileVersion.of(os.stat(path)))
 
 
 @functools.lru_cache(maxsize=4096)
-def _checksum_of_version(path: str, version: tuple[int, ...]) -> Checksum:
+def _checksum_of_version(path: str, version: FileVersion) -> Checksum:
     return file_checksum(Path(path))
 
 

@@ -9,7 +9,7 @@ from trainer import storage
 from trainer.checkpoints.store import Checkpoint, CheckpointStore, DamagedCheckpoint
 from trainer.config import Config
 from trainer.errors import UserError
-from trainer.jobs import COMMITS, JOB_FILE
+from trainer.jobs import COMMITS
 from trainer.jobs.identity import refuse_changes
 from trainer.jobs.record import RunRecord, new_schema, refuse_newer_format
 from trainer.jobs.session import Session
@@ -17,6 +17,7 @@ from trainer.migrations import runs as run_migration
 from trainer.monitoring.metrics_writer import read_json
 from trainer.outputs.workspace import Workspace
 from trainer.storage.checksums import digest
+from trainer.storage.output_names import JOB_FILE
 from trainer.training.loop import TrainerState
 
 logger = logging.getLogger("trainer")

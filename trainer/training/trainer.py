@@ -23,10 +23,10 @@ from trainer.monitoring.meter import Meter, peak_flops
 from trainer.monitoring.metrics_writer import MetricsWriter, read_json, read_lines
 from trainer.monitoring.profiling import Profiler
 from trainer.outputs import results
-from trainer.outputs.names import ADAPTER, JOB_FILE, METRICS, MODEL
 from trainer.outputs.workspace import Workspace
 from trainer.planning.flops import FlopCounter
 from trainer.runtime.signals import stop_requests
+from trainer.storage.output_names import ADAPTER, JOB_FILE, METRICS, MODEL
 from trainer.tasks.base import Scores
 from trainer.training import hooks
 from trainer.training.callback_list import CallbackList

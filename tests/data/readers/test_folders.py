@@ -17,7 +17,7 @@ from trainer.data import readers
 from trainer.data.files import own_outputs
 from trainer.errors import UserError
 from trainer.jobs.job import training_job
-from trainer.outputs import names as outputs
+from trainer.migrations.outputs import SIGNATURES
 
 PROMISES = Path(__file__).parents[2] / "promises"
 
@@ -177,7 +177,5 @@ def test_runs_exports_and_caches_are_never_read(save, tmp_path, monkeypatch, whe
         readers.source_files(f"{folder}/**/*.jsonl")
 
 
-def test_the_readers_know_every_name_that_a_mode_writes():
-    visible = {name.partition("/")[0] for name in (*outputs.NAMES, *outputs.FOLDERS) if name[0] != "."}
-    assert [name for name in visible if not own_outputs.OUTPUT_NAME.fullmatch(name)] == []
-    assert all(words in outputs.SIGNATURES[name] for name, words in own_outputs.OUTPUT_FOLDER_MARKS.items())
+def test_the_readers_marks_are_among_the_signatures_of_our_files():
+    assert all(words in SIGNATURES[name] for name, words in own_outputs.OUTPUT_FOLDER_MARKS.items())

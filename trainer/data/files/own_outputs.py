@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from trainer import storage
+from trainer.storage.output_names import FOLDERS, NAMES
 
 # A file of this name that holds these words shows that a job has written to its folder.
 OUTPUT_FOLDER_MARKS = {
@@ -19,11 +20,9 @@ EXPORT_MARKS = {
     "trainer_notes.json": b'"generation"',
     "saved_model.pb": b"",
 }
+_OUTPUTS = {name.partition("/")[0] for name in (*NAMES, *FOLDERS)}
 # Logs are the trainer's output too, though the user's shell names them.
-OUTPUT_NAME = re.compile(
-    r"(job|status|eval|training_scores|plan|check|find_lr)\.json|(metrics|predictions)\.jsonl|find_lr\.svg"
-    r"|report\.html|config(-\w+)?\.gin|model|adapter|saved_model|checkpoints|tensorboard|.*\.log|nohup\.out"
-)
+_LOG_OR_CONFIG = re.compile(r".*\.log|nohup\.out|config-\w+\.gin")
 _COMPARISON_MARKS = {"compare.html": b'content="tf-trainer compare"'}
 _CACHE_PART = re.compile(r"(tokens|downloads|kernels|triton|xla)(-\d+)?")
 _CACHE_LOCKS = "*/" + "[0-9a-f]" * 32 + ".lock"
@@ -52,7 +51,7 @@ def find_own_outputs(folder: str, names: Collection[str]) -> set[str]:
         return set(names)
     own: set[str] = set()
     if _has_mark(folder, names, OUTPUT_FOLDER_MARKS):
-        own.update(filter(OUTPUT_NAME.fullmatch, names))
+        own.update(name for name in names if name in _OUTPUTS or _LOG_OR_CONFIG.fullmatch(name))
     if _has_mark(folder, names, _COMPARISON_MARKS):
         own.update(_COMPARISON_MARKS)
     cache_parts = list(filter(_CACHE_PART.fullmatch, names))

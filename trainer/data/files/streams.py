@@ -14,6 +14,7 @@ import google_crc32c
 
 from trainer.data import limits
 from trainer.errors import UserError
+from trainer.storage.checksums import FileVersion
 
 _UNSUPPORTED = {
     rb"\xd0\xcf\x11\xe0": "an old or password-protected Office file. Save it as a plain .xlsx or as CSV",
@@ -54,7 +55,7 @@ def _starts_a_tfrecord(start: bytes) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _check_expansion(file: Path, version: tuple[int, ...]) -> None:
+def _check_expansion(file: Path, version: FileVersion) -> None:
     """Detects a decompression bomb in a quick first pass, since parsing one could take hours."""
     with file.open("rb") as packed, gzip.GzipFile(fileobj=packed) as stream:
         packed_start = unpacked = 0
@@ -74,8 +75,7 @@ def open_bytes(file: Path) -> Iterator[Any]:
             start = stream.peek(12)
             # The length of a TFRecord's first record may begin with the two bytes that mark gzip.
             if start.startswith(_GZIP) and not _starts_a_tfrecord(start):
-                status = file.stat()
-                _check_expansion(file, (status.st_ino, status.st_size, status.st_ctime_ns))
+                _check_expansion(file, FileVersion.of(file.stat()))
                 yield gzip.GzipFile(fileobj=stream)
             else:
                 yield stream

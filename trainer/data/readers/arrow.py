@@ -118,10 +118,11 @@ class Arrow(Part):
             try:
                 if stream.peek(6).startswith(b"ARROW1"):
                     reader = pyarrow.ipc.open_file(stream)
-                    yield reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+                    batches: Iterable[Any] = map(reader.get_batch, range(reader.num_record_batches))
                 else:
                     reader = pyarrow.ipc.open_stream(stream)
-                    yield reader.schema, self._to_the_end(reader, stream)
+                    batches = self._to_the_end(reader, stream)
+                yield reader.schema, map(_validate, batches)
             except (pyarrow.ArrowException, OSError, ValueError, OverflowError, MemoryError) as error:
                 raise self._damaged(error) from error
 
@@ -134,7 +135,7 @@ class Arrow(Part):
 
     def rows(self, skipped: Counter[str], keep_all: bool) -> Iterator[LocatedCells]:
         with self._open() as (schema, batches):
-            yield from locate_rows(iterate_rows(schema, map(_validate, batches), self.name), self.name)
+            yield from locate_rows(iterate_rows(schema, batches, self.name), self.name)
 
 
 def _validate(batch: Any) -> Any:
@@ -160,20 +161,11 @@ def _dictionary_bytes(chunk: Any) -> int:
     return packed * chunk.total_uncompressed_size // max(chunk.total_compressed_size, 1)
 
 
-class Parquet(Part):
-    description = "Parquet"
-    fills_with_nulls = True
+class Parquet(Arrow):
+    """pyarrow reads a Parquet file as Arrow batches too, so only opening it differs."""
 
-    def __init__(self, file: Path) -> None:
-        self.name = file.name
-        self._file = file
-        with self._open() as parquet:
-            schema = parquet.schema_arrow
-            groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
-            self._check_sizes(groups)
-            self._rows_at_once = min(map(self._safe_batch_size, groups), default=1)
-        self.columns = schema.names
-        self.class_names = read_class_names(schema)
+    description = "Parquet"
+    _batch_size = 0  # until the file is first opened
 
     def _check_sizes(self, groups: list[Any]) -> None:
         """Uses the sizes in the metadata, since pyarrow decompresses a whole page however large it is."""
@@ -189,16 +181,16 @@ class Parquet(Part):
         return max(min(ROWS_AT_ONCE, limits.RECORD_BYTES // largest_row), 1)
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[Any]:
+    def _open(self) -> Iterator[tuple[Any, Iterable[Any]]]:
         import pyarrow.parquet  # Slow to import, and most jobs read no Parquet.
 
         with open_bytes(self._file) as stream:
             try:
-                yield pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+                parquet = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+                if not self._batch_size:
+                    groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
+                    self._check_sizes(groups)
+                    self._batch_size = min(map(self._safe_batch_size, groups), default=1)
+                yield parquet.schema_arrow, parquet.iter_batches(self._batch_size, use_threads=False)
             except (pyarrow.ArrowException, ValueError, OverflowError, MemoryError) as error:
                 raise UserError(f"{self._file} is a damaged or cut-off Parquet file ({error}).") from error
-
-    def rows(self, skipped: Counter[str], keep_all: bool) -> Iterator[LocatedCells]:
-        with self._open() as parquet:
-            batches = parquet.iter_batches(batch_size=self._rows_at_once, use_threads=False)
-            yield from locate_rows(iterate_rows(parquet.schema_arrow, batches, self.name), self.name)

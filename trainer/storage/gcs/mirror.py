@@ -12,16 +12,15 @@ from typing import Self
 
 from trainer.errors import TrainerError
 from trainer.storage import local, scratch
-from trainer.storage.checksums import Checksum, file_checksum
+from trainer.storage.checksums import TICK_NANOSECONDS, Checksum, FileVersion, file_checksum
 from trainer.storage.gcs import objects
+from trainer.storage.output_names import STATUS, TENSORBOARD
 from trainer.storage.paths import is_hidden, join
 from trainer.storage.write_errors import annotate_disk_errors
 
 logger = logging.getLogger("trainer")
 
 SYNC_SECONDS = 5.0
-# Two writes within one tick of the file system's clock leave the same timestamp, so only older ones count.
-_STABLE_NANOSECONDS = 2 * 10**9
 # Systems clear old files from the temporary folder, and a deletion here is passed on to the bucket.
 _TOUCH_NANOSECONDS = 3600 * 10**9
 
@@ -32,7 +31,7 @@ class Mirror:
         self._folder = folder
         self._remote = remote
         self._uploaded: dict[str, Checksum] = {}
-        self._stable_versions: dict[str, tuple[int, ...]] = {}
+        self._stable_versions: dict[str, FileVersion] = {}
         self._failure: TrainerError | None = None
         self._syncing = threading.Lock()
         self._stop = threading.Event()
@@ -64,7 +63,7 @@ class Mirror:
             try:
                 names = [name for name in local.list_files(str(self._folder)) if not is_hidden(name)]
                 # The status goes last, so whoever reads "finished" finds the results there too.
-                for name in sorted(names, key=lambda name: name == "status.json"):
+                for name in sorted(names, key=lambda name: name == STATUS):
                     self._upload_if_changed(name)
                 self._folder.stat()  # If the whole mirror is gone, that is a failure and not a deletion.
                 for name in self._uploaded.keys() - names:
@@ -76,9 +75,9 @@ class Mirror:
                 raise TrainerError(f"Could not upload the logs to {self._remote}: {error}") from error
 
     def _download_existing(self) -> None:
-        events = objects.entries(join(self._remote, "tensorboard"))
+        events = objects.entries(join(self._remote, TENSORBOARD))
         entries = objects.entries(self._remote, recursive=False)
-        entries |= {join("tensorboard", name): entry for name, entry in events.items()}
+        entries |= {join(TENSORBOARD, name): entry for name, entry in events.items()}
         for name, entry in entries.items():
             if self._wanted(name) and not is_hidden(name):
                 self._uploaded[name] = file_checksum(objects.download(entry, self._folder, name))
@@ -90,7 +89,7 @@ class Mirror:
             stat = file.stat()
             if now - stat.st_mtime_ns > _TOUCH_NANOSECONDS:
                 os.utime(file)
-            version = (stat.st_ino, stat.st_size, stat.st_ctime_ns)
+            version = FileVersion.of(stat)
             if self._stable_versions.get(name) == version:
                 return
             with annotate_disk_errors(tempfile.gettempdir()), scratch.scratch_folder() as folder:
@@ -104,7 +103,7 @@ class Mirror:
             if error.filename == str(file):  # Renamed or removed since the listing.
                 return
             raise
-        if now - stat.st_ctime_ns > _STABLE_NANOSECONDS:
+        if now - stat.st_ctime_ns > TICK_NANOSECONDS:  # A later edit cannot have this version.
             self._stable_versions[name] = version
 
     def _keep_syncing(self) -> None:

@@ -1,9 +1,8 @@
 """The names that the modes write in an output folder."""
 
-from trainer.config.modes import MODES
-from trainer.jobs import JOB_FILE
-from trainer.monitoring.metrics_writer import OWN_EVENTS
+import re
 
+JOB_FILE = "job.json"  # marks a training run's folder
 STATUS = "status.json"
 CONFIG = "config.gin"
 SCORES = "eval.json"  # the latest evaluation, by any mode
@@ -23,8 +22,13 @@ TENSORBOARD = "tensorboard"
 MANIFEST = ".trainer-wrote.json"
 LOCK = ".lock"
 LEASE = ".lease"
+# Our event files are named by nanoseconds and a process id. Other programs use seconds and a host's name.
+OWN_EVENTS = re.compile(r"events\.out\.tfevents\.\d{19}\.\d+")
 
 FOLDERS = (MODEL, ADAPTER, SAVED_MODEL, CHECKPOINTS, TENSORBOARD)
+ALWAYS_OURS = (STATUS, MANIFEST, LOCK, LEASE)
+TRAINING_STATE = (JOB_FILE, METRICS, CHECKPOINTS, TENSORBOARD)
+CHANGING = (*ALWAYS_OURS, *TRAINING_STATE)  # These change too often for the manifest to hold their checksums.
 _RESULTS = {
     "train": (JOB_FILE, METRICS, TENSORBOARD, CHECKPOINTS, MODEL, SCORES, TRAINING_SCORES, REPORT),
     "eval": (SCORES, TRAINING_SCORES, REPORT),
@@ -40,12 +44,8 @@ def saved_model(version: int) -> str:
     return f"{SAVED_MODELS}/{version}"
 
 
-def is_saved_model(name: str) -> bool:
-    return name.startswith(f"{SAVED_MODELS}/")
-
-
 def is_folder(name: str) -> bool:
-    return name in FOLDERS or is_saved_model(name)
+    return name in FOLDERS or name.startswith(f"{SAVED_MODELS}/")
 
 
 def config_of(mode: str) -> str:
@@ -56,11 +56,11 @@ def config_of(mode: str) -> str:
 def written_by(mode: str) -> list[str]:
     if mode == "plan":
         return [*_RESULTS[mode], MANIFEST, LOCK, LEASE]
-    return list(dict.fromkeys([*_RESULTS[mode], CONFIG, config_of(mode), STATUS, MANIFEST, LOCK, LEASE]))
+    return list(dict.fromkeys([*_RESULTS[mode], CONFIG, config_of(mode), *ALWAYS_OURS]))
 
 
-CONFIGS = [config_of(mode) for mode in MODES]
-NAMES = sorted({name for mode in MODES for name in written_by(mode)})
+CONFIGS = [config_of(mode) for mode in _RESULTS]
+NAMES = sorted({name for mode in _RESULTS for name in written_by(mode)})
 
 
 def is_live(name: str) -> bool:
