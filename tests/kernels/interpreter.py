@@ -9,7 +9,7 @@ import tensorflow as tf
 import torch
 
 from trainer.kernels import KERNELS
-from trainer.layers.kernel_operations import KernelOperations
+from trainer.layers.operations import Operations
 
 # The interpreter keeps its state in globals, and TensorFlow runs independent calls side by side.
 ONE_AT_A_TIME = threading.Lock()
@@ -58,4 +58,4 @@ class Interpreter:
 
 
 def interpreted(spoil=None):
-    return KernelOperations(Interpreter(spoil), KERNELS)
+    return Operations(Interpreter(spoil), KERNELS)

@@ -18,7 +18,7 @@ from trainer.kernels import KERNELS, KernelError, compilation
 from trainer.kernels.attention import call as attention
 from trainer.kernels.launch import PTX_CALL, XlaLauncher
 from trainer.kernels.norm import call as norm
-from trainer.layers.kernel_operations import KernelOperations
+from trainer.layers.operations import Operations
 from trainer.planning.kernels import trials
 
 pytestmark = pytest.mark.slow
@@ -28,7 +28,7 @@ SMALL_NORM = trials.norm_trial(8, 64, 0.1, True, False)
 
 
 def program(trial, launcher, precision):
-    operations = KernelOperations(launcher, KERNELS)
+    operations = Operations(launcher, KERNELS)
     function = tf.function(
         lambda inputs: trials.results(trial, operations, inputs), jit_compile=True, autograph=False
     )
@@ -84,7 +84,7 @@ def test_the_largest_kernels_fit_each_card_and_cuda_12_assembles_them(capability
         return {name: tf.zeros(spec.shape, spec.dtype) for name, spec in launch.wanted.items()}
 
     for trial in LARGEST:
-        trials.results(trial, KernelOperations(record, KERNELS), trials.drawn_inputs(trial, "bfloat16"))
+        trials.results(trial, Operations(record, KERNELS), trials.drawn_inputs(trial, "bfloat16"))
     assert len(variants) == 13
     for binary in map(compilation.compiled, variants):
         assert binary.shared_bytes <= 1024 * SHARED_KIB[capability]

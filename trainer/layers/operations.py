@@ -1,16 +1,20 @@
-"""The maths between a block's matrix products, in plain TensorFlow.
+"""The maths between a block's matrix products: the one seam between blocks and our Triton kernels.
 
-This is the one seam between blocks and kernels: `kernel_operations.py` has the same methods.
+Each operation calls its kernel if that is in use, and otherwise does the same in plain TensorFlow. Tensors
+that were split from one matmul are concatenated again for a kernel. XLA cancels both ops.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
-from trainer.kernels.attention.call import Intervals
+from trainer.kernels import ACTIVATION, ATTENTION, LOSS, NORM
+from trainer.kernels.activation.call import activate
+from trainer.kernels.attention.call import Heads, Intervals, attend
 from trainer.kernels.dropout.call import Dropout
-from trainer.kernels.loss.call import Scored
-from trainer.kernels.norm.call import Branch, Normalisation
+from trainer.kernels.launch import Launcher
+from trainer.kernels.loss.call import Scored, cross_entropy
+from trainer.kernels.norm.call import Branch, Normalisation, add_and_normalise
 from trainer.layers.activations import ACTIVATIONS, soft_capped
 from trainer.layers.attention.masks import MASK_VALUE, AttentionMask, KeysValues
 from trainer.layers.attention.scores import attention_scores
@@ -26,15 +30,20 @@ class Residual:
     normed: tf.Tensor | None = None
 
 
+@dataclass(frozen=True)
 class Operations:
+    launcher: Launcher | None = None
     kernels: tuple[str, ...] = ()
 
     def without(self, kernel: str) -> "Operations":
-        return self
+        return replace(self, kernels=tuple(each for each in self.kernels if each != kernel))
+
+    def _launcher_for(self, kernel: str) -> Launcher | None:
+        return self.launcher if kernel in self.kernels else None
 
     def intervals(self, visible: tf.Tensor) -> Intervals | None:
         """Converts a [rows, queries, keys] mask for the flash attention kernel. None without that kernel."""
-        return None
+        return Intervals.of(visible) if ATTENTION in self.kernels else None
 
     def attend(
         self,
@@ -49,6 +58,14 @@ class Operations:
         heads = queries.shape[1]
         depth = queries.shape[3]
         num_kv_heads = keys.shape[1]
+        if self.launcher and mask.intervals is not None:
+            if mask.is_cross:
+                packed = [by_token(queries), tf.concat([by_token(keys), by_token(values)], 1)]
+            else:
+                packed = [tf.concat([by_token(queries), by_token(keys), by_token(values)], 1)]
+            sizes = Heads(heads, num_kv_heads, depth, scale)
+            return attend(self.launcher, packed, sizes, mask.intervals, dropout)
+
         rows = tf.shape(queries)[0]
         length = tf.shape(queries)[2]
 
@@ -68,12 +85,17 @@ class Operations:
         return by_token(mixed)
 
     def normalise(self, stream: tf.Tensor, by: Normalisation) -> tf.Tensor:
+        if launcher := self._launcher_for(NORM):
+            return add_and_normalise(launcher, stream, None, by, False)["normed"]
         return apply_norm(stream, by)
 
     def add_then_normalise(
         self, stream: tf.Tensor, branch: Branch, by: Normalisation, keeps_sum: bool
     ) -> Residual:
         """With `keeps_sum` (pre-norm) the new stream is the float32 sum. Otherwise it is the normed sum."""
+        if launcher := self._launcher_for(NORM):
+            found = add_and_normalise(launcher, stream, branch, by, keeps_sum)
+            return Residual(found["totals" if keeps_sum else "normed"], found["normed"])
         total = self.add(stream, branch)
         normed = apply_norm(total, by)
         return Residual(total if keeps_sum else normed, normed)
@@ -86,6 +108,12 @@ class Operations:
 
     def activate(self, products: list[Product], name: str, dropout: Dropout | None, dtype: str) -> tf.Tensor:
         """Activates the first projection. In a gated MLP, the second one multiplies the result."""
+        if launcher := self._launcher_for(ACTIVATION):
+            values = tf.concat([product.values for product in products], 1)
+            biases = [product.bias for product in products if product.bias is not None]
+            bias = tf.concat(biases, 0) if biases else None
+            gated = len(products) == 2
+            return activate(launcher, values, bias, name, gated, dropout, dtype)
         inner = tf.cast(ACTIVATIONS[name](products[0].biased()), dtype)
         for factor in products[1:]:
             inner *= tf.cast(factor.biased(), dtype)
@@ -103,6 +131,8 @@ class Operations:
 
         A label of -1 marks a padding row. Columns from `vocabulary` on are padding too.
         """
+        if launcher := self._launcher_for(LOSS):
+            return cross_entropy(launcher, logits, bias, vocabulary, labels, factor)
         width = logits.shape[1]
         if width > vocabulary:
             hiding = tf.where(tf.range(width) < vocabulary, 0.0, MASK_VALUE)

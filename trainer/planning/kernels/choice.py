@@ -9,7 +9,6 @@ from trainer.kernels.activation import call as activation
 from trainer.kernels.attention import call as attention
 from trainer.kernels.launch import XlaLauncher
 from trainer.kernels.norm import call as norm
-from trainer.layers.kernel_operations import KernelOperations
 from trainer.layers.operations import PLAIN, Operations
 from trainer.models.spec import ModelSpec
 from trainer.planning.kernels.check import KernelSupport, check_kernel_support, unsupported_reason
@@ -25,7 +24,7 @@ class KernelChoice:
     plain: dict[str, str] = field(default_factory=dict)  # what takes the plain path, and why
 
     def operations(self) -> Operations:
-        return KernelOperations(XlaLauncher(self.capability), self.kernels) if self.kernels else PLAIN
+        return Operations(XlaLauncher(self.capability), self.kernels) if self.kernels else PLAIN
 
     def describe(self) -> str:
         """The text of the summary's "Kernels" line."""

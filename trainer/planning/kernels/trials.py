@@ -16,7 +16,6 @@ from trainer.kernels.launch import XlaLauncher
 from trainer.kernels.norm.call import Branch, Normalisation
 from trainer.layers.attention.masks import AttentionMask, mask_to_bias
 from trainer.layers.dropout import DropoutRng
-from trainer.layers.kernel_operations import KernelOperations
 from trainer.layers.linear import Product
 from trainer.layers.operations import PLAIN, Operations
 
@@ -188,7 +187,7 @@ def main(capability: str, precision: str) -> None:
     if not tf.config.get_visible_devices("GPU"):
         sys.exit("no GPU is visible")
     with tf.device("/device:GPU:0"):
-        print(json.dumps(failures(KernelOperations(XlaLauncher(int(capability)), KERNELS), precision)))
+        print(json.dumps(failures(Operations(XlaLauncher(int(capability)), KERNELS), precision)))
 
 
 if __name__ == "__main__":
