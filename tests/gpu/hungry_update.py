@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
-from trainer.layers.recomputation import optimization_barrier
 from trainer.optim.optimizer import Optimizer
+from trainer.tracing.functions import optimization_barrier
 
 apply = Optimizer.apply
 updaters = []

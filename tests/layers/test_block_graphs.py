@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tests.support import jobs
 from trainer.layers.block import Block
-from trainer.layers.recomputation import run_with_gradient
+from trainer.layers.block_graphs import run_with_gradient
 from trainer.tracing.backward_graph import ForwardAndBackward
 from trainer.tracing.functions import specs_of
 

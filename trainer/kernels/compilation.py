@@ -1,5 +1,6 @@
 """Compiles kernels and caches the results. Triton runs in a child process, so its crashes end no run."""
 
+import contextlib
 import functools
 import hashlib
 import importlib.metadata
@@ -13,7 +14,7 @@ from typing import Any
 
 from trainer import storage
 from trainer.kernels import KernelError
-from trainer.kernels.records import read_record, write_record
+from trainer.storage import atomic_cache
 
 COMPILER = [sys.executable, "-m", "trainer.kernels.compiler"]
 COMPILER_SECONDS = 120
@@ -65,6 +66,20 @@ def last_words(finished: subprocess.CompletedProcess[str]) -> str:
     ending = f"was ended by signal {-finished.returncode}" if finished.returncode < 0 else "failed"
     lines = finished.stderr.strip().splitlines() or ["no message"]
     return f"{ending} ({lines[-1][:300]})"
+
+
+def _record_path(key: str) -> Path:
+    return atomic_cache.path_for(storage.cache_folder() / "kernels", key).with_suffix(".record")
+
+
+def read_record(key: str) -> Any:
+    """Returns None if the record is absent or damaged. A lost record is simply computed again."""
+    return atomic_cache.read_record(_record_path(key))
+
+
+def write_record(key: str, record: Any) -> None:
+    with contextlib.suppress(OSError):
+        atomic_cache.write_record(_record_path(key), record)
 
 
 def compiled(variant: Variant) -> Binary:

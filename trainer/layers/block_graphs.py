@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import record
 
 from trainer.layers.block import Block
 from trainer.layers.dropout import DropoutRng, hash_site
@@ -16,6 +17,7 @@ from trainer.tracing.functions import (
     TraceCache,
     TracedFunction,
     needs_gradient,
+    optimization_barrier,
     specs_of,
     tensors_in,
     traced_for_xla,
@@ -98,3 +100,28 @@ class BlockCall:
         block = (self.block.spec, names, sizes)
         kind = (self.method, block, compiled, differentiated, weights, specs_of(self.inputs))
         return self.graphs.get(kind, lambda: BlockGraph(self, weights, differentiated, compiled))
+
+
+def run_with_gradient(
+    passes: ForwardAndBackward, weights: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], recompute: bool
+) -> Sequence[tf.Tensor]:
+    """Runs a block's graph. `recompute` is gradient checkpointing: only the inputs are kept for backward."""
+
+    @tf.custom_gradient
+    def forward(*tensors: tf.Tensor) -> Any:
+        with record.stop_recording():
+            outputs, saved = passes.forward(tensors)
+
+        def backward(*gradients: tf.Tensor) -> list[tf.Tensor | None]:
+            upstream = [tf.convert_to_tensor(each) for each in gradients]
+            if any(map(needs_gradient, tensors)):  # an outer tape would see `saved` as constants
+                return passes.differentiable_backward(tensors, upstream)
+            if not recompute:
+                return passes.backward(tensors, saved, upstream)
+            # The barrier hides that the inputs are the same, or XLA would reuse the first forward pass.
+            held = optimization_barrier(*inputs, *upstream)
+            return passes.recompute_backward([*weights, *held[: len(inputs)]], held[len(inputs) :])
+
+        return outputs, backward
+
+    return forward(*weights, *inputs)

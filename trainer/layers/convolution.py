@@ -1,7 +1,5 @@
 """DeBERTa-v2's convolution over each example's tokens, which is added to the first layer's output."""
 
-from dataclasses import dataclass
-
 import tensorflow as tf
 
 from trainer.layers.activations import ACTIVATIONS
@@ -10,14 +8,7 @@ from trainer.layers.embedding import take_rows
 from trainer.layers.linear import with_bias
 from trainer.layers.norm import Norm
 from trainer.layers.parameters import Module, Scope
-from trainer.layers.spec import BlockSpec
-
-
-@dataclass(frozen=True)
-class ConvolutionSpec:
-    size: int  # odd
-    activation: str
-    dropout: float
+from trainer.layers.spec import BlockSpec, ConvolutionSpec
 
 
 class Convolution(Module):

@@ -24,6 +24,13 @@ class DisentangledSpec:
     dropout: float
 
 
+@dataclass(frozen=True)
+class ConvolutionSpec:
+    size: int  # odd
+    activation: str
+    dropout: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class BlockSpec:
     hidden_size: int

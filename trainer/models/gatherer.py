@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from trainer.layers.block_graphs import BlockCall
+from trainer.layers.block_graphs import BlockCall, run_with_gradient
 from trainer.layers.parameters import Parameter
-from trainer.layers.recomputation import run_with_gradient
 from trainer.tracing.functions import in_xla_context, needs_gradient, specs_of, with_tensors
 
 

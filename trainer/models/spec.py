@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainer.layers.attention.masks import LayerType
-from trainer.layers.convolution import ConvolutionSpec
 from trainer.layers.parameters import Lora, TokenRows
-from trainer.layers.spec import BlockSpec
+from trainer.layers.spec import BlockSpec, ConvolutionSpec
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,9 +8,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 
-from trainer.layers.recomputation import optimization_barrier
 from trainer.runtime.devices import Runtime
 from trainer.runtime.host_collectives import waiting
+from trainer.tracing.functions import optimization_barrier
 
 # These keys lie above those of runtime/host_collectives.py. TensorFlow remembers each group's devices for the
 # life of the process, so each set of devices gets its own group key.

@@ -7,11 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.layers.parameters import Parameter, bind_parameters
-from trainer.layers.recomputation import optimization_barrier
 from trainer.models.gatherer import ParamGatherer
 from trainer.parallel.flat_params import FlatParameter
 from trainer.parallel.store import ParameterStore
-from trainer.tracing.functions import in_xla_context
+from trainer.tracing.functions import in_xla_context, optimization_barrier
 
 # For each flat parameter that trains, the tensors whose gradients make up its own.
 Sources = dict[FlatParameter, list[tf.Tensor]]

@@ -10,11 +10,17 @@ from tensorflow.python.eager import record
 from trainer.errors import UserError
 from trainer.layers.block_graphs import BlockCall, BlockGraph
 from trainer.layers.parameters import Parameter
-from trainer.layers.recomputation import optimization_barrier
 from trainer.parallel.data_parallel import DataParallel, Sources, flat_gradient, unflatten
 from trainer.parallel.flat_params import FlatParameter
 from trainer.parallel.store import ParameterStore
-from trainer.tracing.functions import in_xla_context, needs_gradient, tensors_in, uncompiled, with_tensors
+from trainer.tracing.functions import (
+    in_xla_context,
+    needs_gradient,
+    optimization_barrier,
+    tensors_in,
+    uncompiled,
+    with_tensors,
+)
 
 
 class _BlockPrograms:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla as xla_ops
 from tensorflow.python.eager import record
 from tensorflow.python.ops import control_flow_util
 from tensorflow.python.ops.control_flow_ops import XLAControlFlowContext
@@ -40,6 +41,11 @@ def uncompiled() -> contextlib.AbstractContextManager[Any]:
 
 def is_marked_uncompiled(op: tf.Operation) -> bool:
     return _UNCOMPILED in op.name
+
+
+def optimization_barrier(*tensors: tf.Tensor) -> list[tf.Tensor]:
+    """Returns the tensors, none usable until all are computed. XLA would optimise a plain identity away."""
+    return list(xla_ops.optimization_barrier(*tensors) if in_xla_context() else tf.identity_n(tensors))
 
 
 def needs_gradient(tensor: tf.Tensor) -> bool:

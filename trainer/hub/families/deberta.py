@@ -7,8 +7,7 @@ from trainer.errors import UserError
 from trainer.hub.architecture import Architecture, HeadRequest, Heads, prefixed, select_head, single_stack
 from trainer.hub.families import bert
 from trainer.hub.files.config_checks import check_setting, read_activation
-from trainer.layers.convolution import ConvolutionSpec
-from trainer.layers.spec import DisentangledSpec
+from trainer.layers.spec import ConvolutionSpec, DisentangledSpec
 from trainer.models.spec import HeadSpec, StackSpec
 
 _PROJECTION_NAMES = {

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 
 from trainer.config import Hardware
 from trainer.kernels import KERNELS, LEAST_CAPABILITY, compilation
-from trainer.kernels.records import read_record, write_record
 from trainer.runtime import compilation_cache, machine
 from trainer.runtime.cluster import find_cluster
 from trainer.runtime.devices import Card, visible_cards
@@ -62,14 +61,14 @@ def check_kernel_support(hardware: Hardware, precision: str) -> KernelSupport:
     # The key covers the card, the driver, TensorFlow, Triton and our sources. Only a pass is cached,
     # since a failure may be temporary.
     key = json.dumps(["check", card.name, precision, compilation_cache.toolchain(), compilation.toolchain()])
-    if read_record(key):
+    if compilation.read_record(key):
         return KernelSupport(card.capability)
     logger.info("Checking our GPU kernels on this %s. A pass is remembered.", card.name)
     # Workers that have a cached result wait for this one, and must not time out meanwhile.
     seconds = min(TRIAL_SECONDS, hardware.peer_timeout_seconds / 2) if find_cluster() else TRIAL_SECONDS
     failures = _run_trials(card.capability, precision, seconds)
     if not failures:
-        write_record(key, True)
+        compilation.write_record(key, True)
     return KernelSupport(card.capability, failures=failures)
 
 
