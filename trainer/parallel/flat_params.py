@@ -7,8 +7,6 @@ weight and moment, that takes longer than a GPU needs for the step itself.
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import more_itertools
@@ -33,76 +31,36 @@ def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-@dataclass(frozen=True, eq=False)
 class FlatParameter:
     """Weights of one kind in one zero-padded vector. A single unsharded weight keeps its shape instead."""
 
-    parameters: tuple[Parameter, ...]
-    shards: int = 1
-    block: str | None = None  # under FSDP, the path of the block for which it is gathered
+    def __init__(self, parameters: tuple[Parameter, ...], shards: int, block: str | None) -> None:
+        self.parameters = parameters
+        self.shards = shards
+        self.block = block  # under FSDP, the path of the block for which it is gathered
+        first = parameters[0]
+        self.name = first.path
+        self.trains = first.trains
+        self.holds_matrices = len(first.shape) > 1
+        self.dtype = first.dtype
+        self.gathered_as = _narrowest_type(first)
+        self.is_sharded = shards > 1
+        self.keeps_shape = len(parameters) == 1 and not self.is_sharded
 
-    @property
-    def name(self) -> str:
-        return self.parameters[0].path
+        padded = [_round_up(parameter.size, _WEIGHT_ALIGNMENT) for parameter in parameters]
+        self.offsets: list[int] = np.cumsum([0, *padded[:-1]]).tolist()
+        self.size = first.size if self.keeps_shape else _round_up(sum(padded), shards * _SHARD_ALIGNMENT)
+        self.shape = first.shape if self.keeps_shape else (self.size,)
+        self.shard_size = self.size // shards
+        self.shard_shape = (self.shard_size,) if self.is_sharded else self.shape
 
-    @property
-    def trains(self) -> bool:
-        return self.parameters[0].trains
-
-    @property
-    def holds_matrices(self) -> bool:
-        return len(self.parameters[0].shape) > 1
-
-    @property
-    def dtype(self) -> tf.DType:
-        return self.parameters[0].dtype
-
-    @property
-    def gathered_as(self) -> tf.DType:
-        return _narrowest_type(self.parameters[0])
-
-    @property
-    def is_sharded(self) -> bool:
-        return self.shards > 1
-
-    @property
-    def keeps_shape(self) -> bool:
-        return len(self.parameters) == 1 and not self.is_sharded
-
-    @cached_property
-    def size(self) -> int:
-        if self.keeps_shape:
-            return self.parameters[0].size
-        total = sum(_round_up(parameter.size, _WEIGHT_ALIGNMENT) for parameter in self.parameters)
-        return _round_up(total, self.shards * _SHARD_ALIGNMENT)
-
-    @property
-    def shard_size(self) -> int:
-        return self.size // self.shards
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.parameters[0].shape if self.keeps_shape else (self.size,)
-
-    @property
-    def shard_shape(self) -> tuple[int, ...]:
-        return (self.shard_size,) if self.is_sharded else self.shape
-
-    @cached_property
-    def offsets(self) -> list[int]:
-        padded = [_round_up(parameter.size, _WEIGHT_ALIGNMENT) for parameter in self.parameters]
-        return np.cumsum([0, *padded[:-1]]).tolist()
-
-    @cached_property
-    def _segments(self) -> list[tuple[int, bool]]:
-        """The size of each run of values in order, and whether it is a weight or padding."""
-        segments = []
+        # The size of each run of values in order, and whether it is a weight or padding.
+        self._segments: list[tuple[int, bool]] = []
         ends = [*self.offsets[1:], self.size]
-        for parameter, start, end in zip(self.parameters, self.offsets, ends, strict=True):
-            segments.append((parameter.size, True))
+        for parameter, start, end in zip(parameters, self.offsets, ends, strict=True):
+            self._segments.append((parameter.size, True))
             if padding := end - start - parameter.size:
-                segments.append((padding, False))
-        return segments
+                self._segments.append((padding, False))
 
     def split(self, buffer: tf.Tensor) -> list[tf.Tensor]:
         """Returns each weight's values, still flat, so that the reshape is traced once for all blocks."""
