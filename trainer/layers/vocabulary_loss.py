@@ -176,13 +176,18 @@ def _scaled(gradients: list[tf.Tensor | None], by: tf.Tensor, scoring: Scoring) 
     return [tf.cast(scaled[0], scoring.hidden.dtype), *scaled[1:]]
 
 
-def _summed(
+def summed_loss(
     scoring: Scoring,
     labels: tf.Tensor,
     factor: tf.Tensor,
-    operations: Operations,
-    score: Callable[[_Chunks, tf.Tensor, tf.Tensor], Scored],
+    operations: Operations = PLAIN,
+    score: Callable[[_Chunks, tf.Tensor, tf.Tensor], Scored] = _Chunks.score,
 ) -> tf.Tensor:
+    """The summed loss. Its gradients are taken in the same pass, so no logit is computed twice.
+
+    `factor` is what the caller will multiply the loss by. Knowing it early keeps those gradients
+    within float16's range; the result is right whatever it is. `score` replaces the cross-entropy.
+    """
     factor = tf.where(factor > 0, factor, 1.0)
 
     @tf.custom_gradient
@@ -192,17 +197,6 @@ def _summed(
         return total, lambda upstream: _scaled(gradients, upstream / factor, scoring)
 
     return loss(*scoring.tensors())
-
-
-def summed_loss(
-    scoring: Scoring, labels: tf.Tensor, factor: tf.Tensor, operations: Operations = PLAIN
-) -> tf.Tensor:
-    """The summed loss. Its gradients are taken in the same pass, so no logit is computed twice.
-
-    `factor` is what the caller will multiply the loss by. Knowing it early keeps those gradients
-    within float16's range; the result is right whatever it is.
-    """
-    return _summed(scoring, labels, factor, operations, _Chunks.score)
 
 
 def summed_divergence(
@@ -225,7 +219,7 @@ def summed_divergence(
         losses = tf.reduce_sum(real * tf.exp(wanted) * (wanted - own[:, : taught.vocabulary]), 1)
         return Scored(losses, d_logits=chunks.through_cap(tf.cast(d_logits, logits.dtype), logits))
 
-    return _summed(student, labels, factor, PLAIN, score)
+    return summed_loss(student, labels, factor, PLAIN, score)
 
 
 def token_losses(scoring: Scoring, labels: tf.Tensor, operations: Operations = PLAIN) -> tf.Tensor:

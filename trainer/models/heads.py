@@ -10,7 +10,6 @@ from trainer.layers.dropout import NO_DROPOUT, DropoutRng
 from trainer.layers.embedding import Embedding
 from trainer.layers.linear import Linear, with_bias
 from trainer.layers.norm import Norm
-from trainer.layers.operations import Operations
 from trainer.layers.parameters import Module, Scope
 from trainer.layers.spec import NormSpec
 from trainer.models.spec import HeadSpec, PooledLayerSpec
@@ -79,16 +78,6 @@ class Head(Module):
         weight = tf.convert_to_tensor(table)
         rows = self.table.trained_rows()
         return vocabulary_loss.Scoring(features, weight, bias, self.spec.cap, table.trains, rows)
-
-    def summed_loss(
-        self, hidden: tf.Tensor, labels: tf.Tensor, factor: tf.Tensor, operations: Operations
-    ) -> tf.Tensor:
-        return vocabulary_loss.summed_loss(self.scoring(hidden), labels, factor, operations)
-
-    def token_scores(
-        self, hidden: tf.Tensor, labels: tf.Tensor, operations: Operations
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        return vocabulary_loss.token_scores(self.scoring(hidden), labels, operations)
 
 
 class PooledLayer(Module):

@@ -15,6 +15,7 @@ from trainer.hub import generation_config
 from trainer.hub.architecture import HeadRequest
 from trainer.hub.pretrained import Pretrained
 from trainer.layers.dropout import DropoutRng
+from trainer.layers.vocabulary_loss import summed_loss, token_scores
 from trainer.models.batch import Batch
 from trainer.models.generation.logits import GenerationConfig
 from trainer.models.generation.search import generate
@@ -51,13 +52,12 @@ class LanguageTask(Task, Setup, PretrainedHead, Batching, Serving):
     def losses(
         self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
     ) -> dict[str, tf.Tensor]:
-        head = model.heads["language"]
-        label_states = self.gather_label_states(hidden, batch)
+        scoring = model.heads["language"].scoring(self.gather_label_states(hidden, batch))
         labels = batch.label_ids
         if noise.training:
             weight = batch.loss_weight(self.term)
-            return {self.term: head.summed_loss(label_states, labels, weight, model.operations)}
-        losses, _ = head.token_scores(label_states, labels, model.operations)
+            return {self.term: summed_loss(scoring, labels, weight, model.operations)}
+        losses, _ = token_scores(scoring, labels, model.operations)
         return {self.term: tf.reduce_sum(losses)}
 
     def metrics_from_losses(self, losses: dict[str, float]) -> dict[str, float]:

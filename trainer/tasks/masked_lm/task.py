@@ -17,6 +17,7 @@ from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
 from trainer.layers.dropout import DropoutRng
+from trainer.layers.vocabulary_loss import token_scores
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Scores, by_row
@@ -180,8 +181,8 @@ class MaskedLM(LanguageTask, WholeFile):
         return losses
 
     def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
-        label_states = self.gather_label_states(hidden, batch)
-        losses, best = model.heads["language"].token_scores(label_states, batch.label_ids, model.operations)
+        scoring = model.heads["language"].scoring(self.gather_label_states(hidden, batch))
+        losses, best = token_scores(scoring, batch.label_ids, model.operations)
         outputs = {"picks/best": best, "picks/loss": losses}  # The loss reveals logits that are not finite.
         if self.objective and split.labelled:
             logits = self._sentence_logits(model, hidden, batch, DropoutRng())
