@@ -78,7 +78,13 @@ def test_steps_that_are_not_finite_leave_pytorchs_run_without_them(compiled, cli
     random = np.random.default_rng(0)
     start, first, second = random.normal(size=(3, 5, 37)).astype(np.float32)
     weight = tf.Variable(start)
-    optimizer = Optimizer({"weight": weight}, {"weight"}, config.Optimizer(clip_norm=clip_norm), scaled=False)
+    optimizer = Optimizer(
+        {"weight": weight},
+        {"weight"},
+        config.Optimizer(clip_norm=clip_norm),
+        scaled=False,
+        new_moment=lambda _, shape: tf.Variable(tf.zeros(shape)),
+    )
     apply = tf.function(lambda gradient: optimizer.apply([gradient], tf.constant(0.1), compiled))
     theirs = torch.tensor(start, requires_grad=True)
     their_optimizer = torch.optim.AdamW([theirs], lr=0.1)

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from trainer.errors import UserError
 from trainer.saved_model.checks import HARD_TEXTS
-from trainer.serving.tokenizer.graph import graph_tokenizer
+from trainer.serving.tokenizer.graph import GraphTokenizer
 
 BERT, ALBERT, ROBERTA = (
     "google/bert_uncased_L-2_H-128_A-2",
@@ -55,7 +55,7 @@ def texts_from(parts):
 @functools.cache
 def real(name):
     tokenizer = AutoTokenizer.from_pretrained(name)
-    return tokenizer, graph_tokenizer(tokenizer, 128)
+    return tokenizer, GraphTokenizer(tokenizer, 128)
 
 
 def small(model=None, added=(), **pieces):
@@ -130,7 +130,7 @@ def test_saved_model_works_in_a_process_without_the_trainer(tmp_path):
 def test_truncation_at_every_pair_of_lengths(side, max_length):
     tokenizer = small(post_processor=processors.BertProcessing(("[SEP]", 21), ("[CLS]", 20)))
     tokenizer.truncation_side = side
-    module = graph_tokenizer(tokenizer, max_length)
+    module = GraphTokenizer(tokenizer, max_length)
     texts = ["abcbacca_ab_cab"[:length] for length in range(14)]
     assert_same(tokenizer, module, texts)
     assert_same(tokenizer, module, [text for text in texts for _ in texts], texts * len(texts))
@@ -139,7 +139,7 @@ def test_truncation_at_every_pair_of_lengths(side, max_length):
 @pytest.mark.slow
 def test_a_length_without_room_for_text_is_refused():
     with pytest.raises(UserError, match="Data.max_length is 2.* 3 or more"):
-        graph_tokenizer(real(BERT)[0], 2)(tf.constant(["a"]))
+        GraphTokenizer(real(BERT)[0], 2)(tf.constant(["a"]))
 
 
 def test_added_tokens_and_their_options():
@@ -151,7 +151,7 @@ def test_added_tokens_and_their_options():
     ]
     steps = [normalizers.Lowercase(), normalizers.Replace(Regex("_{2,}"), "c"), normalizers.Strip(left=False)]
     tokenizer = small(added=added, normalizer=normalizers.Sequence(steps))
-    assert_same(tokenizer, graph_tokenizer(tokenizer, 64), texts_from([*"aAbBc  _", "<l>", "<r>", "<L>"]))
+    assert_same(tokenizer, GraphTokenizer(tokenizer, 64), texts_from([*"aAbBc  _", "<l>", "<r>", "<L>"]))
 
 
 @pytest.mark.parametrize(
@@ -165,14 +165,14 @@ def test_added_tokens_and_their_options():
 def test_byte_pairs_with_digits_a_prefix_space_and_a_missing_byte(merges):
     splitter = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(True)])
     tokenizer = small(byte_pairs(merges, [one for one in BYTES if one != "c"]), pre_tokenizer=splitter)
-    assert_same(tokenizer, graph_tokenizer(tokenizer, 64), texts_from([*"aaabc 1", "ab"]))
+    assert_same(tokenizer, GraphTokenizer(tokenizer, 64), texts_from([*"aaabc 1", "ab"]))
 
 
 @pytest.mark.parametrize("form", ["NFC", "NFD", "NFKC", "NFKD"])
 def test_normal_forms(form):
     splitter = pre_tokenizers.ByteLevel(False, use_regex=False)
     tokenizer = small(byte_pairs([]), normalizer=getattr(normalizers, form)(), pre_tokenizer=splitter)
-    assert_same(tokenizer, graph_tokenizer(tokenizer, 512), [*random_texts(), "\U00011935\U00011930"])
+    assert_same(tokenizer, GraphTokenizer(tokenizer, 512), [*random_texts(), "\U00011935\U00011930"])
 
 
 @pytest.mark.parametrize(("scheme", "split"), [("always", True), ("always", False), ("never", True)])
@@ -180,7 +180,7 @@ def test_unigram_ties_and_unknown_characters(scheme, split):
     pieces = [("?", 0.0), ("▁", -1.1), ("a", -2.3), ("aa", -3.7), ("▁a", -3.4), ("bc", -4.0), ("a▁", -2.0)]
     splitter = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=split)
     tokenizer = small(models.Unigram(pieces, 0), pre_tokenizer=splitter)
-    assert_same(tokenizer, graph_tokenizer(tokenizer, 64), texts_from("aaaabc ?"))
+    assert_same(tokenizer, GraphTokenizer(tokenizer, 64), texts_from("aaaabc ?"))
 
 
 @pytest.mark.parametrize(
@@ -199,4 +199,4 @@ def test_unigram_ties_and_unknown_characters(scheme, split):
 )
 def test_unsupported_pieces_are_named(pieces, named):
     with pytest.raises(UserError, match=named):
-        graph_tokenizer(small(**pieces), 16)
+        GraphTokenizer(small(**pieces), 16)

@@ -87,8 +87,8 @@ def test_a_new_process_serves_what_predict_gives(zoo, tmp_path):
 
 @pytest.mark.slow
 def test_a_tokenizer_that_disagrees_stops_the_export(zoo, tmp_path, monkeypatch):
-    real = saved_model.graph_tokenizer
-    monkeypatch.setattr(saved_model, "graph_tokenizer", lambda tokenizer, length: real(tokenizer, 5))
+    real = saved_model.GraphTokenizer
+    monkeypatch.setattr(saved_model, "GraphTokenizer", lambda tokenizer, length: real(tokenizer, 5))
     with pytest.raises(trainer.TrainerError, match="token ids differ"):
         jobs.run(tmp_path, zoo.job(), "export")
     assert not list(tmp_path.rglob("*.pb"))

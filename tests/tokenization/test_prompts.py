@@ -14,7 +14,7 @@ from tests.support.tokenizing import TEMPLATE, Encoded, checkpoint
 from tests.support.zoo import write_jsonl
 from trainer.data.split import Split
 from trainer.jobs.job import Job
-from trainer.serving.tokenizer.graph import graph_tokenizer
+from trainer.serving.tokenizer.graph import GraphTokenizer
 from trainer.tasks.causal_lm.serving import CausalLMSignature
 from trainer.tokenization import blocks
 
@@ -247,7 +247,7 @@ def test_a_long_answer_and_a_long_prompt_are_whole_in_predict_when_served_and_in
     assert lines[1]["text"] == tokenizer.decode(new, skip_special_tokens=True)
 
     job = Job(jobs.config(settings, Model_name=trained.model), None)
-    on_text = CausalLMSignature(job.task, graph_tokenizer(job.task.encoder.tokenizer, 400))
+    on_text = CausalLMSignature(job.task, GraphTokenizer(job.task.encoder.tokenizer, 400))
     placed = jobs.loaded_model(job)
     served = tf.function(lambda text: on_text(job.task, placed, text), autograph=False)(tf.constant(prompts))
     assert [text.decode() for text in served["text"].numpy()] == [line["text"] for line in lines]

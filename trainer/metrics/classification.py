@@ -1,6 +1,6 @@
 """Precision, recall, F1 and correlations, and the worst mistakes for the report."""
 
-import heapq
+import bisect
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -83,14 +83,12 @@ class WorstMistakes:
     """Keeps the mistakes with the highest loss."""
 
     def __init__(self) -> None:
-        self._heap: list[tuple[float, int, dict[str, Any]]] = []
-        self._seen = 0
+        self._worst: list[dict[str, Any]] = []
 
     def add(self, loss: SupportsFloat, text: str, expected: Any, predicted: Any) -> None:
-        self._seen += 1
         mistake = {"text": text, "expected": expected, "predicted": predicted, "loss": float(loss)}
-        keep = heapq.heappush if len(self._heap) < MISTAKES_KEPT else heapq.heappushpop
-        keep(self._heap, (float(loss), -self._seen, mistake))
+        bisect.insort(self._worst, mistake, key=lambda each: -each["loss"])
+        del self._worst[MISTAKES_KEPT:]
 
     def to_list(self) -> list[dict[str, Any]]:
-        return [mistake for _, _, mistake in sorted(self._heap, reverse=True)]
+        return list(self._worst)

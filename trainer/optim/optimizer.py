@@ -25,10 +25,6 @@ def _scale_in_place(weight: tf.Variable, factor: tf.Tensor, spare: tf.Tensor) ->
         tf.raw_ops.AssignVariableOp(resource=weight.handle, value=value * factor)
 
 
-def _zeros(name: str, shape: tuple[int, ...]) -> tf.Variable:
-    return tf.Variable(tf.zeros(shape), trainable=False)
-
-
 class Optimizer:
     """Owns the optimizer's state. Every replica applies reduced gradients to its own copy or shard.
 
@@ -42,7 +38,7 @@ class Optimizer:
         matrices: Container[str],
         settings: config.Optimizer,
         scaled: bool,
-        new_moment: Callable[[str, tuple[int, ...]], tf.Variable] = _zeros,
+        new_moment: Callable[[str, tuple[int, ...]], tf.Variable],
     ) -> None:
         self.weights = dict(weights)
         self.matrices = matrices

@@ -1,20 +1,10 @@
 """AdamW and Adafactor, as pure update rules for one weight. `Optimizer` stores their results."""
 
-from typing import Protocol
-
 import tensorflow as tf
 
 from trainer import config
 
 Moments = dict[str, tf.Tensor]
-
-
-class UpdateRule(Protocol):
-    def moment_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]: ...
-
-    def direction(self, gradient: tf.Tensor, moments: Moments, count: tf.Tensor) -> tuple[tf.Tensor, Moments]:
-        """Returns the update per unit of learning rate, and the new moments. `count` starts at 1."""
-        ...
 
 
 class AdamW:
@@ -29,6 +19,7 @@ class AdamW:
         return {"mean": shape, "square": shape}
 
     def direction(self, gradient: tf.Tensor, moments: Moments, count: tf.Tensor) -> tuple[tf.Tensor, Moments]:
+        """Returns the update per unit of learning rate, and the new moments. `count` starts at 1."""
         mean = self.beta1 * moments["mean"] + (1 - self.beta1) * gradient
         square = self.beta2 * moments["square"] + (1 - self.beta2) * tf.square(gradient)
         mean_share = _warmed(self.beta1, count)
@@ -51,7 +42,7 @@ class AdamW:
     def apply_in_place(
         self, weight: tf.Variable, gradient: tf.Tensor, moments: Moments, scalars: dict[str, tf.Tensor]
     ) -> tf.Operation:
-        """Applies `update` with TensorFlow's fused Adam op, for steps that XLA does not compile."""
+        """Applies `direction` with TensorFlow's fused Adam op, for steps that XLA does not compile."""
         handles = {"var": weight.handle, "m": moments["mean"].handle, "v": moments["square"].handle}
         return tf.raw_ops.ResourceApplyAdam(grad=gradient, **handles, **scalars)
 
@@ -84,5 +75,5 @@ class Adafactor:
         return direction / tf.maximum(tf.sqrt(tf.reduce_mean(tf.square(direction))), 1.0), moments
 
 
-def rule_for(settings: config.Optimizer) -> UpdateRule:
+def rule_for(settings: config.Optimizer) -> AdamW | Adafactor:
     return AdamW(settings) if settings.name == "adamw" else Adafactor()

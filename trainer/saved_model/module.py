@@ -8,7 +8,7 @@ import tensorflow as tf
 from trainer.models.transformer import Transformer
 from trainer.parallel.data_parallel import DataParallel
 from trainer.serving.batches import padded, unpacked_batch
-from trainer.serving.tokenizer.graph import graph_tokenizer
+from trainer.serving.tokenizer.graph import GraphTokenizer
 from trainer.tasks.base import Task
 from trainer.tasks.language import GeneratingTask
 from trainer.tasks.parts import Serving, get_part
@@ -43,7 +43,7 @@ class ServedModel(tf.Module):
             self._take_text_by_default(task, model, serving.text_inputs)
         elif with_text and serving.text_signature:
             signature_class = pkgutil.resolve_name(serving.text_signature)
-            self.on_text = signature_class(task, graph_tokenizer(task.encoder.tokenizer, limit))
+            self.on_text = signature_class(task, GraphTokenizer(task.encoder.tokenizer, limit))
 
             def on_text(**texts: tf.Tensor) -> dict[str, tf.Tensor]:
                 return self.on_text(task, model, **texts)
@@ -51,7 +51,7 @@ class ServedModel(tf.Module):
             self.traced[TEXT] = _trace_signature(on_text, self.on_text.inputs, [None], tf.string)
 
     def _take_text_by_default(self, task: Task, model: Transformer, inputs: tuple[str, ...]) -> None:
-        self.tokenizer = tokenizer = graph_tokenizer(task.encoder.tokenizer, task.encoder.max_length)
+        self.tokenizer = tokenizer = GraphTokenizer(task.encoder.tokenizer, task.encoder.max_length)
 
         def tokenize(text: tf.Tensor, pair: tf.Tensor = None) -> dict[str, tf.Tensor]:
             return padded(task.encoder, *tokenizer(task.served_prefix + text, pair))

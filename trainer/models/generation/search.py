@@ -24,11 +24,11 @@ def generate(model: Transformer, prompts: Tokens, search: GenerationConfig) -> t
     return (_beam_search if search.beams > 1 else _single_path)(decoder, search, examples, room)
 
 
-def _loop(decoder: Decoder, going: Any, body: Any, state: Any) -> Any:
+def _loop(decoder: Decoder, body: Any, state: Any) -> Any:
     """Under FSDP each turn holds collectives, so all replicas loop until the last has finished."""
 
     def has_work(room: int, state: Any) -> tf.Tensor:
-        return decoder.stack.gatherer.any_replica(going(state) & (state.step < room))
+        return decoder.stack.gatherer.any_replica(~tf.reduce_all(state.ended) & (state.step < room))
 
     def keeping_shapes(old: Any) -> list[Any]:
         return [tf.nest.map_structure(lambda new, like: tf.ensure_shape(new, like.shape), body(old), old)]
@@ -72,7 +72,7 @@ def _single_path(
 
     blank = tf.fill([tf.shape(examples)[0], search.max_new_tokens], -1)
     start = _Path(tf.constant(0), decoder.history[:, -1], blank, examples < 0, decoder.caches)
-    return _loop(decoder, lambda path: ~tf.reduce_all(path.ended), body, start).new
+    return _loop(decoder, body, start).new
 
 
 class _Beams(NamedTuple):
@@ -82,7 +82,7 @@ class _Beams(NamedTuple):
     running_scores: tf.Tensor
     finished: tf.Tensor
     finished_scores: tf.Tensor
-    settled: tf.Tensor  # [rows]: whether no running beam can still beat a finished one
+    ended: tf.Tensor  # [rows]: whether no running beam can still beat a finished one
     caches: Any
 
 
@@ -112,7 +112,7 @@ def _beam_search(
         full = state.step + 1 >= room
         ends = among(ids, search.end_ids) | full[:, None]
 
-        counts = ends & (tf.range(candidates) < beams) & ~state.settled[:, None]
+        counts = ends & (tf.range(candidates) < beams) & ~state.ended[:, None]
         offered = tf.where(counts, scores / length**search.length_penalty, 2 * MASK_VALUE)
         finished_scores, kept = tf.math.top_k(tf.concat([state.finished_scores, offered], 1), beams)
         finished = pick(tf.concat([state.finished, extended], 1), kept)
@@ -124,8 +124,8 @@ def _beam_search(
         best = running_scores[:, 0] / best_length**search.length_penalty
         worst = finished_scores[:, -1]
         cannot_improve = (worst > MASK_VALUE) if search.early_stopping is True else best <= worst
-        settled = state.settled | full | cannot_improve
-        faults = _find_faults(logits, state.settled)
+        ended = state.ended | full | cannot_improve
+        faults = _find_faults(logits, state.ended)
         finished = tf.where(faults[:, None, None], NOT_FINITE, finished)
         finished_scores = tf.where(faults[:, None], 0.0, finished_scores)  # so that no later beam replaces it
         return _Beams(
@@ -135,7 +135,7 @@ def _beam_search(
             running_scores,
             finished,
             finished_scores,
-            settled | faults,
+            ended | faults,
             tf.nest.map_structure(lambda cache: tf.gather(cache, order), caches),
         )
 
@@ -144,4 +144,4 @@ def _beam_search(
     only_first = tf.where(tf.range(beams) == 0, 0.0, nothing)
     latest = decoder.history[:, -1]
     start = _Beams(tf.constant(0), latest, blank, only_first, blank, nothing, examples < 0, decoder.caches)
-    return _loop(decoder, lambda state: ~tf.reduce_all(state.settled), body, start).finished[:, 0]
+    return _loop(decoder, body, start).finished[:, 0]

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-import tokenizers
 
 from trainer.errors import UserError
 from trainer.serving.tokenizer import strings
@@ -17,19 +16,6 @@ from trainer.serving.tokenizer.normalizers import flatten_sequence, normalizer_s
 from trainer.serving.tokenizer.pre_tokenizers import word_steps
 from trainer.serving.tokenizer.subwords import subword_model
 from trainer.tokenization.special_tokens import read_templates
-
-
-def graph_tokenizer(tokenizer: Any, max_length: int) -> "GraphTokenizer":
-    """A module that maps `text` and an optional `pair`, strings [batch], to ragged `(ids, type_ids)`.
-
-    They equal those of `tokenizer(text, pair, truncation=True, max_length=max_length)` on a batch.
-    Build it outside any tf.function, and keep it as an attribute of whatever is saved.
-    """
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise strings.unsupported(f"Python implementation, {type(tokenizer).__name__},")
-    if tokenizer.split_special_tokens:
-        raise strings.unsupported("split_special_tokens setting")
-    return GraphTokenizer(tokenizer.backend_tokenizer, max_length, tokenizer.truncation_side == "left")
 
 
 class AddedTokens(tf.Module):
@@ -64,11 +50,22 @@ class AddedTokens(tf.Module):
 
 
 class GraphTokenizer(tf.Module):
-    def __init__(self, backend: tokenizers.Tokenizer, max_length: int, truncate_left: bool) -> None:
+    """Maps `text` and an optional `pair`, strings [batch], to ragged `(ids, type_ids)`.
+
+    They equal those of `tokenizer(text, pair, truncation=True, max_length=max_length)` on a batch.
+    Build it outside any tf.function, and keep it as an attribute of whatever is saved.
+    """
+
+    def __init__(self, tokenizer: Any, max_length: int) -> None:
         super().__init__()
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise strings.unsupported(f"Python implementation, {type(tokenizer).__name__},")
+        if tokenizer.split_special_tokens:
+            raise strings.unsupported("split_special_tokens setting")
+        backend = tokenizer.backend_tokenizer
         spec = json.loads(backend.to_str())
         self.max_length = max_length
-        self.truncate_left = truncate_left
+        self.truncate_left = tokenizer.truncation_side == "left"
         self.templates = read_templates(backend)
 
         splitters = flatten_sequence(spec["pre_tokenizer"], "pretokenizers")
@@ -89,11 +86,6 @@ class GraphTokenizer(tf.Module):
     def __call__(
         self, text: tf.Tensor, pair: tf.Tensor | None = None
     ) -> tuple[tf.RaggedTensor, tf.RaggedTensor]:
-        # String ops run only on the CPU, and the small loops between them would crawl on a GPU.
-        with tf.device("CPU"):
-            return self._assemble(text, pair)
-
-    def _assemble(self, text: tf.Tensor, pair: tf.Tensor | None) -> tuple[tf.RaggedTensor, tf.RaggedTensor]:
         template = self.templates[pair is not None]
         room = self.max_length - sum(item.special for item in template)
         if room < 1:
@@ -101,16 +93,18 @@ class GraphTokenizer(tf.Module):
                 f"Data.max_length is {self.max_length}, which leaves no room beside the special tokens. "
                 f"Set it to {self.max_length - room + 1} or more."
             )
-        rows = tf.size(text)
-        encoded = self.encode(text if pair is None else tf.concat([text, pair], 0))
-        lengths = encoded.row_lengths()
-        if pair is None:
-            kept = tf.minimum(lengths, room)
-        else:
-            kept = _longest_first(lengths[:rows], lengths[rows:], room)
-        encoded = self.truncate(encoded, tf.gather(kept, encoded.value_rowids()))
-        texts = [encoded] if pair is None else [encoded[:rows], encoded[rows:]]
-        return self.add_special_tokens(*texts)
+        # String ops run only on the CPU, and the small loops between them would crawl on a GPU.
+        with tf.device("CPU"):
+            rows = tf.size(text)
+            encoded = self.encode(text if pair is None else tf.concat([text, pair], 0))
+            lengths = encoded.row_lengths()
+            if pair is None:
+                kept = tf.minimum(lengths, room)
+            else:
+                kept = _longest_first(lengths[:rows], lengths[rows:], room)
+            encoded = self.truncate(encoded, tf.gather(kept, encoded.value_rowids()))
+            texts = [encoded] if pair is None else [encoded[:rows], encoded[rows:]]
+            return self.add_special_tokens(*texts)
 
     def truncate(self, ids: tf.RaggedTensor, limit: tf.Tensor | int) -> tf.RaggedTensor:
         positions = strings.positions_from_end(ids) if self.truncate_left else strings.positions(ids)
