@@ -171,7 +171,7 @@ def backward(
     """Each gradient has one program that owns it, so there are no atomics and results repeat bit for bit.
 
     The grid's first `num_kv_heads` rows own tiles of keys and values, and the rest own tiles of queries.
-    In the paper's terms, `d_weights` is dP and `deltas` is D = rowsum(dO * O).
+    In the paper's terms, `pulls` is dP and `mean_pulls` is D = rowsum(dO * O).
     """
     query_count, key_count = load_counts(counts, alignment)
     own = tl.program_id(0) * own_tile + tl.arange(0, own_tile)

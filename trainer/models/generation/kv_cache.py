@@ -41,7 +41,7 @@ class Decoder:
     """Continues `copies` sequences for each row of right-padded, unpacked prompts.
 
     `history` holds the decoder's prompt, left-padded with -1. The first call of `logits` feeds its last
-    token. `caches` starts at the smallest of the `capacities`.
+    token. `caches` starts at the smallest of the `rooms`.
     """
 
     def __init__(self, model: Transformer, prompts: Tokens, start_id: int, most: int, copies: int) -> None:
