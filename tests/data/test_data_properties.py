@@ -49,7 +49,9 @@ def examples_of(lengths):
         "examples/index": range(len(lengths)),
     }
     examples = Examples.of(columns)
-    return examples.with_picks(examples["targets/ids"] % 2 == 0, -examples["targets/ids"], "targets")
+    return examples.with_label_positions(
+        examples["targets/ids"] % 2 == 0, -examples["targets/ids"], "targets"
+    )
 
 
 def layout_for(sample, batch_size, replicas=1, rows=1000, packed=True, shapes="exact", widest=64):

@@ -104,7 +104,9 @@ class Examples:
         examples.check_lengths(fields)
         return examples
 
-    def with_picks(self, chosen: np.ndarray, labels: np.ndarray, stream: str = "tokens") -> "Examples":
+    def with_label_positions(
+        self, chosen: np.ndarray, labels: np.ndarray, stream: str = "tokens"
+    ) -> "Examples":
         """Adds the positions where `chosen` is true, and their labels. Both arrays run along `stream`."""
         counts = np.bincount(self.owners(stream)[chosen], minlength=len(self))
         fields = {"picks/positions": self.positions(stream)[chosen], "picks/labels": labels[chosen]}

@@ -34,24 +34,24 @@ _RESERVED_KWARGS = (
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
-    learnt: list[bool]  # whether each message is trained on
+    loss_mask: list[bool]  # whether each message is trained on
     variables: dict[str, Any] = field(default_factory=dict)  # for the template, such as `tools`
 
     def then(self, other: "Conversation") -> "Conversation":
         variables = self.variables | other.variables
-        return Conversation(self.messages + other.messages, self.learnt + other.learnt, variables)
+        return Conversation(self.messages + other.messages, self.loss_mask + other.loss_mask, variables)
 
     def with_message(self, index: int, message: Message) -> "Conversation":
         return replace(self, messages=[*self.messages[:index], message, *self.messages[index + 1 :]])
 
     def first(self, count: int) -> "Conversation":
-        return replace(self, messages=self.messages[:count], learnt=self.learnt[:count])
+        return replace(self, messages=self.messages[:count], loss_mask=self.loss_mask[:count])
 
     def after(self, count: int) -> "Conversation":
-        return replace(self, messages=self.messages[count:], learnt=self.learnt[count:])
+        return replace(self, messages=self.messages[count:], loss_mask=self.loss_mask[count:])
 
-    def unlearnt(self) -> "Conversation":
-        return replace(self, learnt=[False] * len(self.messages))
+    def without_loss(self) -> "Conversation":
+        return replace(self, loss_mask=[False] * len(self.messages))
 
 
 def make_turn(role: str, content: str) -> Conversation:
@@ -201,10 +201,10 @@ def read_conversation(cell: Any, where: str, split: Split) -> Conversation:
     messages = [message for turn in turns for message in turn.messages]
     if not messages:
         raise UserError(f"{where}: these messages are all empty. Fill them in, or remove the row.")
-    return Conversation(messages, [has_loss for turn in turns for has_loss in turn.learnt])
+    return Conversation(messages, [has_loss for turn in turns for has_loss in turn.loss_mask])
 
 
 def to_cell(conversation: Conversation) -> list[Message]:
     """The inverse of `read_conversation`."""
-    marked = zip(conversation.messages, conversation.learnt, strict=True)
+    marked = zip(conversation.messages, conversation.loss_mask, strict=True)
     return [message | {"weight": int(has_loss)} for message, has_loss in marked]

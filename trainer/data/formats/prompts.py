@@ -186,12 +186,12 @@ def _with_reply(
     else:
         return asked
     if asked.messages[-1]["role"] != "assistant":
-        return asked.unlearnt().then(reply)
+        return asked.without_loss().then(reply)
     if contains_text(_join_contents(asked), reply.messages):
         return asked
     # As in TRL, a completion follows its prompt whatever that ends with.
     if is_prompt or column.key == "completion":
-        return asked.unlearnt().then(reply)
+        return asked.without_loss().then(reply)
     if data.text_column is None:
         raise UserError(
             f"{row.where}: the turns end with a reply, and {column.title} holds another. Remove one of them, "
@@ -256,7 +256,7 @@ def read_exchanges(
                 f"{where}: {found.turns.title} has {held}, but this task takes one request and its reply. "
                 "Use causal_lm with a chat model, or prompt and target columns."
             )
-        if split.labelled and not conversation.learnt[-1]:
+        if split.labelled and not conversation.loss_mask[-1]:
             split.remarks['skipped: its reply has a "weight" of 0'] += 1
             continue
         prompt = Prompt(data.prefix + contents["user"], contents.get("system", ""))

@@ -52,7 +52,7 @@ def take_prompt(conversation: Conversation) -> Conversation:
     """Returns the turns before the first trained reply to a user, so an assistant's greeting is kept."""
     roles = [message["role"] for message in conversation.messages]
     asked = roles.index("user") if "user" in roles else 0
-    replies = (index for index, has_loss in enumerate(conversation.learnt) if has_loss and index > asked)
+    replies = (index for index, has_loss in enumerate(conversation.loss_mask) if has_loss and index > asked)
     return conversation.first(next(replies, len(roles)))
 
 

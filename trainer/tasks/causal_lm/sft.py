@@ -79,7 +79,7 @@ class SFTEncoder:
             return sequence
         if isinstance(row.target, Conversation):
             # Keep the reply here, because rendering a prompt removes the final reply.
-            reply = row.target.learnt.index(True, 1)
+            reply = row.target.loss_mask.index(True, 1)
             row = row._replace(target=row.target.first(reply + 1))
         return sequence._replace(parts=self._locate_parts(row, sequence.ids))
 

@@ -200,7 +200,7 @@ class CausalLM(GeneratingTask, WholeFile):
         has_next = np.roll(examples.positions("tokens") > 0, -1)
         if "tokens/learnt" in examples.fields:
             has_next &= np.roll(examples["tokens/learnt"] > 0, -1)
-        return examples.with_picks(has_next, np.roll(examples["tokens/ids"], -1))
+        return examples.with_label_positions(has_next, np.roll(examples["tokens/ids"], -1))
 
     def packs(self, split: Split) -> bool:
         return split.labelled

@@ -50,7 +50,7 @@ class Pair(NamedTuple):
         turns = self.chosen.target
         if not isinstance(turns, Conversation):
             return self.chosen._replace(target=None)
-        return self.chosen._replace(target=turns.first(turns.learnt.index(True, 1)).unlearnt())
+        return self.chosen._replace(target=turns.first(turns.loss_mask.index(True, 1)).without_loss())
 
 
 @dataclass(frozen=True)
@@ -205,12 +205,12 @@ def join_turns(prompt: Conversation, reply: Conversation) -> Conversation:
         # A reply that only says again what the assistant said last is still a reply.
         has_request = any(role != "assistant" for role, *_ in answered[:count])
         if has_request and asked[-count:] == answered[:count]:
-            return prompt.unlearnt().then(reply.after(count))
+            return prompt.without_loss().then(reply.after(count))
     # The prompt may also be only the last request of a whole conversation.
     for start in range(len(answered) - len(asked), 0, -1):
         if reply.messages[0]["role"] != "assistant" and answered[start : start + len(asked)] == asked:
-            return reply.first(start + len(asked)).unlearnt().then(reply.after(start + len(asked)))
-    return prompt.unlearnt().then(reply)
+            return reply.first(start + len(asked)).without_loss().then(reply.after(start + len(asked)))
+    return prompt.without_loss().then(reply)
 
 
 class _EditedTable(readers.Table):
@@ -305,9 +305,9 @@ def mask_shared_turns(pair: Pair) -> Pair:
     turns_of_both = zip(*(turns.messages[:-1] for turns in chats), strict=False)
     are_equal = [one == other for one, other in turns_of_both]
     shared = [*are_equal, False].index(False)
-    marked = [replace(turns, learnt=[False] * shared + turns.learnt[shared:]) for turns in chats]
+    marked = [replace(turns, loss_mask=[False] * shared + turns.loss_mask[shared:]) for turns in chats]
     for name, turns in zip(Pair._fields, marked, strict=True):
-        if not any(turns.learnt[1:]):
+        if not any(turns.loss_mask[1:]):
             raise UserError(
                 f"{pair.chosen.where}: the {name} conversation has no reply to learn after its prompt. "
                 'Add one; an empty reply is {"role": "assistant", "content": ""}.'

@@ -118,7 +118,7 @@ class MaskedLM(LanguageTask, WholeFile):
         ids = examples["tokens/ids"]
         tokenizer = self.encoder.tokenizer
         if not split.labelled:
-            return examples.with_picks(ids == tokenizer.mask_token_id, ids)
+            return examples.with_label_positions(ids == tokenizer.mask_token_id, ids)
         owners = examples.owners("tokens")
         lengths = examples.lengths["tokens"]
         # Evaluation masks the same tokens every time, whatever the seed.
@@ -135,7 +135,9 @@ class MaskedLM(LanguageTask, WholeFile):
         vocab_size = min(tokenizer.vocab_size, self.encoder.spec.body.vocabulary)
         random_ids = (uniform(_RANDOM_ID, *keys) * vocab_size).astype(int)
         replaced = np.select([draws < 0.8, draws < 0.9], [tokenizer.mask_token_id, random_ids], ids)
-        return examples.with_picks(chosen, ids).updated({"tokens/ids": np.where(chosen, replaced, ids)})
+        return examples.with_label_positions(chosen, ids).updated(
+            {"tokens/ids": np.where(chosen, replaced, ids)}
+        )
 
     def describe_example(self, example: dict[str, np.ndarray]) -> str:
         """The tokens to restore are shown as they were before masking."""

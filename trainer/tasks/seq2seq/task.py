@@ -126,7 +126,7 @@ class Seq2Seq(GeneratingTask):
         if not split.labelled:
             return examples
         labels = examples["targets/labels"]
-        return examples.with_picks(np.ones(len(labels), bool), labels, "targets")
+        return examples.with_label_positions(np.ones(len(labels), bool), labels, "targets")
 
     def packs(self, split: Split) -> bool:
         return split.name == "train"

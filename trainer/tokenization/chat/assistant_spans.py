@@ -186,7 +186,7 @@ class AssistantSpanFinder:
         """Returns the text to train on, and the character spans of the replies that have a loss."""
         conversation, text, _ = self.full
         # Skip a reply in the first turn, since a template cannot render an empty prompt for it.
-        turns = [turn for turn, has_loss in enumerate(conversation.learnt) if has_loss and turn]
+        turns = [turn for turn, has_loss in enumerate(conversation.loss_mask) if has_loss and turn]
         messages = [conversation.messages[turn] for turn in turns]
         replies = [self._find_reply(turn) for turn in turns]
         spans = [(reply.start.offset, reply.end) for reply in replies]

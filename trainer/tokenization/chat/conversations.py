@@ -92,7 +92,7 @@ class ChatTemplate:
         for index, message in enumerate(conversation.messages):
             # Reasoning in a trained reply is checked later. In a prompt, the template is free to drop it.
             is_kept = all(thought.strip() in text for thought in list_reasoning(message))
-            if not is_kept and not conversation.learnt[index]:
+            if not is_kept and not conversation.loss_mask[index]:
                 left_out["thoughts in the prompt"] = "thoughts in the prompt"
             for key, value in message.items():
                 is_checked = key not in ("role", *THOUGHT_KEYS) and value not in ("", None)
@@ -125,7 +125,7 @@ class ChatTemplate:
             conversation = conversation.first(len(conversation.messages) - 1)
         if not conversation.messages:
             raise UserError(f"{where} has a reply, but no turn before it to answer. Add the request.")
-        adapted = self._adapter.adapt(conversation.unlearnt())
+        adapted = self._adapter.adapt(conversation.without_loss())
         return self._render_checked(adapted, where, split, as_prompt=True)
 
     def encode_with_loss_mask(self, conversation: Conversation, where: str, split: Split) -> MaskedSequence:
@@ -139,7 +139,7 @@ class ChatTemplate:
         text, spans = finder.find_spans()
         (encoding,) = self.tokenizer.encode_with_offsets([text])
         sequence = mask_spans(encoding, spans, text)
-        if self.end_id is not None or not conversation.learnt[-1]:
+        if self.end_id is not None or not conversation.loss_mask[-1]:
             return sequence
         # The template has no token that ends a reply, and without one the model would not learn to stop.
         if closing.strip():

@@ -123,7 +123,7 @@ class MessageAdapter:
     def adapt(self, conversation: Conversation) -> Conversation:
         conversation = self._adapt_system(conversation)
         messages = []
-        for message, has_loss in zip(conversation.messages, conversation.learnt, strict=True):
+        for message, has_loss in zip(conversation.messages, conversation.loss_mask, strict=True):
             if has_loss:
                 message = self._adapt_thought(message)
             if message.get("tool_calls"):
