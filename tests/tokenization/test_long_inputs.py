@@ -44,7 +44,7 @@ def test_windows_give_the_tokens_of_the_whole_text(tmp_path, small_windows, kind
             assert columns["tokens/ids"] == wanted["input_ids"]
             assert columns.get("tokens/types", wanted["token_type_ids"]) == wanted["token_type_ids"]
             assert columns[TRUNCATED] == [len(ids) > length for ids in encoder.tokenizer(inputs)["input_ids"]]
-        once = encoder.framed_once(texts, length)
+        once, _ = encoder.framed(texts, length, once=True)
         assert once["tokens/ids"] == encoder.framed(texts, length)[0]["tokens/ids"]
 
 

@@ -170,19 +170,26 @@ class Tokenizer:
                 parts = self.ids(text)  # An odd token goes to the longer text, so count both in full.
             yield parts
 
-    def encode_rows(self, records: list[TextRow], split: Split) -> dict[str, Any]:
+    def encode_rows(self, records: list[TextRow], split: Split, once: bool = False) -> dict[str, Any]:
         """Encodes the rows' texts and counts the truncated ones. Predictions also get a flag for that."""
-        columns, cut = self.framed([record.text for record in records])
+        columns, cut = self.framed([record.text for record in records], once=once)
         split.remarks[CUT] += cut
         if split.name != "predict":
             del columns[TRUNCATED]
         return columns
 
-    def framed(self, texts: Sequence[Text], max_length: int | None = None) -> tuple[dict[str, Any], int]:
-        """Encodes texts or pairs with special tokens. Returns the fields and the number truncated."""
+    def framed(
+        self, texts: Sequence[Text], max_length: int | None = None, once: bool = False
+    ) -> tuple[dict[str, Any], int]:
+        """Encodes texts or pairs with special tokens. Returns the fields and the number truncated.
+
+        With `once`, a single text that spells out its start or end tokens does not get them again.
+        """
         max_length = max_length or self.max_length
         columns: dict[str, list[Any]] = {"tokens/ids": [], "tokens/types": [], TRUNCATED: []}
         for parts in self._read_parts(texts, max_length):
+            if once and len(parts) == 1:
+                parts = [self.strip_special_tokens(parts[0])]
             template = self._templates[len(parts) - 1]
             room = max(1, max_length - sum(item.special for item in template))
             is_cut = sum(map(len, parts)) > room
@@ -196,18 +203,6 @@ class Tokenizer:
         if not self.has_segments or isinstance(texts[0], str):
             del columns["tokens/types"]
         return columns, sum(columns[TRUNCATED])
-
-    def framed_once(self, texts: Sequence[str], max_length: int) -> dict[str, Any]:
-        """Like `framed`, but adds the start and end tokens only to texts that do not have them yet."""
-        before, after = self.frame
-        room = max(1, max_length - len(before) - len(after))
-        columns: dict[str, list[Any]] = {"tokens/ids": [], TRUNCATED: []}
-        for whole in self._read_ids(texts, len(before) + room + len(after) + 1):
-            ids = self.strip_special_tokens(whole)
-            (kept,) = special_tokens.truncate_parts([ids], room, self._truncates_left)
-            columns["tokens/ids"].append(before + kept + after or [self.end_id])
-            columns[TRUNCATED].append(len(ids) > room)
-        return columns
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode([int(each) for each in ids if each >= 0], skip_special_tokens=True)

@@ -27,7 +27,6 @@ from trainer.tasks.masked_lm import sentence_pairs
 from trainer.tasks.masked_lm.settings import MaskedLMSettings
 from trainer.tasks.parts import WholeFile
 from trainer.tokenization import blocks, coverage, preview
-from trainer.tokenization.tokenizer import TRUNCATED
 
 _CHOOSE, _REPLACE, _RANDOM_ID = range(3)  # separate streams of draws
 
@@ -62,12 +61,7 @@ class MaskedLM(LanguageTask, WholeFile):
         return (rows.TextRow(text.prompt.request, None, text.where) for text in texts)
 
     def encode(self, records: list[rows.TextRow], split: Split) -> Examples:
-        if not isinstance(records[0].text, str):
-            return Examples.of(self.encoder.encode_rows(records, split))
-        texts = [rows.join_pair(record.text) for record in records]
-        columns = self.encoder.framed_once(texts, self.encoder.max_length)
-        split.remarks[rows.CUT] += sum(columns[TRUNCATED])
-        return Examples.of(columns)
+        return Examples.of(self.encoder.encode_rows(records, split, once=True))
 
     def running_text(self, split: Split) -> Iterator[str]:
         return (rows.join_pair(record.text) for record in self.read(split))

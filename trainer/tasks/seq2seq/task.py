@@ -72,21 +72,10 @@ class Seq2Seq(GeneratingTask):
         found = fields.find_text_fields(table, split, data, "required" if split.labelled else "optional")
         return forms.read_prompts(table, split, data, found)
 
-    def _tokenize_sources(self, records: list[rows.TextRow], limit: int) -> dict[str, Any]:
-        if not isinstance(records[0].text, str):
-            return self.encoder.framed([record.text for record in records], limit)[0]
-        texts = [rows.join_pair(record.text) for record in records]
-        return {"tokens/ids": self.encoder.framed_once(texts, limit)["tokens/ids"]}
-
     def _encode_sources(self, records: list[rows.TextRow], split: Split) -> dict[str, Any]:
-        limit = self.source_limit
-        columns = self._tokenize_sources(records, limit)
-        # A source that reaches the limit was cut only if it grows under a higher limit.
-        is_cut = [
-            len(ids) == limit and len(self._tokenize_sources([record], limit + 1)["tokens/ids"][0]) > limit
-            for record, ids in zip(records, columns["tokens/ids"], strict=True)
-        ]
-        split.remarks[rows.CUT] += sum(is_cut)
+        columns, cut = self.encoder.framed([record.text for record in records], self.source_limit, once=True)
+        split.remarks[rows.CUT] += cut
+        is_cut = columns.pop(TRUNCATED) if isinstance(records[0].text, str) else columns[TRUNCATED]
         return columns if split.labelled else columns | {PROMPT_CUT: is_cut}
 
     def _make_labels(self, framed: list[int]) -> list[int]:
@@ -103,8 +92,8 @@ class Seq2Seq(GeneratingTask):
         if not split.labelled:
             return Examples.of(columns)
         texts = [record.target for record in records]
-        encoded = self.encoder.framed_once(texts, self.max_target_length)
-        split.remarks["cut at Data.max_target_length"] += sum(encoded[TRUNCATED])
+        encoded, cut = self.encoder.framed(texts, self.max_target_length, once=True)
+        split.remarks["cut at Data.max_target_length"] += cut
         split.remarks[coverage.EMPTY] += sum(not text.strip() for text in texts)
         labels = [self._make_labels(ids) for ids in encoded["tokens/ids"]]
         split.longest_target = max(split.longest_target, *map(len, labels))
