@@ -113,8 +113,15 @@ class GeneratingTask(LanguageTask, Exporting):
         """How `outputs` generates text for this split, if it does. The memory plan counts its cache."""
         raise NotImplementedError
 
-    def generated(self, model: Transformer, batch: Batch) -> dict[str, tf.Tensor]:
-        return {"examples/generated": generate(model, Tokens.of(batch, "tokens"), self.search)}
+    def packs(self, split: Split) -> bool:
+        return self.generation_for(split) is None
+
+    def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> Any:
+        return model(batch=batch, noise=noise) if batch.has_label_positions else None
+
+    def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
+        search = self.generation_for(split)
+        return {"examples/generated": generate(model, Tokens.of(batch, "tokens"), search)} if search else {}
 
     def predict(self, record: Any, outputs: Outputs) -> dict[str, Any]:
         ids = [each for each in outputs[0]["examples/generated"].tolist() if each >= 0]

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from more_itertools import chunked
 
 from trainer.config import Config
@@ -22,10 +21,7 @@ from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.hub.pretrained import Pretrained
 from trainer.labels.merging import merge_scans
-from trainer.layers.dropout import DropoutRng
-from trainer.models.batch import Batch
 from trainer.models.generation.logits import GenerationConfig
-from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs
 from trainer.tasks.causal_lm.formats import Fields, RecordFormat, take_prompt
 from trainer.tasks.causal_lm.sft import NOTHING_TO_LEARN, SPACE_IN_TARGET, SFTEncoder
@@ -118,9 +114,8 @@ class CausalLM(GeneratingTask, WholeFile):
         return self.format.read(split)
 
     def encode_file(self, split: Split) -> Iterator[Examples]:
-        texts = self.read(split)
-        first = next(texts, None)
-        if first is None or not split.labelled or first.target is not None:
+        texts = self.running_text(split) if split.labelled else None
+        if texts is None:
             yield from encode_records(self, split)
             if split.rows and split.remarks[NOTHING_TO_LEARN] == split.rows:
                 raise UserError(
@@ -130,8 +125,7 @@ class CausalLM(GeneratingTask, WholeFile):
         if self.config.data.as_chat:
             raise UserError(f"Data.as_chat is True, but {split.path} has no targets to be the replies.")
         size = self.encoder.max_length
-        selected = (rows.join_pair(row.text) for row in itertools.chain([first], texts) if split.count_row())
-        ids = self._encode_running_text(selected, split)
+        ids = self._encode_running_text((text for text in texts if split.count_row()), split)
         for chunk in chunked(cut_into_blocks(ids, size), max(1, BLOCK_TOKENS_A_CHUNK // size)):
             yield coverage.count_in_blocks(self.encoder, Examples.of({"tokens/ids": chunk}), split)
 
@@ -202,14 +196,5 @@ class CausalLM(GeneratingTask, WholeFile):
             has_next &= np.roll(examples["tokens/learnt"] > 0, -1)
         return examples.with_label_positions(has_next, np.roll(examples["tokens/ids"], -1))
 
-    def packs(self, split: Split) -> bool:
-        return split.labelled
-
     def generation_for(self, split: Split) -> GenerationConfig | None:
         return None if split.labelled else self.search
-
-    def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> Any:
-        return model(batch=batch, noise=noise) if batch.has_label_positions else None
-
-    def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
-        return {} if split.labelled else self.generated(model, batch)

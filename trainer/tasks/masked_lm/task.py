@@ -1,13 +1,12 @@
 """Masked language modelling on blocks of text, with an optional sentence objective."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from more_itertools import chunked
+from more_itertools import chunked, spy
 
 from trainer.data import readers
 from trainer.data.batching.order import hashed, uniform
@@ -77,9 +76,7 @@ class MaskedLM(LanguageTask, WholeFile):
     def _encode_running_text(self, split: Split) -> Iterator[list[int]]:
         """Tokenises a plain file as one text, or each row of a table as a text of its own."""
         encoder = self.encoder
-        lines = self._read_lines(split)
-        opening = list(itertools.islice(lines, 1))  # Reading one line sets `split.read_as`.
-        lines = itertools.chain(opening, lines)
+        _, lines = spy(self._read_lines(split))  # Reading one line sets `split.read_as`.
         if split.read_as == "plain text":
             return blocks.ids_of(encoder, (f"{line}\n" for line in lines))
         texts = (ids for chunk in chunked(lines, RECORDS_A_CHUNK) for ids in encoder.ids(chunk))

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from trainer.data import readers
 from trainer.data.examples import Examples
@@ -12,12 +11,9 @@ from trainer.data.formats import fields, rows
 from trainer.data.formats import prompts as forms
 from trainer.data.split import Split
 from trainer.errors import UserError
-from trainer.layers.dropout import DropoutRng
 from trainer.metrics.classification import WorstMistakes
 from trainer.metrics.generation import ROUGE, Rouge, corpus_scores
-from trainer.models.batch import Batch
 from trainer.models.generation.logits import GenerationConfig
-from trainer.models.transformer import Transformer
 from trainer.tasks.base import Outputs, Scores
 from trainer.tasks.language import PROMPT_CUT, GeneratingTask
 from trainer.tokenization import coverage, preview
@@ -117,17 +113,8 @@ class Seq2Seq(GeneratingTask):
         labels = examples["targets/labels"]
         return examples.with_label_positions(np.ones(len(labels), bool), labels, "targets")
 
-    def packs(self, split: Split) -> bool:
-        return split.name == "train"
-
     def generation_for(self, split: Split) -> GenerationConfig | None:
         return None if split.name == "train" else self.search
-
-    def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> Any:
-        return model(batch=batch, noise=noise) if "targets/ids" in batch else None
-
-    def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
-        return self.generated(model, batch)
 
     def score(self, results: Iterator[tuple[Any, Outputs]]) -> Scores:
         rouge = Rouge()
