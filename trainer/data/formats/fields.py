@@ -85,7 +85,7 @@ def _template_variables(columns: list[Column]) -> dict[str, Column]:
     return {VARIABLES[column.key]: column for column in reversed(find_named(columns, VARIABLES))}
 
 
-def refuse_judgements(table: Table, split: Split, data: Data) -> None:
+def _refuse_judgements(table: Table, split: Split, data: Data) -> None:
     """Refuses preference data, since training on every reply would teach the bad ones too."""
     columns = _named_columns(table)
     if not split.labelled or data.target_column is not None:
@@ -291,12 +291,6 @@ def _has_request(column: Column) -> bool:
     return is_chat(column) and all(map(chat.has_request, filter(None, column.cells[:20])))
 
 
-def find_chat_fields(table: Table, split: Split, data: Data) -> ChatFields | None:
-    """Assigns the columns of a table of conversations. None if its records are something else."""
-    turns = _find_chat_column(table, data)
-    return None if turns is None else assign_chat_fields(turns, split, data)
-
-
 def assign_chat_fields(turns: Column, split: Split, data: Data) -> ChatFields:
     """The roles of the other columns, when this one holds the turns."""
     table = turns.table
@@ -317,3 +311,14 @@ def assign_chat_fields(turns: Column, split: Split, data: Data) -> ChatFields:
     if split.labelled:
         unusable += find_named(others, WEIGHTS)
     return ChatFields(turns, next(iter(replies), None), find_named(others, SYSTEM), variables, unusable)
+
+
+Fields = ChatFields | TextFields
+
+
+def find_fields(table: Table, split: Split, data: Data, target: Need, as_chat: bool = False) -> Fields:
+    """Assigns the columns of a table of conversations, of prompts or of texts."""
+    _refuse_judgements(table, split, data)
+    if turns := _find_chat_column(table, data):
+        return assign_chat_fields(turns, split, data)
+    return find_text_fields(table, split, data, target, as_chat)

@@ -39,24 +39,26 @@ def text_in(row: readers.Row, columns: Columns, prefix: str) -> Text:
     return text if columns.pair is None else (text, readers.text_of(row, columns.pair))
 
 
-def _read_table_texts(
-    table: readers.Table, split: Split, data: config.Data, **needs: Any
-) -> Iterator[TextRow]:
-    columns = choose_columns(table, split, Needs(data, **needs))
-    for row in rows_with_roles(table, split, columns.by_role(table)):
-        target = None if columns.target is None else readers.text_of(row, columns.target)
-        yield TextRow(text_in(row, columns, data.prefix), target, row.where)
+def open_table(split: Split, data: config.Data) -> readers.Table | None:
+    """The split's table, or None if it is lines of plain text."""
+    if split.target_path or not readers.holds_records(split.path, data):
+        return None
+    return readers.open_table(split.path, data)
 
 
-def read_texts(split: Split, data: config.Data, **needs: Any) -> Iterator[TextRow]:
-    """The rows of a table, or the lines of plain text. `needs` are the fields of `Needs`."""
-    if readers.holds_records(split.path, data):
-        return _read_table_texts(readers.open_table(split.path, data), split, data, **needs)
+def read_texts(split: Split, data: config.Data) -> Iterator[TextRow]:
+    """The rows of a table, or the lines of plain text. Only lines with a parallel file have targets."""
+    if table := open_table(split, data):
+        columns = choose_columns(table, split, Needs(data))
+        found = rows_with_roles(table, split, columns.by_role(table))
+        return (TextRow(text_in(row, columns, data.prefix), None, row.where) for row in found)
+    if split.target_path:
+        return _read_parallel(split, split.target_path, data)
     split.read_as = "plain text"
     return (TextRow(data.prefix + line, None, where) for line, where in readers.read_lines(split.path, data))
 
 
-def read_parallel(split: Split, target_path: str, data: config.Data) -> Iterator[TextRow]:
+def _read_parallel(split: Split, target_path: str, data: config.Data) -> Iterator[TextRow]:
     """Pairs the lines of two parallel text files, as translation data is often stored."""
     split.read_as = f"plain text, line by line with {target_path}"
     sources = readers.read_lines(split.path, data)

@@ -17,8 +17,6 @@ from trainer.hub import generation_config
 from trainer.tasks.language import GeneratingTask
 from trainer.tokenization.chat.conversations import ChatTemplate
 
-Fields = fields.ChatFields | fields.TextFields
-
 _MIN_CHARACTERS = 2**17
 _MAX_CHARACTERS_PER_TOKEN = 16
 
@@ -59,7 +57,6 @@ def take_prompt(conversation: Conversation) -> Conversation:
 class RecordFormat:
     """Reads records as the text that the model sees: as they are, under Alpaca's headings, or as a chat."""
 
-    as_chat = False  # whether a prompt is a user's turn, and its target the reply
     headed = False  # whether a bare request gets Alpaca's headings
     learns_chats = False
     learns_plain_prompts = False
@@ -67,6 +64,8 @@ class RecordFormat:
 
     def __init__(self, task: GeneratingTask) -> None:
         self.task = task
+        # Whether a prompt is a user's turn, and its target the reply. A scan reads this before `choose`.
+        self.as_chat = bool(self.data.as_chat)
 
     @property
     def data(self) -> Data:
@@ -106,36 +105,20 @@ class RecordFormat:
             variables = self.task.source.notes.get("chat_template_kwargs")
         return ChatTemplate(self.task.encoder, variables, self.task.schema.date)
 
-    def open_table(self, split: Split) -> readers.Table | None:
-        if split.target_path or not readers.holds_records(split.path, self.data):
-            return None
-        return readers.open_table(split.path, self.data)
-
-    def choose_fields(self, table: readers.Table, split: Split) -> Fields:
-        fields.refuse_judgements(table, split, self.data)
-        if chats := fields.find_chat_fields(table, split, self.data):
-            return chats
+    def choose_fields(self, table: readers.Table, split: Split) -> fields.Fields:
         named = split.labelled and self.data.target_column is not None
-        # A scan runs before `choose`, so the setting is read too.
-        as_chat = (self.as_chat or bool(self.data.as_chat)) if split.labelled else self.asks_as_chat
-        return fields.find_text_fields(table, split, self.data, "required" if named else "optional", as_chat)
+        as_chat = self.as_chat if split.labelled else self.asks_as_chat
+        return fields.find_fields(table, split, self.data, "required" if named else "optional", as_chat)
 
     def read(self, split: Split) -> Iterator[rows.TextRow]:
         """A conversation is a row with no text, whose target is its turns."""
-        table = self.open_table(split)
-        if table is None:
-            return self._read_lines(split)
-        return self.read_table(table, split, self.choose_fields(table, split))
-
-    def _read_lines(self, split: Split) -> Iterator[rows.TextRow]:
-        targets = split.target_path
-        lines = (
-            rows.read_parallel(split, targets, self.data) if targets else rows.read_texts(split, self.data)
-        )
+        if table := rows.open_table(split, self.data):
+            return self.read_table(table, split, self.choose_fields(table, split))
+        lines = rows.read_texts(split, self.data)
         prompts = (PromptRow(Prompt(line.text), line.target, line.where) for line in lines)
         return self._to_rows(prompts, split, self.headed)
 
-    def read_table(self, table: readers.Table, split: Split, found: Fields) -> Iterator[rows.TextRow]:
+    def read_table(self, table: readers.Table, split: Split, found: fields.Fields) -> Iterator[rows.TextRow]:
         if isinstance(found, fields.ChatFields):
             conversations = forms.read_conversations(table, split, self.data, found)
             return (_clip_conversation(row, self._limit_for(split)) for row in conversations)

@@ -23,7 +23,7 @@ from trainer.hub.pretrained import Pretrained
 from trainer.labels.merging import merge_scans
 from trainer.models.generation.logits import GenerationConfig
 from trainer.tasks.base import Outputs
-from trainer.tasks.causal_lm.formats import Fields, RecordFormat, take_prompt
+from trainer.tasks.causal_lm.formats import RecordFormat, take_prompt
 from trainer.tasks.causal_lm.sft import NOTHING_TO_LEARN, SPACE_IN_TARGET, SFTEncoder
 from trainer.tasks.encoding import encode_records
 from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, NO_LIMIT, PROMPT_CUT, GeneratingTask, cut_into_blocks
@@ -45,11 +45,11 @@ class CausalLM(GeneratingTask, WholeFile):
             replace_template(source, config.data.chat_template)
         self.format = RecordFormat(self)
 
-    def _scan_fields(self, table: readers.Table, split: Split) -> Fields | None:
+    def _scan_fields(self, table: readers.Table, split: Split) -> fields.Fields | None:
         return self.format.choose_fields(table, split)
 
     def scan(self, split: Split) -> Any:
-        table = self.format.open_table(split)
+        table = rows.open_table(split, self.config.data)
         found = table and self._scan_fields(table, split)
         has_targets = isinstance(found, fields.TextFields) and found.main.target is not None
         return {

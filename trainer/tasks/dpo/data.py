@@ -26,7 +26,6 @@ from trainer.data.readers.columns import (
 )
 from trainer.data.split import Split
 from trainer.errors import UserError
-from trainer.tasks.causal_lm.formats import Fields
 
 _CHOSEN = ("chosen", "chosen_response", "response_j")
 _REJECTED = ("rejected", "rejected_response", "response_k")
@@ -58,7 +57,7 @@ class PairFields:
     prompt: Column | None
     chosen: Column
     rejected: Column
-    sides: tuple[Fields, Fields] | None  # the fields of each side; None for two whole texts
+    sides: tuple[fields.Fields, fields.Fields] | None  # the fields of each side; None for two whole texts
 
     def describe(self, table: readers.Table) -> str:
         prompt = [self.prompt] if self.prompt else []

@@ -16,7 +16,7 @@ import tensorflow as tf
 from trainer.config import Model
 from trainer.data import readers
 from trainer.data.examples import Examples
-from trainer.data.formats import rows
+from trainer.data.formats import fields, rows
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
@@ -28,7 +28,6 @@ from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.storage.checksums import digest, file_digest
 from trainer.tasks.base import MEASURE
-from trainer.tasks.causal_lm.formats import Fields
 from trainer.tasks.causal_lm.task import CausalLM
 from trainer.tasks.dpo import data
 from trainer.tasks.dpo.data import Pair, PairFields, copy_without_counts
@@ -152,10 +151,9 @@ class Preference(CausalLM, FrozenModel):
     # Reading. Prompts to answer are read as causal_lm reads them.
 
     def _pair_fields(self, table: readers.Table, split: Split) -> PairFields:
-        as_chat = self.format.as_chat or bool(self.config.data.as_chat)
-        return data.pair_fields(table, split, self.config.data, as_chat)
+        return data.pair_fields(table, split, self.config.data, self.format.as_chat)
 
-    def _scan_fields(self, table: readers.Table, split: Split) -> Fields | None:
+    def _scan_fields(self, table: readers.Table, split: Split) -> fields.Fields | None:
         sides = self._pair_fields(table, split).sides
         return sides and sides[0]
 

@@ -8,7 +8,6 @@ import numpy as np
 import tensorflow as tf
 from more_itertools import chunked, spy
 
-from trainer.data import readers
 from trainer.data.batching.order import hashed, uniform
 from trainer.data.examples import RECORDS_A_CHUNK, Examples, starts_of
 from trainer.data.formats import fields, prompts, rows
@@ -53,9 +52,9 @@ class MaskedLM(LanguageTask, WholeFile):
 
     def read(self, split: Split) -> Iterator[rows.TextRow]:
         data = self.config.data
-        if not split.labelled or not readers.holds_records(split.path, data):
+        table = rows.open_table(split, data) if split.labelled else None
+        if table is None:
             return rows.read_texts(split, data)
-        table = readers.open_table(split.path, data)
         texts = prompts.read_prompts(table, split, data, fields.find_text_fields(table, split, data, "none"))
         return (rows.TextRow(text.prompt.request, None, text.where) for text in texts)
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data import readers
 from trainer.data.examples import Examples
 from trainer.data.formats import fields, rows
 from trainer.data.formats import prompts as forms
@@ -48,25 +47,19 @@ class Seq2Seq(GeneratingTask):
 
     def read(self, split: Split) -> Iterator[rows.TextRow]:
         data = self.config.data
-        if split.target_path:
-            return rows.read_parallel(split, split.target_path, data)
-        if readers.holds_records(split.path, data):
-            prompts = self._read_prompts(readers.open_table(split.path, data), split)
+        if table := rows.open_table(split, data):
+            found = fields.find_fields(table, split, data, "required" if split.labelled else "optional")
+            if isinstance(found, fields.ChatFields):
+                prompts = forms.read_exchanges(table, split, data, found)
+            else:
+                prompts = forms.read_prompts(table, split, data, found)
             return (rows.TextRow(prompt.for_encoder(), target, where) for prompt, target, where in prompts)
-        if split.labelled:
+        if split.labelled and not split.target_path:
             raise UserError(
                 f"{split.path} is plain text, so it has no targets. Set Data.{split.name}_target to the file "
                 "with a target on each line, or use a table."
             )
-        return rows.read_texts(split, data, target="optional")
-
-    def _read_prompts(self, table: readers.Table, split: Split) -> Iterator[forms.PromptRow]:
-        data = self.config.data
-        fields.refuse_judgements(table, split, data)
-        if chats := fields.find_chat_fields(table, split, data):
-            return forms.read_exchanges(table, split, data, chats)
-        found = fields.find_text_fields(table, split, data, "required" if split.labelled else "optional")
-        return forms.read_prompts(table, split, data, found)
+        return rows.read_texts(split, data)
 
     def _encode_sources(self, records: list[rows.TextRow], split: Split) -> dict[str, Any]:
         columns, cut = self.encoder.framed([record.text for record in records], self.source_limit, once=True)
