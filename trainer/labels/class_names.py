@@ -2,8 +2,7 @@
 
 import re
 
-from trainer.errors import UserError, suggestion
-from trainer.labels.vocabulary import Labels, rows_of_classes
+from trainer.errors import UserError
 
 NO_LABEL = "-1"  # in a ClassLabel column, as the datasets library writes it; elsewhere -1 is a class
 _POSITIVE = re.compile(r"1|yes|true|pos(itive)?|relevant")
@@ -43,22 +42,3 @@ def find_binary_targets(class_names: list[str], where: str) -> list[str]:
         f"{where} has the classes {', '.join(class_names[:5])}, which do not say what a reranker should "
         "score highly. If that is the integer 1, set Classification.class_names=False."
     )
-
-
-class ClassLabelMap:
-    """Maps the integers of one file's ClassLabel column to the model's labels."""
-
-    def __init__(self, class_names: list[str], labels: Labels) -> None:
-        self.class_names = class_names
-        self.labels = labels
-        self.rows = rows_of_classes(class_names, labels)
-
-    def to_label(self, integer: str, where: str) -> str:
-        name = name_of(integer, self.class_names, where)
-        if name not in self.rows:
-            raise UserError(
-                f"{where}: the file calls the label {integer} {name!r}, which is not among the model's "
-                f"labels. {suggestion(name, self.labels.names[:200])} If the file's classes are the model's, "
-                "in the same order, set Classification.class_names=False."
-            )
-        return self.labels.names[self.rows[name]]

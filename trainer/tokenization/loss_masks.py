@@ -50,11 +50,6 @@ def missing_end(tokenizer: Tokenizer, text: str) -> list[int]:
     return [] if written else [tokenizer.end_id]
 
 
-def encode_prompts(tokenizer: Tokenizer, prompts: Sequence[str]) -> list[list[int]]:
-    # Without a start token, an empty prompt would leave nothing to continue from.
-    return [missing_start(tokenizer, ids) + ids or [tokenizer.end_id] for ids in tokenizer.ids(prompts)]
-
-
 def _mask_completion(tokenizer: Tokenizer, encoding: Any, prompt: str, target: str) -> MaskedSequence:
     ids = encoding.ids
     given = count_tokens_before(encoding, len(prompt))

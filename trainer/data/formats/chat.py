@@ -1,5 +1,6 @@
 """Converts conversations in OpenAI's or ShareGPT's format to the messages that a chat template takes."""
 
+import contextlib
 import json
 import re
 from dataclasses import dataclass, field, replace
@@ -78,6 +79,13 @@ def check_template_kwargs(cell: Any, name: str) -> dict[str, Any]:
             f'{name} sets "{reserved[0]}", which is not a variable of the chat template. Remove it.'
         )
     return kwargs
+
+
+def parse_json(value: Any) -> Any:
+    """Parses a text that is JSON. Anything else is unchanged."""
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        return json.loads(value)
+    return value
 
 
 def parse_records(cell: Any) -> Any:

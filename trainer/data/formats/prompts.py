@@ -3,7 +3,6 @@
 A field that belongs to an example is never dropped silently: it is used, or an error or warning names it.
 """
 
-import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -131,21 +130,14 @@ def _read_variables(row: readers.Row, columns: dict[str, Column]) -> dict[str, A
         if not any(iterate_texts(cell)):
             continue
         if isinstance(cell, list):
-            cell = [_parse_json_item(item) for item in cell]
+            # Parquet cannot hold records of differing shapes, so people store each as JSON.
+            cell = list(map(chat.parse_json, cell))
         if not (isinstance(cell, list) and all(isinstance(item, dict) for item in cell)):
             raise UserError(f"{row.where}: {column.title} must be a list of records, not {short_repr(cell)}.")
         if column.key == "functions":  # the older form of tools
             cell = [item if "function" in item else {"type": "function", "function": item} for item in cell]
         variables[name] = cell
     return variables
-
-
-def _parse_json_item(item: Any) -> Any:
-    """Parquet cannot hold records of differing shapes, so people store each as JSON."""
-    try:
-        return json.loads(item) if isinstance(item, str) else item
-    except (ValueError, RecursionError):
-        return item
 
 
 def read_prompts(

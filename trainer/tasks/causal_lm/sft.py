@@ -41,12 +41,14 @@ class SFTEncoder:
 
     def encode_prompts(self, records: list[rows.TextRow], split: Split) -> list[list[int]]:
         """Does not truncate. The rows may mix conversations and plain prompts."""
-        texts = [rows.join_pair(record.text) for record in records]
-        prompts = loss_masks.encode_prompts(self.tokenizer, texts)
+        tokenizer = self.tokenizer
+        texts = tokenizer.ids([rows.join_pair(record.text) for record in records])
+        # Without a start token, an empty prompt would leave nothing to continue from.
+        prompts = [loss_masks.missing_start(tokenizer, ids) + ids or [tokenizer.end_id] for ids in texts]
         for index, record in enumerate(records):
             if isinstance(record.target, Conversation):
                 text = self.template.prompt_text(record.target, record.where, split)
-                (prompts[index],) = self.tokenizer.ids([text])
+                (prompts[index],) = tokenizer.ids([text])
         return prompts
 
     def choose_tokens(self, row: rows.TextRow, ids: list[int], room: int, limit: int) -> np.ndarray:

@@ -7,10 +7,11 @@ from trainer.data import readers
 from trainer.data.formats.columns import Columns
 from trainer.data.readers.cells import is_number
 from trainer.data.split import Split
-from trainer.errors import UserError
+from trainer.errors import UserError, suggestion
 from trainer.labels import missing
-from trainer.labels.class_names import NO_LABEL, ClassLabelMap, find_binary_targets, name_of
+from trainer.labels.class_names import NO_LABEL, find_binary_targets, name_of
 from trainer.labels.scan import has_text, read_labels
+from trainer.labels.vocabulary import rows_of_classes
 from trainer.tasks.base import Task
 from trainer.tasks.classification import label_choice
 from trainer.tasks.classification.problems import Binary, MultiLabel, Regression, SingleLabel, to_probability
@@ -34,9 +35,8 @@ class LabelReader:
         stored_names = table.class_names.get(columns.labels[0]) if len(columns.labels) == 1 else None
         self.is_class_label = bool(stored_names)
         names = label_choice.usable_names(task, stored_names)
-        self.class_map = None
-        if names and not isinstance(problem, Regression):
-            self.class_map = ClassLabelMap(names, problem.labels)
+        self.class_names = names if names and not isinstance(problem, Regression) else []
+        self.class_rows = rows_of_classes(self.class_names, problem.labels)
         self.binary_targets = None
         if names and isinstance(problem, Binary):
             self.binary_targets = find_binary_targets(names, split.path)
@@ -52,8 +52,8 @@ class LabelReader:
         if labels and not present:
             self._skip(f"{row.where} has {labels[0]}, which in this column means no label.")
             return None
-        if self.class_map:
-            present = [self.class_map.to_label(integer, row.where) for integer in present]
+        if self.class_names:
+            present = [self._to_label(integer, row.where) for integer in present]
         if self.binary_targets:
             present = [name_of(integer, self.binary_targets, row.where) for integer in present]
         if isinstance(self.problem, MultiLabel):
@@ -66,6 +66,18 @@ class LabelReader:
         if type(self.problem) is Regression and not isinstance(given, list):
             return readers.number_of(row, self.columns.labels[0])
         return present[0]
+
+    def _to_label(self, integer: str, where: str) -> str:
+        """The model's label for an integer of a ClassLabel column."""
+        name = name_of(integer, self.class_names, where)
+        known = self.problem.labels.names
+        if name not in self.class_rows:
+            raise UserError(
+                f"{where}: the file calls the label {integer} {name!r}, which is not among the model's "
+                f"labels. {suggestion(name, known[:200])} If the file's classes are the model's, "
+                "in the same order, set Classification.class_names=False."
+            )
+        return known[self.class_rows[name]]
 
     def _is_known(self, label: str) -> bool:
         if isinstance(self.problem, Binary):

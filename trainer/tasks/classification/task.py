@@ -124,9 +124,7 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
             split = Split("eval", shipped(self.config.required("Data.eval")), schema=self.schema)
             found = label_choice.drop_non_labels(self, self._scan_labels(split))
             kind = Binary if label_choice.suits_reranker(self, found, self.cross_encoder) else Regression
-        self.problem = self._build_problem(kind, labels)
-        self.pad_id = self._choose_pad_id(training=False)
-        self.class_weights = np.ones(len(labels.names), np.float32)
+        self.use_problem(self._build_problem(kind, labels), self.pairs, training=False)
 
     def setup(self, scan: Any, training: bool) -> None:
         if not training:
@@ -143,7 +141,7 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
         else:
             fewest = 1 if kind is MultiLabel else 2
             labels, self.counts = label_choice.classes_to_train(self, found, fewest)
-        self.train_as(self._build_problem(kind, labels), found.pairs)
+        self.use_problem(self._build_problem(kind, labels), found.pairs, training=True)
         self.class_weights = label_choice.class_weights(self, self.problem, self.counts, found.rows)
         if self._exports_cross_encoder:
             self._prepare_exported_tokenizer()
@@ -154,10 +152,10 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
         self.encoder.tokenizer.model_max_length = self.encoder.max_length
         self.encoder.tokenizer.chat_template = None
 
-    def train_as(self, problem: SingleLabel, pairs: bool | None) -> None:
+    def use_problem(self, problem: SingleLabel, pairs: bool | None, training: bool) -> None:
         self.problem = problem
         self.pairs = pairs
-        self.pad_id = self._choose_pad_id(training=True)
+        self.pad_id = self._choose_pad_id(training)
         self.new_output = not problem.labels.from_checkpoint
         self.kept_rows = problem.labels.kept_rows
         self.class_weights = np.ones(len(problem.labels.names), np.float32)

@@ -115,7 +115,7 @@ class DistilledClassification(Distilled, Classification):
             super().setup(scan, training)
         else:
             labels = teacher_labels.adopt_labels(self, problem.labels)
-            self.train_as(type(problem)(labels), (scan or {}).get("pairs"))
+            self.use_problem(type(problem)(labels), (scan or {}).get("pairs"), training=True)
         if self.problem.name != problem.name:
             raise UserError(
                 f"The data's problem is {self.problem.name}, but that of {teacher} is {problem.name}."

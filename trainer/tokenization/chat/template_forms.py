@@ -3,13 +3,13 @@
 Templates do not declare that form, so it is found by rendering small probe conversations.
 """
 
-import contextlib
 import functools
 import json
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from trainer.data.formats import chat
 from trainer.data.formats.chat import THOUGHT_KEYS, Conversation, Message, list_reasoning, make_turn
 from trainer.tokenization.chat.template import HIDDEN_THOUGHT_END, PROBE, Renderer
 
@@ -18,12 +18,6 @@ def _convert_arguments(call: dict[str, Any], convert: Callable[[Any], Any]) -> d
     if isinstance(call.get("function"), dict):
         return call | {"function": _convert_arguments(call["function"], convert)}
     return call | {"arguments": convert(call["arguments"])} if "arguments" in call else call
-
-
-def _parse_json(arguments: Any) -> Any:
-    with contextlib.suppress(TypeError, ValueError, RecursionError):
-        return json.loads(arguments)
-    return arguments
 
 
 def _write_json(arguments: Any) -> str:
@@ -61,7 +55,7 @@ class MessageAdapter:
         takes_text = json.dumps({"words": PROBE}) in self._probe_call(True, **self._empty_content)
         takes_records = PROBE in self._probe_call(False, **self._empty_content)
         if not takes_text:
-            return _parse_json
+            return chat.parse_json
         return (lambda arguments: arguments) if takes_records else _write_json
 
     def _adapt_calls(self, message: Message) -> Message:
