@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from trainer.config import Config
+from trainer.config.scopes import TaskSettings
 from trainer.data import readers
 from trainer.data.examples import Examples
 from trainer.data.split import DataSchema, Split
@@ -44,6 +45,11 @@ def total_loss(terms: dict[str, float]) -> float:
 def by_row(values: tf.Tensor, batch: Batch) -> tf.Tensor:
     """[rows * length, ...] as [rows, length, ...]."""
     return tf.reshape(values, [*tf.unstack(tf.shape(batch.input_ids), 2), *values.shape[1:]])
+
+
+def settings_property(scope: type[TaskSettings]) -> TaskSettings:
+    """A task's own gin scope. It is looked up at each use, since a task's `config` may be replaced."""
+    return cast(TaskSettings, property(lambda task: task.config.get(scope)))
 
 
 class Task:

@@ -26,7 +26,7 @@ from trainer.metrics.classification import WorstMistakes
 from trainer.models import pooling
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks.base import Outputs, Scores, Task
+from trainer.tasks.base import Outputs, Scores, Task, settings_property
 from trainer.tasks.classification import label_choice
 from trainer.tasks.classification.problems import PROBLEMS, Binary, MultiLabel, Regression, SingleLabel
 from trainer.tasks.classification.settings import ClassificationSettings
@@ -43,10 +43,7 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
     pairs: bool | None = None  # whether the model takes pairs; None when a checkpoint does not say
     pad_id: int | None = None
     counts: dict[str, int] = {}  # of training rows, by label
-
-    @property
-    def options(self) -> ClassificationSettings:
-        return self.config.get(ClassificationSettings)
+    options = settings_property(ClassificationSettings)
 
     def __init__(self, config: Config, source: Pretrained) -> None:
         super().__init__(config, source)

@@ -20,7 +20,7 @@ from trainer.layers import vocabulary_loss
 from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks.base import Task
+from trainer.tasks.base import Task, settings_property
 from trainer.tasks.causal_lm.task import CausalLM
 from trainer.tasks.classification.problems import MultiLabel, Regression
 from trainer.tasks.classification.task import Classification
@@ -39,10 +39,7 @@ class Distilled(Task, Setup, Batching, FrozenModel):
     """Adds the distillation loss to a task. List it before that task among a class's parents."""
 
     enabled_by = frozen_parameter = _PARAMETER
-
-    @property
-    def distillation(self) -> DistillationSettings:
-        return self.config.get(DistillationSettings)
+    distillation = settings_property(DistillationSettings)
 
     def divergence(self, model: Transformer, hidden: Any, batch: Batch) -> tf.Tensor:
         """KL(teacher, student) at the temperature, summed over the micro-batch."""

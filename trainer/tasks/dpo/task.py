@@ -27,7 +27,7 @@ from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.storage.checksums import digest, file_digest
-from trainer.tasks.base import MEASURE
+from trainer.tasks.base import MEASURE, settings_property
 from trainer.tasks.causal_lm.task import CausalLM
 from trainer.tasks.dpo import data
 from trainer.tasks.dpo.data import Pair, PairFields, copy_without_counts
@@ -64,10 +64,7 @@ class Preference(CausalLM, FrozenModel):
     frozen_is_reference = True
     texts_per_example = 2
     _reference_digest: str | None = None
-
-    @property
-    def options(self) -> PreferenceSettings:
-        return self.config.get(PreferenceSettings)
+    options = settings_property(PreferenceSettings)
 
     def head(self) -> HeadRequest:
         return HeadRequest(CausalLM.name)

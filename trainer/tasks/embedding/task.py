@@ -26,7 +26,7 @@ from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.storage.checksums import file_digest
-from trainer.tasks.base import Outputs, Scores
+from trainer.tasks.base import Outputs, Scores, settings_property
 from trainer.tasks.embedding import false_negatives, losses, score_columns, scores
 from trainer.tasks.embedding.data import TextGroup, column_to_embed, text_groups
 from trainer.tasks.embedding.sentence_task import SentenceTask
@@ -46,10 +46,7 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
     pipeline_tag = "sentence-similarity"
     examples_per_record = 2
     is_scored = False  # whether the pairs have scores, for CoSENT
-
-    @property
-    def options(self) -> EmbeddingSettings:
-        return self.config.get(EmbeddingSettings)
+    options = settings_property(EmbeddingSettings)
 
     def __init__(self, config: Config, source: Pretrained) -> None:
         super().__init__(config, source)

@@ -15,7 +15,7 @@ from trainer.hub.sentence_transformers.modules import SentenceModules
 from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks.base import Outputs
+from trainer.tasks.base import Outputs, settings_property
 from trainer.tasks.embedding.sentence_task import SentenceTask
 from trainer.tasks.features.settings import FeaturesSettings
 
@@ -24,10 +24,7 @@ class Features(SentenceTask):
     name = "features"
     trains = False
     remedy = " For the body's own hidden states, set Features.pooling."
-
-    @property
-    def options(self) -> FeaturesSettings:
-        return self.config.get(FeaturesSettings)
+    options = settings_property(FeaturesSettings)
 
     @property
     def layers(self) -> list[int]:

@@ -18,7 +18,7 @@ from trainer.layers.dropout import DropoutRng
 from trainer.layers.vocabulary_loss import token_scores
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks.base import Outputs, Scores, by_row
+from trainer.tasks.base import Outputs, Scores, by_row, settings_property
 from trainer.tasks.encoding import encode_records
 from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, LanguageTask, cut_into_blocks
 from trainer.tasks.masked_lm import sentence_pairs
@@ -34,10 +34,7 @@ class MaskedLM(LanguageTask, WholeFile):
     pipeline_tag = "fill-mask"
     text_signature = "trainer.tasks.masked_lm.serving.MaskedLMSignature"
     term = "masked_lm"
-
-    @property
-    def options(self) -> MaskedLMSettings:
-        return self.config.get(MaskedLMSettings)
+    options = settings_property(MaskedLMSettings)
 
     def setup(self, scan: Any, training: bool) -> None:
         self.objective = self.options.sentence_objective

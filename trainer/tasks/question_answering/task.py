@@ -19,7 +19,7 @@ from trainer.metrics import squad
 from trainer.metrics.classification import WorstMistakes
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks.base import Outputs, Scores, Task, by_row
+from trainer.tasks.base import Outputs, Scores, Task, by_row, settings_property
 from trainer.tasks.parts import Exporting, PretrainedHead, Serving, Setup
 from trainer.tasks.question_answering.settings import QuestionAnsweringSettings
 from trainer.tokenization import preview
@@ -59,10 +59,7 @@ class QuestionAnswering(Task, Setup, PretrainedHead, Exporting, Serving):
     text_signature = "trainer.tasks.question_answering.serving.QuestionAnsweringSignature"
     takes_pairs = True
     default_max_length = 384
-
-    @property
-    def options(self) -> QuestionAnsweringSettings:
-        return self.config.get(QuestionAnsweringSettings)
+    options = settings_property(QuestionAnsweringSettings)
 
     def scan(self, split: Split) -> Any:
         return {"unanswerable": sum(not question.answers for question in self.read(split))}
