@@ -88,16 +88,12 @@ class Transformer(Module):
     def trained(self) -> list[Parameter]:
         return [parameter for parameter in self.parameters.values() if parameter.trains]
 
-    @property
-    def stacks(self) -> list[Stack]:
-        if "body" in self.own:
-            return []
-        return [stack for stack in (self.body, self.decoder) if stack is not None]
-
     def use_gatherer(self, gatherer: ParamGatherer) -> None:
         self.gatherer = gatherer
-        for stack in self.stacks:
-            stack.gatherer = gatherer
+        if "body" not in self.own:
+            self.body.gatherer = gatherer
+        if self.decoder:
+            self.decoder.gatherer = gatherer
         if self.teacher:
             self.teacher.use_gatherer(gatherer)
 
