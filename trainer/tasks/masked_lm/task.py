@@ -122,9 +122,8 @@ class MaskedLM(LanguageTask, WholeFile):
         vocab_size = min(tokenizer.vocab_size, self.encoder.spec.body.vocabulary)
         random_ids = (uniform(_RANDOM_ID, *keys) * vocab_size).astype(int)
         replaced = np.select([draws < 0.8, draws < 0.9], [tokenizer.mask_token_id, random_ids], ids)
-        return examples.with_label_positions(chosen, ids).updated(
-            {"tokens/ids": np.where(chosen, replaced, ids)}
-        )
+        masked = examples.updated({"tokens/ids": np.where(chosen, replaced, ids)})
+        return masked.with_label_positions(chosen, ids)
 
     def describe_example(self, example: dict[str, np.ndarray]) -> str:
         """The tokens to restore are shown as they were before masking."""
