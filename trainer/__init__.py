@@ -12,12 +12,13 @@ from trainer.data.examples import Examples
 from trainer.errors import Interrupted, TrainerError, UserError
 
 if TYPE_CHECKING:
-    from trainer.tasks.interface import *  # noqa: F403
+    from trainer.tasks.base import *  # noqa: F403
+    from trainer.tasks.parts import *  # noqa: F403
 
 # These bring in TensorFlow, which must not load before its environment is set.
-_TASK_TYPES = ("Task", "Split", "Scores", "Outputs", "Batch", "DropoutRng", "Transformer", "Pretrained")
-_TASK_PARTS = ("Setup", "PretrainedHead", "Batching", "WholeFile", "GradCache", "FrozenModel", "Exporting")
-_FOR_TASKS = (*_TASK_TYPES, *_TASK_PARTS, "Serving", "HeadRequest")
+_IN_BASE = ("Task", "Split", "Scores", "Outputs", "Batch", "DropoutRng", "Transformer", "Pretrained")
+_FOR_DATA = ("Setup", "Batching", "WholeFile")
+_IN_PARTS = (*_FOR_DATA, "PretrainedHead", "HeadRequest", "GradCache", "FrozenModel", "Exporting", "Serving")
 __all__ = [
     "Callback",
     "Config",
@@ -30,12 +31,14 @@ __all__ = [
     "load",
     "load_config",
     "run",
-    *_FOR_TASKS,
+    *_IN_BASE,
+    *_IN_PARTS,
 ]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _FOR_TASKS:
+    if name not in (*_IN_BASE, *_IN_PARTS):
         raise AttributeError(f"module 'trainer' has no attribute {name!r}")
     importlib.import_module("trainer.runtime.environment").prepare()
-    return getattr(importlib.import_module("trainer.tasks.interface"), name)
+    module = "trainer.tasks.base" if name in _IN_BASE else "trainer.tasks.parts"
+    return getattr(importlib.import_module(module), name)

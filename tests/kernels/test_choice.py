@@ -14,7 +14,7 @@ from trainer.kernels import KernelError, compilation
 from trainer.planning.kernels import check
 from trainer.planning.kernels import choice as kernel_choice
 from trainer.planning.kernels.check import KernelSupport
-from trainer.runtime import devices
+from trainer.runtime import devices, machine
 from trainer.runtime.devices import Card
 
 H100 = Card("NVIDIA H100", 90)
@@ -75,7 +75,7 @@ def test_a_wrong_kernel_is_left_out(plain, card, settings, tmp_path, monkeypatch
 @pytest.mark.parametrize(
     ("where", "changes", "reason"),
     [
-        (compilation, {"triton_version": lambda: None}, "Triton is not installed"),
+        (machine, {"package_version": lambda name: None}, "Triton is not installed"),
         (check, {"TRIALS": python("import os; os.abort()")}, "check was ended by signal 6"),
         (check, {"TRIALS": python("raise OSError('no driver')")}, "check failed (OSError: no driver)"),
         (

@@ -7,6 +7,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,25 +28,19 @@ def _numpy_to_json(value: Any) -> Any:
     raise TypeError(f"A checkpoint's record cannot hold a {type(value).__name__}.")
 
 
+@dataclass(eq=False)
 class CheckpointStore:
     """The step-N folders under `folder`. Any process may read; only the run's one writer may save.
 
     Only files that a save wrote are ever removed, and only if `is_this_job` accepts the save's record.
     """
 
-    def __init__(
-        self,
-        folder: str,
-        keep: int,
-        before_commit: Callable[[], None] | None = None,
-        is_this_job: Callable[[dict[str, Any]], bool] = lambda record: True,
-    ) -> None:
-        self.folder = folder
-        self._keep = keep
-        self._before_commit = before_commit
-        self._is_this_job = is_this_job
-        self._saving: threading.Thread | None = None
-        self._failure: TrainerError | None = None
+    folder: str
+    keep: int
+    before_commit: Callable[[], None] | None = None
+    is_this_job: Callable[[dict[str, Any]], bool] = lambda record: True
+    _saving: threading.Thread | None = None
+    _failure: TrainerError | None = None
 
     def save(
         self, step: int, arrays: dict[str, np.ndarray], record: dict[str, Any], pinned: int | None = None
@@ -130,8 +125,8 @@ class CheckpointStore:
             self._remove_stale_steps(step)
             files = checkpoint_format.write_arrays(folder, arrays)
             arrays.clear()
-            if self._before_commit:
-                self._before_commit()
+            if self.before_commit:
+                self.before_commit()
             checkpoint_format.write_marker(folder, step, files, record, pinned)
             action = f"Removing old checkpoints from {self.folder}"
             self._prune(step)
@@ -153,7 +148,7 @@ class CheckpointStore:
         if os.path.islink(self.path(step)):  # The trainer makes no links, so this one is the user's.
             return False
         try:
-            return self._is_this_job(checkpoint_format.read_record(self.path(step), step))
+            return self.is_this_job(checkpoint_format.read_record(self.path(step), step))
         except NewerCheckpoint:
             return False
         except DamagedCheckpoint:
@@ -182,9 +177,9 @@ class CheckpointStore:
                 self._remove(step)
                 continue
             intact += 1
-            if intact <= self._keep:
+            if intact <= self.keep:
                 spared.add(pinned)
-            self._remove(step, keep=needed if intact <= self._keep or step in spared else ())
+            self._remove(step, keep=needed if intact <= self.keep or step in spared else ())
 
     def _remove(self, step: int, keep: Collection[str] = ()) -> None:
         folder = self.path(step)

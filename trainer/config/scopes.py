@@ -52,7 +52,6 @@ def default_task_settings() -> tuple[Settings, ...]:
     return tuple(kind() for kind in classes_in_task_folders("settings", Settings))
 
 
-@dataclass(frozen=True)
 class Run(Settings):
     output_dir: str | None = None
     task: str | Callable[..., Any] = "classification"
@@ -63,7 +62,6 @@ class Run(Settings):
     affect_predictions = ("seed",)
 
 
-@dataclass(frozen=True)
 class Model(Settings):
     name: str | None = None
     decoder_name: str | None = None
@@ -91,7 +89,6 @@ class Model(Settings):
         return bool(self.lora_rank or self.adapter)
 
 
-@dataclass(frozen=True)
 class Data(Settings):
     train: str | None = None
     eval: str | None = None
@@ -127,7 +124,6 @@ class Data(Settings):
         return bool(self.train or self.mixture)
 
 
-@dataclass(frozen=True)
 class Training(Settings):
     batch_size: Count = 32
     micro_batch_size: Count | None = None
@@ -141,7 +137,6 @@ class Training(Settings):
     greater_is_better: bool | None = None
 
 
-@dataclass(frozen=True)
 class Optimizer(Settings):
     name: Literal["adamw", "adafactor"] = "adamw"
     learning_rate: NonNegative = 5e-5
@@ -154,7 +149,6 @@ class Optimizer(Settings):
     epsilon: Positive = 1e-8
 
 
-@dataclass(frozen=True)
 class Hardware(Settings):
     strategy: Literal["auto", "tpu", "mirrored", "multi_worker", "one_device"] = "auto"
     precision: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
@@ -176,14 +170,12 @@ class Hardware(Settings):
     compilation_cache_gb: Positive = 5
 
 
-@dataclass(frozen=True)
 class Checkpoints(Settings):
     every_steps: Count | None = None
     every_minutes: Positive | None = 10
     keep: Count = 2
 
 
-@dataclass(frozen=True)
 class Generation(Settings):
     max_new_tokens: Length | None = None
     min_new_tokens: LengthOrOff | None = None
@@ -196,12 +188,10 @@ class Generation(Settings):
     no_repeat_ngram_size: SizeOrOff | None = None
 
 
-@dataclass(frozen=True)
 class Export(Settings):
     version: Steps | None = None
 
 
-@dataclass(frozen=True)
 class Compare(Settings):
     runs: list[str] | None = None
 

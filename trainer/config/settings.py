@@ -1,7 +1,7 @@
 """The base class of a gin scope, and the types that say which values its parameters take."""
 
-from dataclasses import fields
-from typing import Annotated, Any, ClassVar
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, ClassVar, dataclass_transform
 
 from pydantic import Field
 
@@ -32,8 +32,9 @@ Steps = Annotated[int, Field(description="a whole number from 1 to 1e15", ge=1, 
 Seed = Annotated[int, Field(description="a whole number from 0 to below 2**64", ge=0, lt=2**64)]
 
 
+@dataclass_transform(frozen_default=True)
 class Settings:
-    """One gin scope, as a frozen dataclass whose annotations are checked.
+    """One gin scope. Each subclass becomes a frozen dataclass, whose annotations are checked.
 
     The scope's name is that of the class, without any "Settings" at its end. The class variables below name
     those of its parameters that the rest of the trainer must treat specially.
@@ -51,6 +52,9 @@ class Settings:
     name_models: ClassVar[tuple[str, ...]] = ()
     # Whether the other modes ignore the whole scope, so that one gin file can serve them all.
     is_training_only: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
 
     @classmethod
     def gin_name(cls) -> str:

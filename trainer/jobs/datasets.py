@@ -32,16 +32,8 @@ from trainer.tasks.parts import Setup, WholeFile, get_part
 
 logger = logging.getLogger("trainer")
 
-_NOT_ABOUT_ENCODING = (
-    "train",
-    "eval",
-    "predict",
-    "train_target",
-    "eval_target",
-    "eval_share",
-    "pack",
-    "mixture",
-)
+_PATH_SETTINGS = ("train", "eval", "predict", "train_target", "eval_target", "mixture")
+_NOT_ABOUT_ENCODING = (*_PATH_SETTINGS, "eval_share", "pack")
 _RECORD_FIELDS = {"examples/record"}  # blocks of running text have none
 _FILL_VALUES = {"tokens/learnt": 1, "tokens/types": 0, HELD_OUT: -1}
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import importlib.metadata
 import json
 import os
 import subprocess
@@ -14,6 +13,7 @@ from typing import Any
 
 from trainer import storage
 from trainer.kernels import KernelError
+from trainer.runtime import machine
 from trainer.storage import atomic_cache
 
 COMPILER = [sys.executable, "-m", "trainer.kernels.compiler"]
@@ -41,31 +41,30 @@ class Binary:
     scratch_pointers: int  # extra arguments that Triton appends; our kernels never use them
 
 
-def triton_version() -> str | None:
-    try:
-        return importlib.metadata.version("triton")
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 @functools.cache
 def toolchain() -> str:
     """A hash of Triton's version and the kernels' sources, for cache keys."""
     sources = [file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py"))]
-    return hashlib.sha256(b"\0".join([str(triton_version()).encode(), *sources])).hexdigest()
+    return hashlib.sha256(b"\0".join([str(machine.package_version("triton")).encode(), *sources])).hexdigest()
 
 
-def child_environment() -> dict[str, str]:
-    """For a Python process that must import this very package, installed or not."""
+def run_child(command: list[str], variables: dict[str, str], seconds: float) -> Any:
+    """Runs a Python process that imports this very package, and returns the JSON that it prints last."""
     paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
-    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-
-
-def last_words(finished: subprocess.CompletedProcess[str]) -> str:
-    """How a child process ended, for a warning."""
-    ending = f"was ended by signal {-finished.returncode}" if finished.returncode < 0 else "failed"
-    lines = finished.stderr.strip().splitlines() or ["no message"]
-    return f"{ending} ({lines[-1][:300]})"
+    environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    try:
+        child = subprocess.run(
+            command, env=environment, capture_output=True, text=True, errors="replace", timeout=seconds
+        )
+    except subprocess.TimeoutExpired:
+        raise ChildProcessError(f"did not end within {seconds:g} s") from None
+    except OSError as error:
+        raise ChildProcessError(f"could not start ({error})") from error
+    if child.returncode or not child.stdout:
+        ending = f"was ended by signal {-child.returncode}" if child.returncode < 0 else "failed"
+        lines = child.stderr.strip().splitlines() or ["no message"]
+        raise ChildProcessError(f"{ending} ({lines[-1][:300]})")
+    return json.loads(child.stdout.splitlines()[-1])
 
 
 def _record_path(key: str) -> Path:
@@ -100,16 +99,6 @@ def _run_compiler(kernel: str, request: str) -> dict[str, Any]:
     # Triton's own cache would go to the home folder, which a container's user may lack.
     triton = {"TRITON_CACHE_DIR": str(storage.cache_folder() / "triton"), "TRITON_INTERPRET": "0"}
     try:
-        finished = subprocess.run(
-            [*COMPILER, request],
-            env=child_environment() | triton,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=COMPILER_SECONDS,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise KernelError(kernel, f"Triton did not run to its end ({type(error).__name__})") from error
-    if finished.returncode:
-        raise KernelError(kernel, f"compiling it {last_words(finished)}")
-    return json.loads(finished.stdout.splitlines()[-1])
+        return run_child([*COMPILER, request], triton, COMPILER_SECONDS)
+    except ChildProcessError as error:
+        raise KernelError(kernel, f"compiling it {error}") from error

@@ -8,7 +8,6 @@ import atexit
 import contextlib
 import fcntl
 import hashlib
-import importlib.metadata
 import logging
 import os
 import re
@@ -122,9 +121,7 @@ def toolchain(with_cpu: bool = False) -> str:
     # Among cards of one model it does not matter which a restarted job is given.
     if len(models) != 1:
         parts.append(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
-    for package in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            parts.append(f"{package} {importlib.metadata.version(package)}")
+    parts += [f"{name} {machine.package_version(name)}" for name in _PACKAGES]
     if with_cpu:
         parts += sorted(machine.cpu_features())
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]

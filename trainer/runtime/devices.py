@@ -24,18 +24,18 @@ class Card:
     capability: int  # 90 for compute capability 9.0
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Runtime:
     strategy: tf.distribute.Strategy
     name: str
     kind: str
     device_name: str
     replicas: int  # Over all hosts.
-    workers: int  # Processes that run the trainer, so 1 for a pod.
-    worker_index: int
+    workers: int = 1  # Processes that run the trainer, so 1 for a pod.
+    worker_index: int = 0
     precision: str
     memory_bytes: int | None  # Of one device.
-    host_device: str | None  # For a pod, where the outer tf.function must run.
+    host_device: str | None = None  # For a pod, where the outer tf.function must run.
     communication: tf.distribute.experimental.CommunicationOptions
     pod: tpu.Pod | None = None
     capability: int = 0  # Of the oldest GPU of any worker: 90 for compute capability 9.0.
@@ -99,7 +99,6 @@ def _on_cpus_or_gpus(hardware: Hardware, need: RangeNeed) -> Runtime:
         worker_index=cluster.index if cluster else 0,
         precision=precision.name,
         memory_bytes=_gpu_memory() if gpus else None,
-        host_device=None,
         communication=communication,
         capability=capability,
         precision_reason=precision.reason,
@@ -124,8 +123,6 @@ def _connect_tpu(hardware: Hardware) -> Runtime:
         kind="TPU",
         device_name=found.device_name,
         replicas=found.strategy.num_replicas_in_sync,
-        workers=1,
-        worker_index=0,
         precision=choose_precision(hardware, "TPU", 0, RangeNeed.NONE).name,
         memory_bytes=found.memory_bytes,
         host_device=found.host_device,

@@ -77,13 +77,14 @@ def wants_tpu(hardware: Hardware) -> bool:
     return bool(hardware.tpu_name or (has_tpu_build() and (pod_name(hardware) or local_tpu())))
 
 
+def package_version(name: str) -> str | None:
+    """None if the package is not installed. It is not imported."""
+    return next((each.version for each in importlib.metadata.distributions(name=name)), None)
+
+
 def has_tpu_build() -> bool:
     """Plain TensorFlow has no TPU kernels; the tensorflow-tpu package has."""
-    try:
-        importlib.metadata.version("tensorflow-tpu")
-    except importlib.metadata.PackageNotFoundError:
-        return False
-    return True
+    return package_version("tensorflow-tpu") is not None
 
 
 def has_cuda_driver() -> bool:

@@ -23,6 +23,7 @@ from trainer.tokenization import preview
 from trainer.tokenization.tokenizer import Tokenizer
 
 Outputs = list[dict[str, np.ndarray]]  # For each example of one record: its fields and the model's outputs.
+Losses = dict[str, tf.Tensor]  # By loss term.
 MEASURE = "measure/"  # A term whose name starts so is logged like a loss, but is no part of it.
 
 _LOWER_IS_BETTER = re.compile(r"(loss|perplexity|mse|mae|error)$|(^|_)(wer|cer|ter|ppl|nll|error_rate)$")
@@ -83,9 +84,7 @@ class Task:
         """Where a record is not one example, `examples/record` gives each example's place in `records`."""
         raise NotImplementedError
 
-    def losses(
-        self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
-    ) -> dict[str, tf.Tensor]:
+    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng) -> Losses:
         """On the device: each term's float32 sum over the micro-batch. Padding must add nothing."""
         raise NotImplementedError
 

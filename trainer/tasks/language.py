@@ -21,7 +21,7 @@ from trainer.models.generation.logits import GenerationConfig
 from trainer.models.generation.search import generate
 from trainer.models.stack import Tokens
 from trainer.models.transformer import Transformer
-from trainer.tasks.base import Outputs, Task
+from trainer.tasks.base import Losses, Outputs, Task
 from trainer.tasks.parts import Batching, Exporting, PretrainedHead, Serving, Setup
 
 BLOCK_TOKENS_A_CHUNK = 2**18
@@ -49,9 +49,7 @@ class LanguageTask(Task, Setup, PretrainedHead, Batching, Serving):
         """The vectors at the label positions, from what `forward` gave."""
         return tf.gather(hidden, batch.label_indices)
 
-    def losses(
-        self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
-    ) -> dict[str, tf.Tensor]:
+    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng) -> Losses:
         scoring = model.heads["language"].scoring(self.gather_label_states(hidden, batch))
         labels = batch.label_ids
         if noise.training:

@@ -13,7 +13,7 @@ from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks.base import Task
+from trainer.tasks.base import Losses, Task
 
 TaskPart = TypeVar("TaskPart")
 
@@ -124,7 +124,7 @@ class GradCache:
         """On the device: that array, with this micro-batch's entries filled in and zeros elsewhere."""
         raise NotImplementedError
 
-    def contrastive_losses(self, embeddings: tf.Tensor) -> dict[str, tf.Tensor]:
+    def contrastive_losses(self, embeddings: tf.Tensor) -> Losses:
         """On the device: each term's sum over the step. Training calls this in the place of `losses`."""
         raise NotImplementedError
 

@@ -3,7 +3,6 @@
 import functools
 import json
 import logging
-import subprocess
 import sys
 from dataclasses import dataclass, field
 
@@ -54,7 +53,7 @@ def check_kernel_support(hardware: Hardware, precision: str) -> KernelSupport:
     if reason := unsupported_reason(hardware, precision, {card.capability for card in cards}):
         return KernelSupport(unsupported_reason=reason)
     card = cards[0]
-    if compilation.triton_version() is None:
+    if machine.package_version("triton") is None:
         reason = "Triton is not installed (pip install '.[gpu]' brings it)"
         return KernelSupport(card.capability, failures=dict.fromkeys(KERNELS, reason))
 
@@ -75,19 +74,8 @@ def check_kernel_support(hardware: Hardware, precision: str) -> KernelSupport:
 @functools.cache  # Once TensorFlow holds the cards' memory, a second trial could not start.
 def _run_trials(capability: int, precision: str, seconds: float) -> dict[str, str]:
     """Uses a subprocess, since a bad kernel may abort its process or corrupt its CUDA context."""
+    command = [*TRIALS, str(capability), precision]
     try:
-        finished = subprocess.run(
-            [*TRIALS, str(capability), precision],
-            env=compilation.child_environment() | {"TF_FORCE_GPU_ALLOW_GROWTH": "true"},
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=seconds,
-        )
-    except subprocess.TimeoutExpired:
-        return dict.fromkeys(KERNELS, f"the start-up check did not end within {seconds:g} s")
-    except OSError as error:
-        return dict.fromkeys(KERNELS, f"the start-up check could not start ({error})")
-    if finished.returncode or not finished.stdout:
-        return dict.fromkeys(KERNELS, f"the start-up check {compilation.last_words(finished)}")
-    return json.loads(finished.stdout.splitlines()[-1])
+        return compilation.run_child(command, {"TF_FORCE_GPU_ALLOW_GROWTH": "true"}, seconds)
+    except ChildProcessError as error:
+        return dict.fromkeys(KERNELS, f"the start-up check {error}")

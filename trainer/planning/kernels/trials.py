@@ -55,18 +55,18 @@ def attention_trial(
 
     def run(operations: Operations, given: Tensors) -> Tensors:
         positions = tf.tile(tf.range(key_length)[None], [rows, 1])
-        layer_type = tf.constant(visible)
-        view = AttentionMask(
-            mask_to_bias(layer_type), positions, intervals=operations.intervals(layer_type), is_cross=is_cross
+        allowed = tf.constant(visible)
+        mask = AttentionMask(
+            mask_to_bias(allowed), positions, intervals=operations.intervals(allowed), is_cross=is_cross
         )
         dropout = _noise(rows * length).attention_dropout(heads, positions, rate)
-        seen = (given["keys"], given["values"])
-        mixed = operations.attend(given["queries"], seen, view, depth**-0.5, dropout)
+        keys_values = (given["keys"], given["values"])
+        mixed = operations.attend(given["queries"], keys_values, mask, depth**-0.5, dropout)
         # The paths differ for a query that sees nothing, whose result is never read.
         return {"mixed": mixed * tf.constant(visible.any(2).reshape(-1, 1), mixed.dtype)}
 
-    seen_shape = (rows, num_kv_heads, key_length, depth)
-    return Trial(run, {"queries": (rows, heads, length, depth), "keys": seen_shape, "values": seen_shape}, {})
+    key_shape = (rows, num_kv_heads, key_length, depth)
+    return Trial(run, {"queries": (rows, heads, length, depth), "keys": key_shape, "values": key_shape}, {})
 
 
 def norm_trial(count: int, width: int, rate: float, centred: bool, keeps_sum: bool) -> Trial:

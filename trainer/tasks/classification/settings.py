@@ -1,12 +1,10 @@
 """The gin scope Classification."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from trainer.config.settings import NonNegative, Rate, Settings
 
 
-@dataclass(frozen=True)
 class ClassificationSettings(Settings):
     problem: Literal["auto", "single_label", "multi_label", "regression", "binary"] = "auto"
     label_separator: str | None = None

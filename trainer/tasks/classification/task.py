@@ -26,7 +26,7 @@ from trainer.metrics.classification import WorstMistakes
 from trainer.models import pooling
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks.base import Outputs, Scores, Task, settings_property
+from trainer.tasks.base import Losses, Outputs, Scores, Task, settings_property
 from trainer.tasks.classification import label_choice
 from trainer.tasks.classification.problems import PROBLEMS, Binary, MultiLabel, Regression, SingleLabel
 from trainer.tasks.classification.settings import ClassificationSettings
@@ -244,9 +244,7 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
             pooled = model(batch=batch, noise=noise, read=model.example_cells(batch))
         return head(pooled, noise=noise.over(batch.example_ids))
 
-    def losses(
-        self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
-    ) -> dict[str, tf.Tensor]:
+    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng) -> Losses:
         # Evaluation reports the plain loss, so that it compares across settings.
         weights = self.class_weights if noise.training else 1.0
         smoothing = self.options.label_smoothing if noise.training else 0.0

@@ -1,12 +1,10 @@
 """The gin scope Distillation."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from trainer.config.settings import Positive, Settings, Share
 
 
-@dataclass(frozen=True)
 class DistillationSettings(Settings):
     teacher: str | None = None
     teacher_revision: str | None = None

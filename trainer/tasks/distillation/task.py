@@ -20,7 +20,7 @@ from trainer.layers import vocabulary_loss
 from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks.base import Task, settings_property
+from trainer.tasks.base import Losses, Task, settings_property
 from trainer.tasks.causal_lm.task import CausalLM
 from trainer.tasks.classification.problems import MultiLabel, Regression
 from trainer.tasks.classification.task import Classification
@@ -75,9 +75,7 @@ class Distilled(Task, Setup, Batching, FrozenModel):
             weights["distillation"] = self.count_distributions(examples) / scale
         return weights
 
-    def losses(
-        self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
-    ) -> dict[str, tf.Tensor]:
+    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng) -> Losses:
         if _IS_TRAINING not in batch:
             return super().losses(model, hidden, batch, noise)
         losses = {}

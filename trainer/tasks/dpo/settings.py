@@ -1,12 +1,10 @@
 """The gin scope Preference."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from trainer.config.settings import Positive, Settings
 
 
-@dataclass(frozen=True)
 class PreferenceSettings(Settings):
     beta: Positive = 0.1
     reference: str | None = None

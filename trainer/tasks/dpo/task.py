@@ -27,7 +27,7 @@ from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.storage.checksums import digest, file_digest
-from trainer.tasks.base import MEASURE, settings_property
+from trainer.tasks.base import MEASURE, Losses, settings_property
 from trainer.tasks.causal_lm.task import CausalLM
 from trainer.tasks.dpo import data
 from trainer.tasks.dpo.data import Pair, PairFields, copy_without_counts
@@ -248,9 +248,7 @@ class Preference(CausalLM, FrozenModel):
         sums = tf.math.unsorted_segment_sum(losses, reply_of_label, 2 * tf.size(batch.example_mask))
         return -tf.reshape(sums, [-1, 2])
 
-    def losses(
-        self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
-    ) -> dict[str, tf.Tensor]:
+    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng) -> Losses:
         gains = self._log_probs(model, hidden, batch) - batch["examples/reference"]
         rewards = self.options.beta * gains
         margins = rewards[:, 0] - rewards[:, 1]

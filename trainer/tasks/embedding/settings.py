@@ -1,12 +1,10 @@
 """The gin scope Embedding."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from trainer.config.settings import Positive, Settings
 
 
-@dataclass(frozen=True)
 class EmbeddingSettings(Settings):
     scale: Positive | None = None
     prompt: str | None = None

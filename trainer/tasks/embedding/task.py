@@ -26,7 +26,7 @@ from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.storage.checksums import file_digest
-from trainer.tasks.base import Outputs, Scores, settings_property
+from trainer.tasks.base import Losses, Outputs, Scores, settings_property
 from trainer.tasks.embedding import false_negatives, losses, score_columns, scores
 from trainer.tasks.embedding.data import TextGroup, column_to_embed, text_groups
 from trainer.tasks.embedding.sentence_task import SentenceTask
@@ -222,9 +222,7 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
     def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> tf.Tensor:
         return self.pool(model, model(batch=batch, noise=noise), batch, noise)
 
-    def losses(
-        self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
-    ) -> dict[str, tf.Tensor]:
+    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng) -> Losses:
         return {}
 
     @property
@@ -243,7 +241,7 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
         embeddings = tf.math.unsorted_segment_sum(entries, indices, records * texts)
         return tf.reshape(embeddings, [records, texts, entries.shape[-1]])
 
-    def contrastive_losses(self, embeddings: tf.Tensor) -> dict[str, tf.Tensor]:
+    def contrastive_losses(self, embeddings: tf.Tensor) -> Losses:
         size = embeddings.shape[-1] - 1 - self._target_columns
         vectors = embeddings[..., :size]
         present = embeddings[..., size] > 0

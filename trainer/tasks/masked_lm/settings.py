@@ -1,12 +1,10 @@
 """The gin scope MaskedLM."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from trainer.config.settings import Rate, Settings
 
 
-@dataclass(frozen=True)
 class MaskedLMSettings(Settings):
     mask_rate: Rate = 0.15
     sentence_objective: Literal["next_sentence", "sentence_order"] | None = None

@@ -18,7 +18,7 @@ from trainer.layers.dropout import DropoutRng
 from trainer.layers.vocabulary_loss import token_scores
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks.base import Outputs, Scores, by_row, settings_property
+from trainer.tasks.base import Losses, Outputs, Scores, by_row, settings_property
 from trainer.tasks.encoding import encode_records
 from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, LanguageTask, cut_into_blocks
 from trainer.tasks.masked_lm import sentence_pairs
@@ -158,9 +158,7 @@ class MaskedLM(LanguageTask, WholeFile):
         pooled = hidden[tf.size(batch.label_indices) :]
         return model.heads["sentence"](pooled, noise=noise.over(batch.example_ids))
 
-    def losses(
-        self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
-    ) -> dict[str, tf.Tensor]:
+    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng) -> Losses:
         losses = super().losses(model, hidden, batch, noise)
         if self.objective:
             logits = self._sentence_logits(model, hidden, batch, noise)

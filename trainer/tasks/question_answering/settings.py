@@ -1,11 +1,8 @@
 """The gin scope QuestionAnswering."""
 
-from dataclasses import dataclass
-
 from trainer.config.settings import Count, Settings, Whole
 
 
-@dataclass(frozen=True)
 class QuestionAnsweringSettings(Settings):
     stride: Whole | None = None
     max_question_length: Count = 64

@@ -19,7 +19,7 @@ from trainer.metrics import squad
 from trainer.metrics.classification import WorstMistakes
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks.base import Outputs, Scores, Task, by_row, settings_property
+from trainer.tasks.base import Losses, Outputs, Scores, Task, by_row, settings_property
 from trainer.tasks.parts import Exporting, PretrainedHead, Serving, Setup
 from trainer.tasks.question_answering.settings import QuestionAnsweringSettings
 from trainer.tokenization import preview
@@ -174,9 +174,7 @@ class QuestionAnswering(Task, Setup, PretrainedHead, Exporting, Serving):
         token_noise = noise.over(batch.segment_ids, batch.position_ids)
         return model.heads["span"](model(batch=batch, noise=noise), noise=token_noise)
 
-    def losses(
-        self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
-    ) -> dict[str, tf.Tensor]:
+    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng) -> Losses:
         # Each softmax runs over one example's tokens. Padding counts as one more example, which is dropped.
         count = tf.shape(batch.example_mask)[0]
         real = batch.example_mask[:, None]

@@ -22,7 +22,7 @@ from trainer.metrics import entities
 from trainer.metrics.classification import WorstMistakes
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
-from trainer.tasks.base import Outputs, Scores, Task, by_row
+from trainer.tasks.base import Losses, Outputs, Scores, Task, by_row
 from trainer.tasks.parts import Exporting, PretrainedHead, Serving, Setup
 from trainer.tasks.tagging.data import NO_TAG, TagScan, locate_words, read_sentences, rename_tags, scan_tags
 from trainer.tokenization import preview
@@ -136,9 +136,7 @@ class Tagging(Task, Setup, PretrainedHead, Exporting, Serving):
         labels = tf.reshape(tf.where(batch.segment_ids >= 0, batch["tokens/labels"], -1), [-1])
         return -tf.reduce_sum(tf.one_hot(labels, logits.shape[-1]) * tf.nn.log_softmax(logits), -1)
 
-    def losses(
-        self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng
-    ) -> dict[str, tf.Tensor]:
+    def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng) -> Losses:
         return {"loss": tf.reduce_sum(self._token_losses(hidden, batch))}
 
     def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
