@@ -12,9 +12,9 @@ from absl import app, flags
 from absl import logging as absl_logging
 
 from trainer import api
+from trainer.api import COMPARE, MODES
 from trainer.commands.terminal import ConsoleHandler, help_text, ignore_output_errors, version_text
 from trainer.config.loading import load_config
-from trainer.config.modes import COMPARE, MODES
 from trainer.errors import Interrupted, TrainerError, UserError, printable
 from trainer.runtime import environment, restart
 

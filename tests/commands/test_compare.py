@@ -12,7 +12,7 @@ import pytest
 import trainer
 from tests.support import jobs
 from tests.support.zoo import write_jsonl
-from trainer.config.modes import COMPARE, MODES
+from trainer.api import COMPARE, MODES
 
 MARKUP = "<img src=x onerror=alert(1)>&amp;"
 WITHOUT_TENSORFLOW = (

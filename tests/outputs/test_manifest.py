@@ -13,7 +13,7 @@ import trainer
 from tests.support import jobs
 from tests.support.gcs import emulated_gcs
 from trainer import UserError, storage
-from trainer.config.modes import MODES
+from trainer.api import MODES
 from trainer.migrations.outputs import rebuild_manifest
 from trainer.outputs import manifest
 from trainer.outputs.edits import Changes, compare_export

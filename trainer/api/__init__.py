@@ -13,11 +13,9 @@ from trainer.commands.terminal import logging_to_notebook
 from trainer.config import Config
 from trainer.config.gin_state import restoring_bindings
 from trainer.config.loading import list_bound_parameters, load_config
-from trainer.config.modes import COMPARE, MODES
 from trainer.data.readers import in_memory
 from trainer.errors import UserError, suggestion
-from trainer.migrations.task_methods import refuse_renamed_methods
-from trainer.migrations.tilde_folders import find_misplaced_run
+from trainer.migrations.configs import find_misplaced_run, refuse_renamed_methods
 from trainer.runtime import environment
 
 if TYPE_CHECKING:
@@ -25,6 +23,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("trainer")
 
+MODES = ("train", "eval", "predict", "export", "plan", "find_lr", "check")  # These run a model.
+COMPARE = "compare"
 _ROLES = ("train", "eval", "predict")
 _MODULES = {"eval": "evaluate"}
 # XLA would compile for every new shape of input, and a call to `predict` must not wait for other hosts.

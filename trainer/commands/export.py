@@ -69,11 +69,8 @@ def run(config: Config) -> dict[str, Any]:
         digest = saved_model_versions.model_digest(job, model)
         name, is_current = saved_model_versions.choose_destination(space, digest)
         # A version that is current stays untouched, but the model is still checked on the given rows.
-        with (
-            scratch_folder()
-            if is_current
-            else space.publishing(name, last=saved_model_versions.GRAPH) as folder
-        ):
+        staging = scratch_folder() if is_current else space.publishing(name, last=saved_model_versions.GRAPH)
+        with staging as folder:
             try:
                 served = _write_saved_model(folder, job.task, model, split)
             except Mismatch as error:

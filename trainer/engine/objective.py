@@ -8,10 +8,8 @@ from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.optim.loss_scale import LossScale
 from trainer.parallel.collectives import Collectives
-from trainer.tasks.base import MEASURE, Task
+from trainer.tasks.base import MEASURE, Losses, Task
 from trainer.tasks.parts import GradCache, get_part
-
-Losses = dict[str, tf.Tensor]
 
 
 class Objective:

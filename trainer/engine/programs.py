@@ -98,10 +98,8 @@ class Program:
         runtime = self.runtime
         on_tpu = runtime.kind == "TPU"
         shape = (runtime.replicas, *inputs.shape) if on_tpu else inputs.shape
-        specs = (
-            [tf.TensorSpec(shape, tf.uint32)] * len(inputs.buffers),
-            *map(_make_specs, (inputs.dimensions, *extras)),
-        )
+        buffer_specs = [tf.TensorSpec(shape, tf.uint32)] * len(inputs.buffers)
+        specs = (buffer_specs, *tf.nest.map_structure(_make_spec, (inputs.dimensions, *extras)))
 
         def program(*tensors: tf.Tensor) -> Any:
             buffers, dimensions, *others = with_tensors(specs, tensors)
@@ -135,10 +133,8 @@ def _find_kernel_error(error: BaseException | None) -> KernelError | None:
     return error
 
 
-def _make_specs(argument: Any) -> Any:
-    if isinstance(argument, list):
-        return [_make_specs(each) for each in argument]
-    return None if argument is None else tf.TensorSpec(argument.shape, argument.dtype)
+def _make_spec(array: Any) -> tf.TensorSpec | None:
+    return None if array is None else tf.TensorSpec(array.shape, array.dtype)
 
 
 class _Graph:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from trainer.engine.objective import GradCacheObjective, Losses, Objective
+from trainer.engine.objective import GradCacheObjective, Objective
 from trainer.engine.packed import Packed
 from trainer.engine.replicas import ReplicaFunction, compiled_pass
 from trainer.engine.step import Requests, Step, StepMetrics, read_learning_rate, read_loss_terms
@@ -18,7 +18,7 @@ from trainer.optim.optimizer import Optimizer
 from trainer.parallel import buckets
 from trainer.parallel.data_parallel import DataParallel, flat_gradient
 from trainer.parallel.flat_params import FlatParameter
-from trainer.tasks.base import Task
+from trainer.tasks.base import Losses, Task
 from trainer.tasks.parts import GradCache
 
 Total = TypeVar("Total")

@@ -1,6 +1,7 @@
 """Builds a job's datasets from its files: tokenises, caches, mixes and splits them."""
 
 import contextlib
+import functools
 import logging
 import weakref
 from collections import Counter
@@ -43,7 +44,7 @@ class DatasetBuilder:
         self.task = task
         self.setup = get_part(task, Setup)
         self.data = task.config.data
-        self._seen: dict[str, versions.Version] = {}
+        self._version = functools.cache(versions.Version)  # A file's version is taken once for a job.
         self._code = code_digest(task)
         self.cache_root = cache_root or storage.cache_folder("tokens")
         if self._code is None:
@@ -64,11 +65,6 @@ class DatasetBuilder:
             raise UserError(f"Data.{name}_target is set, but {self.task.name} generates no text. Unset it.")
         ignores_labels = not self.setup.needs_labels(name)
         return Split(name, shipped(path), targets, schema=self.task.schema, ignores_labels=ignores_labels)
-
-    def _version(self, path: str) -> versions.Version:
-        if path not in self._seen:
-            self._seen[path] = versions.Version(path)
-        return self._seen[path]
 
     def _versions(self, *splits: Split) -> list[versions.Version]:
         return [self._version(path) for split in splits for path in (split.path, split.target_path) if path]

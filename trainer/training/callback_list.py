@@ -25,11 +25,9 @@ def build_callbacks(config: Config, given: Sequence[Callback]) -> list[Callback]
         each() if callable(each) and not isinstance(each, Callback) else each
         for each in config.run.callbacks or ()
     ]
-    callbacks = []
-    for each in [*named, *given]:
-        if not isinstance(each, Callback):
-            raise UserError(f"{each!r} is among the callbacks, but is no instance of trainer.Callback.")
-        callbacks.append(each)
+    callbacks: list[Any] = [*named, *given]
+    if wrong := [each for each in callbacks if not isinstance(each, Callback)]:
+        raise UserError(f"{wrong[0]!r} is among the callbacks, but is no instance of trainer.Callback.")
     return callbacks
 
 
