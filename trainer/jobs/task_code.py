@@ -1,4 +1,4 @@
-"""A digest of the code that fills a token cache, so that changed code never meets a stale one."""
+"""A digest of the trainer's and the task's code, so that changed code never meets a stale cache."""
 
 import functools
 import inspect
@@ -10,22 +10,11 @@ from typing import Any
 from trainer.storage import checksums
 from trainer.tasks.base import Task
 
-_PACKAGE = Path(__file__).parents[1]
-_ENCODING_PACKAGES = (
-    "data",
-    "labels",
-    "tokenization",
-    "metrics",
-    "hub/sentence_transformers",
-    "tasks",
-    "jobs",
-)
-
 
 @functools.cache
 def _own_code() -> str:
-    files = [file for part in _ENCODING_PACKAGES for file in (_PACKAGE / part).rglob("*.py")]
-    return checksums.digest([checksums.file_digest(file) for file in sorted(files)])
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return checksums.digest([checksums.file_digest(file) for file in files])
 
 
 def _files_defining(definition: Any) -> Iterator[str]:

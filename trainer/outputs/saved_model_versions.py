@@ -18,12 +18,11 @@ from trainer.models.transformer import Transformer
 from trainer.outputs.edits import compare_export
 from trainer.outputs.workspace import Workspace
 from trainer.storage import output_names as names
-from trainer.storage.checksums import digest, file_digest
+from trainer.storage.checksums import digest
 from trainer.tasks.parts import Exporting, get_part
 
 GRAPH = "saved_model.pb"
 _NOTES = "assets.extra/tf_trainer.json"  # TensorFlow leaves that folder to other tools.
-_PACKAGE = Path(__file__).parents[1]
 # These say where files are or how to train, so they do not bear on what is served.
 _IRRELEVANT = (
     *("Run.output_dir", "Run.callbacks", "Run.profile_steps"),
@@ -54,7 +53,6 @@ def model_digest(job: Job, model: Transformer) -> str:
             {name: spelled(value) for name, value in settings if not name.startswith(_IRRELEVANT)},
             bindings_of_the_job(job.config),
             code_digest(task) or uuid.uuid4().hex,
-            [file_digest(file) for file in sorted(_PACKAGE.rglob("*.py"))],
         ]
     )
 
