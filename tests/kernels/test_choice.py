@@ -209,7 +209,7 @@ def test_workers_take_only_the_kernels_that_all_can_use(settings, monkeypatch, c
 
 def test_another_workers_old_card_rules_the_kernels_out_with_no_late_check(card, settings, monkeypatch):
     job = Job(jobs.config(settings), "train")
-    monkeypatch.setattr(check.subprocess, "run", lambda *_, **__: pytest.fail("the devices are taken"))
+    monkeypatch.setattr(compilation, "run_child", lambda *_, **__: pytest.fail("the devices are taken"))
     hosts = types.SimpleNamespace(all_gather=lambda own: [own])
     runtime = types.SimpleNamespace(hosts=hosts, capability=75, precision="float16")
     support = kernel_choice.agree_on_kernel_support(job.config.hardware, runtime)
