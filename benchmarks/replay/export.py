@@ -22,6 +22,7 @@ from benchmarks.replay.folder import INPUTS, MANIFEST, PROGRAM_SUFFIX
 from trainer.engine.packed import Field, pack
 from trainer.engine.step import StepMetrics
 from trainer.jobs.session import Session
+from trainer.models.batch import Batch
 
 
 def portable(text: str) -> tuple[str, dict[int, int]]:
@@ -101,7 +102,9 @@ class Export:
         batch = {
             name: tf.constant(array[0, 0]) for name, array in inference.loader.load_batch(1).arrays.items()
         }
-        function = tf.function(inference.infer, jit_compile=True, autograph=False)
+        function = tf.function(
+            lambda fields: inference.infer(Batch(fields)), jit_compile=True, autograph=False
+        )
         self.add_program("evaluation", function, batch, sorted(batch))
 
     def described(self, name: str) -> dict[str, Any]:

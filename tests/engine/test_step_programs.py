@@ -114,7 +114,7 @@ def test_a_cards_rehearsal_and_unrolled_accumulation_change_no_result(zoo, shard
     states = []
     for kind in ("CPU", "GPU"):
         session = jobs.session(settings, Hardware_cpu_replicas=2, Hardware_sharding=sharding)
-        session.runtime = dataclasses.replace(session.runtime, kind=kind)
+        session.runtime = session.store.runtime = dataclasses.replace(session.runtime, kind=kind)
         session.set_plan(session.plan)
         session.optimizer.loss_scale.scale.assign(64.0)
         for prepared in session.calls([range(1, 2), range(2, 3)]):

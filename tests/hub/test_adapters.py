@@ -63,6 +63,7 @@ def test_peft_and_we_load_our_adapter_and_get_the_merged_export(zoo, tmp_path, f
     merged = logits_of(reference.load(output.model, task), task, examples)
 
     labels = {"num_labels": 3} if task in tiny.LABELS else {}
+    torch.manual_seed(0)  # The base has no head, so transformers draws one.
     model = tiny.CLASSES[task].from_pretrained(base, **labels)
     assert (logits_of(model, task, examples) - merged).abs().max() > 0.01
     model = peft.PeftModel.from_pretrained(model, output.path("adapter"))

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tests.kernels.interpreter import interpreted
 from tests.support import jobs
 from trainer.layers.operations import PLAIN
+from trainer.models.batch import Batch
 
 pytestmark = pytest.mark.slow
 
@@ -69,7 +70,7 @@ def test_evaluation(zoo, family, task):
     session = jobs.session(zoo.job(task, family, shallow=True, Data_eval=zoo.data(task, 5), **TINY))
     inference = session.inference
     batch = {name: tf.constant(array[0, 0]) for name, array in inference.loader.load_batch(1).arrays.items()}
-    plain, ours, launched = on_both_paths(session, inference.infer, batch)
+    plain, ours, launched = on_both_paths(session, lambda fields: inference.infer(Batch(fields)), batch)
     assert {kernel for kernel, _ in launched} == {"attention", "norm", "activation", "loss"}
     ours = ours.outputs | ours.losses
     for name, wanted in (plain.outputs | plain.losses).items():

@@ -57,7 +57,7 @@ def coordinate_with_little_memory():
     def greedy(self, run, steps, counts, requests):
         if self.plan.micro_batch_size == 1:
             return run_steps(self, run, steps, counts, requests)
-        size = tf.cast(tf.shape(steps[0].words)[:1], tf.int64) * 2**50
+        size = tf.cast(tf.shape(steps[0].buffer)[:1], tf.int64) * 2**50
         return tf.fill(size, 1.0)[None, :1]
 
     StepRunner._run_steps = greedy

@@ -92,7 +92,7 @@ def run_out_above_two_rows():
 
     def greedy(train_step, step, *more):
         rows = next(field.shape[0] for field in step.fields if field.name == "tokens/ids")
-        size = tf.cast(step.words[0, 0] > 0, tf.int64) + (2**50 if rows > 2 else 1)
+        size = tf.cast(step.buffer[0, 0] > 0, tf.int64) + (2**50 if rows > 2 else 1)
         with tf.control_dependencies([tf.fill([size], 1.0)]):
             return run(train_step, step, *more)
 
