@@ -99,7 +99,9 @@ def test_the_gin_file_that_trains_also_exports_and_predicts(zoo, tmp_path):
     assert tf.saved_model.contains_saved_model(jobs.run(tmp_path, settings, "export").path("saved_model/1"))
     lines = jobs.run(tmp_path, settings, "predict", Data_predict=zoo.data("embedding")).predictions
     anchors = [record["anchor"] for record in zoo.records("embedding")]
-    assert lines == trainer.load(settings["Model_name"], ["Run.task='embedding'"]).predict(anchors)
+    # Other batches would round otherwise.
+    same_batches = ["Run.task='embedding'", "Training.batch_size=8", "Data.max_length=32"]
+    assert lines == trainer.load(settings["Model_name"], same_batches).predict(anchors)
 
 
 @pytest.mark.slow
