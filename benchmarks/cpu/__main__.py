@@ -1,6 +1,7 @@
 """The product and PyTorch in turn on the same examples, on this CPU: python -m benchmarks.cpu DATA_FOLDER"""
 
 import argparse
+import importlib
 import json
 import multiprocessing
 import statistics
@@ -185,4 +186,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    # A spawned process cannot find the functions of a package's __main__ except under its full name.
+    importlib.import_module("benchmarks.cpu.__main__").main()

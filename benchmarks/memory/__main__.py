@@ -4,6 +4,7 @@ python -m benchmarks.memory --jax-python PYTHON_WITH_JAX_CUDA
 """
 
 import argparse
+import importlib
 import json
 import multiprocessing
 import subprocess
@@ -77,4 +78,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    # A spawned process cannot find the functions of a package's __main__ except under its full name.
+    importlib.import_module("benchmarks.memory.__main__").main()
