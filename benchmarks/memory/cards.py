@@ -10,7 +10,8 @@ from trainer import load_config
 from trainer.data.split import Split
 from trainer.jobs.job import Job
 from trainer.kernels import KERNELS
-from trainer.planning.memory import GIB, host_bytes
+from trainer.planning.host_memory import host_bytes
+from trainer.planning.memory import GIB
 from trainer.planning.planner import Planner, Target
 
 MODELS = ("1b", "7b", "13b", "70b")

@@ -23,8 +23,9 @@ from trainer.monitoring import console
 from trainer.monitoring.metrics_writer import FORMAT, json_line
 from trainer.outputs.manifest import Manifest
 from trainer.outputs.workspace import claimed_folder
+from trainer.planning.host_memory import host_bytes
 from trainer.planning.kernels.check import KernelSupport, unsupported_reason
-from trainer.planning.memory import GIB, host_bytes
+from trainer.planning.memory import GIB
 from trainer.planning.planner import Plan, Target, row_widths
 from trainer.runtime import catalogue
 from trainer.runtime.devices import Runtime

@@ -9,7 +9,8 @@ from trainer.jobs.job import Job
 from trainer.jobs.placement import PlacedModel
 from trainer.jobs.session import Session
 from trainer.models.transformer import Transformer
-from trainer.planning.memory import GIB, host_bytes
+from trainer.planning.host_memory import host_bytes
+from trainer.planning.memory import GIB
 from trainer.planning.planner import Plan, Planner
 from trainer.runtime.devices import Runtime
 from trainer.tasks.parts import Batching, PretrainedHead, get_part

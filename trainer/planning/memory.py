@@ -226,8 +226,3 @@ def footprint(model: Transformer, optimizer: config.Optimizer | None, batch: Mic
         activations=math.ceil(activations) + batch.contrastive_bytes + kv_cache,
         workspace=GPU_WORKSPACE * batch.on_gpu,
     )
-
-
-def host_bytes(model: Transformer) -> int:
-    """What a host needs to save or resume: the trained weights and two moments of each, whole."""
-    return sum(12 * parameter.size for parameter in model.trained)
