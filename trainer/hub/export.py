@@ -9,7 +9,7 @@ import numpy as np
 
 from trainer.hub.files.json_files import write_json
 from trainer.hub.files.lookup import EXTRA_WEIGHTS
-from trainer.hub.files.tensors import PendingTensor, write_file, write_weights
+from trainer.hub.files.shards import PendingTensor, write_file, write_weights
 from trainer.hub.pretrained import EXPORT_FORMAT, FROM_BFLOAT16, NOTES_KEY
 from trainer.hub.weights import StartingWeights
 from trainer.layers.parameters import TOKEN_ROWS, is_adapter_weight

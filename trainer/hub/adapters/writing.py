@@ -11,7 +11,7 @@ from trainer.hub.adapters.lora import module_of, shortest_names
 from trainer.hub.export import Export
 from trainer.hub.files.json_files import write_json
 from trainer.hub.files.lookup import EXTRA_WEIGHTS
-from trainer.hub.files.tensors import PendingTensor, write_file
+from trainer.hub.files.shards import PendingTensor, write_file
 from trainer.hub.head_classes import PEFT_TASK_TYPES, head_kind_of_class
 from trainer.layers.parameters import TOKEN_ROWS, Lora, LoraSize
 from trainer.models.transformer import INPUT_TABLE, OUTPUT_TABLE

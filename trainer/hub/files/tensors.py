@@ -1,26 +1,22 @@
-"""Reads a checkpoint's tensors one at a time, under PyTorch's names and in float32, and writes them."""
+"""Reads a checkpoint's tensors one at a time, under PyTorch's names and in float32."""
 
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import h5py
 import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
-import more_itertools
 import numpy as np
 import safetensors
 
 from trainer.errors import UserError
-from trainer.hub.files.json_files import unreadable_error, write_json
-from trainer.storage.tensor_files import save_tensors
+from trainer.hub.files.json_files import unreadable_error
 
 _MAX_HEADER_BYTES = 16 * 2**20  # room for over 100,000 tensors
 _FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
-FILE_BYTES = 5 * 10**9
 
 
 @dataclass(frozen=True)
@@ -157,35 +153,3 @@ def _index_keras_file(path: Path) -> Tensors:
     with h5py.File(path, "r") as file:
         file.visititems(visit)
     return tensors
-
-
-class PendingTensor(NamedTuple):
-    """A tensor that is computed only when its file is written, so one shard is in memory at a time."""
-
-    bytes: int
-    make: Callable[[], np.ndarray]
-
-
-def write_file(file: Path, tensors: Mapping[str, PendingTensor]) -> None:
-    contiguous = {name: np.asarray(tensor.make(), order="C") for name, tensor in tensors.items()}
-    save_tensors(contiguous, file, metadata={"format": "pt"})
-
-
-def write_weights(folder: Path, tensors: Mapping[str, PendingTensor]) -> None:
-    """Writes one file, or shards and an index. A shard holds up to FILE_BYTES, or one larger tensor."""
-    groups = list(
-        more_itertools.constrained_batches(
-            tensors, FILE_BYTES, get_len=lambda name: tensors[name].bytes, strict=False
-        )
-    )
-    if len(groups) == 1:
-        write_file(folder / "model.safetensors", tensors)
-        return
-    file_of: dict[str, str] = {}
-    for number, names in enumerate(groups, 1):
-        file = f"model-{number:05}-of-{len(groups):05}.safetensors"
-        write_file(folder / file, {name: tensors[name] for name in names})
-        file_of |= dict.fromkeys(names, file)
-    total = sum(tensor.bytes for tensor in tensors.values())
-    index = {"metadata": {"total_size": total}, "weight_map": file_of}
-    write_json(folder / "model.safetensors.index.json", index)

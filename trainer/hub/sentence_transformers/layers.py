@@ -5,7 +5,8 @@ from typing import Any
 
 from trainer.errors import UserError
 from trainer.hub.export import Export
-from trainer.hub.files.tensors import Tensors, open_tensors, write_file
+from trainer.hub.files.shards import write_file
+from trainer.hub.files.tensors import Tensors, open_tensors
 from trainer.models.heads import POOLED_ACTIVATIONS
 from trainer.models.spec import PooledLayerSpec
 from trainer.models.transformer import AFTER_POOLING
