@@ -77,6 +77,21 @@ def exchange_in_slices(job):
     say("exchanged")
 
 
+def answer_a_slow_chief(job):
+    hosts = job.runtime.hosts
+    whole = np.array([-0.0, 1.5, np.nan, -2.0, 1e-7], np.float16)
+    own = np.where(np.arange(5) % 2 == hosts.rank, whole[::-1], np.float16(0))
+    hosts.barrier()
+    if job.runtime.is_chief:
+        time.sleep(hosts.timeout + 1)
+        hosts.announce(7)
+    else:
+        assert hosts.await_announcement() == 7
+    hosts.merge(own)
+    assert own.tobytes() == whole[::-1].tobytes() or not job.runtime.is_chief
+    say("merged")
+
+
 def finish_apart(last, job):
     job.all_reduce(1)
     if job.runtime.worker_index == last:
@@ -89,6 +104,7 @@ def export_slowly(job):
     say("training")
     if job.runtime.is_chief:
         time.sleep(600)
+    job.runtime.hosts.await_announcement()
 
 
 def stall(stalled, operation, job):

@@ -102,8 +102,10 @@ def test_a_peer_that_never_starts(start):
         assert_ends(worker, 75, "Not every worker joined within 1 s")
 
 
-def test_either_worker_may_finish_long_after_the_other(start):
+def test_either_worker_may_finish_late_and_the_chief_may_ask_late(start):
     pairs = [start(partial(scenarios.finish_apart, last)) for last in range(2)]
+    for worker in start(scenarios.answer_a_slow_chief):
+        assert_ends(worker, 0, "merged")
     for last, workers in enumerate(pairs):
         assert_ends(workers[1 - last], 0)
         assert_ends(workers[last], 0, "exported")

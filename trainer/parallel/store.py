@@ -66,6 +66,11 @@ class ParameterStore:
         """Returns the variable's copy on each of this process's replicas."""
         return self.runtime.strategy.experimental_local_results(variable)
 
+    def local_shards(self, flat: FlatParameter, variable: tf.Variable) -> dict[int, tf.Variable]:
+        """This process's shards of the variable, by rank. One that is not sharded is a single shard."""
+        copies = self.copies_of(variable)
+        return dict(zip(self.collectives.ranks, copies, strict=True)) if flat.is_sharded else {0: copies[0]}
+
     def write(
         self, flat: FlatParameter, variable: tf.Variable, value_of: Callable[[Parameter], np.ndarray]
     ) -> None:

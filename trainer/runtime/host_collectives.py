@@ -94,10 +94,35 @@ class HostCollectives:
                 flat[part] = received
         return flat.reshape(values.shape)
 
-    def _all_reduce(self, values: np.ndarray) -> np.ndarray:
+    def merge(self, values: np.ndarray) -> None:
+        """Completes the chief's contiguous array in place, bit for bit, with the other workers' values.
+
+        All pass the same shape and dtype. Each value is held by one worker, and is zero on the others.
+        """
+        if self.workers == 1:
+            return
+        octets = values.reshape(-1).view(np.uint8)
+        for part in _split_into_slices(octets.size, 1):
+            own = octets[part]
+            # Integers are summed, since a sum of floats would lose the sign of a zero.
+            words = np.pad(own, (0, -own.size % 8)).view(np.int64)
+            total = self._all_reduce(words)
+            if self.rank == 0:
+                own[:] = total.view(np.uint8)[: own.size]
+
+    def announce(self, number: int) -> None:
+        """Sends a number from the chief to the workers that are in `await_announcement`."""
+        if self.workers > 1:
+            self._all_reduce(np.array([number], np.int64))
+
+    def await_announcement(self) -> int:
+        """Has no timeout, since the chief may be writing to a slow disk. The heartbeat notices its loss."""
+        return int(self._all_reduce(np.zeros(1, np.int64), has_timeout=False)[0])
+
+    def _all_reduce(self, values: np.ndarray, has_timeout: bool = True) -> np.ndarray:
         instances = _instances[self.group]
         instance = instances.setdefault((values.shape, values.dtype.name), len(instances))
-        with waiting(), tf.device("/device:CPU:0"):
+        with waiting() if has_timeout else contextlib.nullcontext(), tf.device("/device:CPU:0"):
             total = tf.raw_ops.CollectiveReduceV2(
                 # The op cannot take an empty array.
                 input=values if values.size else np.zeros(1, values.dtype),
@@ -109,7 +134,7 @@ class HostCollectives:
                 merge_op="Add",
                 final_op="Id",
                 communication_hint="ring",
-                timeout_seconds=self.timeout,
+                timeout_seconds=self.timeout if has_timeout else 0,
             )
         return total.numpy() if values.size else values
 
