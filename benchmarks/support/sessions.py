@@ -53,7 +53,7 @@ def first_step_on_cpu(parameters: Sequence[str], files: Sequence[str] = ()) -> d
         "Hardware.xla": False,
         "Hardware.static_shapes": None,
         "Hardware.cpu_replicas": 1,
-        "Hardware.memory_gb": None,
+        "Hardware.memory_gb": 5,  # so that it can run beside other work
         "Training.micro_batch_size": None,
         "Training.steps_per_call": None,
     }
