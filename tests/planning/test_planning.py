@@ -12,7 +12,8 @@ from tests.support import jobs
 from trainer import UserError, load_config, run
 from trainer.commands import plan as plan_command
 from trainer.jobs.job import Job
-from trainer.planning.memory import GIB, MicroBatch, footprint
+from trainer.planning.activations import MicroBatch
+from trainer.planning.memory import GIB, footprint
 from trainer.runtime import catalogue
 from trainer.runtime.devices import connect
 

@@ -11,9 +11,10 @@ from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.models.transformer import Transformer
 from trainer.parallel.levels import allowed_levels, why_no_choice
+from trainer.planning.activations import MicroBatch
 from trainer.planning.kernels.check import KernelSupport
 from trainer.planning.kernels.choice import agree_on_kernel_support
-from trainer.planning.memory import GIB, Footprint, MicroBatch, footprint
+from trainer.planning.memory import GIB, Footprint, footprint
 from trainer.runtime import machine
 from trainer.runtime.devices import Runtime
 from trainer.tasks.base import Task

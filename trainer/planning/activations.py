@@ -1,0 +1,128 @@
+"""How much of a device's memory a micro-batch's activations need, by the formula in docs/memory.md."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from trainer.kernels import ATTENTION, LOSS, NORM
+from trainer.layers.vocabulary_loss import CHUNK_TOKENS, KERNEL_CHUNK_TOKENS
+from trainer.models.generation.logits import GenerationConfig
+from trainer.models.spec import StackSpec
+from trainer.models.transformer import Transformer
+
+# Upper estimates of what XLA keeps on a GPU. docs/memory.md compares them with the compiler's figures.
+_PER_HIDDEN = 15.0  # values that a layer keeps for the backward pass, for each unit of hidden size
+_SAVED_BY_NORM_KERNEL = 4.0  # fewer with the fused norm, which keeps no float32 sum or statistics
+_PER_CROSS_HIDDEN = 8.0
+_PER_INTERMEDIATE = 2.0
+_PER_FURTHER_NORM = 3.0  # its input, and a float32 copy
+_PER_HEAD_FEATURE = 4.0  # beyond the hidden size: queries, keys, values and the output
+_BYTES_A_SCORE = 3.3  # beside one value in the compute type and a byte of dropout's mask
+_BYTES_A_LOGIT = 10
+_KERNEL_BYTES_A_LOGIT = 4  # the logit and its gradient, in half precision
+_LOSS_BYTES_A_TABLE_CELL = 8  # its gradient and one chunk's, or half-precision copies of them
+_IN_FLIGHT = 0.5  # of a layer's values, for their gradients
+_REUSED = 0.25  # of the gradients, which lie where activations have been freed
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """One micro-batch, and the choices that bear on its memory."""
+
+    rows: int
+    length: int
+    target_length: int = 0
+    label_share: float = 1.0
+    recompute: bool = False
+    kernels: tuple[str, ...] = ()
+    second_gradients: bool = False  # held while accumulating, or while all-reducing unsharded ones
+    sharding: str = "none"
+    replicas: int = 1
+    compiled: bool = True
+    on_gpu: bool = False
+    keeps_shapes: bool = False
+    contrastive_bytes: int = 0  # for GradCache's embeddings and loss
+    generation: GenerationConfig | None = None  # where text is generated
+
+
+class _Layer(NamedTuple):
+    """The bytes that one layer keeps for the backward pass."""
+
+    inputs: float
+    values: float
+    scores: float
+    masks: float
+
+
+def _estimate_layer(stack: StackSpec, value_bytes: int, batch: MicroBatch, length: int) -> _Layer:
+    block = stack.block
+    rows = batch.rows
+    stream_bytes = 4 if block.pre_norm else value_bytes  # a pre-norm model's residual stream is float32
+    per_hidden = _PER_HIDDEN - _SAVED_BY_NORM_KERNEL if NORM in batch.kernels else _PER_HIDDEN
+    head_features = block.num_heads * block.head_dim
+    normed = (
+        2 * block.hidden_size * block.branch_norms
+        + (block.num_heads + block.num_kv_heads) * block.head_dim * block.head_norms
+    )
+    values = length * (
+        per_hidden * block.hidden_size + _PER_INTERMEDIATE * block.intermediate_size * (1 + block.gated)
+    )
+    values += length * (
+        _PER_FURTHER_NORM * normed + _PER_HEAD_FEATURE * max(0, head_features - block.hidden_size)
+    )
+    # Soft-capping keeps a float32 tanh, and disentangled attention adds float32 terms.
+    score_bytes = value_bytes + _BYTES_A_SCORE + (4 if block.score_cap or block.distances else 0)
+    stores_scores = ATTENTION not in batch.kernels
+    scores = length * length if stores_scores or stack.alters_scores else 0
+    if block.cross_attention:
+        values += (_PER_CROSS_HIDDEN * length + 2 * batch.length) * block.hidden_size
+        scores += length * batch.length if stores_scores else 0
+    return _Layer(
+        inputs=rows * length * block.hidden_size * stream_bytes,
+        values=rows * (values * value_bytes + 2 * length * block.hidden_size * (stream_bytes - value_bytes)),
+        scores=rows * block.num_heads * scores * score_bytes,
+        masks=rows * block.num_heads * scores * bool(block.attention_dropout),
+    )
+
+
+def _logit_bytes(labels: int, batch: MicroBatch) -> int:
+    """The bytes of the logits that exist at once, for each token of the vocabulary."""
+    if LOSS in batch.kernels:
+        return _KERNEL_BYTES_A_LOGIT * min(labels, KERNEL_CHUNK_TOKENS)
+    return _BYTES_A_LOGIT * min(labels, CHUNK_TOKENS)
+
+
+def activation_bytes(
+    model: Transformer, batch: MicroBatch, value_bytes: int, gradients: int, late: int
+) -> float:
+    """`late` is the part of a sharded step's gradients that comes only after the loss."""
+    kept = in_flight = forward_only = loss = 0.0
+    lengths = (batch.length, batch.target_length or batch.length)
+    for stack, length in zip(model.spec.stacks, lengths, strict=False):
+        layer = _estimate_layer(stack, value_bytes, batch, length)
+        # Frozen layers and evaluation hold one layer at a time.
+        forward_only = max(forward_only, layer.values + layer.scores)
+        whole = layer.values + layer.scores + layer.masks
+        layers = model.tuning.trained_layers(stack) if gradients else 0
+        if layers:
+            # Masks do not depend on a layer's input, so the compiler may keep them even so.
+            kept += layers * (layer.inputs + layer.masks if batch.recompute else whole)
+            in_flight = max(in_flight, _IN_FLIGHT * layer.values + whole * batch.recompute)
+    if language := model.spec.heads.get("language"):
+        labels = math.ceil(batch.rows * lengths[len(model.spec.stacks) - 1] * batch.label_share)
+        logits = _logit_bytes(labels, batch) * language.outputs
+        loss = logits + _LOSS_BYTES_A_TABLE_CELL * language.outputs * (
+            language.transform or model.hidden_size
+        )
+    reused = _REUSED * min(kept, gradients)
+    return max(forward_only, kept + in_flight - reused, kept + loss - max(reused, late))
+
+
+def kv_cache_bytes(model: Transformer, batch: MicroBatch, value_bytes: int) -> int:
+    """The KV cache of the prompts and new tokens. A decoding step holds an old and a new copy."""
+    if batch.generation is None:
+        return 0
+    stack = model.spec.stacks[-1]
+    new_tokens = min(batch.generation.max_new_tokens, stack.max_length or batch.generation.max_new_tokens)
+    per_token = 2 * stack.layers * stack.block.num_kv_heads * stack.block.head_dim * value_bytes
+    return 2 * batch.rows * batch.generation.beams * (batch.length + new_tokens) * per_token
