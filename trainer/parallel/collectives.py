@@ -19,11 +19,22 @@ _FIRST_INSTANCE = 3_000_000
 # All workers trace the same collectives in the same order, so they number them alike.
 _instances: dict[tuple[Any, ...], int] = {}
 _SUM = {"merge_op": "Add", "final_op": "Id"}
+# TensorFlow's all-gather lacks these types. It only copies, so their bits can travel as another type.
+_SENT_AS = {tf.bfloat16: tf.float16, tf.uint8: tf.float32}
 
 
 def per_replica_variable(value: tf.Tensor | Callable[[], tf.Tensor]) -> tf.Variable:
     """Makes a variable whose value may differ between replicas. Call it inside a strategy's scope."""
     return tf.Variable(value, trainable=False, synchronization=tf.VariableSynchronization.ON_READ)
+
+
+def _view_as(vector: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """The same bytes as a vector of another type. Nothing is copied."""
+    if dtype == vector.dtype:
+        return vector
+    if dtype.size > vector.dtype.size:
+        vector = tf.reshape(vector, [-1, dtype.size // vector.dtype.size])
+    return tf.reshape(tf.bitcast(vector, dtype), [-1])
 
 
 class Collectives:
@@ -115,11 +126,10 @@ class _CpuOrGpuCollectives(Collectives):
         return tf.gather(shards, tf.convert_to_tensor(self.rank))
 
     def all_gather(self, shard: tf.Tensor, after: tf.Tensor | None = None) -> tf.Tensor:
-        # The op does not support bfloat16, so those bits travel as float16.
-        sent = tf.bitcast(shard, tf.float16) if shard.dtype == tf.bfloat16 else shard
+        sent = _view_as(shard, _SENT_AS.get(shard.dtype, shard.dtype))
         with tf.control_dependencies([] if after is None else [after]):
-            received = self._run(tf.raw_ops.CollectiveGatherV2, sent, [self.replicas * shard.shape[0]])
-        return tf.bitcast(received, tf.bfloat16) if shard.dtype == tf.bfloat16 else received
+            received = self._run(tf.raw_ops.CollectiveGatherV2, sent, [self.replicas * sent.shape[0]])
+        return _view_as(received, shard.dtype)
 
 
 class _TpuCollectives(Collectives):
@@ -141,9 +151,20 @@ class _TpuCollectives(Collectives):
     def all_gather(self, shard: tf.Tensor, after: tf.Tensor | None = None) -> tf.Tensor:
         if after is not None:
             shard, _ = optimization_barrier(shard, after)
+        if shard.dtype != tf.uint8:
+            return tf.reshape(self._stack_shards(shard), [-1])
+        # A TPU cannot sum bytes, so each quarter of the shard fills one byte of an int32 vector. A bitcast
+        # would need a last axis of 4, which a TPU pads to 128.
+        shifts = tf.constant([[0], [8], [16], [24]])
+        quarters = tf.cast(tf.reshape(shard, [4, -1]), tf.int32)
+        words = self._stack_shards(tf.reduce_sum(tf.bitwise.left_shift(quarters, shifts), axis=0))
+        received = tf.bitwise.right_shift(words[:, None], shifts) & 0xFF
+        return tf.reshape(tf.cast(received, tf.uint8), [-1])
+
+    def _stack_shards(self, shard: tf.Tensor) -> tf.Tensor:
+        """TensorFlow has no all-gather for a TPU, so each replica adds its shard to the others' zeros."""
         is_own = tf.range(self.replicas)[:, None] == self.rank
-        # TensorFlow has no all-gather for a TPU, so each adds its shard to the others' zeros.
-        return tf.reshape(self.all_reduce(tf.where(is_own, shard[None], tf.zeros([], shard.dtype))), [-1])
+        return self.all_reduce(tf.where(is_own, shard[None], tf.zeros([], shard.dtype)))
 
 
 def collectives_for(runtime: Runtime) -> Collectives:
