@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -18,6 +17,7 @@ from trainer.kernels import KERNELS, KernelError, compilation
 from trainer.kernels.attention import call as attention
 from trainer.kernels.launch import PTX_CALL, XlaLauncher
 from trainer.kernels.norm import call as norm
+from trainer.layers.attention.masks import Visibility
 from trainer.layers.operations import Operations
 from trainer.planning.kernels import trials
 
@@ -65,7 +65,8 @@ def ptxas_of_cuda_12():
 
 # From the table of compute capabilities in NVIDIA's CUDA programming guide.
 SHARED_KIB = {86: 99, 90: 227, 120: 99}  # the least, the H100 with its own instructions, and the newest
-EVERYONE = np.ones((1, 64, 64), bool)
+ROW = trials.packed_rows([[64]], 64)
+EVERYONE = Visibility(ROW, ROW)
 # Of each kernel, the sizes just before its tiles or stages change, and its largest.
 LARGEST = [
     *(trials.attention_trial(EVERYONE, 2, 1, depth, 0.1) for depth in (64, 128, attention.LARGEST_DEPTH)),

@@ -11,7 +11,7 @@ from tests.kernels.interpreter import interpreted
 from tests.layers.test_scores import assert_attends_as_pytorch
 from trainer.kernels.activation.call import FUNCTIONS
 from trainer.kernels.norm.call import Branch, Normalisation
-from trainer.layers.attention.masks import AttentionMask, mask_to_bias
+from trainer.layers.attention.masks import Visibility
 from trainer.layers.dropout import DropoutRng
 from trainer.layers.linear import Product
 from trainer.layers.operations import PLAIN, attention_mask
@@ -26,25 +26,29 @@ def check(trial, precision):
     assert operations.launcher.launched
 
 
-def layer_type(query_lengths, width, key_lengths=None, key_width=None):
+def within(lengths, width, **rule):
+    tokens = trials.packed_rows(lengths, width)
+    return Visibility(tokens, tokens, **rule)
+
+
+def across(query_lengths, width, key_lengths, key_width):
     queries = trials.packed_rows(query_lengths, width)
-    keys = trials.packed_rows(key_lengths, key_width) if key_lengths else queries
-    return (queries[:, :, None] == keys[:, None, :]) & (queries[:, :, None] >= 0)
+    return Visibility(queries, trials.packed_rows(key_lengths, key_width), is_cross=True)
 
 
 # Rows of odd length that end inside a tile, examples of one token, padding, and a row that is empty.
-PACKED = layer_type([[41, 1, 29], [], [3, 60]], 71)
-CAUSAL = PACKED & np.tri(71, dtype=bool)
+PACKED = within([[41, 1, 29], [], [3, 60]], 71)
+CAUSAL = dataclasses.replace(PACKED, causal=True)
 ATTENTION = {
     "encoder": trials.attention_trial(PACKED, 2, 2, 16, 0.1),
     "causal with grouped heads": trials.attention_trial(CAUSAL, 4, 2, 8, 0.6),
-    "sliding window": trials.attention_trial(CAUSAL & ~np.tri(71, k=-5, dtype=bool), 1, 1, 24, 0.0),
-    "few queries": trials.attention_trial(PACKED & (np.arange(71) % 9 == 0)[:, None], 1, 1, 16, 0.1),
+    "sliding window": trials.attention_trial(dataclasses.replace(CAUSAL, max_distance=4), 1, 1, 24, 0.0),
+    "few queries": trials.attention_trial(PACKED, 1, 1, 16, 0.1, read=list(range(0, 3 * 71, 9))),
     "to a longer source": trials.attention_trial(
-        layer_type([[5, 2], [], [9]], 9, [[30, 37], [], [4]], 67), 2, 1, 16, 0.1, is_cross=True
+        across([[5, 2], [], [9]], 9, [[30, 37], [], [4]], 67), 2, 1, 16, 0.1
     ),
     "to a shorter source": trials.attention_trial(
-        layer_type([[40, 33], [1]], 75, [[2, 3], [1]], 5), 1, 1, 16, 0.0, is_cross=True
+        across([[40, 33], [1]], 75, [[2, 3], [1]], 5), 1, 1, 16, 0.0
     ),
 }
 
@@ -78,21 +82,16 @@ def test_attention_on_random_packings(seed):
     rng = np.random.default_rng(seed)
     width = int(rng.integers(1, 100))
     rows = [np.diff(np.unique([0, *rng.integers(1, width + 1, rng.integers(1, 6))])) for _ in range(2)]
-    visible = layer_type(rows, width)
-    if seed % 2:
-        visible &= np.tri(width, dtype=bool)
-    check(trials.attention_trial(visible, 1, 1, 16, 0.2), "float32")
+    check(trials.attention_trial(within(rows, width, causal=bool(seed % 2)), 1, 1, 16, 0.2), "float32")
 
 
-def attend(operations, visible, queries, keys, values, dropout=None):
-    visible = tf.constant(visible)
-    view = AttentionMask(mask_to_bias(visible), None, intervals=operations.intervals(visible))
-    return operations.attend(queries, (keys, values), view, 0.25, dropout)
+def attend(operations, visibility, queries, keys, values, dropout=None):
+    return operations.attend(queries, (keys, values), operations.mask(visibility), 0.25, dropout)
 
 
 def test_attention_equals_pytorchs():
     inputs = np.random.default_rng(0).standard_normal((3, 1, 2, 37, 16), np.float32)
-    ours = attend(interpreted(), np.tri(37, dtype=bool)[None], *map(tf.constant, inputs))
+    ours = attend(interpreted(), within([[37]], 37, causal=True), *map(tf.constant, inputs))
     theirs = torch.nn.functional.scaled_dot_product_attention(*torch.tensor(inputs), is_causal=True)
     np.testing.assert_allclose(ours, theirs[0].transpose(0, 1).flatten(1), atol=2e-6)
 
@@ -104,7 +103,7 @@ def test_a_packed_neighbour_changes_no_bit():
         inputs = [tf.constant(each) for each in inputs]
         with tf.GradientTape() as tape:
             tape.watch(inputs)
-            mixed = attend(interpreted(), layer_type([[21, 29]], 50), *inputs)
+            mixed = attend(interpreted(), within([[21, 29]], 50), *inputs)
         return [mixed[21:], *(gradient[..., 21:, :] for gradient in tape.gradient(mixed, inputs))]
 
     for before, after in zip(second_example(1), second_example(-300), strict=True):
@@ -167,7 +166,7 @@ def test_dropout_masks_are_the_plain_paths_bit_for_bit(rate):
     for operations in (PLAIN, interpreted()):
         with tf.GradientTape() as tape:
             tape.watch(values)
-            mixed = attend(operations, np.ones((1, 32, 32), bool), zeros, zeros, values, dropout)
+            mixed = attend(operations, within([[32]], 32), zeros, zeros, values, dropout)
         np.testing.assert_array_equal(mixed != 0, np.concatenate(kept, 1))
         (gradient,) = tape.gradient(mixed, values, tf.tile(tf.eye(32), [1, 2]))
         np.testing.assert_array_equal(gradient != 0, kept.transpose(0, 2, 1))

@@ -7,10 +7,10 @@ import pytest
 import tensorflow as tf
 import torch
 
-from trainer.layers.attention.masks import AttentionMask, mask_to_bias
+from trainer.layers.attention.masks import Visibility
 from trainer.layers.attention.scores import attention_scores, distance_scores
 from trainer.layers.operations import PLAIN
-from trainer.planning.kernels.trials import TOLERANCE
+from trainer.planning.kernels.trials import TOLERANCE, packed_rows
 
 ROWS, HEADS, KEY_HEADS, LENGTH, DEPTH = 2, 4, 2, 12, 32
 SCALE = DEPTH**-0.5  # It is no power of two, so scaling in half precision would round.
@@ -41,9 +41,8 @@ def assert_attends_as_pytorch(operations, dtype, xla):
 
     @tf.function(jit_compile=xla, autograph=False)
     def attend(queries, keys, values):
-        visible = tf.ones([ROWS, LENGTH, LENGTH], tf.bool)
-        positions = tf.zeros([ROWS, LENGTH], tf.int32)
-        view = AttentionMask(mask_to_bias(visible), positions, intervals=operations.intervals(visible))
+        tokens = packed_rows([[LENGTH]] * ROWS, LENGTH)
+        view = operations.mask(Visibility(tokens, tokens))
         with tf.GradientTape() as tape:
             tape.watch([queries, keys, values])
             mixed = operations.attend(queries, (keys, values), view, SCALE, None)

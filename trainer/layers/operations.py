@@ -10,13 +10,14 @@ import tensorflow as tf
 
 from trainer.kernels import ACTIVATION, ATTENTION, LOSS, NORM
 from trainer.kernels.activation.call import activate
-from trainer.kernels.attention.call import Heads, Intervals, attend
+from trainer.kernels.attention.call import Heads, attend
 from trainer.kernels.dropout.call import Dropout
 from trainer.kernels.launch import Launcher
 from trainer.kernels.loss.call import Scored, cross_entropy
 from trainer.kernels.norm.call import Branch, Normalisation, add_and_normalise
 from trainer.layers.activations import ACTIVATIONS, soft_capped
-from trainer.layers.attention.masks import MASK_VALUE, AttentionMask, KeysValues
+from trainer.layers.attention.intervals import intervals_of
+from trainer.layers.attention.masks import MASK_VALUE, AttentionMask, KeysValues, Visibility, mask_to_bias
 from trainer.layers.attention.scores import attention_scores
 from trainer.layers.linear import Product, with_bias
 from trainer.layers.norm import apply_norm
@@ -41,9 +42,12 @@ class Operations:
     def _launcher_for(self, kernel: str) -> Launcher | None:
         return self.launcher if kernel in self.kernels else None
 
-    def intervals(self, visible: tf.Tensor) -> Intervals | None:
-        """Converts a [rows, queries, keys] mask for the flash attention kernel. None without that kernel."""
-        return Intervals.of(visible) if ATTENTION in self.kernels else None
+    def mask(self, visibility: Visibility, read: tf.Tensor | None = None) -> AttentionMask:
+        """The mask in the form that `attend` needs. If `read` is given, only those outputs must be right."""
+        mask = AttentionMask(None, visibility.keys.positions, is_cross=visibility.is_cross)
+        if ATTENTION in self.kernels:
+            return replace(mask, intervals=intervals_of(visibility, read))
+        return replace(mask, bias=mask_to_bias(visibility.allowed()))
 
     def attend(
         self,

@@ -4,32 +4,18 @@ from dataclasses import replace
 
 import tensorflow as tf
 
+from trainer.kernels import ATTENTION
 from trainer.layers.attention.disentangled import RelativeEmbedding
-from trainer.layers.attention.masks import AttentionMask, LayerType, Segments, attention_allowed, mask_to_bias
+from trainer.layers.attention.masks import AttentionMask, LayerType, Segments, Visibility
 from trainer.layers.attention.positions import RelativeBias
 from trainer.layers.operations import PLAIN, Operations
 from trainer.layers.parameters import Module, Scope
 from trainer.models.spec import StackSpec
 
 
-def _for_kernel(
-    mask: AttentionMask, visible: tf.Tensor, needed: tf.Tensor, operations: Operations
-) -> AttentionMask:
-    """Switches to the kernel's form of mask, if any. The kernel returns zeros for queries not `needed`."""
-    intervals = operations.intervals(visible & needed[:, :, None])
-    return mask if intervals is None else replace(mask, bias=None, intervals=intervals)
-
-
 def cross_attention_mask(queries: Segments, keys: Segments, operations: Operations = PLAIN) -> AttentionMask:
     """The mask for a decoder's attention to its encoder."""
-    visible = attention_allowed(queries, keys, causal=False)
-    mask = AttentionMask(mask_to_bias(visible), keys.positions, is_cross=True)
-    return _for_kernel(mask, visible, queries.examples >= 0, operations)
-
-
-def _is_read(tokens: Segments, read: tf.Tensor) -> tf.Tensor:
-    reads = tf.math.unsorted_segment_sum(tf.ones_like(read), read, tf.size(tokens.examples))
-    return tf.reshape(reads > 0, tf.shape(tokens.examples))
+    return operations.mask(Visibility(queries, keys, is_cross=True))
 
 
 class MaskBuilder(Module):
@@ -54,7 +40,9 @@ class MaskBuilder(Module):
     ) -> AttentionMask:
         """The mask for whole sequences. If `read` is given, only those tokens' outputs must be right."""
         spec = self.spec
-        mask, visible = self._build(layer_type, tokens, tokens)
+        if spec.alters_scores:
+            operations = operations.without(ATTENTION)
+        mask = self._build(layer_type, tokens, tokens, operations, read)
         # Within an example, relative positions equal distances along the row, so all rows share a bias.
         length = tf.shape(tokens.positions)[1]
         if spec.relative_buckets:
@@ -62,27 +50,25 @@ class MaskBuilder(Module):
             mask = replace(mask, bias=mask.bias + self.relative.between(along, along))
         if spec.block.distances:
             mask = replace(mask, distances=self.distances.within(length))
-        if spec.alters_scores:
-            return mask
-        needed = tokens.examples >= 0
-        if read is not None and operations.kernels:
-            needed &= _is_read(tokens, read)
-        return _for_kernel(mask, visible, needed, operations)
+        return mask
 
     def for_cache(
         self, layer_type: LayerType, newest: Segments, cached: Segments, cache_position: tf.Tensor
     ) -> AttentionMask:
         """The mask for one generated token, which goes to `cache_position` in the KV cache."""
-        mask, _ = self._build(layer_type, newest, cached)
+        mask = self._build(layer_type, newest, cached)
         if self.spec.relative_buckets:
             mask = replace(mask, bias=mask.bias + self.relative.between(newest.positions, cached.positions))
         return replace(mask, cache_position=cache_position)
 
     def _build(
-        self, layer_type: LayerType, queries: Segments, keys: Segments
-    ) -> tuple[AttentionMask, tf.Tensor]:
-        visible = attention_allowed(queries, keys, self.spec.causal, layer_type.max_distance)
+        self,
+        layer_type: LayerType,
+        queries: Segments,
+        keys: Segments,
+        operations: Operations = PLAIN,
+        read: tf.Tensor | None = None,
+    ) -> AttentionMask:
+        mask = operations.mask(Visibility(queries, keys, self.spec.causal, layer_type.max_distance), read)
         rotation = layer_type.rotary.at(queries.positions) if layer_type.rotary else None
-        return AttentionMask(
-            mask_to_bias(visible), keys.positions, rotation, cap=self.spec.block.score_cap
-        ), visible
+        return replace(mask, rotation=rotation, cap=self.spec.block.score_cap)

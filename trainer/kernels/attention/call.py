@@ -21,26 +21,13 @@ _SMALL_PARTNER_TILE = 16
 
 @dataclass(frozen=True)
 class Intervals:
-    """The mask as a range for each token: [2, tokens] start and end indices into the flattened rows."""
+    """The mask as a range for each token: [2, tokens] start and end indices into the flattened rows.
+
+    A key's range may include queries that do not attend to it, if those queries' own ranges are empty.
+    """
 
     keys_seen: tf.Tensor
     queries_seeing: tf.Tensor
-
-    @classmethod
-    def of(cls, visible: tf.Tensor) -> "Intervals":
-        """Converts a [rows, queries, keys] mask. The keys that a query attends to must be contiguous.
-
-        The queries that attend to a key may have gaps, if the queries in those gaps are fully masked.
-        """
-        return cls(_true_range(visible), _true_range(tf.transpose(visible, [0, 2, 1])))
-
-
-def _true_range(visible: tf.Tensor) -> tf.Tensor:
-    rows, _, length = known_shape(ATTENTION, visible)
-    places = length * tf.range(rows)[:, None, None] + tf.range(length)
-    end = tf.reduce_max(tf.where(visible, places + 1, 0), 2)
-    first = tf.reduce_min(tf.where(visible, places, rows * length), 2)
-    return tf.reshape(tf.stack([tf.minimum(first, end), end]), [2, -1])
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,20 @@ def attention_allowed(
     return visible
 
 
+@dataclass(frozen=True)
+class Visibility:
+    """The arguments of `attention_allowed`. Unlike its result, they grow only with a row's length."""
+
+    queries: Segments
+    keys: Segments
+    causal: bool = False
+    max_distance: int | None = None
+    is_cross: bool = False  # whether the keys are an encoder's, which has no causal mask and no window
+
+    def allowed(self) -> tf.Tensor:
+        return attention_allowed(self.queries, self.keys, self.causal, self.max_distance)
+
+
 def mask_to_bias(visible: tf.Tensor) -> tf.Tensor:
     return tf.where(visible, 0.0, MASK_VALUE)[:, None]
 

@@ -14,10 +14,11 @@ import tensorflow as tf
 from trainer.kernels import ACTIVATION, ATTENTION, KERNELS, LOSS, NORM, KernelError
 from trainer.kernels.launch import XlaLauncher
 from trainer.kernels.norm.call import Branch, Normalisation
-from trainer.layers.attention.masks import AttentionMask, mask_to_bias
+from trainer.layers.attention.masks import Segments, Visibility
 from trainer.layers.dropout import DropoutRng
 from trainer.layers.linear import Product
 from trainer.layers.operations import PLAIN, Operations
+from trainer.tracing.functions import map_tensors
 
 # Relative to the norm of a result. In half precision this is about five roundings.
 TOLERANCE = {"float32": 1e-5, "float16": 5e-3, "bfloat16": 3e-2}
@@ -42,28 +43,39 @@ def _noise(count: int) -> DropoutRng:
     return DropoutRng(tf.constant(7)).over(tf.range(count)).at("trial")
 
 
-def packed_rows(lengths: list[list[int]], width: int) -> np.ndarray:
-    """Segment ids for rows that pack examples of the given lengths. Padding is -1."""
-    rows = [np.repeat(np.arange(len(row)), row) for row in lengths]
-    return np.stack([np.pad(row, (0, width - len(row)), constant_values=-1) for row in rows])
+def packed_rows(lengths: list[list[int]], width: int) -> Segments:
+    """Rows that pack examples of the given lengths, and end in padding."""
+    examples = np.full((len(lengths), width), -1, np.int32)
+    positions = np.zeros_like(examples)
+    for row, sizes in enumerate(lengths):
+        examples[row, : sum(sizes)] = np.repeat(np.arange(len(sizes)), sizes)
+        positions[row, : sum(sizes)] = [position for size in sizes for position in range(size)]
+    return Segments(tf.constant(examples), tf.constant(positions))
 
 
 def attention_trial(
-    visible: np.ndarray, heads: int, num_kv_heads: int, depth: int, rate: float, is_cross: bool = False
+    visibility: Visibility,
+    heads: int,
+    num_kv_heads: int,
+    depth: int,
+    rate: float,
+    read: list[int] | None = None,
 ) -> Trial:
-    rows, length, key_length = visible.shape
+    """If `read` is given, only the outputs at those flat indices count."""
+    rows, length = visibility.queries.examples.shape
+    key_length = visibility.keys.examples.shape[1]
+    # The paths differ for a query that is padding or is not read, whose result is never used.
+    is_used = visibility.queries.examples.numpy().reshape(-1) >= 0
+    if read is not None:
+        is_used &= np.isin(np.arange(rows * length), read)
 
     def run(operations: Operations, given: Tensors) -> Tensors:
-        positions = tf.tile(tf.range(key_length)[None], [rows, 1])
-        allowed = tf.constant(visible)
-        mask = AttentionMask(
-            mask_to_bias(allowed), positions, intervals=operations.intervals(allowed), is_cross=is_cross
-        )
-        dropout = _noise(rows * length).attention_dropout(heads, positions, rate)
+        constants = map_tensors(lambda tensor: tf.constant(tensor.numpy()), visibility)
+        mask = operations.mask(constants, None if read is None else tf.constant(read))
+        dropout = _noise(rows * length).attention_dropout(heads, mask.key_positions, rate)
         keys_values = (given["keys"], given["values"])
         mixed = operations.attend(given["queries"], keys_values, mask, depth**-0.5, dropout)
-        # The paths differ for a query that sees nothing, whose result is never read.
-        return {"mixed": mixed * tf.constant(visible.any(2).reshape(-1, 1), mixed.dtype)}
+        return {"mixed": mixed * tf.constant(is_used[:, None], mixed.dtype)}
 
     key_shape = (rows, num_kv_heads, key_length, depth)
     return Trial(run, {"queries": (rows, heads, length, depth), "keys": key_shape, "values": key_shape}, {})
@@ -116,9 +128,9 @@ def loss_trial(count: int, width: int, vocabulary: int, biased: bool, training: 
 
 def start_up_trials() -> dict[str, list[Trial]]:
     """The forms that BERT and Llama use, over several tiles, with padding and an empty row."""
-    segment_ids = packed_rows([[70, 9, 57], [100], []], 136)
-    same_segment = (segment_ids[:, :, None] == segment_ids[:, None, :]) & (segment_ids[:, :, None] >= 0)
-    causal = same_segment & np.tri(136, dtype=bool)
+    tokens = packed_rows([[70, 9, 57], [100], []], 136)
+    same_segment = Visibility(tokens, tokens)
+    causal = Visibility(tokens, tokens, causal=True)
     return {
         ATTENTION: [attention_trial(same_segment, 2, 2, 64, 0.1), attention_trial(causal, 4, 2, 128, 0.0)],
         NORM: [norm_trial(40, 768, 0.1, True, False), norm_trial(40, 2048, 0.0, False, True)],
