@@ -48,8 +48,9 @@ def write_moved(weights, folder):
     }
     for name in ("adapter", "model"):
         (folder / name).mkdir(parents=True)
-    write_adapter(folder / "adapter", Export(weights, exact), {}, None)
-    write_model(folder / "model", weights, {}, {}, exact)
+    export = Export(weights, lambda each: exact[each.path] if each.trains else weights.value(each))
+    write_adapter(folder / "adapter", export, {}, None)
+    write_model(folder / "model", export, {}, {})
     return folder / "adapter"
 
 
@@ -109,7 +110,8 @@ def test_pefts_adapter_is_scored_trained_further_and_written_back(zoo, tmp_path,
     theirs.save_pretrained(tmp_path / "theirs")
 
     (tmp_path / "scored").mkdir()
-    write_model(tmp_path / "scored", starting_weights(base, task, tmp_path / "theirs"), {}, {}, {})
+    scored = starting_weights(base, task, tmp_path / "theirs")
+    write_model(tmp_path / "scored", Export(scored, scored.value), {}, {})
     assert_same_logits(reference.load(tmp_path / "scored", task), theirs, task)
 
     weights = starting_weights(base, task, tmp_path / "theirs", "train", Data_train=zoo.data(task))

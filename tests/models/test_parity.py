@@ -8,9 +8,10 @@ import transformers
 
 from tests.support import jobs, reference
 from tests.support import zoo as tiny
-from trainer.hub.export import write_model
+from trainer.hub.export import Export, write_model
 from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
+from trainer.parallel.full_tensors import full_tensors
 from trainer.tasks.parts import Exporting, get_part
 
 LABELLING = ("classification", "tagging", "question_answering")
@@ -82,13 +83,9 @@ def test_family_and_head_match_pytorch(zoo, tmp_path, family, task):
         np.testing.assert_allclose(gradient, wanted, atol=1e-5, rtol=1e-4, err_msg=name)
     assert len(gradients) == sum(weight.grad is not None for weight in theirs.parameters())
 
-    write_model(
-        tmp_path,
-        session.weights,
-        get_part(session.job.task, Exporting).exported_config(),
-        {},
-        session.store.exact_weights(),
-    )
+    with full_tensors(session.store) as full_tensor:
+        task_config = get_part(session.job.task, Exporting).exported_config()
+        write_model(tmp_path, Export(session.weights, full_tensor), task_config, {})
     exported = reference.load(tmp_path, head)
     again, _ = reference.step_loss(exported, head, feed.placement.examples)
     assert torch.equal(torch.cat(again), torch.cat(logits))

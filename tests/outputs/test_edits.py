@@ -10,6 +10,7 @@ import safetensors.numpy
 from tests.outputs.test_manifest import contents, put
 from tests.support import jobs
 from trainer import UserError
+from trainer.hub.files.shards import INDEX
 from trainer.outputs import results, saved_model_versions
 from trainer.outputs.workspace import workspace
 
@@ -73,6 +74,15 @@ def test_converted_weights_leave_together_with_their_config(run):
     put(run / "model", edited)
     export(run, LATER)
     assert (contents(run / "model"), contents(run / "backups/1/model")) == (LATER, edited)
+
+
+def test_a_users_single_file_does_not_hide_our_shards(tmp_path):
+    sharded = {"config.json": config_file(), "model-1.safetensors": weights(1), INDEX: b"{}"}
+    export(tmp_path, sharded)
+    put(tmp_path / "model", {"model.safetensors": weights(1, "float16")})
+    export(tmp_path, sharded)
+    assert contents(tmp_path / "model") == sharded
+    assert contents(tmp_path / "backups/1/model") == {"model.safetensors": weights(1, "float16")}
 
 
 def test_weights_that_may_be_corrupt_or_edited_are_repaired_and_backed_up(run):

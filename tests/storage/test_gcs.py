@@ -193,3 +193,34 @@ def test_the_last_file_is_absent_while_the_others_change(gcs, remote):
         "UPLOAD z",
         "UPLOAD config.json",
     ]
+
+
+def test_offloaded_files_leave_the_disk_and_replace_nothing_until_all_are_there(gcs, remote):
+    def contents():
+        return {name: storage.read_bytes(f"{remote}/{name}") for name in storage.list_files(remote)}
+
+    def publish(fails):
+        with storage.publishing(f"{remote}/model", last="config.json") as staged:
+            for name in ("a", "b", "config.json"):
+                assert storage.list_files(str(staged)) == []
+                (staged / name).write_text(name)
+                written[name] = storage.file_checksum(staged / name)
+                if name != "config.json":
+                    storage.offload(staged, name, f"{remote}/model")
+            assert storage.staged_checksums(staged, f"{remote}/model") == written
+            assert contents().items() >= old.items()
+            if fails:
+                raise UserError("It overflows.")
+
+    written = {}
+    old = {"model/a": b"old", "model/config.json": b"old", "model/stale": b"old"}
+    for name, data in old.items():
+        storage.write_bytes(f"{remote}/{name}", data)
+    with pytest.raises(UserError, match="overflows"):
+        publish(fails=True)
+    assert contents() == old
+    storage.write_bytes(f"{remote}/.trainer-partial-model/c", b"left by a killed job")
+    gcs.inject = once_each("cut_reply", lambda request: "rewriteTo" in request.path)
+    publish(fails=False)
+    assert contents() == {f"model/{name}": name.encode() for name in written}
+    assert gcs.faults == 2

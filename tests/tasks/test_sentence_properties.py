@@ -5,6 +5,7 @@ import random
 import more_itertools
 import numpy as np
 import pytest
+import tensorflow as tf
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import losses, modules
@@ -137,7 +138,7 @@ def test_generated_checkpoints_and_records(zoo, tmp_path, seed):
     np.testing.assert_allclose(embed(features, columns[0], model), vectors, atol=5e-5)
 
     # The files of an export mean the same to that library as those that they came from.
-    export = Export(job.starting_weights(model), jobs.values_of(model))
+    export = Export(job.starting_weights(model), lambda each: tf.convert_to_tensor(each).numpy())
     for pattern in ("*/*", "modules.json", "*sentence*.json"):
         for file in list((tmp_path / "start").glob(pattern)):
             file.unlink()

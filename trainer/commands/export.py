@@ -61,6 +61,8 @@ def _list_tensor_names(signature: Any) -> dict[str, list[str]]:
 def run(config: Config) -> dict[str, Any]:
     # The graph is traced in float32 on one CPU, so that it runs wherever it is served.
     config = dataclasses.replace(config, hardware=Hardware(strategy="one_device", cpu_replicas=1))
+    if config.export.dtype != "float32":
+        logger.info("A SavedModel is always float32. Export.dtype is for the model/ that training writes.")
     with workspace(config, "export") as space, tf.device("/device:CPU:0"):
         job = Job(config, None)
         model, _ = load_whole(job, space.runtime)

@@ -9,6 +9,7 @@ from trainer.callbacks import Callback
 from trainer.config import Config
 from trainer.errors import Interrupted, UserError
 from trainer.hub.commits import with_commits
+from trainer.hub.export import check_dtype
 from trainer.jobs.identity import evaluation_digest, identity, refuse_changes
 from trainer.jobs.job import training_job
 from trainer.jobs.record import resolve_schema
@@ -52,6 +53,7 @@ def _train(config: Config, callback_list: CallbackList) -> dict[str, Any]:
             record = load_or_create_record(space, stored, pinned)
         with space.sharing_user_errors():
             job, train_data, evaluation = training_job(record.apply_to(pinned), record.schema)
+            check_dtype(job.architecture.spec, config.export.dtype)
             current = identity(job, train_data, evaluation)
             if stored:
                 refuse_changes(record.identity, current, space.root)

@@ -190,6 +190,7 @@ class Generation(Settings):
 
 class Export(Settings):
     version: Steps | None = None
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
 
 
 class Compare(Settings):

@@ -1,33 +1,51 @@
 """Writes a model as a Hugging Face folder."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
+from trainer.errors import UserError
 from trainer.hub.files.json_files import write_json
 from trainer.hub.files.lookup import EXTRA_WEIGHTS
 from trainer.hub.files.shards import PendingTensor, write_file, write_weights
-from trainer.hub.pretrained import EXPORT_FORMAT, FROM_BFLOAT16, NOTES_KEY
+from trainer.hub.pretrained import EXPORT_DTYPE, EXPORT_FORMAT, FROM_BFLOAT16, NOTES_KEY
 from trainer.hub.weights import StartingWeights
 from trainer.layers.parameters import TOKEN_ROWS, is_adapter_weight
+from trainer.models.spec import ModelSpec
 from trainer.models.transformer import AFTER_POOLING
+from trainer.parallel.full_tensors import FullTensor
 
-_STALE_KEYS = ("torch_dtype", "_name_or_path", "_num_labels", "num_labels", "auto_map", "problem_type")
+_STALE_KEYS = (
+    *("torch_dtype", "_name_or_path", "_num_labels", "num_labels", "auto_map", "problem_type"),
+    "quantization_config",
+)
+
+
+def check_dtype(spec: ModelSpec, dtype: str) -> None:
+    """transformers computes in the type that a model is stored in, so that type must suit the family."""
+    if dtype == "float16" and spec.overflows_float16:
+        raise UserError(
+            "This model's activations overflow float16, so an export in that type would give NaNs. "
+            'Set Export.dtype="bfloat16" or "float32".'
+        )
 
 
 class Export:
-    """A trained model's weights, under their Hugging Face names.
+    """A trained model's weights, under their Hugging Face names. None is read before it is needed.
 
-    `exact` has the float32 values by path, except those of weights that are frozen in half precision.
+    `full_tensor` gives a weight as the devices hold it, and `dtype` is the type to write.
     """
 
-    def __init__(self, weights: StartingWeights, exact: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, weights: StartingWeights, full_tensor: FullTensor, dtype: str = "float32") -> None:
         self.weights = weights
         self.architecture = architecture = weights.architecture
-        self.exact = exact
+        self.dtype = dtype
+        self._full_tensor = full_tensor
+        self._held_exactly = {each for each in weights.model.held if each.trains or each.dtype == tf.float32}
         self.own_body = "body" in weights.model.own
         own_head = any(head.hidden for head in architecture.spec.heads.values())
         self.class_name = (
@@ -48,22 +66,42 @@ class Export:
                 self.known[name] = path
 
     def _read_float32(self, path: str) -> np.ndarray:
-        """Returns float32 values. A weight frozen in half precision is read again from the checkpoint."""
-        if path in self.exact:
-            return self.exact[path]
-        return self.weights.value(self.weights.model.parameters[path])
+        """A frozen weight that the devices hold in fewer bits is read again from the checkpoint."""
+        parameter = self.weights.model.parameters[path]
+        return (
+            self._full_tensor(parameter) if parameter in self._held_exactly else self.weights.value(parameter)
+        )
 
-    def _merge_lora(self, path: str, name: str | None) -> np.ndarray:
+    def _merge_lora(self, path: str) -> np.ndarray:
         model = self.weights.model
         value = self._read_float32(path)
         module = path.removesuffix("weight")
-        if model.tuning.lora and f"{module}lora_a" in model.parameters:
-            change = self._read_float32(f"{module}lora_b") @ self._read_float32(f"{module}lora_a")
-            value = value + np.float32(model.tuning.lora.size_at(module).scale) * change
-        if module + TOKEN_ROWS in model.parameters:
-            value = value.copy()
-            value[list(model.tuning.token_rows[module])] = self._read_float32(module + TOKEN_ROWS)
-        return self._to_stored_layout(value, name)
+        if not (model.tuning.lora and f"{module}lora_a" in model.parameters):
+            return value
+        merged = self._read_float32(f"{module}lora_b") @ self._read_float32(f"{module}lora_a")
+        merged *= np.float32(model.tuning.lora.size_at(module).scale)
+        merged += value
+        return merged
+
+    def _trained_rows(self, path: str) -> dict[int, np.ndarray]:
+        """The rows that were trained in a table that is otherwise frozen, by token id."""
+        model = self.weights.model
+        module = path.removesuffix("weight")
+        if module + TOKEN_ROWS not in model.parameters:
+            return {}
+        return dict(
+            zip(model.tuning.token_rows[module], self._read_float32(module + TOKEN_ROWS), strict=True)
+        )
+
+    def _pieces(self, path: str, name: str | None) -> Iterator[np.ndarray]:
+        """Trained rows go between slices of their table, since a copy of it could take several GB."""
+        value = self._to_stored_layout(self._merge_lora(path), name)
+        start = 0
+        for token, row in sorted(self._trained_rows(path).items()):
+            yield value[start:token]
+            yield row
+            start = token + 1
+        yield value[start:] if start else value  # A scalar cannot be sliced.
 
     def _to_stored_layout(self, value: np.ndarray, name: str | None) -> np.ndarray:
         return np.atleast_2d(value.T) if name and self.architecture.is_transposed(name) else value
@@ -72,10 +110,17 @@ class Export:
         """Returns the weight without its LoRA update, in the layout that `name` is stored in."""
         return self._to_stored_layout(self._read_float32(path), name)
 
+    def rows(self, path: str, ids: list[int]) -> np.ndarray:
+        """Returns a table's rows for these tokens, as they are after training."""
+        table = self._read_float32(path)
+        trained = self._trained_rows(path)
+        return np.stack([trained.get(token, table[token]) for token in ids])
+
     def pending(self, path: str, name: str | None = None) -> PendingTensor:
         """Returns the weight with its LoRA update merged, in the layout that `name` is stored in."""
-        size = self.weights.model.parameters[path].size
-        return PendingTensor(4 * size, functools.partial(self._merge_lora, path, name))
+        placeholder = np.broadcast_to(False, self.weights.model.parameters[path].shape)
+        shape = self._to_stored_layout(placeholder, name).shape
+        return PendingTensor(shape, functools.partial(self._pieces, path, name))
 
     @property
     def unties_tables(self) -> bool:
@@ -89,10 +134,11 @@ class Export:
     def own_config(self, task_config: dict[str, Any], notes: dict[str, Any]) -> dict[str, Any]:
         """Returns the entries that the export's config.json adds to the checkpoint's."""
         origin = {FROM_BFLOAT16: True} if self.weights.source.from_bfloat16 else {}
+        rounding = {} if self.dtype == "float32" else {EXPORT_DTYPE: self.dtype}
         return task_config | {
             "architectures": [] if self.own_body else [self.class_name],
-            "dtype": "float32",
-            NOTES_KEY: {"format": EXPORT_FORMAT} | notes | origin,
+            "dtype": self.dtype,
+            NOTES_KEY: {"format": EXPORT_FORMAT} | notes | origin | rounding,
         }
 
     def write_tokenizer(self, folder: Path) -> None:
@@ -103,17 +149,17 @@ class Export:
 
 def write_model(
     folder: Path,
-    weights: StartingWeights,
+    export: Export,
     task_config: dict[str, Any],
     notes: dict[str, Any],
-    exact: Mapping[str, np.ndarray],
+    on_shard: Callable[[str], None] = lambda name: None,
 ) -> list[str]:
-    """Returns warnings for the user."""
-    export = Export(weights, exact)
+    """Returns warnings for the user. `on_shard` gets the name of each shard once it is complete."""
+    weights = export.weights
     known = {name: export.pending(path, name) for name, path in export.known.items()}
-    known |= {name: PendingTensor(value.nbytes, value.view) for name, value in weights.carried.items()}
+    known |= {name: PendingTensor.of(value) for name, value in weights.carried.items()}
     if known:
-        write_weights(folder, known)
+        write_weights(folder, known, export.dtype, on_shard)
     config = {key: value for key, value in weights.source.stored_config.items() if key not in _STALE_KEYS}
     if export.unties_tables:
         config["tie_word_embeddings"] = False
@@ -121,7 +167,7 @@ def write_model(
     export.write_tokenizer(folder)
     if not export.extra:
         return []
-    write_file(folder / EXTRA_WEIGHTS, {path: export.pending(path) for path in export.extra})
+    write_file(folder / EXTRA_WEIGHTS, {path: export.pending(path) for path in export.extra}, export.dtype)
     body = "" if export.own_body else " transformers loads the body alone, with AutoModel."
     return [
         f"No Hugging Face class has this model's own layers, so their weights are in {EXTRA_WEIGHTS}. "

@@ -30,6 +30,7 @@ from trainer.storage.checksums import digest, file_digest
 
 EXPORT_FORMAT = 1
 FROM_BFLOAT16 = "from_bfloat16"  # a key in an export's notes: the model came from a bfloat16 checkpoint
+EXPORT_DTYPE = "dtype"  # a key in an export's notes: its Export.dtype, which is float32 if the key is absent
 _HEAD_KEYS = (NOTES_KEY, "id2label", "label2id")
 
 
@@ -193,7 +194,14 @@ class Pretrained:
         return bool(self.find(architecture, output)) and not is_for_other_task
 
 
+def exported_dtype(config: dict[str, Any]) -> str:
+    """The type that this trainer wrote an export in, even if a user has converted it since."""
+    return config.get(NOTES_KEY, {}).get(EXPORT_DTYPE, "float32")
+
+
 def _came_in_bfloat16(config: dict[str, Any], weight_files: list[Path]) -> bool:
+    if exported_dtype(config) == "bfloat16":  # Rounding its weights gave its activations no wider range.
+        return bool(config[NOTES_KEY].get(FROM_BFLOAT16))
     return _declares_bfloat16(config) or any(map(holds_bfloat16, weight_files))
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from trainer import storage
 from trainer.hub.files.json_files import write_json
-from trainer.hub.pretrained import NOTES_KEY
+from trainer.hub.files.shards import INDEX, SINGLE_FILE
+from trainer.hub.pretrained import NOTES_KEY, exported_dtype
 from trainer.storage import Checksums
 from trainer.storage import output_names as names
 from trainer.storage.tensor_files import is_weights, is_well_formed
@@ -95,10 +96,12 @@ def preserve_edits(
     kept = [name for name in edited if fresh.get(name) == written[name]]
     if any(is_weights(name) and name not in kept for name in edited):
         edited = kept = []  # The user's config and tokenizer belong with the user's weights.
+    # Loaders prefer a single file to an index, so one that the user has saved would hide the new shards.
+    in_the_way = {*fresh, *written, *([SINGLE_FILE] if INDEX in fresh else [])}
     found = {
         name: storage.checksum(storage.join(folder, name))
         for name in storage.list_files(folder)
-        if name in fresh or name in written
+        if name in in_the_way
     }
     changed = [
         name
@@ -115,6 +118,8 @@ def preserve_edits(
     for name in kept:
         with storage.reading(storage.join(folder, name)) as file:
             shutil.copyfile(file, staged / name)
+        if is_weights(name):
+            storage.offload(staged, name, folder)
     if CONFIG in edited and CONFIG not in kept:
         _merge_config(storage.join(folder, CONFIG), staged / CONFIG)
     lost = [name for name in changed if name not in kept and _is_worth_keeping(storage.join(folder, name))]
@@ -123,9 +128,13 @@ def preserve_edits(
 
 
 def _merge_config(edited: str, fresh: Path) -> None:
-    """Between two exports of one job only our notes change, so the rest can stay the user's."""
-    notes = json.loads(fresh.read_bytes())[NOTES_KEY]
-    write_json(fresh, json.loads(storage.read_bytes(edited)) | {NOTES_KEY: notes})
+    """Between two exports of one job only our notes and the dtype change, so the rest stays the user's."""
+    ours = json.loads(fresh.read_bytes())
+    theirs = json.loads(storage.read_bytes(edited))
+    if exported_dtype(theirs) != exported_dtype(ours):
+        theirs.pop("torch_dtype", None)  # transformers 4 wrote the dtype under this name.
+        theirs["dtype"] = ours["dtype"]
+    write_json(fresh, theirs | {NOTES_KEY: ours[NOTES_KEY]})
 
 
 def _is_worth_keeping(path: str) -> bool:

@@ -14,7 +14,7 @@ from trainer.redaction import mask_message
 from trainer.reports.card import model_card
 from trainer.tasks.base import Scores
 
-_SETTINGS = ("Optimizer.", "Model.", "Run.seed", "Training.batch_size")
+_SETTINGS = ("Optimizer.", "Model.", "Run.seed", "Training.batch_size", "Export.dtype")
 _MODELS = ("Model.name", "Model.decoder_name", "Model.adapter")
 _FOLDER = "a local folder"
 

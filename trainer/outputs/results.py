@@ -1,12 +1,10 @@
 """What a job leaves for people: the model with its card, the scores and the report."""
 
+import functools
 import json
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from trainer import storage
 from trainer.config import Config
@@ -18,14 +16,16 @@ from trainer.hub.adapters.reading import CONFIG as ADAPTER_CONFIG
 from trainer.hub.adapters.writing import write_adapter
 from trainer.hub.export import Export, write_model
 from trainer.hub.files.json_files import write_json
+from trainer.hub.pretrained import exported_dtype
 from trainer.hub.sentence_transformers.layers import write_layer_weights
 from trainer.jobs.session import Session
 from trainer.monitoring import console
 from trainer.monitoring.metrics_writer import read_json
 from trainer.outputs import manifest
-from trainer.outputs.edits import compare_export
+from trainer.outputs.edits import CONFIG, compare_export
 from trainer.outputs.model_card import render_card
 from trainer.outputs.workspace import Workspace
+from trainer.parallel.full_tensors import FullTensor
 from trainer.redaction import mask_known
 from trainer.reports.run import run_report
 from trainer.storage import output_names as names
@@ -49,6 +49,11 @@ def exports_are_intact(space: Workspace) -> bool:
             logger.warning("%s is exported again, as these are missing or damaged: %s", folder, damaged)
             is_intact = False
     return is_intact
+
+
+def read_model_dtype(space: Workspace) -> str:
+    """The Export.dtype that an intact model/ was written with."""
+    return exported_dtype(json.loads(storage.read_bytes(storage.join(space.path(names.MODEL), CONFIG))))
 
 
 def _alias_local_models(space: Workspace, reference: dict[str, Any]) -> dict[str, Any]:
@@ -81,13 +86,8 @@ def _write_task_files(folder: Path, task: Exporting, export: Export) -> None:
     write_layer_weights(folder, export)
 
 
-def export_model(
-    space: Workspace,
-    session: Session,
-    scores: Scores | None,
-    exact: Mapping[str, np.ndarray],
-) -> None:
-    """Writes model/, and adapter/ for a LoRA run. `exact` has the full-precision weights by path."""
+def export_model(space: Workspace, session: Session, scores: Scores | None, full_tensor: FullTensor) -> None:
+    """Writes model/, and adapter/ for a LoRA run. An adapter is always float32."""
     job = session.job
     task = get_part(job.task, Exporting)
     config = space.config
@@ -104,18 +104,20 @@ def export_model(
     merged = job.source.notes.get(MERGED, [])
     if session.model.tuning.lora:
         with space.publishing(names.ADAPTER, last=ADAPTER_CONFIG) as folder:
-            export = Export(session.weights, exact)
+            export = Export(session.weights, full_tensor)
             own_config = export.own_config(task.exported_config(), notes)
             merged = [*merged, write_adapter(folder, export, own_config, task.generation_config())]
             _write_task_files(folder, task, export)
             local_paths.remove_from_configs(folder)
     if merged:
         notes[MERGED] = merged
-    with space.publishing(names.MODEL, last="config.json") as folder:
-        warnings = write_model(folder, session.weights, task.exported_config(), notes, exact)
+    with space.publishing(names.MODEL, last=CONFIG) as folder:
+        export = Export(session.weights, full_tensor, config.export.dtype)
+        offload = functools.partial(storage.offload, folder, destination=space.path(names.MODEL))
+        warnings = write_model(folder, export, task.exported_config(), notes, on_shard=offload)
         if generation := task.generation_config():
             write_json(folder / "generation_config.json", generation)
-        _write_task_files(folder, task, Export(session.weights, exact))
+        _write_task_files(folder, task, export)
         card = render_card(config, session, scores, warnings)
         (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
         local_paths.remove_from_configs(folder)

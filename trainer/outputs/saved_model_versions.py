@@ -28,7 +28,7 @@ _IRRELEVANT = (
     *("Run.output_dir", "Run.callbacks", "Run.profile_steps"),
     *("Model.name", "Model.adapter", "Model.revision"),
     *("Data.train", "Data.eval", "Data.predict", "Data.mixture"),
-    *("Training.", "Optimizer.", "Hardware.", "Checkpoints.", "Export.version", "Compare."),
+    *("Training.", "Optimizer.", "Hardware.", "Checkpoints.", "Export.", "Compare."),
 )
 
 

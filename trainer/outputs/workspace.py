@@ -53,8 +53,9 @@ class Workspace:
         with storage.publishing(self.path(name), last, keep=lambda file: file not in ours) as staged:
             yield staged
             self.manifest.refuse_foreign_files([name])
-            fresh = {file: storage.file_checksum(staged / file) for file in storage.list_files(str(staged))}
+            fresh = storage.staged_checksums(staged, self.path(name))
             outgoing = edits.preserve_edits(self.root, name, staged, fresh, written, replaced)
+            ours.update(outgoing)  # Any of these that the user wrote has been backed up.
             # After a kill, the old files must not pass for edits of the new ones.
             self.manifest.record({name: fresh, replaced_by(name): replaced | outgoing})
         if replaced or outgoing:

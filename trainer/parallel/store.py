@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.layers.parameters import Parameter
-from trainer.models.transformer import TEACHER_PREFIX, Transformer
+from trainer.models.transformer import Transformer
 from trainer.parallel.collectives import collectives_for, per_replica_variable
 from trainer.parallel.flat_params import FlatParameter, flatten_parameters
 from trainer.runtime import out_of_memory
@@ -92,12 +92,3 @@ class ParameterStore:
         local = np.stack([snapshot(copy) for copy in copies])
         shards = self.runtime.hosts.all_gather_array(local).reshape(flat.shards, -1)
         return flat.split_on_host(shards[self._by_rank].ravel()) if self.runtime.is_chief else {}
-
-    def exact_weights(self) -> dict[str, np.ndarray]:
-        """Like `read`, for all weights except a teacher's and those frozen in half precision."""
-        weights: dict[str, np.ndarray] = {}
-        for flat, variable in self.variables.items():
-            is_rounded = flat.dtype != tf.float32 and not flat.trains
-            if not is_rounded and not flat.name.startswith(TEACHER_PREFIX):
-                weights |= self.read(flat, variable)
-        return weights

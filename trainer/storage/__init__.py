@@ -23,6 +23,12 @@ def _backend(path: str) -> ModuleType:
     return local
 
 
+def _remote_staging() -> ModuleType:
+    from trainer.storage.gcs import staging
+
+    return staging
+
+
 def _disk_for(path: str) -> str:
     """The path that a disk-full error should name. A remote file passes through the temporary folder."""
     return tempfile.gettempdir() if is_remote(path) else path
@@ -110,17 +116,35 @@ def publishing(
     refuse_other_schemes(destination)
     remote = is_remote(destination)
     parent = Path(tempfile.gettempdir()) if remote else Path(destination).resolve().parent
-    with annotate_disk_errors(_disk_for(destination)), scratch.scratch_folder(parent) as staged:
+    leftovers = _remote_staging().cleared(destination) if remote else contextlib.nullcontext()
+    with annotate_disk_errors(_disk_for(destination)), leftovers, scratch.scratch_folder(parent) as staged:
         yield staged
-        names = list_files(str(staged))
+        offloaded = list(_offloaded_checksums(destination))
+        names = [*offloaded, *list_files(str(staged))]
         if last is not None and last not in names:
             raise ValueError(f"{last} was to complete {destination}, but was not written.")
         others = [name for name in _list_files_and_links(destination) if name not in names]
         stale = [name for name in others if not keep(name)]
         if remote or stale != others:
-            _replace_file_by_file(staged, destination, last, stale)
+            _replace_file_by_file(staged, offloaded, destination, last, stale)
         else:
             local.replace_folder(staged, Path(destination).resolve())
+
+
+def offload(staged: Path, name: str, destination: str) -> None:
+    """Within `publishing`, says that a large file is complete. For gs://, it then leaves the local disk."""
+    if is_remote(destination):
+        _remote_staging().stage(staged / name, name, destination)
+
+
+def staged_checksums(staged: Path, destination: str) -> Checksums:
+    """Within `publishing`, the checksums of all the new files, including those that were offloaded."""
+    on_disk = {name: file_checksum(staged / name) for name in list_files(str(staged))}
+    return dict(sorted((_offloaded_checksums(destination) | on_disk).items()))
+
+
+def _offloaded_checksums(destination: str) -> Checksums:
+    return _remote_staging().checksums(destination) if is_remote(destination) else {}
 
 
 def _list_files_and_links(folder: str) -> list[str]:
@@ -128,9 +152,13 @@ def _list_files_and_links(folder: str) -> list[str]:
     return sorted({*list_files(folder), *(str(link.relative_to(folder)) for link in links)})
 
 
-def _replace_file_by_file(staged: Path, destination: str, last: str | None, stale: list[str]) -> None:
+def _replace_file_by_file(
+    staged: Path, offloaded: list[str], destination: str, last: str | None, stale: list[str]
+) -> None:
     for name in [last, *stale] if last else stale:
         remove(join(destination, name))
+    for name in offloaded:
+        _remote_staging().move_into_place(name, destination)
     put = _backend(destination).upload if is_remote(destination) else local.move
     for name in sorted(list_files(str(staged)), key=lambda name: name == last):
         put(staged / name, join(destination, name))

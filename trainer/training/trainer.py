@@ -24,6 +24,7 @@ from trainer.monitoring.metrics_writer import MetricsWriter, read_json, read_lin
 from trainer.monitoring.profiling import Profiler
 from trainer.outputs import results
 from trainer.outputs.workspace import Workspace
+from trainer.parallel.full_tensors import full_tensors
 from trainer.planning.flops import FlopCounter
 from trainer.runtime.signals import stop_requests
 from trainer.storage.output_names import ADAPTER, JOB_FILE, METRICS, MODEL
@@ -93,7 +94,20 @@ class Trainer:
         # Both values come from one file, since a kill could fall between the uploads of two files.
         status = read_json(self.space.local / "status.json") if self.space.local else {}
         ended = (status.get("state"), status.get("total_steps")) == ("finished", session.total_steps)
-        return ended and results.exports_are_intact(self.space)
+        return ended and results.exports_are_intact(self.space) and self._has_wanted_dtype()
+
+    def _has_wanted_dtype(self) -> bool:
+        written = results.read_model_dtype(self.space)
+        wanted = self.space.config.export.dtype
+        if written == wanted:
+            return True
+        if not self.store.steps():
+            raise UserError(
+                f"This run has finished with Export.dtype={spelled(written)}, and has no checkpoint left to "
+                f"export in {wanted}. Put that setting back, and convert the model with transformers."
+            )
+        logger.info("This job has already finished. Its model is exported again, in %s.", wanted)
+        return False
 
     def save_checkpoint(self, session: Session, state: TrainerState) -> None:
         """Every worker must call it, to gather the shards. The chief then writes in the background."""
@@ -201,9 +215,10 @@ class Trainer:
         with stop_requests() as stop:
             output = session.retry_on_oom(functools.partial(self._resume_and_train, session, stop))
             scores = session.retry_on_oom(functools.partial(self._load_and_score_best, session, output))
-            exact = session.store.exact_weights()
+            with full_tensors(session.store) as full_tensor:
+                if self.space.folder:
+                    results.export_model(self.space, session, scores, full_tensor)
             if self.space.folder:
-                results.export_model(self.space, session, scores, exact)
                 results.write_training_scores(self.space, scores)
                 results.write_report(self.space, overview, output.lines, scores)
                 self.space.write(JOB_FILE, self.record.to_json() | {SCORED: self.eval_digest})

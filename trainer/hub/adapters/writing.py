@@ -69,12 +69,6 @@ class _Tables:
     token_indices: dict[str, list[int]] = field(default_factory=dict)
 
 
-def _pending_rows(export: Export, path: str, ids: list[int]) -> PendingTensor:
-    table = export.pending(path)
-    width = export.weights.model.parameters[path].shape[1]
-    return PendingTensor(4 * len(ids) * width, lambda: table.make()[ids])
-
-
 def _collect_tables(export: Export, modules: dict[str, str], saved_heads: list[str]) -> _Tables:
     """`modules` has the name of each module by its path. A tied output layer is not among them."""
     model = export.weights.model
@@ -102,7 +96,7 @@ def _collect_tables(export: Export, modules: dict[str, str], saved_heads: list[s
             continue
         if ids:
             tables.token_indices[module] = ids
-            tables.tensors[module + reading.ROWS_SUFFIX] = _pending_rows(export, weight, ids)
+            tables.tensors[module + reading.ROWS_SUFFIX] = PendingTensor.of(export.rows(weight, ids))
         if _is_replaced(export, weight):
             wrapper = ".token_adapter.base_layer" if ids else ""
             tables.tensors[f"{module}{wrapper}.weight"] = export.pending(weight)
@@ -150,9 +144,12 @@ def write_adapter(
     for path, module in adapted.items():
         for factor in ("lora_A", "lora_B"):
             tensors[f"{module}.{factor}.weight"] = export.pending(path + factor.lower())
-    write_file(folder / reading.WEIGHTS, {reading.PREFIX + name: tensor for name, tensor in tensors.items()})
+    prefixed = {reading.PREFIX + name: tensor for name, tensor in tensors.items()}
+    write_file(folder / reading.WEIGHTS, prefixed, export.dtype)
     if export.extra:
-        write_file(folder / EXTRA_WEIGHTS, {path: export.pending(path) for path in export.extra})
+        write_file(
+            folder / EXTRA_WEIGHTS, {path: export.pending(path) for path in export.extra}, export.dtype
+        )
 
     head_kind = head_kind_of_class(export.class_name)
     settings = {

@@ -108,4 +108,5 @@ def write_layer_weights(folder: Path, export: Export) -> None:
     for name, spec in export.architecture.spec.after_pooling.items():
         paths = {weight: f"{AFTER_POOLING}.{name}.{weight}" for weight in list_weight_shapes(spec)}
         if paths:
-            write_file(folder / name / WEIGHTS, {weight: export.pending(paths[weight]) for weight in paths})
+            tensors = {weight: export.pending(path) for weight, path in paths.items()}
+            write_file(folder / name / WEIGHTS, tensors, export.dtype)
