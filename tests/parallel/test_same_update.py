@@ -135,8 +135,8 @@ def test_running_out_of_memory_on_one_replica_goes_on_with_fewer_rows(plain, tmp
 
 
 def test_a_large_sharded_export_is_split_and_generates_the_same_sharded(plain, zoo, tmp_path, monkeypatch):
-    monkeypatch.setattr("trainer.hub.files.shards.FILE_BYTES", 6000)
     settings, wanted = plain("causal_lm", "llama", **UPDATE)
+    monkeypatch.setattr("trainer.hub.files.shards.FILE_BYTES", 6000)
     split = jobs.run(tmp_path / "split", settings, **sharded("full"))
     files = list((tmp_path / "split/model").glob("*.safetensors"))
     assert len(files) > 2
