@@ -1,4 +1,4 @@
-"""Writes the kernels' trials as StableHLO, with their inputs and the CPU's results, for benchmarks.replay.trials.
+"""Writes the kernels' trials as StableHLO, with inputs and the CPU's results, for benchmarks.replay.trials.
 
 python -m benchmarks.replay.export_trials FOLDER --capability 90
 """

@@ -97,7 +97,9 @@ def _write_batch(train: Dataset, records: list[np.ndarray], folder: Path) -> Dat
 def prepare_workload(job: Job, train: Dataset, replicas: int, scratch: Path) -> Workload:
     """Cuts the full job and its data down. Every worker gets the same result, with no collective."""
     truncated = build_job(job.config)
-    parameters = sum(parameter.size for parameter in truncated.build("float32").held)
+    model = truncated.build("float32")
+    models = filter(None, [model, model.teacher])
+    parameters = sum(parameter.size for each in models for parameter in each.parameters.values())
     tokens = int(np.clip(_STEP_FLOPS / (6 * parameters), _FEWEST_TOKENS, _MOST_TOKENS))
     # With two records for each replica, all of them can have work, and can accumulate.
     fewest_records = min(2 * replicas, job.config.training.batch_size)

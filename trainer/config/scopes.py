@@ -81,6 +81,7 @@ class Model(Settings):
     adapter: str | None = None
     adapter_revision: str | None = None
     unfreeze_embeddings: bool = True
+    quantization: Literal["nf4"] | None = None
 
     may_change_on_resume = ("recompute",)
 

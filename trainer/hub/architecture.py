@@ -46,6 +46,7 @@ class Architecture:
     carried: dict[str, tuple[int, ...]] = field(default_factory=dict)
     prefixes: tuple[str, ...] = ()  # the prefixes of all the family's classes, where those differ
     ignored: str | None = None  # matches the names of stored weights that this class may ignore
+    never_quantized: str | None = None  # matches the projections that transformers keeps out of 4 bits
 
     def unprefixed(self, name: str) -> str:
         prefixes = (prefix for prefix in (self.prefix, *self.prefixes) if prefix and name.startswith(prefix))

@@ -15,6 +15,7 @@ from trainer.errors import UserError
 from trainer.hub.architecture import Architecture, HeadRequest
 from trainer.hub.families import FAMILIES, encoder_decoder
 from trainer.hub.files import lookup
+from trainer.hub.files.bitsandbytes import declared_format, join_quantized
 from trainer.hub.files.config_checks import NOTES_KEY, check_setting, check_spec, check_stored_config
 from trainer.hub.files.json_files import read_json_object
 from trainer.hub.files.tensors import Tensors, are_equal, holds_bfloat16, open_tensors
@@ -23,6 +24,7 @@ from trainer.hub.head_classes import LABEL_HEAD_MODULES, head_kind_of_class
 from trainer.hub.local_paths import without_path_keys
 from trainer.hub.truncation import truncate_architecture
 from trainer.layers.parameters import Lora, TokenRows
+from trainer.layers.quantization.format import Quantization
 from trainer.models.spec import Tuning, with_dropout
 from trainer.models.transformer import Transformer
 from trainer.runtime.precision import RangeNeed
@@ -46,6 +48,7 @@ class Pretrained:
     folder: Path | None = None  # the local folder that holds its files
     commit: str | None = None  # of a model from the hub
     from_bfloat16: bool = False
+    quantization: Quantization | None = None  # set by hub/quantization.py
     # The remaining fields are set only when an adapter has been applied.
     base: "Pretrained | None" = None  # the checkpoint without the adapter
     adapter_files: tuple[str, Path] | None = None  # the adapter's name and its folder
@@ -60,8 +63,7 @@ class Pretrained:
             raise UserError(
                 f"{self.name} is a {kind!r} model, which is not supported. Supported: {', '.join(FAMILIES)}."
             )
-        if "quantization_config" in self.stored_config:
-            raise UserError(f"{self.name} has a quantization_config. Use its unquantised checkpoint.")
+        declared_format(self.stored_config, self.name)  # It refuses the schemes that we cannot read.
         if self.stored_config.get("per_layer_config"):
             raise UserError(f"{self.name} has a per_layer_config, which is not supported.")
         try:
@@ -237,13 +239,15 @@ def _open_checkpoint(name: str, revision: str | None, with_weights: bool) -> Pre
     stored = lookup.read_config(folder / "config.json")
     # Older checkpoints keep their generation settings in config.json.
     generation = folder / "generation_config.json"
+    described = Pretrained(name, stored)
+    is_transposed = described.architecture(HeadRequest("none")).is_transposed
     source = Pretrained(
         name,
         stored,
         generation=read_json_object(generation) if generation.exists() else stored,
-        tokenizer=open_tokenizer(name, folder, Pretrained(name, stored).config),
+        tokenizer=open_tokenizer(name, folder, described.config),
         weight_files=weights,
-        tensors=open_tensors(weights),
+        tensors=join_quantized(open_tensors(weights), is_transposed, name),
         folder=folder,
         commit=folder.name if lookup.is_on_hub(name) else None,
         from_bfloat16=_came_in_bfloat16(stored, weights),

@@ -7,8 +7,11 @@ import numpy as np
 
 from trainer.errors import UserError
 from trainer.hub.architecture import Architecture
+from trainer.hub.files.bitsandbytes import QuantizedTensor
 from trainer.hub.pretrained import Pretrained
 from trainer.layers.parameters import TOKEN_ROWS, Parameter, is_adapter_weight
+from trainer.layers.quantization.format import QuantizedMatrix
+from trainer.layers.quantization.nf4 import quantize
 from trainer.models.transformer import TEACHER_PREFIX, Transformer
 
 # Stored tensors that may be ignored: the heads of other tasks, and buffers that we compute.
@@ -101,7 +104,16 @@ class StartingWeights:
             if path not in self._kept_rows:
                 source.check_shape(architecture, name, self.model.parameters[path].shape)
 
+    def _quantized(self, parameter: Parameter) -> QuantizedMatrix:
+        if parameter.path not in self.stored:
+            return quantize(parameter.draw(self.seed))
+        tensor = self.source.tensors[self.stored[parameter.path]]
+        assert isinstance(tensor, QuantizedTensor)
+        return tensor.read_quantized()
+
     def value(self, parameter: Parameter) -> np.ndarray:
+        if parameter.packed:
+            return self._quantized(parameter).dequantize()
         if parameter.path.endswith(TOKEN_ROWS):
             table = parameter.path.removesuffix(TOKEN_ROWS)
             ids = list(self.model.tuning.token_rows[table])
@@ -120,7 +132,11 @@ class StartingWeights:
         self.source.check_shape(self.architecture, name, parameter.shape)
         return value
 
+    def _held_value(self, held: Parameter) -> np.ndarray:
+        parameter = self.model.parameters[held.path]
+        return self._quantized(parameter).packed if parameter.packed else self.value(parameter)
+
     def load(self) -> None:
-        self.model.load(self.value)
+        self.model.load(self._held_value)
         if self.teacher:
             self.teacher.load()

@@ -92,6 +92,7 @@ def with_frozen_scores(job: Job, dataset: Dataset, runtime: Runtime) -> Dataset:
         dataset.examples.folder.name,
         frozen.source.fingerprint(),
         frozen.is_frozen,
+        frozen.source.quantization is not None,
         runtime.precision,
     ]
     with scratch_folder(root) as scratch:

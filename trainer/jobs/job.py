@@ -1,6 +1,7 @@
 """A job's parts, put together from its config: the task, its files and its model."""
 
 import functools
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -15,11 +16,12 @@ from trainer.data.split import DataSchema
 from trainer.data.versions import again_if_edited
 from trainer.errors import UserError
 from trainer.hub import truncation
-from trainer.hub.adapters.applying import with_adapter
+from trainer.hub.adapters.applying import MERGED, with_adapter
 from trainer.hub.adapters.lora import continued_lora, new_lora
 from trainer.hub.adapters.reading import open_adapter
 from trainer.hub.architecture import Architecture
 from trainer.hub.pretrained import open_pretrained
+from trainer.hub.quantization import with_quantization
 from trainer.hub.weights import StartingWeights
 from trainer.jobs.datasets import DatasetBuilder
 from trainer.jobs.token_rows import choose_token_rows
@@ -28,6 +30,8 @@ from trainer.models.spec import Tuning, with_dropout
 from trainer.models.transformer import TEACHER_PREFIX, Transformer, check_tuning
 from trainer.tasks.parts import FrozenModel, PretrainedHead, Setup, get_part
 from trainer.tasks.registry import task_class
+
+logger = logging.getLogger("trainer")
 
 
 def _resolve_paths(data: Data) -> Data:
@@ -53,6 +57,7 @@ class Job:
         schema: DataSchema | None = None,
         is_frozen: bool = False,
         layers: int | None = None,
+        is_reference: bool = False,
     ) -> None:
         put_in_force(config)
         self.training = purpose == "train"
@@ -73,6 +78,14 @@ class Job:
         if self.adapter and not model.revision:
             model = replace(model, revision=self.adapter.base_revision(model.name))
         self.source = open_pretrained(model, with_weights)
+        if self.training or is_reference or not self._is_merged_export():
+            self.source = with_quantization(self.source, model.quantization)
+        elif model.quantization:
+            logger.info(
+                "%s is not quantised again, since that would round away what its adapter learnt. "
+                "To run in 4 bits, set Model.name to its base and Model.adapter to the run's adapter/.",
+                model.name,
+            )
         if self.adapter:
             self.source = with_adapter(self.source, self.adapter, self.training)
         prefix = config.data.prefix or ("" if self.training else self.source.notes.get("prefix", ""))
@@ -92,6 +105,11 @@ class Job:
         if layers:
             self.architecture = truncation.truncate_architecture(self._full_architecture, layers)
 
+    def _is_merged_export(self) -> bool:
+        """Whether the model is a LoRA run's result, which the gin file of that run may now be naming."""
+        merged = self.source.notes.get(MERGED, [])
+        return self.adapter.digest in merged if self.adapter else bool(merged)
+
     def _open_frozen_job(self, with_weights: bool) -> "Job | None":
         """The job of a teacher or reference that this one learns from."""
         task = get_part(self.task, FrozenModel)
@@ -105,7 +123,14 @@ class Job:
         needs_weights = with_weights or not (task.frozen_is_reference or task.frozen_runs_each_step)
         is_frozen = not task.frozen_is_reference or self.config.model.uses_lora
         try:
-            job = Job(config, None, needs_weights, is_frozen=is_frozen, layers=self.layers)
+            job = Job(
+                config,
+                None,
+                needs_weights,
+                is_frozen=is_frozen,
+                layers=self.layers,
+                is_reference=task.frozen_is_reference,
+            )
         except UserError as error:
             raise UserError(f"The frozen model ({task.frozen_parameter}) cannot be used: {error}") from error
         task.frozen = job.task
@@ -183,10 +208,19 @@ class Job:
                 "Model.lora_rank and Model.trainable_layers freeze weights, but Model.decoder_name and "
                 "Model.keras_model bring new ones that must train. Train in full first."
             )
+        quantization = self.source.quantization
+        if self.training and quantization and not options.uses_lora and options.trainable_layers != 0:
+            raise UserError(
+                f"{self.source.name} is held in 4 bits, and such weights cannot train. Train LoRA adapters "
+                "on them, with Model.lora_rank=16, or train an unquantised model."
+            )
         if self.training:
             tuning = Tuning(precision, self.trainable_layers, self.lora, token_rows=self.token_rows)
         else:
-            tuning = Tuning(precision, frozen=self.is_frozen)
+            # An adapter cannot be merged into 4 bits, so it runs beside them as it did in training.
+            lora = self.source.lora if quantization else None
+            tuning = Tuning(precision, lora=lora, frozen=self.is_frozen)
+        tuning = replace(tuning, quantization=quantization)
         check_tuning(self.architecture.spec, tuning)
         return tuning
 
@@ -205,9 +239,11 @@ class Job:
                 )
             model.adopt(name, layer)
         if self.training and not model.trained:
+            remedy = "Raise Model.trainable_layers."
+            if self.source.quantization:
+                remedy = "Train LoRA adapters, with Model.lora_rank=16 and Model.trainable_layers=None."
             raise UserError(
-                "No weight would train: this model's head is its frozen table of words. "
-                "Raise Model.trainable_layers."
+                f"No weight would train: this model's head is its frozen table of words. {remedy}"
             )
         return model
 

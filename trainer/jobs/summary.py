@@ -52,7 +52,11 @@ def _describe_model(job: Job, model: Transformer) -> str:
     total = sum(parameter.size for parameter in model.parameters.values())
     trained = f", {sum(parameter.size for parameter in model.trained):,} trained" if job.training else ""
     adapter = f" with {job.adapter.name}" if job.adapter else ""
-    return f"{job.source.name}{adapter} as {job.architecture.class_name}, {total:,} parameters{trained}"
+    text = f"{job.source.name}{adapter} as {job.architecture.class_name}, {total:,} parameters{trained}"
+    if quantization := model.tuning.quantization:
+        quantized = sum(parameter.size for parameter in model.parameters.values() if parameter.packed)
+        text += f", {quantized:,} in 4 bits ({quantization.format.name.upper()})"
+    return text
 
 
 def _describe_first_example(job: Job, dataset: Dataset) -> str:

@@ -80,7 +80,7 @@ class BlockCall:
     @cached_property
     def parameters(self) -> list[Parameter]:
         scope = self.block.scope
-        return [parameter for path, parameter in scope.parameters.items() if path.startswith(scope.path)]
+        return [each.held for path, each in scope.parameters.items() if path.startswith(scope.path)]
 
     @property
     def inputs(self) -> tuple[DropoutRng, tuple[Any, ...]]:

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from trainer.layers.dropout import NO_DROPOUT, DropoutRng
 from trainer.layers.parameters import Module, Scope
+from trainer.layers.quantization.matmul import quantized_matmul
 from trainer.tracing.functions import in_xla_context
 
 
@@ -36,7 +37,7 @@ class Product:
 
 
 class Linear(Module):
-    """Like torch.nn.Linear, in the compute type, with a LoRA adapter where the scope asks for one."""
+    """Like torch.nn.Linear, in the compute type. The scope may add a LoRA adapter, or ask for 4 bits."""
 
     def __init__(
         self, scope: Scope, inputs: int, outputs: int, bias: bool = True, gain: float = 1, wide: bool = False
@@ -44,7 +45,9 @@ class Linear(Module):
         super().__init__(scope)
         self.product_type = "float32" if wide else scope.dtype
         matrix = functools.partial(self.add_parameter, used_as=self.product_type)
-        self.weight = matrix("weight", (outputs, inputs), std=scope.init_std or gain * inputs**-0.5)
+        is_quantized = scope.quantization and scope.path in scope.quantization.paths
+        add_weight = self.add_quantized_parameter if is_quantized else matrix
+        self.weight = add_weight("weight", (outputs, inputs), std=scope.init_std or gain * inputs**-0.5)
         self.bias = self.add_parameter("bias", (outputs,)) if bias else None
         self.lora = scope.lora if scope.lora and scope.trains and scope.lora.adapts(scope.path) else None
         if self.lora:
@@ -52,9 +55,16 @@ class Linear(Module):
             self.lora_a = matrix("lora_a", (rank, inputs), std=(3 * inputs) ** -0.5, adapter=True)
             self.lora_b = matrix("lora_b", (outputs, rank), adapter=True)
 
+    def _base_product(self, values: tf.Tensor) -> tf.Tensor:
+        if self.weight.packed is None:
+            return _multiply(values, self.weight)
+        assert self.scope.quantization
+        packed = tf.convert_to_tensor(self.weight.packed)
+        return quantized_matmul(values, packed, self.scope.quantization.format, self.weight.shape)
+
     def product(self, values: tf.Tensor, noise: DropoutRng = NO_DROPOUT) -> Product:
         values = tf.cast(values, self.product_type)
-        result = _multiply(values, self.weight)
+        result = self._base_product(values)
         if self.lora:
             kept = noise.at(self.scope.path).drop(values, self.lora.dropout)
             result += _multiply(_multiply(kept, self.lora_a) * self.lora_scale, self.lora_b)
@@ -70,7 +80,8 @@ def _multiply(values: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
 
 def _can_join(layers: Sequence[Linear]) -> bool:
     """Whether to use one matmul. Joining the weights is free only where a cast copies them anyway."""
-    return len(layers) > 1 and layers[0].product_type != "float32" and not any(layer.lora for layer in layers)
+    are_plain = not any(layer.lora or layer.weight.packed for layer in layers)
+    return len(layers) > 1 and layers[0].product_type != "float32" and are_plain
 
 
 def _joined_product(layers: Sequence[Linear], values: tf.Tensor) -> tf.Tensor:

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.errors import UserError
+from trainer.layers.quantization.format import Quantization
 
 
 @dataclass(eq=False)
@@ -31,11 +32,17 @@ class Parameter:
     used_as: tf.DType = tf.float32  # every reader casts it to this dtype
     variable: tf.Variable | None = None  # only for a user's own Keras layer, which reads it directly
     read: Callable[[], tf.Tensor] | None = None  # reads it outside `bind_parameters`; None if it is sharded
+    packed: "Parameter | None" = None  # for a 4-bit matrix, the vector of bytes that the devices hold instead
 
     def __post_init__(self) -> None:
         self.size = math.prod(self.shape)
         self.dtype = tf.as_dtype(self.dtype)
         self.used_as = tf.as_dtype(self.used_as)
+
+    @property
+    def held(self) -> "Parameter":
+        """The form in which the devices hold this weight."""
+        return self.packed or self
 
     def values(self) -> tf.Tensor:
         """The current values. They are one-dimensional if they were cut from a flat buffer."""
@@ -114,6 +121,7 @@ class Scope:
     lora: Lora | None = None
     frozen: bool = False  # whether the whole model is frozen, as a teacher is
     token_rows: TokenRows = field(default_factory=dict)
+    quantization: Quantization | None = None
     path: str = ""
     parameters: dict[str, Parameter] = field(default_factory=dict)
 
@@ -150,3 +158,12 @@ class Module(keras.layers.Layer):
         dtype = scope.dtype if frozen_base and len(shape) == 2 else "float32"
         scope.parameters[path] = Parameter(path, shape, dtype, trains, mean, std, used_as)
         return scope.parameters[path]
+
+    def add_quantized_parameter(self, name: str, shape: tuple[int, ...], *, std: float) -> Parameter:
+        """Adds a frozen 4-bit matrix. Ops read only its `packed` bytes."""
+        assert self.scope.quantization
+        path = self.scope.path + name
+        size = self.scope.quantization.format.packed_size(math.prod(shape))
+        packed = Parameter(path, (size,), tf.uint8, trains=False, used_as=tf.uint8)
+        self.scope.parameters[path] = Parameter(path, shape, tf.uint8, trains=False, std=std, packed=packed)
+        return self.scope.parameters[path]

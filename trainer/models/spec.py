@@ -6,6 +6,7 @@ from typing import Any
 
 from trainer.layers.attention.masks import LayerType
 from trainer.layers.parameters import Lora, TokenRows
+from trainer.layers.quantization.format import Quantization
 from trainer.layers.spec import BlockSpec, ConvolutionSpec
 
 
@@ -105,6 +106,7 @@ class Tuning:
     lora: Lora | None = None
     frozen: bool = False
     token_rows: TokenRows = field(default_factory=dict)
+    quantization: Quantization | None = None
 
     def trained_layers(self, stack: StackSpec) -> int:
         return stack.layers if self.trainable_layers is None else min(self.trainable_layers, stack.layers)

@@ -41,6 +41,7 @@ class Transformer(Module):
             lora=tuning.lora,
             frozen=tuning.frozen,
             token_rows=tuning.token_rows,
+            quantization=tuning.quantization and tuning.quantization.with_prefix(prefix),
             path=prefix,
         )
         super().__init__(scope)
@@ -82,7 +83,8 @@ class Transformer(Module):
     @property
     def held(self) -> list[Parameter]:
         """Every parameter on the devices: the model's own, and its teacher's."""
-        return [*self.parameters.values(), *(self.teacher.held if self.teacher else ())]
+        own = [parameter.held for parameter in self.parameters.values()]
+        return own + (self.teacher.held if self.teacher else [])
 
     @property
     def trained(self) -> list[Parameter]:

@@ -40,7 +40,7 @@ class Destination(NamedTuple):
 def model_digest(job: Job, model: Transformer) -> str:
     """Hashes all that a SavedModel's outputs depend on, since its own bytes differ with each export."""
     weights = hashlib.sha256()
-    for parameter in model.parameters.values():
+    for parameter in model.held:
         weights.update(tf.convert_to_tensor(parameter).numpy().tobytes())
     task = job.task
     exporting = get_part(task, Exporting)

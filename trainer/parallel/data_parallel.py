@@ -28,7 +28,7 @@ def _split_for_xla(flat: FlatParameter, buffer: tf.Tensor) -> list[tf.Tensor]:
     graphs. Multiplying by a 1 that it cannot see through prevents that, and is fused with the cast.
     """
     pieces = flat.split(buffer)
-    if flat.keeps_shape or not in_xla_context():
+    if flat.keeps_shape or not flat.dtype.is_floating or not in_xla_context():
         return pieces
     (one,) = optimization_barrier(tf.ones([], flat.dtype))
     return [piece * one for piece in pieces]

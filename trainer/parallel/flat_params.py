@@ -120,7 +120,8 @@ def flatten_parameters(
         in_block = _BLOCK.match(parameter.path)
         block = in_block[0] if in_block and is_sharded and sharding == "full" else None
         is_matrix = len(parameter.shape) > 1
-        is_read_in_place = is_matrix and parameter.dtype == parameter.used_as and not block
+        is_packed = parameter.dtype == tf.uint8  # the bytes of a 4-bit matrix
+        is_read_in_place = (is_matrix or is_packed) and parameter.dtype == parameter.used_as and not block
         is_alone = (
             (is_read_in_place and (parameter.size >= LARGE_MATRIX or not (in_block or is_sharded)))
             or (keep_shapes and not is_sharded)

@@ -42,7 +42,9 @@ def _estimate_replicated(
     cast = sum(
         parameter.size * value_bytes
         for parameter in parameters
-        if ".blocks." in parameter.path and parameter.dtype.size != value_bytes
+        if ".blocks." in parameter.path
+        and parameter.dtype.is_floating
+        and parameter.dtype.size != value_bytes
     )
     moments = sum(
         4 * math.prod(shape)
@@ -81,6 +83,15 @@ def _estimate_sharded(flats: list[FlatParameter], training: bool, batch: MicroBa
     return Footprint(shards + gathered, 2 * trained_shards, accumulated + fresh, 0), accumulated
 
 
+def _dequantized_bytes(model: Transformer, batch: MicroBatch, value_bytes: int) -> int:
+    """A 4-bit matrix is dequantised for each product. Those that share an input may exist together."""
+    models = filter(None, [model, model.teacher])
+    sizes = [parameter.size for each in models for parameter in each.parameters.values() if parameter.packed]
+    # Op by op, the indices and two float32 arrays exist beside the result.
+    bytes_a_value = value_bytes if batch.compiled else value_bytes + 10
+    return 2 * bytes_a_value * max(sizes, default=0)
+
+
 def footprint(model: Transformer, optimizer: config.Optimizer | None, batch: MicroBatch) -> Footprint:
     """With no optimizer, the footprint of evaluating."""
     value_bytes = 4 if model.tuning.precision == "float32" else 2
@@ -99,7 +110,7 @@ def footprint(model: Transformer, optimizer: config.Optimizer | None, batch: Mic
         activations += activation_bytes(model.teacher, replace(batch, kernels=()), value_bytes, 0, 0)
     kv_cache = kv_cache_bytes(model, batch, value_bytes)
     return Footprint(
-        weights=replicated.weights + sharded.weights,
+        weights=replicated.weights + sharded.weights + _dequantized_bytes(model, batch, value_bytes),
         moments=replicated.moments + sharded.moments,
         gradients=gradients,
         activations=math.ceil(activations) + batch.contrastive_bytes + kv_cache,

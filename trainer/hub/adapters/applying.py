@@ -1,4 +1,4 @@
-"""Applies a LoRA adapter to a checkpoint: merged for inference, and kept separate for training."""
+"""Applies a LoRA adapter to a checkpoint: merged for inference, but separate in training and on 4 bits."""
 
 import functools
 import logging
@@ -196,7 +196,7 @@ def with_adapter(base: Pretrained, adapter: Adapter, training: bool) -> Pretrain
     heads: Tensors = {}
     if base.tensors:  # A plan reads no weights.
         heads = adapted_base.heads(tables)
-        if training:
+        if training or base.quantization:
             projections = adapted_base.factors()
         else:
             projections = adapted_base.merge_modules(list(adapted_base.projections), base.tensors)

@@ -125,4 +125,5 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         names=prefixed("", prefix, names) | prefixed("heads.", "", heads.names),
         aliases=dict.fromkeys(tables, f"{prefix}shared.weight"),
         ignored=None if spec.decoder else r"(^|\.)decoder\.",
+        never_quantized=r"\.wo$",
     )

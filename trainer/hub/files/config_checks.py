@@ -59,6 +59,7 @@ _CONFIG_TYPES = {
     "architectures": list[str] | None,
     "id2label": _LABEL_NAMES | None,
     "label2id": dict | None,
+    "quantization_config": dict | None,
 }
 _NOTES_TYPES = {
     "format": whole_number(1, _MAX_INT32),

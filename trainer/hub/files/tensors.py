@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import h5py
@@ -30,6 +30,13 @@ class LazyTensor:
         return self.read()
 
 
+@dataclass(frozen=True)
+class StoredTensor(LazyTensor):
+    """A tensor of a safetensors file, which can also be read as bytes whatever its type."""
+
+    read_bytes: Callable[[], np.ndarray]
+
+
 Tensors = dict[str, LazyTensor]
 
 
@@ -51,11 +58,11 @@ def open_tensors(files: list[Path]) -> Tensors:
     for path in files:
         with _reporting_damage(path):
             version = _version(path)
-            found = _index_keras_file(path) if path.suffix == ".h5" else _index_safetensors(path)
+            found = _index_keras_file(path) if path.suffix == ".h5" else _index_safetensors(path, version)
         for name, tensor in found.items():
             modern_name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
             read = functools.partial(_read_finite, version, path, name, tensor)
-            tensors[modern_name] = LazyTensor(tensor.shape, read)
+            tensors[modern_name] = replace(tensor, read=read)
     return tensors
 
 
@@ -72,18 +79,25 @@ def _version(path: Path) -> tuple[int, int]:
     return stat.st_size, stat.st_mtime_ns
 
 
-def _read_finite(version: tuple[int, int], path: Path, name: str, tensor: LazyTensor) -> np.ndarray:
+def _read_unchanged(
+    version: tuple[int, int], path: Path, read_tensor: Callable[[], np.ndarray]
+) -> np.ndarray:
     """Checks the file's version before and after reading, so that weights of two versions never mix."""
     values = None
     with _reporting_damage(path), contextlib.suppress(FileNotFoundError):
         if _version(path) == version:
-            read = tensor()
+            read = read_tensor()
             values = read if _version(path) == version else None
     if values is None:
         raise UserError(
             f"{path} was changed or removed while this job needed it. "
             "Run the same command again; to resume a run, put the file back first."
         )
+    return values
+
+
+def _read_finite(version: tuple[int, int], path: Path, name: str, tensor: LazyTensor) -> np.ndarray:
+    values = _read_unchanged(version, path, tensor)
     if not np.isfinite(values).all():
         raise UserError(
             f"In {path}, {name} has values that are not finite (NaN or infinity). "
@@ -102,16 +116,25 @@ def _open_safetensors(path: Path) -> safetensors.safe_open:
     return safetensors.safe_open(path, "np")
 
 
-def _index_safetensors(path: Path) -> Tensors:
+def _index_safetensors(path: Path, version: tuple[int, int]) -> Tensors:
     def read(name: str) -> np.ndarray:
         with _open_safetensors(path) as file:
             if (dtype := file.get_slice(name).get_dtype()) not in _FLOAT_TYPES:
                 raise UserError(f"In {path}, {name} has the type {dtype}. Use the unquantised checkpoint.")
             return file.get_tensor(name).astype(np.float32, copy=False)
 
+    def read_bytes(name: str) -> np.ndarray:
+        with _open_safetensors(path) as file:
+            return file.get_tensor(name).reshape(-1).view(np.uint8)
+
+    def stored(name: str, shape: list[int]) -> StoredTensor:
+        unchanged_bytes = functools.partial(
+            _read_unchanged, version, path, functools.partial(read_bytes, name)
+        )
+        return StoredTensor(tuple(shape), functools.partial(read, name), unchanged_bytes)
+
     with _open_safetensors(path) as file:
-        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
-    return {name: LazyTensor(shape, functools.partial(read, name)) for name, shape in shapes.items()}
+        return {name: stored(name, file.get_slice(name).get_shape()) for name in file.offset_keys()}
 
 
 def _torch_name(keras_name: str) -> str:

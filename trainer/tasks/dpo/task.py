@@ -44,7 +44,7 @@ _IDENTICAL = "with identical replies"
 _IDENTICAL_WHEN_CUT = "with replies that are identical once cut"
 _MARGIN = f"{MEASURE}reward_margin"
 _ACCURACY = f"{MEASURE}reward_accuracy"
-_MODEL_NAME_FIELDS = ("name", "revision", "adapter", "adapter_revision")
+_MODEL_NAME_FIELDS = ("name", "revision", "adapter", "adapter_revision", "quantization")
 
 
 def _mask_shared_tokens(sides: list[MaskedSequence]) -> list[MaskedSequence]:
@@ -79,7 +79,8 @@ class Preference(CausalLM, FrozenModel):
         self.source.architecture(self.head())  # A missing head is reported for this model first.
         model = self.config.model
         if self.options.reference:
-            return Model(name=self.options.reference, revision=self.options.reference_revision)
+            revision = self.options.reference_revision
+            return Model(name=self.options.reference, revision=revision, quantization=model.quantization)
         if training and model.random_weights:
             raise UserError(
                 "With Model.random_weights there is no reference. Name one in Preference.reference."
@@ -90,15 +91,15 @@ class Preference(CausalLM, FrozenModel):
             export = model.adapter or self.source.name
             name = resolve_alias(recorded["name"], export, "Preference.reference")
             adapter = resolve_alias(recorded["adapter"], export, "Preference.reference")
-            revisions = {key: recorded.get(key) for key in ("revision", "adapter_revision")}
-            return Model(name=name, adapter=adapter, **revisions)
+            others = {key: recorded.get(key) for key in ("revision", "adapter_revision", "quantization")}
+            return Model(name=name, adapter=adapter, **others)
         if not model.adapter:
             logger.warning(
                 "%s is its own reference, so every reward is 0. Name the model that it was tuned from in "
                 "Preference.reference.",
                 model.name,
             )
-        return Model(name=model.name, revision=model.revision)
+        return Model(name=model.name, revision=model.revision, quantization=model.quantization)
 
     def setup(self, scan: Any, training: bool) -> None:
         super().setup(scan, training)
