@@ -12,9 +12,10 @@ from tests.layers.test_scores import assert_attends_as_pytorch
 from trainer.kernels.activation.call import FUNCTIONS
 from trainer.kernels.norm.call import Branch, Normalisation
 from trainer.layers.attention.masks import Visibility
+from trainer.layers.attention.plain import attention_mask
 from trainer.layers.dropout import DropoutRng
 from trainer.layers.linear import Product
-from trainer.layers.operations import PLAIN, attention_mask
+from trainer.layers.operations import PLAIN
 from trainer.planning.kernels import trials
 
 PRECISIONS = pytest.mark.parametrize("precision", ["float32", "float16"])

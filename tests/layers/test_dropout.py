@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 from trainer.data.batching.order import hashed
+from trainer.layers.attention.plain import attention_mask
 from trainer.layers.dropout import DropoutRng
-from trainer.layers.operations import attention_mask
 
 POSITIONS, FEATURES = 256, 512
 LIMIT = 4.5  # standard errors

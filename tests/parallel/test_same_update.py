@@ -8,6 +8,7 @@ import tensorflow as tf
 import transformers
 
 from tests.kernels.interpreter import interpreted
+from tests.models.test_long_rows import watch_blocks
 from tests.support import jobs
 from tests.support.layouts import assert_same_with
 from trainer import UserError
@@ -65,6 +66,22 @@ def test_with_dropout_clipping_decay_and_accumulation(plain, tmp_path, task, fam
 )
 def test_other_jobs(plain, tmp_path, task, family, job, layout):
     assert_same_sharded(layout, *plain(task, family, **job), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("task", "family", "job", "layout"),
+    [
+        ("seq2seq", "t5", UPDATE, {"Hardware_sharding": "none", "Model_recompute": True}),
+        ("causal_lm", "gemma3", {}, sharded("full", Hardware_cpu_replicas=2)),
+    ],
+    ids=str,
+)
+def test_attention_in_blocks(plain, tmp_path, monkeypatch, task, family, job, layout):
+    """The rows' length is not known while the step is traced."""
+    settings, wanted = plain(task, family, **job)
+    in_blocks = watch_blocks(monkeypatch)
+    assert_same_sharded(layout, settings, wanted, tmp_path)
+    assert in_blocks.called
 
 
 def test_several_steps_a_call(plain, tmp_path):

@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from trainer.data.batching.packing import ROW_STREAMS
 from trainer.data.examples import stream_of
+from trainer.layers.attention.blockwise import is_long
+from trainer.models.batch import LONG_ROWS
 from trainer.runtime.devices import Runtime
 
 _VARYING_AXES = {"tokens": 2, "targets": 2, "examples": 1, "picks": 1}
@@ -49,7 +52,13 @@ class Packed:
 
 
 def pack(arrays: Mapping[str, np.ndarray], leading_axes: int, static: bool) -> Packed:
-    """The arrays share their leading axes. Unless `static`, one graph serves every shape of a micro-batch."""
+    """The arrays share their leading axes. Unless `static`, one graph serves many shapes of a micro-batch.
+
+    Long rows then get one more field, and so a graph of their own, in which attention works in blocks.
+    """
+    lengths = [arrays[name].shape[leading_axes + 1] for name in arrays if stream_of(name) in ROW_STREAMS]
+    if not static and any(map(is_long, lengths)):
+        arrays = {**arrays, LONG_ROWS: np.ones(arrays["tokens/ids"].shape[:leading_axes], np.int32)}
     fields = []
     dimensions: list[int] = []
     columns = []

@@ -63,7 +63,9 @@ class Attention(Module):
             queries = self._split_heads(self.query(hidden, noise=noise), rows)
             keys_values = memory
         spec = self.spec
-        if mask.distances is not None:
+        if mask.distances and mask.visibility:
+            mask = replace(mask, position_bias=self.distances.for_blocks(mask.distances, self.scale, noise))
+        elif mask.distances:
             terms = self.distances(
                 queries, keys_values[0], distances=mask.distances, scale=self.scale, noise=noise
             )

@@ -15,10 +15,11 @@ from trainer.kernels.dropout.call import Dropout
 from trainer.kernels.launch import Launcher
 from trainer.kernels.loss.call import Scored, cross_entropy
 from trainer.kernels.norm.call import Branch, Normalisation, add_and_normalise
-from trainer.layers.activations import ACTIVATIONS, soft_capped
+from trainer.layers.activations import ACTIVATIONS
+from trainer.layers.attention.blockwise import attend_in_blocks, needs_blocks
 from trainer.layers.attention.intervals import intervals_of
 from trainer.layers.attention.masks import MASK_VALUE, AttentionMask, KeysValues, Visibility, mask_to_bias
-from trainer.layers.attention.scores import attention_scores
+from trainer.layers.attention.plain import attend_at_once
 from trainer.layers.linear import Product, with_bias
 from trainer.layers.norm import apply_norm
 
@@ -47,6 +48,8 @@ class Operations:
         mask = AttentionMask(None, visibility.keys.positions, is_cross=visibility.is_cross)
         if ATTENTION in self.kernels:
             return replace(mask, intervals=intervals_of(visibility, read))
+        if needs_blocks(visibility):
+            return replace(mask, visibility=visibility)
         return replace(mask, bias=mask_to_bias(visibility.allowed()))
 
     def attend(
@@ -58,35 +61,17 @@ class Operations:
         dropout: Dropout | None,
     ) -> tf.Tensor:
         """Scaled dot-product attention, from [rows, heads, length, head_dim] to [tokens, features]."""
-        keys, values = keys_values
-        heads = queries.shape[1]
-        depth = queries.shape[3]
-        num_kv_heads = keys.shape[1]
         if self.launcher and mask.intervals is not None:
+            keys, values = keys_values
             if mask.is_cross:
                 packed = [by_token(queries), tf.concat([by_token(keys), by_token(values)], 1)]
             else:
                 packed = [tf.concat([by_token(queries), by_token(keys), by_token(values)], 1)]
-            sizes = Heads(heads, num_kv_heads, depth, scale)
+            sizes = Heads(queries.shape[1], keys.shape[1], queries.shape[3], scale)
             return attend(self.launcher, packed, sizes, mask.intervals, dropout)
-
-        rows = tf.shape(queries)[0]
-        length = tf.shape(queries)[2]
-
-        def regroup(tensor: tf.Tensor, count: int) -> tf.Tensor:
-            # GQA: query heads that share a KV head are stacked by length, so keys are never repeated.
-            if heads == num_kv_heads:
-                return tensor
-            return tf.reshape(tensor, [rows, count, -1, tf.shape(tensor)[3]])
-
-        scores = regroup(attention_scores(regroup(queries, num_kv_heads), keys, scale), heads)
-        scores = soft_capped(scores, mask.cap)
-        weights = tf.cast(tf.nn.softmax(scores + mask.bias), values.dtype)
-        if dropout:
-            weights *= tf.cast(attention_mask(dropout, rows), weights.dtype)
-            values *= dropout.gain
-        mixed = tf.reshape(tf.matmul(regroup(weights, num_kv_heads), values), [rows, heads, length, depth])
-        return by_token(mixed)
+        if mask.visibility:
+            return by_token(attend_in_blocks(queries, keys_values, mask, scale, dropout))
+        return by_token(attend_at_once(queries, keys_values, mask.bias, mask.cap, scale, dropout))
 
     def normalise(self, stream: tf.Tensor, by: Normalisation) -> tf.Tensor:
         if launcher := self._launcher_for(NORM):
@@ -152,13 +137,6 @@ class Operations:
 
 
 PLAIN = Operations()
-
-
-def attention_mask(dropout: Dropout, rows: tf.Tensor | int) -> tf.Tensor:
-    """Which of the [rows, heads, queries, keys] attention weights are kept."""
-    heads = dropout.row_keys.shape[0]
-    query_keys = tf.transpose(tf.reshape(dropout.row_keys, [heads, rows, -1, 1]), [1, 0, 2, 3])
-    return dropout.kept(query_keys, tf.reshape(dropout.column_keys, [rows, 1, 1, -1]))
 
 
 def by_token(heads: tf.Tensor) -> tf.Tensor:

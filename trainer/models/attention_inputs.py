@@ -45,7 +45,9 @@ class MaskBuilder(Module):
         mask = self._build(layer_type, tokens, tokens, operations, read)
         # Within an example, relative positions equal distances along the row, so all rows share a bias.
         length = tf.shape(tokens.positions)[1]
-        if spec.relative_buckets:
+        if spec.relative_buckets and mask.visibility:
+            mask = replace(mask, position_bias=self.relative.by_distance())
+        elif spec.relative_buckets:
             along = tf.range(length)[None]
             mask = replace(mask, bias=mask.bias + self.relative.between(along, along))
         if spec.block.distances:

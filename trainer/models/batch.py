@@ -5,6 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
+LONG_ROWS = "layout/long_rows"
+
 
 @dataclass(frozen=True)
 class _Field:
@@ -39,6 +41,11 @@ class Batch(dict[str, tf.Tensor]):
     @property
     def has_label_positions(self) -> bool:
         return Batch.label_indices.key in self
+
+    @property
+    def has_long_rows(self) -> bool:
+        """Tells a graph that serves many lengths whether it is the one for long rows."""
+        return LONG_ROWS in self
 
     def loss_weight(self, term: str) -> tf.Tensor | None:
         """What a training step multiplies that term's sum by. None if the step has no such term."""

@@ -37,6 +37,7 @@ class Tokens(Segments):
             examples=batch[f"{stream}/examples"],
             positions=batch[f"{stream}/positions"],
             types=batch.get(f"{stream}/types"),
+            long_rows=batch.has_long_rows,
         )
 
     def shifted(self, start_id: int) -> "Tokens":

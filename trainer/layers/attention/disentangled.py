@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
+from trainer.layers.attention.positions import by_partner
 from trainer.layers.attention.scores import distance_scores
 from trainer.layers.dropout import DropoutRng
 from trainer.layers.embedding import Embedding, take_rows
@@ -34,31 +35,52 @@ def row_of_distance(spec: DisentangledSpec) -> np.ndarray:
     return np.clip(np.sign(distance) * steps + spec.span, 0, 2 * spec.span - 1).astype(np.int32)
 
 
+def _rows_at(spec: DisentangledSpec, distance: tf.Tensor) -> tf.Tensor:
+    rows = row_of_distance(spec)
+    furthest = len(rows) // 2
+    return tf.gather(rows, tf.clip_by_value(distance, -furthest, furthest) + furthest)
+
+
 class RelativeEmbedding(Embedding):
     """The relative position embeddings, which all layers share."""
 
     def __init__(self, scope: Scope, spec: DisentangledSpec, block: BlockSpec) -> None:
         super().__init__(scope, 2 * spec.span, block.hidden_size)
         self.norm = Norm(scope.at("norm"), block.hidden_size, block.norm) if spec.normed else None
-        self.row_of_distance = row_of_distance(spec)
+        self.spec = spec
 
     def within(self, length: tf.Tensor) -> Distances:
         vectors = tf.cast(tf.convert_to_tensor(self.weight), tf.float32)
         if self.norm:
             vectors = apply_norm(vectors, self.norm.normalisation)
-        furthest = len(self.row_of_distance) // 2
-        distance = tf.clip_by_value(length - tf.range(2 * length + 1), -furthest, furthest)
-        return Distances(vectors, tf.gather(self.row_of_distance, distance + furthest))
+        return Distances(vectors, _rows_at(self.spec, length - tf.range(2 * length + 1)))
 
 
-def _by_partner(by_distance: tf.Tensor) -> tf.Tensor:
-    """Turns [rows, heads, n, 2n] into [rows, heads, n, n], taking entry (i, j) from (i, n + j - i).
+@dataclass(frozen=True)
+class DistanceVectors:
+    """One layer's projected position embeddings, for long rows. Each is [2 x span, heads, head_dim]."""
 
-    This is Transformer-XL's relative shift: reshaping to shorter rows shifts each one, with no gather.
-    """
-    rows, heads, length, _ = tf.unstack(tf.shape(by_distance), 4)
-    flat = tf.reshape(by_distance, [rows, heads, -1])[:, :, length:]
-    return tf.reshape(flat, [rows, heads, length, 2 * length - 1])[..., :length]
+    for_queries: tf.Tensor | None
+    for_keys: tf.Tensor | None
+    spec: DisentangledSpec
+    scale: float
+
+    def of_block(self, queries: tf.Tensor, keys: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+        """The c2p and p2c terms of the queries at these places, as float32 [rows, heads, queries, keys]."""
+        key_places = tf.range(tf.shape(keys)[2])
+        vector_rows = _rows_at(self.spec, places[:, None] - key_places)
+
+        def scored(tokens: tf.Tensor, vectors: tf.Tensor, token_indices: tf.Tensor) -> tf.Tensor:
+            scores = distance_scores(tokens, vectors, self.scale)
+            flat = tf.reshape(scores, [tf.shape(tokens)[0], tokens.shape[1], -1])
+            return tf.gather(flat, 2 * self.spec.span * token_indices + vector_rows, axis=2)
+
+        terms = tf.zeros([])
+        if self.for_queries is not None:
+            terms += scored(queries, self.for_queries, tf.range(tf.size(places))[:, None])
+        if self.for_keys is not None:
+            terms += scored(keys, self.for_keys, key_places)
+        return terms
 
 
 class DisentangledScores(Module):
@@ -81,8 +103,7 @@ class DisentangledScores(Module):
     def call(
         self, queries: tf.Tensor, keys: tf.Tensor, *, distances: Distances, scale: float, noise: DropoutRng
     ) -> tf.Tensor:
-        # The position embeddings belong to no example, so a whole step shares one dropout mask.
-        noise = noise.at("distances").over(tf.zeros([], tf.int32), tf.range(2 * self.spec.span))
+        noise = self._noise_of_vectors(noise)
         vectors = take_rows(noise.drop(distances.vectors, self.spec.dropout), distances.rows)
         noise = noise.taken(distances.rows)
 
@@ -90,7 +111,7 @@ class DisentangledScores(Module):
             return tf.reshape(projection(vectors, noise=noise), [-1, *self.head_shape])
 
         def scored(tokens: tf.Tensor, against: tf.Tensor) -> tf.Tensor:
-            return _by_partner(distance_scores(tokens, against[:-1], scale))
+            return by_partner(distance_scores(tokens, against[:-1], scale))
 
         terms = tf.zeros([])
         if self.key:
@@ -98,3 +119,17 @@ class DisentangledScores(Module):
         if self.query:
             terms += tf.transpose(scored(keys, tf.reverse(by_head(self.query), [0])), [0, 1, 3, 2])
         return terms
+
+    def for_blocks(self, distances: Distances, scale: float, noise: DropoutRng) -> DistanceVectors:
+        """What gives the same terms for one block of queries at a time."""
+        noise = self._noise_of_vectors(noise)
+        vectors = noise.drop(distances.vectors, self.spec.dropout)
+        for_queries, for_keys = (
+            projection and tf.reshape(projection(vectors, noise=noise), [-1, *self.head_shape])
+            for projection in (self.key, self.query)
+        )
+        return DistanceVectors(for_queries, for_keys, self.spec, scale)
+
+    def _noise_of_vectors(self, noise: DropoutRng) -> DropoutRng:
+        """The position embeddings belong to no example, so a whole step shares one dropout mask."""
+        return noise.at("distances").over(tf.zeros([], tf.int32), tf.range(2 * self.spec.span))

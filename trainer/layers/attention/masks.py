@@ -1,12 +1,12 @@
 """Attention masks for packed rows: bidirectional, causal and sliding-window."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
 from trainer.kernels.attention.call import Intervals
-from trainer.layers.attention.disentangled import Distances
-from trainer.layers.attention.positions import Rotary, Rotation
+from trainer.layers.attention.disentangled import Distances, DistanceVectors
+from trainer.layers.attention.positions import BiasByDistance, Rotary, Rotation
 
 KeysValues = tuple[tf.Tensor, tf.Tensor]  # each [rows, num_kv_heads, length, head_dim]
 
@@ -20,6 +20,7 @@ class Segments:
 
     examples: tf.Tensor
     positions: tf.Tensor
+    long_rows: bool = False  # says that the rows are long, where their length is not known while tracing
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,12 @@ class Visibility:
     def allowed(self) -> tf.Tensor:
         return attention_allowed(self.queries, self.keys, self.causal, self.max_distance)
 
+    def of_queries(self, places: tf.Tensor) -> "Visibility":
+        """Keeps only the queries at these places along each row."""
+        examples = tf.gather(self.queries.examples, places, axis=1)
+        positions = tf.gather(self.queries.positions, places, axis=1)
+        return replace(self, queries=Segments(examples, positions))
+
 
 def mask_to_bias(visible: tf.Tensor) -> tf.Tensor:
     return tf.where(visible, 0.0, MASK_VALUE)[:, None]
@@ -62,13 +69,19 @@ def mask_to_bias(visible: tf.Tensor) -> tf.Tensor:
 
 @dataclass(frozen=True)
 class AttentionMask:
-    """The mask in the form that attention takes it, with the position encodings that go with it."""
+    """The mask in the form that attention takes it, with the position encodings that go with it.
 
-    bias: tf.Tensor  # float32 [rows, 1 or heads, queries, keys], added to the scores; None with intervals
+    That form is `intervals` for the flash attention kernel. Otherwise it is `bias` for short rows, and
+    `visibility` for long ones.
+    """
+
+    bias: tf.Tensor  # float32 [rows, 1 or heads, queries, keys], added to the scores
     key_positions: tf.Tensor  # [rows, keys]
     rotation: Rotation | None = None
     cache_position: tf.Tensor | None = None  # during generation, the new token's index in the KV cache
-    intervals: Intervals | None = None  # the mask for the flash attention kernel, where that is used
+    intervals: Intervals | None = None
+    visibility: Visibility | None = None
+    position_bias: BiasByDistance | DistanceVectors | None = None  # only with `visibility`
     is_cross: bool = False  # whether this is cross-attention
     cap: float | None = None  # Gemma 2's soft cap, applied to the scores before the bias
     distances: Distances | None = None

@@ -30,6 +30,16 @@ def rotate(heads: tf.Tensor, by: Rotation) -> tf.Tensor:
     return tf.cast(wide * by[0] + tf.concat([-second, first], -1) * by[1], heads.dtype)
 
 
+def by_partner(by_distance: tf.Tensor) -> tf.Tensor:
+    """Turns [rows, heads, n, n + m] into [rows, heads, n, m], taking entry (i, j) from (i, n + j - i).
+
+    This is Transformer-XL's relative shift: reshaping to shorter rows shifts each one, with no gather.
+    """
+    rows, heads, length, width = tf.unstack(tf.shape(by_distance), 4)
+    flat = tf.reshape(by_distance, [rows, heads, -1])[:, :, length:]
+    return tf.reshape(flat, [rows, heads, length, width - 1])[..., : width - length]
+
+
 def _bucket_of_distance(buckets: int, max_distance: int, causal: bool) -> np.ndarray:
     """T5's bucket for each key-minus-query distance: exact when near, logarithmic when far."""
     distance = np.arange(-max_distance, max_distance + 1)
@@ -42,6 +52,21 @@ def _bucket_of_distance(buckets: int, max_distance: int, causal: bool) -> np.nda
     return np.where(span < exact, span, far) + (0 if causal else side * (distance > 0))
 
 
+@dataclass(frozen=True)
+class BiasByDistance:
+    """T5's bias for long rows, which is spread over the pairs of one block of queries at a time."""
+
+    table: tf.Tensor  # [2 x max_distance + 1, heads], by key-minus-query distance
+
+    def of_block(self, queries: tf.Tensor, keys: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+        """The [1, heads, queries, keys] bias of the queries at these consecutive places."""
+        furthest = self.table.shape[0] // 2
+        count = tf.shape(queries)[2]
+        distance = tf.range(-count, tf.shape(keys)[2]) - places[0]
+        biases = tf.gather(self.table, tf.clip_by_value(distance, -furthest, furthest) + furthest)
+        return by_partner(tf.tile(tf.transpose(biases)[None, :, None], [1, 1, count, 1]))
+
+
 class RelativeBias(Embedding):
     def __init__(
         self, scope: Scope, buckets: int, max_distance: int, heads: int, width: int, causal: bool
@@ -49,6 +74,9 @@ class RelativeBias(Embedding):
         super().__init__(scope, buckets, heads, std=width**-0.5)
         self.max_distance = max_distance
         self.buckets = _bucket_of_distance(buckets, max_distance, causal).astype(np.int32)
+
+    def by_distance(self) -> BiasByDistance:
+        return BiasByDistance(self(tf.constant(self.buckets)))
 
     def between(self, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
         """The [rows, heads, queries, keys] bias between two [rows, length] arrays of positions."""

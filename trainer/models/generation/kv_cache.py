@@ -1,6 +1,7 @@
 """Runs a decoder one token at a time over a KV cache, which grows through a few static sizes."""
 
 import functools
+from dataclasses import replace
 
 import tensorflow as tf
 
@@ -63,7 +64,9 @@ class Decoder:
             real = positions >= 0
             positions = tf.maximum(positions, 0)
             ids = tf.gather(prompts.ids, positions, batch_dims=1)
-            aligned = Tokens(ids=ids, positions=positions, examples=_one_example_a_row(real))
+            aligned = replace(
+                prompts, ids=ids, positions=positions, examples=_one_example_a_row(real), types=None
+            )
             mask_for = functools.partial(self.stack.masks.for_sequences, tokens=aligned)
             _, keys_values = self.stack.advance(aligned, mask_for)
             self.caches = copy(extend_caches(keys_values, room - 1))
