@@ -22,7 +22,7 @@ def move_checkpoint(folder: Path, step: int) -> None:
     """Makes the latest checkpoint a later step's, in place of the hours of training that would reach it."""
     store = CheckpointStore(str(folder / "checkpoints"), keep=1)
     if checkpoint := store.latest():
-        store.save(step, checkpoint.arrays, checkpoint.record | {"step": step})
+        store.save(step, dict(checkpoint.arrays), checkpoint.record | {"step": step})
         store.wait()
 
 

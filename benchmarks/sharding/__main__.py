@@ -40,7 +40,7 @@ def work(settings: dict[str, Any]) -> dict[str, float]:
         started = time.perf_counter()
         (figures,) = session.runner(prepared.call).read_metrics()
         seconds.append(time.perf_counter() - started)
-    session.state()
+    session.train_state.sharded_state_dict()
     return {
         "peak": tf.config.experimental.get_memory_info("CPU:0")["peak"] / MIB,
         "plan": session.plan.footprint.total / MIB,

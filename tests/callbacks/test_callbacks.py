@@ -50,7 +50,7 @@ class Recorder(trainer.Callback):
         self._note("on_evaluation", step, scores)
 
     def on_checkpoint(self, step, path):
-        self._note("on_checkpoint", step, checkpoint_format.read(path, step).step)
+        self._note("on_checkpoint", step, checkpoint_format.read_marker(path, step)["step"])
 
     def on_end(self, state, scores):
         self._note("on_end", state, scores)

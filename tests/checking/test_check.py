@@ -20,6 +20,7 @@ from trainer import TrainerError, storage
 from trainer.checking import comparison, layouts, stage, workload
 from trainer.checking.comparison import TOLERANCES, Measurement, measure_errors
 from trainer.checking.layouts import Layout
+from trainer.checkpoints.train_state import TrainState
 from trainer.jobs.job import Job, training_job
 from trainer.jobs.session import Session
 from trainer.layers.dropout import DropoutRng
@@ -205,12 +206,13 @@ def test_a_wrong_dropout_is_caught_in_half_precision_and_traced_to_packing(setti
 
 @pytest.mark.slow
 def test_a_resume_that_loses_the_moments_is_named(settings, tmp_path, monkeypatch):
-    restore = Session.restore
+    write = TrainState.write_parts
 
-    def restore_without_moments(self, arrays):
-        restore(self, {name: array * (not name.startswith("square/")) for name, array in arrays.items()})
+    def write_all_but_one_moment(self, buffer, read):
+        if buffer.kind != "square":
+            write(self, buffer, read)
 
-    monkeypatch.setattr(Session, "restore", restore_without_moments)
+    monkeypatch.setattr(TrainState, "write_parts", write_all_but_one_moment)
     report = failed_check(tmp_path, settings)
     assert (report["first_disagreement"], results(report)["as planned"]) == ("save and resume", "agrees")
 
@@ -307,10 +309,10 @@ def test_two_workers_both_exit_with_1_and_name_the_feature(forks, settings, tmp_
 
 
 @pytest.mark.slow
-def test_workers_with_no_shared_folder_leave_the_resume_out(forks, settings, tmp_path):
+def test_workers_with_no_shared_folder_resume_through_the_chief(forks, settings, tmp_path):
     for worker in start_workers(forks, [tmp_path / "one", tmp_path / "other"], settings, None):
         worker.assert_ends(0)
-    assert results(jobs.Output(tmp_path / "one").json("check.json"))["save and resume"] == "not run"
+    assert results(jobs.Output(tmp_path / "one").json("check.json"))["save and resume"] == "agrees"
 
 
 @pytest.mark.slow

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from trainer import storage
-from trainer.checkpoints import format as checkpoint_format
-from trainer.checkpoints.store import CheckpointStore, DamagedCheckpoint
+from trainer.checkpoints import array_files, writing
+from trainer.checkpoints.format import DamagedCheckpoint
+from trainer.checkpoints.store import CheckpointStore
 from trainer.errors import Interrupted, TrainerError, UserError
 
 
@@ -47,7 +49,7 @@ def damage(folder, step, kind):
 
 
 def test_arrays_and_record_come_back(folder, monkeypatch):
-    monkeypatch.setattr(checkpoint_format, "SHARD_BYTES", 50)
+    monkeypatch.setattr(writing, "FILE_BYTES", 50)
     state = {
         "transposed": np.arange(12, dtype=np.float32).reshape(3, 4).T,
         "strided": np.arange(20)[::2],
@@ -66,7 +68,43 @@ def test_arrays_and_record_come_back(folder, monkeypatch):
     assert checkpoint.arrays.keys() == state.keys()
     for name, array in state.items():
         np.testing.assert_array_equal(checkpoint.arrays[name], array, strict=True)
-    assert len(storage.glob(f"{folder}/step-7/*.safetensors")) == 3
+    paths = storage.glob(f"{folder}/step-7/*.safetensors")
+    files = [safetensors.numpy.load(storage.read_bytes(path)) for path in paths]
+    assert len(files) == 3
+    np.testing.assert_equal({name: array for file in files for name, array in file.items()}, state)
+
+
+def test_any_part_of_a_tensor_is_read_and_checked_alone(folder, monkeypatch):
+    monkeypatch.setattr(array_files, "BLOCK_BYTES", 64)
+    tensor = np.arange(3000, dtype=np.float32).reshape(30, 100)
+    store = CheckpointStore(folder, keep=1)
+    store.save(1, {"small": np.ones(3), "tensor": tensor}, {})
+    store.wait()
+    (path,) = storage.glob(f"{folder}/step-1/*.safetensors")
+    storage.write_bytes(path, flipped(storage.read_bytes(path), 11_000))
+    read_range, sizes = storage.read_range, []
+
+    def counted(path, start, stop):
+        sizes.append(stop - start)
+        return read_range(path, start, stop)
+
+    monkeypatch.setattr(storage, "read_range", counted)
+    stored = store.open(1).arrays
+    for start, stop in [(0, 1), (7, 1501), (1501, 1502), (2999, 3000)]:
+        sizes.clear()
+        np.testing.assert_array_equal(stored.read("tensor", slice(start, stop)), np.arange(start, stop))
+        assert sum(sizes) < 4 * (stop - start) + 2 * 64
+    with pytest.raises(DamagedCheckpoint, match="fails its checksum"):
+        stored["tensor"]
+
+
+def test_a_missing_piece_is_never_read_as_zeros(tmp_path):
+    store = CheckpointStore(str(tmp_path), keep=1)
+    store.save(1, {"tensor": array_files.Piece(np.arange(4.0), 2, (2, 3))}, {})
+    store.wait()
+    assert store.load(1).arrays.read("tensor", slice(3, 5)).tolist() == [1, 2]
+    with pytest.raises(DamagedCheckpoint, match="lacks a part of tensor"):
+        store.load(1).arrays["tensor"]
 
 
 def test_the_newest_and_the_pinned_are_kept(folder):
@@ -108,9 +146,9 @@ def test_no_flipped_bit_in_the_marker_is_believed(tmp_path):
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     (tmp_path / "step-2").mkdir()
-    (tmp_path / "step-2/checkpoint.json").write_text(json.dumps({"format_version": 2, "other": "layout"}))
+    (tmp_path / "step-2/checkpoint.json").write_text(json.dumps({"format_version": 3, "other": "layout"}))
     store = saved(str(tmp_path), 1, keep=1)
-    with pytest.raises(UserError, match="format version 2"):
+    with pytest.raises(UserError, match="format version 3"):
         store.latest()
 
 
@@ -200,10 +238,17 @@ def test_an_outage_is_not_damage(gcs, remote, monkeypatch, caplog):
     monkeypatch.setenv("TRAINER_RETRY_SECONDS", "0.2")
     gcs.inject = lambda request: "cut_reply" if request.name.endswith(".safetensors") else None
     with pytest.raises(Interrupted):
-        store.latest()
+        store.latest().arrays["count"]
     with pytest.raises(Interrupted):
         saved(remote, 3, keep=1)
     assert store.steps() == [2, 1] and "damaged" not in caplog.text
+
+
+def test_a_download_that_is_spoilt_on_its_way_is_repeated(gcs, remote):
+    stored = saved(remote, 1).load(1).arrays
+    faults = ["garble"] * 2
+    gcs.inject = lambda request: faults.pop() if faults and request.query.get("alt") == "media" else None
+    assert stored["count"] == 1 and not faults
 
 
 def test_a_run_on_a_flaky_bucket(gcs, remote):

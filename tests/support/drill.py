@@ -1,7 +1,8 @@
 """The fault drill: python -m tests.support.drill --faults=50 --seed=1
 
 Starts one tiny job again and again, each time with a fault, and takes a new folder whenever it ends.
-Every run must end with the unbroken run's weights, to the last bit, and with each step logged once.
+The runs take the variants in turn. Each must end with the weights of its variant's unbroken run, to the last
+bit, and with each step logged once.
 """
 
 import argparse
@@ -12,9 +13,11 @@ import signal
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from tests import conftest  # noqa: F401  (conftest keeps every look-up of an outside host off)
-from tests.support import jobs  # noqa: F401  (conftest keeps every look-up of an outside host off)
+from tests.runtime.worker import free_ports, tf_config
+from tests.support import jobs
 from tests.support.forks import fork_server
 from tests.support.gcs import emulated_gcs
 from tests.support.traps import SPRUNG, Trap
@@ -33,37 +36,90 @@ FAULTS_A_RUN = 5
 LOCAL_OPERATIONS, REMOTE_OPERATIONS = {"save": 36, "export": 50}, {"save": 60, "export": 130}
 
 
+class Variant(NamedTuple):
+    settings: dict
+    workers: int = 1
+    shares_disk: bool = True  # A bucket is shared in any case.
+
+
+FOUR_BIT = {"Model_quantization": "nf4", "Model_lora_rank": 2}
+# A worker whose peer is killed before they have met waits out the timeout.
+SHARDED = {"Hardware_sharding": "full", "Hardware_cpu_replicas": 1, "Hardware_peer_timeout_seconds": 45}
+# Their number is odd, so that each comes both on a disk and in a bucket.
+VARIANTS = {
+    "plain": Variant({}),
+    "sharded": Variant(SHARDED, workers=2),
+    "4-bit": Variant(FOUR_BIT),
+    "sharded, no shared disk": Variant(SHARDED, workers=2, shares_disk=False),
+    "sharded 4-bit": Variant(SHARDED | FOUR_BIT | {"Hardware_cpu_replicas": 2}),
+}
+
+
+def assert_struck(processes, victim, kind):
+    """Another worker may end as the victim does, or ask to be restarted, or have finished already."""
+    code, text = ENDINGS.get(kind, (-signal.SIGKILL, ""))
+    # All workers learn of a failed save. The first to report it may interrupt the others.
+    reporter = next((process for process in processes if process.code == code), processes[victim])
+    reporter.assert_ends(code, text)
+    for process in processes:
+        process.assert_ends(process.code if process.code in (code, 0) else 75)
+
+
 class Drill:
     def __init__(self, forks, gcs, folder, settings, seed):
         self.forks, self.gcs, self.folder, self.settings = forks, gcs, folder, settings
         self.random, self.counts, self.runs = random.Random(seed), collections.Counter(), 0
-        self.unbroken = jobs.Output(folder / "unbroken")
-        process, started = forks.start(self.unbroken.folder, settings), time.monotonic()
-        process.assert_ends(0)
-        self.seconds = time.monotonic() - started
+        self.counts_by_variant = collections.Counter()
+        self.unbroken, self.seconds = {}, {}  # by variant
+        self.variant = "plain"
 
-    def run(self, faults, kinds=KINDS):
+    def run(self, faults, variants):
         """Only faults that struck are counted. The rarest kinds go next."""
         while (left := faults - self.counts.total()) > 0:
             # Every other run is on a local disk.
-            allowed = [kind for kind in kinds if self.runs % 2 == 0 or kind not in BUCKET_FAULTS]
-            rarest = sorted(allowed or kinds, key=lambda kind: (self.counts[kind], self.random.random()))
-            self.one_run(rarest[: min(left, FAULTS_A_RUN)])
+            allowed = [kind for kind in KINDS if self.runs % 2 == 0 or kind not in BUCKET_FAULTS]
+            rarest = sorted(allowed, key=lambda kind: (self.counts[kind], self.random.random()))
+            self.one_run(rarest[: min(left, FAULTS_A_RUN)], variants[self.runs % len(variants)])
 
-    def one_run(self, kinds):
+    def start(self, folder, trap=None, victim=0):
+        """Starts the variant's workers, the chief first."""
+        settings, workers, shares_disk = VARIANTS[self.variant]
+        ports = free_ports(workers)
+        others_folder = folder if shares_disk or storage.is_remote(str(folder)) else self.folder / "elsewhere"
+        return [
+            self.forks.start(
+                others_folder if index else folder,
+                self.settings | settings,
+                trap if index == victim else None,
+                tf_config(ports, index) if workers > 1 else None,
+            )
+            for index in range(workers)
+        ]
+
+    def run_unbroken(self):
+        output, started = jobs.Output(self.folder / f"unbroken-{len(self.unbroken)}"), time.monotonic()
+        for process in self.start(output.folder):
+            process.assert_ends(0)
+        self.unbroken[self.variant], self.seconds[self.variant] = output, time.monotonic() - started
+
+    def one_run(self, kinds, variant="plain"):
         self.runs += 1
+        self.variant, before = variant, self.counts.total()
+        if variant not in self.unbroken:
+            self.run_unbroken()
         in_bucket = [kind for kind in kinds if kind in BUCKET_FAULTS]
         output = jobs.Output(f"{self.gcs.url if in_bucket else self.folder}/run-{self.runs}")
-        print(f"{output.folder}: {', '.join(kinds)}", flush=True)
+        print(f"{before} faults so far. {output.folder}, {variant}: {', '.join(kinds)}", flush=True)
         # Little is left to break after the export, and damage needs a checkpoint.
         order = sorted(kinds, key=lambda kind: (kind in DAMAGE, kind == "kill in the export"))
         for kind in order:
             if kind not in (*BUCKET_FAULTS, *DAMAGE):
                 self.attempt(output, in_bucket, kind)
         damaged = [self.damage(output, kind) for kind in order if kind in DAMAGE]
-        process = self.attempt(output, in_bucket)
-        process.assert_ends(0, f"step-{damaged[0]} is damaged" if any(damaged) else "")
-        assert_unbroken(output.folder, self.unbroken)
+        for process in self.attempt(output, in_bucket):
+            process.assert_ends(0, f"step-{damaged[0]} is damaged" if any(damaged) else "")
+        assert_unbroken(output.folder, self.unbroken[variant])
+        self.counts_by_variant[variant] += self.counts.total() - before
 
     def trap(self, kind, output):
         choose, done = self.random, max(output.checkpoints().steps(), default=0)
@@ -74,7 +130,7 @@ class Drill:
             place = choose.choice(list(places))
             return Trap(place, places[place], choose.choice([0, 1000, 10_000]))
         return {
-            "kill at any time": Trap("start", choose.uniform(0, self.seconds), "SIGKILL"),
+            "kill at any time": Trap("start", choose.uniform(0, self.seconds[self.variant]), "SIGKILL"),
             "kill after a step": Trap("step", step, "SIGKILL"),
             "kill in a save": Trap("save", places["save"], "SIGKILL"),
             "kill in the export": Trap("export", places["export"], "SIGKILL"),
@@ -88,19 +144,25 @@ class Drill:
         answers = [answer for rider in riders for answer in BUCKET_FAULTS[rider]]
         self.gcs.fault_counts.clear()
         self.gcs.inject = lambda _: chance.choice(answers) if answers and chance.random() < 0.1 else None
-        process = self.forks.start(output.folder, self.settings, trap)
-        process.wait()
+        # Only the chief exports.
+        victim = (
+            0 if trap and trap.place == "export" else self.random.randrange(VARIANTS[self.variant].workers)
+        )
+        processes = self.start(output.folder, trap, victim)
+        for process in processes:
+            process.wait()
         self.gcs.inject = lambda _: None
         for rider in riders:
             if any(self.gcs.fault_counts[answer] for answer in BUCKET_FAULTS[rider]):
                 in_bucket.remove(rider)
                 self.counts[rider] += 1
-        if process.code and SPRUNG in process.output:
-            process.assert_ends(*ENDINGS.get(kind, [-signal.SIGKILL]))
+        if processes[victim].code and SPRUNG in processes[victim].output:
+            assert_struck(processes, victim, kind)
             self.counts[kind] += 1
         else:  # The job ended before the fault could harm it.
-            process.assert_ends(0)
-        return process
+            for process in processes:
+                process.assert_ends(0)
+        return processes
 
     def damage(self, output, kind):
         """Spoils a file of the newest checkpoint. Returns its step, unless the run has no use for one."""
@@ -125,6 +187,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--variants", nargs="+", default=list(VARIANTS), choices=list(VARIANTS))
     arguments, started = parser.parse_args(), time.monotonic()
     transfer.WRITE_GAP_SECONDS = 0.05
     with (
@@ -135,8 +198,9 @@ def main():
         os.environ["TRAINER_CACHE"] = f"{name}/cache"
         settings = job(Zoo(Path(name)))
         drill = Drill(forks, gcs, Path(name), settings, arguments.seed)
-        drill.run(arguments.faults)
+        drill.run(arguments.faults, arguments.variants)
     print(*(f"{drill.counts[kind]:4}  {kind}" for kind in KINDS), sep="\n")
+    print(*(f"{count:4}  in {name} runs" for name, count in drill.counts_by_variant.items()), sep="\n")
     print(
         f"{drill.counts.total()} faults in {drill.runs} runs, which all ended as the unbroken one did, "
         f"in {time.monotonic() - started:.0f} s."

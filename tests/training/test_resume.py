@@ -16,7 +16,7 @@ from tests.support.traps import Trap
 from tests.support.unbroken import STEPS, assert_unbroken, job
 from tests.support.zoo import write_jsonl
 from trainer import Interrupted, TrainerError, UserError, storage
-from trainer.checkpoints import format as checkpoint_format
+from trainer.checkpoints import writing
 
 
 @pytest.fixture(scope="module")
@@ -238,14 +238,14 @@ def test_a_damaged_best_is_trained_again(overfitting, stopped_early, tmp_path, c
 
 
 def test_a_failed_background_save_ends_the_run(settings, tmp_path, monkeypatch):
-    write = checkpoint_format.write_arrays
+    write = writing.write_file
 
-    def fail_at_step_4(folder, arrays):
-        if folder.endswith("step-4"):
+    def fail_at_step_4(path, pieces):
+        if "/step-4/" in path:
             raise OSError(errno.ENOSPC, "No space left on device")
-        return write(folder, arrays)
+        return write(path, pieces)
 
-    monkeypatch.setattr(checkpoint_format, "write_arrays", fail_at_step_4)
+    monkeypatch.setattr(writing, "write_file", fail_at_step_4)
     with pytest.raises(TrainerError, match="step-4 failed.*No space left"):
         jobs.run(tmp_path, settings, Data_eval=None)
     state, error = status(tmp_path, "state", "error")

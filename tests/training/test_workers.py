@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def settings(zoo):
-    # The best score is not the last, so the chief must hand its weights to the other worker.
+    # The best score is not the last, so both workers must load its weights before the export.
     return job(zoo) | {
         "Training_best_metric": "examples",
         "Training_greater_is_better": True,

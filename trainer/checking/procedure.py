@@ -210,11 +210,8 @@ class Procedure:
 
     def _resume(self, stage: Stage, unbroken: Measurement) -> Row:
         logger.info("Resuming from the checkpoint of step 1.")
-        on_chief, *on_others = stage.restore(self._store)
-        if not on_chief:
+        if not stage.restore(self._store):
             return Row(RESUME_ROW, DISAGREES, "the checkpoint cannot be read back")
-        if not all(on_others):
-            return Row(RESUME_ROW, NOT_RUN, "not every worker can read Run.output_dir")
         if not stage.holds_saved_state():
             return Row(RESUME_ROW, DISAGREES, "the restored state is not the saved one")
         resumed = stage.finish_steps()

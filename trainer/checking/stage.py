@@ -16,7 +16,9 @@ from trainer.checking.chief import run_on_chief
 from trainer.checking.comparison import Arrays, Measurement
 from trainer.checking.layouts import Layout, configure_layout
 from trainer.checking.workload import LEARNING_RATE, STEPS, Workload, build_job
-from trainer.checkpoints.store import CheckpointStore, DamagedCheckpoint
+from trainer.checkpoints.format import DamagedCheckpoint
+from trainer.checkpoints.loading import load_state
+from trainer.checkpoints.store import CheckpointStore
 from trainer.jobs.session import Session
 from trainer.runtime.devices import Runtime
 from trainer.tasks.base import total_loss
@@ -102,33 +104,26 @@ class Stage:
         self._gradients = comparison.sample_state(state, "mean")
         if store is None:
             return
-
-        def save_state() -> None:
-            self._saved_hashes = _hash_state(state)
-            store.save(1, state, {})
-            store.wait()
-
-        run_on_chief(self._runtime, save_state)
+        self._saved_hashes = run_on_chief(self._runtime, lambda: _hash_state(state))
+        store.save(1, self._session.train_state.sharded_state_dict(), {})
+        store.wait()
 
     def train(self, store: CheckpointStore | None = None) -> Measurement:
         """Takes all the steps. With a store, it saves after the first."""
         self._take_first_step(store)
         return self.finish_steps()
 
-    def restore(self, store: CheckpointStore) -> list[bool]:
-        """Says which workers can read the checkpoint. If all can, it forgets its steps and loads that.
+    def restore(self, store: CheckpointStore) -> bool:
+        """Forgets its steps and loads the checkpoint. Returns whether that was intact.
 
         A new session would be closer to a restart, but would compile everything again.
         """
+        self._session.reset()
         try:
-            arrays = store.load(1).arrays
+            load_state(self._session.train_state, store, store.open(1))
         except DamagedCheckpoint:
-            arrays = {}
-        is_readable = self._runtime.hosts.all_gather(bool(arrays))
-        if all(is_readable):
-            self._session.reset()
-            self._session.restore(arrays)
-        return is_readable
+            return False
+        return True
 
     def holds_saved_state(self) -> bool:
         """Whether the state equals the saved one, bit for bit."""

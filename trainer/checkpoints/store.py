@@ -1,23 +1,24 @@
 """A run's checkpoints: saved in the background, pruned after the commit, read newest first."""
 
 import contextlib
+import functools
 import json
 import logging
-import os
-import re
+import secrets
 import threading
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from trainer import storage
 from trainer.checkpoints import format as checkpoint_format
-from trainer.checkpoints.format import MARKER, Checkpoint, DamagedCheckpoint, NewerCheckpoint
+from trainer.checkpoints import writing
+from trainer.checkpoints.array_files import Piece
+from trainer.checkpoints.format import MARKER, DamagedCheckpoint
+from trainer.checkpoints.reading import Checkpoint, StoredArrays, reporting_read_errors
+from trainer.checkpoints.step_folders import StepFolders
+from trainer.checkpoints.workers import Workers
 from trainer.errors import Interrupted, TrainerError, UserError
-from trainer.storage import scratch
 
 logger = logging.getLogger("trainer")
 
@@ -28,33 +29,65 @@ def _numpy_to_json(value: Any) -> Any:
     raise TypeError(f"A checkpoint's record cannot hold a {type(value).__name__}.")
 
 
-@dataclass(eq=False)
 class CheckpointStore:
-    """The step-N folders under `folder`. Any process may read; only the run's one writer may save.
+    """The step-N folders under `folder`. Any process may read; only the run that holds the folder may save.
 
-    Only files that a save wrote are ever removed, and only if `is_this_job` accepts the save's record.
+    Given `workers`, all of them must call `save`, `open`, `verify`, `load` and `latest` together. The chief's
+    view of the folder is the one that counts, and only the chief commits and removes.
     """
 
-    folder: str
-    keep: int
-    before_commit: Callable[[], None] | None = None
-    is_this_job: Callable[[dict[str, Any]], bool] = lambda record: True
-    _saving: threading.Thread | None = None
-    _failure: TrainerError | None = None
+    def __init__(
+        self,
+        folder: str,
+        keep: int,
+        before_commit: Callable[[], None] = lambda: None,
+        is_this_job: Callable[[dict[str, Any]], bool] = lambda record: True,
+        workers: Workers | None = None,
+    ) -> None:
+        self.folder = folder
+        self.keep = keep
+        self.before_commit = before_commit
+        self.workers = workers or Workers()
+        self._folders = StepFolders(folder, is_this_job)
+        self._is_shared: bool | None = None  # The first save finds out.
+        self._saving: threading.Thread | None = None
+        self._failure: BaseException | None = None
+
+    def path(self, step: int) -> str:
+        return self._folders.path(step)
+
+    def steps(self) -> list[int]:
+        """The committed steps, newest first. Only loading one shows that it is still intact."""
+        return self._folders.committed_steps()
+
+    def newest_record(self) -> dict[str, Any] | None:
+        """The record of the newest checkpoint whose marker is intact. Reads no arrays."""
+        for step in self.steps():
+            with contextlib.suppress(DamagedCheckpoint):
+                return checkpoint_format.read_record(self.path(step), step)
+        return None
+
+    # Saving.
 
     def save(
-        self, step: int, arrays: dict[str, np.ndarray], record: dict[str, Any], pinned: int | None = None
+        self,
+        step: int,
+        arrays: Mapping[str, np.ndarray | Piece],
+        record: dict[str, Any],
+        pinned: int | None = None,
     ) -> None:
-        """Start a save, once the previous one has ended. It replaces any later steps.
+        """Start a save of this worker's `arrays`, once the previous one has ended. It replaces later steps.
 
         The step `pinned` stays as long as this one is among the newest. The arrays are not copied,
         so they must not be changed in place until the save ends.
         """
         self.wait()
         snapshot = json.loads(json.dumps(record, default=_numpy_to_json))
+        pieces = {name: Piece.of(array) for name, array in arrays.items()}
+        self.workers.meet()
         self._saving = threading.Thread(
             target=self._write_checkpoint,
-            args=(step, dict(arrays), snapshot, pinned),
+            args=(step, pieces, snapshot, pinned),
             name="checkpoint",
             daemon=True,
         )
@@ -71,123 +104,112 @@ class CheckpointStore:
             self._saving.join()
         self.check()
 
-    def steps(self) -> list[int]:
-        """The committed steps, newest first. Only loading one shows that it is still intact."""
-        return [
-            step
-            for step in self._list_step_folders()
-            if storage.exists(storage.join(self.path(step), MARKER))
-        ]
-
-    def load(self, step: int) -> Checkpoint:
-        try:
-            return checkpoint_format.read(self.path(step), step)
-        except OSError as error:
-            # This does not count as damage, since falling back would lose a checkpoint that may be fine.
-            raise TrainerError(f"Cannot read the checkpoint {self.path(step)}: {error}") from error
-
-    def latest(self, accept: Callable[[Checkpoint], bool] | None = None) -> Checkpoint | None:
-        """The newest checkpoint that is intact and accepted."""
-        for step in self._list_step_folders():
-            if self._is_foreign(step):
-                logger.warning("%s is not this trainer's, and is left alone.", self.path(step))
-                continue
-            try:
-                checkpoint = self.load(step)
-            except DamagedCheckpoint as damage:
-                logger.warning("%s Passing over it.", damage)
-                continue
-            if accept is None or accept(checkpoint):
-                return checkpoint
-            del checkpoint  # Otherwise two would be in memory at once.
-        return None
-
-    def newest_record(self) -> dict[str, Any] | None:
-        """The record of the newest checkpoint whose marker is intact. Reads no arrays."""
-        for step in self.steps():
-            with contextlib.suppress(DamagedCheckpoint):
-                return checkpoint_format.read_record(self.path(step), step)
-        return None
-
-    def path(self, step: int) -> str:
-        return storage.join(self.folder, f"step-{step}")
-
-    def _list_step_folders(self) -> list[int]:
-        matches = (re.fullmatch(r"step-(0|[1-9][0-9]*)", name) for name in storage.list_names(self.folder))
-        return sorted((int(match[1]) for match in matches if match), reverse=True)
-
     def _write_checkpoint(
-        self, step: int, arrays: dict[str, np.ndarray], record: dict[str, Any], pinned: int | None
+        self, step: int, pieces: writing.Pieces, record: dict[str, Any], pinned: int | None
     ) -> None:
+        workers = self.workers
         folder = self.path(step)
+
+        def prepare() -> str:
+            self._folders.remove_stale(step)
+            return secrets.token_hex(4)  # Fresh names leave an earlier save of this step whole.
+
+        def commit() -> None:
+            self.before_commit()
+            checkpoint_format.write_marker(folder, step, files, record, pinned)
+
         action = f"Saving the checkpoint {folder}"
         try:
-            self._remove_stale_steps(step)
-            files = checkpoint_format.write_arrays(folder, arrays)
-            arrays.clear()
-            if self.before_commit:
-                self.before_commit()
-            checkpoint_format.write_marker(folder, step, files, record, pinned)
+            save_id = workers.run_on_chief(prepare)
+            if self._is_shared is None:
+                self._is_shared = writing.share_folder(workers, folder, save_id)
+            files = writing.write_pieces(workers, folder, save_id, pieces, self._is_shared)
+            workers.run_on_chief(commit)
             action = f"Removing old checkpoints from {self.folder}"
             self._prune(step)
-        except BaseException as error:  # A panic in safetensors is no Exception, and must not vanish.
-            # An outage or a missing permission keeps its own exit code.
-            kind = next((kind for kind in (Interrupted, UserError) if isinstance(error, kind)), TrainerError)
-            failure = kind(f"{action} failed: {str(error) or type(error).__name__}")
-            failure.__cause__ = error
-            self._failure = failure
-
-    def _is_foreign(self, step: int) -> bool:
-        """Whether another program wrote what has this step's name."""
-        folder = self.path(step)
-        if os.path.isfile(folder):
-            return True
-        return bool(storage.list_names(folder)) and not checkpoint_format.list_saved_files(folder, step)
-
-    def _may_remove(self, step: int) -> bool:
-        if os.path.islink(self.path(step)):  # The trainer makes no links, so this one is the user's.
-            return False
-        try:
-            return self.is_this_job(checkpoint_format.read_record(self.path(step), step))
-        except NewerCheckpoint:
-            return False
-        except DamagedCheckpoint:
-            return not self._is_foreign(step)
-
-    def _remove_stale_steps(self, saving: int) -> None:
-        committed = self.steps()
-        if saving in committed and not self._may_remove(saving):
-            raise UserError(f"its {MARKER} is not this job's. Move that folder away; the run then resumes.")
-        for step in self._list_step_folders():
-            # Unfinished saves go first, since they may be what fills the disk. Later steps are stale too:
-            # the run resumed from before them, and dropped their metrics.
-            if (step not in committed or step > saving) and self._may_remove(step):
-                self._remove(step)
+        except BaseException as error:
+            self._failure = error if workers.is_lost_connection(error) else _describe_failure(action, error)
 
     def _prune(self, saved: int) -> None:
         """Keeps the newest `keep` intact checkpoints and the steps that they pin, and removes the rest."""
+        run_on_chief = self.workers.run_on_chief
         intact = 0
         spared = set()
-        for step in filter(self._may_remove, self._list_step_folders()):
-            try:
-                needed, pinned = checkpoint_format.verify(self.path(step), step)
-            except DamagedCheckpoint:
-                if step == saved:  # The new checkpoint is bad, so the older ones must stay.
-                    raise
-                self._remove(step)
-                continue
-            intact += 1
-            if intact <= self.keep:
-                spared.add(pinned)
-            self._remove(step, keep=needed if intact <= self.keep or step in spared else ())
+        for step in run_on_chief(self._folders.removable_steps):
+            needed: set[str] = set()
+            if intact < self.keep or step in spared:
+                folder = self.path(step)
+                try:
+                    marker = run_on_chief(functools.partial(checkpoint_format.read_marker, folder, step))
+                    self._verify_files(folder, marker["files"])
+                except DamagedCheckpoint:
+                    if step == saved:  # The new checkpoint is bad, so the older ones must stay.
+                        raise
+                else:
+                    needed = {MARKER, *marker["files"]}
+                    intact += 1
+                    if intact <= self.keep:
+                        spared.add(marker["pinned"])
+            run_on_chief(functools.partial(self._folders.remove, step, needed))
 
-    def _remove(self, step: int, keep: Collection[str] = ()) -> None:
+    # Reading.
+
+    def open(self, step: int) -> Checkpoint:
+        """Reads the marker. The arrays are read and checked as they are used."""
         folder = self.path(step)
-        # The marker goes first, so that a half-removed checkpoint is not listed.
-        for name in checkpoint_format.list_saved_files(folder, step):
-            if name not in keep:
-                storage.remove(storage.join(folder, name))
-        if not storage.is_remote(folder):
-            scratch.remove_abandoned(Path(folder))
-            with contextlib.suppress(OSError):  # The folder may still hold kept files, or the user's.
-                os.rmdir(folder)
+        self.workers.meet()
+        with reporting_read_errors(folder):
+            marker = self.workers.run_on_chief(lambda: checkpoint_format.read_indexed_marker(folder, step))
+        return Checkpoint(step, StoredArrays(folder, marker["files"]), marker["record"])
+
+    def verify(self, checkpoint: Checkpoint) -> None:
+        """Raises DamagedCheckpoint unless every file is intact. On GCS this downloads nothing."""
+        with reporting_read_errors(checkpoint.arrays.folder):
+            self._verify_files(checkpoint.arrays.folder, checkpoint.arrays.files)
+
+    def _verify_files(self, folder: str, files: dict[str, Any]) -> None:
+        """The workers share the reading. The chief then checks any files that another could not confirm."""
+        workers = self.workers
+
+        def check_shares(ranks: list[int]) -> bool:
+            for name, entry in files.items():
+                if checkpoint_format.file_number(name) % workers.count in ranks:
+                    checkpoint_format.check_file(folder, name, entry)
+            return True
+
+        confirmed = workers.try_on_all(lambda: check_shares([workers.rank]))
+        if in_doubt := [rank for rank, is_confirmed in enumerate(confirmed) if not is_confirmed]:
+            workers.run_on_chief(lambda: check_shares(in_doubt))
+
+    def load(self, step: int) -> Checkpoint:
+        """Opens a checkpoint that is intact."""
+        checkpoint = self.open(step)
+        self.verify(checkpoint)
+        return checkpoint
+
+    def latest(self, accept: Callable[[Checkpoint], bool] | None = None) -> Checkpoint | None:
+        """The newest checkpoint that is intact, or that `accept` takes.
+
+        `accept` gets a checkpoint whose files are unchecked, so that it can check them as it loads them.
+        """
+        self.workers.meet()
+        for step in self.workers.run_on_chief(self._folders.all_steps):
+            if self.workers.run_on_chief(functools.partial(self._folders.is_foreign, step)):
+                logger.warning("%s is not this trainer's, and is left alone.", self.path(step))
+                continue
+            try:
+                if accept is None:
+                    return self.load(step)
+                if accept(checkpoint := self.open(step)):
+                    return checkpoint
+            except DamagedCheckpoint as damage:
+                logger.warning("%s Passing over it.", damage)
+        return None
+
+
+def _describe_failure(action: str, error: BaseException) -> TrainerError:
+    """An outage or a missing permission keeps its own exit code."""
+    kind = next((kind for kind in (Interrupted, UserError) if isinstance(error, kind)), TrainerError)
+    failure = kind(f"{action} failed: {str(error) or type(error).__name__}")
+    failure.__cause__ = error
+    return failure

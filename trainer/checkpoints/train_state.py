@@ -1,19 +1,41 @@
-"""The full state dict: weights and optimizer state as unsharded tensors by name, whatever the layout."""
+"""The weights and optimizer state as tensors by name, however the devices' buffers cut them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.errors import UserError
+from trainer.checkpoints.array_files import Piece
 from trainer.layers.parameters import Parameter
 from trainer.optim.optimizer import Optimizer
 from trainer.parallel.flat_params import FlatParameter
 from trainer.parallel.store import ParameterStore, snapshot
 
-Shape = tuple[int, ...]
-GetArray = Callable[[str, Shape], np.ndarray]
 _WEIGHTS = "weights"
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A variable that training changes."""
+
+    kind: str  # "weights", or the name of an optimizer's moment
+    flat: FlatParameter
+    variable: tf.Variable
+
+    @property
+    def holds_weights(self) -> bool:
+        return self.kind == _WEIGHTS
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Its tensors' shapes, by their names in a checkpoint."""
+        if self.flat.keeps_shape:  # Adafactor's moments are smaller than their weight.
+            return {self.name_of(self.flat.parameters[0]): tuple(self.variable.shape)}
+        return {self.name_of(parameter): parameter.shape for parameter in self.flat.parameters}
+
+    def name_of(self, parameter: Parameter) -> str:
+        return f"{self.kind}/{parameter.path}"
 
 
 class TrainState:
@@ -22,63 +44,69 @@ class TrainState:
         self.store = store
         self.runtime = store.runtime
 
-    def _trained_buffers(self) -> Iterator[tuple[str, FlatParameter, tf.Variable]]:
-        """Yields each trained buffer with its kind, which is "weights" or an optimizer moment's name."""
-        for flat, weights in self.store.variables.items():
-            if flat.trains:
-                yield _WEIGHTS, flat, weights
-                yield from (
-                    (kind, flat, moment) for kind, moment in self.optimizer.moments[flat.name].items()
-                )
+    def buffers(self) -> list[Buffer]:
+        return [
+            Buffer(kind, flat, variable)
+            for flat, weights in self.store.variables.items()
+            if flat.trains
+            for kind, variable in ({_WEIGHTS: weights} | self.optimizer.moments[flat.name]).items()
+        ]
+
+    def sharded_state_dict(self) -> dict[str, np.ndarray | Piece]:
+        """Copies this worker's shards to its host, with no collective. The chief adds what is not sharded."""
+        state: dict[str, np.ndarray | Piece] = {}
+        for buffer in self.buffers():
+            if not buffer.flat.is_sharded:
+                state |= self._read_whole(buffer)
+                continue
+            for span, values in self.store.read_local_spans(buffer.flat, buffer.variable):
+                shape = span.parameter.shape
+                is_whole = values.size == span.parameter.size
+                piece = values.reshape(shape) if is_whole else Piece(values, span.in_weight.start, shape)
+                state[buffer.name_of(span.parameter)] = piece
+        return state | self._read_scalars()
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """Copies the state to the chief's host. The other workers must call it too, and get nothing."""
+        """Copies all the state to the chief's host, so it suits small models. Every worker must call it."""
         arrays: dict[str, np.ndarray] = {}
-        for kind, flat, variable in self._trained_buffers():
-            arrays |= {f"{kind}/{path}": each for path, each in self.store.read(flat, variable).items()}
-        if self.runtime.is_chief:
-            arrays |= {
-                name: snapshot(self.store.copies_of(each)[0]) for name, each in self.optimizer.scalars.items()
-            }
-        return arrays
+        for buffer in self.buffers():
+            arrays |= self._read_whole(buffer)
+        return arrays | self._read_scalars()
 
-    def load_state_dict(self, arrays: dict[str, np.ndarray]) -> None:
-        """Empties `arrays` as it goes, so that the host's copy shrinks while the devices' is made."""
+    def _read_whole(self, buffer: Buffer) -> dict[str, np.ndarray]:
+        by_path = self.store.read(buffer.flat, buffer.variable)
+        return {f"{buffer.kind}/{path}": array for path, array in by_path.items()}
 
-        def pop_array(name: str, shape: Shape) -> np.ndarray:
-            if name not in arrays or arrays[name].shape != shape:
-                raise UserError(f"The checkpoint has no {name} of shape {shape}: it is another model's.")
-            return arrays.pop(name)
+    def _read_scalars(self) -> dict[str, np.ndarray]:
+        scalars = self.optimizer.scalars if self.runtime.is_chief else {}
+        return {name: snapshot(self.store.copies_of(scalar)[0]) for name, scalar in scalars.items()}
 
-        for kind, flat, variable in self._trained_buffers():
-            self._write(kind, flat, variable, pop_array)
+    def load_state_dict(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """The inverse of `state_dict`. Every worker must be given all the arrays."""
+        for buffer in self.buffers():
+            self.write_whole(buffer, arrays)
         for name, scalar in self.optimizer.scalars.items():
-            # A run in another precision has stored no loss scale.
-            if name in arrays or not name.startswith("loss_scale/"):
-                scalar.assign(pop_array(name, ()))
+            scalar.assign(arrays[name])
 
-    def broadcast_weights(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Loads the chief's `arrays` on every worker. They are broadcast, so no shared disk is needed."""
+    def write_whole(self, buffer: Buffer, arrays: Mapping[str, np.ndarray]) -> None:
+        self.store.write(buffer.flat, buffer.variable, lambda parameter: arrays[buffer.name_of(parameter)])
 
-        def broadcast_array(name: str, shape: Shape) -> np.ndarray:
-            own = arrays[name] if self.runtime.is_chief else np.zeros(shape, np.float32)
-            return self.runtime.hosts.broadcast_array(own)
-
-        for kind, flat, variable in self._trained_buffers():
-            if kind == _WEIGHTS:
-                self._write(kind, flat, variable, broadcast_array)
-
-    def _write(self, kind: str, flat: FlatParameter, variable: tf.Variable, get_array: GetArray) -> None:
-        def get_parameter(parameter: Parameter) -> np.ndarray:
-            # Adafactor's moments are smaller than their weight.
-            shape = tuple(variable.shape) if flat.keeps_shape else parameter.shape
-            return get_array(f"{kind}/{parameter.path}", shape)
-
-        self.store.write(flat, variable, get_parameter)
+    def write_parts(self, buffer: Buffer, read: Callable[[str, slice], np.ndarray]) -> None:
+        """`read` gives a run of a tensor's values. It is asked only for those that this worker holds."""
+        if buffer.flat.keeps_shape:
+            (name,) = buffer.shapes
+            shape = buffer.variable.shape
+            self.write_whole(buffer, {name: read(name, slice(0, shape.num_elements())).reshape(shape)})
+        else:
+            self.store.write_spans(
+                buffer.flat,
+                buffer.variable,
+                lambda span: read(buffer.name_of(span.parameter), span.in_weight),
+            )
 
     def reset_optimizer(self) -> None:
         """Resets the optimizer's state and the loss scale. The weights stay as they are."""
-        moments = [variable for kind, _, variable in self._trained_buffers() if kind != _WEIGHTS]
+        moments = [buffer.variable for buffer in self.buffers() if not buffer.holds_weights]
         for variable in (*moments, *self.optimizer.scalars.values()):
             for copy in self.store.copies_of(variable):
                 with tf.device(copy.device):

@@ -15,6 +15,7 @@ from trainer.checking.layouts import plan_layout
 from trainer.checking.procedure import Procedure
 from trainer.checking.workload import STEPS, Workload, prepare_workload, scale_micro_batch
 from trainer.checkpoints.store import CheckpointStore
+from trainer.checkpoints.workers import Workers
 from trainer.config import Config
 from trainer.errors import TrainerError
 from trainer.jobs.job import Job, training_job
@@ -40,7 +41,8 @@ def _open_temporary_store(space: Workspace) -> Iterator[CheckpointStore]:
                 return name
             return os.path.relpath(cleanup.enter_context(scratch_folder(space.local)), space.local)
 
-        yield CheckpointStore(space.path(run_on_chief(space.runtime, make_folder)), keep=1)
+        folder = space.path(run_on_chief(space.runtime, make_folder))
+        yield CheckpointStore(folder, keep=1, workers=Workers(space.runtime.hosts))
 
 
 def _show_overview(job: Job, workload: Workload, runtime: Runtime) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import math
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -117,7 +117,7 @@ class Session(PlacedModel):
         """On the chief, a copy of all that training changes. Every worker must call it."""
         return self.train_state.state_dict()
 
-    def restore(self, arrays: dict[str, np.ndarray]) -> None:
+    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         self.train_state.load_state_dict(arrays)
 
     def reset(self) -> None:

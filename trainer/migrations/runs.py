@@ -18,7 +18,8 @@ from typing import Any
 import numpy as np
 
 from trainer.checkpoints import format as checkpoint_format
-from trainer.checkpoints.store import CheckpointStore, DamagedCheckpoint
+from trainer.checkpoints.format import DamagedCheckpoint
+from trainer.checkpoints.store import CheckpointStore
 from trainer.config import Config
 from trainer.config.loading import bindings_of_the_job, find_secrets, spelled
 from trainer.data.batching.order import held_out

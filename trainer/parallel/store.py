@@ -10,6 +10,7 @@ from trainer.layers.parameters import Parameter
 from trainer.models.transformer import Transformer
 from trainer.parallel.collectives import collectives_for, per_replica_variable
 from trainer.parallel.flat_params import FlatParameter, flatten_parameters
+from trainer.parallel.spans import Span, spans_in_shard
 from trainer.runtime import out_of_memory
 from trainer.runtime.devices import Runtime
 from trainer.runtime.host_collectives import without_broadcast
@@ -24,7 +25,7 @@ def snapshot(variable: tf.Variable) -> np.ndarray:
 
 
 class ParameterStore:
-    """When loading and saving, sharded weights are joined only on the host, one buffer at a time."""
+    """Values move between the host and the devices one buffer, or one shard, at a time."""
 
     def __init__(self, model: Transformer, runtime: Runtime, sharding: str, keep_shapes: bool) -> None:
         self.runtime = runtime
@@ -69,20 +70,54 @@ class ParameterStore:
     def local_shards(self, flat: FlatParameter, variable: tf.Variable) -> dict[int, tf.Variable]:
         """This process's shards of the variable, by rank. One that is not sharded is a single shard."""
         copies = self.copies_of(variable)
-        return dict(zip(self.collectives.ranks, copies, strict=True)) if flat.is_sharded else {0: copies[0]}
+        if not flat.is_sharded:
+            return {0: copies[0]}
+        by_rank = dict(zip(self.collectives.ranks, copies, strict=True))
+        return {rank: by_rank[rank] for rank in sorted(by_rank)}
 
     def write(
         self, flat: FlatParameter, variable: tf.Variable, value_of: Callable[[Parameter], np.ndarray]
     ) -> None:
-        """Fills `variable`, which holds the flat parameter's weights or one of their optimizer moments."""
-        buffer = flat.join_on_host(value_of)
+        """Fills `variable`, which holds the flat parameter's weights or one of their optimizer moments.
+
+        `value_of` is asked only for the weights of which this process holds a part.
+        """
         if not flat.is_sharded:
-            variable.assign(buffer)
+            variable.assign(flat.join_on_host(value_of))
             return
-        shards = buffer.reshape(flat.shards, -1)
-        for rank, copy in zip(self.collectives.ranks, self.copies_of(variable), strict=True):
-            with tf.device(copy.device):
-                copy.assign(shards[rank].copy())  # a CPU would adopt the view, and keep every shard alive
+
+        latest: dict[Parameter, np.ndarray] = {}  # A weight may lie in several of this process's shards.
+
+        def values_of(span: Span) -> np.ndarray:
+            if span.parameter not in latest:
+                latest.clear()
+                latest[span.parameter] = value_of(span.parameter).reshape(span.parameter.size)
+            return latest[span.parameter][span.in_weight]
+
+        self.write_spans(flat, variable, values_of)
+
+    def write_spans(
+        self, flat: FlatParameter, variable: tf.Variable, values_of: Callable[[Span], np.ndarray]
+    ) -> None:
+        """Fills this process's shards of a variable that does not keep its weight's shape."""
+        for rank, copy in self.local_shards(flat, variable).items():
+            shard = np.zeros(flat.shard_size, flat.dtype.as_numpy_dtype)
+            for span in spans_in_shard(flat, rank):
+                shard[span.in_shard] = values_of(span)
+            if flat.is_sharded:
+                with tf.device(copy.device):
+                    copy.assign(shard)
+            else:
+                variable.assign(shard)
+
+    def read_local_spans(self, flat: FlatParameter, variable: tf.Variable) -> list[tuple[Span, np.ndarray]]:
+        """This process's part of each weight of a sharded variable, with no collective."""
+        shards = self.local_shards(flat, variable)
+        first = min(shards)
+        assert max(shards) - first == len(shards) - 1  # TensorFlow ranks the devices host by host.
+        copies = [snapshot(copy) for copy in shards.values()]
+        values = copies[0] if len(copies) == 1 else np.concatenate(copies)
+        return [(span, values[span.in_shard]) for span in spans_in_shard(flat, first, len(shards))]
 
     def read(self, flat: FlatParameter, variable: tf.Variable) -> dict[str, np.ndarray]:
         """Returns full tensors by path on the chief, and nothing elsewhere. Every worker must call it."""

@@ -11,8 +11,8 @@ import json
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -22,16 +22,21 @@ from tensorflow.python.eager import context
 from trainer.errors import UserError
 from trainer.runtime.cluster import Cluster
 
-# Collective group keys, far above those that tf.distribute assigns. The heartbeat has its own group,
-# because its thread sends in no fixed order with the job's own collectives.
+# Collective group keys, far above those that tf.distribute assigns. The heartbeat and the checkpoints have
+# their own groups, because their threads send in no fixed order with the job's own collectives.
 JOB_GROUP = 1_000_000
 HEARTBEAT_GROUP = 1_000_001
+CHECKPOINT_GROUP = 1_000_002
 
 # A gRPC message over 2 GiB ends the worker that receives it. Small slices also keep the copies small.
 SLICE_BYTES = 64 * 2**20
 
 # An instance key for each shape and dtype. All workers see these in the same order, so their keys agree.
-_instances: dict[int, dict[tuple[tuple[int, ...], str], int]] = {JOB_GROUP: {}, HEARTBEAT_GROUP: {}}
+_instances: dict[int, dict[tuple[tuple[int, ...], str], int]] = {
+    JOB_GROUP: {},
+    HEARTBEAT_GROUP: {},
+    CHECKPOINT_GROUP: {},
+}
 
 # TensorFlow's own timeout frees a collective that is still running, which now and then crashes the
 # process. So peers.py aborts long waits first, and that timeout comes this much later, as a backstop.
@@ -48,6 +53,13 @@ class HostCollectives:
     workers: int
     timeout: float
     group: int = JOB_GROUP
+    has_timeout: bool = True  # Without one, only the heartbeat notices that a worker is lost.
+
+    Error: ClassVar = tf.errors.OpError  # what a collective raises when a worker is lost
+
+    def for_checkpoints(self) -> "HostCollectives":
+        """Collectives that may run beside the job's, and that wait for however slow a disk."""
+        return replace(self, group=CHECKPOINT_GROUP, has_timeout=False)
 
     def barrier(self) -> None:
         self.any(False)
@@ -66,7 +78,10 @@ class HostCollectives:
 
     def broadcast(self, value: Any) -> Any:
         """The chief's value, as JSON data. What the other workers pass is ignored."""
-        return self.all_gather(value if self.rank == 0 else None)[0]
+        text = np.frombuffer(json.dumps(value if self.rank == 0 else None).encode(), np.uint8)
+        (length,) = self.broadcast_array(np.array([text.size], np.int64))
+        received = self.broadcast_array(text if self.rank == 0 else np.zeros(length, np.uint8))
+        return json.loads(received.tobytes())
 
     def all_gather_array(self, values: np.ndarray) -> np.ndarray:
         """Every worker's int64 or float32 array, as [workers, ...]. All must pass the same shape."""
@@ -84,14 +99,11 @@ class HostCollectives:
         return gathered.reshape(self.workers, *values.shape)
 
     def broadcast_array(self, values: np.ndarray) -> np.ndarray:
-        """The chief's int64 or float32 array. The other workers pass any of the same shape and dtype."""
+        """The chief's array, bit for bit. The other workers pass any of the same shape and dtype."""
         if self.workers == 1:
             return values
         flat = values.reshape(-1) if self.rank == 0 else np.zeros(values.size, values.dtype)
-        for part in _split_into_slices(flat.size, values.itemsize):
-            received = self._all_reduce(flat[part])
-            if self.rank != 0:
-                flat[part] = received
+        self._sum_bytes(flat, keeps_sum=self.rank != 0)
         return flat.reshape(values.shape)
 
     def merge(self, values: np.ndarray) -> None:
@@ -99,15 +111,16 @@ class HostCollectives:
 
         All pass the same shape and dtype. Each value is held by one worker, and is zero on the others.
         """
-        if self.workers == 1:
-            return
-        octets = values.reshape(-1).view(np.uint8)
+        if self.workers > 1:
+            self._sum_bytes(values.reshape(-1), keeps_sum=self.rank == 0)
+
+    def _sum_bytes(self, values: np.ndarray, keeps_sum: bool) -> None:
+        """Sums a vector as integers, in place, since a sum of floats would lose the sign of a zero."""
+        octets = values.view(np.uint8)
         for part in _split_into_slices(octets.size, 1):
             own = octets[part]
-            # Integers are summed, since a sum of floats would lose the sign of a zero.
-            words = np.pad(own, (0, -own.size % 8)).view(np.int64)
-            total = self._all_reduce(words)
-            if self.rank == 0:
+            total = self._all_reduce(np.pad(own, (0, -own.size % 8)).view(np.int64))
+            if keeps_sum:
                 own[:] = total.view(np.uint8)[: own.size]
 
     def announce(self, number: int) -> None:
@@ -117,24 +130,24 @@ class HostCollectives:
 
     def await_announcement(self) -> int:
         """Has no timeout, since the chief may be writing to a slow disk. The heartbeat notices its loss."""
-        return int(self._all_reduce(np.zeros(1, np.int64), has_timeout=False)[0])
+        return int(replace(self, has_timeout=False)._all_reduce(np.zeros(1, np.int64))[0])
 
-    def _all_reduce(self, values: np.ndarray, has_timeout: bool = True) -> np.ndarray:
+    def _all_reduce(self, values: np.ndarray) -> np.ndarray:
         instances = _instances[self.group]
         instance = instances.setdefault((values.shape, values.dtype.name), len(instances))
-        with waiting() if has_timeout else contextlib.nullcontext(), tf.device("/device:CPU:0"):
+        with waiting() if self.has_timeout else contextlib.nullcontext(), tf.device("/device:CPU:0"):
             total = tf.raw_ops.CollectiveReduceV2(
                 # The op cannot take an empty array.
                 input=values if values.size else np.zeros(1, values.dtype),
                 group_size=self.workers,
                 group_key=self.group,
                 # Instance keys, too, must differ between groups.
-                instance_key=self.group + 2 * instance,
+                instance_key=self.group + len(_instances) * instance,
                 ordering_token=[],
                 merge_op="Add",
                 final_op="Id",
                 communication_hint="ring",
-                timeout_seconds=self.timeout if has_timeout else 0,
+                timeout_seconds=self.timeout if self.has_timeout else 0,
             )
         return total.numpy() if values.size else values
 

@@ -67,6 +67,11 @@ def read_bytes(path: str) -> bytes:
     return _backend(path).read_bytes(path)
 
 
+def read_range(path: str, start: int, stop: int) -> bytes:
+    """Fewer bytes come back if the file ends first. GCS has no checksum for a part, so check them."""
+    return _backend(path).read_range(path, start, stop)
+
+
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[Path]:
     """Yields a local path to the file. A gs:// file is downloaded, and deleted after the block."""
@@ -96,6 +101,17 @@ def writing(path: str) -> Iterator[Path]:
     """Yields a local path to write to. The file becomes `path`, atomically, when the block succeeds."""
     refuse_other_schemes(path)
     with annotate_disk_errors(_disk_for(path)), _backend(path).writing(path) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def creating(path: str) -> Iterator[Path]:
+    """Like `writing`, for a fresh name that nobody reads yet. A kill may leave the file cut short.
+
+    Several hosts can use it in one folder even if they do not see each other's file locks.
+    """
+    refuse_other_schemes(path)
+    with annotate_disk_errors(_disk_for(path)), _backend(path).creating(path) as file:
         yield file
 
 

@@ -7,6 +7,7 @@ import base64
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
@@ -18,6 +19,7 @@ class Checksum(NamedTuple):
 
 Checksums = dict[str, Checksum]  # by file name
 UNKNOWN_CHECKSUM = Checksum(0, "")  # No file has it, not even an empty one.
+CRC_BYTES = 4
 # Two writes within one tick of the file system's clock leave the same timestamp.
 TICK_NANOSECONDS = 2 * 10**9
 
@@ -42,6 +44,14 @@ def stream_checksum(stream: BinaryIO) -> Checksum:
     while block := stream.read(1 << 20):
         crc.update(block)
     return Checksum(stream.tell(), base64.b64encode(crc.digest()).decode())
+
+
+def block_checksums(stream: BinaryIO, block_size: int) -> Iterator[bytes]:
+    """The CRC32C of each block, from the stream's position on. The last block may be shorter."""
+    import google_crc32c
+
+    while block := stream.read(block_size):
+        yield google_crc32c.Checksum(block).digest()
 
 
 def file_checksum(path: Path) -> Checksum:

@@ -56,6 +56,12 @@ def read_bytes(path: str) -> bytes:
     return Path(path).read_bytes()
 
 
+def read_range(path: str, start: int, stop: int) -> bytes:
+    with open(path, "rb") as stream:
+        stream.seek(start)
+        return stream.read(stop - start)
+
+
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[Path]:
     os.stat(path)
@@ -82,6 +88,20 @@ def writing(path: str) -> Iterator[Path]:
         staged = folder / target.name
         yield staged
         move(staged, path)
+
+
+@contextlib.contextmanager
+def creating(path: str) -> Iterator[Path]:
+    target = Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.touch(exist_ok=False)
+    try:
+        yield target
+        flush(target)
+    except BaseException:
+        target.unlink(missing_ok=True)  # It may be what has filled the disk.
+        raise
+    flush(target.parent)
 
 
 def write_bytes(path: str, data: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Resuming a run. The chief reads the output folder and picks a checkpoint, which every worker loads."""
+"""Resuming a run. The chief reads the output folder, and all workers load the same checkpoint."""
 
 import dataclasses
 import logging
@@ -6,7 +6,10 @@ import uuid
 from typing import Any
 
 from trainer import storage
-from trainer.checkpoints.store import Checkpoint, CheckpointStore, DamagedCheckpoint
+from trainer.checkpoints.format import DamagedCheckpoint
+from trainer.checkpoints.loading import load_state
+from trainer.checkpoints.reading import Checkpoint
+from trainer.checkpoints.store import CheckpointStore
 from trainer.config import Config
 from trainer.errors import UserError
 from trainer.jobs import COMMITS
@@ -88,42 +91,59 @@ def _has_intact_best(store: CheckpointStore, checkpoint: Checkpoint) -> bool:
         return False
 
 
-def resume_from_checkpoint(
-    session: Session, store: CheckpointStore, identity: dict[str, Any]
-) -> TrainerState:
-    """Loads the newest usable checkpoint, if there is one. Every worker must call it."""
-    runtime = session.runtime
+def _refuse_other_job(session: Session, checkpoint: Checkpoint, identity: dict[str, Any]) -> None:
+    step = checkpoint.step
     total = session.total_steps
-    checkpoint = store.latest(lambda found: _has_intact_best(store, found)) if runtime.is_chief else None
-    step = runtime.hosts.broadcast(checkpoint.step if checkpoint else 0)
-    if not step:
-        return TrainerState()
-    try:
-        checkpoint = checkpoint or store.load(step)
-    except DamagedCheckpoint:
-        checkpoint = None
-    if runtime.hosts.any(checkpoint is None) or checkpoint is None:
-        raise UserError(
-            f"Not every worker can read step-{step} in {store.folder}. "
-            "Put Run.output_dir on gs:// or a shared disk."
-        )
     refuse_changes(checkpoint.record["identity"], identity, str(session.config.run.output_dir))
     if step > total:
         raise UserError(
             f"The run has reached step {step}, past the {total} asked for. "
             "Raise Training.steps or Training.epochs."
         )
+    best = TrainerState.from_json(checkpoint.record).best
+    if checkpoint.record["total_steps"] != total and best.has_run_out_of(session.config.training.patience):
+        raise UserError(
+            f"The run stopped early at step {step}, after {best.evaluations_since} evaluations "
+            "with no better score. To train on, also raise Training.patience or set it to None."
+        )
+
+
+def _load_newest(session: Session, store: CheckpointStore, identity: dict[str, Any]) -> Checkpoint | None:
+    """A checkpoint's files are checked as they are loaded, so that they are read only once."""
+    is_partly_loaded = False
+
+    def load(checkpoint: Checkpoint) -> bool:
+        nonlocal is_partly_loaded
+        if not _has_intact_best(store, checkpoint):
+            return False
+        try:
+            _refuse_other_job(session, checkpoint, identity)
+        except UserError:
+            store.verify(checkpoint)  # A damaged checkpoint is no reason to refuse the job.
+            raise
+        is_partly_loaded = True
+        load_state(session.train_state, store, checkpoint)
+        return True
+
+    checkpoint = store.latest(load)
+    if checkpoint is None and is_partly_loaded:
+        session.reset()
+    return checkpoint
+
+
+def resume_from_checkpoint(
+    session: Session, store: CheckpointStore, identity: dict[str, Any]
+) -> TrainerState:
+    """Loads the newest usable checkpoint, if there is one. Every worker must call it."""
+    checkpoint = _load_newest(session, store, identity)
+    if checkpoint is None:
+        return TrainerState()
     state = TrainerState.from_json(checkpoint.record)
+    total = session.total_steps
     if (before := checkpoint.record["total_steps"]) != total:
-        if state.best.has_run_out_of(session.config.training.patience):
-            raise UserError(
-                f"The run stopped early at step {step}, after {state.best.evaluations_since} evaluations "
-                "with no better score. To train on, also raise Training.patience or set it to None."
-            )
         logger.warning(
             "The run now has %d steps, not %d, so the learning-rate schedule changes.", total, before
         )
         state = dataclasses.replace(state, finished=False)  # More steps override a callback's finish.
-    session.restore(checkpoint.arrays)
-    logger.info("Resuming after step %d.", step)
+    logger.info("Resuming after step %d.", checkpoint.step)
     return state

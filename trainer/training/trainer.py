@@ -10,9 +10,11 @@ from typing import Any
 
 from trainer import storage
 from trainer.callbacks import RunInfo
+from trainer.checkpoints.loading import load_weights
 from trainer.checkpoints.store import CheckpointStore
+from trainer.checkpoints.workers import Workers
 from trainer.config.loading import spelled, spelled_settings
-from trainer.errors import Interrupted, TrainerError, UserError
+from trainer.errors import Interrupted, UserError
 from trainer.jobs import summary
 from trainer.jobs.best_metric import Best, get_metric, require_direction
 from trainer.jobs.identity import find_changes
@@ -54,7 +56,11 @@ class Trainer:
         self.identity = record.identity
         self.eval_digest = eval_digest  # the digest of the evaluation that this command asks for
         self.store = CheckpointStore(
-            space.path("checkpoints"), space.config.checkpoints.keep, self._sync_folder, self._is_this_job
+            space.path("checkpoints"),
+            space.config.checkpoints.keep,
+            self._sync_folder,
+            self._is_this_job,
+            Workers(space.runtime.hosts),
         )
         self.job_file = read_json(space.local / JOB_FILE) if space.local else {}
         if self._is_this_job(self.job_file):  # A run that was killed before its first save keeps its id.
@@ -110,16 +116,14 @@ class Trainer:
         return False
 
     def save_checkpoint(self, session: Session, state: TrainerState) -> None:
-        """Every worker must call it, to gather the shards. The chief then writes in the background."""
+        """Every worker must call it. Each copies its shards off the devices, and a thread writes them."""
         self.space.status.update(step=state.step)
         self.store.wait()  # Otherwise two copies of the tensors would be in memory.
-        arrays = session.state()
-        if self.space.folder:
-            record = state.to_json() | {"total_steps": session.total_steps} | self.record.to_json()
-            self.store.save(state.step, arrays, record, pinned=state.best.step)
-            if self.callbacks.wants_checkpoints:
-                self.store.wait()
-                self.callbacks.call_event("on_checkpoint", state.step, self.store.path(state.step))
+        record = state.to_json() | {"total_steps": session.total_steps} | self.record.to_json()
+        self.store.save(state.step, session.train_state.sharded_state_dict(), record, state.best.step)
+        if self.space.folder and self.callbacks.wants_checkpoints:
+            self.store.wait()
+            self.callbacks.call_event("on_checkpoint", state.step, self.store.path(state.step))
 
     def _check_background(self) -> None:
         self.store.check()
@@ -135,7 +139,7 @@ class Trainer:
             self.callbacks.raise_any_failure()
             raise
         except Exception:
-            with contextlib.suppress(TrainerError):
+            with contextlib.suppress(Exception):  # The first error is the one to report.
                 self.store.wait()
             raise
         self.store.wait()
@@ -200,11 +204,10 @@ class Trainer:
     def _load_and_score_best(self, session: Session, output: TrainOutput, is_retry: bool) -> Scores | None:
         """Puts the weights to export in the model, and scores them."""
         step = output.best.step or output.last_step
-        self.space.runtime.hosts.barrier()  # Wait until the chief has committed its last checkpoint.
         if step != output.last_step:
             logger.info("The best %s was at step %d.", session.config.training.best_metric, step)
         if step != output.last_step or is_retry:
-            session.train_state.broadcast_weights(self.store.load(step).arrays if self.space.folder else {})
+            load_weights(session.train_state, self.store, self.store.open(step))
         if step in output.scores:
             return output.scores[step]
         return session.inference.evaluate() if session.inference else None

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trainer.errors import UserError
-from trainer.storage import scratch
+from trainer.storage import local, scratch
 from trainer.storage.checksums import Checksum
 from trainer.storage.gcs.client import Changed, call, library_retry, not_found_error
 from trainer.storage.gcs.transfer import Entry, check_fence, no_bucket_error, receive, send
@@ -148,12 +148,24 @@ def reading(path: str) -> Iterator[Path]:
         yield retry_if_changed(lambda: download(_stat_or_raise(path), folder, path.rpartition("/")[2]))
 
 
+def read_range(path: str, start: int, stop: int) -> bytes:
+    entry = _stat_or_raise(path)
+    if entry.gzipped:  # GCS may ignore ranges on a compressed object.
+        with reading(path) as file:
+            return local.read_range(str(file), start, stop)
+    last = min(stop, entry.checksum.size) - 1
+    if last < start:
+        return b""
+    options = {"start": start, "end": last, "raw_download": True, "checksum": None, "retry": None}
+    return call(path, lambda bucket, name: bucket.blob(name).download_as_bytes(**options))
+
+
 def write_bytes(path: str, data: bytes) -> None:
     send(io.BytesIO(data), path)
 
 
-def upload(local: Path, path: str) -> None:
-    with open(local, "rb") as stream:
+def upload(file: Path, path: str) -> None:
+    with open(file, "rb") as stream:
         send(stream, path)
 
 
@@ -163,6 +175,9 @@ def writing(path: str) -> Iterator[Path]:
         staged = folder / path.rpartition("/")[2]
         yield staged
         upload(staged, path)
+
+
+creating = writing
 
 
 def delete(path: str, if_generation: int | None = None) -> None:
