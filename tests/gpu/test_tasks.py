@@ -32,9 +32,10 @@ CASES = {
     ),
     # Each of three buffers is gathered and scattered. The losses and the norm are all-reduced.
     "masked LM, ZeRO-1": Case("masked_lm", "bert", 2, {"Hardware_sharding": "optimizer"}, 2 * 3 + 2),
-    # In each micro-batch, two buffers outside the block take two collectives, and its own two take three.
-    "causal LM, FSDP": Case("causal_lm", "llama", 2, FSDP | BFLOAT16, 10 + 2),
-    "classification, FSDP": Case("classification", "bert", 2, FSDP | ACCUMULATING, 2 * 10 + 2),
+    # In each micro-batch, all four buffers are scattered, the two outside the block are gathered, and the
+    # block is gathered as one message for each pass.
+    "causal LM, FSDP": Case("causal_lm", "llama", 2, FSDP | BFLOAT16, 8 + 2),
+    "classification, FSDP": Case("classification", "bert", 2, FSDP | ACCUMULATING, 2 * 8 + 2),
     "seq2seq on T4s": Case("seq2seq", "t5", 2, {"Model_recompute": True}, 1, capability=75),
     "embedding": Case("embedding", "bert", 2, {}, 2),
     "embedding, two passes": Case("embedding", "bert", 2, {"Training_micro_batch_size": 8}, 2),

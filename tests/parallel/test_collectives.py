@@ -21,13 +21,18 @@ def test_bytes_are_gathered_bit_for_bit(kind, monkeypatch):
     monkeypatch.setattr(_TpuCollectives, "all_reduce", sum_on_cpus)
     runtime = dataclasses.replace(connect(jobs.config({"Hardware_cpu_replicas": 2}).hardware), kind=kind)
     collectives, strategy = collectives_for(runtime), runtime.strategy
-    # As float32, these are signalling NaNs, a negative zero and a subnormal, which arithmetic would alter.
-    fragile = np.array([0x7F800001, 0xFFA00001, 0x80000000, 1], np.uint32).view(np.uint8)
+    # As float64, these are signalling NaNs, a negative zero and a subnormal, which arithmetic would alter.
+    fragile = np.array([0x7FF0000000000001, 0xFFF4000000000001, 2**63, 1], np.uint64).view(np.uint8)
     shards = np.random.default_rng(0).integers(0, 256, (2, 384), np.uint8)
     shards[:, : fragile.size] = fragile
 
     def gather():
-        return collectives.all_gather(tf.gather(shards, tf.convert_to_tensor(collectives.rank)))
+        own = tf.gather(shards, tf.convert_to_tensor(collectives.rank))
+        together = collectives.start_all_gather([tf.cast(own[:128], tf.bfloat16), own], after=own)
+        return collectives.all_gather(own), *together.result()
 
-    for whole in strategy.experimental_local_results(tf.function(lambda: strategy.run(gather))()):
-        np.testing.assert_array_equal(whole.numpy(), shards.ravel(), strict=True)
+    found = strategy.experimental_local_results(tf.function(lambda: strategy.run(gather))())
+    for alone, floats, beside_floats in found:
+        np.testing.assert_array_equal(alone.numpy(), shards.ravel(), strict=True)
+        np.testing.assert_array_equal(beside_floats.numpy(), shards.ravel(), strict=True)
+        np.testing.assert_array_equal(tf.cast(floats, tf.uint8), shards[:, :128].ravel())

@@ -155,12 +155,13 @@ class Stack(Module):
 
         residual = Residual(self.embed(tokens, noise, operations))
         states = []
+        run_block = self.gatherer.start_pass(passes, recompute)
         for index, (block, context, next_norm) in enumerate(zip(passes, contexts, next_norms, strict=True)):
             states.append(residual.stream)
             if fuses_norms and next_norm:
                 context = replace(context, next_norm=next_norm.normalisation)
             call = BlockCall(self.graphs, block, _forward, noise.at(index), (residual, context, encoded))
-            residual = self.gatherer.run(call, recompute)
+            residual = run_block(call)
             if self.spec.convolution and index == 0:
                 given = {"segment_ids": tokens.examples, "noise": noise, "read": context.read}
                 residual = Residual(self.convolution(states[0], residual.stream, **given))
@@ -174,13 +175,10 @@ class Stack(Module):
     def memories(self, encoded: tf.Tensor, sources: Tokens) -> list[KeysValues]:
         """For generation: projects the encoder's output to each layer's cross-attention keys and values."""
         found: list[KeysValues] = []
+        run_block = self.gatherer.start_pass(self.passes)
         for block in self.passes:
-            # Each layer waits for the one before, so that sharded weights are not all gathered at once.
-            with tf.control_dependencies(found[-1] if found else []):
-                call = BlockCall(
-                    self.graphs, block, _project_memory, NO_DROPOUT, (tf.identity(encoded), sources)
-                )
-                found.append(self.gatherer.run(call))
+            call = BlockCall(self.graphs, block, _project_memory, NO_DROPOUT, (encoded, sources))
+            found.append(run_block(call))
         return found
 
     def advance(
@@ -194,6 +192,7 @@ class Stack(Module):
         """For generation: runs new tokens, and returns their output and each layer's updated KV cache."""
         stream = self.embed(tokens, NO_DROPOUT)
         keys_values = []
+        run_block = self.gatherer.start_pass(self.passes)
         for index, (block, mask) in enumerate(zip(self.passes, self._masks_by_layer(mask_for), strict=True)):
             context = Context(
                 mask,
@@ -202,7 +201,7 @@ class Stack(Module):
                 cache=caches[index] if caches else None,
             )
             call = BlockCall(self.graphs, block, _advance, NO_DROPOUT, (stream, context))
-            stream, cache = self.gatherer.run(call)
+            stream, cache = run_block(call)
             keys_values.append(cache)
         return self.finish(Residual(stream), NO_DROPOUT), keys_values
 

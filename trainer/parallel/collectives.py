@@ -2,8 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
@@ -19,8 +19,10 @@ _FIRST_INSTANCE = 3_000_000
 # All workers trace the same collectives in the same order, so they number them alike.
 _instances: dict[tuple[Any, ...], int] = {}
 _SUM = {"merge_op": "Add", "final_op": "Id"}
+# Bytes are joined and split as this type. A GPU cannot split int64, and oneDNN would take over float32.
+_WORD = tf.float64
 # TensorFlow's all-gather lacks these types. It only copies, so their bits can travel as another type.
-_SENT_AS = {tf.bfloat16: tf.float16, tf.uint8: tf.float32}
+_SENT_AS = {tf.bfloat16: tf.float16, tf.uint8: _WORD}
 
 
 def per_replica_variable(value: tf.Tensor | Callable[[], tf.Tensor]) -> tf.Variable:
@@ -35,6 +37,13 @@ def _view_as(vector: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     if dtype.size > vector.dtype.size:
         vector = tf.reshape(vector, [-1, dtype.size // vector.dtype.size])
     return tf.reshape(tf.bitcast(vector, dtype), [-1])
+
+
+class PendingGather(NamedTuple):
+    """An all-gather of several shards, beside which a program may run. Both fields trace ops when called."""
+
+    result: Callable[[], list[tf.Tensor]]  # each shard's whole vector
+    head_start: Callable[[], list[tf.Tensor]] = list  # what that program should wait for
 
 
 class Collectives:
@@ -54,6 +63,11 @@ class Collectives:
     def all_gather(self, shard: tf.Tensor, after: tf.Tensor | None = None) -> tf.Tensor:
         """Concatenates all shards by rank. It waits for `after`, so that the result is not held too early."""
         return shard
+
+    def start_all_gather(self, shards: Sequence[tf.Tensor], after: tf.Tensor) -> PendingGather:
+        """Like `all_gather` for each shard. Each must fill a whole number of 8-byte words."""
+        gathered = [self.all_gather(shard, after) for shard in shards]
+        return PendingGather(lambda: gathered)
 
     @contextlib.contextmanager
     def detached(self) -> Iterator[None]:
@@ -130,6 +144,37 @@ class _CpuOrGpuCollectives(Collectives):
         with tf.control_dependencies([] if after is None else [after]):
             received = self._run(tf.raw_ops.CollectiveGatherV2, sent, [self.replicas * sent.shape[0]])
         return _view_as(received, shard.dtype)
+
+    def start_all_gather(self, shards: Sequence[tf.Tensor], after: tf.Tensor) -> PendingGather:
+        """Sends all the shards as one message, since only one collective can overlap a GPU's program.
+
+        TensorFlow makes NCCL's stream wait for all that is on the compute stream when a collective is queued
+        (`NcclManager::RunCollective`), and it queues the next collective only when that one has finished. A
+        second would therefore wait for the whole program.
+        """
+        with tf.control_dependencies([after]):
+            words = [_view_as(shard, _WORD) for shard in shards]
+            message = tf.concat(words, 0)
+        received = self.all_gather(message)
+
+        def result() -> list[tf.Tensor]:
+            by_rank = tf.reshape(received, [self.replicas, -1])
+            columns = tf.split(by_rank, [each.shape[0] for each in words], axis=1)
+            return [
+                _view_as(tf.reshape(column, [-1]), shard.dtype)
+                for column, shard in zip(columns, shards, strict=True)
+            ]
+
+        return PendingGather(result, lambda: [_wait_for_card(message)] if self.on_gpus else [])
+
+
+def _wait_for_card(vector: tf.Tensor) -> tf.Tensor:
+    """Returns a tensor that exists only once a GPU has really computed `vector`, and not just queued it.
+
+    Another thread queues a collective, and no op tells when it has. This wait gives that thread time to get
+    ahead of the next program. It works because an int32 Identity takes its input in the host's memory.
+    """
+    return tf.identity(tf.cast(vector[:1], tf.int32))
 
 
 class _TpuCollectives(Collectives):

@@ -1,17 +1,19 @@
-"""FSDP (ZeRO-3): `FullyShardedDataParallel.run` all-gathers a block's weights for each of its two passes."""
+"""FSDP (ZeRO-3): a block's weights are all-gathered for its forward pass, and again for its backward pass."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import record
 
 from trainer.errors import UserError
+from trainer.layers.block import Block
 from trainer.layers.block_graphs import BlockCall, BlockGraph
 from trainer.layers.parameters import Parameter
 from trainer.parallel.data_parallel import DataParallel, Sources, flat_gradient, unflatten
 from trainer.parallel.flat_params import FlatParameter
+from trainer.parallel.prefetch import Prefetcher
 from trainer.parallel.store import ParameterStore
 from trainer.tracing.functions import (
     in_xla_context,
@@ -72,6 +74,7 @@ class FullyShardedDataParallel(DataParallel):
         self.compiled = compiled
         self._programs: dict[BlockGraph, _BlockPrograms] = {}
         self._shards: dict[FlatParameter, tf.Tensor] = {}
+        self._prefetcher = Prefetcher(store)
 
     @contextlib.contextmanager
     def unsharded(self, buffers: Sequence[tf.Tensor]) -> Iterator[Sources]:
@@ -83,13 +86,31 @@ class FullyShardedDataParallel(DataParallel):
                 yield sources | {flat: [shard] for flat, shard in self._shards.items()}
         finally:
             self._shards = {}
+            self._prefetcher.reset()
 
-    def run(self, call: BlockCall, recompute: bool = False) -> Any:
+    def start_pass(self, blocks: Sequence[Block], recompute: bool = False) -> Callable[[BlockCall], Any]:
+        """It always recomputes, since saved activations would keep the gathered weights alive."""
+        blocks_above = (block.scope.path for block in blocks[1:])
+        below: str | None = None
+
+        def run_block(call: BlockCall) -> Any:
+            nonlocal below
+            results = self._run_block(call, below, next(blocks_above, None))
+            # The backward pass ends above the frozen layers, so it must not prefetch one of them.
+            has_backward = any(map(needs_gradient, tensors_in(results)))
+            below = call.block.scope.path if has_backward else None
+            return results
+
+        return run_block
+
+    def _run_block(self, call: BlockCall, below: str | None, above: str | None) -> Any:
         """Runs one block: all-gather and forward, then later all-gather, backward and reduce-scatter.
 
-        It always recomputes the forward pass, since saved activations would keep the gathered weights alive.
+        The forward pass prefetches the block `above`, and the backward pass the one `below`.
         """
-        flats = [flat for flat in self.store.flats if flat.block == call.block.scope.path]
+        path = call.block.scope.path
+        prefetcher = self._prefetcher
+        flats = prefetcher.flats_of(path)
         weights = [tf.TensorSpec([parameter.size], parameter.dtype) for parameter in call.parameters]
         shards = [self._shards[flat] for flat in flats if flat.trains]
         is_recorded = any(map(needs_gradient, shards))
@@ -105,7 +126,10 @@ class FullyShardedDataParallel(DataParallel):
 
         def forward() -> list[tf.Tensor]:
             with record.stop_recording():
-                return programs.forward(self.all_gather(flats, after=tensors_in(call.arguments)[0]), inputs)
+                buffers = prefetcher.gather(path, above, tensors_in(call.arguments)[0])
+                outputs = programs.forward(buffers, inputs)
+            prefetcher.release(outputs[0])
+            return outputs
 
         def backward(*gradients: tf.Tensor) -> list[tf.Tensor | None]:
             if any(map(needs_gradient, [*shards, *inputs])):
@@ -117,13 +141,15 @@ class FullyShardedDataParallel(DataParallel):
             with outside_xla():
                 # Without the barrier, the second pass could start early and hold its activations meanwhile.
                 held = optimization_barrier(*inputs, *upstream)
-                buffers = self.all_gather(flats, after=held[-1])
+                buffers = prefetcher.gather(path, below, held[-1])
                 buffer_gradients, input_gradients = programs.backward(
                     buffers, held[: len(inputs)], held[len(inputs) :]
                 )
                 found = [*map(self.collectives.reduce_scatter, buffer_gradients), *input_gradients]
                 # The barrier delays the previous block until this one's unsharded gradients are freed.
-                return with_tensors(found, optimization_barrier(*tensors_in(found)))
+                finished = optimization_barrier(*tensors_in(found))
+            prefetcher.release(finished[-1])
+            return with_tensors(found, finished)
 
         differentiable = tf.custom_gradient(lambda *_: (forward(), backward))
         with outside_xla():

@@ -69,6 +69,11 @@ def _estimate_sharded(flats: list[FlatParameter], training: bool, batch: MicroBa
         return by_block.pop(None, 0) + max(by_block.values(), default=0)
 
     gathered = at_once(flats, lambda flat: flat.size * flat.gathered_as.size)
+    # FSDP also holds the block that it is prefetching, and the shard of it that this replica sends.
+    gathered += at_once(
+        [flat for flat in flats if flat.block],
+        lambda flat: (flat.size + flat.shard_size) * flat.gathered_as.size,
+    )
     whole_gradients = at_once(trained, lambda flat: 4 * flat.size)
     accumulated = 0
     if batch.sharding == "full":
