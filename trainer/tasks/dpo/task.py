@@ -88,7 +88,8 @@ class Preference(CausalLM, FrozenModel):
         if training:
             return Model(**{name: getattr(model, name) for name in _MODEL_NAME_FIELDS})
         if recorded := self.source.notes.get("reference"):
-            export = model.adapter or self.source.name
+            # Model.adapter may name one that the export holds already, which is then not applied.
+            export = self.source.adapter_files[0] if self.source.adapter_files else self.source.name
             name = resolve_alias(recorded["name"], export, "Preference.reference")
             adapter = resolve_alias(recorded["adapter"], export, "Preference.reference")
             others = {key: recorded.get(key) for key in ("revision", "adapter_revision", "quantization")}
