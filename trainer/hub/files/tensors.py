@@ -121,7 +121,9 @@ def _index_safetensors(path: Path, version: tuple[int, int]) -> Tensors:
         with _open_safetensors(path) as file:
             if (dtype := file.get_slice(name).get_dtype()) not in _FLOAT_TYPES:
                 raise UserError(f"In {path}, {name} has the type {dtype}. Use the unquantised checkpoint.")
-            return file.get_tensor(name).astype(np.float32, copy=False)
+            values = file.get_tensor(name)
+        # The file's mapped pages count as memory in use, so it is closed before the wider copy is made.
+        return values.astype(np.float32, copy=False)
 
     def read_bytes(name: str) -> np.ndarray:
         with _open_safetensors(path) as file:
