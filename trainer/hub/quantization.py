@@ -28,7 +28,8 @@ def _quantize_on_load(source: Pretrained, projections: list[Projection]) -> Pret
             source.check_shape(architecture, name, shape)
             is_transposed = architecture.is_transposed(name)
             read = functools.partial(_quantize_stored, tensors[name], is_transposed)
-            tensors[name] = QuantizedTensor.of(shape, NF4, read, is_transposed)
+            quantized = QuantizedTensor.of(shape, NF4, read, is_transposed)
+            tensors[name] = replace(quantized, original=tensors[name])
     paths = frozenset(projection.path for projection in projections)
     return replace(source, tensors=tensors, quantization=Quantization(NF4, paths))
 

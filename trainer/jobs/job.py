@@ -77,6 +77,8 @@ class Job:
         self.adapter = open_adapter(model.adapter, model.adapter_revision) if model.adapter else None
         if self.adapter and not model.revision:
             model = replace(model, revision=self.adapter.base_revision(model.name))
+        if self.adapter and not model.quantization:
+            model = replace(model, quantization=self.adapter.base_quantization)
         self.source = open_pretrained(model, with_weights)
         if self.training or is_reference or not self._is_merged_export():
             self.source = with_quantization(self.source, model.quantization)

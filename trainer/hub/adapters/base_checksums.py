@@ -8,11 +8,24 @@ from trainer.errors import UserError
 from trainer.hub.adapters.reading import NOTES, Adapter
 from trainer.hub.adapters.tables import language_architecture
 from trainer.hub.export import Export
+from trainer.hub.files.bitsandbytes import QuantizedTensor
+from trainer.hub.files.tensors import LazyTensor
 from trainer.hub.pretrained import Pretrained
 
 
 def _checksum(tensor: np.ndarray) -> str:
     return f"{zlib.crc32(np.ascontiguousarray(tensor).data):08x}"
+
+
+def _as_stored(tensor: LazyTensor) -> LazyTensor:
+    """A base is the same base whether or not Model.quantization rounds it, so its own values are compared."""
+    return (tensor.original or tensor) if isinstance(tensor, QuantizedTensor) else tensor
+
+
+def quantization_on_load(source: Pretrained) -> str | None:
+    """The 4-bit format that the model was rounded to as it loaded, which its files do not show."""
+    is_rounded = any(_as_stored(tensor) is not tensor for tensor in source.tensors.values())
+    return source.quantization.format.name if source.quantization and is_rounded else None
 
 
 def checksum_base(export: Export) -> dict[str, str]:
@@ -26,11 +39,10 @@ def checksum_base(export: Export) -> dict[str, str]:
         name = architecture.name_of(path)
         is_from_base = stored in base.tensors and stored not in source.replaced
         if name and is_from_base and not weights.model.parameters[path].trains:
-            # The base's file may be gone by now, so read it only if an adapter has changed this weight.
-            is_intact = source.tensors[stored] is base.tensors[stored]
-            checksums[name] = _checksum(
-                export.unmerged(path, stored) if is_intact else base.tensors[stored]()
-            )
+            original = _as_stored(base.tensors[stored])
+            # The base's file may be gone by now, so read it only if 4 bits or an adapter changed this weight.
+            is_intact = source.tensors[stored] is original
+            checksums[name] = _checksum(export.unmerged(path, stored) if is_intact else original())
     return checksums
 
 
@@ -41,7 +53,7 @@ def _find_difference(base: Pretrained, adapter: Adapter) -> str | None:
         stored = base.find(architecture, name) or base.find(architecture, architecture.prefix + name)
         if not stored:
             return f"its {name} is missing"
-        if _checksum(base.tensors[stored]()) != expected:
+        if _checksum(_as_stored(base.tensors[stored])()) != expected:
             return f"its {name} has other values"
     recorded = adapter.notes.get("base_config")
     if recorded and not base.matches_config(recorded, f"The {NOTES} of {adapter.name}"):

@@ -4,7 +4,7 @@ import functools
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from trainer import storage
 from trainer.config.value_types import number, whole_number
@@ -60,6 +60,7 @@ _NOTES_TYPES = {
     "tensors": list[str],
     "base_checksums": dict[str, str],
     "base_config": dict,
+    "base_quantization": Literal["nf4"] | None,
 }
 _ALLOWED: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
@@ -90,6 +91,11 @@ class Adapter:
         """The hub revision that it was trained on, if `model_name` is the base that it names."""
         is_its_base = model_name == self.settings.get("base_model_name_or_path")
         return self.settings.get("revision") if is_its_base else None
+
+    @property
+    def base_quantization(self) -> Literal["nf4"] | None:
+        """The Model.quantization that it was trained with, if its base is not stored in 4 bits."""
+        return self.notes.get("base_quantization")
 
     @property
     def modules(self) -> list[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.hub.adapters import reading
-from trainer.hub.adapters.base_checksums import checksum_base
+from trainer.hub.adapters.base_checksums import checksum_base, quantization_on_load
 from trainer.hub.adapters.lora import module_of, shortest_names
 from trainer.hub.export import Export
 from trainer.hub.files.json_files import write_json
@@ -175,6 +175,7 @@ def write_adapter(
         "tensors": [*map(reading.unwrap_name, tensors), *export.extra],
         "base_checksums": checksum_base(export),
         "base_config": (source.base or source).record_config(),
+        "base_quantization": quantization_on_load(source),
     }
     write_json(folder / reading.NOTES, notes)
     export.write_tokenizer(folder)

@@ -33,6 +33,7 @@ class QuantizedTensor(LazyTensor):
 
     format: Format
     read_quantized: Callable[[], QuantizedMatrix]
+    original: LazyTensor | None = None  # the checkpoint's own tensor, if this one is quantised as it loads
 
     @classmethod
     def of(
