@@ -99,7 +99,7 @@ def report(name: str, rounds: list[dict[str, Figures]], expected: Figures, repla
     ours = rounds[0][OURS]
     where = f"{ours['device']}, {REPLAY_NOTE}" if replayed else ours["device"]
     agreement = ", ".join(f"{key} {ours[key]:.4f} (CPU {value:.4f})" for key, value in expected.items())
-    lines = [f"{name} on {where}: median (range) of {len(rounds)}", f"  step 1: {agreement}"]
+    lines = [f"{name} on {where}: median (range) of {len(rounds)}", f"  step 1: {agreement or 'not checked'}"]
     speeds = {side: [each[side]["examples_per_second"] for each in rounds] for side in rounds[0]}
     for side, values in speeds.items():
         peak = max(each[side]["peak_bytes"] for each in rounds) / 2**30

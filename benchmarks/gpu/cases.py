@@ -15,15 +15,22 @@ class Case:
     precision: str = "float16"
     without: tuple[str, ...] = ()  # kernels that are left to the plain path
     aim: float | None = None  # our speed over the fastest peer's
+    lora_rank: int | None = None
+    quantization: str | None = None
+    is_large: bool = False  # It then recomputes its activations, and is too slow to check against a CPU.
 
     @property
     def steps(self) -> int:
         """transformers groups by length within 50 batches. Full rows are all alike, so fewer will do."""
+        if self.is_large:
+            return 4
         return 20 if self.length else 50
 
     @property
     def peers(self) -> tuple[str, ...]:
         """Padded texts need their mask, and full rows have one length."""
+        if self.lora_rank:
+            return ("eager",)
         return ("masked", "unmasked") if self.length else ("masked", "grouped")
 
 
@@ -46,6 +53,15 @@ CASES |= {
     for name in ("bert-32x512", "gpt2-16x1024", "llama-16x1024")
     for kernel in KERNELS
     if kernel != "loss" or CASES[name].task == "causal_lm"
+}
+_LORA = Case("llama-1b", 4, length=2048, task="causal_lm", precision="bfloat16", lora_rank=16, is_large=True)
+_QLORA = replace(_LORA, quantization="nf4")
+CASES |= {
+    "qlora-small": replace(_QLORA, model="llama-small", batch_size=2, length=512, is_large=False),
+    "lora-1b": _LORA,
+    "qlora-1b": _QLORA,
+    "qlora-8b": replace(_QLORA, model="llama3-8b", batch_size=1),
+    "qlora-8b-long": replace(_QLORA, model="llama3-8b", batch_size=1, length=16384),
 }
 # These check the benchmark itself, and a CPU can run them.
 CASES["tiny"] = Case("tiny-bert", 8, without=KERNELS)

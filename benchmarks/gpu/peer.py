@@ -3,6 +3,7 @@
 import argparse
 import json
 import resource
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,36 @@ def model_of(folder: Path, job: dict[str, Any]) -> Any:
     if job["task"] == "classification":
         config.num_labels = 1 + max(example["label"] for step in job["steps"] for example in step)
         kind = transformers.AutoModelForSequenceClassification
+    if job.get("lora_rank"):
+        return with_adapters(kind, config, job)
     return kind.from_config(config, attn_implementation="sdpa").to(DEVICE).train()
+
+
+def with_adapters(kind: Any, config: Any, job: dict[str, Any]) -> Any:
+    """PEFT's LoRA on a half-precision base, whose projections bitsandbytes may hold in 4 bits."""
+    import peft
+
+    dtype = getattr(torch, job["precision"])
+    with torch.device(DEVICE):
+        model = kind.from_config(config, attn_implementation="sdpa", dtype=dtype)
+    if job["quantization"]:
+        settings = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type=job["quantization"],
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+        )
+        with tempfile.TemporaryDirectory() as folder:  # transformers quantises only what it loads
+            model.save_pretrained(folder)
+            del model
+            model = kind.from_pretrained(folder, quantization_config=settings, dtype=dtype, device_map=DEVICE)
+    if job["is_large"]:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+    return peft.get_peft_model(
+        model, peft.LoraConfig(r=job["lora_rank"], target_modules="all-linear")
+    ).train()
 
 
 class Peer:
@@ -103,7 +133,7 @@ def main() -> None:
     if options.compile_only:
         peer.examples_per_second()
         return
-    for _ in range(WARM_UP_PASSES):
+    for _ in range(1 if options.variant == "eager" else WARM_UP_PASSES):
         peer.examples_per_second()
     speed = peer.examples_per_second()
     device = torch.cuda.get_device_name() if ON_GPU else "CPU"

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from benchmarks.gpu.cases import CASES, Case
 from benchmarks.gpu.job import read_job, write_job
@@ -31,7 +32,9 @@ def settings_of(case: Case, scratch: Path, data: str | None) -> dict[str, Any]:
     return source | {
         "Run.task": case.task,
         "Model.random_weights": True,
-        "Model.recompute": False,
+        "Model.recompute": case.is_large,
+        "Model.lora_rank": case.lora_rank,
+        "Model.quantization": case.quantization,
         "Training.batch_size": case.batch_size,
         "Training.micro_batch_size": case.batch_size,
         "Training.steps": case.steps,
@@ -44,10 +47,12 @@ def settings_of(case: Case, scratch: Path, data: str | None) -> dict[str, Any]:
 def prepare(case: Case, folder: Path, scratch: Path, data: str | None, capability: int) -> None:
     from benchmarks.replay.export import export
     from benchmarks.support import sessions
+    from trainer.hub.weights import StartingWeights
 
     parameters = sessions.bindings(settings_of(case, scratch, data))
-    expected = sessions.first_step_on_cpu(parameters)
-    session = sessions.open_session(parameters)
+    expected = {} if case.is_large else sessions.first_step_on_cpu(parameters)
+    with mock.patch.object(StartingWeights, "load"):  # The replay draws the weights itself.
+        session = sessions.open_session(parameters)
     sessions.use_kernels(session, capability, case.without)
     export(session, folder, case.steps, expected)
     steps = [

@@ -48,10 +48,13 @@ class Replay:
     def __init__(self, folder: Path, programs: dict[str, Any]) -> None:
         self.manifest = read_manifest(folder)
         self.programs = programs
-        self.state = {
-            name: jax.device_put(initial_value(each, self.manifest["seed"]).astype(each["dtype"]))
-            for name, each in self.manifest["variables"].items()
-        }
+
+        def placed(variable: dict[str, Any]) -> Any:
+            return jax.device_put(initial_value(variable, self.manifest["seed"]).astype(variable["dtype"]))
+
+        variables = self.manifest["variables"]
+        with ThreadPoolExecutor() as pool:
+            self.state = dict(zip(variables, pool.map(placed, variables.values()), strict=True))
         with np.load(folder / INPUTS) as stored:
             self.inputs = dict(stored)
 

@@ -21,7 +21,7 @@ _GPU_FLAGS = (
     "--xla_gpu_disable_gpuasm_optimizations=true",
 )
 _GPU = {"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1", "XLA_FLAGS": " ".join(_GPU_FLAGS)}
-_BYTES = {"float16": 2, "bfloat16": 2, "int64": 8}
+_BYTES = {"uint8": 1, "float16": 2, "bfloat16": 2, "int64": 8}
 
 # An H100 SXM, as XLA's GpuTargetConfigProto.
 _H100 = """

@@ -112,9 +112,10 @@ class Export:
         variable = self.variables[name]
         record: dict[str, Any] = {"shape": list(variable.shape), "dtype": variable.dtype.name, "weights": []}
         if flat := self.flats.get(name):
+            parameters = [self.session.model.parameters[each.path] for each in flat.parameters]
             record["weights"] = [
                 {"path": each.path, "offset": offset, "size": each.size, "mean": each.mean, "std": each.std}
-                for each, offset in zip(flat.parameters, flat.offsets, strict=True)
+                for each, offset in zip(parameters, flat.offsets, strict=True)
             ]
         return record | {"fill": 0.0 if variable.shape.rank else float(variable)}
 

@@ -22,10 +22,15 @@ def read_program(folder: Path, name: str) -> str:
 
 
 def initial_value(variable: dict[str, Any], seed: int) -> np.ndarray:
-    """In float32. A flat buffer's weights are drawn as the product draws new ones."""
-    value = np.full(variable["shape"], variable["fill"], np.float32)
+    """A flat buffer's weights are drawn as the product draws new ones. A buffer of bytes holds 4-bit ones."""
+    is_packed = variable["dtype"] == "uint8"
+    value = np.full(variable["shape"], variable["fill"], np.uint8 if is_packed else np.float32)
     for weight in variable["weights"]:
         generator = np.random.default_rng([seed, zlib.crc32(weight["path"].encode())])
         drawn = weight["mean"] + weight["std"] * generator.standard_normal(weight["size"], dtype=np.float32)
-        value.reshape(-1)[weight["offset"] : weight["offset"] + weight["size"]] = drawn
+        if is_packed:
+            from trainer.layers.quantization.nf4 import quantize  # Other replays do not need the trainer.
+
+            drawn = quantize(drawn).packed
+        value.reshape(-1)[weight["offset"] : weight["offset"] + drawn.size] = drawn
     return value

@@ -27,6 +27,7 @@ _LLAMA = {
     "tie_word_embeddings": True,
     "attention_dropout": 0.1,
 }
+_LLAMA_3 = {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072}
 
 
 def _llama(layers: int, width: int, heads: int, num_kv_heads: int, inner: int) -> tuple[str, dict[str, Any]]:
@@ -50,6 +51,8 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama-7b": _llama(32, 4096, 32, 32, 11008),
     "llama-13b": _llama(40, 5120, 40, 40, 13824),
     "llama-70b": _llama(80, 8192, 64, 8, 28672),
+    "llama3-8b": ("llama", _sizes(32, 4096, 32, 14336, **_LLAMA_3)),
+    "llama3-70b": ("llama", _sizes(80, 8192, 64, 28672, **_LLAMA_3)),
     "tiny-bert": ("bert", _TINY),
     "tiny-albert": ("albert", _TINY | {"embedding_size": 16}),
     "tiny-gpt2": ("gpt2", {"n_layer": 2, "n_embd": 32, "n_head": 2, "vocab_size": 256}),
