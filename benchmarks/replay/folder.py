@@ -2,6 +2,8 @@
 
 import json
 import lzma
+import sys
+import types
 import zlib
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,16 @@ def read_program(folder: Path, name: str) -> str:
     return lzma.decompress((folder / f"{name}{PROGRAM_SUFFIX}").read_bytes()).decode()
 
 
+def _quantized_bytes(values: np.ndarray) -> np.ndarray:
+    """The trainer's quantiser needs only NumPy, so it is imported without the package's other libraries."""
+    package = types.ModuleType("trainer")
+    package.__path__ = [str(Path(__file__).parents[2] / "trainer")]
+    sys.modules.setdefault("trainer", package)
+    from trainer.layers.quantization.nf4 import quantize
+
+    return quantize(values).packed
+
+
 def initial_value(variable: dict[str, Any], seed: int) -> np.ndarray:
     """A flat buffer's weights are drawn as the product draws new ones. A buffer of bytes holds 4-bit ones."""
     is_packed = variable["dtype"] == "uint8"
@@ -29,8 +41,6 @@ def initial_value(variable: dict[str, Any], seed: int) -> np.ndarray:
         generator = np.random.default_rng([seed, zlib.crc32(weight["path"].encode())])
         drawn = weight["mean"] + weight["std"] * generator.standard_normal(weight["size"], dtype=np.float32)
         if is_packed:
-            from trainer.layers.quantization.nf4 import quantize  # Other replays do not need the trainer.
-
-            drawn = quantize(drawn).packed
+            drawn = _quantized_bytes(drawn)
         value.reshape(-1)[weight["offset"] : weight["offset"] + drawn.size] = drawn
     return value
