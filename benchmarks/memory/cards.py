@@ -34,7 +34,9 @@ def row(size: str, lora_rank: int | None, root: Path) -> str:
     model = job.build("bfloat16")
     cards = " | ".join(fewest(job, model, memory) for memory in MEMORIES)
     trained = f"LoRA, rank {lora_rank}" if lora_rank else "all weights"
-    return f"| {size.upper()} | {trained} | {cards} | {host_bytes(model) / GIB:.1f} |"
+    host = Target("GPU", "a card", int(fewest(job, model, MEMORIES[-1])), "bfloat16", MEMORIES[-1] * GIB)
+    planner = Planner(job.task, model, Split("train", ""), {"tokens": LENGTH}, host)
+    return f"| {size.upper()} | {trained} | {cards} | {host_bytes(planner, 'full') / GIB:.1f} |"
 
 
 def main() -> None:

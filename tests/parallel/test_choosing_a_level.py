@@ -28,10 +28,23 @@ def test_a_7b_llama_trains_in_full_on_eight_cards_of_40_gib(llama, caplog):
     assert plan["parameters"] == 6_738_415_616  # Llama 2's published count
     assert (plan["sharding"], plan["replicas"], plan["recompute"]) == ("full", 8, True)
     assert 16 * plan["parameters"] / 8 < plan["peak_bytes"] <= 40 * GIB
-    assert plan["host_bytes"] == 12 * plan["parameters"]
+    table = 4 * 32_000 * 4096
+    assert plan["host_bytes"] == pytest.approx(12 * plan["parameters"] + table + 2 * GIB, rel=1e-4)
     assert re.search(
-        r'Sharding: full \("optimizer" would need [\d.]+ GiB.*75.3 GiB of host memory', caplog.text
+        r'Sharding: full \("optimizer" would need [\d.]+ GiB.*77.8 GiB of host memory', caplog.text
     )
+
+
+def test_a_host_needs_its_own_cards_share_of_a_70b_llama(llama, tmp_path):
+    settings = llama | {"Model_name": synthetic.model("llama-70b", tmp_path), "Hardware_memory_gb": 80}
+    table = 4 * 32_000 * 8192
+    for told, hosts in [({}, 8), ({"Hardware_devices_per_host": 4}, 16)]:
+        plan = plan_of(Hardware_devices=64, **settings, **told)
+        share = 12 * plan["parameters"] / hosts
+        assert plan["host_bytes"] == pytest.approx(share + table + 2 * GIB, rel=1e-4)
+        assert plan["host_bytes"] < 128 * GIB
+    # With LoRA, loading or exporting the largest tensor takes more than saving.
+    assert plan_of(Hardware_devices=64, Model_lora_rank=16, **settings)["host_bytes"] == 2 * table + 2 * GIB
 
 
 @pytest.mark.parametrize(("gib", "level"), [(180, "none"), (80, "optimizer")])

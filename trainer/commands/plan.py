@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.compiler.xla.service import hlo_pb2
 
-from trainer.config import Config
+from trainer.config import Config, Hardware
 from trainer.data.batching.layout import Widths
 from trainer.data.split import Split
 from trainer.engine.step import Step
@@ -55,6 +55,15 @@ def _describe_absent_target(config: Config) -> tuple[Target, Precision]:
     support = KernelSupport(capability, reason)
     replicas = hardware.cpu_replicas or 1
     return Target(kind, title, replicas, precision.name, int(memory * GIB), support), precision
+
+
+def _with_asked_devices(target: Target, hardware: Hardware) -> Target:
+    """The target with the numbers of devices that the settings ask for, in all and to a host."""
+    replicas = hardware.devices or target.replicas
+    usual = Target.devices_per_host if hardware.devices else target.devices_per_host
+    # One process drives all of a TPU's chips, even in a pod, and its host saves for them all.
+    per_host = replicas if target.kind == "TPU" else min(replicas, hardware.devices_per_host or usual)
+    return dataclasses.replace(target, replicas=replicas, devices_per_host=per_host)
 
 
 def _choose_widths(job: Job) -> Widths:
@@ -108,7 +117,7 @@ def run(config: Config) -> dict[str, Any]:
         precision = Precision(runtime.precision, runtime.precision_reason)
     else:
         target, precision = _describe_absent_target(config)
-    target = dataclasses.replace(target, replicas=hardware.devices or target.replicas)
+    target = _with_asked_devices(target, hardware)
     job = Job(config, "train", with_weights=False)
     widths = _choose_widths(job)
     planner, choice = plan_model(job, job.task, Split("train", ""), widths, target)
@@ -128,7 +137,8 @@ def run(config: Config) -> dict[str, Any]:
         "method": method,
         "recompute": plan.recompute,
         "sharding": plan.sharding,
-        "host_bytes": host_bytes(model),
+        "host_bytes": host_bytes(planner, plan.sharding),
+        "devices_per_host": target.devices_per_host,
         "fused_attention": ATTENTION in plan.kernels,
         "kernels": list(plan.kernels),
         "bytes": dataclasses.asdict(plan.footprint),
@@ -149,6 +159,7 @@ def run(config: Config) -> dict[str, Any]:
     sizes = dataclasses.asdict(plan.footprint) | {
         f"peak, by {method}": peak,
         "available": target.memory_bytes,
+        "host memory": result["host_bytes"],
     }
     console.show_table([["", "GiB"], *([name, f"{size / GIB:.2f}"] for name, size in sizes.items())])
     logger.info(

@@ -168,6 +168,7 @@ class Hardware(Settings):
     tpu_wait_minutes: Positive = 20
     sharding: Literal["auto", "none", "optimizer", "full"] = "auto"
     devices: Size | None = None
+    devices_per_host: Size | None = None
     compilation_cache_gb: Positive = 5
 
 

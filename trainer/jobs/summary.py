@@ -35,7 +35,8 @@ def sharding_line(planner: Planner, plan: Plan) -> dict[str, str]:
         return {}
     text = planner.describe_sharding(plan)
     if plan.sharding != "none" and planner.training:
-        text += f"\nsaving and resuming need {host_bytes(planner.model) / GIB:.1f} GiB of host memory"
+        needed = host_bytes(planner, plan.sharding) / GIB
+        text += f"\nsaving, resuming and exporting need {needed:.1f} GiB of host memory"
     return {"Sharding": text}
 
 

@@ -37,6 +37,7 @@ class Target:
     precision: str
     memory_bytes: int
     kernel_support: KernelSupport = KernelSupport()
+    devices_per_host: int = 8  # at most
 
     @classmethod
     def of(cls, runtime: Runtime, config: Config) -> "Target":
@@ -47,7 +48,8 @@ class Target:
             own = runtime.memory_bytes or machine.usable_memory() * runtime.workers // runtime.replicas
             memory = min(runtime.hosts.all_gather(own))
         support = agree_on_kernel_support(config.hardware, runtime)
-        return cls(runtime.kind, runtime.device_name, runtime.replicas, runtime.precision, memory, support)
+        devices = (runtime.kind, runtime.device_name, runtime.replicas)
+        return cls(*devices, runtime.precision, memory, support, len(runtime.local_replicas))
 
 
 @dataclass(frozen=True)
