@@ -9,6 +9,7 @@ import safetensors.numpy
 
 from trainer import storage
 from trainer.checkpoints import array_files, writing
+from trainer.checkpoints import format as checkpoint_format
 from trainer.checkpoints.format import DamagedCheckpoint
 from trainer.checkpoints.store import CheckpointStore
 from trainer.errors import Interrupted, TrainerError, UserError
@@ -231,6 +232,23 @@ def test_a_save_makes_no_copy_of_the_arrays(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < state["a"].nbytes / 4
+
+
+def test_version_1_is_read_a_part_at_a_time(tmp_path, monkeypatch):
+    folder = str(tmp_path)
+    monkeypatch.setattr(checkpoint_format, "FORMAT_VERSION", 1)
+    name = checkpoint_format.file_name(0, "0123abcd")
+    tensor = np.arange(4 << 20, dtype=np.float32)
+    storage.write_bytes(f"{folder}/step-1/{name}", safetensors.numpy.save({"tensor": tensor}))
+    files = {name: storage.checksum(f"{folder}/step-1/{name}")._asdict()}
+    checkpoint_format.write_marker(f"{folder}/step-1", 1, files, {}, None)
+    monkeypatch.setattr(checkpoint_format, "FORMAT_VERSION", 2)
+    tracemalloc.start()
+    part = CheckpointStore(folder, 1).open(1).arrays.read("tensor", slice(3_000_000, 3_000_100))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_array_equal(part, tensor[3_000_000:3_000_100])
+    assert peak < tensor.nbytes / 4
 
 
 def test_an_outage_is_not_damage(gcs, remote, monkeypatch, caplog):

@@ -23,22 +23,22 @@ def share_folder(workers: Workers, folder: str, save_id: str) -> bool:
     """Whether every worker can write to the chief's folder. None writes to another folder of that name."""
     if workers.count == 1:
         return True
-    chiefs_probe = storage.join(folder, checkpoint_format.probe_name(0, save_id))
-    own_probe = storage.join(folder, checkpoint_format.probe_name(workers.rank, save_id))
+    probes = [
+        storage.join(folder, checkpoint_format.probe_name(rank, save_id)) for rank in range(workers.count)
+    ]
 
     def leave_probe() -> None:
-        with storage.creating(own_probe) as file:
+        with storage.creating(probes[workers.rank]) as file:
             file.touch()
 
-    def can_write() -> bool:
-        if not storage.exists(chiefs_probe):
-            return False
-        if not workers.is_chief:
+    def answer_probe() -> None:
+        if not workers.is_chief and storage.exists(probes[0]):
             leave_probe()
-        return True
 
     workers.run_on_chief(leave_probe)
-    return all(workers.try_on_all(can_write))
+    workers.try_on_all(answer_probe)
+    # Only the chief's view counts. Through an overlay, a worker sees the chief's files but keeps its own.
+    return workers.run_on_chief(lambda: all(map(storage.exists, probes)))
 
 
 def write_pieces(workers: Workers, folder: str, save_id: str, pieces: Pieces, is_shared: bool) -> Files:
