@@ -15,6 +15,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from tests import conftest  # noqa: F401  (conftest keeps every look-up of an outside host off)
 from tests.runtime.worker import free_ports, tf_config
 from tests.support import jobs
@@ -119,6 +121,8 @@ class Drill:
         for process in self.attempt(output, in_bucket):
             process.assert_ends(0, f"step-{damaged[0]} is damaged" if any(damaged) else "")
         assert_unbroken(output.folder, self.unbroken[variant])
+        # That leaves out the keys' biases, which differ between layouts. Here the layout stays the same.
+        np.testing.assert_equal(output.weights, self.unbroken[variant].weights)
         self.counts_by_variant[variant] += self.counts.total() - before
 
     def trap(self, kind, output):
