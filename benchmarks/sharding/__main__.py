@@ -5,16 +5,14 @@ python -m benchmarks.sharding DATA_FOLDER
 
 import argparse
 import json
-import os
-import socket
 import statistics
-import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
 from benchmarks.support.sessions import bindings, open_session
+from benchmarks.support.workers import run_workers
 
 import tensorflow as tf  # isort: skip
 
@@ -49,22 +47,10 @@ def work(settings: dict[str, Any]) -> dict[str, float]:
     }
 
 
-def _free_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return f"127.0.0.1:{server.getsockname()[1]}"
-
-
 def measure(settings: dict[str, Any], workers: int) -> dict[str, float]:
     """The largest of each figure among the workers."""
-    cluster = {"worker": [_free_address() for _ in range(workers)]}
     command = [sys.executable, "-m", "benchmarks.sharding", "--work", json.dumps(settings)]
-    processes = []
-    for index in range(workers):
-        place = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
-        processes.append(
-            subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"TF_CONFIG": place})
-        )
-    found = [json.loads(process.communicate()[0].splitlines()[-1]) for process in processes]
+    found = run_workers([command] * workers)
     return {name: max(each[name] for each in found) for name in found[0]}
 
 
