@@ -1,4 +1,4 @@
-"""The stopped runs of both releases resume to those releases' own losses."""
+"""The stopped runs of both releases, and of each checkpoint format, resume to their own losses."""
 
 import json
 import shutil
@@ -16,9 +16,10 @@ from trainer.jobs.held_out import decode_rows
 from trainer.tokenization import truncation
 
 PROMISES = Path(__file__).parent
+FOLDERS = {"first": "release_1/runs", "second": "release_2", "format_2": "checkpoint_format_2"}
 RUNS = {
     f"{release}/{stopped.parent.name}": stopped.parent
-    for release, folder in (("first", "release_1/runs"), ("second", "release_2"))
+    for release, folder in FOLDERS.items()
     for stopped in sorted((PROMISES / folder).glob("*/stopped"))
 }
 NEEDS_A_SETTING = {"second/code_page": ["Data.encoding='cp1252'"]}
@@ -65,6 +66,20 @@ def test_a_stopped_run_resumes_to_that_releases_unbroken_run(enter, name, monkey
     resumed = resume(*NEEDS_A_SETTING.get(name, []))
     assert resumed.json("status.json")["resumed_from"] == 3
     assert_ends_as_unbroken(resumed)
+
+
+@pytest.mark.slow
+def test_the_pieces_of_two_workers_resume_on_three_replicas_under_zero_1(enter):
+    enter("format_2/two_workers")
+    resumed = resume("Hardware.cpu_replicas=3", "Hardware.sharding='optimizer'")
+    assert resumed.json("status.json")["resumed_from"] == 3
+    assert_ends_as_unbroken(resumed)
+
+
+def test_a_run_is_stored_in_every_checkpoint_format():
+    markers = PROMISES.rglob(checkpoint_format.MARKER)
+    versions = {json.loads(marker.read_text())["format_version"] for marker in markers}
+    assert versions == set(range(1, checkpoint_format.FORMAT_VERSION + 1))
 
 
 class Stop(trainer.Callback):
