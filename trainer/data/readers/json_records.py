@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import more_itertools
+import regex
 
 from trainer.config import Data
 from trainer.data import column_names, limits
@@ -22,7 +23,8 @@ _DECODER = json.JSONDecoder(strict=False)  # Tabs typed into a string do no harm
 _OBJECT_START = re.compile(r'\{\s*("[^"\n]*"\s*:|\})')
 _ARRAY_START = re.compile(r'\[\s*(\{\s*["}]|\]$|\[\s*"|"(\\.|[^"\\\n])*+"\s*(,\s*["\d]|\]$))')
 _OPENING = re.compile(r'(?s)\s*(\[|\{.*?"(data|rows|records|examples|items|results|instances)"\s*:\s*\[)')
-_BETWEEN_RECORDS = re.compile(r"([\s,\ufeff]+|\]\s*\[)*+")  # Arrays may have been joined.
+# Before Python 3.11.5, `re` ends a possessive group where its last, failed, repetition stopped.
+_BETWEEN_RECORDS = regex.compile(r"(?:[\s,\ufeff]+|\]\s*\[)*+")  # Arrays may have been joined.
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 

@@ -6,6 +6,8 @@ import statistics
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import regex
+
 from trainer.config import Data
 from trainer.data import column_names, limits
 from trainer.data.readers.cells import is_categorical, is_numeric
@@ -61,7 +63,8 @@ class Dialect(NamedTuple):
             return [cell.lstrip(" ") for cell in cells] if self.spaced else cells
         mark = re.escape(self.delimiter)
         quoted = f' *"((?:[^"]++|""|"(?! *{mark}))*+)" *{mark}'  # Closed only by a quote before a delimiter.
-        matches = re.findall(f"{quoted}|{' *' * self.spaced}([^{mark}]*){mark}", line + self.delimiter)
+        # Before Python 3.11.5, `re` mismatches possessive groups.
+        matches = regex.findall(f"{quoted}|{' *' * self.spaced}([^{mark}]*){mark}", line + self.delimiter)
         return [inside.replace('""', '"') or plain for inside, plain in matches]
 
     def records(self, lines: Iterable[str], name: str, strict: bool = True) -> Iterator[Record]:
