@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 
@@ -19,10 +20,17 @@ from trainer.runtime.environment import prepare  # noqa: E402
 prepare()
 
 import tensorflow as tf  # noqa: E402
+from tensorflow.python.framework import ops  # noqa: E402
 
+# Recording each op's Python stack takes a tenth of the time of tracing, and only adorns error messages.
+ops._create_c_op = functools.partial(ops._create_c_op, extract_traceback=False)
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
 )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise spend a second on the imported modules.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,8 +4,10 @@ with fork_server() as forks:
     assert forks.start(folder, settings, trap=Trap("step", 3, "SIGKILL")).wait() == -signal.SIGKILL
 """
 
+import atexit
 import contextlib
 import ctypes
+import functools
 import gc
 import importlib
 import json
@@ -18,6 +20,9 @@ import time
 from pathlib import Path
 
 from tests.support.traps import Trap
+
+# The server outlives the test that starts it, and so must not inherit that test's variables.
+_FIRST_ENVIRONMENT = dict(os.environ)
 
 
 class Process:
@@ -55,6 +60,7 @@ class Process:
 class Forks:
     def __init__(self, server):
         self._server = server
+        self._started = []
 
     def _ask(self, *request):
         print(json.dumps(request), file=self._server.stdin, flush=True)
@@ -69,20 +75,38 @@ class Forks:
             {**os.environ, **(environment or {})},
             first and f"{first.__module__}:{first.__name__}",
         )
-        return Process(self._ask, self._ask("start", arguments, variables, trap, name))
+        self._started.append(Process(self._ask, self._ask("start", arguments, variables, trap, name)))
+        return self._started[-1]
+
+    def kill_all(self):
+        for process in self._started:
+            process.signal(signal.SIGKILL)
+            process.wait()
+
+
+@functools.cache
+def _server():
+    """One server serves all of this process's tests, since its imports take seconds."""
+    server = subprocess.Popen(
+        [sys.executable, "-m", __name__],
+        cwd=Path(__file__).parents[2],
+        env=_FIRST_ENVIRONMENT,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    atexit.register(server.communicate)
+    return server
 
 
 @contextlib.contextmanager
 def fork_server():
     """Processes that are still running at the end are killed."""
-    with subprocess.Popen(
-        [sys.executable, "-m", __name__],
-        cwd=Path(__file__).parents[2],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    ) as server:
-        yield Forks(server)
+    forks = Forks(_server())
+    try:
+        yield forks
+    finally:
+        forks.kill_all()
 
 
 def _train(arguments, environment, trap, first):
@@ -90,6 +114,8 @@ def _train(arguments, environment, trap, first):
 
     from trainer import __main__ as entry
 
+    # Writing bytecode would count among a trap's file operations, and a limit on size would cut it short.
+    sys.dont_write_bytecode = True
     os.environ.clear()
     os.environ.update(environment)
     if first:
