@@ -1,8 +1,10 @@
 """`python -m trainer` on mock cards, with a line of JSON for each training step in the file PROBE_RECORD."""
 
+import ctypes
 import json
 import os
 import runpy
+import sys
 
 from tests.mock_cuda import patches
 from tests.mock_cuda.counters import counts
@@ -43,6 +45,17 @@ def record_steps():
         return queued
 
     StepRunner.prepare, StepRunner.__call__ = note_and_prepare, run_and_record
+
+
+def set_up_fork():
+    """Does for a fork what loading the mock and starting this module do for a new process."""
+    from trainer.config import Hardware
+    from trainer.runtime import compilation_cache
+
+    ctypes.CDLL("libcuda.so.1").mock_cuda_read_settings()
+    compilation_cache.set_flags(Hardware())
+    sys.orig_argv[2] = __name__  # A run that starts itself again must be probed too.
+    patches.apply(also=record_steps)
 
 
 if __name__ == "__main__":

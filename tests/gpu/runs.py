@@ -9,10 +9,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.gpu.probe import STEP_BEGINS, STEP_ENDS
+from tests.gpu.probe import STEP_BEGINS, STEP_ENDS, set_up_fork
 from tests.mock_cuda import build
 from tests.mock_cuda.counters import read_counts
 from tests.support import jobs
+from tests.support.forks import fork_server
 
 SECONDS = 600
 # Each shape takes seconds to compile, so there is one.
@@ -20,28 +21,39 @@ ON_CARDS = {"Hardware_xla": None, "Hardware_static_shapes": True, "Data_pack": F
 ON_CARDS |= {"Training_eval_every": 100}
 
 
+def _run(folder, settings, mode, flags, variables):
+    """Returns the exit code and the output. A fork saves the imports, if it would have the same flags."""
+    usual = build.environment()
+    own = build.environment(os.environ | variables)
+    if own == usual and not any(name.startswith("Hardware_compilation_cache") for name in settings):
+        with fork_server(**usual, TRAINER_CACHE=os.environ["TRAINER_CACHE"]) as forks:
+            process = forks.start(folder, settings, None, variables | own, flags, set_up_fork, mode=mode)
+            return process.wait(SECONDS), process.output
+    finished = subprocess.run(
+        [sys.executable, "-m", "tests.gpu.probe", *flags, *jobs.command(folder, settings, mode)[3:]],
+        cwd=jobs.ROOT,
+        env=os.environ | variables | own,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=SECONDS,
+    )
+    return finished.returncode, finished.stdout
+
+
 class MockRun(jobs.Output):
     def __init__(self, folder, settings, mode="train", cards=1, code=0, flags=(), **variables):
         """`variables` go into the environment. The run must end with `code`, and the mock refuse nothing."""
         super().__init__(folder)
-        command = [sys.executable, "-m", "tests.gpu.probe", *flags, *jobs.command(folder, settings, mode)[3:]]
         with tempfile.TemporaryDirectory() as scratch:
             record = Path(scratch, "steps.jsonl")
             record.touch()
-            environment = os.environ | {"MOCK_CUDA_CARDS": str(cards), "MOCK_CUDA_MIB": "4000"} | variables
-            environment |= {"MOCK_CUDA_LOGS": scratch, "PROBE_RECORD": str(record)}
-            finished = subprocess.run(
-                command,
-                cwd=jobs.ROOT,
-                env=environment | build.environment(environment),
-                capture_output=True,
-                text=True,
-                timeout=SECONDS,
-            )
-            self._printed = finished.stdout
-            lines = (finished.stdout + finished.stderr).splitlines()
+            variables = {"MOCK_CUDA_CARDS": str(cards), "MOCK_CUDA_MIB": "4000"} | variables
+            variables |= {"MOCK_CUDA_LOGS": scratch, "PROBE_RECORD": str(record)}
+            ending, self._printed = _run(folder, settings, mode, flags, variables)
+            lines = self._printed.splitlines()
             self.log = "\n".join(line for line in lines if "/job:localhost/replica:0" not in line)
-            assert finished.returncode == code, self.log
+            assert ending == code, self.log
             assert "Traceback" not in self.log, self.log
             # Among the refusals are ranks that meet in different collectives.
             assert read_counts(scratch)["refusals"] == 0, self.log

@@ -44,8 +44,8 @@ class Process:
             assert not ended and time.monotonic() < deadline, self.output
             time.sleep(0.02)
 
-    def wait(self):
-        self.wait_until(lambda: self.code is not None)
+    def wait(self, seconds=180):
+        self.wait_until(lambda: self.code is not None, seconds)
         return self.code
 
     def assert_ends(self, code, text=""):
@@ -85,12 +85,12 @@ class Forks:
 
 
 @functools.cache
-def _server():
+def _server(**variables):
     """One server serves all of this process's tests, since its imports take seconds."""
     server = subprocess.Popen(
         [sys.executable, "-m", __name__],
         cwd=Path(__file__).parents[2],
-        env=_FIRST_ENVIRONMENT,
+        env=_FIRST_ENVIRONMENT | variables,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -100,9 +100,9 @@ def _server():
 
 
 @contextlib.contextmanager
-def fork_server():
-    """Processes that are still running at the end are killed."""
-    forks = Forks(_server())
+def fork_server(**variables):
+    """TensorFlow is imported with `variables` set. Processes that are still running at the end are killed."""
+    forks = Forks(_server(**variables))
     try:
         yield forks
     finally:
@@ -116,6 +116,7 @@ def _train(arguments, environment, trap, first):
 
     # Writing bytecode would count among a trap's file operations, and a limit on size would cut it short.
     sys.dont_write_bytecode = True
+    sys.orig_argv = [sys.executable, "-m", "trainer", *arguments]  # for a run that starts itself again
     os.environ.clear()
     os.environ.update(environment)
     if first:

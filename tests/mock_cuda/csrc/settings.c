@@ -41,8 +41,9 @@ static void read_card_sizes(void) {
   for (int card = count; card < settings.cards; card++) settings.card_bytes[card] = settings.card_bytes[0];
 }
 
-/* The priority puts this before the other constructors, which use the settings. */
-__attribute__((constructor(101))) static void read_settings(void) {
+/* The priority puts this before the other constructors, which use the settings.
+ * A fork with variables of its own calls it again, before it uses a card. */
+__attribute__((constructor(101))) void mock_cuda_read_settings(void) {
   long cards = read_number("MOCK_CUDA_CARDS", 1);
   if (cards < 1 || cards > MAX_CARDS) reject("MOCK_CUDA_CARDS", "from 1 to 8");
   settings.cards = cards;
