@@ -8,6 +8,7 @@ import numpy as np
 import peft
 import pytest
 import safetensors.numpy
+import tensorflow as tf
 import torch
 import transformers
 
@@ -152,6 +153,15 @@ def test_the_export_and_the_adapter_score_and_write_what_training_did(zoo, plain
     assert texts[0] == texts[1]
     on_its_base = Job(jobs.config(settings, Model_adapter=trained.path("adapter")), "eval").build("float32")
     assert any(parameter.packed for parameter in on_its_base.parameters.values())
+
+
+@pytest.mark.slow
+def test_a_saved_model_keeps_its_base_in_4_bits_and_loads_quietly(zoo, tmp_path, caplog):
+    """The export itself checks that the SavedModel gives the trainer's outputs."""
+    settings = zoo.job("classification", "bert", shallow=True, Model_quantization="nf4")
+    served = tf.saved_model.load(jobs.run(tmp_path, settings, "export").path("saved_model/1"))
+    assert tf.uint8 in {weight.dtype for weight in served.weights}
+    assert "custom gradients" not in caplog.text
 
 
 @pytest.mark.slow

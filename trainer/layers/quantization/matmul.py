@@ -1,12 +1,11 @@
 """Multiplies by a 4-bit matrix on a device. Each product dequantises the matrix, and does not keep it."""
 
 import math
-from typing import Any
 
 import tensorflow as tf
 
 from trainer.layers.quantization.format import PART_TYPES, Format, Parts
-from trainer.tracing.functions import in_xla_context, optimization_barrier
+from trainer.tracing.functions import in_xla_context, needs_gradient, optimization_barrier
 
 
 def _unpack(packed: tf.Tensor, format: Format, size: int) -> Parts[tf.Tensor]:
@@ -54,16 +53,17 @@ def quantized_matmul(
 ) -> tf.Tensor:
     """Multiplies `values` by the transpose of the [outputs, inputs] matrix, or by the matrix itself."""
 
-    @tf.custom_gradient
-    def multiply(values: tf.Tensor) -> Any:
+    def multiply(values: tf.Tensor) -> tf.Tensor:
         # The barrier makes the matrix wait for the values. Otherwise all of a model's matrices could be
         # dequantised at the start of a step, or once for both passes, or outside the loop that generates.
         ready_values, ready_packed = optimization_barrier(values, packed)
         matrix = dequantize(ready_packed, format, shape, values.dtype)
+        return tf.matmul(ready_values, matrix, transpose_b=transpose)
 
-        def backward(upstream: tf.Tensor) -> tf.Tensor:
-            return quantized_matmul(tf.convert_to_tensor(upstream), packed, format, shape, not transpose)
+    def backward(upstream: tf.Tensor) -> tf.Tensor:
+        return quantized_matmul(tf.convert_to_tensor(upstream), packed, format, shape, not transpose)
 
-        return tf.matmul(ready_values, matrix, transpose_b=transpose), backward
-
-    return multiply(values)
+    # A SavedModel would warn about each custom gradient whenever it is loaded.
+    if not needs_gradient(values):
+        return multiply(values)
+    return tf.custom_gradient(lambda values: (multiply(values), backward))(values)
