@@ -17,6 +17,7 @@ from trainer.data.readers import in_memory
 from trainer.errors import UserError, suggestion
 from trainer.migrations.configs import find_misplaced_run, refuse_renamed_methods
 from trainer.runtime import environment
+from trainer.tracing.python_stack import call_in_large_chunk
 
 if TYPE_CHECKING:
     from trainer.api.predictor import Predictor
@@ -104,7 +105,7 @@ def run(
         if mode == COMPARE:
             return importlib.import_module("trainer.commands.compare").run(config)
         with _with_data(config, {} if data is None else data) as config:
-            return _run_model(config, mode, callbacks or ())
+            return call_in_large_chunk(_run_model, config, mode, callbacks or ())
 
 
 def load(folder: str | os.PathLike[str], parameters: Sequence[str] = ()) -> "Predictor":

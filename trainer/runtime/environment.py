@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from trainer.config import Hardware
 from trainer.errors import UserError
 from trainer.runtime import compilation_cache, machine
+from trainer.tracing.python_stack import call_in_large_chunk
 
 _DEFAULTS = {
     # Off by default on AMD CPUs, where it saves a third of a step.
@@ -41,7 +42,7 @@ def prepare(hardware: Hardware | None = None) -> None:
         return
     quiet = os.environ["TF_CPP_MIN_LOG_LEVEL"] != "0"
     with _holding_back_stderr() if quiet else contextlib.nullcontext():
-        importlib.import_module("tensorflow")
+        call_in_large_chunk(importlib.import_module, "tensorflow")
     if quiet:
         logging.getLogger("tensorflow").setLevel(logging.ERROR)
 

@@ -11,6 +11,9 @@ from tensorflow.compiler.tf2xla.python import xla as xla_ops
 from tensorflow.python.eager import record
 from tensorflow.python.ops import control_flow_util
 from tensorflow.python.ops.control_flow_ops import XLAControlFlowContext
+from tensorflow.python.util import deprecation
+
+from trainer.tracing.python_stack import call_in_large_chunk
 
 Value = TypeVar("Value")
 _UNCOMPILED = "outside_xla_segments"
@@ -125,7 +128,9 @@ class TracedFunction:
         self.function = tf.function(
             of_flat_tensors, jit_compile=xla or None, autograph=False, experimental_attributes=attributes
         )
-        self.graph = self.function.get_concrete_function(*tensors_in(specs))
+        # To warn of deprecated arguments, many ops would inspect their own signature at every call.
+        with deprecation.silence():
+            self.graph = call_in_large_chunk(self.function.get_concrete_function, *tensors_in(specs))
 
     def __call__(self, *arguments: Any) -> Any:
         return with_tensors(self.results, self.graph(*tensors_in(arguments)))
