@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import tensorflow as tf
 
 from trainer.layers.parameters import TOKEN_ROWS, Module, Scope
+from trainer.tracing.functions import in_xla_context
 
 
 def take_rows(values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
@@ -20,7 +21,11 @@ class TrainedRows:
     values: tf.Tensor
 
     def put_into(self, table: tf.Tensor) -> tf.Tensor:
-        return tf.tensor_scatter_nd_update(table, [[each] for each in self.ids], self.values)
+        """The result has the table's type. A GPU can scatter half precision only under XLA."""
+        dtype = table.dtype if in_xla_context() else tf.float32
+        indices = [[each] for each in self.ids]
+        updated = tf.tensor_scatter_nd_update(tf.cast(table, dtype), indices, tf.cast(self.values, dtype))
+        return tf.cast(updated, table.dtype)
 
 
 class Embedding(Module):
@@ -42,11 +47,6 @@ class Embedding(Module):
             return None
         rounded = tf.cast(tf.convert_to_tensor(self.rows), self.weight.dtype)
         return TrainedRows(self.scope.token_rows[self.scope.path], tf.cast(rounded, tf.float32))
-
-    def matrix(self) -> tf.Tensor:
-        table = tf.cast(self.weight, tf.float32)
-        rows = self.trained_rows()
-        return table if rows is None else rows.put_into(table)
 
     def call(self, ids: tf.Tensor) -> tf.Tensor:
         vectors = tf.cast(tf.gather(tf.convert_to_tensor(self.weight), ids), tf.float32)

@@ -21,6 +21,15 @@ def with_bias(values: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
     return tf.nn.bias_add(values, tf.cast(bias, values.dtype))
 
 
+def float32_product(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
+    """Multiplies by the transpose of `right`. Both are in half precision, and there is no gradient."""
+    # Only XLA has a half-precision matmul with a float32 result. The casts below give the same numbers, but
+    # XLA does not fuse them into such a matmul, so a T4's tensor cores would stay idle.
+    if in_xla_context():
+        return tf.raw_ops.BatchMatMulV3(x=left, y=right, Tout=tf.float32, adj_y=True)
+    return tf.matmul(tf.cast(left, tf.float32), tf.cast(right, tf.float32), transpose_b=True)
+
+
 @dataclass(frozen=True)
 class Product:
     """A linear layer's output before its bias is added, so that a fused kernel can add it."""

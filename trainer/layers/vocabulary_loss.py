@@ -68,16 +68,18 @@ class _Chunks:
         self.hidden = self.cut(hidden, 0)
         self.labels = self.cut(labels, -1)
         self.table = tf.cast(tf.convert_to_tensor(table), tf.float32)
-        if scoring.rows:
-            self.table = scoring.rows.put_into(self.table)
         self.bias = None if bias is None else tf.convert_to_tensor(bias)
+        rows = scoring.rows
         if hidden.dtype != tf.float32:
             # Softmax ignores a shared offset, so centre the table: GPT-2's logits are near -100, where half
             # precision is coarse. Soft-capped logits cannot be centred, but they are small anyway.
-            centred = self.table if self.cap else self.table - tf.reduce_mean(self.table, 0)
+            centre = 0.0 if self.cap else tf.reduce_mean(self.table, 0)
             spare = -self.vocabulary % _TILE
-            self.table = tf.pad(tf.cast(centred, hidden.dtype), [[0, spare], [0, 0]])
+            self.table = tf.pad(tf.cast(self.table - centre, hidden.dtype), [[0, spare], [0, 0]])
             self.bias = None if bias is None else tf.pad(bias, [[0, spare]])
+            rows = rows and replace(rows, values=rows.values - centre)
+        if rows:  # They go in last, since XLA would have to store a float32 table to scatter into it.
+            self.table = rows.put_into(self.table)
 
     def cut(self, values: tf.Tensor, pad_value: int) -> tf.Tensor:
         padding = [[0, self.count * self.size - self.tokens]] + [[0, 0]] * (values.shape.rank - 1)

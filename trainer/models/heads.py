@@ -8,11 +8,12 @@ from trainer.layers import vocabulary_loss
 from trainer.layers.activations import ACTIVATIONS, soft_capped
 from trainer.layers.dropout import NO_DROPOUT, DropoutRng
 from trainer.layers.embedding import Embedding
-from trainer.layers.linear import Linear, with_bias
+from trainer.layers.linear import Linear, float32_product, with_bias
 from trainer.layers.norm import Norm
 from trainer.layers.parameters import Module, Scope
 from trainer.layers.spec import NormSpec
 from trainer.models.spec import HeadSpec, PooledLayerSpec
+from trainer.tracing.functions import needs_gradient
 
 # The keys are class names in torch.nn.
 POOLED_ACTIVATIONS = {
@@ -23,6 +24,16 @@ POOLED_ACTIVATIONS = {
     "SiLU": ACTIVATIONS["silu"],
     "Sigmoid": tf.sigmoid,
 }
+
+
+def _float32_logits(features: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
+    """Under XLA, generation makes no float32 copy of a table that is held in half precision."""
+    are_half = features.dtype == table.dtype != tf.float32
+    if not are_half or needs_gradient(features):
+        return tf.matmul(tf.cast(features, tf.float32), tf.cast(table, tf.float32), transpose_b=True)
+    # For a single row XLA would make that copy after all, so there is always one more.
+    padded = tf.concat([features, features[..., :1, :]], -2)
+    return float32_product(padded, table)[..., : tf.shape(features)[-2], :]
 
 
 class Head(Module):
@@ -66,8 +77,12 @@ class Head(Module):
         return noise.drop(hidden, spec.dropout)
 
     def call(self, hidden: tf.Tensor, *, noise: DropoutRng) -> tf.Tensor:
-        features = tf.cast(self.features(hidden, noise), tf.float32)
-        logits = tf.matmul(features, self.table.matrix(), transpose_b=True)
+        features = self.features(hidden, noise)
+        logits = _float32_logits(features, tf.convert_to_tensor(self.table.weight))
+        if rows := self.table.trained_rows():
+            # Their logits are replaced, since putting the rows into the table would copy it for each token.
+            of_rows = replace(rows, values=tf.transpose(_float32_logits(features, rows.values)))
+            logits = tf.transpose(of_rows.put_into(tf.transpose(logits)))
         return with_bias(soft_capped(logits, self.spec.cap), self.bias)
 
     def scoring(self, hidden: tf.Tensor) -> vocabulary_loss.Scoring:

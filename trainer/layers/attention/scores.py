@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer.tracing.functions import in_xla_context
+from trainer.layers.linear import float32_product
 
 
 def attention_scores(queries: tf.Tensor, keys: tf.Tensor, scale: float) -> tf.Tensor:
@@ -27,7 +27,7 @@ def attention_scores(queries: tf.Tensor, keys: tf.Tensor, scale: float) -> tf.Te
             return d_queries * scale, d_keys * scale
 
         # Scale the result, since scaling half-precision queries would round them a second time.
-        return _float32_product(queries, keys) * scale, backward
+        return float32_product(queries, keys) * scale, backward
 
     return multiply(queries, keys)
 
@@ -42,11 +42,3 @@ def distance_scores(tokens: tf.Tensor, vectors: tf.Tensor, scale: float) -> tf.T
     by_head = tf.reshape(tf.transpose(tokens, [1, 0, 2, 3]), [heads, -1, head_dim])
     scores = attention_scores(by_head, tf.transpose(vectors, [1, 0, 2]), scale)
     return tf.transpose(tf.reshape(scores, [heads, rows, length, -1]), [1, 0, 2, 3])
-
-
-def _float32_product(queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
-    # Only XLA has a half-precision matmul with a float32 result. The casts below give the same numbers, but
-    # XLA does not fuse them into such a matmul, so a T4's tensor cores would stay idle.
-    if in_xla_context():
-        return tf.raw_ops.BatchMatMulV3(x=queries, y=keys, Tout=tf.float32, adj_y=True)
-    return tf.matmul(tf.cast(queries, tf.float32), tf.cast(keys, tf.float32), transpose_b=True)
