@@ -3,7 +3,7 @@
 Only that block's mask, bias and scores exist at once. The backward pass computes them again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from tensorflow.python.eager import record
 from trainer.kernels.dropout.call import Dropout
 from trainer.layers.attention.masks import AttentionMask, KeysValues, Visibility, mask_to_bias
 from trainer.layers.attention.plain import attend_at_once
-from trainer.tracing.functions import tensors_in, with_tensors
+from trainer.tracing.functions import optimization_barrier, tensors_in, with_tensors
 
 # Up to this length a row's scores are stored, which is faster than computing them twice.
 LONGEST_SHORT_ROW = 1024
@@ -72,12 +72,17 @@ class _Blocks:
         self,
         body: Callable[[tf.Tensor, tf.Tensor], tuple[tf.Tensor, list[tf.Tensor]]],
         like: tf.Tensor,
-        sums: list[tf.Tensor],
+        like_sums: Sequence[tf.Tensor] = (),
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        """Calls `body(places, is_real)` for each block. It gives its part of a result, and terms for `sums`.
+        """Calls `body(places, is_real)` for each block. It gives its part of a result, and terms of sums.
 
-        The parts are joined into an array of the shape and type of `like`.
+        The parts are joined into an array of the shape and type of `like`. The sums are float32.
         """
+        _, heads, _, depth = like.shape
+        # The starting values wait for `like`. XLA would otherwise make those of all layers' loops at once.
+        zero, _ = optimization_barrier(tf.zeros([]), tf.stop_gradient(like))
+        blank = tf.fill([self.count, tf.shape(like)[0], heads, self.size, depth], tf.cast(zero, like.dtype))
+        zeros = [tf.ensure_shape(tf.fill(tf.shape(each), zero), each.shape) for each in like_sums]
 
         def step(index: tf.Tensor, parts: tf.TensorArray, sums: list[tf.Tensor]) -> tuple[Any, ...]:
             places = index * self.size + tf.range(self.size)
@@ -92,11 +97,10 @@ class _Blocks:
         _, parts, sums = tf.while_loop(
             lambda *_: True,
             step,
-            (0, tf.TensorArray(like.dtype, self.count), sums),
+            (0, tf.TensorArray(like.dtype, self.count).unstack(blank), zeros),
             parallel_iterations=1,
             maximum_iterations=self.count,
         )
-        _, heads, _, depth = like.shape
         by_row = tf.transpose(parts.stack(), [1, 2, 0, 3, 4])
         joined = tf.reshape(by_row, [-1, heads, self.count * self.size, depth])[:, :, : self.length]
         return tf.ensure_shape(joined, like.shape), sums
@@ -131,15 +135,15 @@ def _map_blocks(
 
             # Without this, the loop's starting values would be made in the forward pass, and saved.
             with tf.control_dependencies([upstream]):
-                zeros = [tf.zeros_like(each, tf.float32) for each in shared]
-                d_queries, sums = blocks.fold(backward_block, queries, zeros)
+                like = tf.ensure_shape(upstream, queries.shape)
+                d_queries, sums = blocks.fold(backward_block, like, shared)
             return [
                 d_queries,
                 *(tf.cast(total, each.dtype) for total, each in zip(sums, shared, strict=True)),
             ]
 
         with record.stop_recording():
-            result, _ = blocks.fold(forward_block, queries, [])
+            result, _ = blocks.fold(forward_block, queries)
         return result, backward
 
     return run(queries, *shared)
