@@ -94,6 +94,36 @@ def test_xlm_roberta_large_on_a_tpu_v3_core(folder_of):
     assert plan["micro_batch_size"] >= 8 and plan["peak_bytes"] <= plan["memory_bytes"] < 16 * GIB
 
 
+@pytest.mark.parametrize(
+    ("name", "length", "cards", "gib", "sharding"),
+    [
+        ("llama3-8b", 2048, 1, 12, "none"),
+        ("llama3-8b", 16384, 1, 24, "none"),
+        ("llama3-70b", 2048, 2, 40, "full"),
+    ],
+)
+def test_qlora_fits_llama_3_on_small_cards(folder_of, name, length, cards, gib, sharding):
+    qlora = {"Run_task": "causal_lm", "Model_quantization": "nf4", "Model_lora_rank": 16}
+    hardware = {"Hardware_devices": cards, "Hardware_memory_gb": gib - 1}  # The driver takes some.
+    plan = plan_of(Model_name=folder_of(name), Data_max_length=length, **qlora, **hardware)
+    assert (plan["sharding"], plan["recompute"]) == (sharding, True)
+    assert plan["peak_bytes"] <= plan["memory_bytes"]
+
+
+@pytest.mark.parametrize("kernels", [(), ("attention",)])
+def test_long_rows_need_memory_in_proportion_to_their_length(gib_of, kernels):
+    shortest, middle, longest = (
+        gib_of("bert-base", MicroBatch(1, length, kernels=kernels)) for length in (8192, 16384, 24576)
+    )
+    assert longest - middle == pytest.approx(middle - shortest)
+
+
+def test_a_plan_for_long_rows_covers_the_scores_that_shorter_rows_store(gib_of):
+    short = gib_of("bert-base", MicroBatch(8, 1024))
+    assert gib_of("bert-base", MicroBatch(8, 1032)) == short
+    assert gib_of("bert-base", MicroBatch(8, 1032, one_shape=True)) < short
+
+
 def test_each_saving_shows_where_it_should(folder_of):
     def bytes_with(**settings):
         card = {"Hardware_memory_gb": 80, "Hardware_kernels": "off"}

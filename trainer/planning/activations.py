@@ -1,12 +1,15 @@
 """How much of a device's memory a micro-batch's activations need, by the formula in docs/memory.md."""
 
+import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from trainer.kernels import ATTENTION, LOSS, NORM
+from trainer.layers.attention.blockwise import BLOCK_QUERIES, LONGEST_SHORT_ROW, is_long
 from trainer.layers.vocabulary_loss import CHUNK_TOKENS, KERNEL_CHUNK_TOKENS
 from trainer.models.generation.logits import GenerationConfig
+from trainer.models.heads import Head
 from trainer.models.spec import StackSpec
 from trainer.models.transformer import Transformer
 
@@ -18,9 +21,11 @@ _PER_INTERMEDIATE = 2.0
 _PER_FURTHER_NORM = 3.0  # its input, and a float32 copy
 _PER_HEAD_FEATURE = 4.0  # beyond the hidden size: queries, keys, values and the output
 _BYTES_A_SCORE = 3.3  # beside one value in the compute type and a byte of dropout's mask
+_PER_BLOCK_SCORE = 2.0  # a block of queries holds its scores and their gradients together
 _BYTES_A_LOGIT = 10
 _KERNEL_BYTES_A_LOGIT = 4  # the logit and its gradient, in half precision
-_LOSS_BYTES_A_TABLE_CELL = 8  # its gradient and one chunk's, or half-precision copies of them
+_LOSS_BYTES_A_TABLE_CELL = 8  # its gradient and one chunk's, or two float32 steps towards its centred copy
+_LOSS_BYTES_A_FEATURE = 10  # a hidden state before and after the last norm, and its float32 gradient
 _IN_FLIGHT = 0.5  # of a layer's values, for their gradients
 _REUSED = 0.25  # of the gradients, which lie where activations have been freed
 
@@ -41,6 +46,7 @@ class MicroBatch:
     compiled: bool = True
     on_gpu: bool = False
     keeps_shapes: bool = False
+    one_shape: bool = False  # otherwise a step of short examples has shorter rows
     contrastive_bytes: int = 0  # for GradCache's embeddings and loss
     generation: GenerationConfig | None = None  # where text is generated
 
@@ -52,6 +58,7 @@ class _Layer(NamedTuple):
     values: float
     scores: float
     masks: float
+    block_scores: float  # These are not kept: in a long row, they exist for one block of queries at a time.
 
 
 def _estimate_layer(stack: StackSpec, value_bytes: int, batch: MicroBatch, length: int) -> _Layer:
@@ -72,16 +79,23 @@ def _estimate_layer(stack: StackSpec, value_bytes: int, batch: MicroBatch, lengt
     )
     # Soft-capping keeps a float32 tanh, and disentangled attention adds float32 terms.
     score_bytes = value_bytes + _BYTES_A_SCORE + (4 if block.score_cap or block.distances else 0)
-    stores_scores = ATTENTION not in batch.kernels
-    scores = length * length if stores_scores or stack.alters_scores else 0
+    has_kernel = ATTENTION in batch.kernels
+    plain_keys = [] if has_kernel and not stack.alters_scores else [length]  # for each plain attention
     if block.cross_attention:
         values += (_PER_CROSS_HIDDEN * length + 2 * batch.length) * block.hidden_size
-        scores += length * batch.length if stores_scores else 0
+        plain_keys += [] if has_kernel else [batch.length]
+    scores = sum(length * keys for keys in plain_keys if not is_long(max(length, keys)))
+    keys_in_blocks = max((keys for keys in plain_keys if is_long(max(length, keys))), default=0)
+    # Disentangled attention also scores every key against every relative position.
+    queries = min(length, BLOCK_QUERIES) + (2 * block.distances.span if block.distances else 0)
+    mask_bytes = bool(block.attention_dropout)
+    block_score_bytes = _PER_BLOCK_SCORE * score_bytes + mask_bytes
     return _Layer(
         inputs=rows * length * block.hidden_size * stream_bytes,
         values=rows * (values * value_bytes + 2 * length * block.hidden_size * (stream_bytes - value_bytes)),
         scores=rows * block.num_heads * scores * score_bytes,
-        masks=rows * block.num_heads * scores * bool(block.attention_dropout),
+        masks=rows * block.num_heads * scores * mask_bytes,
+        block_scores=rows * block.num_heads * queries * keys_in_blocks * block_score_bytes,
     )
 
 
@@ -92,28 +106,52 @@ def _logit_bytes(labels: int, batch: MicroBatch) -> int:
     return _BYTES_A_LOGIT * min(labels, CHUNK_TOKENS)
 
 
+def _table_bytes(head: Head, batch: MicroBatch, value_bytes: int, is_training: bool) -> int:
+    """What the loss needs beside the vocabulary's table. XLA fuses the float32 steps of centring it."""
+    table = head.table
+    is_centred = value_bytes < 4
+    if (is_training and table.weight.trains) or (is_centred and not batch.compiled):
+        return _LOSS_BYTES_A_TABLE_CELL * table.weight.size
+    return value_bytes * table.weight.size if is_centred or table.rows else 0
+
+
 def activation_bytes(
     model: Transformer, batch: MicroBatch, value_bytes: int, gradients: int, late: int
 ) -> float:
-    """`late` is the part of a sharded step's gradients that comes only after the loss."""
+    """`late` is the part of a sharded step's gradients that comes only after the loss.
+
+    Short rows store their scores, so the longest of them may need more than a long row does.
+    """
+
+    def possible(length: int) -> set[int]:
+        return {length} if batch.one_shape else {length, min(length, LONGEST_SHORT_ROW)}
+
+    shapes = itertools.product(possible(batch.length), possible(batch.target_length))
+    batches = (replace(batch, length=length, target_length=target) for length, target in shapes)
+    return max(_bytes_of_shape(model, each, value_bytes, gradients, late) for each in batches)
+
+
+def _bytes_of_shape(
+    model: Transformer, batch: MicroBatch, value_bytes: int, gradients: int, late: int
+) -> float:
     kept = in_flight = forward_only = loss = 0.0
     lengths = (batch.length, batch.target_length or batch.length)
     for stack, length in zip(model.spec.stacks, lengths, strict=False):
         layer = _estimate_layer(stack, value_bytes, batch, length)
         # Frozen layers and evaluation hold one layer at a time.
-        forward_only = max(forward_only, layer.values + layer.scores)
+        forward_only = max(forward_only, layer.values + layer.scores + layer.block_scores)
         whole = layer.values + layer.scores + layer.masks
         layers = model.tuning.trained_layers(stack) if gradients else 0
         if layers:
             # Masks do not depend on a layer's input, so the compiler may keep them even so.
             kept += layers * (layer.inputs + layer.masks if batch.recompute else whole)
-            in_flight = max(in_flight, _IN_FLIGHT * layer.values + whole * batch.recompute)
-    if language := model.spec.heads.get("language"):
+            working = _IN_FLIGHT * layer.values + layer.block_scores
+            in_flight = max(in_flight, working + whole * batch.recompute)
+    if language := model.heads.get("language"):
         labels = math.ceil(batch.rows * lengths[len(model.spec.stacks) - 1] * batch.label_share)
-        logits = _logit_bytes(labels, batch) * language.outputs
-        loss = logits + _LOSS_BYTES_A_TABLE_CELL * language.outputs * (
-            language.transform or model.hidden_size
-        )
+        loss = _logit_bytes(labels, batch) * language.spec.outputs
+        loss += _LOSS_BYTES_A_FEATURE * labels * model.hidden_size
+        loss += _table_bytes(language, batch, value_bytes, bool(gradients))
     reused = _REUSED * min(kept, gradients)
     return max(forward_only, kept + in_flight - reused, kept + loss - max(reused, late))
 

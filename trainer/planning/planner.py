@@ -108,6 +108,10 @@ class Planner:
         """Adafactor needs whole matrices, and a TPU would tile each anew as it was cut from a buffer."""
         return self.target.kind == "TPU" or (self.training and self.config.optimizer.name == "adafactor")
 
+    @property
+    def has_one_shape(self) -> bool:
+        return self.target.kind == "TPU" or bool(self.config.hardware.static_shapes)
+
     def with_sharding(self, sharding: str, replicas: int | None = None) -> "Planner":
         """The planner for a level of sharding, and perhaps for another number of devices."""
         planner = copy.copy(self)
@@ -138,6 +142,7 @@ class Planner:
             compiled=self.xla,
             on_gpu=self.target.kind == "GPU",
             keeps_shapes=self.keeps_shapes,
+            one_shape=self.has_one_shape,
             contrastive_bytes=grad_cache.contrastive_bytes(self.model.hidden_size) if self.training else 0,
             generation=generation,
         )
@@ -198,9 +203,8 @@ class Planner:
             raise UserError(
                 "A TPU needs XLA and static shapes. Leave Hardware.xla and static_shapes at None."
             )
-        static = on_tpu or bool(hardware.static_shapes)
         steps_per_call = config.training.steps_per_call or (TPU_STEPS_PER_CALL if on_tpu else 1)
-        if steps_per_call > 1 and not static:
+        if steps_per_call > 1 and not self.has_one_shape:
             raise UserError(
                 "Training.steps_per_call above 1 needs one shape. Set Hardware.static_shapes=True."
             )
@@ -210,7 +214,7 @@ class Planner:
             micro_batch_size=rows,
             recompute=recompute,
             packed=packs(config),
-            shapes="one" if static else "few" if self.xla else "exact",
+            shapes="one" if self.has_one_shape else "few" if self.xla else "exact",
             xla=self.xla,
             steps_per_call=steps_per_call,
             footprint=self.footprint(rows, recompute),
