@@ -53,6 +53,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama-70b": _llama(80, 8192, 64, 8, 28672),
     "llama3-8b": ("llama", _sizes(32, 4096, 32, 14336, **_LLAMA_3)),
     "llama3-70b": ("llama", _sizes(80, 8192, 64, 28672, **_LLAMA_3)),
+    "llama3-shallow": ("llama", _sizes(2, 4096, 32, 14336, **_LLAMA_3) | {"vocab_size": 32768}),
     "tiny-bert": ("bert", _TINY),
     "tiny-albert": ("albert", _TINY | {"embedding_size": 16}),
     "tiny-gpt2": ("gpt2", {"n_layer": 2, "n_embd": 32, "n_head": 2, "vocab_size": 256}),
