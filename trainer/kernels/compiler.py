@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from trainer.kernels import shared_memory_bytes
-from trainer.kernels.compilation import Binary, Variant
+from trainer.kernels.compilation import Binary, Variant, toolchain
 
 _ALIGNMENT = 16  # bytes; XLA's buffers have at least this
 _TENSOR_MEMORY_COLUMNS = 512  # of a B200, where products accumulate
@@ -68,4 +68,6 @@ def compile_variant(variant: Variant) -> Binary:
 
 
 if __name__ == "__main__":
+    # For its cache's keys, Triton would hash its own library of 500 MB for each kernel.
+    triton.runtime.cache.triton_key = toolchain
     print(json.dumps(asdict(compile_variant(Variant(**json.loads(sys.argv[1]))))))
