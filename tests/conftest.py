@@ -33,6 +33,10 @@ def pytest_collection_finish():
     gc.freeze()  # Each full collection would otherwise spend a second on the imported modules.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Otherwise Triton's bindings report their objects as leaked on exit.
+
+
 @pytest.fixture(scope="session", autouse=True)
 def token_cache(tmp_path_factory):
     os.environ["TRAINER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
