@@ -112,8 +112,9 @@ class Drill:
         in_bucket = [kind for kind in kinds if kind in BUCKET_FAULTS]
         output = jobs.Output(f"{self.gcs.url if in_bucket else self.folder}/run-{self.runs}")
         print(f"{before} faults so far. {output.folder}, {variant}: {', '.join(kinds)}", flush=True)
-        # Little is left to break after the export, and damage needs a checkpoint.
-        order = sorted(kinds, key=lambda kind: (kind in DAMAGE, kind == "kill in the export"))
+        # Little is left to break after a kill that may come at the end, and damage needs a checkpoint.
+        last = ("kill at any time", "kill in the export")
+        order = sorted(kinds, key=lambda kind: (kind in DAMAGE, last.index(kind) if kind in last else -1))
         for kind in order:
             if kind not in (*BUCKET_FAULTS, *DAMAGE):
                 self.attempt(output, in_bucket, kind)
@@ -152,6 +153,7 @@ class Drill:
         victim = (
             0 if trap and trap.place == "export" else self.random.randrange(VARIANTS[self.variant].workers)
         )
+        started = time.monotonic()
         processes = self.start(output.folder, trap, victim)
         for process in processes:
             process.wait()
@@ -166,6 +168,9 @@ class Drill:
         else:  # The job ended before the fault could harm it.
             for process in processes:
                 process.assert_ends(0)
+            if kind == "kill at any time" and "already finished" not in processes[0].output:
+                # The unbroken run may have been much slower, and a kill that comes too late wastes a run.
+                self.seconds[self.variant] = time.monotonic() - started
         return processes
 
     def damage(self, output, kind):
