@@ -1,11 +1,14 @@
 """Callbacks: what they are told, what they may ask for, and what happens when one raises."""
 
+import os
+
 import gin
 import pytest
 
 import trainer
 from tests.runtime.worker import free_ports, tf_config
 from tests.support import jobs
+from tests.support.forks import fork_server
 from trainer.checkpoints import format as checkpoint_format
 
 OWN_MODULE = """
@@ -123,6 +126,10 @@ def test_a_failure_at_the_last_step_is_raised_after_the_export(settings, tmp_pat
     assert jobs.Output(tmp_path).weights
 
 
+def enter_own_folder():
+    os.chdir(os.environ["OWN_FOLDER"])
+
+
 @pytest.mark.slow
 def test_two_workers_end_together_when_the_chiefs_callback_raises_or_finishes(settings, tmp_path):
     settings = settings | {"Training_steps": 20, "Checkpoints_every_steps": None}
@@ -131,13 +138,12 @@ def test_two_workers_end_together_when_the_chiefs_callback_raises_or_finishes(se
 
     def ends(action, step):
         own = ["import own", "Run.callbacks=[@Own()]", f"Own.step={step}", f"Own.action={action!r}"]
-        command = jobs.command(tmp_path / "run", settings) + [f"--gin_param={each}" for each in own]
+        flags = [f"--gin_param={each}" for each in own]
         ports = free_ports(2)
-        workers = [
-            jobs.start(command, PYTHONPATH=str(tmp_path), **tf_config(ports, index)) for index in (0, 1)
-        ]
-        texts = [worker.communicate(timeout=200)[0] for worker in workers]
-        return [worker.returncode for worker in workers], texts
+        hosts = [tf_config(ports, index) | {"OWN_FOLDER": str(tmp_path)} for index in (0, 1)]
+        with fork_server() as forks:
+            workers = [forks.start("run", settings, None, host, flags, enter_own_folder) for host in hosts]
+            return [worker.wait() for worker in workers], [worker.output for worker in workers]
 
     codes, texts = ends("absent", 2)
     assert codes == [1, 75] and "AttributeError" in texts[0] and "saved at step 4" in texts[1]
