@@ -102,6 +102,11 @@ class BlockCall:
         return self.graphs.get(kind, lambda: BlockGraph(self, weights, differentiated, compiled))
 
 
+def _is_frozen_matrix(weight: tf.Tensor) -> bool:
+    """No other weight is held in half precision."""
+    return weight.dtype in (tf.float16, tf.bfloat16)
+
+
 def run_with_gradient(
     passes: ForwardAndBackward, weights: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], recompute: bool
 ) -> Sequence[tf.Tensor]:
@@ -119,8 +124,11 @@ def run_with_gradient(
             if not recompute:
                 return passes.backward(tensors, saved, upstream)
             # The barrier hides that the inputs are the same, or XLA would reuse the first forward pass.
-            held = optimization_barrier(*inputs, *upstream)
-            return passes.recompute_backward([*weights, *held[: len(inputs)]], held[len(inputs) :])
+            # It may also join frozen matrices for one matmul, and would keep that copy for the second pass.
+            held = iter(optimization_barrier(*filter(_is_frozen_matrix, weights), *inputs, *upstream))
+            held_weights = [next(held) if _is_frozen_matrix(each) else each for each in weights]
+            held_inputs = [next(held) for _ in inputs]
+            return passes.recompute_backward([*held_weights, *held_inputs], list(held))
 
         return outputs, backward
 

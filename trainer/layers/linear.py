@@ -90,7 +90,8 @@ def _multiply(values: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
 def _can_join(layers: Sequence[Linear]) -> bool:
     """Whether to use one matmul. Joining the weights is free only where a cast copies them anyway."""
     are_plain = not any(layer.lora or layer.weight.packed for layer in layers)
-    return len(layers) > 1 and layers[0].product_type != "float32" and are_plain
+    are_cast = all(layer.weight.dtype != layer.product_type for layer in layers)
+    return len(layers) > 1 and are_plain and are_cast
 
 
 def _joined_product(layers: Sequence[Linear], values: tf.Tensor) -> tf.Tensor:
