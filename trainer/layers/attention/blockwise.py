@@ -13,7 +13,7 @@ from tensorflow.python.eager import record
 from trainer.kernels.dropout.call import Dropout
 from trainer.layers.attention.masks import AttentionMask, KeysValues, Visibility, mask_to_bias
 from trainer.layers.attention.plain import attend_at_once
-from trainer.tracing.functions import optimization_barrier, tensors_in, with_tensors
+from trainer.tracing.functions import tensors_in, with_tensors
 
 # Up to this length a row's scores are stored, which is faster than computing them twice.
 LONGEST_SHORT_ROW = 1024
@@ -79,8 +79,8 @@ class _Blocks:
         The parts are joined into an array of the shape and type of `like`. The sums are float32.
         """
         _, heads, _, depth = like.shape
-        # The starting values wait for `like`. XLA would otherwise make those of all layers' loops at once.
-        zero, _ = optimization_barrier(tf.zeros([]), tf.stop_gradient(like))
+        # XLA would make all layers' starting values at once, even behind a barrier. So they depend on `like`.
+        zero = tf.minimum(tf.cast(tf.math.is_nan(like[0, 0, 0, 0]), tf.float32), 0.0)
         blank = tf.fill([self.count, tf.shape(like)[0], heads, self.size, depth], tf.cast(zero, like.dtype))
         zeros = [tf.ensure_shape(tf.fill(tf.shape(each), zero), each.shape) for each in like_sums]
 
