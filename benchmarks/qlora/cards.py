@@ -1,6 +1,6 @@
 """QLoRA's peak memory on mock cards, beside the plan's: python -m benchmarks.qlora.cards
 
-Each case trains a Llama for two steps, or generates with it, on cards that are no larger than it must fit.
+Each case trains a Llama for two steps, or generates with it, on a card that is no larger than it must fit.
 """
 
 import argparse
@@ -26,13 +26,12 @@ class Case(NamedTuple):
     model: str
     length: int
     card_gib: int
-    cards: int = 1
     kernels: str = "auto"
     work: tuple[str, ...] = ("training",)
 
 
 class Usage(NamedTuple):
-    """Bytes on the fullest card."""
+    """Bytes on the card."""
 
     resident: int  # the weights and the optimizer's state
     peak: int
@@ -43,8 +42,6 @@ CASES = {
     "8b": Case("llama3-8b", 2048, 12),
     "8b-long": Case("llama3-8b", 16384, 24),
     "8b-plain": Case("llama3-8b", 16384, 24, kernels="off"),
-    "8b-generation": Case("llama3-8b", 2048, 12, work=("generation",)),
-    "70b": Case("llama3-70b", 2048, 40, cards=2),
     "shallow": Case("llama3-shallow", 32, 4, work=("training", "generation")),  # for tests/gpu/test_qlora.py
 }
 
@@ -58,10 +55,10 @@ def _skip_loading() -> None:
 
 
 def _settings(case: Case, root: Path) -> dict[str, Any]:
-    """A step has two micro-batches of one row on each card."""
+    """A step has two micro-batches of one row."""
     prompts = root / "prompts.jsonl"
     prompts.write_text(json.dumps({"prompt": "w0 " * case.length}) + "\n")
-    return synthetic.full_rows(case.model, "causal_lm", root, 2 * case.cards, case.length) | {
+    return synthetic.full_rows(case.model, "causal_lm", root, 2, case.length) | {
         **_QLORA,
         "Training.micro_batch_size": 1,
         "Hardware.kernels": case.kernels,
@@ -95,30 +92,27 @@ def _run_on_cards(case: Case) -> dict[str, Usage]:
     # isort: split
     import tensorflow as tf
 
-    cards = [f"GPU:{index}" for index in range(case.cards)]
-
-    def most(figure: str) -> int:
-        return max(tf.config.experimental.get_memory_info(card)[figure] for card in cards)
+    def read(figure: str) -> int:
+        return tf.config.experimental.get_memory_info("GPU:0")[figure]
 
     patches.apply(also=_skip_loading)
     usages = {}
     with tempfile.TemporaryDirectory() as root:
         session = sessions.open_session(sessions.bindings(_settings(case, Path(root))))
-        resident = most("current")
+        resident = read("current")
         for work in case.work:
             plan = {"training": _train, "generation": _generate}[work](session)
-            usages[work] = Usage(resident, most("peak"), plan)
-            for card in cards:
-                tf.config.experimental.reset_memory_stats(card)
+            usages[work] = Usage(resident, read("peak"), plan)
+            tf.config.experimental.reset_memory_stats("GPU:0")
     return usages
 
 
 def measure(name: str) -> dict[str, Usage]:
     """The usage of each kind of work in this case."""
     case = CASES[name]
-    cards = {"MOCK_CUDA_CARDS": str(case.cards), "MOCK_CUDA_MIB": str(1024 * case.card_gib)}
+    card = {"MOCK_CUDA_MIB": str(1024 * case.card_gib)}
     # The values are garbage in any case, so large copies are skipped, and the host need not hold the card.
-    environment = os.environ | cards | {"MOCK_CUDA_MOVE_LIMIT": "4096"}
+    environment = os.environ | card | {"MOCK_CUDA_MOVE_LIMIT": "4096"}
     environment |= build.environment(environment)
     command = [sys.executable, "-m", "benchmarks.qlora.cards", "--on-cards", name]
     printed = subprocess.check_output(command, cwd=_ROOT, env=environment, text=True)
@@ -137,7 +131,7 @@ def main() -> None:
         case = CASES[name]
         for work, usage in measure(name).items():
             print(
-                f"{name}: {work} at {case.length:,} tokens on {case.cards} x {case.card_gib} GiB: "
+                f"{name}: {work} at {case.length:,} tokens on {case.card_gib} GiB: "
                 f"resident {usage.resident / GIB:.2f} GiB, peak {usage.peak / GIB:.2f} GiB, "
                 f"plan {usage.plan / GIB:.2f} GiB ({usage.plan / usage.peak - 1:+.0%})",
                 flush=True,
