@@ -27,7 +27,6 @@ from trainer.jobs.job import Job
 from trainer.jobs.placement import PlacedModel
 from trainer.monitoring.metrics_writer import json_line
 from trainer.storage.scratch import scratch_folder
-from trainer.tasks.language import GeneratingTask
 from trainer.tasks.parts import Serving, get_part
 from trainer.tasks.registry import shipped_tasks
 
@@ -120,9 +119,10 @@ class Predictor:
         """A conversation is one row, not a row for each turn. A pair may be a list, as for CrossEncoder."""
         if not isinstance(inputs, list | tuple):
             return inputs
-        if isinstance(self._job.task, GeneratingTask) and chat.is_conversation(list(inputs)):
+        serving = get_part(self._job.task, Serving)
+        if serving.takes_conversations and chat.is_conversation(list(inputs)):
             return [list(inputs)]
-        if get_part(self._job.task, Serving).takes_pairs and all(map(_is_pair, inputs)):
+        if serving.takes_pairs and all(map(_is_pair, inputs)):
             return [tuple(pair) if isinstance(pair, list) else pair for pair in inputs]
         return inputs
 

@@ -33,6 +33,7 @@ class Split:
     schema: DataSchema = field(default_factory=DataSchema)  # the same object as `Task.schema`
     header: list[str] = field(default_factory=list)  # the names of all columns, where the file gives them
     ignores_labels: bool = False  # true if training needs only the texts
+    reads_replies: bool = False  # true if a file to predict holds replies, which are to be scored
     selected: np.ndarray | None = None  # a mask of the plain-text rows to use; None means all
 
     def count_row(self) -> bool:
@@ -42,7 +43,7 @@ class Split:
 
     @property
     def labelled(self) -> bool:
-        return self.name != "predict" and not self.ignores_labels
+        return self.reads_replies or (self.name != "predict" and not self.ignores_labels)
 
     @property
     def keeps_blank_rows(self) -> bool:

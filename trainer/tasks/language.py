@@ -65,6 +65,7 @@ class LanguageTask(Task, Setup, PretrainedHead, Batching, Serving):
 class GeneratingTask(LanguageTask, Exporting):
     text_signature = "trainer.tasks.generated_text.GenerationSignature"
     reads_target_files = True
+    takes_conversations = True
     trained_here = False
     longest_target = 0  # of the training data, in tokens
 

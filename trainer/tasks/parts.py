@@ -184,6 +184,7 @@ class Serving:
     # The dotted name of a `TextSignature`, for a task that needs more than `serve` to answer in text.
     # It is imported only by an export, since tensorflow-text is slow to load.
     text_signature: str | None = None
+    takes_conversations = False  # Whether a list of chat messages is one input to `trainer.load`'s model.
 
     @property
     def text_inputs(self) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Chooses the format of a causal LM's records: running text, prompts with targets, or chats."""
 
 import functools
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,8 +15,10 @@ from trainer.data.formats.prompts import Prompt, PromptRow
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.hub import generation_config
+from trainer.tasks.base import Task
 from trainer.tasks.language import GeneratingTask
 from trainer.tokenization.chat.conversations import ChatTemplate
+from trainer.tokenization.chat.template import replace_template
 
 _MIN_CHARACTERS = 2**17
 _MAX_CHARACTERS_PER_TOKEN = 16
@@ -54,22 +57,41 @@ def take_prompt(conversation: Conversation) -> Conversation:
     return conversation.first(next(replies, len(roles)))
 
 
+def identify_prompt(record: rows.TextRow) -> str:
+    """A text that is equal for records with the same prompt."""
+    if isinstance(record.target, Conversation):
+        prompt = take_prompt(record.target)
+        return json.dumps([prompt.messages, prompt.variables], ensure_ascii=False, default=str)
+    return rows.join_pair(record.text) or repr(record.target)
+
+
 class RecordFormat:
     """Reads records as the text that the model sees: as they are, under Alpaca's headings, or as a chat."""
 
     headed = False  # whether a bare request gets Alpaca's headings
     learns_chats = False
     learns_plain_prompts = False
-    _tuned_as_chat: bool | None = None  # None for a checkpoint that was not trained here
+    tuned_as_chat: bool | None = None  # None for a checkpoint that was not trained here
 
-    def __init__(self, task: GeneratingTask) -> None:
+    def __init__(self, task: Task) -> None:
         self.task = task
+        if self.data.chat_template:
+            replace_template(task.source, self.data.chat_template)
         # Whether a prompt is a user's turn, and its target the reply. A scan reads this before `choose`.
         self.as_chat = bool(self.data.as_chat)
 
     @property
     def data(self) -> Data:
         return self.task.config.data
+
+    def scan(self, found: fields.Fields | None, split: Split) -> dict[str, bool]:
+        """What `choose` needs to know of a file that has these columns."""
+        has_targets = isinstance(found, fields.TextFields) and found.main.target is not None
+        return {
+            "chats": isinstance(found, fields.ChatFields),
+            "headed": isinstance(found, fields.TextFields) and found.needs_headings,
+            "plain_prompts": has_targets or bool(split.target_path),
+        }
 
     def choose(self, found: dict[str, Any], remembered: dict[str, Any], training: bool) -> None:
         """`found` is the scan of the data, and `remembered` holds the notes of an export."""
@@ -82,21 +104,32 @@ class RecordFormat:
         # Every task that is built on causal_lm, such as DPO, notes "as_chat" in its export.
         if training or "as_chat" in remembered or remembered.get("task") in (self.task.name, "causal_lm"):
             has_only_chats = tuning.get("chats", False) and not self.learns_plain_prompts
-            self._tuned_as_chat = self.as_chat or has_only_chats
+            self.tuned_as_chat = self.as_chat or has_only_chats
         if self.as_chat and not self.task.encoder.tokenizer.chat_template:
             name = self.task.source.name
             raise UserError(f"Data.as_chat is True, but {name} has no chat template. Unset it.")
 
+    def encoding_settings(self) -> dict[str, Any]:
+        return {
+            "as_chat": self.as_chat,
+            "headed": self.headed,
+            "end": self.task.encoder.end_id,
+            "template": self.template.renderer.cache_key(),
+        }
+
+    def exported_notes(self) -> dict[str, Any]:
+        return {
+            "as_chat": self.as_chat,
+            "headed": self.headed,
+            "chats": self.learns_chats,
+            "chat_template_kwargs": self.template.variables,
+            "plain_prompts": self.learns_plain_prompts,
+        }
+
     @functools.cached_property
     def asks_as_chat(self) -> bool:
-        """Whether a plain prompt to answer becomes a user's turn."""
-        if self.data.as_chat is not None:
-            return self.data.as_chat
-        if self._tuned_as_chat is not None:
-            return self._tuned_as_chat
-        # A base model may ship a template too, but does not stop at that template's end of turn.
-        ends = generation_config.end_ids(self.task.generation)
-        return bool(self.task.encoder.tokenizer.chat_template) and self.template.end_id in ends
+        """Whether a plain prompt without a target becomes a user's turn."""
+        return self.as_chat
 
     @functools.cached_property
     def template(self) -> ChatTemplate:
@@ -126,7 +159,7 @@ class RecordFormat:
         return self._to_rows(forms.read_prompts(table, split, self.data, found), split, headed)
 
     def _limit_for(self, split: Split) -> int:
-        return self.task.encoder.max_length if split.labelled else self.task.prompt_limit
+        return self.task.encoder.max_length
 
     def _is_turn(self, prompt: Prompt, split: Split) -> bool:
         if split.labelled:
@@ -147,6 +180,25 @@ class RecordFormat:
                 yield rows.TextRow("", prompt.as_conversation(target if split.labelled else None), where)
             else:
                 yield rows.TextRow(prompt.under_headings() if headed else prompt.as_written(), target, where)
+
+
+class PromptFormat(RecordFormat):
+    """Also reads prompts for the model to answer."""
+
+    task: GeneratingTask
+
+    @functools.cached_property
+    def asks_as_chat(self) -> bool:
+        if self.data.as_chat is not None:
+            return self.data.as_chat
+        if self.tuned_as_chat is not None:
+            return self.tuned_as_chat
+        # A base model may ship a template too, but does not stop at that template's end of turn.
+        ends = generation_config.end_ids(self.task.generation)
+        return bool(self.task.encoder.tokenizer.chat_template) and self.template.end_id in ends
+
+    def _limit_for(self, split: Split) -> int:
+        return super()._limit_for(split) if split.labelled else self.task.prompt_limit
 
     def prompt_row(self, text: str) -> rows.TextRow:
         """Returns the row that this text would be as a line of a file to predict."""

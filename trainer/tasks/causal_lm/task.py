@@ -5,7 +5,6 @@ formats.py reads the records, and sft.py tokenises those that have a target or r
 
 import functools
 import itertools
-import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -16,20 +15,18 @@ from trainer.config import Config
 from trainer.data import readers
 from trainer.data.examples import RECORDS_A_CHUNK, Examples
 from trainer.data.formats import fields, rows
-from trainer.data.formats.chat import Conversation
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.hub.pretrained import Pretrained
 from trainer.labels.merging import merge_scans
 from trainer.models.generation.logits import GenerationConfig
 from trainer.tasks.base import Outputs
-from trainer.tasks.causal_lm.formats import RecordFormat, take_prompt
+from trainer.tasks.causal_lm.formats import PromptFormat, identify_prompt
 from trainer.tasks.causal_lm.sft import NOTHING_TO_LEARN, SPACE_IN_TARGET, SFTEncoder
 from trainer.tasks.encoding import encode_records
 from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, NO_LIMIT, PROMPT_CUT, GeneratingTask, cut_into_blocks
 from trainer.tasks.parts import WholeFile
 from trainer.tokenization import blocks, coverage, loss_masks, preview
-from trainer.tokenization.chat.template import replace_template
 
 
 class CausalLM(GeneratingTask, WholeFile):
@@ -41,22 +38,14 @@ class CausalLM(GeneratingTask, WholeFile):
 
     def __init__(self, config: Config, source: Pretrained) -> None:
         super().__init__(config, source)
-        if config.data.chat_template:
-            replace_template(source, config.data.chat_template)
-        self.format = RecordFormat(self)
+        self.format = PromptFormat(self)
 
     def _scan_fields(self, table: readers.Table, split: Split) -> fields.Fields | None:
         return self.format.choose_fields(table, split)
 
     def scan(self, split: Split) -> Any:
         table = rows.open_table(split, self.config.data)
-        found = table and self._scan_fields(table, split)
-        has_targets = isinstance(found, fields.TextFields) and found.main.target is not None
-        return {
-            "chats": isinstance(found, fields.ChatFields),
-            "headed": isinstance(found, fields.TextFields) and found.needs_headings,
-            "plain_prompts": has_targets or bool(split.target_path),
-        }
+        return self.format.scan(table and self._scan_fields(table, split), split)
 
     def merge_scans(self, scans: dict[str, Any]) -> Any:
         return merge_scans(scans)
@@ -75,26 +64,14 @@ class CausalLM(GeneratingTask, WholeFile):
         self.space_starts_target = 2 * with_space > prompts
 
     def encoding_settings(self) -> dict[str, Any]:
-        settings: dict[str, Any] = {
-            "as_chat": self.format.as_chat,
-            "headed": self.format.headed,
-            "end": self.encoder.end_id,
-            "template": self.format.template.renderer.cache_key(),
-        }
+        settings = self.format.encoding_settings()
         if not self.config.data.predict:
             return settings
         writing = {"asks_as_chat": self.format.asks_as_chat, "space": self.space_starts_target}
         return settings | {"limit": self.prompt_limit, "room": self.prompt_room} | writing
 
     def exported_notes(self) -> dict[str, Any]:
-        return {
-            "as_chat": self.format.as_chat,
-            "headed": self.format.headed,
-            "chats": self.format.learns_chats,
-            "chat_template_kwargs": self.format.template.variables,
-            "plain_prompts": self.format.learns_plain_prompts,
-            "space_starts_target": self.space_starts_target,
-        }
+        return self.format.exported_notes() | {"space_starts_target": self.space_starts_target}
 
     @functools.cached_property
     def sft(self) -> SFTEncoder:
@@ -179,10 +156,7 @@ class CausalLM(GeneratingTask, WholeFile):
         return preview.marked(self.encoder, ids, loss_mask)
 
     def text_of(self, record: rows.TextRow) -> str:
-        if isinstance(record.target, Conversation):
-            prompt = take_prompt(record.target)
-            return json.dumps([prompt.messages, prompt.variables], ensure_ascii=False, default=str)
-        return rows.join_pair(record.text) or repr(record.target)
+        return identify_prompt(record)
 
     def predict(self, record: Any, outputs: Outputs) -> dict[str, Any]:
         line = super().predict(record, outputs)

@@ -23,12 +23,12 @@ from trainer.labels.scan import LabelScan, scan_labels
 from trainer.labels.vocabulary import Labels, describe_counts, trained_labels
 from trainer.layers.dropout import DropoutRng
 from trainer.metrics.classification import WorstMistakes
-from trainer.models import pooling
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Losses, Outputs, Scores, Task, settings_property
 from trainer.tasks.classification import label_choice
 from trainer.tasks.classification.problems import PROBLEMS, Binary, MultiLabel, Regression, SingleLabel
+from trainer.tasks.classification.sequence_head import choose_pad_id, sequence_logits
 from trainer.tasks.classification.settings import ClassificationSettings
 from trainer.tasks.classification.targets import LabelReader
 from trainer.tasks.parts import Batching, Exporting, PretrainedHead, Serving, Setup
@@ -152,33 +152,10 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
     def use_problem(self, problem: SingleLabel, pairs: bool | None, training: bool) -> None:
         self.problem = problem
         self.pairs = pairs
-        self.pad_id = self._choose_pad_id(training)
+        self.pad_id = choose_pad_id(self, training)
         self.new_output = not problem.labels.from_checkpoint
         self.kept_rows = problem.labels.kept_rows
         self.class_weights = np.ones(len(problem.labels.names), np.float32)
-
-    def _choose_pad_id(self, training: bool) -> int | None:
-        """Returns the id that a decoder's pooling skips. The exported tokenizer is made to pad with it."""
-        stored = getattr(self.source.config, "pad_token_id", None)
-        if not training:
-            return stored
-        encoder = self.encoder
-        if not encoder.spec.pools_last:
-            return encoder.end_id if stored is None else stored
-        # PyTorch refuses a batch without a pad id, and pools padding if the tokenizer pads with another.
-        tokenizer = encoder.tokenizer
-        known = range(min(encoder.spec.body.vocabulary, len(tokenizer)))
-        choices = [tokenizer.pad_token_id, stored, encoder.end_id]
-        pad_id = next((choice for choice in choices if choice is not None and choice in known), None)
-        if pad_id is not None and pad_id != tokenizer.pad_token_id:
-            # Naming an ordinary word as the pad token would change how texts are split.
-            if pad_id not in tokenizer.added_tokens_decoder:
-                pad_id = encoder.end_id
-            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad_id)
-        # Padding on the left would shift the positions. The side is saved only if `init_kwargs` has it.
-        tokenizer.padding_side = "right"
-        tokenizer.init_kwargs["padding_side"] = "right"
-        return pad_id
 
     def head(self) -> HeadRequest:
         return HeadRequest(self.name, len(self.problem.labels.names))
@@ -235,14 +212,7 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
         return {"loss": float(examples["examples/weights"].sum(dtype=np.float64))}
 
     def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> tf.Tensor:
-        head = model.heads["labels"]
-        if model.spec.pools_last and self.pad_id is not None:
-            batch = batch.replace(last_token_indices=pooling.last_before_padding(batch, self.pad_id))
-        if head.spec.mean_pooled:
-            pooled = pooling.pool("mean", model(batch=batch, noise=noise), batch)
-        else:
-            pooled = model(batch=batch, noise=noise, read=model.example_cells(batch))
-        return head(pooled, noise=noise.over(batch.example_ids))
+        return sequence_logits(model, batch, noise, self.pad_id)
 
     def losses(self, model: Transformer, hidden: Any, batch: Batch, noise: DropoutRng) -> Losses:
         # Evaluation reports the plain loss, so that it compares across settings.

@@ -1,4 +1,4 @@
-"""Reads preference pairs for DPO: a prompt with a chosen and a rejected reply, as texts or conversations."""
+"""Reads preference pairs: a prompt with a chosen and a rejected reply, as texts or conversations."""
 
 import functools
 import os
@@ -111,6 +111,10 @@ def _assign_chat_fields(found: PairFields, split: Split, data: Data) -> PairFiel
     if history and not _holds_whole_chats(found.chosen):
         chosen = replace(whole, unusable=[*whole.unusable, history])
     return replace(found, sides=(chosen, replace(whole, turns=found.rejected)))
+
+
+def has_pair_columns(table: readers.Table) -> bool:
+    return all(find_first_named(list_columns(table), names) for names in (_CHOSEN, _REJECTED))
 
 
 def pair_fields(table: readers.Table, split: Split, data: Data, as_chat: bool) -> PairFields:

@@ -1,12 +1,7 @@
-"""Direct preference optimisation (DPO): learns to prefer the chosen reply more than a reference model does.
+"""Direct preference optimisation (DPO): prefers the chosen reply more than a reference model does."""
 
-A pair is one example, so its replies always share a micro-batch. They lie end to end in one row, each after
-its own copy of the prompt, and neither attends to the other.
-"""
-
+import functools
 import logging
-import os
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +11,7 @@ import tensorflow as tf
 from trainer.config import Model
 from trainer.data import readers
 from trainer.data.examples import Examples
-from trainer.data.formats import fields, rows
+from trainer.data.formats import fields
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest
@@ -29,28 +24,18 @@ from trainer.models.transformer import Transformer
 from trainer.storage.checksums import digest, file_digest
 from trainer.tasks.base import MEASURE, Losses, settings_property
 from trainer.tasks.causal_lm.task import CausalLM
-from trainer.tasks.dpo import data
-from trainer.tasks.dpo.data import Pair, PairFields, copy_without_counts
+from trainer.tasks.dpo.data import Pair
+from trainer.tasks.dpo.pairs import CHOSEN_LENGTH, PairEncoder, refuse_only_identical_pairs, separate_texts
 from trainer.tasks.dpo.settings import PreferenceSettings
 from trainer.tasks.encoding import encode_records
 from trainer.tasks.frozen_model import check_same_tokenizer
 from trainer.tasks.parts import FrozenModel
-from trainer.tokenization import loss_masks, preview
-from trainer.tokenization.loss_masks import MaskedSequence
 
 logger = logging.getLogger("trainer")
 
-_IDENTICAL = "with identical replies"
-_IDENTICAL_WHEN_CUT = "with replies that are identical once cut"
 _MARGIN = f"{MEASURE}reward_margin"
 _ACCURACY = f"{MEASURE}reward_accuracy"
 _MODEL_NAME_FIELDS = ("name", "revision", "adapter", "adapter_revision", "quantization")
-
-
-def _mask_shared_tokens(sides: list[MaskedSequence]) -> list[MaskedSequence]:
-    """Removes the loss from the tokens that both sides start with, since they cancel in the margin."""
-    shared = len(os.path.commonprefix([side.ids for side in sides]))
-    return [side._replace(loss_mask=[False] * shared + side.loss_mask[shared:]) for side in sides]
 
 
 def _digest_weights(source: Pretrained) -> str:
@@ -149,30 +134,15 @@ class Preference(CausalLM, FrozenModel):
 
     # Reading. Prompts to answer are read as causal_lm reads them.
 
-    def _pair_fields(self, table: readers.Table, split: Split) -> PairFields:
-        return data.pair_fields(table, split, self.config.data, self.format.as_chat)
+    @functools.cached_property
+    def pairs(self) -> PairEncoder:
+        return PairEncoder(self.format)
 
     def _scan_fields(self, table: readers.Table, split: Split) -> fields.Fields | None:
-        sides = self._pair_fields(table, split).sides
-        return sides and sides[0]
+        return self.pairs.chosen_fields(table, split)
 
     def read(self, split: Split) -> Iterator[Any]:
-        return self._read_pairs(split) if split.labelled else super().read(split)
-
-    def _read_pairs(self, split: Split) -> Iterator[Pair]:
-        if split.target_path:
-            raise UserError(f"Preferences are read from one table. Unset Data.{split.name}_target.")
-        table = readers.open_table(split.path, self.config.data)
-        found = self._pair_fields(table, split)
-        if found.sides is None:
-            yield from data.read_whole_texts(table, split, self.config.data, found)
-        else:
-            tidied = data.with_prompts_once(table, split, found)
-            chosen = self.format.read_table(tidied, split, found.sides[0])
-            rejected = self.format.read_table(tidied, copy_without_counts(split), found.sides[1])
-            for sides in zip(chosen, rejected, strict=True):
-                yield data.mask_shared_turns(Pair(*sides))
-        split.read_as = found.describe(table)
+        return self.pairs.read(split) if split.labelled else super().read(split)
 
     def text_of(self, record: Any) -> str:
         """Pairs are the same input if they have the same prompt, whatever their replies."""
@@ -182,70 +152,29 @@ class Preference(CausalLM, FrozenModel):
 
     def encode_file(self, split: Split) -> Iterator[Examples]:
         yield from encode_records(self, split)  # There is no running text to cut into blocks.
-        if split.rows and split.remarks[_IDENTICAL] + split.remarks[_IDENTICAL_WHEN_CUT] == split.rows:
-            cause = "once cut. Raise Data.max_length" if split.remarks[_IDENTICAL_WHEN_CUT] else "as written"
-            raise UserError(f"{split.path} has nothing to learn: each pair's replies are identical {cause}.")
-
-    def _truncate(self, whole: list[MaskedSequence], split: Split) -> list[MaskedSequence]:
-        size = self.encoder.max_length
-        cut = loss_masks.truncate(self.encoder, whole, size)
-        split.remarks[rows.CUT] += any(len(side.ids) > size for side in whole)
-        if cut[0].ids == cut[1].ids:
-            split.remarks[_IDENTICAL if whole[0].ids == whole[1].ids else _IDENTICAL_WHEN_CUT] += 1
-        return _mask_shared_tokens(cut)
+        refuse_only_identical_pairs(split)
 
     def encode(self, records: list[Any], split: Split) -> Examples:
         if not split.labelled:
             return super().encode(records, split)
-        chosen_rows = [pair.chosen for pair in records]
-        rejected_rows = [pair.rejected for pair in records]
-        chosen = self.sft.encode_with_loss_masks(chosen_rows, split)
-        rejected = self.sft.encode_with_loss_masks(rejected_rows, copy_without_counts(split))
-        self.sft.check_coverage(chosen_rows, chosen, split)
-        columns: dict[str, list[Any]] = defaultdict(list)
-        for whole in zip(chosen, rejected, strict=True):
-            first, second = self._truncate(list(whole), split)
-            columns["tokens/ids"].append(first.ids + second.ids)
-            # A text's first token has no loss, so the chosen text does not predict the rejected one.
-            columns["tokens/learnt"].append([False, *first.loss_mask[1:], False, *second.loss_mask[1:]])
-            columns["examples/chosen_length"].append(len(first.ids))
-        return Examples.of(columns)
+        return self.pairs.join(self.pairs.tokenize(records, split), split)
 
     def describe_example(self, example: dict[str, np.ndarray]) -> str:
-        if "examples/chosen_length" not in example:
-            return super().describe_example(example)
-        boundary = example["examples/chosen_length"]
-        ids = example["tokens/ids"]
-        loss_mask = example["tokens/learnt"] > 0
-        chosen = preview.marked(self.encoder, ids[:boundary], loss_mask[:boundary])
-        rejected = preview.marked(self.encoder, ids[boundary:], loss_mask[boundary:])
-        return f"chosen: {chosen}\nrejected: {rejected}"
+        return self.pairs.describe(example) if CHOSEN_LENGTH in example else super().describe_example(example)
 
     # The loss.
 
     def weights(self, examples: Examples) -> dict[str, float]:
         return dict.fromkeys(("loss", _MARGIN, _ACCURACY), len(examples))
 
-    @staticmethod
-    def _text_starts(batch: Batch) -> tf.Tensor:
-        """For each token, the position in the pair where its text starts. That is 0 for the chosen text."""
-        chosen_length = tf.gather(batch["examples/chosen_length"], tf.maximum(batch.example_indices, 0))
-        return tf.where(batch.position_ids >= chosen_length, chosen_length, 0)
-
     def forward(self, model: Transformer, batch: Batch, noise: DropoutRng) -> Any:
-        if not batch.has_label_positions:
-            return None
-        starts = self._text_starts(batch)
-        pairs = batch.segment_ids
-        texts = tf.where(pairs >= 0, 2 * pairs + tf.sign(starts), -1)
-        apart = batch.replace(segment_ids=texts, position_ids=batch.position_ids - starts)
-        return model(batch=apart, noise=noise)
+        return model(batch=separate_texts(batch), noise=noise) if batch.has_label_positions else None
 
     def _log_probs(self, model: Transformer, hidden: tf.Tensor, batch: Batch) -> tf.Tensor:
         """[examples, 2]: the log-probability of each pair's chosen and rejected reply."""
         scoring = model.heads["language"].scoring(self.gather_label_states(hidden, batch))
         losses = vocabulary_loss.token_losses(scoring, batch.label_ids, model.operations)
-        replies = tf.reshape(2 * batch.example_indices + tf.sign(self._text_starts(batch)), [-1])
+        replies = tf.reshape(separate_texts(batch).example_indices, [-1])
         reply_of_label = tf.where(batch.label_ids >= 0, tf.gather(replies, batch.label_indices), -1)
         sums = tf.math.unsorted_segment_sum(losses, reply_of_label, 2 * tf.size(batch.example_mask))
         return -tf.reshape(sums, [-1, 2])
