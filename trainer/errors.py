@@ -17,6 +17,10 @@ class UserError(TrainerError):
     exit_code = 2
 
 
+class RewardError(UserError):
+    """A reward could not be computed. The model is intact, so a training run saves before it ends."""
+
+
 class Interrupted(TrainerError):
     """A signal, a lost peer or a preempted TPU stopped the job. The same command resumes it."""
 

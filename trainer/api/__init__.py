@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from trainer.callbacks import Callback
@@ -78,6 +79,15 @@ def _with_data(config: Config, data: Mapping[str, Any]) -> Iterator[Config]:
         yield dataclasses.replace(config, data=dataclasses.replace(config.data, **changes))
 
 
+def _with_name(reward: Any) -> Any:
+    """A run records each reward's name. A partial or an object has only an address, which would change."""
+    if not callable(reward) or hasattr(reward, "__name__"):
+        return reward
+    named = functools.partial(reward)
+    vars(named)["__name__"] = getattr(named.func, "__name__", type(named.func).__name__)
+    return named
+
+
 def _run_model(config: Config, mode: str, callbacks: Sequence[Callback]) -> dict[str, Any]:
     _check_required(config, mode)
     refuse_renamed_methods(config.run.task)
@@ -91,10 +101,12 @@ def run(
     mode: str = "train",
     data: Mapping[str, Any] | None = None,
     callbacks: Sequence[Callback] | None = None,
+    rewards: Sequence[str | Callable[..., Any]] | None = None,
 ) -> dict[str, Any]:
     """Runs a job and returns its result: the scores for train and eval, the plan for plan, and so on.
 
     `data` has rows in memory under "train", "eval" or "predict", in the place of the config's files.
+    `rewards` takes the place of GRPO.rewards.
     """
     if mode not in (*MODES, COMPARE):
         raise UserError(f"--mode is {mode!r}, which is no mode. {suggestion(mode, [*MODES, COMPARE])}")
@@ -102,6 +114,9 @@ def run(
         if callbacks and mode != "train":
             logger.warning("Only training has events, so the callbacks are not called.")
         config = _expand_user(config)
+        if rewards is not None:
+            listed = [rewards] if callable(rewards) or isinstance(rewards, str) else rewards
+            config = config.with_parameters({"GRPO.rewards": list(map(_with_name, listed))})
         if mode == COMPARE:
             return importlib.import_module("trainer.commands.compare").run(config)
         with _with_data(config, {} if data is None else data) as config:

@@ -46,7 +46,7 @@ class Stage:
         # A frozen model's scores are cached. Each stage must compute its own, and leave none for training.
         job.datasets.cache_root = scratch
         self._runtime = runtime
-        self._session = session = Session(job, runtime, workload.batch)
+        self._session = session = Session(job, runtime, workload.batch, samples=False)
         agree_on_job(session, {"Data.train": workload.batch.fingerprint})
         self.results: list[StepResult] = []
         self._start: Arrays = {}

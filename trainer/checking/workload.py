@@ -16,6 +16,7 @@ from trainer.engine.data_loader import find_record_starts
 from trainer.jobs.job import Job, training_job
 from trainer.planning.planner import row_widths
 from trainer.tasks.parts import Batching, get_part
+from trainer.tasks.rollouts import Rollouts
 
 LAYERS = 2  # so that one block feeds another
 STEPS = 3
@@ -110,7 +111,9 @@ def prepare_workload(job: Job, train: Dataset, replicas: int, scratch: Path) -> 
         job, train, _ = training_job(_limit_lengths(job, length_limit))
 
     records = _draw_records(job, train)
-    records = records[: max(fewest_records, _count_fitting_records(train, records, tokens))]
+    # A prompt that is sampled from grows into many examples, which are far longer than itself.
+    fitting = 0 if isinstance(job.task, Rollouts) else _count_fitting_records(train, records, tokens)
+    records = records[: max(fewest_records, fitting)]
     config = replace(job.config, training=replace(job.config.training, batch_size=len(records), steps=STEPS))
     layers = [stack.layers for stack in truncated.architecture.spec.stacks]
     return Workload(config, _write_batch(train, records, scratch / "batch"), parameters, layers)

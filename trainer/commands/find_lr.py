@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainer.config import Config
-from trainer.errors import TrainerError
+from trainer.errors import TrainerError, UserError
 from trainer.jobs import summary
 from trainer.jobs.job import training_job
 from trainer.jobs.session import Session
@@ -16,6 +16,7 @@ from trainer.monitoring import console
 from trainer.outputs.workspace import workspace
 from trainer.reports.charts import rate_report
 from trainer.tasks.base import total_loss
+from trainer.tasks.rollouts import Rollouts
 from trainer.training.revisions import pin_revisions
 
 logger = logging.getLogger("trainer")
@@ -71,6 +72,11 @@ def run(config: Config) -> dict[str, Any]:
         pinned = pin_revisions(space, "find_lr")
         with space.sharing_user_errors():
             job, train, _ = training_job(pinned)
+            if isinstance(job.task, Rollouts):
+                raise UserError(
+                    f"The loss of {job.task.name} does not fall as the model learns, so it cannot show a "
+                    "learning rate. Compare the reward of a few short runs instead."
+                )
         session = Session(job, space.runtime, train)
         console.show_summary(
             summary.describe_training(session) | {"Steps": f"up to {STEPS}, from rate {LOWEST:g} up"}

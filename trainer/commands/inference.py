@@ -8,6 +8,7 @@ from trainer.jobs import summary
 from trainer.jobs.frozen_scores import with_frozen_scores
 from trainer.jobs.job import inference_job
 from trainer.jobs.placement import PlacedModel
+from trainer.jobs.reward_models import connect_rewards
 from trainer.monitoring import console
 from trainer.outputs import results
 from trainer.outputs.workspace import Workspace
@@ -29,7 +30,8 @@ def infer(space: Workspace, split: str, work: Callable[[Inference], Result]) -> 
     if split == "eval":
         results.record_evaluation_data(space, dataset)
     dataset = with_frozen_scores(job, dataset, runtime)
-    placed = PlacedModel(job, runtime, dataset.split, row_widths(job.task, dataset))
+    reserved = connect_rewards(job, runtime) if split == "eval" else 0
+    placed = PlacedModel(job, runtime, dataset.split, row_widths(job.task, dataset), reserved_bytes=reserved)
 
     def attempt(is_retry: bool) -> tuple[Result, dict[str, str]]:
         inference = placed.inference_on(dataset)

@@ -26,7 +26,7 @@ from trainer.outputs.workspace import claimed_folder
 from trainer.planning.host_memory import host_bytes
 from trainer.planning.kernels.check import KernelSupport, unsupported_reason
 from trainer.planning.memory import GIB
-from trainer.planning.planner import Plan, Target, row_widths
+from trainer.planning.planner import Plan, Target, row_widths, with_rollout_tokens
 from trainer.runtime import catalogue
 from trainer.runtime.devices import Runtime
 from trainer.runtime.precision import Precision, choose_precision
@@ -73,6 +73,7 @@ def _choose_widths(job: Job) -> Widths:
     if data.train and not data.max_length:
         return row_widths(task, job.datasets.dataset("train"))
     widths = {"tokens": get_part(task, Batching).texts_per_example * task.encoder.max_length}
+    widths = with_rollout_tokens(task, widths)
     spec = job.architecture.spec
     if spec.decoder and spec.decoder_start_token_id is None:
         widths["targets"] = data.max_target_length or task.encoder.max_length
@@ -95,7 +96,7 @@ def _measure_working_bytes(train_step: TrainStep, step: Step) -> int:
 def _plan_by_compiler(config: Config, runtime: Runtime) -> tuple[Plan, Widths, int]:
     """Training's own plan, and its peak on the largest sampled step as this device's compiler lays it out."""
     job = Job(config, "train")
-    session = Session(job, runtime, job.datasets.for_training()[0])
+    session = Session(job, runtime, job.datasets.for_training()[0], samples=False)
     batches = map(session.loader.load_batch, range(1, len(session.loader.sample) + 1))
     largest = max(batches, key=lambda batch: batch.arrays["tokens/ids"][0, 0].size)
     held = sum(each.size * each.dtype.size for each in session.model.held)

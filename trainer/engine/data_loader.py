@@ -1,7 +1,7 @@
 """The data loader, which draws each step's examples and lays them out as arrays for the devices."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from trainer.errors import UserError
 from trainer.planning.planner import Plan, row_widths
 from trainer.tasks.base import Task
 from trainer.tasks.parts import Batching, get_part
+from trainer.tasks.rollouts import ROLLOUT_SPLIT, Rollouts
 
 SAMPLED_STEPS = 48
 _HOST_ONLY = ("examples/record", "examples/digest", SOURCE, HELD_OUT)
@@ -31,6 +32,7 @@ class HostBatch:
     arrays: dict[str, np.ndarray]
     weights: dict[str, float]  # each loss term's denominator, over the whole step
     size: int  # the examples or records drawn, in the unit of Training.batch_size
+    metrics: dict[str, float] = field(default_factory=dict)  # to log, where the host knows them already
 
     def as_step(self, seed: int, learning_rate: float) -> Step:
         (key,) = hashed(seed, np.array([self.number])) >> np.uint64(33)
@@ -59,7 +61,7 @@ class DataLoader:
         self.task = task
         self.dataset = dataset
         self.plan = plan
-        self.shuffled = dataset.split.name == "train"
+        self.shuffled = dataset.split.name in ("train", ROLLOUT_SPLIT)
         self.batching = get_part(task, Batching)
         self._starts = find_record_starts(task, dataset)
         count = len(dataset.examples)
@@ -72,6 +74,8 @@ class DataLoader:
             self.order = self._make_mixed_order()
         else:
             max_examples = min(max_examples, len(dataset.examples))
+        if self.shuffled:
+            max_examples *= get_part(task, Rollouts).group_size
         limits = Limits(
             batch_size=max_examples,
             replicas=plan.replicas,
@@ -108,31 +112,45 @@ class DataLoader:
             which = np.arange((step - 1) * size, min(step * size, self.order.count))
         return which, np.zeros_like(which)
 
-    def _load_examples(self, step: int) -> tuple[Examples, int]:
-        which, passes = self._draw_indices(step)
-        size = len(which)
+    def _take(self, which: np.ndarray, passes: np.ndarray) -> Examples:
         if self._starts is not None:
             lengths = self._starts[which + 1] - self._starts[which]
             which = spans(self._starts[which], lengths)
             passes = np.repeat(passes, lengths)
         examples = self.dataset.examples.take(which)
-        if passes.any():
-            # An example may be drawn twice in a step. Copies with one index would attend to each other.
-            total = self.dataset.examples.layout["count"]
-            shift = total * (passes % max(1, _MOST_INDICES // total))
-            examples = examples.updated({"examples/index": examples["examples/index"] + shift})
-        return self.batching.collate(examples, self.dataset.split, self.order.epoch(step)), size
+        if not passes.any():
+            return examples
+        # An example may be drawn twice in a step. Copies with one index would attend to each other.
+        total = self.dataset.examples.layout["count"]
+        shift = total * (passes % max(1, _MOST_INDICES // total))
+        return examples.updated({"examples/index": examples["examples/index"] + shift})
+
+    def draw(self, step: int) -> Examples:
+        """The step's examples as the token cache holds them."""
+        return self._take(*self._draw_indices(step))
+
+    def _load_examples(self, step: int) -> tuple[Examples, int]:
+        which, passes = self._draw_indices(step)
+        split = self.dataset.split
+        examples = self.batching.collate(self._take(which, passes), split, self.order.epoch(step))
+        if self.shuffled and isinstance(self.task, Rollouts):
+            examples = self.task.copy_prompts(examples, step)
+            if split.name != ROLLOUT_SPLIT:
+                examples = self.task.placeholder_examples(examples, step)
+        return examples, len(which)
 
     def examples(self, step: int) -> Examples:
         return self._load_examples(step)[0]
 
-    def load_batch(self, step: int) -> HostBatch:
-        examples, size = self._load_examples(step)
+    def lay_out(self, step: int, examples: Examples, size: int) -> HostBatch:
         placement = self.layout.place(examples)
         arrays = {name: array for name, array in placement.arrays().items() if name not in _HOST_ONLY}
-        has_loss = self.shuffled or self.dataset.split.labelled
-        weights = self.task.weights(examples) if has_loss else {}
+        split = self.dataset.split
+        weights = self.task.weights(examples) if split.name == "train" or split.labelled else {}
         return HostBatch(step, placement, arrays, weights, size)
+
+    def load_batch(self, step: int) -> HostBatch:
+        return self.lay_out(step, *self._load_examples(step))
 
     def most_rows(self) -> int:
         """The most rows that a micro-batch of the sampled steps has."""

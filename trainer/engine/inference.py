@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import more_itertools
@@ -30,6 +30,7 @@ from trainer.runtime.devices import Runtime
 from trainer.tasks.base import MEASURE, Outputs, Scores, Task, total_loss
 from trainer.tasks.language import GeneratingTask
 from trainer.tasks.parts import PretrainedHead, get_part
+from trainer.tasks.rollouts import ROLLOUT_SPLIT
 from trainer.tokenization.tokenizer import TRUNCATED
 
 _REMEDY = 'Check the model\'s weights, or use Hardware.precision="bfloat16" or "float32".'
@@ -82,7 +83,7 @@ class Inference:
             self._forward, runtime, gatherer.collectives, plan.xla, gatherer.by_block
         )
         self._traced_replica = ReplicaFunction(self._on_replica, runtime, False, gatherer.collectives)
-        title = "prediction" if dataset.split.name == "predict" else "evaluation"
+        title = {"predict": "prediction", ROLLOUT_SPLIT: "sampling"}.get(dataset.split.name, "evaluation")
         self.program = Program(
             title, self._on_replicas, model, runtime, plan.xla, gatherer.collectives.detached
         )
@@ -147,13 +148,22 @@ class Inference:
                 yield batch, self._run(batch, micro_batches)
                 self.after_batch(batch.number, count)
 
+    def _collect(self, batch: HostBatch, inferred: Inferred) -> Examples:
+        examples = batch.placement.collect(inferred.outputs)
+        self._check_finite(examples, inferred)
+        return examples
+
+    def run_batch(self, number: int) -> Examples:
+        """One batch's examples, with the task's outputs as further fields."""
+        batch, micro_batches = self.prepare(number)
+        return self._collect(batch, self._run(batch, micro_batches))
+
     def _run_examples(
         self, totals: _LossTotals, batches: int | None = None
     ) -> Iterator[dict[str, np.ndarray]]:
         with contextlib.closing(self.run_batches(batches)) as inferences:
             for batch, inferred in inferences:
-                examples = batch.placement.collect(inferred.outputs)
-                self._check_finite(examples, inferred)
+                examples = self._collect(batch, inferred)
                 totals.add(batch, inferred)
                 yield from examples.one_by_one()
 
@@ -198,13 +208,13 @@ class Inference:
         losses = totals.means()
         metrics = (
             {"examples": results.items_seen}
-            | named_losses(losses)
+            | (named_losses(losses) if losses else {})
             | get_part(self.task, PretrainedHead).metrics_from_losses(losses)
         )
         metrics |= scores.metrics
         if batches is None:  # A score over only the first rows of a file may well be undefined.
             self._check_metrics(metrics)
-        return Scores(metrics, scores.mistakes)
+        return replace(scores, metrics=metrics)
 
     def _check_metrics(self, metrics: dict[str, Any]) -> None:
         for name, value in metrics.items():

@@ -42,7 +42,8 @@ class StartingWeights:
         for path in model.parameters:
             # With a user's own body, the checkpoint's heads do not apply.
             name = None if "body" in model.own else architecture.name_of(path)
-            found = path if path in source.tensors else name and source.find(architecture, name)
+            own_path = path.removeprefix(TEACHER_PREFIX)
+            found = own_path if own_path in source.tensors else name and source.find(architecture, name)
             if found:
                 self.stored[path] = found
         # Keras has initialised the user's own layers. Keep those values, so that a run can start over.

@@ -40,7 +40,8 @@ _FILL_VALUES = {"tokens/learnt": 1, "tokens/types": 0, HELD_OUT: -1}
 
 
 class DatasetBuilder:
-    def __init__(self, task: Task, cache_root: Path | None = None) -> None:
+    def __init__(self, task: Task, cache_root: Path | None = None, is_quiet: bool = False) -> None:
+        self._log_level = logging.DEBUG if is_quiet else logging.INFO
         self.task = task
         self.setup = get_part(task, Setup)
         self.data = task.config.data
@@ -143,7 +144,7 @@ class DatasetBuilder:
         task = self.task
 
         def build(folder: Path) -> dict[str, Any]:
-            logger.info("Tokenising %s", split.path)
+            logger.log(self._log_level, "Tokenising %s", split.path)
             with versions.unchanged(self._versions(split)):
                 chunks = self._encode(split) if held is None else self._encode_with_held_out(split, held)
                 layout = cache.write_examples(folder, chunks)

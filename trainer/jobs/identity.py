@@ -10,18 +10,21 @@ from trainer.errors import UserError
 from trainer.hub.commits import revision_parameters
 from trainer.jobs.best_metric import greater_is_better
 from trainer.jobs.job import Job
+from trainer.jobs.reward_models import open_reward_job
 from trainer.storage.checksums import digest
 from trainer.tasks.parts import Setup, get_part
+from trainer.tasks.rollouts import Rollouts
 
 _FIXED_SCOPES = ("Optimizer", "Data", "Model")  # The tasks' scopes are fixed too.
 _FIXED = ("Run.task", "Run.seed", "Training.batch_size", "Training.best_metric")
 
 # These are keys in job.json, beside the gin names.
 FROZEN_MODEL = "Distillation.teacher or Preference.reference"
+REWARD_MODEL = "The reward model"
 MODEL_SETTINGS = "The model's pooling or prompts"
 EXAMPLES = "The training examples"
 DIRECTION = "Training.greater_is_better"
-_BY_CONTENT = ("Model.name", "Model.adapter", "Data.train", "Data.eval", FROZEN_MODEL)
+_BY_CONTENT = ("Model.name", "Model.adapter", "Data.train", "Data.eval", FROZEN_MODEL, REWARD_MODEL)
 # Each of these follows from other entries, so it is named only if nothing else has changed.
 _CONSEQUENCES = ("Data.eval", FROZEN_MODEL, MODEL_SETTINGS, DIRECTION, EXAMPLES)
 _EXPLANATIONS = {
@@ -57,6 +60,10 @@ def identity(job: Job, train: Dataset, evaluation: Dataset | None) -> dict[str, 
         "Data.eval": evaluation.fingerprint if evaluation and config.training.best_metric else "",
         DIRECTION: spelled(greater_is_better(job.task)),
     }
+    if isinstance(job.task, Rollouts):  # Its examples are generated, and rewarded by these models.
+        values |= {f"Generation.{name}": spelled(value) for name, value in vars(config.generation).items()}
+        rewards = (open_reward_job(name, config).source.fingerprint() for name in job.task.reward_models())
+        values[REWARD_MODEL] = " ".join(rewards)
     return json.loads(json.dumps(values | bindings_of_the_job(config)))
 
 

@@ -123,7 +123,7 @@ class Job:
         config = replace(self.config, model=model, data=data, tasks=default_task_settings())
         # Only its weights show whether a teacher of labels has a trained head.
         needs_weights = with_weights or not (task.frozen_is_reference or task.frozen_runs_each_step)
-        is_frozen = not task.frozen_is_reference or self.config.model.uses_lora
+        is_frozen = not task.frozen_is_reference or task.frozen_runs_each_step or self.config.model.uses_lora
         try:
             job = Job(
                 config,

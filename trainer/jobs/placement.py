@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 import tensorflow as tf
@@ -51,16 +52,27 @@ def plan_model(
 
 
 class PlacedModel:
-    """A planned model with its weights loaded. `task` runs it, where that is not the job's own task."""
+    """A planned model with its weights loaded. `task` runs it, where that is not the job's own task.
+
+    `reserved_bytes` is the memory that other models take on each device.
+    """
 
     def __init__(
-        self, job: Job, runtime: Runtime, split: Split, widths: Widths, task: Task | None = None
+        self,
+        job: Job,
+        runtime: Runtime,
+        split: Split,
+        widths: Widths,
+        task: Task | None = None,
+        reserved_bytes: int = 0,
     ) -> None:
         self.job = job
         self.task = task or job.task
         self.config = self.task.config
         self.runtime = runtime
         target = Target.of(runtime, self.config)
+        target = replace(target, memory_bytes=target.memory_bytes - reserved_bytes)
+        self.shrinks = 0  # how often memory has run out
         with runtime.strategy.scope():  # A user's Keras layers make their variables at once.
             self.planner, self.kernel_choice = plan_model(job, self.task, split, widths, target)
         self.model = self.planner.model
@@ -155,6 +167,7 @@ class PlacedModel:
 
     def _shrink(self, rows_in_use: int) -> None:
         self.plan = plan = self.planner.plan_smaller(self.plan, rows_in_use)
+        self.shrinks += 1
         logger.warning(
             "The device ran out of memory. Going on with at most %d rows at once%s%s.",
             plan.micro_batch_size,

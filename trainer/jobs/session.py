@@ -5,6 +5,7 @@ import gc
 import math
 import time
 from collections.abc import Callable, Generator, Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,18 +15,22 @@ from trainer.checkpoints.train_state import TrainState
 from trainer.data.batching.prefetch import prefetch
 from trainer.data.dataset import Dataset
 from trainer.engine.data_loader import DataLoader, HostBatch
+from trainer.engine.inference import Inference
+from trainer.engine.rollouts import RolloutSource
 from trainer.engine.runner import Call, StepRunner
 from trainer.engine.step import Step
 from trainer.engine.train_step import TrainStep
 from trainer.jobs.frozen_scores import with_frozen_scores
 from trainer.jobs.job import Job
 from trainer.jobs.placement import PlacedModel
+from trainer.jobs.reward_models import connect_rewards
 from trainer.optim.optimizer import Optimizer
 from trainer.optim.schedules import learning_rate
-from trainer.planning.planner import Plan, row_widths
+from trainer.planning.planner import Plan, Planner, row_widths
 from trainer.runtime.devices import Runtime
 from trainer.runtime.host_collectives import without_broadcast
 from trainer.runtime.out_of_memory import DonatedVariables
+from trainer.tasks.rollouts import ROLLOUT_SPLIT, Rollouts
 
 
 class Prepared(NamedTuple):
@@ -35,12 +40,24 @@ class Prepared(NamedTuple):
 
 
 class Session(PlacedModel):
-    def __init__(self, job: Job, runtime: Runtime, train: Dataset, evaluation: Dataset | None = None) -> None:
+    """Without `samples`, a task that learns from the model's own samples trains on its placeholders."""
+
+    def __init__(
+        self,
+        job: Job,
+        runtime: Runtime,
+        train: Dataset,
+        evaluation: Dataset | None = None,
+        samples: bool = True,
+    ) -> None:
+        self._samples = samples and isinstance(job.task, Rollouts)
+        self.rollouts: RolloutSource | None = None
+        reserved = connect_rewards(job, runtime) if self._samples else 0
         self.train = with_frozen_scores(job, train, runtime)
         self.evaluation = evaluation and with_frozen_scores(job, evaluation, runtime)
         self._donated: list[DonatedVariables] = []
         job.choose_token_rows(train)
-        super().__init__(job, runtime, train.split, row_widths(job.task, train))
+        super().__init__(job, runtime, train.split, row_widths(job.task, train), reserved_bytes=reserved)
         training = job.config.training
         self.total_steps = training.steps or math.ceil(training.epochs * self.loader.order.steps_per_epoch)
 
@@ -63,6 +80,7 @@ class Session(PlacedModel):
         self.set_plan(self.plan)
 
     def _free(self) -> None:
+        self.rollouts = None
         if self._donated:
             del self.runner, self.train_step
             self.inference = None
@@ -73,7 +91,8 @@ class Session(PlacedModel):
         super()._free()
 
     def _rows_in_use(self) -> int:
-        return max(each.loader.most_rows() for each in (self, self.inference) if each)
+        passes = (self, self.inference, self.rollouts and self.rollouts.sampler)
+        return max(each.loader.most_rows() for each in passes if each)
 
     def set_plan(self, plan: Plan) -> None:
         """Switches to another plan, which must have the same level of sharding."""
@@ -85,6 +104,28 @@ class Session(PlacedModel):
         self.inference = None
         if self.evaluation:
             self.inference_on(self.evaluation)
+        if self._samples:
+            self._prepare_sampling()
+
+    def _plan_sampling(self, prompts: Dataset) -> Plan:
+        """Sampling keeps no activations or gradients, so it takes many more rows at once than training."""
+        width = max(row_widths(self.task, each)["tokens"] for each in (prompts, self.evaluation) if each)
+        target = self.planner.target
+        target = replace(target, memory_bytes=target.memory_bytes - self.plan.footprint.moments)
+        planner = Planner(self.task, self.model, prompts.split, {"tokens": width}, target)
+        planner.levels = (self.plan.sharding,)  # The weights are in place already.
+        rows = planner.plan().micro_batch_size
+        return planner.plan_exactly(self.plan.sharding, max(1, rows >> self.shrinks), False)
+
+    def _prepare_sampling(self) -> None:
+        prompts = replace(self.train, split=replace(self.train.split, name=ROLLOUT_SPLIT))
+        plan = self._plan_sampling(prompts)
+        self.rollouts = RolloutSource(
+            self.loader, Inference(self.task, self.model, prompts, self.runtime, plan)
+        )
+        if self.inference and self.evaluation:
+            batch_size = plan.batch_size * self.rollouts.task.group_size
+            self.inference.set_dataset(self.evaluation, replace(plan, batch_size=batch_size))
 
     def learning_rate(self, step: int) -> float:
         return learning_rate(self.config.optimizer, step, self.total_steps)
@@ -98,16 +139,24 @@ class Session(PlacedModel):
         rate_at = rate_at or self.learning_rate
         return batch.as_step(self.config.run.seed, rate_at(batch.number))
 
+    def _load_batch(self, step: int) -> HostBatch:
+        return (
+            self.rollouts.load_batch(step, self.total_steps)
+            if self.rollouts
+            else self.loader.load_batch(step)
+        )
+
     def calls(
         self, groups: Iterable[range], rate_at: Callable[[int], float] | None = None
     ) -> Generator[Prepared, None, None]:
-        """Yields a call for each group of steps, prefetched on the input thread."""
+        """Yields a call for each group of steps. It is prefetched, unless it depends on the weights."""
 
         def prepare(numbers: range) -> tuple[list[HostBatch], Call]:
-            batches = [self.loader.load_batch(number) for number in numbers]
+            batches = [self._load_batch(number) for number in numbers]
             return batches, self.runner.prepare([self.make_step(batch, rate_at) for batch in batches])
 
-        with contextlib.closing(prefetch(prepare, groups)) as prepared:
+        source = (prepare(numbers) for numbers in groups) if self.rollouts else prefetch(prepare, groups)
+        with contextlib.closing(source) as prepared:
             since = time.perf_counter()
             for batches, call in prepared:
                 yield Prepared(batches, call, time.perf_counter() - since)

@@ -5,6 +5,7 @@ import numpy as np
 from trainer.data.batching.order import MixedOrder
 from trainer.data.dataset import Dataset, count_seen_in_training
 from trainer.engine.data_loader import DataLoader
+from trainer.engine.rollouts import RolloutSource
 from trainer.jobs.job import Job
 from trainer.jobs.placement import PlacedModel
 from trainer.jobs.session import Session
@@ -91,6 +92,18 @@ def _describe_batches(loader: DataLoader) -> str:
     )
 
 
+def _rollout_lines(rollouts: RolloutSource | None) -> dict[str, str]:
+    if rollouts is None:
+        return {}
+    task = rollouts.task
+    plan = rollouts.sampler.plan
+    return {
+        "Batch": f"{plan.batch_size} prompts x {task.group_size} completions of up to "
+        f"{task.max_rollout_tokens} tokens, sampled up to {plan.micro_batch_size} at once on each device",
+        "Reward": task.describe_rewards(),
+    }
+
+
 def describe_inference(placed: PlacedModel, loader: DataLoader) -> dict[str, str]:
     return {
         "Model": _describe_model(placed.job, placed.model),
@@ -128,6 +141,7 @@ def describe_training(session: Session) -> dict[str, str]:
     epochs = session.total_steps / session.loader.order.steps_per_epoch
     return summary | {
         "Batch": _describe_batches(session.loader),
+        **_rollout_lines(session.rollouts),
         "Kernels": session.kernel_choice.describe(),
         **sharding_line(session.planner, plan),
         "Memory": f"at most {plan.micro_batch_size} rows at once, "

@@ -11,7 +11,7 @@ from tensorflow.python.eager import record
 
 from trainer.layers.block import Block
 from trainer.layers.dropout import DropoutRng, hash_site
-from trainer.layers.parameters import Parameter, bind_parameters
+from trainer.layers.parameters import Parameter, are_adapters_enabled, bind_parameters
 from trainer.tracing.backward_graph import ForwardAndBackward
 from trainer.tracing.functions import (
     TraceCache,
@@ -97,7 +97,7 @@ class BlockCall:
         # An adapter's scale is a constant in the graph, and may differ from layer to layer.
         lora = self.block.scope.lora
         sizes = lora and [lora.size_at(each.path.removesuffix("lora_a")) for each in self.parameters]
-        block = (self.block.spec, names, sizes)
+        block = (self.block.spec, names, sizes, are_adapters_enabled())
         kind = (self.method, block, compiled, differentiated, weights, specs_of(self.inputs))
         return self.graphs.get(kind, lambda: BlockGraph(self, weights, differentiated, compiled))
 

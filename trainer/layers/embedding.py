@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
-from trainer.layers.parameters import TOKEN_ROWS, Module, Scope
+from trainer.layers.parameters import TOKEN_ROWS, Module, Scope, are_adapters_enabled
 from trainer.tracing.functions import in_xla_context
 
 
@@ -43,7 +43,7 @@ class Embedding(Module):
 
     def trained_rows(self) -> TrainedRows | None:
         """The rows are rounded to the table's dtype, so training starts from the frozen model's outputs."""
-        if self.rows is None:
+        if self.rows is None or not are_adapters_enabled():
             return None
         rounded = tf.cast(tf.convert_to_tensor(self.rows), self.weight.dtype)
         return TrainedRows(self.scope.token_rows[self.scope.path], tf.cast(rounded, tf.float32))

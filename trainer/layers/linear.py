@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from trainer.layers.dropout import NO_DROPOUT, DropoutRng
-from trainer.layers.parameters import Module, Scope
+from trainer.layers.parameters import Module, Scope, are_adapters_enabled
 from trainer.layers.quantization.matmul import quantized_matmul
 from trainer.tracing.functions import in_xla_context
 
@@ -74,7 +74,7 @@ class Linear(Module):
     def product(self, values: tf.Tensor, noise: DropoutRng = NO_DROPOUT) -> Product:
         values = tf.cast(values, self.product_type)
         result = self._base_product(values)
-        if self.lora:
+        if self.lora and are_adapters_enabled():
             kept = noise.at(self.scope.path).drop(values, self.lora.dropout)
             result += _multiply(_multiply(kept, self.lora_a) * self.lora_scale, self.lora_b)
         return Product(result, self.bias)

@@ -78,6 +78,20 @@ def bind_parameters(tensors: Mapping[Parameter, tf.Tensor]) -> Iterator[None]:
         _bound.reset(token)
 
 
+_adapters_enabled = contextvars.ContextVar("adapters_enabled", default=True)
+are_adapters_enabled = _adapters_enabled.get
+
+
+@contextlib.contextmanager
+def disable_adapters(disable: bool = True) -> Iterator[None]:
+    """What this thread traces meanwhile runs the base model alone, as under PEFT's `disable_adapter`."""
+    token = _adapters_enabled.set(not disable)
+    try:
+        yield
+    finally:
+        _adapters_enabled.reset(token)
+
+
 class LoraSize(NamedTuple):
     rank: int
     scale: float
@@ -99,6 +113,14 @@ class Lora:
 
     def size_at(self, path: str) -> LoraSize:
         return self.sizes.get(path, LoraSize(self.rank, self.scale))
+
+    def with_prefix(self, prefix: str) -> "Lora":
+        return replace(
+            self,
+            targets=self.targets and frozenset(prefix + path for path in self.targets),
+            sizes={prefix + path: size for path, size in self.sizes.items()},
+            trained_tables=frozenset(prefix + path for path in self.trained_tables),
+        )
 
 
 # For the path of each frozen embedding table, the token ids whose rows are trained nevertheless.

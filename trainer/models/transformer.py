@@ -38,7 +38,7 @@ class Transformer(Module):
         scope = Scope(
             tuning.precision,
             spec.init_std,
-            lora=tuning.lora,
+            lora=tuning.lora and tuning.lora.with_prefix(prefix),
             frozen=tuning.frozen,
             token_rows=tuning.token_rows,
             quantization=tuning.quantization and tuning.quantization.with_prefix(prefix),

@@ -96,6 +96,8 @@ class Progress:
 
     def show(self, line: Mapping[str, Any]) -> None:
         text = f"loss {_format_number(line['loss'])}  {line['tokens_per_second']:,.0f} tokens/s"
+        if "reward" in line:
+            text = f"reward {_format_number(line['reward'])}  {text}"
         if self._bar:
             self._bar.update(self._task, description=text)
             return

@@ -20,6 +20,12 @@ from trainer.runtime import catalogue
 from trainer.runtime.devices import Runtime
 
 _STORED_LOSS = "losses/"
+_STORED_SUM = "sums/"
+_STORED_COUNT = "counts/"
+
+
+def _entries_under(prefix: str, record: dict[str, float]) -> dict[str, float]:
+    return {name.removeprefix(prefix): value for name, value in record.items() if name.startswith(prefix)}
 
 
 @dataclass
@@ -29,6 +35,9 @@ class Window:
     losses: dict[str, float] = field(default_factory=dict)
     counted: float = 0  # Steps whose loss was finite.
     skipped: float = 0
+    # These are of the metrics that come with a batch. A step may lack any of them.
+    sums: dict[str, float] = field(default_factory=dict)
+    counts: dict[str, float] = field(default_factory=dict)
 
     def add(self, metrics: StepMetrics) -> None:
         is_finite = all(map(math.isfinite, metrics.losses.values()))
@@ -40,18 +49,28 @@ class Window:
     def mean_losses(self) -> dict[str, float]:
         return {term: total / (self.counted or math.nan) for term, total in self.losses.items()}
 
+    def add_batch_metrics(self, metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
+            self.sums[name] = self.sums.get(name, 0) + value
+            self.counts[name] = self.counts.get(name, 0) + 1
+
+    def mean_batch_metrics(self) -> dict[str, float]:
+        return {name: total / self.counts[name] for name, total in self.sums.items()}
+
     def to_json(self) -> dict[str, float]:
-        losses = {_STORED_LOSS + term: total for term, total in self.losses.items()}
-        return losses | {"counted": self.counted, "skipped": self.skipped}
+        groups = {_STORED_LOSS: self.losses, _STORED_SUM: self.sums, _STORED_COUNT: self.counts}
+        entries = {prefix + name: value for prefix, group in groups.items() for name, value in group.items()}
+        return entries | {"counted": self.counted, "skipped": self.skipped}
 
     @classmethod
     def from_json(cls, record: dict[str, float]) -> "Window":
-        losses = {
-            name.removeprefix(_STORED_LOSS): total
-            for name, total in record.items()
-            if name.startswith(_STORED_LOSS)
-        }
-        return cls(losses, record.get("counted", 0), record.get("skipped", 0))
+        return cls(
+            losses=_entries_under(_STORED_LOSS, record),
+            counted=record.get("counted", 0),
+            skipped=record.get("skipped", 0),
+            sums=_entries_under(_STORED_SUM, record),
+            counts=_entries_under(_STORED_COUNT, record),
+        )
 
 
 @dataclass
@@ -91,6 +110,8 @@ class Meter:
         self._unread.append(queued)
         self._uncounted += batches
         self._work.waited += waited
+        for batch in batches:
+            self.window.add_batch_metrics(batch.metrics)
 
     def _count_work(self) -> None:
         """Counts the tokens and FLOPs of many steps at once, because each NumPy call has a fixed overhead."""
@@ -138,6 +159,7 @@ class Meter:
             "step": step,
             "epoch": round(epoch, 4),
             **named_losses(self.window.mean_losses()),
+            **self.window.mean_batch_metrics(),
             "learning_rate": learning_rate,
             "grad_norm": None if update.skipped_in_a_row else update.grad_norm,
             "loss_scale": update.loss_scale,

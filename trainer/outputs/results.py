@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -145,8 +146,13 @@ def write_scores(space: Workspace, scores: Scores) -> None:
 
 
 def write_report(
-    space: Workspace, overview: dict[str, str], lines: list[dict[str, Any]], scores: Scores | None
+    space: Workspace,
+    overview: dict[str, str],
+    lines: list[dict[str, Any]],
+    scores: Scores | None,
+    training_samples: Sequence[dict[str, Any]] = (),
 ) -> None:
+    """The report shows the completions of the last training step if there are none from an evaluation."""
     if scores:
         write_scores(space, scores)
     secrets = find_secrets(space.config).values
@@ -156,6 +162,7 @@ def write_report(
         metrics=lines,
         scores=scores.metrics if scores else None,
         mistakes=scores.mistakes if scores else [],
+        samples=scores.samples if scores else training_samples,
         config_text=masked_text(space.config),
     )
     space.write(names.REPORT, page)

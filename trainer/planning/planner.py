@@ -5,7 +5,7 @@ import copy
 from dataclasses import dataclass, replace
 
 from trainer.config import Config
-from trainer.data.batching.layout import Shapes, Widths, widest
+from trainer.data.batching.layout import Shapes, Widths, pad_to_8, widest
 from trainer.data.dataset import Dataset
 from trainer.data.split import Split
 from trainer.errors import UserError
@@ -20,6 +20,7 @@ from trainer.runtime.devices import Runtime
 from trainer.tasks.base import Task
 from trainer.tasks.language import GeneratingTask
 from trainer.tasks.parts import Batching, GradCache, get_part
+from trainer.tasks.rollouts import ROLLOUT_SPLIT, Rollouts
 
 TPU_STEPS_PER_CALL = 10
 # On a CPU, larger micro-batches only fall out of the caches.
@@ -77,9 +78,18 @@ def packs(config: Config) -> bool:
     return config.data.pack and not config.model.keras_model
 
 
+def with_rollout_tokens(task: Task, prompt_widths: Widths) -> Widths:
+    """The widths of training rows, which are wider than the token cache's if the model adds to them."""
+    if not isinstance(task, Rollouts):
+        return prompt_widths
+    longest = prompt_widths["tokens"] + task.max_rollout_tokens
+    return {"tokens": pad_to_8(min(longest, task.encoder.spec.body.max_length or longest))}
+
+
 def row_widths(task: Task, dataset: Dataset) -> Widths:
     packed = packs(task.config) and get_part(task, Batching).packs(dataset.split)
-    return widest(dataset.examples, packed, task.encoder.max_length)
+    widths = widest(dataset.examples, packed, task.encoder.max_length)
+    return with_rollout_tokens(task, widths) if dataset.split.name == "train" else widths
 
 
 @dataclass(eq=False)
@@ -96,6 +106,8 @@ class Planner:
         self.training = self.split.name == "train"
         target = self.target
         examples_per_record = get_part(self.task, Batching).examples_per_record
+        if self.split.name in ("train", ROLLOUT_SPLIT):
+            examples_per_record *= get_part(self.task, Rollouts).group_size
         self.most_examples = self.config.training.batch_size * examples_per_record
         self.replica_batch_size = -(-self.most_examples // target.replicas)
         self.recompute = self.config.model.recompute if self.training else False  # None leaves it to us
@@ -203,7 +215,14 @@ class Planner:
             raise UserError(
                 "A TPU needs XLA and static shapes. Leave Hardware.xla and static_shapes at None."
             )
-        steps_per_call = config.training.steps_per_call or (TPU_STEPS_PER_CALL if on_tpu else 1)
+        samples = isinstance(self.task, Rollouts)
+        steps_per_call = config.training.steps_per_call or (
+            TPU_STEPS_PER_CALL if on_tpu and not samples else 1
+        )
+        if steps_per_call > 1 and samples:
+            raise UserError(
+                "This task samples from the model before each step. Unset Training.steps_per_call."
+            )
         if steps_per_call > 1 and not self.has_one_shape:
             raise UserError(
                 "Training.steps_per_call above 1 needs one shape. Set Hardware.static_shapes=True."

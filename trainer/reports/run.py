@@ -1,5 +1,6 @@
 """report.html: what happened in a run, in one file that needs nothing else."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,6 +23,7 @@ def run_report(
     scores: dict | None,
     mistakes: list[dict],
     config_text: str,
+    samples: Sequence[dict] = (),
 ) -> str:
     """`metrics` are the lines of metrics.jsonl, `scores` is eval.json, and `mistakes` come worst first."""
     confusion = (scores or {}).get("confusion") or {}
@@ -36,6 +38,7 @@ def run_report(
         weakest=sorted(per_class.items(), key=_weakest_first)[:MAX_CLASS_ROWS],
         heatmap=build_heatmap(confusion["labels"], confusion["counts"]) if confusion.get("labels") else None,
         mistakes=mistakes[:_MAX_MISTAKES],
+        samples=samples,
         config_text=config_text,
     )
 
@@ -49,10 +52,12 @@ def _build_charts(metrics: list[dict]) -> list[Chart]:
     columns = logged_series(metrics)
     last_step = max((line["step"] for line in metrics), default=1)
     charts = []
+    drawn: set[str] = set()
 
     def add_chart(title: str, names: list[str], *, noisy: bool = False, from_zero: bool = True) -> None:
         series = []
         for colour, name in enumerate(name for name in names if name in columns):
+            drawn.add(name)
             one = replace(columns[name], colour=colour)
             series += with_trend(one) if noisy and not name.startswith("eval_") else [one]
         if series:
@@ -61,13 +66,18 @@ def _build_charts(metrics: list[dict]) -> list[Chart]:
     terms = [name for name in columns if name.endswith("_loss") and name != "eval_loss"]
     add_chart("Loss", ["loss", "eval_loss", *terms], noisy=True, from_zero=False)
 
+    add_chart("Reward", ["reward", "eval_reward"], noisy=True, from_zero=False)
+    each_reward = [name for name in columns if name.startswith("rewards/")]
+    add_chart("Each reward", each_reward if len(each_reward) > 1 else [], from_zero=False)
+    add_chart("Spread of the reward", ["reward_std", "eval_reward_std"], noisy=True)
+    add_chart("Completion length", ["completion_length", "eval_completion_length"], noisy=True)
+    add_chart("Share of completions that were cut", ["truncated_share", "eval_truncated_share"], noisy=True)
+    add_chart("KL divergence from the reference", ["kl"], noisy=True)
     add_chart("Reward margin", ["reward_margin"], noisy=True, from_zero=False)
     add_chart("Reward accuracy", ["reward_accuracy"], noisy=True, from_zero=False)
 
     # Scores between 0 and 1 share one chart. Perplexity, BLEU and the like each need their own scale.
-    evals = [
-        name for name in columns if name.startswith("eval_") and not name.endswith(("_loss", "_examples"))
-    ]
+    evals = [name for name in columns if name.startswith("eval_") and name not in (*drawn, "eval_examples")]
     fractions = [name for name in evals if np.abs(columns[name].y).max() <= 1]
     add_chart("Evaluation scores", fractions, from_zero=False)
     for name in evals:

@@ -37,6 +37,7 @@ _GREATER_IS_BETTER = re.compile(
 class Scores:
     metrics: dict[str, Any]
     mistakes: list[dict[str, Any]] = field(default_factory=list)  # text, expected, predicted and loss
+    samples: list[dict[str, Any]] = field(default_factory=list)  # prompt, completion and reward
 
 
 def total_loss(terms: dict[str, float]) -> float:

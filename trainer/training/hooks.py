@@ -115,6 +115,7 @@ class CheckpointHook(Hook):
     best: Best
     poll: RequestPoll
     period: int | None
+    _saved_step: int | None = None
 
     def after_step(self, context: HookContext) -> None:
         is_needed = context.is_last or context.requests.stop or context.must_save
@@ -130,6 +131,13 @@ class CheckpointHook(Hook):
             )
             self.save_checkpoint(context.session, state)
         self.poll.note_save()
+        self._saved_step = context.step
+
+    def on_reward_error(self, context: HookContext) -> None:
+        if self._saved_step != context.step:
+            context.must_save = True
+            self.after_step(context)
+        logger.info("Saved at step %d. Mend the reward, and run the same command again.", context.step)
 
 
 class StopHook(Hook):

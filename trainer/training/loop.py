@@ -12,8 +12,9 @@ import tensorflow as tf
 
 from trainer.engine.runner import Queued
 from trainer.engine.step import Requests
+from trainer.errors import RewardError
 from trainer.jobs.best_metric import Best
-from trainer.jobs.session import Session
+from trainer.jobs.session import Prepared, Session
 from trainer.monitoring.meter import Meter, Window
 from trainer.monitoring.profiling import Profiler
 from trainer.runtime.devices import Runtime
@@ -107,29 +108,45 @@ class Hook:
     def after_step(self, context: HookContext) -> None:
         raise NotImplementedError
 
+    def on_reward_error(self, context: HookContext) -> None:
+        """The run is about to end on every worker, with the state that it had after `context.step`."""
+
 
 def run_loop(
     session: Session, step: int, hooks: Sequence[Hook], poll: RequestPoll, meter: Meter, profiler: Profiler
 ) -> int:
     """Takes the steps after `step`, and returns the last that was taken."""
-    with contextlib.closing(session.calls(_group_steps(session, step, hooks))) as calls:
-        for batches, call, waited in calls:
-            step = batches[-1].number
-            with profiler.trace_steps(batches[0].number, step):
-                try:
-                    queued = session.runner(call, poll.local_requests())
-                except tf.errors.InternalError:
-                    # A pod's calls are queued, so an earlier one may have failed. Its results hold the cause.
-                    meter.synchronize()
-                    raise
-            meter.add(batches, queued, waited)
-
-            context = HookContext(session, meter, step, poll.agreed_requests(queued))
+    context = None
+    try:
+        with contextlib.closing(session.calls(_group_steps(session, step, hooks))) as calls:
+            for prepared in calls:
+                context = _run_call(session, prepared, poll, meter, profiler)
+                for hook in hooks:
+                    hook.after_step(context)
+                if context.ends_early:
+                    break
+    except RewardError:
+        if context:
             for hook in hooks:
-                hook.after_step(context)
-            if context.ends_early:
-                break
-    return step
+                hook.on_reward_error(context)
+        raise
+    return context.step if context else step
+
+
+def _run_call(
+    session: Session, prepared: Prepared, poll: RequestPoll, meter: Meter, profiler: Profiler
+) -> HookContext:
+    batches, call, waited = prepared
+    step = batches[-1].number
+    with profiler.trace_steps(batches[0].number, step):
+        try:
+            queued = session.runner(call, poll.local_requests())
+        except tf.errors.InternalError:
+            # A pod's calls are queued, so an earlier one may have failed. Its results hold the cause.
+            meter.synchronize()
+            raise
+    meter.add(batches, queued, waited)
+    return HookContext(session, meter, step, poll.agreed_requests(queued))
 
 
 def _group_steps(session: Session, done: int, hooks: Sequence[Hook]) -> Iterator[range]:

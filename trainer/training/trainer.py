@@ -223,7 +223,8 @@ class Trainer:
                     results.export_model(self.space, session, scores, full_tensor)
             if self.space.folder:
                 results.write_training_scores(self.space, scores)
-                results.write_report(self.space, overview, output.lines, scores)
+                samples = session.rollouts.latest_samples if session.rollouts else []
+                results.write_report(self.space, overview, output.lines, scores, samples)
                 self.space.write(JOB_FILE, self.record.to_json() | {SCORED: self.eval_digest})
                 logger.info(
                     "The model is in %s, and a report in %s", *map(self.space.path, ("model", "report.html"))

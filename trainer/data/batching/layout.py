@@ -29,7 +29,7 @@ def _longest_lengths(examples: Examples) -> Widths:
     return {stream: max(1, int(lengths[stream].max())) for stream in ROW_STREAMS if stream in lengths}
 
 
-def _pad_to_8(length: int) -> int:
+def pad_to_8(length: int) -> int:
     """Tensor cores are fastest on multiples of 8."""
     return 8 * _ceil_div(length, 8)
 
@@ -50,7 +50,7 @@ def widest(cache: TokenCache, packed: bool, max_length: int) -> Widths:
     widths = {}
     for name, sizes in cache.streams.items():
         minimum = min(_packing_width(sizes["total"] / cache.layout["count"]), max_length) if packed else 1
-        widths[name] = _pad_to_8(max(minimum, sizes["longest"]))
+        widths[name] = pad_to_8(max(minimum, sizes["longest"]))
     return {name: widths[name] for name in ROW_STREAMS if name in widths}
 
 
@@ -92,7 +92,7 @@ class Layout:
             widths = dict(limits.widest)
             for stream in widths if share else ():
                 longest = [_longest_lengths(examples)[stream] for examples in sample]
-                widths[stream] = _pad_to_8(max(self.min_widths[stream], *_quantiles(longest, [share or 1])))
+                widths[stream] = pad_to_8(max(self.min_widths[stream], *_quantiles(longest, [share or 1])))
             if widths not in options:
                 options.append(widths)
         for widths in options:

@@ -76,17 +76,26 @@ def constrain(
     return scores
 
 
+def _sample_from_all(scores: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+    """The Gumbel-max trick needs no sort. Rounding changes its pick only if the top two nearly tie."""
+    bits = mix(keys[:, None], tf.range(scores.shape[-1])[None])
+    uniform = (tf.cast(tf.bitwise.right_shift(bits, tf.constant(9, tf.uint32)), tf.float32) + 0.5) / 2**23
+    return tf.argmax(scores - tf.math.log(-tf.math.log(uniform)), -1, tf.int32)
+
+
 def choose(scores: tf.Tensor, search: GenerationConfig, examples: tf.Tensor, step: tf.Tensor) -> tf.Tensor:
     """Picks the next ids, greedily or by top-k and top-p sampling keyed by the seed, example and step."""
     if not search.temperature:
         return tf.argmax(scores, -1, tf.int32)
+    bits = mix(mix(mix(tf.constant(0, tf.uint32), search.seed % 2**32), examples), step)
+    if not search.top_k and search.top_p == 1:
+        return _sample_from_all(scores / search.temperature, bits)
     vocabulary = scores.shape[-1]
     ranked, ids = tf.math.top_k(scores / search.temperature, min(search.top_k or vocabulary, vocabulary))
     shares = tf.nn.softmax(ranked)
     if search.top_p < 1:
         before = tf.cumsum(shares, -1, exclusive=True)
         shares = tf.where((before < search.top_p) | (before == 0), shares, 0.0)
-    bits = mix(mix(mix(tf.constant(0, tf.uint32), search.seed % 2**32), examples), step)
     uniform = tf.cast(tf.bitwise.right_shift(bits, tf.constant(8, tf.uint32)), tf.float32) / 2**24
     bounds = tf.cumsum(shares, -1)
     passed = tf.reduce_sum(tf.cast(bounds < uniform[:, None] * bounds[:, -1:], tf.int32), -1)

@@ -63,12 +63,13 @@ class CausalLM(GeneratingTask, WholeFile):
         prompts = sum(split.rows for split in splits if split.longest_target)
         self.space_starts_target = 2 * with_space > prompts
 
-    def encoding_settings(self) -> dict[str, Any]:
-        settings = self.format.encoding_settings()
-        if not self.config.data.predict:
-            return settings
+    def prompt_settings(self) -> dict[str, Any]:
+        """What decides how a prompt to answer is encoded."""
         writing = {"asks_as_chat": self.format.asks_as_chat, "space": self.space_starts_target}
-        return settings | {"limit": self.prompt_limit, "room": self.prompt_room} | writing
+        return {"limit": self.prompt_limit, "room": self.prompt_room} | writing
+
+    def encoding_settings(self) -> dict[str, Any]:
+        return self.format.encoding_settings() | (self.prompt_settings() if self.config.data.predict else {})
 
     def exported_notes(self) -> dict[str, Any]:
         return self.format.exported_notes() | {"space_starts_target": self.space_starts_target}
