@@ -93,6 +93,21 @@ def test_family_and_head_match_pytorch(zoo, tmp_path, family, task):
     assert exported.config.id2label == theirs.config.id2label
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_pad_token_inside_a_text_gets_pytorchs_gradient(zoo, family):
+    """Llama's lookup gives it none, and GPT-2's treats it like any other."""
+    settings = zoo.job("causal_lm", family, shallow=True, Model_dropout=0.0)
+    pad_id = int(jobs.session(settings).loader.examples(1)["tokens/ids"][1])
+    name = zoo.model(family, "causal_lm", shallow=True, pad_token_id=pad_id)
+    session = jobs.session(settings | {"Model_name": name})
+    feed = session.loader.load_batch(1)
+    gradients, _ = jobs.gradients(session, *jobs.micro_batches(session, feed))
+    theirs = reference.load(name, "causal_lm")
+    reference.step_loss(theirs, "causal_lm", feed.placement.examples)[1].backward()
+    wanted = theirs.get_input_embeddings().weight.grad
+    np.testing.assert_allclose(gradients["body.words.weight"], wanted, atol=1e-5, rtol=1e-4)
+
+
 @pytest.mark.parametrize("family", ["bert", "albert", "roberta"])
 def test_a_pair_gets_the_ids_and_segments_that_transformers_gives_it(zoo, family):
     settings = zoo.job("pairs", family)

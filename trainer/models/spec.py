@@ -17,6 +17,7 @@ class StackSpec:
     vocabulary: int
     embedding_size: int
     max_length: int | None
+    padding_id: int | None = None  # like torch's `padding_idx`: looking this token up gives it no gradient
     causal: bool = False
     shared_layers: bool = False
     learned_positions: bool = False

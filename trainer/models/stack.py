@@ -20,7 +20,7 @@ from trainer.models.attention_inputs import MaskBuilder, cross_attention_mask
 from trainer.models.batch import Batch
 from trainer.models.gatherer import ParamGatherer
 from trainer.models.spec import StackSpec
-from trainer.tracing.functions import TraceCache
+from trainer.tracing.functions import TraceCache, needs_gradient
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +101,11 @@ class Stack(Module):
 
     def embed(self, tokens: Tokens, noise: DropoutRng, operations: Operations = PLAIN) -> tf.Tensor:
         spec = self.spec
-        hidden = self.token_embeddings(tf.reshape(tokens.ids, [-1]))
+        ids = tf.reshape(tokens.ids, [-1])
+        hidden = self.token_embeddings(ids)
+        if spec.padding_id is not None and needs_gradient(hidden):
+            is_padding = ids[:, None] == spec.padding_id % spec.vocabulary  # It may count from the end.
+            hidden = tf.where(is_padding, tf.stop_gradient(hidden), hidden)
         if spec.embedding_scale != 1:
             hidden *= spec.embedding_scale
         if spec.learned_positions:

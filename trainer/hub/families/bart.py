@@ -44,6 +44,7 @@ def _stack(config: Any, side: str) -> StackSpec:
         block=block,
         layers=getattr(config, f"{side}_layers"),
         vocabulary=config.vocab_size,
+        padding_id=config.pad_token_id,
         embedding_size=config.d_model,
         max_length=config.max_position_embeddings,
         causal=side == "decoder",

@@ -59,6 +59,7 @@ def stack(config: Any) -> StackSpec:
         block=block,
         layers=config.num_hidden_layers,
         vocabulary=config.vocab_size,
+        padding_id=config.pad_token_id,
         embedding_size=config.hidden_size,
         max_length=config.max_position_embeddings,
         causal=getattr(config, "is_decoder", False),

@@ -36,6 +36,7 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         block=block,
         layers=config.n_layers,
         vocabulary=config.vocab_size,
+        padding_id=config.pad_token_id,
         embedding_size=config.dim,
         max_length=config.max_position_embeddings,
         learned_positions=True,

@@ -56,6 +56,7 @@ def stack(config: Any, block: BlockSpec, kinds: Sequence[str], reach: int | None
         block=block,
         layers=config.num_hidden_layers,
         vocabulary=config.vocab_size,
+        padding_id=config.pad_token_id,
         embedding_size=config.hidden_size,
         max_length=rotary.longest(config),
         causal=True,

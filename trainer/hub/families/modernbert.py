@@ -49,6 +49,7 @@ def _stack(config: Any) -> StackSpec:
         block=block,
         layers=config.num_hidden_layers,
         vocabulary=config.vocab_size,
+        padding_id=config.pad_token_id,
         embedding_size=config.hidden_size,
         max_length=config.max_position_embeddings,
         layer_types=rotary.layer_types(
