@@ -1,6 +1,7 @@
 """Generation gives transformers' tokens, whatever else is in the batch."""
 
 import json
+import random
 import shutil
 
 import numpy as np
@@ -12,8 +13,10 @@ import trainer
 from tests.support import jobs, reference
 from tests.support import zoo as tiny
 from trainer.jobs.job import Job
-from trainer.models.generation import kv_cache
+from trainer.models.batch import GenerationSlots
+from trainer.models.generation import decoder
 from trainer.models.generation.logits import GenerationConfig, choose
+from trainer.models.stack import Stack
 from trainer.serving.batches import unpacked_batch
 
 PROMPTS = [[7, 8, 9], [10, 11, 12, 11, 12, 13, 20, 30, 5], [40], [22, 23, 22, 23, 22]]
@@ -33,17 +36,31 @@ def with_generation(source, folder, options):
     return str(folder)
 
 
-def generated(folder, task, precision="float32", xla=False):
+def generated(folder, task, precision="float32", xla=False, prompts=PROMPTS, slots=None):
+    """Without XLA the shapes are unknown while tracing, as they are on a CPU."""
     job = Job(jobs.config({"Model_name": folder, "Run_task": task}), None)
     model = jobs.loaded_model(job, precision)
-    prompts = tf.ragged.constant(PROMPTS)
-    serve = tf.function(
-        lambda ids, mask: job.task.serve(model, unpacked_batch(ids, mask, None)),
-        jit_compile=xla,
-        autograph=False,
-    )
-    ids = serve(prompts.to_tensor(), tf.ones_like(prompts).to_tensor())["generated"].numpy()
+
+    def serve(ids, mask):
+        batch = unpacked_batch(ids, mask, None)
+        batch.generation_slots = slots
+        return job.task.serve(model, batch)
+
+    signature = None if xla else [tf.TensorSpec([None, None], tf.int32)] * 2
+    ragged = tf.ragged.constant(prompts)
+    function = tf.function(serve, signature, jit_compile=xla, autograph=False)
+    ids = function(ragged.to_tensor(), tf.ones_like(ragged).to_tensor())["generated"].numpy()
     return [row[row >= 0].tolist() for row in ids]
+
+
+def generated_by_transformers(folder, task, prompts=PROMPTS):
+    theirs = reference.load(folder, task)
+    return [
+        theirs.generate(torch.tensor([ids]), attention_mask=torch.ones(1, len(ids)))[
+            0, len(ids) if task == "causal_lm" else 1 :
+        ].tolist()
+        for ids in prompts
+    ]
 
 
 @pytest.mark.slow
@@ -68,29 +85,50 @@ def generated(folder, task, precision="float32", xla=False):
 def test_batched_prompts_continue_as_each_does_alone_in_transformers(zoo, tmp_path, family, options, xla):
     task = tiny.language_task(family)
     folder = with_generation(zoo.model(family, task), tmp_path / "model", ENDS | options)
-    theirs = reference.load(folder, task)
-    wanted = [
-        theirs.generate(torch.tensor([ids]), attention_mask=torch.ones(1, len(ids)))[
-            0, len(ids) if task == "causal_lm" else 1 :
-        ]
-        for ids in PROMPTS
-    ]
-    assert generated(folder, task, xla=xla) == [each.tolist() for each in wanted]
+    assert generated(folder, task, xla=xla) == generated_by_transformers(folder, task)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "beams", "xla"), [("llama", 1, True), ("t5", 2, False)])
-def test_a_cache_that_grows_gives_transformers_tokens(zoo, tmp_path, monkeypatch, family, beams, xla):
-    monkeypatch.setattr(kv_cache, "_FIRST_ROOM", 3)
+@pytest.mark.parametrize(
+    ("family", "beams", "xla"),
+    [("gemma3", 1, True), ("gemma3", 1, False), ("t5", 1, False), ("bart", 1, True), ("llama", 2, True)],
+)
+def test_sequences_that_share_few_slots_and_outgrow_the_cache_get_transformers_tokens(
+    zoo, tmp_path, monkeypatch, family, beams, xla
+):
+    monkeypatch.setattr(decoder, "_FIRST_NEW_TOKENS", 2)
+    monkeypatch.setattr(decoder, "_CAPACITY_STEP", 8)
+    rng = random.Random(0)
+    distinct = [rng.choices(range(5, 50), k=rng.randint(1, 12)) for _ in range(9)]
+    prompts = [ids for ids in distinct for _ in range(rng.choice([1, 1, 2, 5]))]
     task = tiny.language_task(family)
-    options = ENDS | {"num_beams": beams, "min_new_tokens": 5}
-    folder = with_generation(zoo.model(family, task), tmp_path / "model", options)
-    theirs = reference.load(folder, task)
-    wanted = [
-        theirs.generate(torch.tensor([ids]))[0, len(ids) if task == "causal_lm" else 1 :].tolist()
-        for ids in PROMPTS
-    ]
-    assert generated(folder, task, xla=xla) == wanted
+    options = ENDS | {"num_beams": beams, "max_new_tokens": 27, "no_repeat_ngram_size": 1}
+    folder = with_generation(zoo.model(family, task), tmp_path / "model", options | {"eos_token_id": [2, 17]})
+    wanted = generated_by_transformers(folder, task, prompts)
+    assert len(set(map(len, wanted))) > 1 and max(map(len, wanted)) > 8
+    assert generated(folder, task, xla=xla, prompts=prompts, slots=GenerationSlots(4, 2)) == wanted
+
+
+def test_no_work_is_spent_on_copies_of_a_prompt_on_ended_rows_or_beyond_a_window(zoo, tmp_path, monkeypatch):
+    prefilled, cached = [], []
+
+    def spying(method, seen, tensor_of):
+        def spy(stack, *arguments):
+            shape = tf.shape(tensor_of(*arguments))
+            tf.numpy_function(lambda found: seen.append(found.tolist()), [shape], [])
+            return method(stack, *arguments)
+
+        return spy
+
+    monkeypatch.setattr(Stack, "prefill", spying(Stack.prefill, prefilled, lambda tokens, _: tokens.ids))
+    monkeypatch.setattr(Stack, "decode", spying(Stack.decode, cached, lambda _, __, past, *___: past[0][0]))
+    options = {"do_sample": True, "max_new_tokens": 5000, "eos_token_id": [2, 11, 17]}
+    folder = with_generation(zoo.model("mistral", "causal_lm"), tmp_path / "model", options)
+    answers = generated(folder, "causal_lm", prompts=[PROMPTS[0]] * 6 + [PROMPTS[1]] * 6)
+    assert [rows for rows, _ in prefilled] == [2] and len(set(map(tuple, answers))) > 6
+    chunks = [-(-len(answer) // decoder.CHUNK_TOKENS) for answer in answers]
+    assert len(cached) == max(map(len, answers)) and cached[-1][0] == chunks.count(max(chunks)) < 12
+    assert {length for _, _, length, _ in cached} == {decoder.CHUNK_TOKENS}
 
 
 @pytest.mark.slow
@@ -126,10 +164,8 @@ def test_samples_follow_the_filtered_distribution(top_k, top_p, survivors):
 def test_samples_depend_on_the_seed_and_not_on_the_batch(zoo, tmp_path):
     settings = zoo.job("causal_lm", Data_predict=zoo.data("causal_lm", 7), Generation_temperature=1.0)
     together = jobs.run(tmp_path, settings, "predict").predictions
-    assert (
-        jobs.run(tmp_path, settings, "predict", Training_batch_size=3, Hardware_cpu_replicas=2).predictions
-        == together
-    )
+    layout = {"Training_batch_size": 3, "Hardware_cpu_replicas": 2}
+    assert jobs.run(tmp_path, settings, "predict", **layout).predictions == together
     assert jobs.run(tmp_path, settings, "predict", Run_seed=1).predictions != together
     assert len(together) == 7
 

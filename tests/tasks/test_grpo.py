@@ -112,7 +112,7 @@ def test_three_steps_equal_trls_on_the_same_completions(zoo, tmp_path, is_chat, 
     settings |= reference.THREE_STEPS | {"GRPO_reward_weights": [1.0, 0.5], "Generation_max_new_tokens": 9}
     model = reference.load(settings["Model_name"], "causal_lm")
     if lora:
-        settings |= {"Model_lora_rank": 2}
+        settings |= {"Model_lora_rank": 2, "Model_lora_alpha": 32}
         start = run(
             tmp_path / "start",
             settings,

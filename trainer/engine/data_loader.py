@@ -19,6 +19,7 @@ from trainer.tasks.parts import Batching, get_part
 from trainer.tasks.rollouts import ROLLOUT_SPLIT, Rollouts
 
 SAMPLED_STEPS = 48
+_QUEUED_BATCHES = 8  # Continuous batching gets this many at once, so that rows are there to fill its slots.
 _HOST_ONLY = ("examples/record", "examples/digest", SOURCE, HELD_OUT)
 _MOST_INDICES = 2**30  # A task may double an index, which must still fit in int32.
 
@@ -65,11 +66,12 @@ class DataLoader:
         self.batching = get_part(task, Batching)
         self._starts = find_record_starts(task, dataset)
         count = len(dataset.examples)
-        max_examples = plan.batch_size
+        batch_size = plan.batch_size * (_QUEUED_BATCHES if plan.prefill_rows and not self.shuffled else 1)
+        max_examples = batch_size
         if self._starts is not None:
             count = len(self._starts) - 1
             max_examples *= int(np.diff(self._starts).max())
-        self.order: Order | MixedOrder = Order(count, plan.batch_size, task.config.run.seed)
+        self.order: Order | MixedOrder = Order(count, batch_size, task.config.run.seed)
         if self.shuffled and dataset.sources:
             self.order = self._make_mixed_order()
         else:
@@ -79,7 +81,7 @@ class DataLoader:
         limits = Limits(
             batch_size=max_examples,
             replicas=plan.replicas,
-            micro_batch_size=plan.micro_batch_size,
+            micro_batch_size=max_examples if plan.prefill_rows else plan.micro_batch_size,
             packed=plan.packed and self.batching.packs(dataset.split),
             shapes=plan.shapes,
             widest=row_widths(task, dataset),

@@ -22,7 +22,7 @@ from trainer.engine.replicas import ReplicaFunction, compiled_pass
 from trainer.errors import UserError
 from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
-from trainer.models.generation.search import NOT_FINITE
+from trainer.models.generation.logits import NOT_FINITE
 from trainer.models.transformer import Transformer
 from trainer.parallel.data_parallel import DataParallel
 from trainer.planning.planner import Plan
@@ -76,25 +76,34 @@ class Inference:
         self.task = task
         self.model = model
         self.runtime = runtime
-        self.set_dataset(dataset, plan)
         assert isinstance(model.gatherer, DataParallel)
-        self.gatherer = gatherer = model.gatherer
-        self._compiled_pass = compiled_pass(
-            self._forward, runtime, gatherer.collectives, plan.xla, gatherer.by_block
-        )
-        self._traced_replica = ReplicaFunction(self._on_replica, runtime, False, gatherer.collectives)
-        title = {"predict": "prediction", ROLLOUT_SPLIT: "sampling"}.get(dataset.split.name, "evaluation")
-        self.program = Program(
-            title, self._on_replicas, model, runtime, plan.xla, gatherer.collectives.detached
-        )
+        self.gatherer = model.gatherer
+        self.dataset = dataset
+        self.plan = plan
+        self._make_program()
+        self.set_dataset(dataset, plan)
         self.transfer = Transfer(runtime)
         self.after_batch: Callable[[int, int], None] = lambda done, total: None
 
+    def _make_program(self) -> None:
+        runtime = self.runtime
+        collectives = self.gatherer.collectives
+        xla = self.plan.xla
+        self._compiled_pass = compiled_pass(self._forward, runtime, collectives, xla, self.gatherer.by_block)
+        self._traced_replica = ReplicaFunction(self._on_replica, runtime, False, collectives)
+        title = {"predict": "prediction", ROLLOUT_SPLIT: "sampling"}.get(
+            self.dataset.split.name, "evaluation"
+        )
+        self.program = Program(title, self._on_replicas, self.model, runtime, xla, collectives.detached)
+
     def set_dataset(self, dataset: Dataset, plan: Plan) -> None:
-        """Switches to another dataset of the same split, and keeps what has been traced."""
+        """Switches to another dataset of the same split. What was traced is kept, unless the slots change."""
+        has_other_slots = plan.generation_slots != self.plan.generation_slots
         self.dataset = dataset
         self.plan = plan
         self.loader = DataLoader(self.task, dataset, plan)
+        if has_other_slots:
+            self._make_program()
 
     def infer(self, batch: Batch) -> Inferred:
         split = self.dataset.split
@@ -108,8 +117,10 @@ class Inference:
         return Inferred(outputs, losses, tuple(tf.cast(each, tf.int32) for each in nans))
 
     def _forward(self, full_params: list[tf.Tensor], micro_batch: Packed) -> Inferred:
+        batch = Batch(micro_batch.unpack())
+        batch.generation_slots = self.plan.generation_slots
         with self.gatherer.unsharded(full_params):
-            return self.infer(Batch(micro_batch.unpack()))
+            return self.infer(batch)
 
     def _on_replica(self, micro_batch: Packed) -> Inferred:
         return self._compiled_pass(self.gatherer.all_gather(self.gatherer.gathered), micro_batch)

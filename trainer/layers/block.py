@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from trainer.kernels.norm.call import Branch, Normalisation
-from trainer.layers.attention.masks import AttentionMask, KeysValues
+from trainer.layers.attention.masks import AttentionMask, KeysValues, LayerCache
 from trainer.layers.dropout import DropoutRng
 from trainer.layers.embedding import take_rows
 from trainer.layers.linear import Linear, Product, fused_products
@@ -24,7 +24,7 @@ class Context:
     operations: Operations = PLAIN
     memory: KeysValues | None = None  # the encoder's keys and values, for cross-attention
     cross_mask: AttentionMask | None = None
-    cache: KeysValues | None = None
+    cache: LayerCache | None = None
     read: tf.Tensor | None = None  # indices of the only tokens whose output is needed; not with `memory`
     next_norm: Normalisation | None = None  # the next layer's pre-norm, fused with this one's last add
 

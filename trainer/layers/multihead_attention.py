@@ -1,11 +1,12 @@
-"""Multi-head and grouped-query attention (GQA), with RoPE, QK-norm and a static KV cache."""
+"""Multi-head and grouped-query attention (GQA), with RoPE, QK-norm and a KV cache."""
 
 from dataclasses import replace
 
 import tensorflow as tf
 
 from trainer.layers.attention.disentangled import DisentangledScores
-from trainer.layers.attention.masks import AttentionMask, KeysValues
+from trainer.layers.attention.masks import AttentionMask, KeysValues, LayerCache
+from trainer.layers.attention.plain import attend_to_cache
 from trainer.layers.attention.positions import rotate
 from trainer.layers.dropout import DropoutRng
 from trainer.layers.linear import Linear, fused_linear
@@ -53,15 +54,18 @@ class Attention(Module):
         noise: DropoutRng,
         operations: Operations,
         memory: KeysValues | None = None,
-        cache: KeysValues | None = None,
+        cache: LayerCache | None = None,
     ) -> tuple[tf.Tensor, KeysValues]:
         mask = attention_mask  # Keras would take an argument named `mask` for its own.
         rows = tf.shape(mask.key_positions)[0]
         if memory is None:
-            queries, keys_values = self._project_self(hidden, rows, mask, noise, cache)
+            queries, keys_values = self._project_self(hidden, rows, mask, noise)
         else:
             queries = self._split_heads(self.query(hidden, noise=noise), rows)
             keys_values = memory
+        if cache is not None:
+            cache = cache.with_token(keys_values, mask.cache_position)
+            return attend_to_cache(queries, cache, mask.bias, mask.cap, self.scale), cache.recent
         spec = self.spec
         if mask.distances and mask.visibility:
             mask = replace(mask, position_bias=self.distances.for_blocks(mask.distances, self.scale, noise))
@@ -79,7 +83,6 @@ class Attention(Module):
         rows: tf.Tensor,
         mask: AttentionMask,
         noise: DropoutRng,
-        cache: KeysValues | None,
     ) -> tuple[tf.Tensor, KeysValues]:
         if self.spec.joined_qkv:
             projected = tf.split(self.qkv(hidden, noise=noise), 3, axis=1)
@@ -92,10 +95,6 @@ class Attention(Module):
         if mask.rotation is not None:
             queries = rotate(queries, mask.rotation)
             keys = rotate(keys, mask.rotation)
-        if cache is not None:
-            here = (tf.range(tf.shape(cache[0])[2]) == mask.cache_position)[:, None]
-            keys = tf.where(here, keys, cache[0])
-            values = tf.where(here, values, cache[1])
         return queries, (keys, values)
 
     def _split_heads(self, projected: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:

@@ -55,9 +55,9 @@ class MaskBuilder(Module):
         return mask
 
     def for_cache(
-        self, layer_type: LayerType, newest: Segments, cached: Segments, cache_position: tf.Tensor
+        self, layer_type: LayerType, newest: Segments, cached: Segments, cache_position: tf.Tensor | None
     ) -> AttentionMask:
-        """The mask for one generated token, which goes to `cache_position` in the KV cache."""
+        """The mask for one generated token, which goes to `cache_position` among the recent ones."""
         mask = self._build(layer_type, newest, cached)
         if self.spec.relative_buckets:
             mask = replace(mask, bias=mask.bias + self.relative.between(newest.positions, cached.positions))

@@ -1,11 +1,18 @@
 """One micro-batch on a device, as a task and its model get it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 LONG_ROWS = "layout/long_rows"
+
+
+class GenerationSlots(NamedTuple):
+    """How much of a micro-batch is generated at once. Its other rows wait for a sequence to end."""
+
+    sequences: int  # in the KV cache
+    prompts: int  # in one prefill
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,8 @@ class Batch(dict[str, tf.Tensor]):
     # These have an entry for each position that gets logits over the vocabulary.
     label_indices = _Field("picks/cells")  # Flat.
     label_ids = _Field("picks/labels")  # The token to predict, or -1 for padding.
+
+    generation_slots: GenerationSlots | None = None  # None takes all rows at once.
 
     @property
     def has_label_positions(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
-from trainer.layers.attention.masks import AttentionMask, KeysValues, LayerType, Segments
+from trainer.layers.attention.masks import AttentionMask, KeysValues, LayerCache, LayerType, Segments
 from trainer.layers.block import Block, Context
 from trainer.layers.block_graphs import BlockCall, BlockGraph
 from trainer.layers.convolution import Convolution
@@ -185,29 +185,42 @@ class Stack(Module):
             found.append(run_block(call))
         return found
 
-    def advance(
+    def prefill(self, tokens: Tokens, operations: Operations) -> list[KeysValues]:
+        """For generation: each layer's keys and values of the prompts."""
+        mask_for = functools.partial(self.masks.for_sequences, tokens=tokens, operations=operations)
+        contexts = [Context(mask, operations) for mask in self._masks_by_layer(mask_for)]
+        return self._advance(self.embed(tokens, NO_DROPOUT, operations), contexts)[1]
+
+    def decode(
         self,
         tokens: Tokens,
         mask_for: Callable[[LayerType], AttentionMask],
-        caches: list[KeysValues] | None = None,
-        memories: list[KeysValues] | None = None,
-        cross_mask: AttentionMask | None = None,
+        past: list[KeysValues],
+        recent: list[KeysValues],
+        memories: list[KeysValues],
+        cross_mask: AttentionMask | None,
     ) -> tuple[tf.Tensor, list[KeysValues]]:
-        """For generation: runs new tokens, and returns their output and each layer's updated KV cache."""
-        stream = self.embed(tokens, NO_DROPOUT)
-        keys_values = []
-        run_block = self.gatherer.start_pass(self.passes)
-        for index, (block, mask) in enumerate(zip(self.passes, self._masks_by_layer(mask_for), strict=True)):
-            context = Context(
+        """For generation: runs one token of each row. Returns their output, and `recent` with them added."""
+        contexts = [
+            Context(
                 mask,
-                memory=memories[index] if memories else None,
+                memory=memories[layer] if memories else None,
                 cross_mask=cross_mask,
-                cache=caches[index] if caches else None,
+                cache=LayerCache(past[layer], recent[layer]),
             )
+            for layer, mask in enumerate(self._masks_by_layer(mask_for))
+        ]
+        stream, recent = self._advance(self.embed(tokens, NO_DROPOUT), contexts)
+        return self.finish(Residual(stream), NO_DROPOUT), recent
+
+    def _advance(self, stream: tf.Tensor, contexts: list[Context]) -> tuple[tf.Tensor, list[KeysValues]]:
+        found = []
+        run_block = self.gatherer.start_pass(self.passes)
+        for block, context in zip(self.passes, contexts, strict=True):
             call = BlockCall(self.graphs, block, _advance, NO_DROPOUT, (stream, context))
-            stream, cache = run_block(call)
-            keys_values.append(cache)
-        return self.finish(Residual(stream), NO_DROPOUT), keys_values
+            stream, keys_values = run_block(call)
+            found.append(keys_values)
+        return stream, found
 
 
 def _forward(

@@ -26,6 +26,8 @@ _BYTES_A_LOGIT = 10
 _KERNEL_BYTES_A_LOGIT = 4  # the logit and its gradient, in half precision
 _LOSS_BYTES_A_TABLE_CELL = 8  # its gradient and one chunk's, or two float32 steps towards its centred copy
 _LOSS_BYTES_A_FEATURE = 10  # a hidden state before and after the last norm, and its float32 gradient
+_BYTES_A_GENERATED_LOGIT = 24  # the logit, its penalties, and what sampling sorts and sums
+_SPARE_CACHE_TOKENS = 32  # the cache's size is rounded up, and the latest tokens lie beside it
 _IN_FLIGHT = 0.5  # of a layer's values, for their gradients
 _REUSED = 0.25  # of the gradients, which lie where activations have been freed
 
@@ -49,6 +51,7 @@ class MicroBatch:
     one_shape: bool = False  # otherwise a step of short examples has shorter rows
     contrastive_bytes: int = 0  # for GradCache's embeddings and loss
     generation: GenerationConfig | None = None  # where text is generated
+    prefill_rows: int = 0  # under continuous batching, the rows that are read at once
 
 
 class _Layer(NamedTuple):
@@ -127,6 +130,7 @@ def activation_bytes(
         return {length} if batch.one_shape else {length, min(length, LONGEST_SHORT_ROW)}
 
     shapes = itertools.product(possible(batch.length), possible(batch.target_length))
+    batch = replace(batch, rows=batch.prefill_rows or batch.rows)
     batches = (replace(batch, length=length, target_length=target) for length, target in shapes)
     return max(_bytes_of_shape(model, each, value_bytes, gradients, late) for each in batches)
 
@@ -156,11 +160,19 @@ def _bytes_of_shape(
     return max(forward_only, kept + in_flight - reused, kept + loss - max(reused, late))
 
 
-def kv_cache_bytes(model: Transformer, batch: MicroBatch, value_bytes: int) -> int:
-    """The KV cache of the prompts and new tokens. A decoding step holds an old and a new copy."""
+def generation_bytes(model: Transformer, batch: MicroBatch, value_bytes: int) -> int:
+    """The KV cache and the logits. Resizing, refilling or reordering the cache may copy it."""
     if batch.generation is None:
         return 0
     stack = model.spec.stacks[-1]
-    new_tokens = min(batch.generation.max_new_tokens, stack.max_length or batch.generation.max_new_tokens)
-    per_token = 2 * stack.layers * stack.block.num_kv_heads * stack.block.head_dim * value_bytes
-    return 2 * batch.rows * batch.generation.beams * (batch.length + new_tokens) * per_token
+    has_encoder = len(model.spec.stacks) > 1
+    longest = (1 if has_encoder else batch.length) + batch.generation.max_new_tokens
+    longest = min(longest, stack.max_length or longest)
+    windows = (stack.layer_type_of(layer).max_distance or longest for layer in range(stack.layers))
+    tokens = sum(
+        min(window, longest) + _SPARE_CACHE_TOKENS + has_encoder * batch.length for window in windows
+    )
+    token_bytes = 2 * stack.block.num_kv_heads * stack.block.head_dim * value_bytes
+    per_sequence = 2 * tokens * token_bytes + _BYTES_A_GENERATED_LOGIT * stack.vocabulary
+    prefill = (batch.prefill_rows or batch.rows) * stack.layers * batch.length * token_bytes
+    return batch.rows * batch.generation.beams * per_sequence + prefill

@@ -9,6 +9,7 @@ from trainer.data.batching.layout import Shapes, Widths, pad_to_8, widest
 from trainer.data.dataset import Dataset
 from trainer.data.split import Split
 from trainer.errors import UserError
+from trainer.models.batch import GenerationSlots
 from trainer.models.transformer import Transformer
 from trainer.parallel.levels import allowed_levels, why_no_choice
 from trainer.planning.activations import MicroBatch
@@ -25,6 +26,7 @@ from trainer.tasks.rollouts import ROLLOUT_SPLIT, Rollouts
 TPU_STEPS_PER_CALL = 10
 # On a CPU, larger micro-batches only fall out of the caches.
 CPU_TOKENS = 4096
+_PREFILLS_TO_FILL = 4  # A prefill waits for its slots, so up to a quarter of them may stand idle.
 MOST_DEVICES = 4096  # the most that an error message advises
 
 
@@ -66,11 +68,16 @@ class Plan:
     footprint: Footprint
     kernels: tuple[str, ...] = ()
     sharding: str = "none"
+    prefill_rows: int = 0  # above 0 under continuous batching, where `micro_batch_size` counts its slots
 
     @property
     def traces_each_shape(self) -> bool:
         """XLA compiles each shape anyway. Without it, one graph serves them all."""
         return self.shapes != "exact"
+
+    @property
+    def generation_slots(self) -> GenerationSlots | None:
+        return GenerationSlots(self.micro_batch_size, self.prefill_rows) if self.prefill_rows else None
 
 
 def packs(config: Config) -> bool:
@@ -108,6 +115,8 @@ class Planner:
         examples_per_record = get_part(self.task, Batching).examples_per_record
         if self.split.name in ("train", ROLLOUT_SPLIT):
             examples_per_record *= get_part(self.task, Rollouts).group_size
+        task = self.task
+        self.generation = task.generation_for(self.split) if isinstance(task, GeneratingTask) else None
         self.most_examples = self.config.training.batch_size * examples_per_record
         self.replica_batch_size = -(-self.most_examples // target.replicas)
         self.recompute = self.config.model.recompute if self.training else False  # None leaves it to us
@@ -135,9 +144,16 @@ class Planner:
             planner.replica_batch_size = -(-self.most_examples // replicas)
         return planner
 
+    def _count_prefill_rows(self, slots: int) -> int:
+        """0 if batching is not continuous. Beams keep their slots, and a loss takes all rows at once."""
+        if not self.generation or self.generation.beams > 1 or self.split.labelled:
+            return 0
+        is_rollout = self.split.name == ROLLOUT_SPLIT
+        samples = get_part(self.task, Rollouts).group_size // self.target.replicas if is_rollout else 1
+        return -(-slots // (_PREFILLS_TO_FILL * max(1, samples)))
+
     def footprint(self, rows: int, recompute: bool) -> Footprint:
         length = self.widths["tokens"]
-        generation = self.task.generation_for(self.split) if isinstance(self.task, GeneratingTask) else None
         labels = get_part(self.task, Batching).max_label_positions(self.split, length, 1)
         grad_cache = get_part(self.task, GradCache)
         accumulates = rows < self.replica_batch_size
@@ -147,7 +163,7 @@ class Planner:
             target_length=self.widths.get("targets", 0),
             label_share=min(1, labels / length),
             recompute=recompute,
-            kernels=() if generation else self.kernels,  # generation uses none
+            kernels=self.kernels,
             second_gradients=accumulates or (self.target.replicas > 1 and self.sharding == "none"),
             sharding=self.sharding,
             replicas=self.target.replicas,
@@ -156,7 +172,8 @@ class Planner:
             keeps_shapes=self.keeps_shapes,
             one_shape=self.has_one_shape,
             contrastive_bytes=grad_cache.contrastive_bytes(self.model.hidden_size) if self.training else 0,
-            generation=generation,
+            generation=self.generation,
+            prefill_rows=self._count_prefill_rows(rows),
         )
         return footprint(self.model, self.config.optimizer if self.training else None, batch)
 
@@ -174,7 +191,7 @@ class Planner:
         """The most rows that fit, the fewest that will do, and whether to recompute."""
         wanted = self.config.training.micro_batch_size
         most = min(wanted or self.replica_batch_size, self.replica_batch_size)
-        if self.target.kind == "CPU" and not wanted:
+        if self.target.kind == "CPU" and not wanted and not self._count_prefill_rows(most):
             most = min(most, max(1, CPU_TOKENS // self.widths["tokens"]))
         least = most if wanted else 1
         recompute = self.recompute
@@ -239,6 +256,7 @@ class Planner:
             footprint=self.footprint(rows, recompute),
             kernels=self.kernels,
             sharding=self.sharding,
+            prefill_rows=self._count_prefill_rows(rows),
         )
 
     def plan_exactly(self, sharding: str, rows: int, recompute: bool) -> Plan:

@@ -19,7 +19,6 @@ from trainer.layers.vocabulary_loss import summed_loss, token_scores
 from trainer.models.batch import Batch
 from trainer.models.generation.logits import GenerationConfig
 from trainer.models.generation.search import generate
-from trainer.models.stack import Tokens
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Losses, Outputs, Task
 from trainer.tasks.parts import Batching, Exporting, PretrainedHead, Serving, Setup
@@ -120,7 +119,7 @@ class GeneratingTask(LanguageTask, Exporting):
 
     def outputs(self, model: Transformer, hidden: Any, batch: Batch, split: Split) -> dict[str, tf.Tensor]:
         search = self.generation_for(split)
-        return {"examples/generated": generate(model, Tokens.of(batch, "tokens"), search)} if search else {}
+        return {"examples/generated": generate(model, batch, search)} if search else {}
 
     def predict(self, record: Any, outputs: Outputs) -> dict[str, Any]:
         ids = [each for each in outputs[0]["examples/generated"].tolist() if each >= 0]

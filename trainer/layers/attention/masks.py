@@ -15,6 +15,24 @@ MASK_VALUE = -1e9
 
 
 @dataclass(frozen=True)
+class LayerCache:
+    """The keys and values that a generated token attends to. Its own go into `recent`, which is small."""
+
+    past: KeysValues
+    recent: KeysValues
+
+    def with_token(self, new: KeysValues, index: tf.Tensor | None) -> "LayerCache":
+        """Without an index the token is appended, which is faster on a CPU, but changes a shape."""
+
+        def add(token: tf.Tensor, held: tf.Tensor) -> tf.Tensor:
+            if index is None:
+                return tf.concat([held, token], 2)
+            return tf.where(tf.range(held.shape[2])[:, None] == index, token, held)
+
+        return LayerCache(self.past, (add(new[0], self.recent[0]), add(new[1], self.recent[1])))
+
+
+@dataclass(frozen=True)
 class Segments:
     """For [rows, length] packed tokens: each one's example (-1 for padding) and its position within it."""
 
@@ -78,7 +96,7 @@ class AttentionMask:
     bias: tf.Tensor  # float32 [rows, 1 or heads, queries, keys], added to the scores
     key_positions: tf.Tensor  # [rows, keys]
     rotation: Rotation | None = None
-    cache_position: tf.Tensor | None = None  # during generation, the new token's index in the KV cache
+    cache_position: tf.Tensor | None = None  # during generation, the new token's index in `LayerCache.recent`
     intervals: Intervals | None = None
     visibility: Visibility | None = None
     position_bias: BiasByDistance | DistanceVectors | None = None  # only with `visibility`

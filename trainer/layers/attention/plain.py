@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from trainer.kernels.dropout.call import Dropout
 from trainer.layers.activations import soft_capped
-from trainer.layers.attention.masks import KeysValues
+from trainer.layers.attention.masks import KeysValues, LayerCache
 from trainer.layers.attention.scores import attention_scores
 
 
@@ -35,6 +35,25 @@ def attend_at_once(
         weights *= tf.cast(attention_mask(dropout, rows), weights.dtype)
         values *= dropout.gain
     return tf.reshape(tf.matmul(regroup(weights, num_kv_heads), values), [rows, heads, length, depth])
+
+
+def attend_to_cache(
+    queries: tf.Tensor, cache: LayerCache, bias: tf.Tensor, cap: float | None, scale: float
+) -> tf.Tensor:
+    """From [rows, heads, 1, head_dim] to [rows, features]. Joining the cache's parts would copy them."""
+    parts = (cache.past, cache.recent)
+    _, heads, _, head_dim = queries.shape
+    num_kv_heads = cache.past[0].shape[1]
+    queries = tf.reshape(queries, [-1, num_kv_heads, heads // num_kv_heads, head_dim])
+    scores = tf.concat([attention_scores(queries, keys, scale) for keys, _ in parts], -1)
+    if bias.shape[1] != 1:
+        bias = tf.reshape(bias, tf.shape(scores))
+    weights = tf.cast(tf.nn.softmax(soft_capped(scores, cap) + bias), queries.dtype)
+    length = tf.shape(cache.past[0])[2]
+    mixed = tf.matmul(weights[..., :length], cache.past[1]) + tf.matmul(
+        weights[..., length:], cache.recent[1]
+    )
+    return tf.reshape(mixed, [-1, heads * head_dim])
 
 
 def attention_mask(dropout: Dropout, rows: tf.Tensor | int) -> tf.Tensor:

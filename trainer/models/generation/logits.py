@@ -7,6 +7,7 @@ import tensorflow as tf
 from trainer.layers.dropout import mix
 
 BANNED = float("-inf")
+NOT_FINITE = -2  # replaces all new ids of a row whose logits were not finite
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,11 @@ def among(ids: tf.Tensor, choices: tuple[int, ...]) -> tf.Tensor:
     return tf.reduce_any(ids[..., None] == tf.constant(choices, tf.int32), -1)
 
 
+def is_finite(logits: tf.Tensor) -> tf.Tensor:
+    """For each row. One value that is not finite spoils the sum."""
+    return tf.math.is_finite(tf.reduce_sum(logits, -1))
+
+
 def _marked(ids: tf.Tensor, vocabulary: int) -> tf.Tensor:
     """Returns a [rows, vocabulary] mask of the ids that occur in each row. Negative ids are ignored."""
     rows = tf.shape(ids)[0]
@@ -47,15 +53,16 @@ def _completing_a_repeat(sequences: tf.Tensor, filled: tf.Tensor, size: int) -> 
     repeats = sequences >= 0
     for offset in range(size - 1):
         earlier = padded[:, offset : offset + width]
-        repeats &= (earlier >= 0) & (earlier == tf.gather(padded, filled + offset, axis=1)[:, None])
+        repeats &= (earlier >= 0) & (earlier == tf.gather(padded, filled + offset, batch_dims=1))
     return tf.where(repeats, sequences, -1)
 
 
 def constrain(
-    scores: tf.Tensor, search: GenerationConfig, history: tf.Tensor, new: tf.Tensor, step: tf.Tensor
+    scores: tf.Tensor, search: GenerationConfig, history: tf.Tensor, new: tf.Tensor, steps: tf.Tensor
 ) -> tf.Tensor:
     """Applies the penalties and bans. `history` and `new` hold -1 where there is no token."""
     vocabulary = scores.shape[-1]
+    step = steps[:, None]
     sequences = tf.concat([history, new], 1)
     ids = tf.range(vocabulary)
     length = tf.reduce_sum(tf.cast(sequences >= 0, tf.int32), 1, keepdims=True)
@@ -83,11 +90,11 @@ def _sample_from_all(scores: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
     return tf.argmax(scores - tf.math.log(-tf.math.log(uniform)), -1, tf.int32)
 
 
-def choose(scores: tf.Tensor, search: GenerationConfig, examples: tf.Tensor, step: tf.Tensor) -> tf.Tensor:
+def choose(scores: tf.Tensor, search: GenerationConfig, examples: tf.Tensor, steps: tf.Tensor) -> tf.Tensor:
     """Picks the next ids, greedily or by top-k and top-p sampling keyed by the seed, example and step."""
     if not search.temperature:
         return tf.argmax(scores, -1, tf.int32)
-    bits = mix(mix(mix(tf.constant(0, tf.uint32), search.seed % 2**32), examples), step)
+    bits = mix(mix(mix(tf.constant(0, tf.uint32), search.seed % 2**32), examples), steps)
     if not search.top_k and search.top_p == 1:
         return _sample_from_all(scores / search.temperature, bits)
     vocabulary = scores.shape[-1]
