@@ -14,8 +14,13 @@ from trainer.planning.host_memory import host_bytes
 from trainer.planning.memory import GIB
 from trainer.planning.planner import Planner, Target
 
-MODELS = ("1b", "7b", "13b", "70b")
-MEMORIES = (24, 40, 80)
+MODELS = {"1B": "llama-1b", "8B": "llama3-8b", "13B": "llama-13b", "70B": "llama3-70b"}
+METHODS: dict[str, dict[str, Any]] = {
+    "all weights": {},
+    "LoRA, rank 16": {"Model.lora_rank": 16},
+    "QLoRA, rank 16": {"Model.lora_rank": 16, "Model.quantization": "nf4"},
+}
+MEMORIES = (12, 24, 40, 80)
 LENGTH = 2048
 
 
@@ -27,25 +32,24 @@ def fewest(job: Job, model: Any, memory: int) -> str:
     )
 
 
-def row(size: str, lora_rank: int | None, root: Path) -> str:
-    name = synthetic.model(f"llama-{size}", root)
-    settings = {"Run.task": "causal_lm", "Model.name": name, "Model.lora_rank": lora_rank}
+def row(size: str, method: str, root: Path) -> str:
+    name = synthetic.model(MODELS[size], root)
+    settings = {"Run.task": "causal_lm", "Model.name": name} | METHODS[method]
     job = Job(load_config([], bindings(settings | {"Training.batch_size": 256})), "train", with_weights=False)
     model = job.build("bfloat16")
-    cards = " | ".join(fewest(job, model, memory) for memory in MEMORIES)
-    trained = f"LoRA, rank {lora_rank}" if lora_rank else "all weights"
-    host = Target("GPU", "a card", int(fewest(job, model, MEMORIES[-1])), "bfloat16", MEMORIES[-1] * GIB)
+    cards = [fewest(job, model, memory) for memory in MEMORIES]
+    host = Target("GPU", "a card", int(cards[-1]), "bfloat16", MEMORIES[-1] * GIB)
     planner = Planner(job.task, model, Split("train", ""), {"tokens": LENGTH}, host)
-    return f"| {size.upper()} | {trained} | {cards} | {host_bytes(planner, 'full') / GIB:.1f} |"
+    return f"| {size} | {method} | {' | '.join(cards)} | {host_bytes(planner, 'full') / GIB:.1f} |"
 
 
 def main() -> None:
     print(f"| Llama | Trained | {' | '.join(f'{each} GiB cards' for each in MEMORIES)} | Host, GiB |")
     print("|---" * (3 + len(MEMORIES)) + "|")
     with tempfile.TemporaryDirectory() as root:
-        for lora_rank in (None, 16):
+        for method in METHODS:
             for size in MODELS:
-                print(row(size, lora_rank, Path(root)))
+                print(row(size, method, Path(root)))
 
 
 if __name__ == "__main__":
