@@ -24,7 +24,11 @@ def load_transformers(model: str, new_tokens: int, compiled: bool = False) -> Wr
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(model, padding_side="left")
     loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    options = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "do_sample": False}
+    options: dict[str, object] = {
+        "min_new_tokens": new_tokens,
+        "max_new_tokens": new_tokens,
+        "do_sample": False,
+    }
     if compiled:
         options["cache_implementation"] = "static"
         loaded.forward = torch.compile(loaded.forward, dynamic=False)

@@ -40,6 +40,7 @@ CASES = {
     "embedding": Case("embedding", "bert", 2, {}, 2),
     "embedding, two passes": Case("embedding", "bert", 2, {"Training_micro_batch_size": 8}, 2),
     "DPO, LoRA": Case("preference", "llama", 2, {"Model_lora_rank": 2} | BFLOAT16, 1),
+    "reward model": Case("preference", "llama", 2, {"Run_task": "reward_model"}, 1),
     "distillation": Case("causal_lm", "llama", 1, {"Distillation_teacher": "itself"} | BFLOAT16, 0),
 }
 

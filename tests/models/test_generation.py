@@ -170,6 +170,17 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch(zoo, tmp_path):
     assert len(together) == 7
 
 
+@pytest.mark.slow
+def test_fsdp_under_xla_refills_its_slots_and_samples_as_one_device_does(zoo, tmp_path):
+    """A half-precision product with a float32 result needs XLA, so the loop's body must be compiled."""
+    settings = zoo.job("causal_lm", "llama", shallow=True, Data_predict=zoo.data("causal_lm", 7))
+    settings |= {"Generation_temperature": 1.0, "Generation_max_new_tokens": 12}
+    settings |= {"Model_quantization": "nf4", "Hardware_precision": "bfloat16", "Hardware_xla": True}
+    layout = {"Hardware_cpu_replicas": 2, "Hardware_sharding": "full", "Training_micro_batch_size": 2}
+    sharded = jobs.run(tmp_path / "sharded", settings, "predict", **layout)
+    assert sharded.predictions == jobs.run(tmp_path / "one", settings, "predict").predictions
+
+
 def test_an_unsupported_generation_setting_is_refused_by_name(zoo, tmp_path):
     folder = with_generation(zoo.model("t5", "seq2seq"), tmp_path / "model", {"bad_words_ids": [[5]]})
     with pytest.raises(trainer.UserError, match="bad_words_ids"):

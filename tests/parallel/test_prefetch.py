@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from tests.support import jobs
 from trainer.engine.replicas import run_on_first_replica
-from trainer.engine.segments import SegmentedFunction
 from trainer.tracing.functions import TracedFunction
+from trainer.tracing.segments import SegmentedFunction
 from trainer.tracing.subgraphs import dependencies, ops_in_order
 
 pytestmark = pytest.mark.slow

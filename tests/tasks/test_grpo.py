@@ -261,6 +261,14 @@ def test_a_reward_model_rewards_as_it_predicts_beside_an_adapter_on_a_4_bit_refe
     assert ours.column(name)[0] == pytest.approx(np.mean(scores), abs=1e-5)
 
 
+def test_the_plan_counts_the_completions_and_a_reward_model(zoo, tmp_path):
+    scorer = zoo.model("gpt2", "classification", shallow=True, id2label={0: "LABEL_0"})
+    config = jobs.config(job(zoo, tmp_path, Hardware_memory_gb=1, Generation_max_new_tokens=40))
+    plain, scored = (trainer.run(config, "plan", rewards=[reward]) for reward in ("length", scorer))
+    assert plain["row_lengths"]["tokens"] > 40
+    assert scored["peak_bytes"] - plain["peak_bytes"] == scored["bytes"]["reward_models"] > 0
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

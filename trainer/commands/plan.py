@@ -16,6 +16,7 @@ from trainer.errors import UserError, suggestion
 from trainer.jobs.connect import connect_job, job_range_need
 from trainer.jobs.job import Job
 from trainer.jobs.placement import plan_model
+from trainer.jobs.reward_models import planned_reward_bytes
 from trainer.jobs.session import Session
 from trainer.jobs.summary import sharding_line
 from trainer.kernels import ATTENTION, LEAST_CAPABILITY
@@ -121,7 +122,9 @@ def run(config: Config) -> dict[str, Any]:
     target = _with_asked_devices(target, hardware)
     job = Job(config, "train", with_weights=False)
     widths = _choose_widths(job)
-    planner, choice = plan_model(job, job.task, Split("train", ""), widths, target)
+    reserved = planned_reward_bytes(job, target)
+    free = dataclasses.replace(target, memory_bytes=target.memory_bytes - reserved)
+    planner, choice = plan_model(job, job.task, Split("train", ""), widths, free)
     model = planner.model
     plan = planner.plan()
     peak = plan.footprint.total
@@ -130,6 +133,8 @@ def run(config: Config) -> dict[str, Any]:
     if runtime and is_here and plan.xla and plan.sharding == "none" and config.data.has_training_data:
         plan, widths, peak = _plan_by_compiler(config, runtime)
         method = "compiler"
+    peak += reserved
+    parts = dataclasses.asdict(plan.footprint) | ({"reward_models": reserved} if reserved else {})
     result = {
         "format": FORMAT,
         "micro_batch_size": plan.micro_batch_size,
@@ -142,7 +147,7 @@ def run(config: Config) -> dict[str, Any]:
         "devices_per_host": target.devices_per_host,
         "fused_attention": ATTENTION in plan.kernels,
         "kernels": list(plan.kernels),
-        "bytes": dataclasses.asdict(plan.footprint),
+        "bytes": parts,
         "parameters": sum(parameter.size for parameter in model.parameters.values()),
         "row_lengths": widths,
         "device": target.name,
@@ -157,7 +162,7 @@ def run(config: Config) -> dict[str, Any]:
         target.name,
         f"{precision.name}: {precision.reason}" if precision.reason else precision.name,
     )
-    sizes = dataclasses.asdict(plan.footprint) | {
+    sizes: dict[str, Any] = parts | {
         f"peak, by {method}": peak,
         "available": target.memory_bytes,
         "host memory": result["host_bytes"],

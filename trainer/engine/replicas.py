@@ -5,10 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer.engine.segments import SegmentedFunction
 from trainer.parallel.collectives import Collectives
 from trainer.runtime.devices import Runtime
 from trainer.tracing.functions import TraceCache, TracedFunction, specs_of, tensors_in, with_tensors
+from trainer.tracing.segments import SegmentedFunction
 
 
 def run_on_replicas(

@@ -9,7 +9,8 @@ from trainer.data.split import Split
 from trainer.errors import RewardError, UserError
 from trainer.jobs.datasets import DatasetBuilder
 from trainer.jobs.job import Job
-from trainer.jobs.placement import PlacedModel
+from trainer.jobs.placement import PlacedModel, plan_model
+from trainer.planning.planner import Target
 from trainer.runtime.devices import Runtime
 from trainer.storage.scratch import scratch_folder
 from trainer.tasks.parts import get_part
@@ -19,7 +20,7 @@ _INPUTS = "the completions"  # their name in error messages
 _ROWS_AT_ONCE = 4  # The memory for these is not available to the model that trains.
 
 
-def open_reward_job(name: str, config: Config) -> Job:
+def open_reward_job(name: str, config: Config, with_weights: bool = True) -> Job:
     # XLA would compile again for the lengths of each step's completions.
     hardware = replace(config.hardware, xla=False, static_shapes=None, sharding="auto")
     settings = {
@@ -30,7 +31,8 @@ def open_reward_job(name: str, config: Config) -> Job:
         "Training.micro_batch_size": _ROWS_AT_ONCE,
     }
     try:
-        return Job(Config(hardware=hardware).with_parameters(settings), "predict", is_frozen=True)
+        own = Config(hardware=hardware).with_parameters(settings)
+        return Job(own, "predict", with_weights=with_weights, is_frozen=True)
     except UserError as error:
         raise UserError(f"The reward model {name} (GRPO.rewards) cannot be used: {error}") from error
 
@@ -50,6 +52,17 @@ class _RewardModel:
                 return [line["label"] for line in self.placed.inference_on(dataset).predictions()]
         except UserError as error:
             raise RewardError(f"The reward model {self.placed.job.source.name} failed: {error}") from error
+
+
+def planned_reward_bytes(job: Job, target: Target) -> int:
+    """What `connect_rewards` would take on each of these devices."""
+    total = 0
+    for name in get_part(job.task, Rollouts).reward_models():
+        own = open_reward_job(name, job.config, with_weights=False)
+        widths = {"tokens": own.task.encoder.max_length}
+        planner, _ = plan_model(own, own.task, Split("predict", ""), widths, target)
+        total += planner.plan().footprint.total
+    return total
 
 
 def connect_rewards(job: Job, runtime: Runtime) -> int:

@@ -26,6 +26,10 @@ class ParamGatherer:
         """Returns the function that runs a block. Call it once for each of `blocks`, in their order."""
         return functools.partial(_run_block, recompute=recompute)
 
+    def for_loop(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Prepares the condition or the body of a loop that runs blocks."""
+        return function
+
     def any_replica(self, flag: tf.Tensor) -> tf.Tensor:
         """Whether `flag` holds on any replica that shares weights, since those must leave a loop together."""
         return flag

@@ -23,6 +23,7 @@ from trainer.tracing.functions import (
     uncompiled,
     with_tensors,
 )
+from trainer.tracing.segments import SegmentedFunction
 
 
 class _BlockPrograms:
@@ -74,6 +75,7 @@ class FullyShardedDataParallel(DataParallel):
         self.compiled = compiled
         self._programs: dict[BlockGraph, _BlockPrograms] = {}
         self._shards: dict[FlatParameter, tf.Tensor] = {}
+        self._loop_parts: list[SegmentedFunction] = []  # The traced loops refer to their functions.
         self._prefetcher = Prefetcher(store)
 
     @contextlib.contextmanager
@@ -155,6 +157,13 @@ class FullyShardedDataParallel(DataParallel):
         with outside_xla():
             outputs = differentiable(*shards, *inputs) if graph.passes else forward()
         return with_tensors(graph.results, outputs)
+
+    def for_loop(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """XLA cannot compile a loop that holds collectives, so it compiles the work between them."""
+        if not self.compiled:
+            return function
+        self._loop_parts.append(SegmentedFunction(function))
+        return self._loop_parts[-1]
 
     def any_replica(self, flag: tf.Tensor) -> tf.Tensor:
         return self.collectives.all_reduce(tf.cast(flag, tf.float32)[None])[0] > 0

@@ -84,9 +84,9 @@ class Decoder:
             self.history = search.start_id * self.lengths[:, None]
         self.room = tf.minimum(search.max_new_tokens, (spec.max_length or 2**30) - self.lengths + 1)
         self.chunk_tokens = min(CHUNK_TOKENS, search.max_new_tokens)
-        self.spans = self._plan_spans(search.max_new_tokens) if self.is_static else [None]
+        self.spans: list[Any] = self._plan_spans(search.max_new_tokens) if self.is_static else [None]
 
-    def _plan_spans(self, max_new_tokens: int) -> list[Any]:
+    def _plan_spans(self, max_new_tokens: int) -> list[int]:
         """How many cached tokens attention covers. Each span is compiled separately, so there are few."""
         width = self.history.shape[1]
         longest = min(width + max_new_tokens, self.stack.spec.max_length or 2**30)
@@ -233,4 +233,5 @@ class Decoder:
         def keeping_shapes(old: State) -> list[State]:
             return [tf.nest.map_structure(with_shape, body(old), shapes)]
 
-        return tf.while_loop(condition, keeping_shapes, [state], [shapes], parallel_iterations=1)[0]
+        parts = map(self.stack.gatherer.for_loop, (condition, keeping_shapes))
+        return tf.while_loop(*parts, [state], [shapes], parallel_iterations=1)[0]

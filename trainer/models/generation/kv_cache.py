@@ -4,9 +4,13 @@ Only a sliding-window layer ever wraps round, since the other layers' capacity c
 function takes the [rows, heads, capacity, head_dim] keys and values of all layers that have one capacity.
 """
 
+from typing import TypeAlias
+
 import tensorflow as tf
 
-Size = int | tf.Tensor
+from trainer.tracing.functions import in_xla_context
+
+Size: TypeAlias = int | tf.Tensor
 
 
 def held_positions(filled: tf.Tensor, capacity: Size) -> tf.Tensor:
@@ -21,12 +25,24 @@ def from_prompts(prompts: list[tf.Tensor], filled: tf.Tensor, capacity: Size) ->
     return [tf.gather(each, positions, axis=2, batch_dims=1) for each in prompts]
 
 
+def _scatter_in_pairs(cache: tf.Tensor, indices: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+    """Without XLA, a GPU cannot scatter half precision. It moves two values as one float32 instead."""
+
+    def in_pairs(values: tf.Tensor) -> tf.Tensor:
+        return tf.bitcast(tf.reshape(values, tf.concat([tf.shape(values)[:3], [-1, 2]], 0)), tf.float32)
+
+    updated = tf.tensor_scatter_nd_update(in_pairs(cache), indices, in_pairs(new))
+    return tf.ensure_shape(tf.reshape(tf.bitcast(updated, cache.dtype), tf.shape(cache)), cache.shape)
+
+
 def append(caches: list[tf.Tensor], new: list[tf.Tensor], filled: tf.Tensor) -> list[tf.Tensor]:
     """Writes the new tokens after each row's `filled` ones. A scatter can reuse the cache's memory."""
     rows, heads, count, _ = tf.unstack(tf.shape(new[0]), 4)
     row, head, offset = tf.meshgrid(tf.range(rows), tf.range(heads), tf.range(count), indexing="ij")
     indices = tf.stack([row, head, (filled[:, None, None] + offset) % tf.shape(caches[0])[2]], -1)
-    return [tf.tensor_scatter_nd_update(old, indices, more) for old, more in zip(caches, new, strict=True)]
+    in_pairs = not in_xla_context() and caches[0].dtype != tf.float32 and caches[0].shape[3] % 2 == 0
+    scatter = _scatter_in_pairs if in_pairs else tf.tensor_scatter_nd_update
+    return [scatter(old, indices, more) for old, more in zip(caches, new, strict=True)]
 
 
 def resize(caches: list[tf.Tensor], capacity: tf.Tensor) -> list[tf.Tensor]:

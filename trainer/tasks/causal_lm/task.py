@@ -45,7 +45,7 @@ class CausalLM(GeneratingTask, WholeFile):
 
     def scan(self, split: Split) -> Any:
         table = rows.open_table(split, self.config.data)
-        return self.format.scan(table and self._scan_fields(table, split), split)
+        return self.format.scan(self._scan_fields(table, split) if table else None, split)
 
     def merge_scans(self, scans: dict[str, Any]) -> Any:
         return merge_scans(scans)

@@ -46,7 +46,9 @@ class Completion(NamedTuple):
 def _list_arguments(completions: Sequence[Completion], progress: TrainerProgress) -> dict[str, Any]:
     """Each function gets its own copy, since it may change what it is given."""
     names = dict.fromkeys(name for each in completions for name in each.row.columns)
-    arguments = {name: [each.row.columns.get(name) for each in completions] for name in names} | {
+    arguments: dict[str, Any] = {
+        name: [each.row.columns.get(name) for each in completions] for name in names
+    } | {
         "prompts": [each.row.prompt for each in completions],
         "completions": [each.in_prompts_form for each in completions],
         "completion_ids": [each.ids for each in completions],
@@ -129,6 +131,10 @@ def _number_repeats(names: list[str]) -> list[str]:
     return numbered
 
 
+def reward_model_names(options: GRPOSettings) -> list[str]:
+    return [each for each in options.rewards or () if isinstance(each, str) and each not in SHIPPED]
+
+
 class Rewards:
     """A job's rewards. `connect` must be called before they score anything."""
 
@@ -146,7 +152,7 @@ class Rewards:
             )
         self.names = _number_repeats(list(map(_name_of, options.rewards)))
         self.shipped = ShippedRewards(options, max_new_tokens)
-        self.model_names = [each for each in options.rewards if isinstance(each, str) and each not in SHIPPED]
+        self.model_names = reward_model_names(options)
         if unknown := next((name for name in self.model_names if "/" not in name), None):
             raise UserError(
                 f"GRPO.rewards has {unknown!r}, which is no reward. {suggestion(unknown, SHIPPED)} Write a "

@@ -31,7 +31,7 @@ from trainer.tasks.causal_lm.task import CausalLM
 from trainer.tasks.encoding import encode_records
 from trainer.tasks.grpo import loss, records, statistics
 from trainer.tasks.grpo.records import ROW_BYTES, PromptRecord, Row
-from trainer.tasks.grpo.rewards import Completion, Rewards
+from trainer.tasks.grpo.rewards import Completion, Rewards, reward_model_names
 from trainer.tasks.grpo.settings import GRPOSettings
 from trainer.tasks.parts import FrozenModel
 from trainer.tasks.rollouts import RewardModelCall, Rollouts, ScoredRollouts, TrainerProgress
@@ -144,7 +144,7 @@ class GRPO(CausalLM, FrozenModel, Rollouts):
         """As in TRL, the checkpoint's own sampling settings are not used, but only its end tokens."""
         asked = {name: value for name, value in vars(self.config.generation).items() if value is not None}
         positions = self.encoder.spec.body.max_length or generation_config.DEFAULT_NEW_TOKENS
-        defaults = {
+        defaults: dict[str, Any] = {
             "max_new_tokens": min(generation_config.DEFAULT_NEW_TOKENS, positions),
             "temperature": 1.0,
         }
@@ -198,7 +198,7 @@ class GRPO(CausalLM, FrozenModel, Rollouts):
     # Rewards.
 
     def reward_models(self) -> list[str]:
-        return self.rewards.model_names
+        return reward_model_names(self.options)
 
     def connect_rewards(self, hosts: HostCollectives, models: dict[str, RewardModelCall]) -> None:
         self.rewards.connect(hosts, models)
