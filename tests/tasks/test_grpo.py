@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import json
 import math
 import random
+import shutil
 from pathlib import Path
 
 import datasets
@@ -21,6 +23,7 @@ from tests.support.forks import fork_server
 from tests.support.traps import Trap
 from tests.support.zoo import sentence, write_jsonl
 from trainer.errors import UserError
+from trainer.hub.pretrained import NOTES_KEY
 from trainer.jobs.job import Job
 from trainer.tasks.grpo.loss import group_advantages
 
@@ -42,7 +45,8 @@ def generated_records(seed, is_chat, count=12):
         return [said(role, text()) for role in roles]
 
     return [
-        {"prompt": conversation() if is_chat else text(), "answer": text(), "level": number, "tags": [text()]}
+        {"prompt": conversation() if is_chat else text(), "answer": [text()], "level": number}
+        | {"tags": [text()], "context": text(), "system": text(), "messages": conversation()}
         for number in range(count)
     ]
 
@@ -165,6 +169,30 @@ def test_generated_prompts_get_trls_tokens(zoo, tmp_path, is_chat):
     assert [example["tokens/ids"].tolist() for example in ours.one_by_one()] == wanted
 
 
+def prompt_ids(settings, mode="train", **more):
+    examples = Job(jobs.config(settings, **more), mode).datasets.dataset(mode).examples
+    return [example["tokens/ids"].tolist() for example in examples.take(np.arange(12)).one_by_one()]
+
+
+def test_the_answers_never_enter_a_prompt(zoo, tmp_path):
+    asked = [record["prompt"] for record in generated_records(0, False)]
+    file = write_jsonl(tmp_path / "rows.jsonl", [{"question": each, "context": "w1 w2"} for each in asked])
+    settings = job(zoo, tmp_path)
+    assert prompt_ids(settings, Data_train=file, GRPO_answer_column="context") == prompt_ids(settings)
+
+
+def test_a_model_that_was_tuned_on_chats_is_trained_and_evaluated_on_chats(zoo, tmp_path):
+    settings = job(zoo, tmp_path)
+    tuned = shutil.copytree(settings["Model_name"], tmp_path / "tuned")
+    config = json.loads((tuned / "config.json").read_text())
+    notes = {"format": 1, "task": "causal_lm", "as_chat": True, "chats": True, "plain_prompts": True}
+    (tuned / "config.json").write_text(json.dumps(config | {NOTES_KEY: notes}))
+    wanted = prompt_ids(settings, Data_as_chat=True)
+    assert wanted != prompt_ids(settings)
+    assert prompt_ids(settings, Model_name=str(tuned)) == wanted
+    assert prompt_ids(settings, "eval", Model_name=str(tuned), Data_eval=settings["Data_train"]) == wanted
+
+
 def test_a_reward_of_none_is_left_out_of_its_group():
     rewards = np.array([1, math.nan, 3, 2, 2, 2, math.nan, math.nan, 5, *[math.nan] * 3])
     spread = math.sqrt(2) + 1e-4
@@ -244,6 +272,8 @@ def test_a_reward_that_raises_is_named_with_its_row_and_the_run_resumes(zoo, tmp
 def test_a_reward_model_rewards_as_it_predicts_beside_an_adapter_on_a_4_bit_reference(zoo, plain, tmp_path):
     scorer = zoo.model("gpt2", "classification", shallow=True, id2label={0: "LABEL_0"})
     settings = job(zoo, tmp_path, True, Model_adapter=plain[1].path("adapter"), Model_quantization="nf4")
+    texts = write_jsonl(tmp_path / "texts.jsonl", generated_records(1, False))
+    settings |= {"Data_mixture": {settings.pop("Data_train"): 1, texts: 1}, "Data_as_chat": True}
     calls = []
     ours = run(tmp_path / "run", settings, [scorer, recording(calls)], GRPO_beta=0.1, Training_steps=2)
     assert ours.column("kl")[0] == pytest.approx(0, abs=1e-9)
@@ -251,8 +281,10 @@ def test_a_reward_model_rewards_as_it_predicts_beside_an_adapter_on_a_4_bit_refe
     model = reference.load(scorer, "classification")
     tokenizer = transformers.AutoTokenizer.from_pretrained(scorer)
     chats = [
-        prompt + reply for prompt, reply in zip(calls[0]["prompts"], calls[0]["completions"], strict=True)
+        [said("user", prompt), said("assistant", reply)] if isinstance(prompt, str) else prompt + reply
+        for prompt, reply in zip(calls[0]["prompts"], calls[0]["completions"], strict=True)
     ]
+    assert {type(prompt) for prompt in calls[0]["prompts"]} == {str, list}
     with torch.no_grad():
         scores = [
             model(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item() for chat in chats

@@ -111,8 +111,10 @@ def test_a_new_head_learns_and_every_form_of_a_row_gets_transformers_score(zoo, 
 
     model = trainer.load(trained.folder)
     chosen, rejected = scores_in_transformers(trained.model, [f"w2 w3 w4{end}", f"w2 w5{end}"])
-    for row in ("w2 w3 w4", {"text": "w2 w3 w4"}, {"prompt": "w2", "completion": " w3 w4"}):
+    for row in ("w2 w3 w4", {"text": "w2 w3 w4"}, {"prompt": "w2", "completion": " w3 w4"}, ("w2", " w3 w4")):
         assert model.predict([row])[0]["label"] == pytest.approx(chosen, abs=1e-5)
+    with pytest.raises(UserError, match='only "prompt" would be scored, without "mine"'):
+        model.predict([{"prompt": "w2 w3", "mine": "w4"}])
     (line,) = model.predict([{"prompt": "w2", "chosen": " w3 w4", "rejected": " w5"}])
     assert line["scores"] == pytest.approx([chosen, rejected], abs=1e-5)
     lines = model.predict(["", "w1 " * 99])

@@ -30,6 +30,8 @@ def scores(reward, texts, answer=None, **options):
         ("So 2 + 2 = 4.\n#### 4", ["4", "3-4", "x = 4."], ["-4", "0.4", "44", "four"]),
         (-0.5, ["-0.50", "−0.5", "It fell by -.5"], ["0.5", "-5"]),
         (1e-07, ["0.0000001"], ["7", "-7"]),
+        (0.75, ["3/4", r"\frac{6}{8}", "75e-2"], ["4", "1/3/4", "3/0"]),
+        ("-$1,200", ["-1200", r"-\$1{,}200", "-1.2E3"], ["$1200", "200", "9" * 5000]),
         (["3", "5"], ["3", "5"], ["4"]),
     ],
 )
@@ -52,6 +54,19 @@ def test_an_answer_that_nothing_could_match_is_refused(answer, message):
     shipped = Rewards(GRPOSettings(rewards=["final_number"]), 10).shipped
     with pytest.raises(UserError, match=f"row 3: .*{message}"):
         shipped.check_row({"answer": answer}, "row 3")
+
+
+def test_a_function_gets_only_the_keywords_that_it_takes_and_may_log_metrics():
+    def counted(completions, log_metric):
+        log_metric("count", len(completions))
+        return [0] * len(completions)
+
+    rewards = Rewards(GRPOSettings(rewards=[counted]), 10)
+    rewards.connect(HostCollectives(rank=0, workers=1, timeout=1), {})
+    for count in (1, 4):
+        rewards.score([Completion(Row("Why?", {}, ""), [7], "a", False)] * count, TrainerProgress())
+    assert rewards.pop_logged_metrics() == {"logged/count": 2.5}
+    assert not rewards.pop_logged_metrics()
 
 
 async def later(completions, **_):

@@ -20,7 +20,7 @@ _INPUTS = "the completions"  # their name in error messages
 _ROWS_AT_ONCE = 4  # The memory for these is not available to the model that trains.
 
 
-def open_reward_job(name: str, config: Config, with_weights: bool = True) -> Job:
+def open_reward_job(name: str, config: Config) -> Job:
     # XLA would compile again for the lengths of each step's completions.
     hardware = replace(config.hardware, xla=False, static_shapes=None, sharding="auto")
     settings = {
@@ -32,9 +32,19 @@ def open_reward_job(name: str, config: Config, with_weights: bool = True) -> Job
     }
     try:
         own = Config(hardware=hardware).with_parameters(settings)
-        return Job(own, "predict", with_weights=with_weights, is_frozen=True)
+        return Job(own, "predict", is_frozen=True)
     except UserError as error:
-        raise UserError(f"The reward model {name} (GRPO.rewards) cannot be used: {error}") from error
+        reason = str(error).replace("Model.name", "GRPO.rewards")
+        raise UserError(f"The reward model {name} (GRPO.rewards) cannot be used: {reason}") from error
+
+
+def _open_for_policy(name: str, policy: Job) -> Job:
+    """A chat model from elsewhere is shown the conversation that the policy saw. Ours know their format."""
+    job = open_reward_job(name, policy.config)
+    is_foreign_chat_model = "as_chat" not in job.source.notes and job.task.encoder.tokenizer.chat_template
+    if is_foreign_chat_model and get_part(policy.task, Rollouts).wraps_prompts_as_chat:
+        return Job(job.config.with_parameters({"Data.as_chat": True}), "predict", is_frozen=True)
+    return job
 
 
 class _RewardModel:
@@ -58,7 +68,7 @@ def planned_reward_bytes(job: Job, target: Target) -> int:
     """What `connect_rewards` would take on each of these devices."""
     total = 0
     for name in get_part(job.task, Rollouts).reward_models():
-        own = open_reward_job(name, job.config, with_weights=False)
+        own = open_reward_job(name, job.config)
         widths = {"tokens": own.task.encoder.max_length}
         planner, _ = plan_model(own, own.task, Split("predict", ""), widths, target)
         total += planner.plan().footprint.total
@@ -68,6 +78,6 @@ def planned_reward_bytes(job: Job, target: Target) -> int:
 def connect_rewards(job: Job, runtime: Runtime) -> int:
     """Readies the task's rewards, if it has any. Returns the bytes that they take on each device."""
     task = get_part(job.task, Rollouts)
-    models = {name: _RewardModel(open_reward_job(name, job.config), runtime) for name in task.reward_models()}
+    models = {name: _RewardModel(_open_for_policy(name, job), runtime) for name in task.reward_models()}
     task.connect_rewards(runtime.hosts, dict(models))
     return sum(model.placed.plan.footprint.total for model in models.values())

@@ -57,6 +57,11 @@ class Rollouts:
         """The checkpoints that the job must put on the devices, and pass to `connect_rewards`."""
         return []
 
+    @property
+    def wraps_prompts_as_chat(self) -> bool:
+        """Whether the model gets a prompt that is a text as a user's message."""
+        return False
+
     def connect_rewards(self, hosts: HostCollectives, models: dict[str, RewardModelCall]) -> None:
         pass
 

@@ -29,7 +29,7 @@ def rows_with_roles(
     table: readers.Table, split: Split, roles: dict[str, list[Column]]
 ) -> Iterator[readers.Row]:
     """Yields the rows, and notes in `split` how they were read and which column has which role."""
-    split.read_as = f"{table.description}; {describe_roles(table, roles)}"
+    split.read_as = f"{table.description}; {describe_roles(table, roles, split.other_role)}"
     yield from table.rows(keep_blank=split.keeps_blank_rows)
     split.remarks.update({f"skipped: {reason}": count for reason, count in table.skipped.items()})
 

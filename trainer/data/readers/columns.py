@@ -124,13 +124,13 @@ def describe_sample(table: Table) -> str:
     return f"Its columns are: {', '.join(shown)}{', ...' if len(first) > 30 else ''}."
 
 
-def describe_roles(table: Table, roles: Mapping[str, list[Column]]) -> str:
+def describe_roles(table: Table, roles: Mapping[str, list[Column]], other_role: str = "not used") -> str:
     """For the summary, as in `text: "review"; label: "stars"; not used: "id"`."""
     titles = {role: ", ".join(column.title for column in columns) for role, columns in roles.items()}
     used = {column.index for columns in roles.values() for column in columns}
     others = [column.title for column in list_columns(table) if column.index not in used]
     more = f" and {len(others) - 30:,} more" if len(others) > 30 else ""
-    titles["not used"] = ", ".join(others[:30]) + more
+    titles[other_role] = ", ".join(others[:30]) + more
     return "; ".join(f"{role}: {joined}" for role, joined in titles.items() if joined)
 
 

@@ -4,9 +4,11 @@ import math
 import re
 from collections.abc import Callable
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 import regex
+from more_itertools import last
 
 from trainer.data.readers.cells import as_text, short_repr
 from trainer.errors import UserError
@@ -15,17 +17,31 @@ from trainer.tasks.grpo.settings import GRPOSettings
 RewardFunction = Callable[..., Any]
 SHIPPED = ("exact_match", "final_number", "pattern", "length")
 
-# A hyphen after a word or a digit is no minus sign, as in "COVID-19" and "3-4".
-_NUMBER = re.compile(r"(?:(?<![\w)])[-−])?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_NUMBER = re.compile(
+    r"""
+    (?P<minus> (?<![\w)]) [-−] \\?[$€£¥]? )?  # A hyphen in "COVID-19" or "3-4" is no sign.
+    (?: (?<![/\d]) (?P<fraction> \d+ / 0*[1-9]\d* ) (?![/\d] | \.\d)  # A date is no fraction.
+      | (?P<decimal> (?: (?: \d{1,3} (?:,\d{3})+ (?!\d) | \d+ ) (?:\.\d+)? | (?<![\w.]) \.\d+ )
+                     (?: [eE][-+]?\d{1,3} (?!\w) )? ) )
+    """,
+    re.VERBOSE | re.ASCII,
+)
 
 
 def completion_text(completion: str | list[dict[str, Any]]) -> str:
     return completion if isinstance(completion, str) else completion[-1]["content"]
 
 
-def find_final_number(text: str) -> Decimal | None:
-    numbers = _NUMBER.findall(text)
-    return Decimal(numbers[-1].replace(",", "").replace("−", "-")) if numbers else None
+def find_final_number(text: str) -> Fraction | None:
+    plain = _LATEX_FRACTION.sub(r"\1/\2", text).replace("{,}", ",")
+    match = last(_NUMBER.finditer(plain), None)
+    if match is None:
+        return None
+    # Decimal reads any number of digits, where int stops at 4,300.
+    numerator, _, denominator = (match["fraction"] or match["decimal"]).replace(",", "").partition("/")
+    value = Fraction(Decimal(numerator)) / Fraction(Decimal(denominator or 1))
+    return -value if match["minus"] else value
 
 
 def _write_answer(cell: Any) -> str:

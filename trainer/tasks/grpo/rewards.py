@@ -57,6 +57,13 @@ def _list_arguments(completions: Sequence[Completion], progress: TrainerProgress
     return copies | {"trainer_state": progress}
 
 
+def _accepted_by(function: RewardFunction, arguments: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return arguments
+    return {name: value for name, value in arguments.items() if name in parameters}
+
+
 def _wait_for(result: Awaitable[Any]) -> Any:
     async def wait() -> Any:
         return await result
@@ -69,9 +76,16 @@ def _wait_for(result: Awaitable[Any]) -> Any:
 class _Function:
     name: str
     function: RewardFunction
+    logged: dict[str, list[float]]  # what it passes to `log_metric`, by name
 
     def _call(self, completions: Sequence[Completion], progress: TrainerProgress) -> Any:
-        result = self.function(**_list_arguments(completions, progress))
+        def log_metric(name: str, value: float) -> None:
+            self.logged.setdefault(str(name), []).append(float(value))
+
+        loggers = {"log_metric": log_metric, "log_extra": lambda column, values: None}
+        result = self.function(
+            **_accepted_by(self.function, _list_arguments(completions, progress) | loggers)
+        )
         return _wait_for(result) if inspect.isawaitable(result) else result
 
     def _locate_failure(self, completions: Sequence[Completion], progress: TrainerProgress) -> str:
@@ -115,6 +129,15 @@ class _Function:
         return list(map(self._check_value, values, completions))
 
 
+def _score_with_model(model: RewardModelCall, completions: Sequence[Completion]) -> np.ndarray:
+    """A mixture may give both texts and conversations, which no one table can hold."""
+    scores = np.zeros(len(completions))
+    is_text = np.array([isinstance(each.row.prompt, str) for each in completions])
+    for indices in filter(len, map(np.flatnonzero, (is_text, ~is_text))):
+        scores[indices] = model([completions[index].as_record() for index in indices])
+    return scores
+
+
 def _name_of(reward: str | RewardFunction) -> str:
     if not isinstance(reward, str):
         return getattr(reward, "__name__", type(reward).__name__).strip("<>")
@@ -150,6 +173,7 @@ class Rewards:
             raise UserError(
                 f"GRPO.reward_weights has {len(self.weights)} entries, for {len(options.rewards)} rewards."
             )
+        self._logged: dict[str, list[float]] = {}
         self.names = _number_repeats(list(map(_name_of, options.rewards)))
         self.shipped = ShippedRewards(options, max_new_tokens)
         self.model_names = reward_model_names(options)
@@ -163,6 +187,12 @@ class Rewards:
         self._hosts = replace(hosts, has_timeout=False)  # The chief's functions may take however long.
         self._models = models
 
+    def pop_logged_metrics(self) -> dict[str, float]:
+        """The mean of what the functions have passed to `log_metric` since the last call."""
+        means = {f"logged/{name}": float(np.mean(values)) for name, values in self._logged.items()}
+        self._logged = {}
+        return means
+
     def _call_functions(self, completions: Sequence[Completion], progress: TrainerProgress) -> dict[str, Any]:
         """Only the chief calls them, since a function need not give the same value twice."""
         values = {}
@@ -171,10 +201,12 @@ class Rewards:
             for name, reward in zip(self.names, self._rewards, strict=True):
                 if self._hosts.rank == 0 and reward not in self.model_names:
                     function = getattr(self.shipped, reward) if isinstance(reward, str) else reward
-                    values[name] = _Function(name, function).score(completions, progress)
+                    values[name] = _Function(name, function, self._logged).score(completions, progress)
         except RewardError as error:
             failure = error
-        values, message = self._hosts.broadcast([values, failure and str(failure)])
+        values, self._logged, message = self._hosts.broadcast(
+            [values, self._logged, failure and str(failure)]
+        )
         if message:
             raise failure or RewardError(message)
         return values
@@ -184,7 +216,7 @@ class Rewards:
         values = self._call_functions(completions, progress)
         for name, reward in zip(self.names, self._rewards, strict=True):
             if isinstance(reward, str) and reward in self._models:
-                values[name] = self._models[reward]([each.as_record() for each in completions])
+                values[name] = _score_with_model(self._models[reward], completions)
         return np.array([values[name] for name in self.names], np.float64).T
 
     def total(self, values: np.ndarray) -> np.ndarray:

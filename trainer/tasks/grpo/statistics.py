@@ -22,7 +22,7 @@ def summarise(rewards: Rewards, completions: Sequence[Completion], values: np.nd
             metrics[f"rewards/{name}"] = np.nanmean(column)
     metrics["completion_length"] = np.mean([len(each.ids) for each in completions])
     metrics["truncated_share"] = np.mean([each.is_truncated for each in completions])
-    return {name: float(value) for name, value in metrics.items()}
+    return {name: float(value) for name, value in metrics.items()} | rewards.pop_logged_metrics()
 
 
 def share_of_equal_groups(advantages: np.ndarray, group_size: int) -> float:

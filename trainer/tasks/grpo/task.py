@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import tensorflow as tf
 from more_itertools import chunked
 from tensorflow.python.eager import record as gradient_tape
 
-from trainer.config import Model
+from trainer.config import Config, Model
 from trainer.data import readers
 from trainer.data.batching.order import hashed
 from trainer.data.examples import Examples, spans, starts_of
@@ -19,6 +20,7 @@ from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.hub import generation_config
 from trainer.hub.architecture import HeadRequest
+from trainer.hub.pretrained import Pretrained
 from trainer.layers import vocabulary_loss
 from trainer.layers.dropout import DropoutRng
 from trainer.layers.parameters import disable_adapters
@@ -30,11 +32,14 @@ from trainer.tasks.base import MEASURE, Losses, Outputs, Scores, settings_proper
 from trainer.tasks.causal_lm.task import CausalLM
 from trainer.tasks.encoding import encode_records
 from trainer.tasks.grpo import loss, records, statistics
+from trainer.tasks.grpo.formats import RolloutFormat
 from trainer.tasks.grpo.records import ROW_BYTES, PromptRecord, Row
 from trainer.tasks.grpo.rewards import Completion, Rewards, reward_model_names
 from trainer.tasks.grpo.settings import GRPOSettings
 from trainer.tasks.parts import FrozenModel
 from trainer.tasks.rollouts import RewardModelCall, Rollouts, ScoredRollouts, TrainerProgress
+
+logger = logging.getLogger("trainer")
 
 _KL = f"{MEASURE}kl"
 _ADVANTAGES = "picks/advantages"
@@ -70,7 +75,12 @@ class GRPO(CausalLM, FrozenModel, Rollouts):
     frozen_is_reference = True
     frozen_runs_each_step = True
     options = settings_property(GRPOSettings)
+    format: RolloutFormat
     rewards: Rewards
+
+    def __init__(self, config: Config, source: Pretrained) -> None:
+        super().__init__(config, source)
+        self.format = RolloutFormat(self)
 
     def head(self) -> HeadRequest:
         return HeadRequest(CausalLM.name)
@@ -79,13 +89,28 @@ class GRPO(CausalLM, FrozenModel, Rollouts):
         return False
 
     def setup(self, scan: Any, training: bool) -> None:
-        # A model from elsewhere is evaluated on the very prompts that it would train on.
-        is_baseline = scan is not None and "as_chat" not in self.source.notes
-        super().setup(scan, training or is_baseline)
+        # A model is evaluated on the very prompts that it would train on.
+        super().setup(scan, training or scan is not None)
+        if scan is None:
+            return
+        self._ask_as_tuned(scan)
         if training:
             self._check_sampling()
-        if scan is not None:
-            self.rewards = Rewards(self.options, self.sampling.max_new_tokens)
+        self.rewards = Rewards(self.options, self.sampling.max_new_tokens)
+
+    def _ask_as_tuned(self, scan: dict[str, Any]) -> None:
+        """A model that was tuned here gets its prompts in the form that it has learnt to answer."""
+        notes = self.source.notes
+        knows_only_chats = notes.get("chats", False) and not notes.get("plain_prompts", False)
+        tuned = {"as_chat": notes.get("as_chat") or knows_only_chats, "headed": notes.get("headed", False)}
+        self.format.choose(scan, tuned, training=True)
+        self.space_starts_target = notes.get("space_starts_target", False)
+
+    def observe_training_data(self, splits: list[Split]) -> None:
+        """Prompts have no targets from which to learn a length or a format."""
+
+    def greater_is_better(self, metric: str) -> bool | None:
+        return True if metric.startswith("rewards/") else super().greater_is_better(metric)
 
     # The reference.
 
@@ -103,10 +128,10 @@ class GRPO(CausalLM, FrozenModel, Rollouts):
             raise UserError("With Model.random_weights there is no reference. Set GRPO.beta=0.")
         return Model(**{name: getattr(self.config.model, name) for name in _MODEL_NAME_FIELDS})
 
-    # Reading. A file to predict is read, and answered, as causal_lm would.
+    # Reading. A file to predict is answered as causal_lm would answer it.
 
     def _scan_fields(self, table: readers.Table, split: Split) -> fields.Fields | None:
-        return fields.find_fields(table, split, self.config.data, "optional", self.format.as_chat)
+        return self.format.find_fields(table, split, self.format.as_chat)
 
     def read(self, split: Split) -> Iterator[Any]:
         return super().read(split) if split.name == "predict" else records.read_records(self.format, split)
@@ -200,6 +225,10 @@ class GRPO(CausalLM, FrozenModel, Rollouts):
     def reward_models(self) -> list[str]:
         return reward_model_names(self.options)
 
+    @property
+    def wraps_prompts_as_chat(self) -> bool:
+        return self.format.as_chat
+
     def connect_rewards(self, hosts: HostCollectives, models: dict[str, RewardModelCall]) -> None:
         self.rewards.connect(hosts, models)
 
@@ -217,13 +246,13 @@ class GRPO(CausalLM, FrozenModel, Rollouts):
         self, prompts: Examples, sampled: Examples, progress: TrainerProgress
     ) -> ScoredRollouts:
         repeated = [
-            row
-            for row in records.decode_rows(prompts, str(self.config.data.train))
-            for _ in range(self.group_size)
+            row for row in records.decode_rows(prompts, self.config.data) for _ in range(self.group_size)
         ]
         completions = list(map(self._read_completion, repeated, sampled["examples/generated"]))
         values = self.rewards.score(completions, progress)
         totals = self.rewards.total(values)
+        if np.isnan(totals).all():
+            logger.warning("Step %d teaches nothing: every reward gave None.", progress.global_step + 1)
         advantages = loss.group_advantages(totals, self.group_size)
         return ScoredRollouts(
             _build_examples(_list_prompt_ids(sampled), [each.ids for each in completions], advantages),

@@ -11,7 +11,7 @@ import tensorflow as tf
 from trainer.config import Config
 from trainer.data import readers
 from trainer.data.examples import Examples
-from trainer.data.formats import chat, rows
+from trainer.data.formats import chat, fields, rows
 from trainer.data.readers.cells import as_text, is_number, short_repr
 from trainer.data.readers.columns import find_first_named, list_columns
 from trainer.data.split import Split
@@ -115,9 +115,29 @@ class RewardModel(Task, Setup, PretrainedHead, Batching, WholeFile, FrozenModel,
         found = rows.open_table(split, self.config.data)
         if found and has_pair_columns(found):
             yield from (RatedPair(pair, 0.0) for pair in self.pairs.read(with_replies))
+        elif found:
+            yield from self.format.read_table(found, with_replies, self._find_replies(found, with_replies))
         else:
             yield from self.format.read(with_replies)
         split.read_as = with_replies.read_as
+
+    def _find_replies(self, table: readers.Table, split: Split) -> fields.Fields:
+        """Two columns without names are a prompt and its reply. Half of a row is never scored alone."""
+        data = self.config.data
+        if not table.has_header and len(table.columns) == 2 and data.text_column is None:
+            data = replace(data, text_column=0, target_column=1)
+            return fields.find_fields(table, split, data, "required", self.format.as_chat)
+        found = self.format.choose_fields(table, split)
+        if isinstance(found, fields.TextFields) and found.main.target is None and data.text_column is None:
+            others = [each for each in list_columns(table) if each.index not in found.main.used]
+            texts = [each for each in others if not (each.is_id or each.numeric)]
+            if texts and found.request.key != "text":
+                raise UserError(
+                    f"{table.path}: only {found.request.title} would be scored, without "
+                    f"{fields.join_titles(texts)}. Name the reply in Data.target_column, or set "
+                    f"Data.text_column to {found.request.title} to score it alone."
+                )
+        return found
 
     def text_of(self, record: RatedPair | rows.TextRow) -> str:
         return identify_prompt(record.pair.prompt if isinstance(record, RatedPair) else record)
