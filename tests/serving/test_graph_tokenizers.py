@@ -9,11 +9,14 @@ import unicodedata
 
 import pytest
 import tensorflow as tf
-from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
+import transformers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from trainer.errors import UserError
 from trainer.saved_model.checks import HARD_TEXTS
+from trainer.serving.tokenizer.detokenizer import Detokenizer
 from trainer.serving.tokenizer.graph import GraphTokenizer
 
 BERT, ALBERT, ROBERTA = (
@@ -29,6 +32,7 @@ OTHERS = [
 ]
 STRINGS = tf.TensorSpec([None], tf.string)
 BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
+AWKWARD_PARTS = [*"   \n\r\t\xa0.!a1é\u0301▁", "'S", "'ſ", "'ll", "1234", " unmergedé", "<unused7>"]
 
 
 @functools.cache
@@ -166,6 +170,44 @@ def test_byte_pairs_with_digits_a_prefix_space_and_a_missing_byte(merges):
     splitter = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(True)])
     tokenizer = small(byte_pairs(merges, [one for one in BYTES if one != "c"]), pre_tokenizer=splitter)
     assert_same(tokenizer, GraphTokenizer(tokenizer, 64), texts_from([*"aaabc 1", "ab"]))
+
+
+def trained_like(family):
+    """The family's own components, with a vocabulary that is learnt from our texts."""
+    if family == "gemma":
+        tokenizer = transformers.GemmaTokenizer()
+    else:
+        tokenizer = (transformers.Qwen3_5Tokenizer if family == "qwen3.5" else transformers.Qwen2Tokenizer)()
+    spec = json.loads(tokenizer.backend_tokenizer.to_str()) | {"added_tokens": [], "post_processor": None}
+    if family == "llama3":
+        spec["normalizer"] = None
+        spec["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = TikTokenConverter().pattern
+    backend = Tokenizer.from_str(json.dumps(spec))
+    alphabet = {"limit_alphabet": 150} if family == "gemma" else {"initial_alphabet": BYTES}
+    texts = [text[:200] for text in HARD_TEXTS] + texts_from(AWKWARD_PARTS)
+    backend.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=900, show_progress=False, **alphabet))
+    spec = json.loads(backend.to_str())
+    vocabulary = spec["model"]["vocab"]
+    # Llama 3 has words that no merges lead to.
+    more = [f"<0x{byte:02X}>" for byte in range(256) if byte != 9] if family == "gemma" else ["ĠunmergedÃ©"]
+    vocabulary |= {piece: index for index, piece in enumerate(more, len(vocabulary))}
+    spec["model"]["ignore_merges"] = family == "llama3"
+    backend = Tokenizer.from_str(json.dumps(spec))
+    backend.add_special_tokens([f"<unused{number}>" for number in range(6400 if family == "gemma" else 9)])
+    return PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama3", "qwen2", "qwen3.5", "gemma"])
+def test_split_patterns_and_byte_fallback(family):
+    tokenizer = trained_like(family)
+    texts = [text[:2000] for text in HARD_TEXTS] + random_texts() + texts_from(AWKWARD_PARTS)
+    assert_same(tokenizer, GraphTokenizer(tokenizer, 512), texts)
+    draw = random.Random(0)
+    ids = [draw.choices(range(tokenizer.vocab_size + 3), k=draw.randrange(9)) for _ in range(300)]
+    ids += tokenizer(texts)["input_ids"]
+    decoded = Detokenizer(tokenizer, skips_special=True)(tf.ragged.constant(ids, tf.int32))
+    assert [text.decode() for text in decoded.numpy()] == tokenizer.decode(ids, skip_special_tokens=True)
 
 
 @pytest.mark.parametrize("form", ["NFC", "NFD", "NFKC", "NFKD"])

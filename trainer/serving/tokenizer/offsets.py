@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from trainer.serving.tokenizer import strings
+from trainer.serving.tokenizer.bpe import ByteFallbackBPE
 from trainer.serving.tokenizer.graph import GraphTokenizer
 from trainer.serving.tokenizer.normalizers import flatten_sequence, members
 from trainer.serving.tokenizer.subwords import Unigram
@@ -23,6 +24,8 @@ class Offsets(tf.Module):
         self.tokenizer = tokenizer
         spec = json.loads(backend.to_str())
         model = spec["model"]
+        if isinstance(tokenizer.subwords, ByteFallbackBPE):
+            raise strings.unsupported("byte fallback, where each token's place in the text is needed,")
         is_unigram = model["type"] == "Unigram"
         self.spaces = "[ ▁]" if is_unigram else " "
         # A cluster is a run of characters that the normalizer may treat as one unit.

@@ -11,6 +11,23 @@ from trainer.serving.tokenizer import strings
 Step = Callable[[tf.Tensor], tf.RaggedTensor]
 
 
+def _split_pattern(alphanumeric: str, word: str, number: str, other: str, spaces: str) -> str:
+    contraction = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+    return rf"{contraction}|[^\r\n{alphanumeric}]?{word}+|{number}| ?[^{other}]+[\r\n]*|{spaces}"
+
+
+# The patterns of Llama 3, Qwen 2 and 3, and Qwen3.5, each with what a word holds and the digits of a number.
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_SPLIT_PATTERNS = {
+    _split_pattern(r"\p{L}\p{N}", word, rf"\p{{N}}{digits}", rf"\s{letters}\p{{N}}", _SPACES): (
+        letters,
+        digits,
+    )
+    for word, letters in ((r"\p{L}", r"\p{L}"), (r"[\p{L}\p{M}]", r"\p{L}\p{M}"))
+    for digits in ("", "{1,3}")
+}
+
+
 def word_steps(spec: dict) -> list[Step]:
     match spec:
         case {"type": "BertPreTokenizer" | "WhitespaceSplit" as name}:
@@ -23,6 +40,10 @@ def word_steps(spec: dict) -> list[Step]:
             raise strings.unsupported(f"Metaspace pre-tokenizer with prepend_scheme {scheme!r}")
         case {"type": "ByteLevel", "add_prefix_space": prefix, "use_regex": split}:
             return ([_add_prefix_space] if prefix else []) + (_gpt2_steps() if split else [])
+        case {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}:
+            return [functools.partial(strings.cut, pattern=" ", rewrite=rb"\0" + strings.MARK)]
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
+            return _split_steps(pattern)
     raise strings.unsupported(f"{spec['type']} pre-tokenizer")
 
 
@@ -69,5 +90,21 @@ def _gpt2_steps() -> list[Step]:
     return [
         # RE2 has no look-ahead for GPT-2's `\s+(?!\S)`, so the last space of a run is cut off first.
         functools.partial(strings.cut, pattern=f"[{space}][^{space}]", rewrite=strings.MARK + rb"\0"),
+        functools.partial(strings.cut, pattern=word),
+    ]
+
+
+def _split_steps(pattern: str) -> list[Step]:
+    """RE2 has no look-ahead, so only patterns for which a cut can stand in for it are accepted."""
+    if pattern not in _SPLIT_PATTERNS:
+        raise strings.unsupported(f"Split pre-tokenizer with the pattern {pattern!r}")
+    letters, digits = _SPLIT_PATTERNS[pattern]
+    classes = (r"[\p{L}\p{N}]", f"[{letters}]", r"\p{N}", r"\s", r"[^\S\r\n]")
+    alphanumeric, letter, digit, space, blank = map(strings.library_ranges, classes)
+    spaces = rf"[{space}]*[\r\n]+|[{space}]+"
+    word = _split_pattern(alphanumeric, f"[{letter}]", f"[{digit}]{digits}", space + letter + digit, spaces)
+    return [
+        # The last space of a run starts a word, unless it is a line break.
+        functools.partial(strings.cut, pattern=f"[{blank}][^{space}]", rewrite=strings.MARK + rb"\0"),
         functools.partial(strings.cut, pattern=word),
     ]

@@ -1,4 +1,4 @@
-"""WordPiece, Unigram and byte-level BPE, each from non-empty words [n] to int32 ids [n, None]."""
+"""WordPiece, Unigram and BPE, each from non-empty words [n] to int32 ids [n, None]."""
 
 import itertools
 import math
@@ -7,6 +7,7 @@ import tensorflow as tf
 import tensorflow_text as tf_text
 
 from trainer.serving.tokenizer import strings
+from trainer.serving.tokenizer.bpe import ByteFallbackBPE, ByteLevelBPE
 
 # The shape invariants of loop variables.
 _SCALAR = tf.TensorShape([])
@@ -17,14 +18,19 @@ def subword_model(spec: dict, byte_level: bool) -> tf.Module:
     kind = spec["type"]
     if kind not in ("WordPiece", "Unigram", "BPE"):
         raise strings.unsupported(f"{kind} model")
-    if byte_level != (kind == "BPE"):
-        preposition = "with" if byte_level else "without"
-        raise strings.unsupported(f"{kind} model {preposition} a ByteLevel pre-tokenizer")
-    refused = ["byte_fallback", "dropout", "end_of_word_suffix", "ignore_merges"]
-    for option in refused + ["continuing_subword_prefix"] * byte_level:
+    refused = [
+        "dropout",
+        "end_of_word_suffix",
+        "continuing_subword_prefix" if kind == "BPE" else "byte_fallback",
+    ]
+    for option in refused:
         if spec.get(option):
             raise strings.unsupported(f"{kind} model with {option}")
-    return {"WordPiece": WordPiece, "Unigram": Unigram, "BPE": ByteLevelBPE}[kind](spec)
+    if kind == "BPE":
+        return ByteLevelBPE(spec) if byte_level else ByteFallbackBPE(spec)
+    if byte_level:
+        raise strings.unsupported(f"{kind} model with a ByteLevel pre-tokenizer")
+    return WordPiece(spec) if kind == "WordPiece" else Unigram(spec)
 
 
 class WordPiece(tf.Module):
@@ -134,61 +140,3 @@ class Unigram(tf.Module):
         initial = (jumps, count[None])
         _, visited = tf.while_loop(lambda _, visited: visited[-1] > 0, double, initial, (_VECTOR, _VECTOR))
         return tf.scatter_nd(visited[:, None], tf.ones_like(visited), [count + 1])[1:] > 0
-
-
-class ByteLevelBPE(tf.Module):
-    """Merges each word's best-ranked pair until none is left, in all words at once."""
-
-    def __init__(self, spec: dict) -> None:
-        super().__init__()
-        vocabulary = spec["vocab"]
-        byte_ids = [vocabulary.get(letter, -1) for letter in bytes_to_unicode()]
-        if spec["unk_token"] is not None and -1 in byte_ids:
-            raise strings.unsupported("BPE model with an unknown token for missing bytes")
-        merges = [(vocabulary[a], vocabulary[b], vocabulary[a + b]) for a, b in spec["merges"]]
-        self.size = max(vocabulary.values()) + 1
-        self.no_rank = len(merges)
-        id_of_byte = {bytes([byte]): index for byte, index in enumerate(byte_ids)}
-        self.byte_ids = strings.table(id_of_byte, tf.string, tf.int64, -1)
-        ranks = {a * self.size + b: rank for rank, (a, b, _) in enumerate(merges)}
-        self.ranks = strings.table(ranks or {-1: self.no_rank}, tf.int64, tf.int64, self.no_rank)
-        self.merged = tf.constant([merged for *_, merged in merges] + [-1], tf.int64)
-        # If no merge creates a pair that outranks it, all its occurrences in a word can merge in one round.
-        made = {merged: rank for rank, (*_, merged) in enumerate(merges)}
-        self.merges_all_at_once = all(
-            made.get(part, -1) < rank for rank, merge in enumerate(merges) for part in merge[:2]
-        )
-
-    def __call__(self, words: tf.Tensor) -> tf.RaggedTensor:
-        letters = tf.strings.bytes_split(words)
-        start = letters.with_values(self.byte_ids.lookup(letters.values))
-        start = strings.keep(start, start.values >= 0)
-        initial = (start.values, start.value_rowids(), tf.size(start.values) > 0)
-        shapes = (_VECTOR, _VECTOR, _SCALAR)
-        ids, word_ids, _ = tf.while_loop(lambda ids, word_ids, changed: changed, self._merge, initial, shapes)
-        ids = tf.cast(ids, tf.int32)
-        return tf.RaggedTensor.from_value_rowids(ids, word_ids, start.nrows(), validate=False)
-
-    def _merge(self, ids: tf.Tensor, word_ids: tf.Tensor, _: tf.Tensor) -> tuple:
-        """One round. `word_ids` says which word each id is part of."""
-        joinable = tf.pad(word_ids[:-1] == word_ids[1:], [[0, 1]])
-        ranks = self.ranks.lookup(ids * self.size + tf.roll(ids, -1, 0))
-        ranks = tf.where(joinable, ranks, tf.constant(self.no_rank, tf.int64))
-        best = (ranks < self.no_rank) & (ranks == tf.gather(tf.math.segment_min(ranks, word_ids), word_ids))
-        indices = tf.range(tf.size(ids))
-        if self.merges_all_at_once:
-            # Pairs overlap in "aaa", so every other one of a run is merged.
-            runs = tf.cumsum(tf.cast(~(best & tf.roll(best, 1, 0)), tf.int32)) - 1
-            chosen = best & ((indices - tf.gather(tf.math.segment_min(indices, runs), runs)) % 2 == 0)
-        else:
-            first_best = tf.math.segment_min(tf.where(best, indices, tf.size(ids)), word_ids)
-            chosen = indices == tf.gather(first_best, word_ids)
-        left = tf.where(~tf.roll(chosen, 1, 0))[:, 0]
-        ids = tf.where(chosen, tf.gather(self.merged, ranks), ids)
-        return tf.gather(ids, left), tf.gather(word_ids, left), tf.reduce_any(chosen)
-
-
-def bytes_to_unicode() -> list[str]:
-    """How a byte-level vocabulary spells each byte: as itself if visible in Latin-1, else from U+0100 on."""
-    spare = itertools.count(256)
-    return [chr(byte if chr(byte).isprintable() and byte != 32 else next(spare)) for byte in range(256)]
