@@ -29,6 +29,14 @@ _LLAMA = {
 }
 _LLAMA_3 = {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072}
 
+_NARROW = _sizes(4, 512, 8, 1024, vocab_size=1024, num_key_value_heads=4, head_dim=64)
+_DELTA_NET = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+_DELTA_NET |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+_EXPERTS = {"num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
+_GEMMA_4 = {"global_head_dim": 128, "num_kv_shared_layers": 2, "sliding_window": 128}
+_GEMMA_4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+_GEMMA_4 |= {"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 1024}
+
 
 def _llama(layers: int, width: int, heads: int, num_kv_heads: int, inner: int) -> tuple[str, dict[str, Any]]:
     more = {"num_key_value_heads": num_kv_heads, "vocab_size": 32000, "max_position_embeddings": 4096}
@@ -54,6 +62,19 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama3-8b": ("llama", _sizes(32, 4096, 32, 14336, **_LLAMA_3)),
     "llama3-70b": ("llama", _sizes(80, 8192, 64, 28672, **_LLAMA_3)),
     "llama3-shallow": ("llama", _sizes(2, 4096, 32, 14336, **_LLAMA_3) | {"vocab_size": 32768}),
+    # Two of the mixture's experts have the weights of the dense model's MLP.
+    "narrow-qwen3": ("qwen3", _NARROW),
+    "narrow-qwen3-moe": ("qwen3_moe", _NARROW | _EXPERTS),
+    "narrow-mixtral": ("mixtral", _NARROW | {"output_router_logits": True}),
+    "narrow-qwen3.5": ("qwen3_5_text", _NARROW | _DELTA_NET),
+    "narrow-qwen3.5-moe": ("qwen3_5_moe_text", _NARROW | _DELTA_NET | _EXPERTS),
+    "narrow-gemma4": ("gemma4_text", _NARROW | _GEMMA_4),
+    # transformers' default configs for these are published models' sizes.
+    "mixtral-8x7b": ("mixtral", {}),
+    "qwen3.5-9b": ("qwen3_5_text", {}),
+    "qwen3.5-35b-a3b": ("qwen3_5_moe_text", {}),
+    "gemma4-default": ("gemma4_text", {}),
+    "qwen3-30b-a3b": ("qwen3_moe", _sizes(48, 2048, 32, 6144, head_dim=128, num_experts=128)),
     "tiny-bert": ("bert", _TINY),
     "tiny-albert": ("albert", _TINY | {"embedding_size": 16}),
     "tiny-gpt2": ("gpt2", {"n_layer": 2, "n_embd": 32, "n_head": 2, "vocab_size": 256}),
@@ -73,6 +94,15 @@ def model(name: str, root: Path) -> str:
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     if "bert" in kind:
         backend.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 2), ("[CLS]", 0))
+    if kind == "qwen3_5_moe_text":  # transformers gives this type Qwen's tokenizer, whatever was saved.
+        pieces = [*_SPECIAL.values(), *"ĠĊw0123456789"]
+        backend = transformers.Qwen3_5Tokenizer(
+            {piece: index for index, piece in enumerate(pieces)},
+            [],
+            unk_token="[UNK]",
+            eos_token="[SEP]",
+            pad_token="[PAD]",
+        ).backend_tokenizer
     roles = {f"{role}_token": token for role, token in _SPECIAL.items()} | {"eos_token": "[SEP]"}
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **roles).save_pretrained(folder)
     return str(folder)

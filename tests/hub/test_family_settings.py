@@ -24,8 +24,10 @@ from trainer.jobs.job import Job
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("mistral", {"model_type": "mixtral"}, "'mixtral' model.*Supported: .*modernbert.*qwen3"),
-        ("gemma3", {"model_type": "gemma3"}, "'gemma3' model.*Supported: .*gemma3_text"),
+        ("mistral", {"model_type": "jamba"}, "'jamba' model.*Supported: .*modernbert.*qwen3"),
+        ("gemma3", {"model_type": "gemma3n"}, "'gemma3n' model.*Supported: .*gemma3_text"),
+        ("gemma4", {"enable_moe_block": True}, "enable_moe_block=True"),
+        ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise=0.1"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping=50"),
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma", {"hidden_activation": "relu"}, "hidden_activation='relu'"),

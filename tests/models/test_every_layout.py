@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support import jobs
+from tests.support import jobs, layouts
 from tests.support import zoo as tiny
 from trainer import UserError
 from trainer.layers.attention.disentangled import row_of_distance
@@ -12,7 +12,7 @@ from trainer.layers.spec import DisentangledSpec
 
 CASES = [
     *((family, "pairs") for family in tiny.ENCODERS),
-    *((family, "causal_lm") for family in tiny.DECODERS),
+    *((family, "causal_lm") for family in tiny.DECODERS if family not in ("qwen3.5", "mixtral")),
     ("mt5", "seq2seq"),
     ("mt5", "classification"),
     ("deberta-unshared", "masked_lm"),
@@ -83,3 +83,9 @@ def test_distances_fall_in_transformers_buckets(span, reach):
     furthest = len(rows) // 2
     ours = rows[distances.clamp(-furthest, furthest) + furthest]
     np.testing.assert_array_equal(ours, (buckets.long() + span).clamp(0, 2 * span - 1))
+
+
+@pytest.mark.slow
+def test_keys_and_values_that_layers_share_cross_sharding(plain, tmp_path):
+    layout = {"Hardware_cpu_replicas": 2, "Hardware_sharding": "full"}
+    layouts.assert_same_with(layout, *plain("causal_lm", "gemma4", Training_steps=3), tmp_path)

@@ -120,7 +120,7 @@ def test_no_work_is_spent_on_copies_of_a_prompt_on_ended_rows_or_beyond_a_window
 
         return spy
 
-    monkeypatch.setattr(Stack, "prefill", spying(Stack.prefill, prefilled, lambda tokens, _: tokens.ids))
+    monkeypatch.setattr(Stack, "prefill", spying(Stack.prefill, prefilled, lambda tokens, *_: tokens.ids))
     monkeypatch.setattr(Stack, "decode", spying(Stack.decode, cached, lambda _, __, past, *___: past[0][0]))
     options = {"do_sample": True, "max_new_tokens": 5000, "eos_token_id": [2, 11, 17]}
     folder = with_generation(zoo.model("mistral", "causal_lm"), tmp_path / "model", options)

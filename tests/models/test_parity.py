@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import tensorflow as tf
 import torch
 import transformers
 
@@ -12,6 +11,7 @@ from trainer.hub.export import Export, write_model
 from trainer.layers.dropout import DropoutRng
 from trainer.models.batch import Batch
 from trainer.parallel.full_tensors import full_tensors
+from trainer.tasks.base import total_loss
 from trainer.tasks.parts import Exporting, get_part
 
 LABELLING = ("classification", "tagging", "question_answering")
@@ -24,7 +24,9 @@ TASKS = {
     **dict.fromkeys(["electra-decoder", "camembert-decoder"], ("causal_lm",)),
     **dict.fromkeys(["qwen2", "qwen3", "mistral"], ("causal_lm", *LABELLING)),
     **dict.fromkeys(["gemma", "gemma2"], ("causal_lm", "classification", "tagging")),
-    "gemma3": ("causal_lm", "classification"),
+    **dict.fromkeys(["gemma3", "qwen3.5"], ("causal_lm", "classification")),
+    **dict.fromkeys(["gemma4", "qwen3.5-moe"], ("causal_lm",)),
+    **dict.fromkeys(["mixtral", "qwen3-moe"], ("causal_lm", *LABELLING)),
     "gemma3-both-ways": ("classification",),
     **dict.fromkeys(["t5", "mt5"], ("seq2seq", *LABELLING)),
     **dict.fromkeys(["flan-t5", "bart", "bert2bert"], ("seq2seq",)),
@@ -75,11 +77,14 @@ def test_family_and_head_match_pytorch(zoo, tmp_path, family, task):
         our_logits(session, feed, batch.examples), torch.cat(logits).detach(), atol=2e-5
     )
     gradients, losses = jobs.gradients(session, batch)
-    assert float(tf.add_n(list(losses.values()))) == pytest.approx(loss.item(), abs=1e-5)
+    assert float(total_loss(losses)) == pytest.approx(loss.item(), abs=1e-5)
     named = dict(theirs.named_parameters(remove_duplicate=False))
     for path, gradient in gradients.items():
         name = architecture.name_of(path)
-        wanted = named[name].grad.T if architecture.is_transposed(name) else named[name].grad
+        if ".experts." in name:
+            wanted = named[name.removesuffix(".weight")].grad.flatten(0, 1)
+        else:
+            wanted = named[name].grad.T if architecture.is_transposed(name) else named[name].grad
         np.testing.assert_allclose(gradient, wanted, atol=1e-5, rtol=1e-4, err_msg=name)
     assert len(gradients) == sum(weight.grad is not None for weight in theirs.parameters())
 

@@ -46,6 +46,15 @@ _BIASES = dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias", "classifier_
 _DEBERTA = _BERT | {"relative_attention": True, "pos_att_type": "p2c|c2p", "max_relative_positions": 12}
 _DEBERTA_V3 = _DEBERTA | {"position_buckets": 8, "share_att_key": True, "norm_rel_ebd": "layer_norm"}
 _DEBERTA_V3 |= {"position_biased_input": False}
+_QWEN3_5 = _LLAMA | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
+_QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_conv_kernel_dim": 3}
+_QWEN3_5 |= {"linear_key_head_dim": 4, "linear_value_head_dim": 6}
+# The last two layers reuse the keys and values of the first two.
+_GEMMA4 = _WINDOWED | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_GEMMA4 |= {"head_dim": 4, "global_head_dim": 8, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+_GEMMA4 |= {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": len(VOCABULARY)}
+_GEMMA4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "final_logit_softcapping": 2.0}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 
 FAMILIES = {
     "bert": (hf.BertConfig, _BERT),
@@ -93,12 +102,29 @@ FAMILIES = {
         | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
     ),
     "gemma3-both-ways": (hf.Gemma3TextConfig, _ALTERNATING | {"use_bidirectional_attention": True}),
+    "gemma4": (hf.Gemma4TextConfig, _GEMMA4),
+    "qwen3.5": (hf.Qwen3_5TextConfig, _QWEN3_5),
+    "mixtral": (hf.MixtralConfig, _WINDOWED | {"num_local_experts": 4}),
+    "qwen3-moe": (hf.Qwen3MoeConfig, _LLAMA | _EXPERTS | {"mlp_only_layers": [0]}),
+    "qwen3.5-moe": (hf.Qwen3_5MoeTextConfig, _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 12}),
     "mt5": (hf.MT5Config, _T5),
 }
 ENCODERS = ["modernbert", "deberta-v2", "deberta-v3", "electra", "mpnet", "camembert"]
-DECODERS = ["qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3"]
+DECODERS = ["qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3", "gemma4", "qwen3.5"]
+DECODERS += ["mixtral", "qwen3-moe", "qwen3.5-moe"]
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 4}
+_SIGLIP = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8}
+_QWEN_VISION = _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 16, "num_position_embeddings": 4}
+_GEMMA4_VISION = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+_GEMMA4_VISION |= {"head_dim": 4, "position_embedding_size": 8}
+TOWERS = {
+    "gemma3": (hf.Gemma3Config, {"vision_config": _SIGLIP, "mm_tokens_per_image": 4}),
+    "gemma4": (hf.Gemma4Config, {"vision_config": _GEMMA4_VISION}),
+    "qwen3.5": (hf.Qwen3_5Config, {"vision_config": _QWEN_VISION}),
+    "qwen3.5-moe": (hf.Qwen3_5MoeConfig, {"vision_config": _QWEN_VISION}),
+}
 NEWER = [*ENCODERS, *DECODERS, "mt5"]
-_UNFRAMED = ("gpt2", "llama", "qwen", "mistral", "gemma")
+_UNFRAMED = ("gpt2", "llama", "qwen", "mistral", "mixtral", "gemma")
 CLASSES = {
     "classification": hf.AutoModelForSequenceClassification,
     "tagging": hf.AutoModelForTokenClassification,
@@ -122,7 +148,7 @@ def language_task(family):
 
 
 def _qwen_tokenizer():
-    """transformers gives a Qwen2 model this class, whatever was saved with it."""
+    """transformers gives some Qwen models such a class, whatever was saved with it."""
     merges = [("Ġ", "w"), ("i", "n"), ("in", "g"), ("u", "s"), ("a", "s")]
     pieces = [*SPECIAL, *"Ġ0123456789.?abcdefghijklmnopqrstuvwxyz", *map("".join, merges)]
     pieces += [f"<{number}>" for number in range(len(VOCABULARY) - len(pieces))]
@@ -132,7 +158,7 @@ def _qwen_tokenizer():
 
 
 def tokenizer(family):
-    if family == "qwen2":
+    if family in ("qwen2", "qwen3.5-moe"):
         return _qwen_tokenizer()
     backend = tokenizers.Tokenizer(
         tokenizers.models.WordPiece({word: index for index, word in enumerate(VOCABULARY)}, unk_token="[UNK]")
@@ -172,6 +198,10 @@ def _model(family, head, changes):
         ids = {"decoder_start_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
         return hf.EncoderDecoderModel(hf.EncoderDecoderConfig.from_encoder_decoder_configs(*halves, **ids))
     kind, sizes = FAMILIES[family]
+    if changes.pop("with_tower", False):
+        whole, towers = TOWERS[family]
+        config = whole(text_config=copy.deepcopy(IDS | sizes), **copy.deepcopy(towers))
+        return hf.AutoModelForImageTextToText.from_config(config)
     names = {"id2label": dict(enumerate(LABELS[head]))} if head in LABELS else {}
     model = CLASSES[head].from_config(kind(**copy.deepcopy(IDS | sized(sizes) | names | changes)))
     if family in ("flan-t5", "mt5") and head == "seq2seq":
@@ -242,8 +272,13 @@ class Zoo:
                 for name, weight in [*model.named_parameters(), *model.named_buffers()]:
                     if not name.endswith(("inv_freq", "embed_scale")) and weight.is_floating_point():
                         weight.add_(torch.randn_like(weight) * 0.15)
+                    if name.endswith("A_log"):  # Its usual values would forget a token at once.
+                        weight.sub_(4)
+                    if family == "gemma4" and name.endswith("q_norm.weight"):
+                        weight.mul_(0.3)  # It scales no scores, so its real norms are small too.
             model.save_pretrained(folder)
-            tokenizer(family).save_pretrained(folder)
+            is_qwen_class = family.startswith("qwen") and hasattr(model.config, "vision_config")
+            (_qwen_tokenizer() if is_qwen_class else tokenizer(family)).save_pretrained(folder)
         return str(folder)
 
     def records(self, task, rows=21):

@@ -153,6 +153,9 @@ def assert_same_examples(ours, theirs):
         slow("llama3_2", False, True),
         slow("qwen2_5", False, True),
         slow("gemma3", False, False),
+        slow("qwen3_5_think", True, False),
+        slow("qwen3_5_nothink_training", False, True),
+        slow("gemma4", False, False),
         slow("phi3", False, False),
     ],
 )
@@ -172,6 +175,8 @@ def test_chats_have_trls_tokens_and_masks(encode, prepare_with_trl, name, thinks
         slow("qwen3_thinking_2507", True),
         slow("deepseek_r1_distill", False),
         slow("llama3_2", True),
+        slow("qwen3_5_think", True),
+        slow("gemma4", False),
     ],
 )
 def test_prompts_and_completions_have_trls_tokens_and_masks(encode, prepare_with_trl, name, calls):

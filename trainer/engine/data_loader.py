@@ -11,6 +11,7 @@ from trainer.data.batching.order import MixedOrder, Order, hashed
 from trainer.data.batching.packing import Placement
 from trainer.data.dataset import SOURCE, Dataset
 from trainer.data.examples import HELD_OUT, Examples, spans
+from trainer.engine.expert_load import expert_terms
 from trainer.engine.step import Step
 from trainer.errors import UserError
 from trainer.planning.planner import Plan, row_widths
@@ -64,6 +65,7 @@ class DataLoader:
         self.plan = plan
         self.shuffled = dataset.split.name in ("train", ROLLOUT_SPLIT)
         self.batching = get_part(task, Batching)
+        self._expert_terms = expert_terms(task) if dataset.split.name == "train" else {}
         self._starts = find_record_starts(task, dataset)
         count = len(dataset.examples)
         batch_size = plan.batch_size * (_QUEUED_BATCHES if plan.prefill_rows and not self.shuffled else 1)
@@ -149,7 +151,7 @@ class DataLoader:
         arrays = {name: array for name, array in placement.arrays().items() if name not in _HOST_ONLY}
         split = self.dataset.split
         weights = self.task.weights(examples) if split.name == "train" or split.labelled else {}
-        return HostBatch(step, placement, arrays, weights, size)
+        return HostBatch(step, placement, arrays, weights | self._expert_terms, size)
 
     def load_batch(self, step: int) -> HostBatch:
         return self.lay_out(step, *self._load_examples(step))

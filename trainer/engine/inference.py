@@ -16,6 +16,7 @@ from trainer.data.batching.prefetch import prefetch
 from trainer.data.dataset import Dataset
 from trainer.data.examples import Examples, stream_of
 from trainer.engine.data_loader import DataLoader, HostBatch
+from trainer.engine.expert_load import summarise_load
 from trainer.engine.packed import Inputs, Packed, Transfer, pack
 from trainer.engine.programs import Program, Run
 from trainer.engine.replicas import ReplicaFunction, compiled_pass
@@ -237,6 +238,7 @@ class Inference:
 
 def named_losses(terms: dict[str, float]) -> dict[str, float]:
     """The total as `loss`, each term beside it when there are several, and the measures."""
+    terms = summarise_load(terms)
     measures = {
         term.removeprefix(MEASURE): value for term, value in terms.items() if term.startswith(MEASURE)
     }

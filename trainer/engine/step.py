@@ -25,7 +25,7 @@ class Step(NamedTuple):
     dropout_key: Any
     learning_rate: Any
     loss_weights: dict[str, Any]  # by loss term: one over its denominator in the whole step
-    cached_gradient: Any = ()  # In GradCache's second pass: the gradient of all the step's embeddings.
+    from_first_pass: Any = ()  # in a second pass: GradCache's cached gradient, or each expert's load
 
     def micro_batch(self, replica: int, index: int) -> "Step":
         return self._replace(examples={name: array[replica, index] for name, array in self.examples.items()})

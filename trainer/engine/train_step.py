@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from trainer.engine.objective import GradCacheObjective, Objective
+from trainer.engine.expert_load import balances_experts
+from trainer.engine.objective import BalancedObjective, GradCacheObjective, Objective, WholeStepObjective
 from trainer.engine.packed import Packed
 from trainer.engine.replicas import ReplicaFunction, compiled_pass
 from trainer.engine.step import Requests, Step, StepMetrics, read_learning_rate, read_loss_terms
@@ -47,15 +48,17 @@ class TrainStep:
         self.objective = Objective(task, model, optimizer.loss_scale)
         if isinstance(task, GradCache):
             self.objective = GradCacheObjective(task, model, optimizer.loss_scale, self.collectives)
+        elif balances_experts(model.spec):
+            self.objective = BalancedObjective(task, model, optimizer.loss_scale, self.collectives)
 
         def compiled(function: Callable[..., Any], holds_collectives: bool = False) -> Callable[..., Any]:
             return compiled_pass(function, runtime, self.collectives, xla, holds_collectives)
 
         self._compiled_single_program = compiled(self.single_program)
-        self._compiled_step_embeddings = compiled(self._step_embeddings, gatherer.by_block)
-        self._compiled_embeddings_gradient = compiled(self._embeddings_gradient)
+        self._compiled_first_pass = compiled(self._first_pass, gatherer.by_block)
+        self._compiled_between_passes = compiled(self._between_passes)
         self._compiled_grads = compiled(self._compute_grads, gatherer.by_block)
-        self._compiled_contrastive_grads = compiled(self._compute_grads, holds_collectives=True)
+        self._compiled_whole_step_grads = compiled(self._compute_grads, holds_collectives=True)
         self._compiled_update = compiled(self._update)
         # One function holds every collective. TensorFlow matches those in a loop by the loop's name,
         # so replicas that each traced their own loop would wait for each other for ever.
@@ -85,24 +88,24 @@ class TrainStep:
                 return gatherer.all_gather(gatherer.gathered, after=micro_batch.buffer)
             return step_params
 
-        cached_gradient: Any = ()
+        from_first_pass: Any = ()
         known_losses: Losses = {}
         compute_grads: Callable[..., Gradients] = self._compiled_grads
-        if isinstance(self.objective, GradCacheObjective) and not _is_one_micro_batch(step):
-            embeddings = self._accumulate(
-                lambda micro_batch: self._compiled_step_embeddings(gather_params(micro_batch), micro_batch),
+        if isinstance(self.objective, WholeStepObjective) and not _is_one_micro_batch(step):
+            total = self._accumulate(
+                lambda micro_batch: self._compiled_first_pass(gather_params(micro_batch), micro_batch),
                 step,
                 micro_batches,
-                tf.TensorSpec(self.objective.contrastive.embeddings_shape(self.model.hidden_size)),
+                tf.TensorSpec(self.objective.first_pass_shape),
             )
-            cached_gradient, known_losses = self._compiled_embeddings_gradient(
-                self.collectives.all_reduce(embeddings), step.row(0)
+            from_first_pass, known_losses = self._compiled_between_passes(
+                self.collectives.all_reduce(total), step.row(0)
             )
-        elif isinstance(self.objective, GradCacheObjective):
-            compute_grads = self._compiled_contrastive_grads  # It all-reduces the embeddings in mid-pass.
+        elif isinstance(self.objective, WholeStepObjective):
+            compute_grads = self._compiled_whole_step_grads  # It all-reduces in mid-pass.
 
         def micro_batch_grads(micro_batch: Packed) -> Gradients:
-            grads = compute_grads(gather_params(micro_batch), micro_batch, cached_gradient, requests)
+            grads = compute_grads(gather_params(micro_batch), micro_batch, from_first_pass, requests)
             return self._reduce_scatter(grads) if by_block else grads
 
         specs = Gradients(
@@ -150,20 +153,20 @@ class TrainStep:
         shapes = [*(flat.shape for flat in self.replicated), (len(terms) + len(Requests._fields),)]
         return buckets.Buckets(shapes, buckets.BUCKET_VALUES if joins else 1)
 
-    def _step_embeddings(self, full_params: list[tf.Tensor], micro_batch: Packed) -> tf.Tensor:
-        assert isinstance(self.objective, GradCacheObjective)
+    def _first_pass(self, full_params: list[tf.Tensor], micro_batch: Packed) -> tf.Tensor:
+        assert isinstance(self.objective, WholeStepObjective)
         with self.gatherer.unsharded(full_params):
-            return self.objective.step_embeddings(_unpack(micro_batch))
+            return self.objective.first_pass(_unpack(micro_batch))
 
-    def _embeddings_gradient(self, embeddings: tf.Tensor, micro_batch: Packed) -> tuple[tf.Tensor, Losses]:
-        assert isinstance(self.objective, GradCacheObjective)
-        return self.objective.embeddings_gradient(embeddings, _unpack(micro_batch))
+    def _between_passes(self, total: tf.Tensor, micro_batch: Packed) -> tuple[tf.Tensor, Losses]:
+        assert isinstance(self.objective, WholeStepObjective)
+        return self.objective.between_passes(total, _unpack(micro_batch))
 
     def _compute_grads(
-        self, full_params: list[tf.Tensor], micro_batch: Packed, cached_gradient: Any, requests: tf.Tensor
+        self, full_params: list[tf.Tensor], micro_batch: Packed, from_first_pass: Any, requests: tf.Tensor
     ) -> Gradients:
         gradients, losses = self.compute_gradients(
-            _unpack(micro_batch)._replace(cached_gradient=cached_gradient), full_params
+            _unpack(micro_batch)._replace(from_first_pass=from_first_pass), full_params
         )
         terms = read_loss_terms(micro_batch)
         scalars = tf.concat([tf.stack([losses[term] for term in terms]), requests], 0)

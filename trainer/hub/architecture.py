@@ -46,6 +46,8 @@ class Architecture:
     carried: dict[str, tuple[int, ...]] = field(default_factory=dict)
     prefixes: tuple[str, ...] = ()  # the prefixes of all the family's classes, where those differ
     ignored: str | None = None  # matches the names of stored weights that this class may ignore
+    untouched: str | None = None  # matches the stored weights that are only copied to an export
+    bare_prefix: str = ""  # of the body's weights in AutoModel's class, if that holds more than the body
     never_quantized: str | None = None  # matches the projections that transformers keeps out of 4 bits
 
     def unprefixed(self, name: str) -> str:
@@ -68,7 +70,7 @@ class Architecture:
         return name.format(layer.group(1) if layer else "")
 
     def without_prefix(self) -> "Architecture":
-        names = {path: self.unprefixed(name) for path, name in self.names.items()}
+        names = {path: self.bare_prefix + self.unprefixed(name) for path, name in self.names.items()}
         return replace(self, names=names, prefix="", prefixes=(*filter(None, [self.prefix]), *self.prefixes))
 
     def is_in_body(self, name: str) -> bool:

@@ -1,6 +1,7 @@
 """Writes a model as a Hugging Face folder."""
 
 import functools
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.errors import UserError
+from trainer.hub import towers
+from trainer.hub.files.experts import lora_update, unstack_experts
 from trainer.hub.files.json_files import write_json
 from trainer.hub.files.lookup import EXTRA_WEIGHTS
 from trainer.hub.files.shards import PendingTensor, write_file, write_weights
+from trainer.hub.files.tensors import LazyTensor, StoredTensor
 from trainer.hub.pretrained import EXPORT_DTYPE, EXPORT_FORMAT, FROM_BFLOAT16, NOTES_KEY
 from trainer.hub.weights import StartingWeights
 from trainer.layers.parameters import TOKEN_ROWS, is_adapter_weight
@@ -78,8 +82,11 @@ class Export:
         module = path.removesuffix("weight")
         if not (model.tuning.lora and f"{module}lora_a" in model.parameters):
             return value
-        merged = self._read_float32(f"{module}lora_b") @ self._read_float32(f"{module}lora_a")
-        merged *= np.float32(model.tuning.lora.size_at(module).scale)
+        rank, scale = model.tuning.lora.size_at(module)
+        merged = lora_update(
+            self._read_float32(f"{module}lora_a"), self._read_float32(f"{module}lora_b"), rank
+        )
+        merged *= np.float32(scale)
         merged += value
         return merged
 
@@ -147,6 +154,11 @@ class Export:
         tokenizer.save_pretrained(folder)
 
 
+def _copy_of(tensor: LazyTensor) -> PendingTensor:
+    read = tensor.read_unchecked if isinstance(tensor, StoredTensor) else tensor
+    return PendingTensor(tensor.shape, lambda: [read()])
+
+
 def write_model(
     folder: Path,
     export: Export,
@@ -156,14 +168,25 @@ def write_model(
 ) -> list[str]:
     """Returns warnings for the user. `on_shard` gets the name of each shard once it is complete."""
     weights = export.weights
+    source = weights.source
     known = {name: export.pending(path, name) for name, path in export.known.items()}
+    if source.has_towers:  # The text model's names must go with those of the towers.
+        known = {weights.stored.get(export.known[name], name): each for name, each in known.items()}
+    if experts := export.architecture.spec.body.experts:
+        known = unstack_experts(known, source.stored_parts, experts.count)
+    if known:
+        known |= {name: _copy_of(source.tensors[name]) for name in weights.untouched}
     known |= {name: PendingTensor.of(value) for name, value in weights.carried.items()}
     if known:
         write_weights(folder, known, export.dtype, on_shard)
     config = {key: value for key, value in weights.source.stored_config.items() if key not in _STALE_KEYS}
     if export.unties_tables:
         config["tie_word_embeddings"] = False
-    write_json(folder / "config.json", config | export.own_config(task_config, notes))
+    config |= export.own_config(task_config, notes)
+    write_json(folder / "config.json", towers.exported_config(config) if source.has_towers else config)
+    for name in towers.PROCESSOR_FILES if source.has_towers else ():
+        if source.folder and (source.folder / name).is_file():
+            shutil.copyfile(source.folder / name, folder / name)
     export.write_tokenizer(folder)
     if not export.extra:
         return []

@@ -5,7 +5,10 @@ CLASS_SUFFIXES: dict[str, tuple[str, ...]] = {
     "tagging": ("ForTokenClassification",),
     "question_answering": ("ForQuestionAnswering",),
     "masked_lm": ("ForMaskedLM", "ForPreTraining"),
-    "causal_lm": ("ForCausalLM", "LMHeadModel"),
+    "causal_lm": (
+        *("ForCausalLM", "LMHeadModel"),
+        *(f"{family}ForConditionalGeneration" for family in ("Gemma3", "Gemma4", "Qwen3_5", "Qwen3_5Moe")),
+    ),
     "seq2seq": ("ForConditionalGeneration", "EncoderDecoderModel"),
 }
 PEFT_TASK_TYPES: dict[str, str] = {

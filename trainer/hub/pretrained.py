@@ -12,11 +12,19 @@ import transformers
 
 from trainer import config as settings
 from trainer.errors import UserError
+from trainer.hub import towers
 from trainer.hub.architecture import Architecture, HeadRequest
 from trainer.hub.families import FAMILIES, encoder_decoder
 from trainer.hub.files import lookup
 from trainer.hub.files.bitsandbytes import declared_format, join_quantized
-from trainer.hub.files.config_checks import NOTES_KEY, check_setting, check_spec, check_stored_config
+from trainer.hub.files.config_checks import (
+    NESTED_CONFIGS,
+    NOTES_KEY,
+    check_setting,
+    check_spec,
+    check_stored_config,
+)
+from trainer.hub.files.experts import Parts, stack_experts
 from trainer.hub.files.json_files import read_json_object
 from trainer.hub.files.tensors import Tensors, are_equal, holds_bfloat16, open_tensors
 from trainer.hub.files.tokenizer_files import open_tokenizer
@@ -48,6 +56,7 @@ class Pretrained:
     folder: Path | None = None  # the local folder that holds its files
     commit: str | None = None  # of a model from the hub
     from_bfloat16: bool = False
+    stored_parts: Parts = field(default_factory=dict)  # how its files cut up the weights of its experts
     quantization: Quantization | None = None  # set by hub/quantization.py
     # The remaining fields are set only when an adapter has been applied.
     base: "Pretrained | None" = None  # the checkpoint without the adapter
@@ -58,14 +67,28 @@ class Pretrained:
 
     @functools.cached_property
     def config(self) -> Any:
+        """The config of the text model, which is the whole one unless the checkpoint has a tower."""
+        config = self.whole_config
+        if self.has_towers:
+            config = towers.text_config(config, self.stored_config)
+        stored = self.stored_config.get(towers.TEXT_CONFIG) or self.stored_config
+        if stored.get("per_layer_config") and config.model_type != "gemma4_text":
+            raise UserError(f"{self.name} has a per_layer_config, which is not supported.")
+        return config
+
+    @property
+    def has_towers(self) -> bool:
+        return self.stored_config.get("model_type") in towers.WITH_TOWERS
+
+    @functools.cached_property
+    def whole_config(self) -> Any:
         kind = self.stored_config.get("model_type")
-        if kind not in FAMILIES:
+        if kind not in FAMILIES and not self.has_towers:
+            supported = ", ".join(sorted([*FAMILIES, *towers.WITH_TOWERS]))
             raise UserError(
-                f"{self.name} is a {kind!r} model, which is not supported. Supported: {', '.join(FAMILIES)}."
+                f"{self.name} is a {kind!r} model, which is not supported. Supported: {supported}."
             )
         declared_format(self.stored_config, self.name)  # It refuses the schemes that we cannot read.
-        if self.stored_config.get("per_layer_config"):
-            raise UserError(f"{self.name} has a per_layer_config, which is not supported.")
         try:
             return transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(self.stored_config))
         except Exception as error:  # transformers' validators raise errors of their own
@@ -139,13 +162,15 @@ class Pretrained:
 
     def _describe(self, request: HeadRequest) -> Architecture:
         where = f"The config.json of {self.name}"
-        describe = FAMILIES[self.config.model_type]
+        config = self.config
         try:
-            architecture = describe(self.config, request)
+            architecture = FAMILIES[config.model_type](config, request)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise UserError(f"{where} is not valid: {type(error).__name__}: {error}") from error
         check_spec(architecture.spec, where)
-        return architecture
+        if self.has_towers:
+            return towers.with_towers(architecture, self.whole_config.model_type)
+        return towers.without_towers(architecture)
 
     def architecture(self, request: HeadRequest) -> Architecture:
         if request.kind == "bare":
@@ -212,7 +237,7 @@ def _declares_bfloat16(config: dict[str, Any]) -> bool:
     dtype = config.get("dtype") or config.get("torch_dtype")
     if dtype == "bfloat16" or config.get(NOTES_KEY, {}).get(FROM_BFLOAT16):
         return True
-    return any(_declares_bfloat16(config[half]) for half in ("encoder", "decoder") if half in config)
+    return any(_declares_bfloat16(config[half]) for half in NESTED_CONFIGS if half in config)
 
 
 def range_need(name: str, revision: str | None) -> RangeNeed:
@@ -241,13 +266,15 @@ def _open_checkpoint(name: str, revision: str | None, with_weights: bool) -> Pre
     generation = folder / "generation_config.json"
     described = Pretrained(name, stored)
     is_transposed = described.architecture(HeadRequest("none")).is_transposed
+    tensors, stored_parts = stack_experts(join_quantized(open_tensors(weights), is_transposed, name), name)
     source = Pretrained(
         name,
         stored,
         generation=read_json_object(generation) if generation.exists() else stored,
-        tokenizer=open_tokenizer(name, folder, described.config),
+        tokenizer=open_tokenizer(name, folder, described.whole_config),
         weight_files=weights,
-        tensors=join_quantized(open_tensors(weights), is_transposed, name),
+        tensors=tensors,
+        stored_parts=stored_parts,
         folder=folder,
         commit=folder.name if lookup.is_on_hub(name) else None,
         from_bfloat16=_came_in_bfloat16(stored, weights),

@@ -16,6 +16,8 @@ def count_layers(spec: ModelSpec) -> int:
 def _truncate_stack(stack: StackSpec, layers: int) -> StackSpec:
     # The first full-attention layer may be the sixth, so keep one layer of each type.
     layer_types = tuple(dict.fromkeys(stack.layer_types))
+    if any(each.block for each in layer_types):  # These layers' weights differ, so each keeps its place.
+        layer_types = stack.layer_types[: max(layers, stack.layer_types.index(layer_types[-1]) + 1)]
     kept = max(layers, len(layer_types))
     return stack if stack.layers <= kept else replace(stack, layers=kept, layer_types=layer_types)
 

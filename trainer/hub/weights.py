@@ -58,6 +58,13 @@ class StartingWeights:
             found = source.find(architecture, name)
             self.carried[name] = source.tensors[found]() if found else np.zeros(shape, np.float32)
 
+    @property
+    def untouched(self) -> list[str]:
+        """The stored weights that training has no use for, but that an export must keep."""
+        pattern = self.architecture.untouched
+        names = (name for name in self.source.tensors if pattern and re.search(pattern, name))
+        return [name for name in names if not name.endswith("position_ids")]
+
     def forget(self, pattern: str) -> None:
         """Reinitialises the matching weights, though the checkpoint holds them."""
         self.stored = {path: name for path, name in self.stored.items() if not re.match(pattern, path)}
@@ -96,7 +103,7 @@ class StartingWeights:
             )
         twins = {*architecture.aliases, *architecture.aliases.values()}
         used = {*self.stored.values(), *(form for name in twins for form in architecture.forms_of(name))}
-        ignored = re.compile("|".join(filter(None, [_IGNORED, architecture.ignored])))
+        ignored = re.compile("|".join(filter(None, [_IGNORED, architecture.ignored, architecture.untouched])))
         if unused := [name for name in source.tensors if name not in used and not ignored.search(name)]:
             raise UserError(
                 f"{source.name} has weights that its config.json has no place for: {_format_names(unused)}."

@@ -49,20 +49,29 @@ class Linear(Module):
     """Like torch.nn.Linear, in the compute type. The scope may add a LoRA adapter, or ask for 4 bits."""
 
     def __init__(
-        self, scope: Scope, inputs: int, outputs: int, bias: bool = True, gain: float = 1, wide: bool = False
+        self,
+        scope: Scope,
+        inputs: int,
+        outputs: int,
+        bias: bool = True,
+        gain: float = 1,
+        wide: bool = False,
+        experts: int = 1,
     ) -> None:
         super().__init__(scope)
         self.product_type = "float32" if wide else scope.dtype
         matrix = functools.partial(self.add_parameter, used_as=self.product_type)
         is_quantized = scope.quantization and scope.path in scope.quantization.paths
         add_weight = self.add_quantized_parameter if is_quantized else matrix
-        self.weight = add_weight("weight", (outputs, inputs), std=scope.init_std or gain * inputs**-0.5)
+        self.weight = add_weight(
+            "weight", (experts * outputs, inputs), std=scope.init_std or gain * inputs**-0.5
+        )
         self.bias = self.add_parameter("bias", (outputs,)) if bias else None
         self.lora = scope.lora if scope.lora and scope.trains and scope.lora.adapts(scope.path) else None
         if self.lora:
             rank, self.lora_scale = self.lora.size_at(scope.path)
-            self.lora_a = matrix("lora_a", (rank, inputs), std=(3 * inputs) ** -0.5, adapter=True)
-            self.lora_b = matrix("lora_b", (outputs, rank), adapter=True)
+            self.lora_a = matrix("lora_a", (experts * rank, inputs), std=(3 * inputs) ** -0.5, adapter=True)
+            self.lora_b = matrix("lora_b", (outputs, rank * experts), adapter=True)
 
     def _base_product(self, values: tf.Tensor) -> tf.Tensor:
         if self.weight.packed is None:

@@ -32,6 +32,38 @@ class ConvolutionSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec:
+    """Gated DeltaNet. Several value heads may share a key head, and each has a state."""
+
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    filter_size: int  # of the causal convolution
+
+    @property
+    def value_features(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        """The convolution runs over the queries, the keys and the values."""
+        return 2 * self.key_heads * self.key_dim + self.value_features
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsSpec:
+    """A mixture of experts (MoE). Each expert is a gated MLP."""
+
+    count: int
+    per_token: int
+    size: int  # an expert's intermediate size
+    normalises_shares: bool = True  # whether the chosen experts' probabilities are scaled to sum to 1
+    shared_size: int = 0  # of an expert that every token uses
+    balance_weight: float = 0.0  # of the load-balancing loss
+
+
+@dataclass(frozen=True, kw_only=True)
 class BlockSpec:
     hidden_size: int
     num_heads: int
@@ -44,6 +76,14 @@ class BlockSpec:
     entry_norm: bool = True  # whether a pre-norm block normalises its input
     branch_norms: bool = False  # also normalise the outputs of attention and the MLP, as Gemma 2 does
     head_norms: bool = False  # QK-norm: normalise each head's queries and keys
+    value_norm: bool = False  # normalise each head's values too, with no weight
+    gated_attention: bool = False  # the query projection also gives a gate for each head's output
+    keys_as_values: bool = False  # the key projection also gives the values
+    reuses_keys_values: bool = False  # take them from the last earlier layer of the same window that has any
+    delta_net: DeltaNetSpec | None = None  # takes the place of self-attention
+    experts: ExpertsSpec | None = None  # take the place of the MLP
+    layer_input_size: int = 0  # of the per-layer embedding, which has a residual branch of its own
+    scales_output: bool = False  # multiply the residual stream by a stored scalar
     gated: bool = False  # a gated MLP, such as SwiGLU or GeGLU
     qkv_bias: bool = True
     attention_output_bias: bool = True

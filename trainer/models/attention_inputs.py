@@ -5,6 +5,7 @@ from dataclasses import replace
 import tensorflow as tf
 
 from trainer.kernels import ATTENTION
+from trainer.kernels.attention.call import LARGEST_DEPTH
 from trainer.layers.attention.disentangled import RelativeEmbedding
 from trainer.layers.attention.masks import AttentionMask, LayerType, Segments, Visibility
 from trainer.layers.attention.positions import RelativeBias
@@ -40,7 +41,10 @@ class MaskBuilder(Module):
     ) -> AttentionMask:
         """The mask for whole sequences. If `read` is given, only those tokens' outputs must be right."""
         spec = self.spec
-        if spec.alters_scores:
+        block = layer_type.block or spec.block
+        if block.delta_net:
+            return AttentionMask(None, tokens.positions)
+        if spec.alters_scores or block.head_dim > LARGEST_DEPTH:
             operations = operations.without(ATTENTION)
         mask = self._build(layer_type, tokens, tokens, operations, read)
         # Within an example, relative positions equal distances along the row, so all rows share a bias.

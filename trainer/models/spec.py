@@ -7,7 +7,7 @@ from typing import Any
 from trainer.layers.attention.masks import LayerType
 from trainer.layers.parameters import Lora, TokenRows
 from trainer.layers.quantization.format import Quantization
-from trainer.layers.spec import BlockSpec, ConvolutionSpec
+from trainer.layers.spec import BlockSpec, ConvolutionSpec, ExpertsSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,9 +34,34 @@ class StackSpec:
     final_dropout: float | None = None
     first_entry_norm: bool = True  # False if the embedding norm replaces block 0's, as in ModernBERT
     convolution: ConvolutionSpec | None = None  # runs in parallel with the first block
+    per_layer_embeddings: int = 0  # how many layers' inputs that table holds
 
     def layer_type_of(self, layer: int) -> LayerType:
         return self.layer_types[layer % len(self.layer_types)]
+
+    def block_of(self, layer: int) -> BlockSpec:
+        return self.layer_type_of(layer).block or self.block
+
+    @property
+    def blocks(self) -> list[BlockSpec]:
+        return list(map(self.block_of, range(self.layers)))
+
+    @property
+    def experts(self) -> ExpertsSpec | None:
+        return next((block.experts for block in self.blocks if block.experts), None)
+
+    def source_of(self, layer: int) -> int:
+        """The layer whose keys and values this one attends to, which is usually itself."""
+        window = self.layer_type_of(layer).max_distance
+        return next(
+            each
+            for each in range(layer, -1, -1)
+            if not self.block_of(each).reuses_keys_values and self.layer_type_of(each).max_distance == window
+        )
+
+    @property
+    def cached_layers(self) -> list[int]:
+        return [layer for layer in range(self.layers) if self.source_of(layer) == layer]
 
     @property
     def alters_scores(self) -> str | None:
@@ -117,6 +142,8 @@ def with_dropout(spec: Any, rate: float, suffix: str = "dropout") -> Any:
     """Returns the spec with `rate` in each dropout field that is not None and ends in `suffix`."""
     if isinstance(spec, dict):
         return {name: with_dropout(value, rate, suffix) for name, value in spec.items()}
+    if isinstance(spec, tuple):
+        return tuple(with_dropout(each, rate, suffix) for each in spec)
     if not dataclasses.is_dataclass(spec):
         return spec
     changes = {

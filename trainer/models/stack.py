@@ -3,22 +3,25 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import tensorflow as tf
 
 from trainer.layers.attention.masks import AttentionMask, KeysValues, LayerCache, LayerType, Segments
-from trainer.layers.block import Block, Context
+from trainer.layers.block import Block, BlockOutput, Context
 from trainer.layers.block_graphs import BlockCall, BlockGraph
 from trainer.layers.convolution import Convolution
 from trainer.layers.dropout import NO_DROPOUT, DropoutRng
-from trainer.layers.embedding import Embedding
+from trainer.layers.embedding import Embedding, take_rows
 from trainer.layers.linear import Linear
 from trainer.layers.norm import Norm
 from trainer.layers.operations import PLAIN, Operations, Residual
 from trainer.layers.parameters import Module, Scope
+from trainer.layers.per_layer_embeddings import PerLayerEmbeddings
 from trainer.models.attention_inputs import MaskBuilder, cross_attention_mask
 from trainer.models.batch import Batch
 from trainer.models.gatherer import ParamGatherer
+from trainer.models.routing import routing_records
 from trainer.models.spec import StackSpec
 from trainer.tracing.functions import TraceCache, needs_gradient
 
@@ -81,9 +84,15 @@ class Stack(Module):
         if spec.embedding_projection:
             self.projection = Linear(below.at("projection"), size, block.hidden_size)
         self.masks = MaskBuilder(below, spec)
-        first = replace(block, entry_norm=spec.first_entry_norm)
+        if spec.per_layer_embeddings:
+            sizes = (spec.vocabulary, spec.per_layer_embeddings)
+            self.per_layer = PerLayerEmbeddings(below.at("per_layer"), *sizes, block)
+        first = replace(spec.block_of(0), entry_norm=spec.first_entry_norm)
         self.blocks = [
-            Block(scope.at("blocks").at(index).training(index >= frozen_layers), block if index else first)
+            Block(
+                scope.at("blocks").at(index).training(index >= frozen_layers),
+                spec.block_of(index) if index else first,
+            )
             for index in range(1 if spec.shared_layers else spec.layers)
         ]
         if spec.convolution:
@@ -99,13 +108,26 @@ class Stack(Module):
         """The block that each layer runs. ALBERT's layers all run the same one."""
         return list(self.blocks) * (self.spec.layers // len(self.blocks))
 
-    def embed(self, tokens: Tokens, noise: DropoutRng, operations: Operations = PLAIN) -> tf.Tensor:
+    def _look_up(self, table: Embedding, tokens: Tokens) -> tf.Tensor:
         spec = self.spec
         ids = tf.reshape(tokens.ids, [-1])
-        hidden = self.token_embeddings(ids)
-        if spec.padding_id is not None and needs_gradient(hidden):
-            is_padding = ids[:, None] == spec.padding_id % spec.vocabulary  # It may count from the end.
-            hidden = tf.where(is_padding, tf.stop_gradient(hidden), hidden)
+        vectors = table(ids)
+        if spec.padding_id is None or not needs_gradient(vectors):
+            return vectors
+        is_padding = ids[:, None] == spec.padding_id % spec.vocabulary  # It may count from the end.
+        return tf.where(is_padding, tf.stop_gradient(vectors), vectors)
+
+    def _with_layer_inputs(
+        self, contexts: list[Context], tokens: Tokens, embedded: tf.Tensor, noise: DropoutRng
+    ) -> list[Context]:
+        if not self.spec.per_layer_embeddings:
+            return contexts
+        inputs = self.per_layer.combine(self._look_up(self.per_layer.table, tokens), embedded, noise)
+        return [replace(context, layer_input=each) for context, each in zip(contexts, inputs, strict=False)]
+
+    def embed(self, tokens: Tokens, noise: DropoutRng, operations: Operations = PLAIN) -> tf.Tensor:
+        spec = self.spec
+        hidden = self._look_up(self.token_embeddings, tokens)
         if spec.embedding_scale != 1:
             hidden *= spec.embedding_scale
         if spec.learned_positions:
@@ -142,30 +164,43 @@ class Stack(Module):
 
         `read` holds flat indices into rows x length. If given, the last layer outputs only those tokens.
         """
+        routing = routing_records(self)
+        if routing is not None and read is not None:  # The last layer's router must see every token.
+            *states, last = self.states(tokens, noise, operations, recompute, encoded)
+            return [*states, take_rows(last, read)]
         noise = noise.over(tokens.examples, tokens.positions)
         cross_mask = None if encoded is None else cross_attention_mask(tokens, encoded.tokens, operations)
         mask_for = functools.partial(self.masks.for_sequences, tokens=tokens, operations=operations)
         masks = self._masks_by_layer(mask_for)
-        contexts = [Context(mask, operations, cross_mask=cross_mask) for mask in masks]
+        is_real = None if routing is None else tf.cast(tf.reshape(tokens.examples, [-1]) >= 0, tf.float32)
+        contexts = [Context(mask, operations, cross_mask=cross_mask, is_real=is_real) for mask in masks]
         if read is not None:
             last_mask = mask_for(self.spec.layer_type_of(len(masks) - 1), read=read)
             contexts[-1] = replace(contexts[-1], mask=last_mask, read=read)
         passes = self.passes
         recompute = recompute or self.gatherer.by_block
         # A recomputed block should save only one input, so the next block's norm is not fused into it.
-        fuses_norms = self.spec.block.pre_norm and not recompute
+        fuses_norms = self.spec.block.pre_norm and not recompute and not self.spec.block.scales_output
         next_norms: list[Norm | None] = [block.attention_norm for block in passes[1:]]
         next_norms.append(self.final_norm if self.spec.final_norm else None)
 
         residual = Residual(self.embed(tokens, noise, operations))
+        contexts = self._with_layer_inputs(contexts, tokens, residual.stream, noise)
+        sources = list(map(self.spec.source_of, range(self.spec.layers)))
+        kept: dict[int, KeysValues | None] = {}
         states = []
         run_block = self.gatherer.start_pass(passes, recompute)
         for index, (block, context, next_norm) in enumerate(zip(passes, contexts, next_norms, strict=True)):
             states.append(residual.stream)
             if fuses_norms and next_norm:
                 context = replace(context, next_norm=next_norm.normalisation)
-            call = BlockCall(self.graphs, block, _forward, noise.at(index), (residual, context, encoded))
-            residual = run_block(call)
+            inputs = (residual, replace(context, reused=kept.get(sources[index])), encoded)
+            method = _forward_keeping_keys_values if index in sources[index + 1 :] else _forward
+            output = run_block(BlockCall(self.graphs, block, method, noise.at(index), inputs))
+            residual = output.residual
+            kept[index] = output.keys_values
+            if routing is not None and output.routing is not None:
+                routing.append(output.routing)
             if self.spec.convolution and index == 0:
                 given = {"segment_ids": tokens.examples, "noise": noise, "read": context.read}
                 residual = Residual(self.convolution(states[0], residual.stream, **given))
@@ -185,52 +220,66 @@ class Stack(Module):
             found.append(run_block(call))
         return found
 
-    def prefill(self, tokens: Tokens, operations: Operations) -> list[KeysValues]:
-        """For generation: each layer's keys and values of the prompts."""
+    def prefill(self, tokens: Tokens, operations: Operations, filled: tf.Tensor) -> list[KeysValues]:
+        """For generation: the prompts' keys and values, or a recurrent state after `filled` of their tokens.
+
+        This and `decode` have an entry for each of the spec's `cached_layers`.
+        """
         mask_for = functools.partial(self.masks.for_sequences, tokens=tokens, operations=operations)
-        contexts = [Context(mask, operations) for mask in self._masks_by_layer(mask_for)]
-        return self._advance(self.embed(tokens, NO_DROPOUT, operations), contexts)[1]
+        contexts = [
+            Context(replace(mask, filled=filled), operations) for mask in self._masks_by_layer(mask_for)
+        ]
+        return self._advance(tokens, contexts[: self.spec.cached_layers[-1] + 1])[1]
 
     def decode(
         self,
         tokens: Tokens,
-        mask_for: Callable[[LayerType], AttentionMask],
+        masks: list[AttentionMask],
         past: list[KeysValues],
         recent: list[KeysValues],
         memories: list[KeysValues],
         cross_mask: AttentionMask | None,
     ) -> tuple[tf.Tensor, list[KeysValues]]:
         """For generation: runs one token of each row. Returns their output, and `recent` with them added."""
+        cached = self.spec.cached_layers
+        entries = (cached.index(self.spec.source_of(layer)) for layer in range(self.spec.layers))
         contexts = [
             Context(
-                mask,
-                memory=memories[layer] if memories else None,
+                masks[entry],
+                memory=memories[entry] if memories else None,
                 cross_mask=cross_mask,
-                cache=LayerCache(past[layer], recent[layer]),
+                cache=LayerCache(past[entry], recent[entry]),
             )
-            for layer, mask in enumerate(self._masks_by_layer(mask_for))
+            for entry in entries
         ]
-        stream, recent = self._advance(self.embed(tokens, NO_DROPOUT), contexts)
+        stream, recent = self._advance(tokens, contexts)
         return self.finish(Residual(stream), NO_DROPOUT), recent
 
-    def _advance(self, stream: tf.Tensor, contexts: list[Context]) -> tuple[tf.Tensor, list[KeysValues]]:
-        found = []
-        run_block = self.gatherer.start_pass(self.passes)
-        for block, context in zip(self.passes, contexts, strict=True):
-            call = BlockCall(self.graphs, block, _advance, NO_DROPOUT, (stream, context))
-            stream, keys_values = run_block(call)
-            found.append(keys_values)
-        return stream, found
+    def _advance(self, tokens: Tokens, contexts: list[Context]) -> tuple[tf.Tensor, list[KeysValues]]:
+        """Runs as many layers as there are contexts."""
+        stream = self.embed(tokens, NO_DROPOUT, contexts[0].operations)
+        contexts = self._with_layer_inputs(contexts, tokens, stream, NO_DROPOUT)
+        passes = self.passes[: len(contexts)]
+        found: dict[int, KeysValues] = {}
+        run_block = self.gatherer.start_pass(passes)
+        for layer, (block, context) in enumerate(zip(passes, contexts, strict=True)):
+            inputs = (stream, replace(context, reused=found.get(self.spec.source_of(layer))))
+            stream, found[layer] = run_block(BlockCall(self.graphs, block, _advance, NO_DROPOUT, inputs))
+        return stream, [found[layer] for layer in self.spec.cached_layers]
 
 
-def _forward(
+def _forward_keeping_keys_values(
     block: Block, noise: DropoutRng, residual: Residual, context: Context, encoded: Encoded | None
-) -> Residual:
+) -> BlockOutput:
     if encoded is not None:
         of_sources = noise.over(encoded.tokens.examples, encoded.tokens.positions)
         context = replace(context, memory=_project_memory(block, of_sources, encoded.hidden, encoded.tokens))
-    residual, _ = block.run(residual, context, noise)
-    return residual if block.spec.pre_norm else Residual(residual.stream)
+    output = block.run(residual, context, noise)
+    return output if block.spec.pre_norm else replace(output, residual=Residual(output.residual.stream))
+
+
+def _forward(block: Block, noise: DropoutRng, *inputs: Any) -> BlockOutput:
+    return replace(_forward_keeping_keys_values(block, noise, *inputs), keys_values=None)
 
 
 def _project_memory(block: Block, noise: DropoutRng, encoded: tf.Tensor, sources: Tokens) -> KeysValues:
@@ -239,6 +288,6 @@ def _project_memory(block: Block, noise: DropoutRng, encoded: tf.Tensor, sources
 
 def _advance(
     block: Block, noise: DropoutRng, stream: tf.Tensor, context: Context
-) -> tuple[tf.Tensor, KeysValues]:
-    residual, keys_values = block.run(Residual(stream), context, noise)
-    return residual.stream, keys_values
+) -> tuple[tf.Tensor, KeysValues | None]:
+    output = block.run(Residual(stream), context, noise)
+    return output.residual.stream, output.keys_values

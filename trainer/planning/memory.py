@@ -10,7 +10,7 @@ from trainer.layers.parameters import Parameter
 from trainer.models.transformer import Transformer
 from trainer.optim.rules import rule_for
 from trainer.parallel.flat_params import FlatParameter, flatten_parameters
-from trainer.planning.activations import MicroBatch, activation_bytes, generation_bytes
+from trainer.planning.activations import MicroBatch, activation_bytes, expert_copy_bytes, generation_bytes
 
 GIB = 2**30
 # On a GPU, XLA gives cuBLAS 32 MiB, and takes about 140 MiB more while it tunes its kernels.
@@ -113,6 +113,7 @@ def footprint(model: Transformer, optimizer: config.Optimizer | None, batch: Mic
     if model.teacher:
         # It runs first and keeps only its output, but its logits and their softmax lie beside the student's.
         activations += activation_bytes(model.teacher, replace(batch, kernels=()), value_bytes, 0, 0)
+    activations += expert_copy_bytes(model, batch, value_bytes, optimizer is not None)
     generation = generation_bytes(model, batch, value_bytes)
     return Footprint(
         weights=replicated.weights + sharded.weights + _dequantized_bytes(model, batch, value_bytes),

@@ -89,6 +89,10 @@ class Tokenizer:
         """The ids of the special tokens that go before a single text, and of those that go after it."""
         (probe,) = self.encode_untruncated(["a"], special=True)
         own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        if not own:
+            raise UserError(
+                'The tokenizer gives no token for the text "a", so its files do not fit this kind of model.'
+            )
         return probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
 
     @functools.cached_property

@@ -17,6 +17,7 @@ from trainer.hub.adapters.reading import REMEDY, Adapter, is_lora_matrix, mismat
 from trainer.hub.adapters.tables import AdaptedTables, adapt_tables
 from trainer.hub.architecture import HeadRequest
 from trainer.hub.files.config_checks import MAX_LABELS, NOTES_KEY
+from trainer.hub.files.experts import lora_update
 from trainer.hub.files.tensors import LazyTensor, Tensors, are_equal
 from trainer.hub.files.tokenizer_files import open_tokenizer
 from trainer.hub.head_classes import CLASS_SUFFIXES, LABEL_HEAD_MODULES
@@ -51,13 +52,13 @@ class _AdapterOnBase:
             own = ", ".join(adapter.modules[:3]) or "nothing"
             raise self._mismatch(f"it adapts none of that model's projections, but {own}")
         for module, projection in self.projections.items():
-            self._check_shapes(module, projection.outputs, projection.inputs)
+            self._check_shapes(module, projection.outputs, projection.inputs, projection.experts)
         self._check_targets(available)
         self._check_saved_head()
 
-    def _check_shapes(self, module: str, outputs: int, inputs: int) -> None:
-        rank = self.rules.size_of(module).rank
-        for factor, wanted in (("lora_A", (rank, inputs)), ("lora_B", (outputs, rank))):
+    def _check_shapes(self, module: str, outputs: int, inputs: int, experts: int) -> None:
+        rank = experts * self.rules.size_of(module).rank
+        for factor, wanted in (("lora_A", (rank, inputs)), ("lora_B", (outputs // experts, rank))):
             name = f"{module}.{factor}.weight"
             if name not in self.adapter.tensors:
                 raise self._mismatch(f"it lacks {name}")
@@ -106,7 +107,7 @@ class _AdapterOnBase:
         name = self._stored_name(f"{module}.weight")
         lora_a = self.adapter.tensors[f"{module}.lora_A.weight"]()
         lora_b = self.adapter.tensors[f"{module}.lora_B.weight"]()
-        change = lora_b @ lora_a
+        change = lora_update(lora_a, lora_b, self.rules.size_of(module).rank)
         change *= np.float32(self.rules.size_of(module).scale)
         merged = weight() + (change.T if self.architecture.is_transposed(name) else change)
         if not np.isfinite(merged).all():
@@ -120,7 +121,9 @@ class _AdapterOnBase:
             if name not in into or len(into[name].shape) != 2:
                 raise self._mismatch(f"it adapts {module}, for which that model has no matrix of its own")
             shape = into[name].shape
-            self._check_shapes(module, *(shape[::-1] if self.architecture.is_transposed(name) else shape))
+            outputs, inputs = shape[::-1] if self.architecture.is_transposed(name) else shape
+            experts = self.projections[module].experts if module in self.projections else 1
+            self._check_shapes(module, outputs, inputs, experts)
             tensors[name] = LazyTensor(shape, functools.partial(self._merge, module, into[name]))
         return tensors
 
@@ -216,5 +219,5 @@ def with_adapter(base: Pretrained, adapter: Adapter, training: bool) -> Pretrain
     )
     source.check_config()
     if (adapter.folder / "tokenizer_config.json").exists():
-        source = replace(source, tokenizer=open_tokenizer(adapter.name, adapter.folder, source.config))
+        source = replace(source, tokenizer=open_tokenizer(adapter.name, adapter.folder, source.whole_config))
     return source

@@ -21,6 +21,7 @@ class Projection:
     name: str  # the module's name in transformers
     outputs: int
     inputs: int
+    experts: int = 1  # `outputs` counts the rows of them all
 
     @property
     def stack(self) -> str:
@@ -32,7 +33,10 @@ def list_projections(architecture: Architecture) -> list[Projection]:
     parameters = Transformer(body, Tuning(lora=Lora(rank=1))).parameters
     paths = [path.removesuffix("lora_a") for path in parameters if path.endswith("lora_a")]
     names = {path: module_of(str(architecture.name_of(f"{path}weight"))) for path in paths}
-    return [Projection(path, name, *parameters[f"{path}weight"].shape) for path, name in names.items()]
+    return [
+        Projection(path, name, *parameters[f"{path}weight"].shape, parameters[f"{path}lora_a"].shape[0])
+        for path, name in names.items()
+    ]
 
 
 def module_of(weight: str) -> str:
@@ -83,6 +87,20 @@ def _list_suffixes(module: str) -> list[str]:
     return [".".join(parts[-count:]) for count in range(1, len(parts) + 1)]
 
 
+def _refuse_dropout_on_experts(
+    options: config.Model, architecture: Architecture, paths: frozenset[str] | None
+) -> None:
+    if (
+        options.lora_dropout
+        and architecture.spec.body.experts
+        and (paths is None or any(".experts." in path for path in paths))
+    ):
+        raise UserError(
+            "As in PEFT, adapters on experts can have no dropout. Set Model.lora_dropout=0, or leave the "
+            "experts out of Model.lora_targets."
+        )
+
+
 def new_lora(options: config.Model, architecture: Architecture) -> Lora | None:
     rank = options.lora_rank
     if not rank:
@@ -91,6 +109,7 @@ def new_lora(options: config.Model, architecture: Architecture) -> Lora | None:
             raise UserError("Model.lora_targets and Model.lora_dropout need adapters. Set Model.lora_rank.")
         return None
     paths = None if options.lora_targets is None else _select_paths(architecture, options.lora_targets)
+    _refuse_dropout_on_experts(options, architecture, paths)
     return Lora(rank, (options.lora_alpha or rank) / rank, options.lora_dropout or 0.0, paths)
 
 
@@ -112,6 +131,7 @@ def continued_lora(
             f"Model.{name} is {getattr(options, name)!r}, but {adapter.name} was made with another. "
             f"Set Model.{name}=None to take the adapter's."
         )
+    _refuse_dropout_on_experts(options, architecture, lora.targets)
     return replace(
         lora,
         dropout=lora.dropout if options.lora_dropout is None else options.lora_dropout,

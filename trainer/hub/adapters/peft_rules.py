@@ -7,6 +7,7 @@ from typing import Any
 import regex
 
 from trainer.errors import UserError
+from trainer.hub.adapters.experts import is_experts_module
 from trainer.hub.adapters.lora import is_named
 from trainer.hub.adapters.reading import Adapter
 from trainer.hub.head_classes import LABEL_HEAD_MODULES
@@ -91,6 +92,8 @@ class PeftRules:
     def is_target(self, module: str) -> bool:
         if self._is_chosen_by("exclude_modules", module):
             return False
+        if is_experts_module(module):
+            return self._is_chosen_by("target_parameters", module)
         if not self._is_chosen_by("target_modules", module):
             return False
         targets = self._settings["target_modules"]

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from trainer import storage
 from trainer.config.value_types import number, whole_number
 from trainer.errors import UserError
+from trainer.hub.adapters.experts import from_peft_names
 from trainer.hub.files.config_checks import MAX_VOCABULARY, check_stored_config
 from trainer.hub.files.download import download
 from trainer.hub.files.json_files import check_types, read_json_object
@@ -39,6 +40,7 @@ _IMPLEMENTED = {
     "use_rslora": bool | None,
     "task_type": str | None,
     "target_modules": _NAMES,
+    "target_parameters": list[str] | None,
     "exclude_modules": _NAMES,
     "layers_to_transform": _INDEX | list[_INDEX] | None,
     "layers_pattern": _NAMES,
@@ -173,6 +175,7 @@ def open_adapter(name: str, revision: str | None = None) -> Adapter:
         )
     notes = _read_notes(name, folder / NOTES)
     stored = open_tensors([folder / WEIGHTS, *folder.glob(EXTRA_WEIGHTS)])
+    stored = from_peft_names(stored, settings.get("target_parameters") or [])
     # PEFT may store a saved module's original too, but never runs it.
     tensors = {unwrap_name(key): tensor for key, tensor in stored.items() if ".original_module." not in key}
     if lost := [each for each in notes.get("tensors", []) if each not in tensors]:

@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from more_itertools import partition
+
 from trainer.hub.adapters import reading
 from trainer.hub.adapters.base_checksums import checksum_base, quantization_on_load
+from trainer.hub.adapters.experts import is_experts_module, to_peft_names
 from trainer.hub.adapters.lora import module_of, shortest_names
 from trainer.hub.export import Export
 from trainer.hub.files.json_files import write_json
@@ -18,6 +21,8 @@ from trainer.models.transformer import INPUT_TABLE, OUTPUT_TABLE
 from trainer.storage.checksums import file_digest
 
 _UNUSED_MODULES = ["pooler.dense"]  # transformers' classes may have these, though our models do not
+# In a mixture of experts, PEFT would take these names alone for both the experts and any dense MLP.
+_AMBIGUOUS_NAMES = ["gate_up_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 def _module_to_save(export: Export, name: str) -> str:
@@ -134,9 +139,16 @@ def write_adapter(
         if name.endswith("weight")
     }
     if not model.heads:  # AutoModel's modules have no prefix
-        modules = {path: export.architecture.unprefixed(module) for path, module in modules.items()}
+        architecture = export.architecture
+        modules = {
+            path: architecture.bare_prefix + architecture.unprefixed(module)
+            for path, module in modules.items()
+        }
     adapted = {path: module for path, module in modules.items() if f"{path}lora_a" in model.parameters}
     others = [module for path, module in modules.items() if path not in adapted]
+    towers = [name for name in export.weights.untouched if not export.architecture.is_in_body(name)]
+    others += [module_of(name).removesuffix(".linear") for name in towers]  # Gemma 4 wraps its projections.
+    others += _AMBIGUOUS_NAMES if model.spec.body.experts else []
     saved_modules, tensors = _collect_heads(export)
     tables = _collect_tables(export, modules, saved_modules)
     tensors |= tables.tensors
@@ -144,13 +156,14 @@ def write_adapter(
     for path, module in adapted.items():
         for factor in ("lora_A", "lora_B"):
             tensors[f"{module}.{factor}.weight"] = export.pending(path + factor.lower())
-    prefixed = {reading.PREFIX + name: tensor for name, tensor in tensors.items()}
+    prefixed = {reading.PREFIX + name: tensor for name, tensor in to_peft_names(tensors).items()}
     write_file(folder / reading.WEIGHTS, prefixed, export.dtype)
     if export.extra:
         write_file(
             folder / EXTRA_WEIGHTS, {path: export.pending(path) for path in export.extra}, export.dtype
         )
 
+    linear, experts = map(list, partition(is_experts_module, adapted.values()))
     head_kind = head_kind_of_class(export.class_name)
     settings = {
         "peft_type": "LORA",
@@ -161,10 +174,12 @@ def write_adapter(
         "lora_dropout": lora.dropout,
         "bias": "none",
         "fan_in_fan_out": bool(export.architecture.transposed),
-        "target_modules": shortest_names(adapted.values(), others + _UNUSED_MODULES),
+        "target_modules": shortest_names(linear, [*others, *experts, *_UNUSED_MODULES]),
         "modules_to_save": saved_modules or None,
         "inference_mode": True,
     }
+    if experts:
+        settings["target_parameters"] = shortest_names(experts, [*others, *linear])
     if tables.token_indices:
         settings["trainable_token_indices"] = tables.token_indices
     write_json(folder / reading.CONFIG, settings)

@@ -9,7 +9,7 @@ from trainer.hub.files.config_checks import check_setting
 from trainer.layers.spec import BlockSpec, NormSpec
 from trainer.models.spec import StackSpec
 
-_POST_NORM_NAMES = llama.BLOCK_NAMES | {
+POST_NORM_NAMES = llama.BLOCK_NAMES | {
     "attention_output_norm": "post_attention_layernorm",
     "feed_forward_norm": "pre_feedforward_layernorm",
     "output_norm": "post_feedforward_layernorm",
@@ -26,14 +26,14 @@ def _post_norm_block(config: Any, **own: Any) -> BlockSpec:
     return _block(config, "hidden_activation", branch_norms=True, score_scale=scale, **own)
 
 
-def _with_logit_cap(config: Any, heads: Heads) -> Heads:
+def with_logit_cap(config: Any, heads: Heads) -> Heads:
     if "language" not in heads.specs:
         return heads
     language = replace(heads.specs["language"], cap=config.final_logit_softcapping)
     return replace(heads, specs={"language": language})
 
 
-def _decoder(config: Any, body: StackSpec, heads: Heads, block_names: dict[str, str]) -> Architecture:
+def decoder(config: Any, body: StackSpec, heads: Heads, block_names: dict[str, str]) -> Architecture:
     body = replace(body, embedding_scale=config.hidden_size**0.5)
     architecture = llama.decoder(config, body, heads, block_names)
     return replace(architecture, spec=replace(architecture.spec, overflows_float16=True))
@@ -44,7 +44,7 @@ def describe_gemma1(config: Any, request: HeadRequest) -> Architecture:
     check_setting(config, "hidden_activation", [config.hidden_act])  # transformers 4 preferred this setting
     body = llama.stack(config, _block(config, "hidden_act"), [rotary.FULL])
     heads = llama.heads(config, request, "Gemma", without=["question_answering"])
-    return _decoder(config, body, heads, llama.BLOCK_NAMES)
+    return decoder(config, body, heads, llama.BLOCK_NAMES)
 
 
 def describe_gemma2(config: Any, request: HeadRequest) -> Architecture:
@@ -52,7 +52,7 @@ def describe_gemma2(config: Any, request: HeadRequest) -> Architecture:
     block = _post_norm_block(config, score_cap=config.attn_logit_softcapping)
     body = llama.stack(config, block, config.layer_types, llama.window_reach(config))
     heads = llama.heads(config, request, "Gemma2", without=["question_answering"])
-    return _decoder(config, body, _with_logit_cap(config, heads), _POST_NORM_NAMES)
+    return decoder(config, body, with_logit_cap(config, heads), POST_NORM_NAMES)
 
 
 def describe_gemma3(config: Any, request: HeadRequest) -> Architecture:
@@ -65,4 +65,4 @@ def describe_gemma3(config: Any, request: HeadRequest) -> Architecture:
     heads = llama.heads(config, request, "Gemma3Text", without=lacking)
     if "language" in heads.specs:
         heads = replace(heads, class_name="Gemma3ForCausalLM")
-    return _decoder(config, replace(body, causal=causal), _with_logit_cap(config, heads), _POST_NORM_NAMES)
+    return decoder(config, replace(body, causal=causal), with_logit_cap(config, heads), POST_NORM_NAMES)

@@ -24,7 +24,9 @@ BLOCK_NAMES = {
     "feed_forward.down": "mlp.down_proj",
     "feed_forward_norm": "post_attention_layernorm",
 }
-_CLASSES_WITH_OLD_PREFIX = [f"{family}ForQuestionAnswering" for family in ("Llama", "Qwen2", "Qwen3")]
+_CLASSES_WITH_OLD_PREFIX = [
+    f"{family}ForQuestionAnswering" for family in ("Llama", "Qwen2", "Qwen3", "Qwen3Moe")
+]
 
 
 def block(config: Any, activation_setting: str = "hidden_act", **own: Any) -> BlockSpec:
@@ -34,7 +36,7 @@ def block(config: Any, activation_setting: str = "hidden_act", **own: Any) -> Bl
         num_heads=config.num_attention_heads,
         num_kv_heads=config.num_key_value_heads,
         head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-        intermediate_size=config.intermediate_size,
+        intermediate_size=getattr(config, "intermediate_size", 0),  # Qwen3.5-MoE has no dense MLP.
         activation=read_activation(config, activation_setting),
         norm=NormSpec(config.rms_norm_eps, centred=False),
         pre_norm=True,

@@ -1,4 +1,4 @@
-"""Reads RoPE, its scaling (linear, Llama 3, YaRN) and sliding windows from a transformers config."""
+"""Reads RoPE, its scaling and sliding windows from a transformers config."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from trainer.layers.attention.positions import Rotary
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
-_KINDS = ("default", "linear", "llama3", "yarn")
+_KINDS = ("default", "linear", "llama3", "yarn", "proportional")
 
 
 def _yarn_ramp(rope: dict[str, Any], head_dim: int) -> np.ndarray:
@@ -41,9 +41,17 @@ def _yarn_gain(rope: dict[str, Any], factor: float) -> float:
     return gain(1)
 
 
-def _rotary(config: Any, rope: dict[str, Any], head_dim: int) -> Rotary:
+def _rotary(config: Any, rope: dict[str, Any], head_dim: int, takes_part: bool) -> Rotary:
     kind = rope.get("rope_type", "default")
-    if kind not in _KINDS or rope.get("partial_rotary_factor", 1) != 1:
+    share = rope.get("partial_rotary_factor", 1)
+    if kind == "proportional":  # The slowest pairs do not turn at all.
+        pairs = np.arange(head_dim // 2)
+        frequencies = rope["rope_theta"] ** -(2 * pairs / head_dim) / rope.get("factor", 1.0)
+        return Rotary(tuple(np.where(pairs < int(share * head_dim // 2), frequencies, 0.0).tolist()))
+    if takes_part and 0 < share < 1:
+        head_dim = int(head_dim * share)
+        share = 1
+    if kind not in _KINDS or share != 1:
         raise UserError(
             f"This checkpoint's config.json has rope_parameters={rope}, which is not supported. "
             f"Supported: rope_type {', '.join(map(repr, _KINDS))}, over the whole head."
@@ -63,9 +71,12 @@ def _rotary(config: Any, rope: dict[str, Any], head_dim: int) -> Rotary:
 
 
 def layer_types(
-    config: Any, head_dim: int, kinds: Sequence[str], reach: int | None = None
+    config: Any, head_dim: int, kinds: Sequence[str], reach: int | None = None, takes_part: bool = False
 ) -> tuple[LayerType, ...]:
-    """Describes layers of these types. `reach` is the furthest distance that a sliding layer attends to."""
+    """Describes layers of these types. `reach` is the furthest distance that a sliding layer attends to.
+
+    `takes_part` says that the family follows `partial_rotary_factor`.
+    """
     if unknown := set(kinds) - {FULL, SLIDING}:
         raise UserError(
             f"This checkpoint's config.json has layer_types with {', '.join(sorted(unknown))}, which is not "
@@ -73,7 +84,9 @@ def layer_types(
         )
     ropes = config.rope_parameters
     by_kind = {
-        kind: LayerType(reach if kind == SLIDING else None, _rotary(config, ropes.get(kind, ropes), head_dim))
+        kind: LayerType(
+            reach if kind == SLIDING else None, _rotary(config, ropes.get(kind, ropes), head_dim, takes_part)
+        )
         for kind in kinds
     }
     return tuple(by_kind[kind] for kind in kinds)

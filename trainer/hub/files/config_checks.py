@@ -13,9 +13,11 @@ from trainer.layers.activations import ACTIVATIONS
 from trainer.models.spec import ModelSpec
 
 NOTES_KEY = "tf_trainer"  # the section of config.json that only this trainer reads
+NESTED_CONFIGS = ("encoder", "decoder", "text_config")
 MAX_LABELS = 2**19
 MAX_VOCABULARY = 2**23
 _MAX_LAYERS = 512
+_MAX_EXPERTS = 4096
 _MAX_WIDTH = 2**16
 _MAX_INNER_WIDTH = 2**20
 _MAX_HEAD_SIZE = 4096
@@ -45,7 +47,7 @@ _CONFIG_TYPES = {
     **dict.fromkeys(("max_position_embeddings", "n_positions"), whole_number(1, _MAX_INT32)),
     **dict.fromkeys(("num_labels", "_num_labels"), whole_number(0, MAX_LABELS) | None),
     **dict.fromkeys(("bos_token_id", "pad_token_id", "decoder_start_token_id"), _TOKEN_ID | None),
-    **dict.fromkeys(("encoder", "decoder", NOTES_KEY), dict),
+    **dict.fromkeys((*NESTED_CONFIGS, NOTES_KEY), dict),
     "num_decoder_layers": whole_number(1, _MAX_LAYERS) | None,
     "n_inner": whole_number(1, _MAX_INNER_WIDTH) | None,
     "vocab_size": whole_number(1, MAX_VOCABULARY),
@@ -76,7 +78,7 @@ _NOTES_TYPES = {
 def check_stored_config(config: dict[str, Any], where: str) -> None:
     check_types(config, _CONFIG_TYPES, where)
     check_types(config.get(NOTES_KEY, {}), _NOTES_TYPES, f'{where}, under "{NOTES_KEY}",')
-    for half in ("encoder", "decoder"):
+    for half in NESTED_CONFIGS:
         if half in config:
             check_stored_config(config[half], f'{where}, under "{half}",')
 
@@ -112,14 +114,24 @@ def _check_numbers(value: Any, field: str, where: str) -> None:
 
 def check_spec(spec: ModelSpec, where: str) -> None:
     """Checks values that depend on several settings, or whose setting each family names differently."""
-    for stack in spec.stacks:
-        block = stack.block
+    has_rotary = any(layer_type.rotary for stack in spec.stacks for layer_type in stack.layer_types)
+    for block in dict.fromkeys(block for stack in spec.stacks for block in stack.blocks):
+        if (net := block.delta_net) and (
+            not all(1 <= size <= _MAX_HEAD_SIZE for size in vars(net).values())
+            or net.value_heads % net.key_heads
+            or net.filter_size < 2
+        ):
+            raise UserError(f"{where} has linear attention of sizes that no model can have: {net}.")
+        if (experts := block.experts) and not (
+            1 <= experts.per_token <= experts.count <= _MAX_EXPERTS and 1 <= experts.size <= _MAX_INNER_WIDTH
+        ):
+            raise UserError(f"{where} has experts of sizes that no model can have: {experts}.")
         if not 1 <= block.head_dim <= _MAX_HEAD_SIZE or block.num_heads % block.num_kv_heads:
             raise UserError(
                 f"{where} has {block.num_heads} attention heads of size {block.head_dim} and "
                 f"{block.num_kv_heads} key-value heads, which no model can have."
             )
-        if block.head_dim % 2 and any(layer_type.rotary for layer_type in stack.layer_types):
+        if block.head_dim % 2 and has_rotary:
             raise UserError(f"{where} has heads of size {block.head_dim}. Rotary positions need an even one.")
         if block.distances and max(block.distances.span, block.distances.max_distance or 0) > _MAX_DISTANCE:
             raise UserError(f"{where} has relative positions that reach beyond {_MAX_DISTANCE:,} tokens.")

@@ -35,6 +35,7 @@ class StoredTensor(LazyTensor):
     """A tensor of a safetensors file, which can also be read as bytes whatever its type."""
 
     read_bytes: Callable[[], np.ndarray]
+    read_unchecked: Callable[[], np.ndarray]  # allows infinities, which a tower's bounds for clipping may be
 
 
 Tensors = dict[str, LazyTensor]
@@ -133,7 +134,9 @@ def _index_safetensors(path: Path, version: tuple[int, int]) -> Tensors:
         unchanged_bytes = functools.partial(
             _read_unchanged, version, path, functools.partial(read_bytes, name)
         )
-        return StoredTensor(tuple(shape), functools.partial(read, name), unchanged_bytes)
+        values = functools.partial(read, name)
+        unchecked = functools.partial(_read_unchanged, version, path, values)
+        return StoredTensor(tuple(shape), values, unchanged_bytes, unchecked)
 
     with _open_safetensors(path) as file:
         return {name: stored(name, file.get_slice(name).get_shape()) for name in file.offset_keys()}

@@ -7,6 +7,7 @@ import tensorflow as tf
 from trainer.kernels.attention.call import Intervals
 from trainer.layers.attention.disentangled import Distances, DistanceVectors
 from trainer.layers.attention.positions import BiasByDistance, Rotary, Rotation
+from trainer.layers.spec import BlockSpec
 
 KeysValues = tuple[tf.Tensor, tf.Tensor]  # each [rows, num_kv_heads, length, head_dim]
 
@@ -47,6 +48,7 @@ class LayerType:
 
     max_distance: int | None = None  # the largest distance attended to, not the window's length
     rotary: Rotary | None = None
+    block: BlockSpec | None = None  # None means the stack's own
 
 
 def attention_allowed(
@@ -90,13 +92,14 @@ class AttentionMask:
     """The mask in the form that attention takes it, with the position encodings that go with it.
 
     That form is `intervals` for the flash attention kernel. Otherwise it is `bias` for short rows, and
-    `visibility` for long ones.
+    `visibility` for long ones. A recurrent layer needs only the positions.
     """
 
     bias: tf.Tensor  # float32 [rows, 1 or heads, queries, keys], added to the scores
     key_positions: tf.Tensor  # [rows, keys]
     rotation: Rotation | None = None
     cache_position: tf.Tensor | None = None  # during generation, the new token's index in `LayerCache.recent`
+    filled: tf.Tensor | None = None  # in a prefill, how many of each row's tokens a recurrent layer caches
     intervals: Intervals | None = None
     visibility: Visibility | None = None
     position_bias: BiasByDistance | DistanceVectors | None = None  # only with `visibility`

@@ -24,7 +24,13 @@ class Rotary:
 
 
 def rotate(heads: tf.Tensor, by: Rotation) -> tf.Tensor:
-    """Applies RoPE to [rows, heads, length, head_dim], in the layout of transformers' `rotate_half`."""
+    """Applies RoPE to [rows, heads, length, head_dim], in the layout of transformers' `rotate_half`.
+
+    With fewer angles than a head has features, the rest stay as they are.
+    """
+    if (turned := by[0].shape[-1]) < heads.shape[-1]:
+        part, rest = tf.split(heads, [turned, heads.shape[-1] - turned], -1)
+        return tf.concat([rotate(part, by), rest], -1)
     wide = tf.cast(heads, tf.float32)
     first, second = tf.split(wide, 2, axis=-1)
     return tf.cast(wide * by[0] + tf.concat([-second, first], -1) * by[1], heads.dtype)

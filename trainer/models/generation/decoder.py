@@ -29,7 +29,10 @@ _GROWTH = 4
 
 
 class Caches(NamedTuple):
-    """For each layer, the keys and values of the sequences that are being generated."""
+    """For each layer that has any, the keys and values of the sequences that are being generated.
+
+    A recurrent layer's pair holds its state instead, which each token replaces.
+    """
 
     own: list[KeysValues]
     memories: list[KeysValues]  # the encoder's, if there is one
@@ -52,6 +55,10 @@ def _round_up(size: Size, step: int) -> Size:
     return (size + step - 1) // step * step
 
 
+def _is_recurrent(layer_type: LayerType) -> bool:
+    return bool(layer_type.block and layer_type.block.delta_net)
+
+
 def take(tensors: State, rows: tf.Tensor) -> State:
     return map_tensors(lambda each: tf.gather(each, rows), tensors)
 
@@ -70,7 +77,7 @@ class Decoder:
         self.any_replica = self.stack.gatherer.any_replica
         self.is_static = prompts.ids.shape.is_fully_defined()
         spec = self.stack.spec
-        self.layer_types = [spec.layer_type_of(layer) for layer in range(spec.layers)]
+        self.layer_types = [spec.layer_type_of(layer) for layer in spec.cached_layers]
         self._distinct_types = list(dict.fromkeys(self.layer_types))
         self.prompt_lengths = tf.reduce_sum(tf.cast(prompts.examples >= 0, tf.int32), 1)
         if model.decoder is None:
@@ -107,12 +114,15 @@ class Decoder:
     def _map_layer_types(
         self, function: Callable[..., list[tf.Tensor]], *by_layer: list[KeysValues]
     ) -> list[KeysValues]:
-        """Calls `function(layer_type, *tensors)` once for all layers of a type, which shortens tracing."""
+        """Calls `function(layer_type, *tensors)` once for all layers of a type, which shortens tracing.
+
+        A recurrent layer's result is its entry in the last of `by_layer`.
+        """
         results: dict[int, KeysValues] = {}
         for layer_type in self._distinct_types:
             layers = [layer for layer, each in enumerate(self.layer_types) if each == layer_type]
-            tensors = ([tensor for layer in layers for tensor in each[layer]] for each in by_layer)
-            found = function(layer_type, *tensors)
+            tensors = [[tensor for layer in layers for tensor in each[layer]] for each in by_layer]
+            found = tensors[-1] if _is_recurrent(layer_type) else function(layer_type, *tensors)
             results |= zip(layers, zip(found[::2], found[1::2], strict=True), strict=True)
         return [results[layer] for layer in sorted(results)]
 
@@ -124,19 +134,29 @@ class Decoder:
 
         return caches if self.is_static else caches._replace(own=self._map_layer_types(fit, caches.own))
 
-    def _zeros(self, rows: Size, length: Size) -> KeysValues:
-        block = self.stack.spec.block
+    def _zeros(self, layer_type: LayerType, rows: Size, length: Size) -> KeysValues:
+        block = layer_type.block or self.stack.spec.block
         # TensorFlow would fold tf.zeros into the program, as a constant of the cache's size.
-        zero = tf.cast(tf.minimum(self.lengths[0], 0), self.model.scope.dtype)
-        zeros = tf.fill([rows, block.num_kv_heads, length, block.head_dim], zero)
+        zero = tf.cast(tf.minimum(self.lengths[0], 0), tf.float32)
+        if net := block.delta_net:
+            latest = tf.fill([rows, 1, net.filter_size - 1, net.channels], zero)
+            return latest, tf.fill([rows, net.value_heads, net.key_dim, net.value_dim], zero)
+        zeros = tf.fill(
+            [rows, block.num_kv_heads, length, block.head_dim], tf.cast(zero, self.model.scope.dtype)
+        )
         return zeros, zeros
+
+    def _for_each_layer(self, function: Callable[[LayerType], Any]) -> list[Any]:
+        by_type = {each: function(each) for each in self._distinct_types}
+        return [by_type[each] for each in self.layer_types]
 
     def empty_caches(self, rows: Size, filled: tf.Tensor) -> Caches:
         """Caches with room for sequences of these lengths."""
-        by_type = {each: self._zeros(rows, self._capacity(each, filled)) for each in self._distinct_types}
-        own = [by_type[each] for each in self.layer_types]
-        memories = [self._zeros(rows, tf.shape(self.prompts.ids)[1])] if self.model.decoder else []
-        return Caches(own, memories * len(own))
+        own = self._for_each_layer(lambda each: self._zeros(each, rows, self._capacity(each, filled)))
+        if not self.model.decoder:
+            return Caches(own, [])
+        width = tf.shape(self.prompts.ids)[1]
+        return Caches(own, self._for_each_layer(lambda each: self._zeros(each, rows, width)))
 
     def prefill(self, prompt_rows: tf.Tensor, filled: tf.Tensor) -> Caches:
         """The caches of these prompts, with room for sequences of the lengths in `filled`."""
@@ -154,7 +174,7 @@ class Decoder:
         def cache(layer_type: LayerType, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
             return kv_cache.from_prompts(tensors, lengths - 1, self._capacity(layer_type, filled))
 
-        found = self.stack.prefill(replace(prompts, types=None), model.operations)
+        found = self.stack.prefill(replace(prompts, types=None), model.operations, lengths - 1)
         return Caches(self._map_layer_types(cache, found), [])
 
     def start_chunk(
@@ -166,12 +186,19 @@ class Decoder:
         positions = {}
         new_positions = filled[:, None] + tf.range(self.chunk_tokens)
         for layer_type, (keys, _) in dict(zip(self.layer_types, caches.own, strict=True)).items():
-            held = kv_cache.held_positions(filled, tf.shape(keys)[2])[:, :span]
-            positions[layer_type] = tf.concat([held, new_positions], 1)
+            if not _is_recurrent(layer_type):
+                held = kv_cache.held_positions(filled, tf.shape(keys)[2])[:, :span]
+                positions[layer_type] = tf.concat([held, new_positions], 1)
         if span:
-            caches = caches._replace(own=map_tensors(lambda each: each[:, :, :span], caches.own))
-        recent = self._zeros(tf.shape(filled)[0], self.chunk_tokens if self.is_static else 0)
-        return Chunk(caches, filled, positions, prompt_rows), [recent] * len(caches.own)
+            own = self._map_layer_types(
+                lambda _, tensors: [each[:, :, :span] for each in tensors], caches.own
+            )
+            caches = caches._replace(own=own)
+        length = self.chunk_tokens if self.is_static else 0
+        empty = self._for_each_layer(lambda each: self._zeros(each, tf.shape(filled)[0], length))
+        layers = zip(self.layer_types, caches.own, empty, strict=True)
+        recent = [cache if _is_recurrent(layer_type) else zeros for layer_type, cache, zeros in layers]
+        return Chunk(caches, filled, positions, prompt_rows), recent
 
     def logits(
         self, chunk: Chunk, index: tf.Tensor, ids: tf.Tensor, recent: list[KeysValues]
@@ -181,6 +208,8 @@ class Decoder:
         newest = Segments(tf.zeros_like(positions), positions)
 
         def mask_for(layer_type: LayerType) -> AttentionMask:
+            if _is_recurrent(layer_type):
+                return AttentionMask(None, newest.positions)
             keys = chunk.positions[layer_type]
             if not self.is_static:
                 keys = keys[:, : tf.shape(keys)[1] - self.chunk_tokens + index + 1]
@@ -196,7 +225,8 @@ class Decoder:
             positions = tf.minimum(positions, self.stack.spec.max_length - 1)
         tokens = Tokens(ids=ids[:, None], positions=positions, examples=newest.examples)
         own, memories = chunk.caches
-        hidden, recent = self.stack.decode(tokens, mask_for, own, recent, memories, cross_mask)
+        masks = self._for_each_layer(mask_for)
+        hidden, recent = self.stack.decode(tokens, masks, own, recent, memories, cross_mask)
         return self.model.heads["language"](hidden, noise=NO_DROPOUT), recent
 
     def end_chunk(self, caches: Caches, recent: list[KeysValues], filled: tf.Tensor) -> Caches:

@@ -47,9 +47,10 @@ def _find_unsupported(config: Config, spec: ModelSpec) -> dict[str, str]:
     if config.model.keras_model:
         return dict.fromkeys(KERNELS, "Model.keras_model brings its own layers")
     reasons = {}
-    for block in (stack.block for stack in spec.stacks):
-        if block.head_dim > attention.LARGEST_DEPTH:
-            reasons[ATTENTION] = f"this model's heads have over {attention.LARGEST_DEPTH} features"
+    blocks = [block for stack in spec.stacks for block in stack.blocks]
+    if all(block.head_dim > attention.LARGEST_DEPTH for block in blocks):
+        reasons[ATTENTION] = f"this model's heads have over {attention.LARGEST_DEPTH} features"
+    for block in blocks:
         if block.hidden_size > norm.LARGEST_WIDTH:
             reasons[NORM] = f"this model is over {norm.LARGEST_WIDTH} features wide"
         if block.activation not in activation.FUNCTIONS:
@@ -70,6 +71,8 @@ def choose_kernels(config: Config, spec: ModelSpec, checked: KernelSupport) -> K
     plain = {kernel: reasons[kernel] for kernel in needed if kernel in reasons}
     if ATTENTION in kernels and spec.body.alters_scores:
         plain["self-attention"] = f"this model {spec.body.alters_scores}"
+    if ATTENTION in kernels and any(block.head_dim > attention.LARGEST_DEPTH for block in spec.body.blocks):
+        plain["some layers' attention"] = f"their heads have over {attention.LARGEST_DEPTH} features"
     failed = {kernel: reason for kernel, reason in plain.items() if reason == checked.failures.get(kernel)}
     for reason, listed in _group_by_reason(failed).items():
         logger.warning("Going on without our GPU kernels for %s, which is slower: %s.", listed, reason)
