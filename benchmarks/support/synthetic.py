@@ -33,7 +33,7 @@ _NARROW = _sizes(4, 512, 8, 1024, vocab_size=1024, num_key_value_heads=4, head_d
 _DELTA_NET = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
 _DELTA_NET |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 _EXPERTS = {"num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
-_GEMMA_4 = {"global_head_dim": 128, "num_kv_shared_layers": 2, "sliding_window": 128}
+_GEMMA_4: dict[str, Any] = {"global_head_dim": 128, "num_kv_shared_layers": 2, "sliding_window": 128}
 _GEMMA_4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
 _GEMMA_4 |= {"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 1024}
 
@@ -95,7 +95,7 @@ def model(name: str, root: Path) -> str:
     if "bert" in kind:
         backend.post_processor = tokenizers.processors.BertProcessing(("[SEP]", 2), ("[CLS]", 0))
     if kind == "qwen3_5_moe_text":  # transformers gives this type Qwen's tokenizer, whatever was saved.
-        pieces = [*_SPECIAL.values(), *"ĠĊw0123456789"]
+        pieces = [*_SPECIAL.values(), *"ĠĊaw0123456789"]
         backend = transformers.Qwen3_5Tokenizer(
             {piece: index for index, piece in enumerate(pieces)},
             [],

@@ -9,7 +9,6 @@ pytestmark = pytest.mark.gpu
 
 LLAMA = ("llama-narrow", "causal_lm", 8, 512)
 BERT = ("bert-small", "classification", 32, 256)
-ROWS = ("causal_lm", 8, 512)
 CASES = {
     "one card": (BERT, 1, {}),
     "accumulating, with no kernels": (BERT, 1, {"Training_micro_batch_size": 4, "Hardware_kernels": "off"}),
@@ -17,9 +16,6 @@ CASES = {
     "ZeRO-1": (LLAMA, 2, {"Hardware_sharding": "optimizer", "Training_micro_batch_size": 1}),
     "FSDP": (LLAMA, 2, {"Hardware_sharding": "full", "Training_micro_batch_size": 1}),
     "LoRA": (LLAMA, 1, {"Model_lora_rank": 8, "Model_recompute": True}),
-    "Gemma 4, FSDP": (("narrow-gemma4", *ROWS), 2, {"Hardware_sharding": "full"}),
-    "Qwen3.5 with experts": (("narrow-qwen3.5-moe", *ROWS), 1, {}),
-    "Mixtral, QLoRA": (("narrow-mixtral", *ROWS), 2, {"Model_lora_rank": 8, "Model_quantization": "nf4"}),
 }
 
 

@@ -41,6 +41,7 @@ CASES = {
     "embedding, two passes": Case("embedding", "bert", 2, {"Training_micro_batch_size": 8}, 2),
     "DPO, LoRA": Case("preference", "llama", 2, {"Model_lora_rank": 2} | BFLOAT16, 1),
     "reward model": Case("preference", "llama", 2, {"Run_task": "reward_model"}, 1),
+    "Qwen3.5 with experts": Case("causal_lm", "qwen3.5-moe", 1, {}, 0),
     "distillation": Case("causal_lm", "llama", 1, {"Distillation_teacher": "itself"} | BFLOAT16, 0),
 }
 
@@ -48,7 +49,8 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_a_job_trains_scores_saves_and_exports(zoo, tmp_path, name):
     case = CASES[name]
-    settings = zoo.job(case.task, case.family, rows=32, shallow=True, Data_eval=zoo.data(case.task, 8))
+    shallow = case.family != "qwen3.5-moe"  # It has two kinds of layer.
+    settings = zoo.job(case.task, case.family, rows=32, shallow=shallow, Data_eval=zoo.data(case.task, 8))
     settings |= ON_CARDS | case.settings
     if "Distillation_teacher" in settings:
         settings["Distillation_teacher"] = settings["Model_name"]

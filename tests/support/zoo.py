@@ -49,6 +49,9 @@ _DEBERTA_V3 |= {"position_biased_input": False}
 _QWEN3_5 = _LLAMA | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
 _QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_conv_kernel_dim": 3}
 _QWEN3_5 |= {"linear_key_head_dim": 4, "linear_value_head_dim": 6}
+_QWEN3_5 |= {
+    "rms_norm_eps": 1e-3
+}  # So small a head may give nearly zero, whose rounding a norm would magnify.
 # The last two layers reuse the keys and values of the first two.
 _GEMMA4 = _WINDOWED | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _GEMMA4 |= {"head_dim": 4, "global_head_dim": 8, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
@@ -308,6 +311,7 @@ class Zoo:
             "Training_steps": 5,
             "Training_log_every": 1,
             "Optimizer_learning_rate": 3e-3,
+            "Training_report_replies": 0,  # Tracing generation would take as long as the rest of the job.
             "Hardware_xla": False,
             "Generation_max_new_tokens": 5,
             "MaskedLM_sentence_objective": "sentence_order" if task == "pretraining" else None,

@@ -33,10 +33,11 @@ def list_projections(architecture: Architecture) -> list[Projection]:
     parameters = Transformer(body, Tuning(lora=Lora(rank=1))).parameters
     paths = [path.removesuffix("lora_a") for path in parameters if path.endswith("lora_a")]
     names = {path: module_of(str(architecture.name_of(f"{path}weight"))) for path in paths}
-    return [
-        Projection(path, name, *parameters[f"{path}weight"].shape, parameters[f"{path}lora_a"].shape[0])
-        for path, name in names.items()
-    ]
+    projections = []
+    for path, name in names.items():
+        outputs, inputs = parameters[f"{path}weight"].shape
+        projections.append(Projection(path, name, outputs, inputs, parameters[f"{path}lora_a"].shape[0]))
+    return projections
 
 
 def module_of(weight: str) -> str:
