@@ -13,6 +13,7 @@ os.environ.update(OMP_NUM_THREADS="1", TF_NUM_INTRAOP_THREADS="1")
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_UPDATE_DOWNLOAD_COUNTS="0")
 os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported, as by PEFT
 
 from trainer.runtime.environment import prepare  # noqa: E402

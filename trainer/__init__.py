@@ -3,9 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from trainer.api import load, run
+from trainer.api import load, run, train
 from trainer.callbacks import Callback, RunInfo
 from trainer.callbacks.mlflow import MLflow
+from trainer.callbacks.wandb import WandB
 from trainer.config import Config
 from trainer.config.loading import load_config
 from trainer.data.examples import Examples
@@ -28,9 +29,11 @@ __all__ = [
     "RunInfo",
     "TrainerError",
     "UserError",
+    "WandB",
     "load",
     "load_config",
     "run",
+    "train",
     *_IN_BASE,
     *_IN_PARTS,
 ]

@@ -17,6 +17,10 @@ class UserError(TrainerError):
     exit_code = 2
 
 
+class DifferentJob(UserError):
+    """The output folder holds a run that this job cannot resume."""
+
+
 class RewardError(UserError):
     """A reward could not be computed. The model is intact, so a training run saves before it ends."""
 

@@ -14,7 +14,7 @@ import pytest
 import transformers
 
 import trainer
-from tests.support import jobs
+from tests.support import jobs, reference
 from tests.support import zoo as tiny
 from tests.support.zoo import write_jsonl
 from trainer.hub.weights import StartingWeights
@@ -50,6 +50,12 @@ def test_every_task_gives_the_lines_of_its_file(zoo, tmp_path, task):
     for inputs in (records, pd.DataFrame(records), Path(file), *[TEXTS] * takes_strings):
         assert model.predict(inputs) == wanted
     assert model.predict([]) == []
+    if task == "question_answering":
+        answers = [
+            line["answer"]
+            for line in model.predict([(each["question"], each["context"]) for each in records])
+        ]
+        assert answers == [line["answer"] for line in wanted]
     if task == "pairs":
         assert model.predict([(record["sentence1"], record["sentence2"]) for record in records]) == wanted
 
@@ -66,8 +72,52 @@ def test_it_loads_and_traces_once_and_leaves_no_file(zoo, tmp_path, monkeypatch)
     chat = [{"role": role, "content": "w1"} for role in ("user", "assistant", "user")]
     (reply,) = model.predict(chat)
     assert [reply] == model.predict([{"messages": chat}])
-    with pytest.raises(trainer.UserError, match="must be a list"):
-        model.predict("w1 w2")
+    assert [model.predict("w1 w2")] == first
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "task"), [("llama", "causal_lm"), ("t5", "seq2seq")])
+def test_a_calls_generation_settings_need_no_new_trace(zoo, monkeypatch, family, task):
+    folder = zoo.model(family, task, shallow=True)
+    prompts = ["w1 w2", "w3 w4 w5"]
+    model = trainer.load(folder, {"Generation.max_new_tokens": 4, "Data.as_chat": False})
+    usual = model.predict(prompts)
+    model.predict(prompts, beams=2)  # Beam search has a graph of its own.
+    theirs = reference.load(folder, task)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+
+    def in_transformers(prompt, beams=1, **settings):
+        ids = tokenizer(prompt, return_tensors="pt")["input_ids"]
+        new = theirs.generate(ids, num_beams=beams, **settings)[0, ids.shape[1] * (task == "causal_lm") :]
+        return tokenizer.decode(new, skip_special_tokens=True)
+
+    sampling = {"max_new_tokens": 9, "temperature": 0.8, "top_k": 7, "top_p": 0.9}
+    bound = {f"Generation.{name}": value for name, value in sampling.items()}
+    samples = trainer.load(folder, bound | {"Run.seed": 2**32 - 1, "Data.as_chat": False}).predict(prompts)
+    monkeypatch.setattr("trainer.engine.programs.Program.trace", None)
+    for settings in (
+        {"max_new_tokens": 19, "min_new_tokens": 19, "no_repeat_ngram_size": 2},
+        {"max_new_tokens": 11, "repetition_penalty": 1.7},
+        {"max_new_tokens": 6, "beams": 3, "length_penalty": 0.5},
+    ):
+        texts = [line["text"] for line in model.predict(prompts, **settings)]
+        assert texts == [in_transformers(prompt, **settings) for prompt in prompts]
+    assert model.predict(prompts, seed=2**32 - 1, **sampling) == samples != model.predict(prompts, **sampling)
+    assert model.predict(prompts) == usual
+    with pytest.raises(trainer.UserError, match="Did you mean max_new_tokens"):
+        model.predict(prompts, max_tokens=3)
+
+
+def test_one_text_or_pair_gives_one_line_and_logs_nothing(zoo, caplog):
+    model = trainer.load(zoo.model(shallow=True))
+    theirs = transformers.pipeline("text-classification", zoo.model(shallow=True), top_k=None)
+    caplog.set_level(logging.DEBUG, "trainer")
+    for ours, asked in (("w1 w2", "w1 w2"), (("w1", "w2 w3"), {"text": "w1", "text_pair": "w2 w3"})):
+        found = dict(zip(model.labels, model.predict(ours)["scores"], strict=True))
+        assert found == pytest.approx({each["label"]: each["score"] for each in theirs([asked])[0]}, abs=1e-6)
+    assert not caplog.records
+    with pytest.raises(trainer.UserError, match="generates no text"):
+        model.predict("w1", temperature=0)
 
 
 @pytest.mark.slow

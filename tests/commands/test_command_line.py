@@ -139,11 +139,11 @@ def from_wheel(tmp_path):
 @pytest.mark.slow
 def test_the_readmes_python_example_runs_as_written_from_a_wheel(from_wheel):
     (example,) = re.findall(r"(?s)```python\n(.*?)```", (jobs.ROOT / "README.md").read_text())
-    assert len(example.splitlines()) <= 10
+    assert len(ast.parse(example).body) == 3
     result = finished([sys.executable, "-c", example + "print(trainer.__file__)"], **from_wheel)
     assert result.returncode == 0, result.stderr
     printed, package = result.stdout.splitlines()
-    assert [line["label"] for line in ast.literal_eval(printed)] == ["good", "bad"]
+    assert ast.literal_eval(printed)["label"] == "delivery"
     assert "installed/trainer" in package
 
 

@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 
 from trainer.reports.card import model_card
 from trainer.reports.charts import rate_report
-from trainer.reports.run import run_report
+from trainer.reports.run import RunReport, run_report
 
 MARKUP = [
     '</pre></title></svg><script>alert(1)</script><img src="x">',
@@ -42,9 +42,8 @@ class Page(HTMLParser):
         self.text += data
 
 
-def report(**given):
-    empty = {"title": "Run", "summary": {}, "metrics": [], "scores": None, "mistakes": [], "config_text": ""}
-    return run_report(**empty | given)
+def report(title="Run", config_text="", metrics=(), **given):
+    return run_report(title, RunReport(**{"summary": {}, "lines": metrics} | given), config_text)
 
 
 def card(**given):

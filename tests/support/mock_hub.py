@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face hub on loopback, with one model whose main branch can move."""
+"""A stand-in for the Hugging Face hub on loopback, with one model or data set whose main branch can move."""
 
 import contextlib
 import hashlib
@@ -7,7 +7,7 @@ import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 MODEL = "someone/model"
 
@@ -24,7 +24,11 @@ class FakeHub(ThreadingHTTPServer):
 
     def push(self, folder, branch="main"):
         commit = hashlib.sha1(f"{len(self.files)}".encode()).hexdigest()
-        self.files[commit] = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+        self.files[commit] = {
+            str(path.relative_to(folder)): path.read_bytes()
+            for path in Path(folder).rglob("*")
+            if path.is_file()
+        }
         self.branches[branch] = commit
         return commit
 
@@ -32,7 +36,7 @@ class FakeHub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
-        path = urlsplit(self.path).path
+        path = unquote(urlsplit(self.path).path)
         hub.paths.append(path)
         if status := hub.inject(path):
             return self._reply(status)
@@ -44,16 +48,21 @@ class _Handler(BaseHTTPRequestHandler):
         if commit not in hub.files:
             return self._reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         files = hub.files[commit]
+        inner = "/".join(file)
+        missing = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
         if action == "resolve":
-            if file[0] not in files:
-                return self._reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-            content = files[file[0]]
-            return self._reply(200, content, {"X-Repo-Commit": commit, "ETag": _id_of(content)})
-        if action == "tree":
-            answer = [
-                {"type": "file", "path": name, "size": len(content), "oid": _id_of(content)}
-                for name, content in files.items()
-            ]
+            if inner not in files:
+                return self._reply(404, headers=missing)
+            return self._reply(200, files[inner], {"X-Repo-Commit": commit, "ETag": _id_of(files[inner])})
+        if action == "paths-info":
+            asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+            answer = [entry for entry in _list_entries(files) if entry["path"] in asked]
+        elif action == "tree":
+            is_deep = "recursive=true" in self.path.lower()
+            within = [entry for entry in _list_entries(files) if Path(inner) in Path(entry["path"]).parents]
+            answer = [entry for entry in within if is_deep or Path(entry["path"]).parent == Path(inner)]
+            if not answer:
+                return self._reply(404, headers=missing)
         else:
             answer = {
                 "id": MODEL,
@@ -62,15 +71,23 @@ class _Handler(BaseHTTPRequestHandler):
             }
         return self._reply(200, json.dumps(answer).encode())
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
 
     def _reply(self, status, body=b"", headers=None):
         self.send_response_only(status)
         for name, value in ((headers or {}) | {"Content-Length": len(body)}).items():
             self.send_header(name, str(value))
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
+
+
+def _list_entries(files):
+    folders = {str(folder) for name in files for folder in Path(name).parents[:-1]}
+    return [{"type": "directory", "path": name, "oid": "0"} for name in sorted(folders)] + [
+        {"type": "file", "path": name, "size": len(content), "oid": _id_of(content)}
+        for name, content in files.items()
+    ]
 
 
 def _id_of(content):

@@ -7,8 +7,10 @@ import pytest
 
 import trainer
 from tests.support import jobs
+from tests.support.zoo import write_jsonl
 from trainer import UserError
 from trainer.config import Optimizer
+from trainer.data.split import DataSchema
 from trainer.jobs.best_metric import require_direction
 from trainer.jobs.identity import identity, refuse_changes
 from trainer.jobs.job import Job, training_job
@@ -107,3 +109,13 @@ def test_a_run_that_a_callback_finished_has_an_update_and_stays_finished(zoo, tm
     assert trainer.run(jobs.config(fewer, Data_eval=None)) == {}
     with pytest.raises(UserError, match="--mode=eval"):
         trainer.run(jobs.config(settings))
+
+
+def test_a_refused_resume_leaves_no_examples_of_the_old_columns_for_a_new_run(zoo, tmp_path):
+    records = [each | {"title": "w1"} for each in zoo.records("classification")]
+    settings = zoo.job(shallow=True, Data_train=write_jsonl(tmp_path / "rows.jsonl", records))
+    config = jobs.config(settings, Data_text_column="title")
+    began = DataSchema(columns={"text": ["text"], "label": ["label"]})
+    for schema, column in ((began, "text"), (None, "title"), (began, "text")):
+        train = Job(config, "train", schema=schema).datasets.dataset("train")
+        assert train.split.columns["text"] == [column]

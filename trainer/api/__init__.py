@@ -1,4 +1,4 @@
-"""`trainer.run` and `trainer.load`. The modes import TensorFlow, so each is loaded only when it is run."""
+"""`trainer.train`, `run` and `load`. The modes import TensorFlow, so each is loaded only when it is run."""
 
 import contextlib
 import dataclasses
@@ -6,14 +6,15 @@ import functools
 import importlib
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from trainer.api.keywords import find_gin_file, resolve_keywords
 from trainer.callbacks import Callback
 from trainer.commands.terminal import logging_to_notebook
 from trainer.config import Config
 from trainer.config.gin_state import restoring_bindings
-from trainer.config.loading import list_bound_parameters, load_config
+from trainer.config.loading import Parameters, list_bound_parameters, load_config
 from trainer.data.readers import in_memory
 from trainer.errors import UserError, suggestion
 from trainer.migrations.configs import find_misplaced_run, refuse_renamed_methods
@@ -27,10 +28,11 @@ logger = logging.getLogger("trainer")
 
 MODES = ("train", "eval", "predict", "export", "plan", "find_lr", "check")  # These run a model.
 COMPARE = "compare"
-_ROLES = ("train", "eval", "predict")
+_ROLES = ("train", "eval", "predict", "corpus")
 _MODULES = {"eval": "evaluate"}
 # XLA would compile for every new shape of input, and a call to `predict` must not wait for other hosts.
-_PREDICTOR_DEFAULTS = ("Hardware.strategy='one_device'", "Hardware.xla=False")
+_PREDICTOR_DEFAULTS = {"Hardware.strategy": "one_device", "Hardware.xla": False}
+_NEEDED_TO_LOAD = ("Run.task", "Model.keras_model")  # An export cannot hold the user's own code.
 
 
 def _expand_user(config: Config) -> Config:
@@ -123,12 +125,47 @@ def run(
             return call_in_large_chunk(_run_model, config, mode, callbacks or ())
 
 
-def load(folder: str | os.PathLike[str], parameters: Sequence[str] = ()) -> "Predictor":
-    """A run's folder, its model/ or a hub id, ready to predict. `parameters` are gin bindings."""
-    with restoring_bindings():
-        config = load_config([], [*_PREDICTOR_DEFAULTS, *parameters], environment.prepare)
-        refuse_renamed_methods(config.run.task)
-        environment.prepare(config.hardware)
-        from trainer.api.predictor import Predictor
+def _open_predictor(folder: str, config: Config, given: Collection[str]) -> "Predictor":
+    defaults = {name: value for name, value in _PREDICTOR_DEFAULTS.items() if name not in given}
+    config = config.with_parameters(defaults)
+    refuse_renamed_methods(config.run.task)
+    environment.prepare(config.hardware)
+    from trainer.api.predictor import Predictor
 
-        return Predictor(os.fspath(folder), config, list_bound_parameters(parameters))
+    with restoring_bindings():
+        return Predictor(folder, config, given)
+
+
+def load(folder: str | os.PathLike[str], parameters: Parameters = ()) -> "Predictor":
+    """A run's folder, its model/ or a hub id, ready to predict. `parameters` are as for `load_config`."""
+    with restoring_bindings():
+        config = load_config([], parameters, environment.prepare)
+        return _open_predictor(os.fspath(folder), config, list_bound_parameters(parameters))
+
+
+def train(
+    task: str | os.PathLike[str],
+    model: str | os.PathLike[str] | None = None,
+    train: Any = None,
+    eval: Any = None,
+    output_dir: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> "Predictor":
+    """Runs the gin file of a task, and returns the trained model with its `scores`.
+
+    `task` may also be the path of a gin file. `train` and `eval` are paths or rows in memory. Every other
+    keyword is a gin parameter without its scope, such as `learning_rate`.
+    """
+    file = find_gin_file(task)
+    data = {"train": train, "eval": eval, "corpus": settings.pop("corpus", None)}
+    rewards = settings.pop("rewards", None)
+    named = {name: value for name, value in (("Model.name", model), ("Run.output_dir", output_dir)) if value}
+    given = named | resolve_keywords(settings, load_config(file, (), environment.prepare).run.task)
+    config = _expand_user(load_config(file, given))
+    scores = run(config, data=data, rewards=rewards)
+    code = {name: value for name in _NEEDED_TO_LOAD if callable(value := config.parameters()[name])}
+    # The scopes go back to their defaults, and the bindings of the user's own classes stay.
+    unset = config.with_parameters(Config().parameters() | code)
+    trained = _open_predictor(config.required("Run.output_dir"), unset, code)
+    trained.scores = scores
+    return trained

@@ -12,8 +12,7 @@ from trainer.outputs.workspace import workspace
 def run(config: Config) -> dict[str, Any]:
     with workspace(config, "eval") as space:
         scores, overview = infer(space, "eval", Inference.evaluate)
-        if space.status.folder:
-            results.write_report(space, overview, [], scores)
-        else:  # The folder holds a training run, whose report and curves must stay.
-            results.write_scores(space, scores)
+        results.write_scores(space, scores)
+        if space.status.folder:  # Otherwise the folder holds a training run, whose report must stay.
+            results.write_report(space, results.describe_run(overview, scores))
         return scores.metrics

@@ -1,21 +1,24 @@
 """--mode=train: starts or resumes a run, then exports its model, scores and report."""
 
 import dataclasses
+import gc
 import logging
 from collections.abc import Sequence
 from typing import Any
 
 from trainer.callbacks import Callback
 from trainer.config import Config
-from trainer.errors import Interrupted, UserError
+from trainer.data.split import DataSchema
+from trainer.errors import DifferentJob, Interrupted, UserError
 from trainer.hub.commits import with_commits
 from trainer.hub.export import check_dtype
 from trainer.jobs.identity import evaluation_digest, identity, refuse_changes
 from trainer.jobs.job import training_job
-from trainer.jobs.record import resolve_schema
+from trainer.jobs.record import RunRecord, resolve_schema
 from trainer.jobs.session import Session
 from trainer.outputs import results
-from trainer.outputs.workspace import workspace
+from trainer.outputs.overwrite import remove_run
+from trainer.outputs.workspace import Workspace, workspace
 from trainer.training.callback_list import CallbackList, build_callbacks
 from trainer.training.resume import agree_on_job, load_or_create_record, read_stored_run
 from trainer.training.revisions import agree_on_commits
@@ -47,23 +50,58 @@ def _train(config: Config, callback_list: CallbackList) -> dict[str, Any]:
         raise UserError("Training.best_metric needs evaluation data. Set Data.eval or Data.eval_share.")
     with workspace(config, "train") as space:
         stored, recorded_commits = space.ask_chief(lambda: read_stored_run(space))
-        commits = agree_on_commits(space, "train", recorded_commits)
-        pinned = with_commits(config, commits)
-        with space.sharing_user_errors():
-            record = load_or_create_record(space, stored, pinned)
-        with space.sharing_user_errors():
+        try:
+            return _resume_or_start(space, stored, recorded_commits, callback_list)
+        except DifferentJob:
+            if not config.run.overwrite:
+                raise
+        gc.collect()  # The refused attempt may have put a model on the devices.
+        return _resume_or_start(space, {}, {}, callback_list, replaces_run=True)
+
+
+def _refuse_other_data(config: Config, record: RunRecord) -> None:
+    """The stored run's columns or classes do not fit. If the job reads well afresh, it is another one."""
+    try:
+        current = identity(*training_job(config, DataSchema(date=record.schema.date)))
+    except UserError:
+        return
+    refuse_changes(record.identity, current, config.required("Run.output_dir"))
+
+
+def _resume_or_start(
+    space: Workspace,
+    stored: dict[str, Any],
+    recorded_commits: dict[str, str],
+    callback_list: CallbackList,
+    replaces_run: bool = False,
+) -> dict[str, Any]:
+    config = space.config
+    commits = agree_on_commits(space, "train", recorded_commits)
+    pinned = with_commits(config, commits)
+    with space.sharing_user_errors():
+        record = load_or_create_record(space, stored, pinned)
+    with space.sharing_user_errors():
+        try:
             job, train_data, evaluation = training_job(record.apply_to(pinned), record.schema)
-            check_dtype(job.architecture.spec, config.export.dtype)
-            current = identity(job, train_data, evaluation)
-            if stored:
-                refuse_changes(record.identity, current, space.root)
-            schema = resolve_schema(job, train_data)
-            record = dataclasses.replace(record, identity=current, schema=schema, commits=commits)
-            trainer = Trainer(space, record, evaluation_digest(config, evaluation), callback_list)
+        except UserError:
+            if stored and config.run.overwrite:
+                _refuse_other_data(record.apply_to(pinned), record)
+            raise
+        check_dtype(job.architecture.spec, config.export.dtype)
+        current = identity(job, train_data, evaluation)
+        if stored:
+            refuse_changes(record.identity, current, space.root)
+        schema = resolve_schema(job, train_data)
+        record = dataclasses.replace(record, identity=current, schema=schema, commits=commits)
+        trainer = Trainer(space, record, evaluation_digest(config, evaluation), callback_list)
+        if not replaces_run:
             trainer.refuse_foreign_model()
-        session = Session(job, space.runtime, train_data, evaluation)
-        agree_on_job(session, trainer.identity)
-        if space.ask_chief(lambda: trainer.is_finished(session) and trainer.has_scores()):
-            logger.info("This job has already finished. Its model is in %s", space.path("model"))
-            return results.read_training_scores(space) if evaluation else {}
-        return trainer.train(session)
+    session = Session(job, space.runtime, train_data, evaluation)
+    agree_on_job(session, trainer.identity)
+    if replaces_run:  # This comes last, so that a job which cannot start removes nothing.
+        space.ask_chief(lambda: remove_run(space))
+        logger.info("%s held a different job, whose files have been removed (Run.overwrite).", space.root)
+    elif space.ask_chief(lambda: trainer.is_finished(session) and trainer.has_scores()):
+        logger.info("This job has already finished. Its model is in %s", space.path("model"))
+        return results.read_training_scores(space) if evaluation else {}
+    return trainer.train(session)

@@ -3,30 +3,39 @@
 import contextlib
 import copy
 import dataclasses
+import difflib
 import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gin
+import numpy as np
 from gin import config_parser
+from more_itertools import always_iterable
 
 from trainer import storage
 from trainer.callbacks import Callback
 from trainer.callbacks.mlflow import MLflow
+from trainer.callbacks.wandb import WandB
 from trainer.config import Config, Hardware, gin_state
 from trainer.config.references import Unresolved, resolve_references
 from trainer.config.secrets import Secrets
 from trainer.errors import UserError, suggestion
 from trainer.redaction import mask_message
 
+PathName = str | os.PathLike[str]
+Parameters = Sequence[str] | Mapping[str, Any]
+
+_TRACKERS = (MLflow, WandB)
 _SCOPES = {scope.gin_name() for scope in Config().scopes}
 # The scopes are not registered with gin, where their names would hide those of a program's own classes.
 with gin_state.unlocked():
-    gin.register(MLflow, module="trainer")
+    for _tracker in _TRACKERS:
+        gin.register(_tracker, module="trainer")
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -156,30 +165,64 @@ def _reporting_at(where: str) -> Iterator[None]:
         raise UserError(f"{where}: {str(error).strip().splitlines()[0]}") from error
 
 
+def _to_plain(value: Any) -> Any:
+    """Paths and NumPy's values become those that gin would have given."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {_to_plain(key): _to_plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_to_plain, value))
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+
+
+def split_parameters(parameters: Parameters) -> tuple[list[str], dict[str, Any]]:
+    """Returns gin bindings, and the values that a dict gives for our own parameters.
+
+    Those need not be spelled in gin, so they may be a class or a function that gin does not know.
+    """
+    if not isinstance(parameters, Mapping):
+        return list(always_iterable(parameters)), {}
+    known = Config().parameters()
+    values = _to_plain(parameters)
+    if bare := [name for name in values if "." not in name]:
+        raise UserError(f"There is no parameter {bare[0]}. {suggest_parameter(bare[0])}")
+    others = [f"{name}={value!r}" for name, value in values.items() if name not in known]
+    return others, {name: value for name, value in values.items() if name in known}
+
+
+def suggest_parameter(name: str) -> str:
+    """For a name without its scope."""
+    every = list(Config().parameters())
+    (closest,) = difflib.get_close_matches(name, [each.partition(".")[2] for each in every], 1, 0)
+    return f"Did you mean {' or '.join(each for each in every if each.endswith(f'.{closest}'))}?"
+
+
 def load_config(
-    files: Sequence[str] = (),
-    parameters: Sequence[str] = (),
+    files: PathName | Sequence[PathName] = (),
+    parameters: Parameters = (),
     before_import: Callable[[Hardware], None] | None = None,
 ) -> Config:
-    """The config that gin files and `Scope.name=value` bindings give. Later ones win.
+    """The config that gin files give, with `Scope.name=value` bindings or a dict of values. Later ones win.
 
     `before_import` runs before any of the user's modules is imported, as those may import TensorFlow.
     """
-    statements = [each for path in files for each in _parse_file(path)]
-    for text in parameters:
+    statements = [each for path in always_iterable(files) for each in _parse_file(os.fspath(path))]
+    texts, values = split_parameters(parameters)
+    for text in texts:
         statements += _parse_text(text, f"--gin_param={mask_message(text)}")
     imports = [each for each in statements if isinstance(each, _Import)]
     bindings = [each for each in statements if isinstance(each, _Binding)]
     if before_import and imports:
         hardware = [each for each in bindings if each.is_ours and each.parsed.selector.endswith("Hardware")]
-        before_import(_build_config([each for each in hardware if "%" not in each.text]).hardware)
+        before_import(_build_config([each for each in hardware if "%" not in each.text], values).hardware)
 
     if imports and "" not in sys.path:
         sys.path.append("")  # A user's module may lie beside the command, as with python -m.
     for statement in imports:
         with gin_state.unlocked(), _reporting_at(statement.where):
             gin.parse_config(statement.text)
-    config = _build_config(bindings)
+    config = _build_config(bindings, values)
     gin_state.withdraw_statements()
     put_in_force(config)
     return dataclasses.replace(config, imports=tuple(dict.fromkeys(each.text for each in imports)))
@@ -187,7 +230,7 @@ def load_config(
 
 @gin_state.unlocked()
 @gin_state.restoring_bindings()
-def _build_config(bindings: list[_Binding]) -> Config:
+def _build_config(bindings: list[_Binding], given: dict[str, Any]) -> Config:
     gin_state.withdraw_statements()
     values: dict[str, Any] = {}
     for binding in bindings:
@@ -200,14 +243,15 @@ def _build_config(bindings: list[_Binding]) -> Config:
                 gin.parse_config(binding.text)
     own = [each for each in bindings if not each.is_ours]
     names = {each.name for each in own if each.parsed.arg_name}
+    values = {name: value for name, value in values.items() if name not in given}
     # What the program itself has bound for its task is part of the job, and must be recorded with it.
     inherited = {
         name: value
-        for name, value in gin_state.list_bindings_of(list(values.values())).items()
+        for name, value in gin_state.list_bindings_of([*values.values(), *given.values()]).items()
         if not any(_strip_module(name) == _strip_module(stated) for stated in names)
     }
     return dataclasses.replace(
-        _evaluate_parameters(values),
+        _evaluate_parameters(values).with_parameters(given),
         own_bindings=tuple((name, _own_value(name)) for name in sorted({*names, *inherited})),
         own_macros=tuple((each.name, repr(each.parsed.value)) for each in own if not each.parsed.arg_name),
         own_statements=(
@@ -217,10 +261,11 @@ def _build_config(bindings: list[_Binding]) -> Config:
     )
 
 
-def list_bound_parameters(parameters: Sequence[str]) -> set[str]:
-    """The gin names of those of our parameters that the bindings set, whatever their values."""
-    bindings = [each for text in parameters for each in _parse_text(text, text) if isinstance(each, _Binding)]
-    return {each.name.removeprefix("trainer.") for each in bindings if each.is_ours}
+def list_bound_parameters(parameters: Parameters) -> set[str]:
+    """The gin names of those of our parameters that are set, whatever their values."""
+    texts, values = split_parameters(parameters)
+    bindings = [each for text in texts for each in _parse_text(text, text) if isinstance(each, _Binding)]
+    return {each.name.removeprefix("trainer.") for each in bindings if each.is_ours} | set(values)
 
 
 def put_in_force(config: Config) -> None:
@@ -279,7 +324,8 @@ def spelled_settings(config: Config) -> dict[str, str]:
 
 def bindings_of_the_job(config: Config) -> dict[str, str]:
     """The user's own bindings, but for secrets and callbacks', which change nothing that is learnt."""
-    callbacks = {spelled(each).strip("@()") for each in config.run.callbacks or ()} | {MLflow.__name__}
+    callbacks = {spelled(each).strip("@()") for each in config.run.callbacks or ()}
+    callbacks |= {tracker.__name__ for tracker in _TRACKERS}
     own = {name: value for name, value in config.own_bindings if re.split("[./]", name)[-2] not in callbacks}
     return find_secrets(config).drop(own)
 

@@ -58,6 +58,7 @@ class Run(Settings):
     seed: Seed = 0
     profile_steps: list[Count] | None = None
     callbacks: list[object] | None = None
+    overwrite: bool = False
 
     affect_predictions = ("seed",)
 
@@ -115,10 +116,22 @@ class Data(Settings):
     mixture: dict[str, Positive] | None = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Plain] | None = None
+    subset: str | None = None
+    revision: str | None = None
+    corpus: str | None = None
 
     affect_predictions = ("text_column", "pair_column")
-    # The content of `train_target` is compared in the place of its path.
-    may_change_on_resume = ("pack", "eval", "eval_target", "predict", "train_target")
+    # The content is compared in the place of `train_target`, `subset` and `revision`.
+    may_change_on_resume = (
+        "pack",
+        "eval",
+        "eval_target",
+        "corpus",
+        "predict",
+        "train_target",
+        "subset",
+        "revision",
+    )
 
     @property
     def has_training_data(self) -> bool:
@@ -136,6 +149,8 @@ class Training(Settings):
     patience: Count | None = None
     steps_per_call: Count | None = None
     greater_is_better: bool | None = None
+    eval_on_start: bool = True
+    report_replies: SizeOrOff = 4
 
 
 class Optimizer(Settings):
@@ -238,6 +253,11 @@ class Config:
         """Those that their scope lists in a class variable of `Settings`, such as "affect_encoding"."""
         listed = [(scope, name) for scope in self.scopes for name in getattr(scope, role)]
         return {f"{scope.gin_name()}.{name}": getattr(scope, name) for scope, name in listed}
+
+    def changed_parameters_that(self, role: str) -> dict[str, Any]:
+        """Those of `parameters_that` which differ from their defaults."""
+        defaults = Config().parameters()
+        return {name: value for name, value in self.parameters_that(role).items() if value != defaults[name]}
 
     def with_parameters(self, values: dict[str, Any]) -> "Config":
         """A copy with these values, which go by their gin names."""

@@ -114,6 +114,27 @@ class TokenCache:
         self._offsets = {stream: self._map(stream, "int64", []) for stream in self.streams}
         self.fields = {name: self._map(name, *kind) for name, kind in layout["fields"].items()}
 
+    @classmethod
+    def in_memory(cls, chunks: Iterable[Examples]) -> "TokenCache":
+        """For examples that are used once, where files would cost more than the model's pass."""
+        chunks = list(filter(len, chunks))
+        cache = cls(Path(), {"count": sum(map(len, chunks)), "fields": {}, "streams": {}})
+        for chunk in chunks:
+            chunk.check_lengths(chunk.fields)
+            _check_same_fields(chunk, cache.layout)
+            cache.layout["fields"] = {
+                name: (each.dtype.name, each.shape[1:]) for name, each in chunk.fields.items()
+            }
+        for name in cache.layout["fields"]:
+            joined = np.concatenate([chunk[name] for chunk in chunks])
+            cache.fields[name] = joined.astype(np.float32) if joined.dtype.kind == "f" else joined
+        for stream in chunks[0].lengths if chunks else ():
+            lengths = np.concatenate([chunk.lengths[stream] for chunk in chunks])
+            cache._offsets[stream] = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+            sizes = {"total": lengths.sum(), "shortest": lengths.min(), "longest": lengths.max()}
+            cache.streams[stream] = {name: int(size) for name, size in sizes.items()}
+        return cache
+
     def _map(self, name: str, dtype: str, shape: list[int]) -> np.ndarray:
         with _field_path(self.folder, name).open("rb") as file:
             if not file.seek(0, 2):

@@ -1,11 +1,12 @@
 """One of the user's files as a token cache, with a summary of how it was read."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from trainer.data.cache import TokenCache
-from trainer.data.record_file import RecordFile
 from trainer.data.split import Split
 
 SOURCE = "examples/source"  # in a mixture, the index of each example's file
@@ -18,8 +19,11 @@ class Dataset:
     examples: TokenCache
     fingerprint: str  # a digest of the files' content
     file_split: Split  # how the file was read; differs from `split` for held-out examples
-    records: RecordFile | None = None  # (row index, record) pairs, kept for evaluation and prediction
+    records: Iterable[tuple[int, Any]] | None = (
+        None  # (row index, record) pairs, kept for evaluation and prediction
+    )
     sources: tuple["Dataset", ...] = ()  # the datasets that a mixture draws from
+    corpus: "Dataset | None" = None  # further documents, which an evaluation of retrieval searches
 
     def describe(self) -> str:
         if self.sources and self.split.name == "train":
@@ -34,7 +38,8 @@ class Dataset:
         counts.append(f"{tokens['shortest']} to {tokens['longest']} tokens (mean {mean:.0f})")
         counts += [f"{count:,} {remark}" for remark, count in read.remarks.items() if count]
         title = f"{read.path} ({read.read_as})" if read.read_as else read.path
-        return f"{title}\n{', '.join(counts)}"
+        corpus = f"\nsearching {self.corpus.describe()}" if self.corpus else ""
+        return f"{title}\n{', '.join(counts)}{corpus}"
 
 
 def count_seen_in_training(train: Dataset, evaluation: Dataset) -> int:

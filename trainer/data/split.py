@@ -34,6 +34,7 @@ class Split:
     header: list[str] = field(default_factory=list)  # the names of all columns, where the file gives them
     ignores_labels: bool = False  # true if training needs only the texts
     reads_replies: bool = False  # true if a file to predict holds replies, which are to be scored
+    is_corpus: bool = False  # true for the documents that are embedded along with an evaluation file
     other_role: str = "not used"  # what the summary says of the columns that the model does not read
     selected: np.ndarray | None = None  # a mask of the plain-text rows to use; None means all
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from trainer.data import readers
+from trainer.data.files import hub
 from trainer.errors import UserError
 from trainer.storage.checksums import TICK_NANOSECONDS, FileVersion, digest, file_digest
 
@@ -42,6 +43,9 @@ class Version:
         self._stamps = _stamps(path)
         # Apart from the content, only these names affect how the files are read.
         self.layout = [[each.file.suffixes, *each[1:]] for each in readers.list_sources(path)]
+        on_hub = hub.parse(path)
+        # The commit stands for the content, since each release of datasets may write other Arrow files.
+        self.commit = path if on_hub and not on_hub.files else None
         try:
             self.digests = {file: file_digest(file) for file in self._stamps}
         except FileNotFoundError:
@@ -67,6 +71,8 @@ class Version:
 
 def fingerprint(texts: Version, targets: Version | None) -> str:
     """A digest of the content, so that files may move. Checkpoints store it, so it must not change."""
+    if texts.commit and not targets:
+        return digest(texts.commit)
     # With a folder for each class, the folder's name is the label, so it counts as content.
     foldered = len({file.parent for file in texts.digests}) > 1
     files = [*texts.digests.items(), *(targets.digests.items() if targets else [])]

@@ -1,6 +1,7 @@
 """Evaluation and prediction: every example once, in the file's order, on all replicas."""
 
 import contextlib
+import copy
 import itertools
 import math
 from collections import defaultdict
@@ -22,7 +23,7 @@ from trainer.engine.programs import Program, Run
 from trainer.engine.replicas import ReplicaFunction, compiled_pass
 from trainer.errors import UserError
 from trainer.layers.dropout import DropoutRng
-from trainer.models.batch import Batch
+from trainer.models.batch import Batch, GenerationSlots
 from trainer.models.generation.logits import NOT_FINITE
 from trainer.models.transformer import Transformer
 from trainer.parallel.data_parallel import DataParallel
@@ -81,30 +82,39 @@ class Inference:
         self.gatherer = model.gatherer
         self.dataset = dataset
         self.plan = plan
-        self._make_program()
+        self._programs: dict[GenerationSlots | None, Program] = {}
         self.set_dataset(dataset, plan)
         self.transfer = Transfer(runtime)
         self.after_batch: Callable[[int, int], None] = lambda done, total: None
 
-    def _make_program(self) -> None:
+    def _make_program(self) -> Program:
         runtime = self.runtime
         collectives = self.gatherer.collectives
         xla = self.plan.xla
-        self._compiled_pass = compiled_pass(self._forward, runtime, collectives, xla, self.gatherer.by_block)
-        self._traced_replica = ReplicaFunction(self._on_replica, runtime, False, collectives)
-        title = {"predict": "prediction", ROLLOUT_SPLIT: "sampling"}.get(
-            self.dataset.split.name, "evaluation"
-        )
-        self.program = Program(title, self._on_replicas, self.model, runtime, xla, collectives.detached)
+        forward = compiled_pass(self._forward, runtime, collectives, xla, self.gatherer.by_block)
+
+        def on_replica(micro_batch: Packed) -> Inferred:
+            return forward(self.gatherer.all_gather(self.gatherer.gathered), micro_batch)
+
+        traced_replica = ReplicaFunction(on_replica, runtime, False, collectives)
+
+        def on_replicas(run: Run, micro_batches: list[Packed]) -> Inferred:
+            """One micro-batch on each local replica. The results are [local replicas, ...]."""
+            inferred = run(traced_replica, [(each,) for each in micro_batches])
+            return tf.nest.map_structure(lambda *values: tf.stack(values), *inferred)
+
+        titles = {"predict": "prediction", ROLLOUT_SPLIT: "sampling"}
+        title = titles.get(self.dataset.split.name, "evaluation")
+        return Program(title, on_replicas, self.model, runtime, xla, collectives.detached)
 
     def set_dataset(self, dataset: Dataset, plan: Plan) -> None:
-        """Switches to another dataset of the same split. What was traced is kept, unless the slots change."""
-        has_other_slots = plan.generation_slots != self.plan.generation_slots
+        """Switches to another dataset of the same split. What was traced for each number of slots is kept."""
         self.dataset = dataset
         self.plan = plan
         self.loader = DataLoader(self.task, dataset, plan)
-        if has_other_slots:
-            self._make_program()
+        if plan.generation_slots not in self._programs:
+            self._programs[plan.generation_slots] = self._make_program()
+        self.program = self._programs[plan.generation_slots]
 
     def infer(self, batch: Batch) -> Inferred:
         split = self.dataset.split
@@ -123,14 +133,6 @@ class Inference:
         with self.gatherer.unsharded(full_params):
             return self.infer(batch)
 
-    def _on_replica(self, micro_batch: Packed) -> Inferred:
-        return self._compiled_pass(self.gatherer.all_gather(self.gatherer.gathered), micro_batch)
-
-    def _on_replicas(self, run: Run, micro_batches: list[Packed]) -> Inferred:
-        """One micro-batch on each local replica. The results are [local replicas, ...]."""
-        inferred = run(self._traced_replica, [(each,) for each in micro_batches])
-        return tf.nest.map_structure(lambda *values: tf.stack(values), *inferred)
-
     def prepare(self, number: int) -> tuple[HostBatch, list[Inputs]]:
         """Loads a batch and copies each of its micro-batches to the devices. The input thread calls it."""
         batch = self.loader.load_batch(number)
@@ -148,14 +150,18 @@ class Inference:
         def gathered(*results: tf.Tensor) -> np.ndarray:
             local = np.stack([to_numpy(result) for result in results], 1)
             everyone = self.runtime.hosts.all_gather_array(local)
+            by_replica = everyone.reshape(-1, *local.shape[1:])
             padding = [(0, 0), (0, unused)] + [(0, 0)] * (local.ndim - 2)
-            return np.pad(everyone.reshape(-1, *local.shape[1:]), padding)
+            return np.pad(by_replica, padding) if unused else by_replica
 
         return tf.nest.map_structure(gathered, *calls)
 
     def run_batches(self, batches: int | None = None) -> Generator[tuple[HostBatch, Inferred], None, None]:
         count = batches or self.loader.order.steps_per_epoch
-        with contextlib.closing(prefetch(self.prepare, range(1, count + 1))) as prepared:
+        numbers = range(1, count + 1)
+        # For one batch, starting a thread would only add to the wait.
+        source = prefetch(self.prepare, numbers) if count > 1 else (self.prepare(each) for each in numbers)
+        with contextlib.closing(source) as prepared:
             for batch, micro_batches in prepared:
                 yield batch, self._run(batch, micro_batches)
                 self.after_batch(batch.number, count)
@@ -212,10 +218,17 @@ class Inference:
                 prediction["truncated"] = True
             yield prediction
 
+    def _run_corpus(self, batches: int | None) -> Iterator[tuple[Any, Outputs]]:
+        if self.dataset.corpus is None:
+            return
+        over_corpus = copy.copy(self)  # It shares the traced program.
+        over_corpus.set_dataset(self.dataset.corpus, self.plan)
+        yield from over_corpus._group_by_record(over_corpus._run_examples(_LossTotals(), batches))
+
     def evaluate(self, batches: int | None = None) -> Scores:
         totals = _LossTotals()
         results = more_itertools.countable(self._group_by_record(self._run_examples(totals, batches)))
-        scores = self.task.score(results)
+        scores = self.task.score(itertools.chain(results, self._run_corpus(batches)))
         more_itertools.consume(results)  # A task that is scored by its loss alone has read none of them.
         losses = totals.means()
         metrics = (

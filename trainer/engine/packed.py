@@ -110,6 +110,8 @@ class Transfer:
             return [buffer]
         local = self.runtime.local_replicas
         with tf.device("/device:CPU:0"):
+            if self.runtime.kind == "CPU" and len(local) == 1:  # The host is the device.
+                return [tf.constant(buffer[local.start])]
             on_host = tf.constant(buffer[local.start : local.stop])
         return self._to_devices._inference_function.call_flat(on_host)  # This skips the argument checks.
 

@@ -147,7 +147,8 @@ class _Graph:
         with host_collectives.waiting():
             if not self._stably_named:
                 with tf.device(self.device):
-                    return self.concrete(*tensors)
+                    # The public call would check each argument against the signature again.
+                    return self.concrete._call_flat(tensors, self.concrete.captured_inputs)
             outputs = self._stably_named(tensors)
         results = self.concrete.structured_outputs
         return outputs[0] if tf.is_tensor(results) else tf.nest.pack_sequence_as(results, outputs)

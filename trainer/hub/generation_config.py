@@ -41,7 +41,6 @@ _KEPT = (
     "max_length",
     "min_length",
 )
-_MAX_NGRAM_SIZE = 256  # Each of its tokens adds operations to the graph.
 
 
 def check_stored_settings(source: Pretrained) -> None:
@@ -55,7 +54,7 @@ def check_stored_settings(source: Pretrained) -> None:
         "forced_bos_token_id": forced_id,
         "forced_eos_token_id": forced_id | list[forced_id],
         "num_beams": whole_number(1, 2**16),
-        "no_repeat_ngram_size": whole_number(0, _MAX_NGRAM_SIZE),
+        "no_repeat_ngram_size": whole_number(0, 2**16),
         "temperature": number(0, 1e6),
         "top_p": Share,
         "repetition_penalty": number(1e-6, 1e6),

@@ -33,18 +33,60 @@ from trainer.tasks.parts import Setup, WholeFile, get_part
 
 logger = logging.getLogger("trainer")
 
-_PATH_SETTINGS = ("train", "eval", "predict", "train_target", "eval_target", "mixture")
+_PATH_SETTINGS = (
+    "train",
+    "eval",
+    "predict",
+    "train_target",
+    "eval_target",
+    "mixture",
+    "corpus",
+    "subset",
+    "revision",
+)
 _NOT_ABOUT_ENCODING = (*_PATH_SETTINGS, "eval_share", "pack")
 _RECORD_FIELDS = {"examples/record"}  # blocks of running text have none
 _FILL_VALUES = {"tokens/learnt": 1, "tokens/types": 0, HELD_OUT: -1}
 
 
+def _check_vocabulary(task: Task, chunk: Examples, split: Split) -> None:
+    """A device would read an id beyond the table as zeros or as the last row, without a word."""
+    spec = task.encoder.spec
+    for field, stack in (("tokens/ids", spec.body), ("targets/labels", spec.stacks[-1])):
+        if field in chunk.fields and (largest := chunk[field].max(initial=0)) >= stack.vocabulary:
+            raise UserError(
+                f"The tokenizer gives the id {largest} for a text in {split.path}, but the model's "
+                f"vocab_size is {stack.vocabulary}. Use the tokenizer that belongs to the model."
+            )
+
+
+def dataset_to_predict(task: Task, path: str, records: list[Any] | None = None) -> Dataset:
+    """Encodes a file, or these records of it, in memory and with no token cache."""
+    split = Split("predict", path, schema=task.schema)
+    if records is None and isinstance(task, WholeFile):
+        chunks = list(task.encode_file(split))
+        has_records = all("examples/record" in chunk.fields for chunk in chunks)
+        records = list(task.read(split)) if has_records else None
+    else:
+        records = list(task.read(split)) if records is None else records
+        chunks = list(encode_records(task, split, records))
+    for chunk in chunks:
+        _check_vocabulary(task, chunk, split)
+    for notice in split.notices:
+        logger.warning("%s", notice)
+    examples = TokenCache.in_memory(chunks)
+    if not len(examples):
+        raise UserError(f"{path} holds no examples.")
+    return Dataset(split, examples, "", split, None if records is None else list(enumerate(records)))
+
+
 class DatasetBuilder:
-    def __init__(self, task: Task, cache_root: Path | None = None, is_quiet: bool = False) -> None:
-        self._log_level = logging.DEBUG if is_quiet else logging.INFO
+    def __init__(self, task: Task, cache_root: Path | None = None) -> None:
         self.task = task
         self.setup = get_part(task, Setup)
         self.data = task.config.data
+        if self.data.corpus and not self.setup.searches_corpus:
+            raise UserError(f"Data.corpus is set, but {task.name} retrieves no documents. Unset it.")
         self._version = functools.cache(versions.Version)  # A file's version is taken once for a job.
         self._code = code_digest(task)
         self.cache_root = cache_root or storage.cache_folder("tokens")
@@ -79,11 +121,21 @@ class DatasetBuilder:
             self._code,
             spelled(self.task.config.run.task),
             self.task.config.own_statements if self.task.config.own_bindings else None,
-            [split.name, split.labelled, Path(split.path).suffixes, self._fingerprint(split)],
+            [
+                split.name,
+                split.labelled,
+                split.is_corpus,
+                Path(split.path).suffixes,
+                self._fingerprint(split),
+            ],
             [version.layout for version in self._versions(split)],
             {name: value for name, value in vars(self.data).items() if name not in _NOT_ABOUT_ENCODING},
             self.task.config.parameters_that("affect_encoding"),
         ]
+
+    def _recorded_columns(self, split: Split) -> dict[str, Any] | None:
+        """A resumed run reads the columns that it began with, which a new run might not choose."""
+        return split.schema.columns if split.name == "train" else None
 
     def scan(self, name: str) -> Any:
         if sources := self._mixture_splits(name):
@@ -95,20 +147,14 @@ class DatasetBuilder:
             with versions.unchanged(self._versions(split)):
                 return self.setup.scan(split)
 
-        _, scan = cache.cached(self.cache_root, ["scan", self._cache_key(split)], build)
+        key = ["scan", self._cache_key(split), self._recorded_columns(split)]
+        _, scan = cache.cached(self.cache_root, key, build)
         return scan
 
     def _encode(self, split: Split) -> Iterator[Examples]:
-        spec = self.task.encoder.spec
         task = self.task
         for chunk in task.encode_file(split) if isinstance(task, WholeFile) else encode_records(task, split):
-            for field, stack in (("tokens/ids", spec.body), ("targets/labels", spec.stacks[-1])):
-                # A device would read such an id as zeros or as the last row, without a word.
-                if field in chunk.fields and (largest := chunk[field].max(initial=0)) >= stack.vocabulary:
-                    raise UserError(
-                        f"The tokenizer gives the id {largest} for a text in {split.path}, but the model's "
-                        f"vocab_size is {stack.vocabulary}. Use the tokenizer that belongs to the model."
-                    )
+            _check_vocabulary(task, chunk, split)
             if "examples/digest" not in chunk.fields:
                 chunk = chunk.updated({"examples/digest": text_digests(token_texts(chunk))})
             yield chunk
@@ -129,7 +175,19 @@ class DatasetBuilder:
         if sources := self._mixture_splits(name):
             return self._join_mixture([self._tokenize(split) for split in sources])
         dataset = self._tokenize(self.split(name, path))
-        return dataset if name == "train" else self._with_records(dataset)
+        if name == "train":
+            return dataset
+        dataset = self._with_records(dataset)
+        return self._with_corpus(dataset) if name == "eval" else dataset
+
+    def _with_corpus(self, evaluation: Dataset) -> Dataset:
+        if not self.data.corpus:
+            return evaluation
+        corpus = self._with_records(
+            self._tokenize(replace(self.split("eval", self.data.corpus), is_corpus=True))
+        )
+        fingerprint = checksums.digest([evaluation.fingerprint, corpus.fingerprint])
+        return replace(evaluation, corpus=corpus, fingerprint=fingerprint)
 
     def _join_mixture(self, sources: list[Dataset]) -> Dataset:
         key = ["mixture", [source.examples.folder.name for source in sources]]
@@ -144,7 +202,7 @@ class DatasetBuilder:
         task = self.task
 
         def build(folder: Path) -> dict[str, Any]:
-            logger.log(self._log_level, "Tokenising %s", split.path)
+            logger.info("Tokenising %s", split.path)
             with versions.unchanged(self._versions(split)):
                 chunks = self._encode(split) if held is None else self._encode_with_held_out(split, held)
                 layout = cache.write_examples(folder, chunks)
@@ -157,6 +215,10 @@ class DatasetBuilder:
         sizes = [stack.vocabulary for stack in task.encoder.spec.stacks]
         division = None if held is None else encode_rows(held)
         key = ["examples", self._cache_key(split), encoding, sizes, self.setup.encoding_settings(), division]
+        if recorded := self._recorded_columns(split):
+            is_cached = cache.is_cached(self.cache_root, key)
+            if not is_cached or cache.cached(self.cache_root, key, build)[1]["columns"] != recorded:
+                key = [key, recorded]
         folder, found = cache.cached(self.cache_root, key, build)
         examples = TokenCache(folder, found.pop("layout"))
         split = replace(split, **found)
@@ -195,7 +257,7 @@ class DatasetBuilder:
             return [[len(found[at]), encode_rows(found[at])] if at in found else None for at in texts]
 
         settings = [self.data.eval_share, self.task.encoder.max_length, self.setup.encoding_settings()]
-        key = ["held out", list(map(self._cache_key, splits)), settings]
+        key = ["held out", list(map(self._cache_key, splits)), settings, self.task.schema.columns]
         _, stored = cache.cached(self.cache_root, key, build)
         return [each and decode_rows(each[1], each[0]) for each in stored]
 
@@ -215,6 +277,8 @@ class DatasetBuilder:
         if self.data.eval_share:
             return self._divide(train)
         if not self.data.eval:
+            if self.data.corpus:
+                raise UserError("Data.corpus needs queries to evaluate. Set Data.eval or Data.eval_share.")
             return train, None
         evaluation = self.dataset("eval")
         check_same_columns(train.split, evaluation.split)
@@ -234,7 +298,7 @@ class DatasetBuilder:
             examples=examples.only(np.flatnonzero(held)),
             split=replace(whole.split, name="eval"),
         )
-        return kept, self._with_records(out)
+        return kept, self._with_corpus(self._with_records(out))
 
 
 def _find_shared_fields(sources: Sequence[Dataset]) -> set[str]:

@@ -6,7 +6,7 @@ from typing import Any
 from trainer.config import Config
 from trainer.config.loading import bindings_of_the_job, spelled
 from trainer.data.dataset import Dataset
-from trainer.errors import UserError
+from trainer.errors import DifferentJob
 from trainer.hub.commits import revision_parameters
 from trainer.jobs.best_metric import greater_is_better
 from trainer.jobs.job import Job
@@ -17,6 +17,10 @@ from trainer.tasks.rollouts import Rollouts
 
 _FIXED_SCOPES = ("Optimizer", "Data", "Model")  # The tasks' scopes are fixed too.
 _FIXED = ("Run.task", "Run.seed", "Training.batch_size", "Training.best_metric")
+
+HOW_TO_START_AFRESH = (
+    "To start afresh, choose another Run.output_dir, or set Run.overwrite=True to replace this run."
+)
 
 # These are keys in job.json, beside the gin names.
 FROZEN_MODEL = "Distillation.teacher or Preference.reference"
@@ -71,7 +75,8 @@ def evaluation_digest(config: Config, evaluation: Dataset | None) -> str:
     """A digest of everything that a run's final scores depend on, apart from its weights."""
     if evaluation is None:
         return ""
-    settings = [vars(config.generation), config.parameters_that("affect_predictions")]
+    # Defaults are left out, so that a new parameter does not outdate the scores of finished runs.
+    settings = [vars(config.generation), config.changed_parameters_that("affect_predictions")]
     return digest([evaluation.fingerprint, evaluation.examples.content_digest(), settings])
 
 
@@ -113,5 +118,5 @@ def refuse_changes(stored: dict[str, Any], current: dict[str, Any], folder: str)
     causes = [name for name in changes if name not in _CONSEQUENCES]
     named = causes or [name for name in _CONSEQUENCES if name in changes][:1]
     lines = [f"  {_describe_change(name, *changes[name])}" for name in named]
-    remedy = "Put that back to resume it, or choose another Run.output_dir."
-    raise UserError("\n".join([f"{folder} holds a different job:", *lines, remedy]))
+    remedy = f"Put that back to resume it. {HOW_TO_START_AFRESH}"
+    raise DifferentJob("\n".join([f"{folder} holds a different job:", *lines, remedy]))

@@ -12,6 +12,7 @@ from trainer.config.loading import put_in_force
 from trainer.config.scopes import default_task_settings
 from trainer.data import readers
 from trainer.data.dataset import Dataset
+from trainer.data.files import hub
 from trainer.data.split import DataSchema
 from trainer.data.versions import again_if_edited
 from trainer.errors import UserError
@@ -34,9 +35,11 @@ from trainer.tasks.registry import task_class
 logger = logging.getLogger("trainer")
 
 
-def _resolve_paths(data: Data) -> Data:
-    """A folder of several splits stands for one of them. A mixture gets a name, for messages."""
-    paths: dict[str, Any] = {role: getattr(data, role) for role in ("train", "eval", "predict")}
+def _resolve_paths(data: Data, purpose: str | None) -> Data:
+    """A folder or a data set with splits stands for one of them. A mixture gets a name, for messages."""
+    data = hub.replace_paths(data, lambda path: path)
+    roles = ["predict"] if purpose == "predict" else ["train", "eval", "corpus", "predict"]
+    paths: dict[str, Any] = {role: getattr(data, role) for role in roles}
     paths = {role: path and readers.split_folder(path, role) for role, path in paths.items()}
     if data.mixture:
         paths["train"] = " + ".join(data.mixture)
@@ -92,7 +95,7 @@ class Job:
             self.source = with_adapter(self.source, self.adapter, self.training)
         prefix = config.data.prefix or ("" if self.training else self.source.notes.get("prefix", ""))
         self.config = config = replace(
-            config, model=model, data=replace(_resolve_paths(config.data), prefix=prefix)
+            config, model=model, data=replace(_resolve_paths(config.data, purpose), prefix=prefix)
         )
         self.task = make_task(config, self.source)
         self.task.schema = schema or DataSchema()

@@ -24,6 +24,7 @@ from trainer.planning.planner import Planner, Target, row_widths
 from trainer.runtime import out_of_memory, restart
 from trainer.runtime.devices import Runtime
 from trainer.tasks.base import Task
+from trainer.tasks.language import GeneratingTask
 
 logger = logging.getLogger("trainer")
 Result = TypeVar("Result")
@@ -96,14 +97,18 @@ class PlacedModel:
         return self.inference
 
     def _plan_for(self, widths: Widths) -> None:
-        """A loaded model may get longer prompts than it was planned for, and then takes fewer at once."""
+        """A loaded model may get longer prompts, or other generation settings, than it was planned for."""
         earlier = self.planner
-        if widths["tokens"] <= earlier.widths["tokens"]:
+        task = self.task
+        generation = task.generation_for(earlier.split) if isinstance(task, GeneratingTask) else None
+        if widths["tokens"] <= earlier.widths["tokens"] and generation == earlier.generation:
             return
+        widths = widths | {"tokens": max(widths["tokens"], earlier.widths["tokens"])}
         planner = Planner(self.task, self.model, earlier.split, widths, earlier.target, earlier.kernels)
         planner.levels = (self.plan.sharding,)  # the weights are in place already
         rows = planner.plan().micro_batch_size
-        self.plan = planner.plan_exactly(self.plan.sharding, min(rows, self.plan.micro_batch_size), False)
+        rows = min(rows, self.plan.micro_batch_size) if self.shrinks else rows
+        self.plan = planner.plan_exactly(self.plan.sharding, rows, False)
         self.planner = planner
 
     def retry_on_oom(self, work: Callable[[bool], Result]) -> Result:

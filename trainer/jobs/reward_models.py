@@ -7,12 +7,11 @@ from trainer.config import Config
 from trainer.data.readers import in_memory
 from trainer.data.split import Split
 from trainer.errors import RewardError, UserError
-from trainer.jobs.datasets import DatasetBuilder
+from trainer.jobs.datasets import dataset_to_predict
 from trainer.jobs.job import Job
 from trainer.jobs.placement import PlacedModel, plan_model
 from trainer.planning.planner import Target
 from trainer.runtime.devices import Runtime
-from trainer.storage.scratch import scratch_folder
 from trainer.tasks.parts import get_part
 from trainer.tasks.rollouts import Rollouts
 
@@ -57,8 +56,8 @@ class _RewardModel:
         """Every worker must call it."""
         tables = {_INPUTS: in_memory.rows_of(records, _INPUTS, None)}
         try:
-            with in_memory.as_files(tables), scratch_folder() as cache:
-                dataset = DatasetBuilder(self.placed.task, cache, is_quiet=True).dataset("predict")
+            with in_memory.as_tables(tables):
+                dataset = dataset_to_predict(self.placed.task, _INPUTS)
                 return [line["label"] for line in self.placed.inference_on(dataset).predictions()]
         except UserError as error:
             raise RewardError(f"The reward model {self.placed.job.source.name} failed: {error}") from error

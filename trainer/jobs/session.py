@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +14,7 @@ import tensorflow as tf
 from trainer.checkpoints.train_state import TrainState
 from trainer.data.batching.prefetch import prefetch
 from trainer.data.dataset import Dataset
+from trainer.data.split import Split
 from trainer.engine.data_loader import DataLoader, HostBatch
 from trainer.engine.inference import Inference
 from trainer.engine.rollouts import RolloutSource
@@ -30,6 +31,7 @@ from trainer.planning.planner import Plan, Planner, row_widths
 from trainer.runtime.devices import Runtime
 from trainer.runtime.host_collectives import without_broadcast
 from trainer.runtime.out_of_memory import DonatedVariables
+from trainer.tasks.base import Task
 from trainer.tasks.rollouts import ROLLOUT_SPLIT, Rollouts
 
 
@@ -52,6 +54,7 @@ class Session(PlacedModel):
     ) -> None:
         self._samples = samples and isinstance(job.task, Rollouts)
         self.rollouts: RolloutSource | None = None
+        self._answering: Inference | None = None
         reserved = connect_rewards(job, runtime) if self._samples else 0
         self.train = with_frozen_scores(job, train, runtime)
         self.evaluation = evaluation and with_frozen_scores(job, evaluation, runtime)
@@ -81,6 +84,7 @@ class Session(PlacedModel):
 
     def _free(self) -> None:
         self.rollouts = None
+        self._answering = None
         if self._donated:
             del self.runner, self.train_step
             self.inference = None
@@ -107,25 +111,32 @@ class Session(PlacedModel):
         if self._samples:
             self._prepare_sampling()
 
-    def _plan_sampling(self, prompts: Dataset) -> Plan:
+    def _plan_sampling(self, task: Task, split: Split, datasets: Iterable[Dataset | None]) -> Plan:
         """Sampling keeps no activations or gradients, so it takes many more rows at once than training."""
-        width = max(row_widths(self.task, each)["tokens"] for each in (prompts, self.evaluation) if each)
+        width = max(row_widths(task, each)["tokens"] for each in datasets if each)
         target = self.planner.target
         target = replace(target, memory_bytes=target.memory_bytes - self.plan.footprint.moments)
-        planner = Planner(self.task, self.model, prompts.split, {"tokens": width}, target)
+        planner = Planner(task, self.model, split, {"tokens": width}, target)
         planner.levels = (self.plan.sharding,)  # The weights are in place already.
         rows = planner.plan().micro_batch_size
         return planner.plan_exactly(self.plan.sharding, max(1, rows >> self.shrinks), False)
 
     def _prepare_sampling(self) -> None:
         prompts = replace(self.train, split=replace(self.train.split, name=ROLLOUT_SPLIT))
-        plan = self._plan_sampling(prompts)
+        plan = self._plan_sampling(self.task, prompts.split, [prompts, self.evaluation])
         self.rollouts = RolloutSource(
             self.loader, Inference(self.task, self.model, prompts, self.runtime, plan)
         )
         if self.inference and self.evaluation:
             batch_size = plan.batch_size * self.rollouts.task.group_size
             self.inference.set_dataset(self.evaluation, replace(plan, batch_size=batch_size))
+
+    def answer(self, task: Task, prompts: Dataset) -> list[dict[str, Any]]:
+        """Predicts with the current weights. Every worker must call it, each time with the same prompts."""
+        if self._answering is None:
+            plan = self._plan_sampling(task, prompts.split, [prompts])
+            self._answering = Inference(task, self.model, prompts, self.runtime, plan)
+        return list(self._answering.predictions())
 
     def learning_rate(self, step: int) -> float:
         return learning_rate(self.config.optimizer, step, self.total_steps)

@@ -69,6 +69,18 @@ class ClassScorer:
         return {"precision": float(precision), "recall": float(recall), "f1": float(f1)}
 
 
+def best_threshold(true: np.ndarray, scores: np.ndarray) -> float:
+    """The threshold, of three digits, that gives these [examples, labels] the highest micro F1."""
+    candidates = np.arange(1, 1000) / 1000
+
+    def count_above(values: np.ndarray) -> np.ndarray:
+        return values.size - np.searchsorted(np.sort(values, None), candidates.astype(np.float32), "right")
+
+    f1 = count_above(scores[true > 0]) / np.maximum(count_above(scores) + true.sum(), 1)
+    best = np.flatnonzero(f1 == f1.max())
+    return float(candidates[best[len(best) // 2]])  # The middle of a tie has the widest margin.
+
+
 def correlations(true: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
     from scipy import stats  # slow to import
 

@@ -49,6 +49,16 @@ def show_scores(metrics: Mapping[str, Any], title: str = "Evaluation", classes: 
     logger.info("%s: %s", title, ", ".join(scores))
 
 
+def show_gain(start: Mapping[str, float], metrics: Mapping[str, Any]) -> None:
+    changes = [
+        f"{name} {_format_number(float(start[name]))} -> {_format_number(float(value))}"
+        for name, value in flat_scores(metrics).items()
+        if name in start
+    ]
+    if changes:
+        logger.info("From before training to now: %s", ", ".join(changes))
+
+
 class Progress:
     def __init__(self, title: str, done: int, total: int) -> None:
         self.total = total

@@ -1,14 +1,13 @@
 """What a job leaves for people: the model with its card, the scores and the report."""
 
+import dataclasses
 import functools
 import json
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from trainer import storage
-from trainer.config import Config
 from trainer.config.loading import find_secrets, masked_text
 from trainer.data.dataset import Dataset
 from trainer.hub import local_paths
@@ -28,7 +27,7 @@ from trainer.outputs.model_card import render_card
 from trainer.outputs.workspace import Workspace
 from trainer.parallel.full_tensors import FullTensor
 from trainer.redaction import mask_known
-from trainer.reports.run import run_report
+from trainer.reports.run import RunReport, run_report
 from trainer.storage import output_names as names
 from trainer.tasks.base import Scores
 from trainer.tasks.parts import Exporting, get_part
@@ -73,13 +72,6 @@ def record_evaluation_data(space: Workspace, dataset: Dataset | None) -> None:
     space.status.update(evaluation_data=dataset.fingerprint + share if dataset else None)
 
 
-def _settings_for_predicting(config: Config) -> dict[str, Any]:
-    """The settings that the user changed and that `trainer.load` needs, since it has no gin file."""
-    defaults = Config().parameters()
-    settings = config.parameters_that("affect_predictions")
-    return {name: value for name, value in settings.items() if value != defaults[name]}
-
-
 def _write_task_files(folder: Path, task: Exporting, export: Export) -> None:
     for name, content in task.exported_files().items():
         (folder / name).parent.mkdir(exist_ok=True)
@@ -98,7 +90,7 @@ def export_model(space: Workspace, session: Session, scores: Scores | None, full
         "prefix": config.data.prefix,
         "head_hidden_size": job.head_hidden_size,
         "keras_model": bool(config.model.keras_model),
-        "settings": _settings_for_predicting(config),
+        "settings": config.changed_parameters_that("affect_predictions"),
     } | task.exported_notes()
     if "reference" in notes:
         notes["reference"] = _alias_local_models(space, notes["reference"])
@@ -143,26 +135,21 @@ def write_training_scores(space: Workspace, scores: Scores | None) -> None:
 def write_scores(space: Workspace, scores: Scores) -> None:
     space.write(names.SCORES, scores.metrics)
     console.show_scores(scores.metrics)
+    for note in scores.notes:
+        logger.info("%s", note)
 
 
-def write_report(
-    space: Workspace,
-    overview: dict[str, str],
-    lines: list[dict[str, Any]],
-    scores: Scores | None,
-    training_samples: Sequence[dict[str, Any]] = (),
-) -> None:
-    """The report shows the completions of the last training step if there are none from an evaluation."""
-    if scores:
-        write_scores(space, scores)
+def describe_run(overview: dict[str, str], scores: Scores | None) -> RunReport:
+    if not scores:
+        return RunReport(overview)
+    return RunReport(overview, scores.metrics, scores.mistakes, scores.samples, list(scores.notes))
+
+
+def write_report(space: Workspace, report: RunReport) -> None:
     secrets = find_secrets(space.config).values
-    page = run_report(
-        title=space.config.required("Run.output_dir"),
-        summary={name: mask_known(text, secrets) for name, text in overview.items()},
-        metrics=lines,
-        scores=scores.metrics if scores else None,
-        mistakes=scores.mistakes if scores else [],
-        samples=scores.samples if scores else training_samples,
-        config_text=masked_text(space.config),
+    summary = {name: mask_known(text, secrets) for name, text in report.summary.items()}
+    title = space.config.required("Run.output_dir")
+    space.write(
+        names.REPORT,
+        run_report(title, dataclasses.replace(report, summary=summary), masked_text(space.config)),
     )
-    space.write(names.REPORT, page)

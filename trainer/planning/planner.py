@@ -96,6 +96,8 @@ def with_rollout_tokens(task: Task, prompt_widths: Widths) -> Widths:
 def row_widths(task: Task, dataset: Dataset) -> Widths:
     packed = packs(task.config) and get_part(task, Batching).packs(dataset.split)
     widths = widest(dataset.examples, packed, task.encoder.max_length)
+    if dataset.corpus:
+        return {"tokens": max(widths["tokens"], row_widths(task, dataset.corpus)["tokens"])}
     return with_rollout_tokens(task, widths) if dataset.split.name == "train" else widths
 
 

@@ -1,7 +1,6 @@
 """report.html: what happened in a run, in one file that needs nothing else."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -15,30 +14,35 @@ _MAX_PAIRS = 10
 _LABEL_LENGTH = 40
 
 
-def run_report(
-    *,
-    title: str,
-    summary: dict[str, str],
-    metrics: list[dict],
-    scores: dict | None,
-    mistakes: list[dict],
-    config_text: str,
-    samples: Sequence[dict] = (),
-) -> str:
-    """`metrics` are the lines of metrics.jsonl, `scores` is eval.json, and `mistakes` come worst first."""
-    confusion = (scores or {}).get("confusion") or {}
-    per_class = (scores or {}).get("per_class") or {}
+@dataclass
+class RunReport:
+    summary: dict[str, str]
+    scores: dict = field(default_factory=dict)  # the fields of eval.json
+    mistakes: list[dict] = field(default_factory=list)  # the worst first
+    samples: list[dict] = field(default_factory=list)  # completions with their rewards
+    notes: list[str] = field(default_factory=list)
+    lines: list[dict] = field(default_factory=list)  # of metrics.jsonl
+    start: dict[str, float] = field(default_factory=dict)  # the scores before step 1
+    replies: list[dict] = field(default_factory=list)  # prompt, expected, before and after
+
+
+def run_report(title: str, report: RunReport, config_text: str) -> str:
+    confusion = report.scores.get("confusion") or {}
+    per_class = report.scores.get("per_class") or {}
     return render(
         "report.jinja",
         title=title,
-        summary=summary,
-        scores=flat_scores(scores),
-        charts=_build_charts(metrics),
+        summary=report.summary,
+        scores=flat_scores(report.scores),
+        start=report.start,
+        notes=report.notes,
+        replies=report.replies,
+        charts=_build_charts(report.lines),
         classes=len(per_class),
         weakest=sorted(per_class.items(), key=_weakest_first)[:MAX_CLASS_ROWS],
         heatmap=build_heatmap(confusion["labels"], confusion["counts"]) if confusion.get("labels") else None,
-        mistakes=mistakes[:_MAX_MISTAKES],
-        samples=samples,
+        mistakes=report.mistakes[:_MAX_MISTAKES],
+        samples=report.samples,
         config_text=config_text,
     )
 

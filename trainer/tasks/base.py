@@ -38,6 +38,7 @@ class Scores:
     metrics: dict[str, Any]
     mistakes: list[dict[str, Any]] = field(default_factory=list)  # text, expected, predicted and loss
     samples: list[dict[str, Any]] = field(default_factory=list)  # prompt, completion and reward
+    notes: list[str] = field(default_factory=list)  # sentences that are shown with the final scores
 
 
 def total_loss(terms: dict[str, float]) -> float:

@@ -41,9 +41,9 @@ def _record_texts(
     return by_tokens
 
 
-def encode_records(task: Task, split: Split) -> Iterator[Examples]:
-    """The whole file, a chunk of records at a time."""
-    for records in chunked(task.read(split), RECORDS_A_CHUNK):
+def encode_records(task: Task, split: Split, given: Iterable[Any] | None = None) -> Iterator[Examples]:
+    """The whole file, or the `given` records of it, a chunk at a time."""
+    for records in chunked(task.read(split) if given is None else given, RECORDS_A_CHUNK):
         examples = task.encode(records, split)
         indices = examples.fields.get("examples/record", np.arange(len(records)))
         digests = text_digests(_record_texts(task, records, examples, indices))

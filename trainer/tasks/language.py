@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from more_itertools import chunked, flatten
@@ -31,6 +31,12 @@ PROMPT_CUT = "examples/prompt_cut"
 def cut_into_blocks(texts: Iterable[list[int]], size: int) -> Iterator[list[int]]:
     """Joins the texts end to end, and cuts them every `size` tokens. The last block may be short."""
     return chunked(flatten(texts), size)
+
+
+class Question(NamedTuple):
+    record: Any  # as `read` gives it for a file to predict
+    prompt: str
+    expected: str | None
 
 
 class LanguageTask(Task, Setup, PretrainedHead, Batching, Serving):
@@ -78,7 +84,11 @@ class GeneratingTask(LanguageTask, Exporting):
 
     def observe_training_data(self, splits: list[Split]) -> None:
         self.longest_target = max(split.longest_target for split in splits)
-        for cached in ("generation", "search"):  # Both depend on the longest target.
+        self.forget_search()
+
+    def forget_search(self) -> None:
+        """Call it once the config, or the longest target, has changed."""
+        for cached in ("generation", "search"):
             vars(self).pop(cached, None)
 
     @property
@@ -110,6 +120,10 @@ class GeneratingTask(LanguageTask, Exporting):
     def generation_for(self, split: Split) -> GenerationConfig | None:
         """How `outputs` generates text for this split, if it does. The memory plan counts its cache."""
         raise NotImplementedError
+
+    def as_question(self, record: Any) -> Question | None:
+        """An evaluation record as one to answer, for the report. None if it has no prompt."""
+        return None
 
     def packs(self, split: Split) -> bool:
         return self.generation_for(split) is None

@@ -26,6 +26,8 @@ def get_part(task: Task, part: type[TaskPart]) -> TaskPart:
 class Setup:
     """For a task whose head or encoding depends on its data. These run before the model is built."""
 
+    searches_corpus = False  # Whether `score` gets the records of Data.corpus too, after the others.
+
     def scan(self, split: Split) -> Any:
         """What must be known of a whole file before encoding it, such as its labels. It is cached as JSON."""
 

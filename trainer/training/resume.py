@@ -11,9 +11,9 @@ from trainer.checkpoints.loading import load_state
 from trainer.checkpoints.reading import Checkpoint
 from trainer.checkpoints.store import CheckpointStore
 from trainer.config import Config
-from trainer.errors import UserError
+from trainer.errors import DifferentJob, UserError
 from trainer.jobs import COMMITS
-from trainer.jobs.identity import refuse_changes
+from trainer.jobs.identity import HOW_TO_START_AFRESH, refuse_changes
 from trainer.jobs.record import RunRecord, new_schema, refuse_newer_format
 from trainer.jobs.session import Session
 from trainer.migrations import runs as run_migration
@@ -96,9 +96,9 @@ def _refuse_other_job(session: Session, checkpoint: Checkpoint, identity: dict[s
     total = session.total_steps
     refuse_changes(checkpoint.record["identity"], identity, str(session.config.run.output_dir))
     if step > total:
-        raise UserError(
+        raise DifferentJob(
             f"The run has reached step {step}, past the {total} asked for. "
-            "Raise Training.steps or Training.epochs."
+            f"Raise Training.steps or Training.epochs. {HOW_TO_START_AFRESH}"
         )
     best = TrainerState.from_json(checkpoint.record).best
     if checkpoint.record["total_steps"] != total and best.has_run_out_of(session.config.training.patience):

@@ -1,8 +1,9 @@
-"""Pins each hub model to one commit, so that every worker and every restart loads the same files."""
+"""Pins each hub model and data set to one commit, so that all workers and restarts load the same files."""
 
 from trainer.config import Config
+from trainer.data.files import hub
 from trainer.hub.adapters.reading import commit_of_adapter, open_adapter
-from trainer.hub.commits import commit_key, list_models, with_commits
+from trainer.hub.commits import commit_key, list_data_sets, list_models, with_commits
 from trainer.hub.files import lookup
 from trainer.outputs.workspace import Workspace
 
@@ -25,6 +26,9 @@ def _find_commits(config: Config, mode: str, recorded: dict[str, str]) -> dict[s
         known = commits.get(key) or recorded.get(key)
         if commit := known or _ask_hub(with_commits(config, commits), name, values[revision]):
             commits[key] = commit
+    for path in list_data_sets(config, mode):
+        if path.commit_key not in commits:
+            commits[path.commit_key] = recorded.get(path.commit_key) or hub.find_commit(path)
     return commits
 
 

@@ -28,10 +28,11 @@ from trainer.outputs import results
 from trainer.outputs.workspace import Workspace
 from trainer.parallel.full_tensors import full_tensors
 from trainer.planning.flops import FlopCounter
+from trainer.reports.run import RunReport
 from trainer.runtime.signals import stop_requests
-from trainer.storage.output_names import ADAPTER, JOB_FILE, METRICS, MODEL
+from trainer.storage.output_names import ADAPTER, JOB_FILE, METRICS, MODEL, REPORT
 from trainer.tasks.base import Scores
-from trainer.training import hooks
+from trainer.training import gain, hooks
 from trainer.training.callback_list import CallbackList
 from trainer.training.loop import Hook, RequestPoll, TrainerState, run_loop
 from trainer.training.resume import resume_from_checkpoint
@@ -63,8 +64,10 @@ class Trainer:
             Workers(space.runtime.hosts),
         )
         self.job_file = read_json(space.local / JOB_FILE) if space.local else {}
+        self.start = gain.Start()
         if self._is_this_job(self.job_file):  # A run that was killed before its first save keeps its id.
             record = dataclasses.replace(record, id=self.job_file["id"])
+            self.start = gain.Start.from_job_file(self.job_file, eval_digest)
         self.record = record
         self._has_started = False  # A retry after running out of memory must not start the callbacks again.
 
@@ -152,11 +155,14 @@ class Trainer:
         space.status.update(step=state.step, total_steps=session.total_steps, **layout)
         if not is_retry:
             space.status.update(resumed_from=state.step or None)
-        space.write(JOB_FILE, self.record.to_json())
+        space.write(JOB_FILE, self.record.to_json() | self.start.to_json())
         if (metric := space.config.training.best_metric) and session.inference and not state.step:
             # Score one batch, so that a misspelt metric fails before any training.
             get_metric(metric, session.inference.evaluate(batches=1).metrics)
             require_direction(session.task)
+        if not state.step:
+            self.start = gain.score_start(session, self.eval_digest)
+            space.write(JOB_FILE, self.record.to_json() | self.start.to_json())
         if not self._has_started:
             self._has_started = True
             self.callbacks.on_start(self._describe_run(state.step, session.total_steps), stop, space.runtime)
@@ -201,34 +207,53 @@ class Trainer:
             lines=[line for line in lines if line["step"] <= step],
         )
 
-    def _load_and_score_best(self, session: Session, output: TrainOutput, is_retry: bool) -> Scores | None:
-        """Puts the weights to export in the model, and scores them."""
+    def _load_and_score_best(
+        self, session: Session, output: TrainOutput, is_retry: bool
+    ) -> tuple[Scores | None, list[dict[str, Any]]]:
+        """Puts the weights to export in the model. Returns their scores, and their replies for the report."""
         step = output.best.step or output.last_step
         if step != output.last_step:
             logger.info("The best %s was at step %d.", session.config.training.best_metric, step)
         if step != output.last_step or is_retry:
             load_weights(session.train_state, self.store, self.store.open(step))
-        if step in output.scores:
-            return output.scores[step]
-        return session.inference.evaluate() if session.inference else None
+        if not session.inference:
+            return None, []
+        scores = output.scores[step] if step in output.scores else session.inference.evaluate()
+        return scores, gain.compare_replies(session, self.start)
+
+    def _write_results(
+        self, session: Session, output: TrainOutput, scores: Scores | None, report: RunReport
+    ) -> None:
+        space = self.space
+        metrics = scores.metrics if scores else {}
+        results.write_training_scores(space, scores)
+        if scores:
+            results.write_scores(space, scores)
+        console.show_gain(self.start.scores, metrics)
+        report.notes += gain.warn_if_barely_learnt(session, self.start, metrics, output.lines)
+        if session.rollouts and not scores:
+            report.samples = session.rollouts.latest_samples
+        results.write_report(space, report)
+        space.write(JOB_FILE, self.record.to_json() | self.start.to_json() | {SCORED: self.eval_digest})
+        logger.info("The model is in %s, and a report in %s", space.path(MODEL), space.path(REPORT))
+        if session.model.tuning.lora:
+            logger.info("Its adapter alone is in %s", space.path(ADAPTER))
 
     def train(self, session: Session) -> dict[str, Any]:
         overview = summary.describe_training(session)
         console.show_summary(overview)
         with stop_requests() as stop:
             output = session.retry_on_oom(functools.partial(self._resume_and_train, session, stop))
-            scores = session.retry_on_oom(functools.partial(self._load_and_score_best, session, output))
+            scores, replies = session.retry_on_oom(
+                functools.partial(self._load_and_score_best, session, output)
+            )
             with full_tensors(session.store) as full_tensor:
                 if self.space.folder:
                     results.export_model(self.space, session, scores, full_tensor)
             if self.space.folder:
-                results.write_training_scores(self.space, scores)
-                samples = session.rollouts.latest_samples if session.rollouts else []
-                results.write_report(self.space, overview, output.lines, scores, samples)
-                self.space.write(JOB_FILE, self.record.to_json() | {SCORED: self.eval_digest})
-                logger.info(
-                    "The model is in %s, and a report in %s", *map(self.space.path, ("model", "report.html"))
+                report = results.describe_run(overview, scores)
+                report = dataclasses.replace(
+                    report, lines=output.lines, start=self.start.scores, replies=replies
                 )
-                if session.model.tuning.lora:
-                    logger.info("Its adapter alone is in %s", self.space.path(ADAPTER))
+                self._write_results(session, output, scores, report)
         return scores.metrics if scores else {}

@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from trainer import storage
-from trainer.data.files import listing, splits
+from trainer.data.files import hub, listing, splits
 from trainer.data.files.streams import has_table_extension
 from trainer.errors import UserError, suggestion
 
@@ -49,6 +49,8 @@ def split_folder(path: str, role: str) -> str:
 
 
 def _choose_split_path(path: str, role: str) -> str:
+    if on_hub := hub.parse(path):
+        return str(hub.with_split_for(on_hub, role))
     folder = os.path.expanduser(path)
     if path in in_memory_files.get() or not storage.is_folder(folder):
         return path
@@ -102,17 +104,32 @@ def _find_sources(path: str) -> list[Source]:
         return [Source(in_memory_files.get()[path])]
     if re.fullmatch(r'data\[".+"\]', path):
         raise UserError(f"{path} stands for data in memory. Pass that to trainer.run again, or name a file.")
+    if on_hub := hub.parse(path):
+        return (
+            _find_sources(hub.fetch_files(on_hub))
+            if on_hub.files
+            else list(map(Source, hub.fetch_split(on_hub)))
+        )
     location, split = _parse_path(path)
     if storage.is_folder(location):
         return _sources_in_folder(location, split)
     if split is not None:
-        raise UserError(f"{path} names a split, but {location} is no folder. Check the path.")
+        hint = f' On the Hugging Face hub, it is "{hub.PREFIX}{path}".' * _looks_like_hub_id(location)
+        raise UserError(f"{path} names a split, but {location} is no folder. Check the path.{hint}")
     if storage.exists(location):
         return [Source(storage.local_copy(location))]
     if glob.has_magic(location):
         return _sources_of_pattern(location)
     hint = suggestion(Path(location).name, glob.glob("*", root_dir=Path(location).parent))
-    raise UserError(f"{path} does not exist. {hint if hint.startswith('Did') else 'Check the path.'}")
+    hint = hint if hint.startswith("Did") else "Check the path."
+    if _looks_like_hub_id(location):
+        hint += f' For a data set on the Hugging Face hub, write "{hub.PREFIX}{path}".'
+    raise UserError(f"{path} does not exist. {hint}")
+
+
+def _looks_like_hub_id(path: str) -> bool:
+    is_file = has_table_extension(PurePosixPath(path)) or path.endswith(".txt")
+    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path) is not None and not is_file
 
 
 def _sources_of_pattern(pattern: str) -> list[Source]:

@@ -26,6 +26,7 @@ _KINDS_FOR_ROLE = {
     "train": ("train",),
     "eval": ("validation", "eval", "test"),
     "predict": ("predict", "test", "eval", "validation"),
+    "corpus": ("corpus",),
 }
 _PLAIN_WORDS = {"of", "gz", "txt", "data", "set", "split"}  # They say nothing about what a file holds.
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}.*")

@@ -59,6 +59,11 @@ def make_turn(role: str, content: str) -> Conversation:
     return Conversation([{"role": role, "content": content}], [role == "assistant"])
 
 
+def write_turns(messages: list[Message]) -> str:
+    """For people to read."""
+    return "\n".join(f"{turn['role']}: {turn['content']}" for turn in messages)
+
+
 def list_reasoning(message: Message) -> list[str]:
     """A turn's reasoning texts, without repeats: some servers store the same one under two keys."""
     texts = (as_text(message.get(key)) for key in THOUGHT_KEYS)

@@ -17,6 +17,7 @@ from trainer.data.readers.cells import as_text, label_of, parse_flat_list, short
 from trainer.data.readers.columns import describe_columns, find_optional_column, find_required_column
 from trainer.data.readers.csv.dialect import BARE, LOOSE, Dialect, parse_delimiter
 from trainer.data.readers.csv.grid import filled
+from trainer.data.readers.in_memory import open_tables
 from trainer.data.readers.json_records import is_json
 from trainer.data.readers.table import Table, open_part
 from trainer.data.readers.text import TextFile
@@ -43,20 +44,22 @@ class Sentence(NamedTuple):
 def read_tagged(path: str, data: Data, keep_blank: bool = False) -> Iterator[Sentence]:
     if isinstance(data.label_column, list | tuple):
         raise UserError("Data.label_column is a list, but tagging takes one column of tags. Name that one.")
-    files = source_files(path)
-    names_of_files = [path] if len(files) == 1 else list(map(str, files))
-    sentences = (
-        each
-        for file, name in zip(files, names_of_files, strict=True)
-        for each in _read_file(file, name, data, keep_blank)
-    )
     found = False
-    for place, sentence in enumerate(sentences, 1):
+    for place, sentence in enumerate(_read_path(path, data, keep_blank), 1):
         found = found or not sentence.blank
         if keep_blank or not sentence.blank:
             yield sentence._replace(place=place)
     if not found:
         raise UserError(f"{path} holds no sentences. Save or export it again.")
+
+
+def _read_path(path: str, data: Data, keep_blank: bool) -> Iterator[Sentence]:
+    if path in open_tables.get():
+        yield from _read_records(Table(path, [open_tables.get()[path]]), data, keep_blank)
+        return
+    files = source_files(path)
+    for file in files:
+        yield from _read_file(file, path if len(files) == 1 else str(file), data, keep_blank)
 
 
 def _read_file(file: Path, name: str, data: Data, keep_blank: bool) -> Iterator[Sentence]:

@@ -8,15 +8,19 @@ changed, stored runs would not resume.
 import contextlib
 import datetime
 import decimal
+import functools
+import io
 import json
 import math
 import sys
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import IO, Any
 
 import numpy as np
 
@@ -32,6 +36,7 @@ from trainer.storage.scratch import scratch_folder
 
 _KINDS = "a list of records or of strings, a DataFrame, an Arrow table or a datasets Dataset"
 _STORED_AS_TEXT = datetime.date | datetime.time | datetime.timedelta | decimal.Decimal | uuid.UUID | Path
+open_tables: ContextVar[Mapping[str, Part]] = ContextVar("open_tables", default=MappingProxyType({}))
 
 
 @dataclass(frozen=True)
@@ -152,7 +157,7 @@ def _encode_line(value: Any) -> bytes:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode() + b"\n"
 
 
-def _write_rows(rows: Rows, name: str, file: Path) -> None:
+def _encode_rows(rows: Rows, name: str) -> Iterator[bytes]:
     if len(rows.columns) > limits.COLUMNS:
         raise limits.too_wide(name)
     has_header = rows.columns != list(range(len(rows.columns)))
@@ -161,11 +166,10 @@ def _write_rows(rows: Rows, name: str, file: Path) -> None:
         "has_header": has_header,
         "class_names": rows.class_names,
     }
-    with storage.annotate_disk_errors(str(file)), file.open("wb") as lines:
-        lines.write(_encode_line({IN_MEMORY_KEY: 1} | header))
-        for number, row in enumerate(rows.values, 1):
-            limits.check_record_size(row, f"{name} row {number}")
-            lines.write(_encode_line(list(map(_to_json_value, row))))
+    yield _encode_line({IN_MEMORY_KEY: 1} | header)
+    for number, row in enumerate(rows.values, 1):
+        limits.check_record_size(row, f"{name} row {number}")
+        yield _encode_line(list(map(_to_json_value, row)))
 
 
 @contextlib.contextmanager
@@ -175,24 +179,44 @@ def as_files(tables: Mapping[str, Rows]) -> Iterator[None]:
         files = {}
         for name, rows in tables.items():
             files[name] = stack.enter_context(scratch_folder()) / name.replace("/", "_")
-            _write_rows(rows, name, files[name])
+            with storage.annotate_disk_errors(str(files[name])), files[name].open("wb") as file:
+                file.writelines(_encode_rows(rows, name))
         stack.callback(sources.in_memory_files.reset, sources.in_memory_files.set(files))
         yield
+
+
+@contextlib.contextmanager
+def as_tables(tables: Mapping[str, Rows]) -> Iterator[None]:
+    """Like `as_files`, for rows that are only opened as a table. A file takes longer than a prediction."""
+    readers = {}
+    for name, rows in tables.items():
+        readers[name] = InMemoryReader(
+            name, functools.partial(io.BytesIO, b"".join(_encode_rows(rows, name)))
+        )
+    token = open_tables.set(readers)
+    try:
+        yield
+    finally:
+        open_tables.reset(token)
 
 
 class InMemoryReader(Part):
     description = "in memory"
 
-    def __init__(self, file: Path) -> None:
-        self.name = file.name
-        self._file = file
-        with file.open("rb") as lines:
+    def __init__(self, name: str, open_lines: Callable[[], IO[bytes]]) -> None:
+        self.name = name
+        self._open_lines = open_lines
+        with open_lines() as lines:
             header = json.loads(next(lines))
         self.columns = header["columns"]
         self.has_header = header["has_header"]
         self.class_names = header["class_names"]
 
+    @classmethod
+    def of_file(cls, file: Path) -> "InMemoryReader":
+        return cls(file.name, lambda: file.open("rb"))
+
     def rows(self, skipped: Counter[str], keep_all: bool) -> Iterator[LocatedCells]:
-        with self._file.open("rb") as lines:
+        with self._open_lines() as lines:
             next(lines)
             yield from locate_rows(map(json.loads, lines), self.name)

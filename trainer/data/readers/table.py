@@ -20,7 +20,7 @@ from trainer.data.readers.csv.dialect import (
     parse_delimiter,
 )
 from trainer.data.readers.folders import ClassFolders, Partition, are_class_folders, parse_keys
-from trainer.data.readers.in_memory import InMemoryReader
+from trainer.data.readers.in_memory import InMemoryReader, open_tables
 from trainer.data.readers.json_records import JsonTable, is_json
 from trainer.data.readers.part import Part, take_head
 from trainer.data.readers.text import TextFile
@@ -32,7 +32,7 @@ _READERS: dict[str, Callable[[Path], Part]] = {
     "parquet": Parquet,
     "arrow": Arrow,
     "tfrecord": TFRecord,
-    "in_memory": InMemoryReader,
+    "in_memory": InMemoryReader.of_file,
 }
 
 
@@ -121,7 +121,9 @@ def open_part(file: Path, data: Data) -> Part | None:
     return Delimited(text, data) if text.head else None
 
 
-def open_table(path: str, data: Data) -> Table:
+def _open_parts(path: str, data: Data) -> list[Part]:
+    if path in open_tables.get():
+        return [open_tables.get()[path]]
     sources = list_sources(path)
     parts: list[Part] = []
     if are_class_folders(sources):
@@ -130,6 +132,11 @@ def open_table(path: str, data: Data) -> Table:
         for source, keys in zip(sources, parse_keys([each.partitions for each in sources]), strict=True):
             if part := open_part(source.file, data):
                 parts.append(Partition(part, source.partitions, keys) if keys else part)
+    return parts
+
+
+def open_table(path: str, data: Data) -> Table:
+    parts = _open_parts(path, data)
     if not parts or not (table := Table(path, parts)).sample:
         raise UserError(f"{path} holds no rows of data. Save or export it again.")
     return table
@@ -137,6 +144,8 @@ def open_table(path: str, data: Data) -> Table:
 
 def holds_records(path: str, data: Data) -> bool:
     """Whether the content is a table or JSON, rather than running prose."""
+    if path in open_tables.get():
+        return True
     file = next(file for file in source_files(path) if file.stat().st_size)
     if detect_format(file) != "text" or (text := TextFile(file, data)).named_as_table or is_json(text, data):
         return True

@@ -110,8 +110,8 @@ class BeamSearch:
         finished = _pick(tf.concat([state.finished, extended], 1), kept)
 
         running_scores, going = tf.math.top_k(tf.where(ends, MASK_VALUE, scores), beams)
-        hoped = search.early_stopping == "never" and search.length_penalty > 0
-        best_length = tf.cast(room, tf.float32) if hoped else length
+        hopes = (search.length_penalty > 0) & (search.early_stopping == "never")
+        best_length = tf.where(hopes, tf.cast(room, tf.float32), length)
         best = running_scores[:, 0] / best_length**search.length_penalty
         worst = finished_scores[:, -1]
         cannot_improve = (worst > MASK_VALUE) if search.early_stopping is True else best <= worst

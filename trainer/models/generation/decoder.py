@@ -90,7 +90,7 @@ class Decoder:
             self.lengths = tf.ones_like(self.prompt_lengths)
             self.history = search.start_id * self.lengths[:, None]
         self.room = tf.minimum(search.max_new_tokens, (spec.max_length or 2**30) - self.lengths + 1)
-        self.chunk_tokens = min(CHUNK_TOKENS, search.max_new_tokens)
+        self.chunk_tokens = min(CHUNK_TOKENS, search.max_new_tokens) if self.is_static else CHUNK_TOKENS
         self.spans: list[Any] = self._plan_spans(search.max_new_tokens) if self.is_static else [None]
 
     def _plan_spans(self, max_new_tokens: int) -> list[int]:

@@ -1,17 +1,32 @@
 """Generation settings, logits processors and sampling. They apply in the same order as in transformers."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from trainer.layers.dropout import mix
+from trainer.models.batch import Batch
 
 BANNED = float("-inf")
 NOT_FINITE = -2  # replaces all new ids of a row whose logits were not finite
 
 
+# A batch may carry these settings in two fields, so that one traced graph serves all their values.
+_CARRIED = {
+    "examples/generation_counts": (
+        *("max_new_tokens", "min_new_tokens", "min_length", "beams", "top_k", "no_repeat_ngram_size", "seed"),
+    ),
+    "examples/generation_factors": ("temperature", "top_p", "repetition_penalty", "length_penalty"),
+}
+
+
 @dataclass(frozen=True, kw_only=True)
 class GenerationConfig:
+    """After `with_values_of`, the numbers that a batch carried are tensors."""
+
     max_new_tokens: int
     end_ids: tuple[int, ...] = ()
     start_id: int = 0
@@ -28,6 +43,30 @@ class GenerationConfig:
     forced_first_id: int | None = None
     forced_last_ids: tuple[int, ...] = ()
     seed: int = 0
+
+    def as_fields(self, examples: int) -> dict[str, np.ndarray]:
+        counts, factors = _CARRIED
+        whole = np.array([min(getattr(self, name), 2**31 - 1) for name in _CARRIED[counts]], np.int32)
+        whole[-1] = np.uint32(self.seed % 2**32).view(np.int32)
+        values = {
+            counts: whole,
+            factors: np.array([getattr(self, name) for name in _CARRIED[factors]], np.float32),
+        }
+        return {name: np.tile(row, [examples, 1]) for name, row in values.items()}
+
+    def with_values_of(self, batch: Batch) -> "GenerationConfig":
+        values: dict[str, Any] = {}
+        for field, names in _CARRIED.items():
+            if field in batch:
+                values |= zip(names, tf.unstack(batch[field][tf.argmax(batch.example_mask)]), strict=True)
+        return replace(self, **values)
+
+
+def _either(condition: Any, if_true: Callable[[], tf.Tensor], if_false: Callable[[], tf.Tensor]) -> tf.Tensor:
+    """Only one branch is traced if the condition is no tensor."""
+    if tf.is_tensor(condition):
+        return tf.cond(condition, if_true, if_false)
+    return if_true() if condition else if_false()
 
 
 def among(ids: tf.Tensor, choices: tuple[int, ...]) -> tf.Tensor:
@@ -47,14 +86,13 @@ def _marked(ids: tf.Tensor, vocabulary: int) -> tf.Tensor:
     return tf.reshape(counts > 0, [rows, vocabulary])
 
 
-def _completing_a_repeat(sequences: tf.Tensor, filled: tf.Tensor, size: int) -> tf.Tensor:
+def _completing_a_repeat(sequences: tf.Tensor, filled: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """The ids that followed an earlier occurrence of the latest `size - 1` tokens, and -1 elsewhere."""
     padded = tf.pad(sequences, [[0, 0], [size - 1, 0]], constant_values=-1)
-    width = tf.shape(sequences)[1]
-    repeats = sequences >= 0
-    for offset in range(size - 1):
-        earlier = padded[:, offset : offset + width]
-        repeats &= (earlier >= 0) & (earlier == tf.gather(padded, filled + offset, batch_dims=1))
-    return tf.where(repeats, sequences, -1)
+    offsets = tf.range(size - 1)
+    earlier = tf.gather(padded, tf.range(tf.shape(sequences)[1])[:, None] + offsets, axis=1)
+    latest = tf.gather(padded, filled + offsets, batch_dims=1)
+    return tf.where(tf.reduce_all((earlier >= 0) & (earlier == latest[:, None]), -1), sequences, -1)
 
 
 def constrain(
@@ -66,15 +104,25 @@ def constrain(
     sequences = tf.concat([history, new], 1)
     ids = tf.range(vocabulary)
     length = tf.reduce_sum(tf.cast(sequences >= 0, tf.int32), 1, keepdims=True)
-    if (penalty := search.repetition_penalty) != 1:
+    penalty = search.repetition_penalty
+
+    def penalise() -> tf.Tensor:
         penalised = tf.where(scores < 0, scores * penalty, scores / penalty)
-        scores = tf.where(_marked(sequences, vocabulary), penalised, scores)
-    if search.no_repeat_ngram_size:
-        repeats = _completing_a_repeat(sequences, tf.shape(history)[1] + step, search.no_repeat_ngram_size)
-        scores = tf.where(_marked(repeats, vocabulary), BANNED, scores)
-    if search.min_new_tokens or search.min_length:
+        return tf.where(_marked(sequences, vocabulary), penalised, scores)
+
+    def ban_repeats() -> tf.Tensor:
+        width = tf.shape(sequences)[1] if sequences.shape[1] is None else sequences.shape[1]
+        size = tf.minimum(search.no_repeat_ngram_size, width + 1)  # No longer one can occur.
+        repeats = _completing_a_repeat(sequences, tf.shape(history)[1] + step, size)
+        return tf.where(_marked(repeats, vocabulary), BANNED, scores)
+
+    def ban_ending() -> tf.Tensor:
         too_short = (step < search.min_new_tokens) | (length < search.min_length)
-        scores = tf.where(too_short & among(ids, search.end_ids), BANNED, scores)
+        return tf.where(too_short & among(ids, search.end_ids), BANNED, scores)
+
+    scores = _either(penalty != 1, penalise, lambda: scores)
+    scores = _either(search.no_repeat_ngram_size > 0, ban_repeats, lambda: scores)
+    scores = _either((search.min_new_tokens > 0) | (search.min_length > 0), ban_ending, lambda: scores)
     if search.forced_first_id is not None:
         scores = tf.where(length == 1, tf.where(ids == search.forced_first_id, 0.0, BANNED), scores)
     if search.forced_last_ids:
@@ -90,20 +138,35 @@ def _sample_from_all(scores: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
     return tf.argmax(scores - tf.math.log(-tf.math.log(uniform)), -1, tf.int32)
 
 
-def choose(scores: tf.Tensor, search: GenerationConfig, examples: tf.Tensor, steps: tf.Tensor) -> tf.Tensor:
-    """Picks the next ids, greedily or by top-k and top-p sampling keyed by the seed, example and step."""
-    if not search.temperature:
-        return tf.argmax(scores, -1, tf.int32)
-    bits = mix(mix(mix(tf.constant(0, tf.uint32), search.seed % 2**32), examples), steps)
-    if not search.top_k and search.top_p == 1:
-        return _sample_from_all(scores / search.temperature, bits)
+def _sample_from_top(scores: tf.Tensor, keys: tf.Tensor, search: GenerationConfig) -> tf.Tensor:
     vocabulary = scores.shape[-1]
-    ranked, ids = tf.math.top_k(scores / search.temperature, min(search.top_k or vocabulary, vocabulary))
+    count = _either(
+        search.top_k > 0, lambda: tf.minimum(search.top_k, vocabulary), lambda: tf.constant(vocabulary)
+    )
+    ranked, ids = tf.math.top_k(scores, count)
     shares = tf.nn.softmax(ranked)
-    if search.top_p < 1:
+
+    def keep_nucleus() -> tf.Tensor:
         before = tf.cumsum(shares, -1, exclusive=True)
-        shares = tf.where((before < search.top_p) | (before == 0), shares, 0.0)
-    uniform = tf.cast(tf.bitwise.right_shift(bits, tf.constant(8, tf.uint32)), tf.float32) / 2**24
-    bounds = tf.cumsum(shares, -1)
+        return tf.where((before < search.top_p) | (before == 0), shares, 0.0)
+
+    bounds = tf.cumsum(_either(search.top_p < 1, keep_nucleus, lambda: shares), -1)
+    uniform = tf.cast(tf.bitwise.right_shift(keys, tf.constant(8, tf.uint32)), tf.float32) / 2**24
     passed = tf.reduce_sum(tf.cast(bounds < uniform[:, None] * bounds[:, -1:], tf.int32), -1)
     return tf.gather(ids, passed, batch_dims=1)
+
+
+def choose(scores: tf.Tensor, search: GenerationConfig, examples: tf.Tensor, steps: tf.Tensor) -> tf.Tensor:
+    """Picks the next ids, greedily or by top-k and top-p sampling keyed by the seed, example and step."""
+
+    def sample() -> tf.Tensor:
+        seed = search.seed if tf.is_tensor(search.seed) else search.seed % 2**32
+        keys = mix(mix(mix(tf.constant(0, tf.uint32), seed), examples), steps)
+        tempered = scores / search.temperature
+        return _either(
+            (search.top_k == 0) & (search.top_p == 1),
+            lambda: _sample_from_all(tempered, keys),
+            lambda: _sample_from_top(tempered, keys, search),
+        )
+
+    return _either(search.temperature > 0, sample, lambda: tf.argmax(scores, -1, tf.int32))

@@ -13,9 +13,11 @@ from trainer.models.transformer import Transformer
 
 def generate(model: Transformer, batch: Batch, search: GenerationConfig) -> tf.Tensor:
     """Returns the [rows, max_new_tokens] new ids for unpacked prompts, padded with -1."""
+    has_beams = search.beams > 1
+    search = search.with_values_of(batch)
     decoder = Decoder(model, Tokens.of(batch, "tokens"), search)
-    if search.beams > 1:
+    if has_beams:
         new = BeamSearch(decoder, search).run()
     else:
         new = ContinuousBatching(decoder, search, batch.generation_slots).run()
-    return tf.ensure_shape(new, [batch.input_ids.shape[0], search.max_new_tokens])
+    return tf.ensure_shape(new, [batch.input_ids.shape[0], tf.get_static_value(search.max_new_tokens)])

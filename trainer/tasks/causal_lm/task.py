@@ -15,16 +15,24 @@ from trainer.config import Config
 from trainer.data import readers
 from trainer.data.examples import RECORDS_A_CHUNK, Examples
 from trainer.data.formats import fields, rows
+from trainer.data.formats.chat import Conversation, write_turns
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.hub.pretrained import Pretrained
 from trainer.labels.merging import merge_scans
 from trainer.models.generation.logits import GenerationConfig
 from trainer.tasks.base import Outputs
-from trainer.tasks.causal_lm.formats import PromptFormat, identify_prompt
+from trainer.tasks.causal_lm.formats import PromptFormat, identify_prompt, take_prompt
 from trainer.tasks.causal_lm.sft import NOTHING_TO_LEARN, SPACE_IN_TARGET, SFTEncoder
 from trainer.tasks.encoding import encode_records
-from trainer.tasks.language import BLOCK_TOKENS_A_CHUNK, NO_LIMIT, PROMPT_CUT, GeneratingTask, cut_into_blocks
+from trainer.tasks.language import (
+    BLOCK_TOKENS_A_CHUNK,
+    NO_LIMIT,
+    PROMPT_CUT,
+    GeneratingTask,
+    Question,
+    cut_into_blocks,
+)
 from trainer.tasks.parts import WholeFile
 from trainer.tokenization import blocks, coverage, loss_masks, preview
 
@@ -158,6 +166,20 @@ class CausalLM(GeneratingTask, WholeFile):
 
     def text_of(self, record: rows.TextRow) -> str:
         return identify_prompt(record)
+
+    def as_question(self, record: Any) -> Question | None:
+        if not isinstance(record, rows.TextRow):
+            return None
+        if not isinstance(record.target, Conversation):
+            return Question(record, rows.join_pair(record.text), record.target)
+        prompt = take_prompt(record.target)
+        replies = record.target.messages[len(prompt.messages) :]
+        expected = replies[0]["content"] if replies else None
+        return (
+            Question(record._replace(target=prompt), write_turns(prompt.messages), expected)
+            if prompt.messages
+            else None
+        )
 
     def predict(self, record: Any, outputs: Outputs) -> dict[str, Any]:
         line = super().predict(record, outputs)

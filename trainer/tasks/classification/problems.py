@@ -7,9 +7,10 @@ import tensorflow as tf
 
 from trainer.errors import UserError
 from trainer.labels.vocabulary import Labels, is_number
-from trainer.metrics.classification import ClassScorer, correlations
+from trainer.metrics.classification import ClassScorer, best_threshold, correlations
 
 LARGEST_CONFUSION = 200  # classes; beyond this the matrix would dwarf the rest of eval.json
+_WORTHWHILE_GAIN = 0.01  # in micro F1
 _ANSWERS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
@@ -65,6 +66,7 @@ class SingleLabel:
 class MultiLabel(SingleLabel):
     name = "multi_label"
     stored_as = "multi_label_classification"
+    threshold = 0.5  # A label is predicted if its score is above this.
 
     def target(self, given: Any, where: str) -> Any:
         present = np.zeros(len(self.labels.names), np.int32)
@@ -78,14 +80,14 @@ class MultiLabel(SingleLabel):
         return tf.sigmoid(logits)
 
     def decide(self, scores: np.ndarray) -> Any:
-        return (scores > 0.5).astype(np.int32)
+        return (scores > np.float32(self.threshold)).astype(np.int32)
 
     def named(self, target: Any) -> Any:
         return [self.labels.names[index] for index in np.flatnonzero(target)]
 
     def served_label(self, scores: tf.Tensor) -> tf.Tensor:
         """A signature has no ragged outputs, so absent labels are empty strings."""
-        return tf.where(scores > 0.5, self.labels.names, "")
+        return tf.where(scores > self.threshold, self.labels.names, "")
 
     def metrics(self, true: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
         scorer = ClassScorer(self.labels.names, true, predicted)
@@ -95,6 +97,21 @@ class MultiLabel(SingleLabel):
             **scorer.average_scores("macro"),
             "per_class": scorer.per_class(),
         }
+
+    def advise_on_threshold(self, true: np.ndarray, scores: np.ndarray) -> list[str]:
+        """Suggests a better threshold. To estimate its gain, each half of the rows gets the other's."""
+        halves = [np.arange(len(true)) % 2 == half for half in (0, 1)]
+        predicted = np.zeros_like(true)
+        for half in halves:
+            predicted[half] = scores[half] > best_threshold(true[~half], scores[~half])
+        current, hoped = (self.metrics(true, each)["micro_f1"] for each in (self.decide(scores), predicted))
+        if hoped < current + _WORTHWHILE_GAIN:
+            return []
+        return [
+            f"At the threshold of {self.threshold:g}, micro_f1 is {current:.3f}. "
+            f"Classification.threshold={best_threshold(true, scores):g} would give about {hoped:.3f}, by "
+            "cross-validation. It was chosen on these rows, so score it on others."
+        ]
 
 
 class Regression(SingleLabel):

@@ -11,5 +11,8 @@ class ClassificationSettings(Settings):
     class_names: bool = True
     class_weights: Literal["balanced"] | dict[str, NonNegative] | None = None
     label_smoothing: Rate = 0.0
+    threshold: Rate | None = None
 
     affect_encoding = ("label_separator",)
+    affect_predictions = ("threshold",)
+    may_change_on_resume = ("threshold",)

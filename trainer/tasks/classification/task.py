@@ -23,6 +23,7 @@ from trainer.labels.scan import LabelScan, scan_labels
 from trainer.labels.vocabulary import Labels, describe_counts, trained_labels
 from trainer.layers.dropout import DropoutRng
 from trainer.metrics.classification import WorstMistakes
+from trainer.metrics.ranking import reranking_scores
 from trainer.models.batch import Batch
 from trainer.models.transformer import Transformer
 from trainer.tasks.base import Losses, Outputs, Scores, Task, settings_property
@@ -151,6 +152,14 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
 
     def use_problem(self, problem: SingleLabel, pairs: bool | None, training: bool) -> None:
         self.problem = problem
+        if isinstance(problem, MultiLabel):
+            remembered = {} if training else self.source.notes.get("settings", {})
+            given = self.options.threshold
+            problem.threshold = remembered.get("Classification.threshold", 0.5) if given is None else given
+        elif self.options.threshold is not None:
+            raise UserError(
+                f"Classification.threshold is for several labels, but this is {problem.name}. Unset it."
+            )
         self.pairs = pairs
         self.pad_id = choose_pad_id(self, training)
         self.new_output = not problem.labels.from_checkpoint
@@ -192,7 +201,9 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
         return Examples.of(columns)
 
     def text_of(self, record: rows.TextRow) -> str:
-        return rows.join_pair(record.text)
+        """A reranker's rows for one query stay together, since they are ranked together."""
+        has_query = isinstance(self.problem, Binary) and not isinstance(record.text, str)
+        return record.text[0] if has_query else rows.join_pair(record.text)
 
     def describe_example(self, example: dict[str, np.ndarray]) -> str:
         if "examples/labels" not in example:
@@ -233,9 +244,7 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
 
     @property
     def takes_pairs(self) -> bool:
-        # Many rerankers do not record that they take pairs.
-        is_reranker = self.pairs is None and len(self.problem.labels.names) == 1
-        return is_reranker or super().takes_pairs
+        return self.pairs is None or super().takes_pairs  # A checkpoint from elsewhere does not say.
 
     @property
     def serves_segments(self) -> bool:
@@ -252,15 +261,25 @@ class Classification(Task, Setup, PretrainedHead, Batching, Exporting, Serving):
     def score(self, results: Iterator[tuple[Any, Outputs]]) -> Scores:
         true = []
         predicted = []
+        found = []
+        queries = []
         worst = WorstMistakes()
         named = self.problem.named
         for record, (output,) in results:
             true.append(output["examples/labels"])
             predicted.append(self.problem.decide(output["examples/scores"]))
+            found.append(output["examples/scores"])
+            queries.append(self.text_of(record))
             if np.any(true[-1] != predicted[-1]):
                 loss = output["examples/loss"]
                 worst.add(loss, rows.join_pair(record.text), named(true[-1]), named(predicted[-1]))
-        return Scores(self.problem.metrics(np.array(true), np.array(predicted)), worst.to_list())
+        metrics = self.problem.metrics(np.array(true), np.array(predicted))
+        notes = []
+        if isinstance(self.problem, Binary) and not isinstance(record.text, str):
+            metrics |= reranking_scores(queries, np.array(true) > 0.5, np.array(predicted))
+        if isinstance(self.problem, MultiLabel):
+            notes = self.problem.advise_on_threshold(np.array(true), np.array(found))
+        return Scores(metrics, worst.to_list(), notes=notes)
 
     def exported_config(self) -> dict[str, Any]:
         exported: dict[str, Any] = self.problem.labels.config() | {"problem_type": self.problem.stored_as}

@@ -29,6 +29,7 @@ from trainer.tasks.dpo.pairs import CHOSEN_LENGTH, PairEncoder, refuse_only_iden
 from trainer.tasks.dpo.settings import PreferenceSettings
 from trainer.tasks.encoding import encode_records
 from trainer.tasks.frozen_model import check_same_tokenizer
+from trainer.tasks.language import Question
 from trainer.tasks.parts import FrozenModel
 
 logger = logging.getLogger("trainer")
@@ -147,6 +148,12 @@ class Preference(CausalLM, FrozenModel):
     def text_of(self, record: Any) -> str:
         """Pairs are the same input if they have the same prompt, whatever their replies."""
         return super().text_of(record.prompt if isinstance(record, Pair) else record)
+
+    def as_question(self, record: Any) -> Question | None:
+        question = super().as_question(record.prompt)
+        chosen = record.chosen.target
+        expected = chosen if isinstance(chosen, str) else chosen.messages[-1]["content"]
+        return question and question._replace(expected=expected)
 
     # Encoding.
 

@@ -10,7 +10,15 @@ from trainer.data import column_names, readers
 from trainer.data.formats import rows
 from trainer.data.formats.columns import Columns, Needs, choose_columns, remember_columns
 from trainer.data.readers.cells import as_list, as_text, short_repr
-from trainer.data.readers.columns import Column, describe_sample, find_column, find_first_named, list_columns
+from trainer.data.readers.columns import (
+    Column,
+    describe_sample,
+    find_column,
+    find_first_named,
+    find_named,
+    list_columns,
+    match_columns,
+)
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.labels.missing import refuse_unless_skipping
@@ -20,6 +28,7 @@ _QUERIES = ("query", "question")
 _ANCHORS = ("anchor", *_QUERIES)
 _PARTNERS = ("positive", "positives", "pos", "answer", "passage", "document")
 _CANDIDATES = ("passages", "documents", "docs", "doc")  # These are partners only beside scores.
+_DOCUMENTS = ("text", "document", "passage", "content", "contents", "body", "positive", "answer")
 _POSITIVE = re.compile(r"(positives?|pos)(_?\d+)?")
 _NEGATIVE = re.compile(r"(hard_)?(negative.*|negs?(_?\d+)?)")
 _FORMS = 'Give it "anchor" and "positive", with any "negative" columns, or two texts and a "score".'
@@ -31,6 +40,12 @@ class TextGroup(NamedTuple):
     score: float | None  # higher for texts that are more alike
     where: str
     is_symmetric: bool = False  # true unless one text is a query for the other
+
+
+class Document(NamedTuple):
+    """A text of Data.corpus."""
+
+    text: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,3 +215,24 @@ def text_groups(split: Split, data: Data, higher_is_closer: bool | None) -> Iter
         negatives = [text for column in found.negatives for text in _read_texts(row, column)]
         for partner, score in zip(partners, _score_partners(row, found, len(partners)), strict=True):
             yield TextGroup([*anchors, partner, *negatives], score, row.where, found.is_symmetric)
+
+
+def read_documents(split: Split, data: Data) -> Iterator[Document]:
+    """The texts of a table's column, or the lines of a text file."""
+    if table := rows.open_table(split, data):
+        columns = list_columns(table)
+        named = match_columns(columns, data.pair_column) if isinstance(data.pair_column, str) else []
+        found = named or find_named(columns, _DOCUMENTS) or [each for each in columns if not each.is_id]
+        if not found or (len(found) > 1 and found[0].key not in _DOCUMENTS):
+            raise UserError(
+                f'{table.path} needs a column named "text" for its documents. {describe_sample(table)}'
+            )
+        listed = rows.rows_with_roles(table, split, {"documents": found[:1]})
+        texts = (text for row in listed for text in _read_texts(row, found[0]) or [""])
+    else:
+        texts = (line for line, _ in readers.read_lines(split.path, data))
+    for text in texts:
+        if text.strip():
+            yield Document(text)
+        else:
+            split.remarks["skipped: empty"] += 1

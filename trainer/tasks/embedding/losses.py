@@ -1,6 +1,8 @@
 """The losses of embeddings, by any of the similarities of sentence-transformers."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -63,6 +65,15 @@ def cosent_loss(
     return tf.reduce_logsumexp(tf.concat([[0.0], tf.reshape(gaps, [-1])], 0))
 
 
+def matryoshka_loss(
+    loss: Callable[..., tf.Tensor], sizes: Sequence[int] | None, vectors: tf.Tensor, *arguments: Any
+) -> tf.Tensor:
+    """MatryoshkaLoss: the sum of `loss` over each size's first features, which are normalised again."""
+    if not sizes:
+        return loss(vectors, *arguments)
+    return tf.add_n([loss(tf.math.l2_normalize(vectors[..., :size], -1), *arguments) for size in sizes])
+
+
 def average_loss(
     groups: Sequence[TextGroup],
     vectors: Sequence[np.ndarray],
@@ -70,10 +81,11 @@ def average_loss(
     batch_size: int,
     similarity: str,
     scale: float,
+    sizes: Sequence[int] | None,
 ) -> float:
     """The mean training loss, over batches in the file's order. Scored pairs have no keys."""
     is_scored = groups[0].score is not None
-    loss = cosent_loss if is_scored else info_nce_loss
+    loss = functools.partial(matryoshka_loss, cosent_loss if is_scored else info_nce_loss, sizes)
     known = group_positives((own[0].digest, own[1].digest) for own in keys if own)
     losses = []
     for step in chunked(range(len(groups)), batch_size):

@@ -1,20 +1,26 @@
 """How well embeddings rank: correlation for scored pairs, and retrieval metrics for the rest."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from more_itertools import chunked
 
 from trainer.metrics.classification import WorstMistakes, correlations
+from trainer.metrics.ranking import mean_scores, rank_relevant, score_ranks
 from trainer.tasks.base import Scores
 from trainer.tasks.embedding.data import TextGroup
 from trainer.tasks.embedding.false_negatives import TextKeys
 from trainer.tasks.embedding.losses import LEAST_SQUARE, compare_all, compare_pairs
 
-_TOP = 10
-_RETRIEVAL_METRICS = ("accuracy_at_1", "mrr_at_10", "ndcg_at_10")
 _SIMILARITIES_AT_ONCE = 2**24
+
+
+class EmbeddedDocument(NamedTuple):
+    text: str
+    vector: np.ndarray
+    keys: TextKeys
 
 
 def pair_scores(groups: Sequence[TextGroup], vectors: Sequence[np.ndarray], similarity: str) -> Scores:
@@ -31,13 +37,6 @@ def pair_scores(groups: Sequence[TextGroup], vectors: Sequence[np.ndarray], simi
     return Scores(correlations(wanted, found), worst.to_list())
 
 
-def _ranked_hits(found: np.ndarray, relevant: list[int]) -> np.ndarray:
-    """The ranks of the relevant texts, from 1. Ties count against them, so equal vectors score nothing."""
-    own = np.sort(found[relevant])[::-1]
-    others = np.delete(found, relevant)
-    return np.array([index + 1 + np.count_nonzero(others >= each) for index, each in enumerate(own)])
-
-
 def _normalise(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.sqrt(np.maximum(np.sum(vectors**2, -1, keepdims=True), LEAST_SQUARE))
 
@@ -47,14 +46,17 @@ def retrieval_scores(
     vectors: Sequence[np.ndarray],
     keys: Sequence[Sequence[TextKeys]],
     similarity: str,
+    further: Sequence[EmbeddedDocument] = (),
+    recall_at: Sequence[int] = (),
 ) -> Scores:
-    """Each distinct anchor searches all distinct positives and negatives, for any positive of its own.
+    """Each distinct anchor searches all positives, negatives and `further` documents for its own positives.
 
     As in the loss, texts with the same tokens are one, and an anchor does not find a copy of itself.
     """
     queries: dict[bytes, np.ndarray] = {}
-    documents: dict[bytes, np.ndarray] = {}
-    text_of: dict[bytes, str] = {}
+    documents = {each.keys.tokens: each.vector for each in further}
+    text_of = {each.keys.tokens: each.text for each in further}
+    missing = {own[1].tokens for own in keys} - documents.keys() if further else set()
     for group, own, own_keys in zip(groups, vectors, keys, strict=True):
         tokens = [key.tokens for key in own_keys]
         queries.setdefault(tokens[0], own[0])
@@ -62,6 +64,7 @@ def retrieval_scores(
         text_of.update(zip(tokens, group.texts, strict=True))
     texts = [text_of[tokens] for tokens in documents]
     index_of: dict[int | bytes, int] = {tokens: index for index, tokens in enumerate(documents)}
+    index_of |= {each.keys.digest: index_of[each.keys.tokens] for each in further}
     index_of |= {key.digest: index_of[key.tokens] for own_keys in keys for key in own_keys[1:]}
     relevant: dict[bytes, set[int]] = {query: set() for query in queries}
     copies: dict[bytes, set[int]] = {query: set() for query in queries}
@@ -83,16 +86,12 @@ def retrieval_scores(
         for query, found in zip(chunk, compare_all(asked, corpus, similarity).numpy(), strict=True):
             wanted = sorted(relevant[query])
             found[list(copies[query] - relevant[query])] = -np.inf
-            ranks = _ranked_hits(found, wanted)
-            each.append(_score_ranks(ranks))
+            ranks = rank_relevant(found, wanted)
+            each.append(score_ranks(ranks, recall_at))
             if ranks[0] > 1:
                 margin = found.max() - found[wanted].max()
                 worst.add(margin, text_of[query], texts[wanted[0]], texts[found.argmax()])
-    means = np.mean(each, 0).tolist()
-    return Scores(dict(zip(_RETRIEVAL_METRICS, means, strict=True)), worst.to_list())
-
-
-def _score_ranks(ranks: np.ndarray) -> tuple[float, float, float]:
-    gained = np.sum(1 / np.log2(ranks[ranks <= _TOP] + 1))
-    most = np.sum(1 / np.log2(np.arange(min(len(ranks), _TOP)) + 2))
-    return float(ranks[0] == 1), 1 / ranks[0] if ranks[0] <= _TOP else 0.0, gained / most
+    notes = [f"{len(missing):,} of the positives are not in Data.corpus, and were added to it."] * bool(
+        missing
+    )
+    return Scores(mean_scores(each), worst.to_list(), notes=notes)

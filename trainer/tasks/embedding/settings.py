@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from trainer.config.settings import Positive, Settings
+from trainer.config.settings import Count, Positive, Settings, Size
 
 
 class EmbeddingSettings(Settings):
@@ -12,6 +12,8 @@ class EmbeddingSettings(Settings):
     document_prompt: str | None = None
     similarity: Literal["cosine", "dot", "euclidean", "manhattan"] | None = None
     higher_is_closer: bool | None = None
+    dimensions: list[Size] | None = None
+    recall_at: list[Count] | None = None
 
-    affect_predictions = ("prompt",)
-    may_change_on_resume = ("prompt",)
+    affect_predictions = ("prompt", "recall_at")
+    may_change_on_resume = ("prompt", "recall_at")

@@ -28,7 +28,7 @@ from trainer.models.transformer import Transformer
 from trainer.storage.checksums import file_digest
 from trainer.tasks.base import Losses, Outputs, Scores, settings_property
 from trainer.tasks.embedding import false_negatives, losses, score_columns, scores
-from trainer.tasks.embedding.data import TextGroup, column_to_embed, text_groups
+from trainer.tasks.embedding.data import Document, TextGroup, column_to_embed, read_documents, text_groups
 from trainer.tasks.embedding.sentence_task import SentenceTask
 from trainer.tasks.embedding.settings import EmbeddingSettings
 from trainer.tasks.parts import Batching, Exporting, GradCache
@@ -38,6 +38,7 @@ from trainer.tokenization import preview
 _ROW = "examples/place"  # The text's row among the step's embeddings.
 _TARGETS = "examples/targets"  # The end of that row: the score or the mask.
 _ROLES = ("anchor", "positive", "negative")
+_RECALL_AT = (1, 10, 100)
 _COPIES_OF_THE_LOGITS = 4  # with their mask, softmax and gradient
 
 
@@ -45,6 +46,7 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
     name = "embedding"
     pipeline_tag = "sentence-similarity"
     examples_per_record = 2
+    searches_corpus = True
     is_scored = False  # whether the pairs have scores, for CoSENT
     options = settings_property(EmbeddingSettings)
 
@@ -61,6 +63,12 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
         is_bounded = self.modules.similarity == "cosine" or self.modules.is_normalised
         self.scale = self.options.scale or (20.0 if is_bounded else 1.0)
         self._known_positives: dict[int, set[int]] = {}
+        width = self.modules.vector_width(self.encoder.spec.body.block.hidden_size)
+        if max(self.options.dimensions or [0]) > width:
+            raise UserError(
+                f"Embedding.dimensions is {self.options.dimensions}, but the vectors of {source.name} have "
+                f"only {width} features."
+            )
 
     def choose_modules(self, stored: SentenceModules) -> SentenceModules:
         return dataclasses.replace(stored, similarity=self.options.similarity or stored.similarity)
@@ -98,6 +106,10 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
         self.examples_per_record = scan["texts"]
         self.is_scored = scan["scored"]
         self._known_positives = false_negatives.group_positives(scan["positives"])
+        if self.is_scored and self.config.data.corpus and (not training or self.config.data.eval_share):
+            raise UserError(
+                "Data.corpus needs anchors and positives, but the evaluation data has scored pairs."
+            )
         if training and self.is_scored and not scan["varied"]:
             raise UserError(
                 f"All pairs of {self.config.data.train} have the same score, so there is no order to learn. "
@@ -134,6 +146,8 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
 
     def read(self, split: Split) -> Iterator[Any]:
         data = self.config.data
+        if split.is_corpus:
+            return read_documents(split, data)
         if split.labelled:
             return self._read_groups(split)
         if split.path == data.eval and not data.predict:  # An export is checked on the evaluation anchors.
@@ -156,7 +170,14 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
     def encode(self, records: list[Any], split: Split) -> Examples:
         if not split.labelled:
             return Examples.of(self.encoder.encode_rows(records, split))
-        members = [(index, role) for index, group in enumerate(records) for role in range(len(group.texts))]
+        if split.is_corpus:
+            records = [TextGroup(["", each.text], None, "") for each in records]
+        elif split.name == "eval" and self.config.data.corpus and records[0].score is not None:
+            raise UserError(f"Data.corpus needs anchors and positives, but {split.path} has scored pairs.")
+        first = int(split.is_corpus)  # A document is encoded as a positive that has no anchor.
+        members = [
+            (index, role) for index, group in enumerate(records) for role in range(first, len(group.texts))
+        ]
         sides = self.choose_prompts(records[0].is_symmetric)
         prompts = [sides[role > 0] for _, role in members]
         texts = [records[index].texts[role] for index, role in members]
@@ -185,9 +206,10 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
     def describe_labels(self) -> str:
         in_batch = "each anchor picks its positive from the whole step"
         loss = "scored pairs, with CoSENT" if self.is_scored else in_batch
+        sizes = f"; Matryoshka sizes {self.options.dimensions}" if self.options.dimensions else ""
         modules = self.modules
         steps = [f"{' + '.join(modules.poolings)} pooling", *(each.kind for each in modules.layers.values())]
-        return f"{loss}; {', '.join(steps)}; {modules.similarity} similarity"
+        return f"{loss}; {', '.join(steps)}; {modules.similarity} similarity{sizes}"
 
     # The loss.
 
@@ -247,16 +269,19 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
         present = embeddings[..., size] > 0
         targets = embeddings[:, 0, size + 1 :]
         similarity = self.modules.similarity
-        if self.is_scored:
-            return {"loss": losses.cosent_loss(vectors, present, targets[:, 0], similarity, self.scale)}
-        mask = false_negatives.unpack_marks(targets, self._max_candidates)
-        return {"loss": losses.info_nce_loss(vectors, present, mask, similarity, self.scale)}
+        loss = losses.cosent_loss if self.is_scored else losses.info_nce_loss
+        targets = (
+            targets[:, 0] if self.is_scored else false_negatives.unpack_marks(targets, self._max_candidates)
+        )
+        arguments = (vectors, present, targets, similarity, self.scale)
+        return {"loss": losses.matryoshka_loss(loss, self.options.dimensions, *arguments)}
 
     def contrastive_bytes(self, hidden_size: int) -> int:
         records, texts, columns = self.embeddings_shape(hidden_size)
         # No matrix product gives Manhattan distances, so each logit has a whole vector of differences.
         values_a_logit = columns if self.modules.similarity == "manhattan" and not self.is_scored else 1
-        return 4 * _COPIES_OF_THE_LOGITS * records * (texts * columns + self._max_candidates * values_a_logit)
+        copies = _COPIES_OF_THE_LOGITS * len(self.options.dimensions or [None])
+        return 4 * copies * records * (texts * columns + self._max_candidates * values_a_logit)
 
     # Predictions, scores and the export.
 
@@ -271,20 +296,36 @@ class Embedding(SentenceTask, Batching, GradCache, Exporting):
         groups = []
         vectors = []
         keys = []
-        for group, outputs in results:
-            groups.append(group)
-            vectors.append(np.stack([output["examples/embedding"] for output in outputs]))
-            keys.append(list(map(false_negatives.find_keys, outputs)) if group.score is None else [])
-        kept = [own[:, : self.modules.kept_dimensions] for own in vectors]
-        batch_size = self.config.training.batch_size
+        corpus = []
+        for record, outputs in results:
+            own = np.stack([output["examples/embedding"] for output in outputs])
+            if isinstance(record, Document):
+                corpus.append(
+                    scores.EmbeddedDocument(record.text, own[0], false_negatives.find_keys(outputs[0]))
+                )
+                continue
+            groups.append(record)
+            vectors.append(own)
+            keys.append(list(map(false_negatives.find_keys, outputs)) if record.score is None else [])
         similarity = self.modules.similarity
+        sizes = self.options.dimensions
+        recall_at = self.options.recall_at or (_RECALL_AT if corpus else ())
+
+        def rank(size: int | None) -> Scores:
+            kept = [own[:, :size] for own in vectors]
+            if groups[0].score is not None:
+                return scores.pair_scores(groups, kept, similarity)
+            further = [each._replace(vector=each.vector[:size]) for each in corpus]
+            return scores.retrieval_scores(groups, kept, keys, similarity, further, recall_at)
+
+        batch_size = self.config.training.batch_size
         with tf.device("/device:CPU:0"):
-            if groups[0].score is None:
-                ranking = scores.retrieval_scores(groups, kept, keys, similarity)
-            else:
-                ranking = scores.pair_scores(groups, kept, similarity)
-            loss = losses.average_loss(groups, vectors, keys, batch_size, similarity, self.scale)
-        return Scores({"loss": loss} | ranking.metrics, ranking.mistakes)
+            loss = losses.average_loss(groups, vectors, keys, batch_size, similarity, self.scale, sizes)
+            ranking = rank(self.modules.kept_dimensions)
+            metrics = {"loss": loss} | ranking.metrics
+            for size in sorted(set(sizes or ()) - {self.modules.kept_dimensions or vectors[0].shape[1]}):
+                metrics |= {f"{name}_dim_{size}": value for name, value in rank(size).metrics.items()}
+        return dataclasses.replace(ranking, metrics=metrics)
 
     @property
     def text_inputs(self) -> tuple[str, ...]:

@@ -134,7 +134,7 @@ def _score_with_model(model: RewardModelCall, completions: Sequence[Completion])
     scores = np.zeros(len(completions))
     is_text = np.array([isinstance(each.row.prompt, str) for each in completions])
     for indices in filter(len, map(np.flatnonzero, (is_text, ~is_text))):
-        scores[indices] = model([completions[index].as_record() for index in indices])
+        scores[indices] = model([completions[index].as_record() for index in indices.tolist()])
     return scores
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from trainer.data.formats.chat import Message, write_turns
 from trainer.tasks.grpo.rewards import Completion, Rewards
 
 _SAMPLES = 16
@@ -30,12 +31,8 @@ def share_of_equal_groups(advantages: np.ndarray, group_size: int) -> float:
     return float(np.isclose(advantages.reshape(-1, group_size), 0).all(1).mean())
 
 
-def _prompt_text(prompt: str | list[dict[str, Any]]) -> str:
-    return (
-        prompt
-        if isinstance(prompt, str)
-        else "\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
-    )
+def _prompt_text(prompt: str | list[Message]) -> str:
+    return prompt if isinstance(prompt, str) else write_turns(prompt)
 
 
 def choose_samples(completions: Sequence[Completion], totals: np.ndarray) -> list[dict[str, Any]]:

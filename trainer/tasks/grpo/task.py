@@ -36,6 +36,7 @@ from trainer.tasks.grpo.formats import RolloutFormat
 from trainer.tasks.grpo.records import ROW_BYTES, PromptRecord, Row
 from trainer.tasks.grpo.rewards import Completion, Rewards, reward_model_names
 from trainer.tasks.grpo.settings import GRPOSettings
+from trainer.tasks.language import Question
 from trainer.tasks.parts import FrozenModel
 from trainer.tasks.rollouts import RewardModelCall, Rollouts, ScoredRollouts, TrainerProgress
 
@@ -138,6 +139,9 @@ class GRPO(CausalLM, FrozenModel, Rollouts):
 
     def text_of(self, record: Any) -> str:
         return super().text_of(record.model_input if isinstance(record, PromptRecord) else record)
+
+    def as_question(self, record: Any) -> Question | None:
+        return super().as_question(record.model_input)
 
     def encoding_settings(self) -> dict[str, Any]:
         used = [each for each in self.options.rewards or () if isinstance(each, str)]

@@ -68,6 +68,7 @@ class RewardModel(Task, Setup, PretrainedHead, Batching, WholeFile, FrozenModel,
     default_max_length = 1024
     texts_per_example = 2
     takes_conversations = True
+    takes_pairs = True
     options = settings_property(RewardModelSettings)
 
     def __init__(self, config: Config, source: Pretrained) -> None:
@@ -124,8 +125,8 @@ class RewardModel(Task, Setup, PretrainedHead, Batching, WholeFile, FrozenModel,
     def _find_replies(self, table: readers.Table, split: Split) -> fields.Fields:
         """Two columns without names are a prompt and its reply. Half of a row is never scored alone."""
         data = self.config.data
-        if not table.has_header and len(table.columns) == 2 and data.text_column is None:
-            data = replace(data, text_column=0, target_column=1)
+        if not table.has_header and len(table.columns) == 2 and data.text_column in (None, 0):
+            data = replace(data, text_column=0, pair_column=None, target_column=1)
             return fields.find_fields(table, split, data, "required", self.format.as_chat)
         found = self.format.choose_fields(table, split)
         if isinstance(found, fields.TextFields) and found.main.target is None and data.text_column is None:

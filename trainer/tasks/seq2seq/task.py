@@ -14,7 +14,7 @@ from trainer.metrics.classification import WorstMistakes
 from trainer.metrics.generation import ROUGE, Rouge, corpus_scores
 from trainer.models.generation.logits import GenerationConfig
 from trainer.tasks.base import Outputs, Scores
-from trainer.tasks.language import PROMPT_CUT, GeneratingTask
+from trainer.tasks.language import PROMPT_CUT, GeneratingTask, Question
 from trainer.tokenization import coverage, preview
 from trainer.tokenization.tokenizer import TRUNCATED, checked_length
 
@@ -99,6 +99,9 @@ class Seq2Seq(GeneratingTask):
 
     def text_of(self, record: rows.TextRow) -> str:
         return rows.join_pair(record.text)
+
+    def as_question(self, record: rows.TextRow) -> Question:
+        return Question(record, self.text_of(record), record.target)
 
     def collate(self, examples: Examples, split: Split, epoch: int) -> Examples:
         if not split.labelled:
