@@ -44,12 +44,17 @@ def test_a_dict_and_a_single_file_give_the_same_config_as_bindings():
     assert trainer.load_config(Path(file), values) == trainer.load_config([file], bindings)
 
 
-def test_a_keyword_belongs_to_the_task_that_is_run():
-    assert resolve_keywords({"beta": 1, "Model.revision": "a"}, "preference") == {
-        "Preference.beta": 1,
-        "Model.revision": "a",
-    }
-    assert resolve_keywords({"beta": 1}, "grpo") == {"GRPO.beta": 1}
+@pytest.mark.parametrize(
+    ("task", "settings", "wanted"),
+    [
+        ("preference", ["beta", "Model.revision"], ["Preference.beta", "Model.revision"]),
+        ("grpo", ["beta", "temperature"], ["GRPO.beta", "Generation.temperature"]),
+        ("tagging", ["teacher", "weight"], ["Distillation.teacher", "Distillation.weight"]),
+    ],
+)
+def test_a_keyword_belongs_to_the_task_that_is_run(task, settings, wanted):
+    config = trainer.load_config(f"gin/tasks/{task}.gin")
+    assert list(resolve_keywords(dict.fromkeys(settings), config)) == wanted
 
 
 @pytest.mark.parametrize(
@@ -57,6 +62,8 @@ def test_a_keyword_belongs_to_the_task_that_is_run():
     [
         ("clasification", {}, "Did you mean classification"),
         ("classification", {"learning_rat": 1}, "Did you mean Optimizer.learning_rate"),
+        ("classification", {"lr": 1}, "Did you mean Optimizer.learning_rate"),
+        ("tagging", {"label_smoothing": 0.1}, "which this tagging job does not use"),
         ("classification", {"revision": "v2"}, "could be Model.revision or Data.revision"),
         ("classification", {"Training.stepz": 1}, "Did you mean Training.steps"),
         ("classification", {"epochs": "3"}, "Training.epochs is '3', but must be a number"),
@@ -84,7 +91,11 @@ def test_overwrite_replaces_only_a_different_job_and_only_our_files(zoo, tmp_pat
 
     with pytest.raises(trainer.UserError, match="(?s)lora_rank was 2.*set Run.overwrite=True"):
         train()
-    for settings, message in (({"label_column": "none"}, "none"), ({"model": run.model}, "would remove")):
+    for settings, message in (
+        ({"label_column": "none"}, "none"),
+        ({"best_metric": "f2", "eval_share": 0.3}, "not scored"),
+        ({"model": run.model}, "would remove"),
+    ):
         with pytest.raises(trainer.UserError, match=message):
             train(overwrite=True, **settings)
         assert run.checkpoints().steps() == [3, 2] and run.weights
@@ -96,6 +107,13 @@ def test_overwrite_replaces_only_a_different_job_and_only_our_files(zoo, tmp_pat
     assert run.checkpoints().steps() == [2] and not Path(run.path("adapter")).exists()
     assert [file.read_text() for file in own] == ["mine"] * 3
     assert Path(run.path("backups/1/model/README.md")).read_text() == "My card"
+
+
+@pytest.mark.slow
+def test_a_finished_run_without_evaluation_data_exports_a_new_threshold(train):
+    rows = [{"text": f"w{number} w2", "labels": ["a", "b"][: 1 + number % 2]} for number in range(8)]
+    assert train(train=rows, threshold=0.999).predict("w1")["label"] == []
+    assert train(train=rows, threshold=0.001).predict("w1")["label"] == ["a", "b"]
 
 
 @pytest.mark.slow

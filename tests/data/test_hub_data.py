@@ -70,6 +70,9 @@ def texts_in(dataset):
 @pytest.mark.slow
 def test_it_gives_its_csvs_losses_and_resumes_after_the_main_branch_has_moved(zoo, data_hub, tmp_path):
     records = [*zoo.records("classification"), {"text": "None", "label": "red"}]
+    records = [
+        record | {"label": "0" * len(record["label"]) + str(len(record["label"]))} for record in records
+    ]
     train = write_csv(tmp_path / "repo/train.csv", records)
     test = write_csv(tmp_path / "repo/test.csv", records[:7])
     settings = zoo.job(shallow=True, Data_train=train, Data_eval=test)
@@ -103,6 +106,10 @@ def with_subsets(data_hub, tmp_path):
     write_csv(
         tmp_path / "repo/books/0.csv", [{"text": "w8 w8", "label": "sad"}, {"text": "w9 w9", "label": "glad"}]
     )
+    write_csv(
+        tmp_path / "repo/loose/train.csv", [{"text": "w1 w1", "label": "a"}, {"text": "w2 w2", "label": "b"}]
+    )
+    write_csv(tmp_path / "repo/loose/test.csv", [{"text": "w3 w3", "label": "a"}])
     (tmp_path / "repo/README.md").write_text(CARD)
     data_hub.push(tmp_path / "repo", "v1")
     data_hub.push(tmp_path / "repo")
@@ -118,6 +125,8 @@ def test_splits_subsets_files_and_class_names(zoo, with_subsets):
     assert (classes, len(train.examples), texts_in(test)) == (["sad", "glad"], 4, ["w7 w7"])
     _, train, _ = read(Data_train=None, Data_mixture={f"{PATH}:films::all": 1, f"{PATH}@v1:books": 1})
     assert [len(source.examples) for source in train.sources] == [5, 2]
+    _, train, test = read(Data_train=f"{PATH}/loose", Data_eval=f"{PATH}/loose")
+    assert (len(train.examples), len(test.examples)) == (2, 1)
     assert texts_in(read(Data_train=f"{PATH}/books/*.csv")[1]) == ["w8 w8", "w9 w9"]
 
 
@@ -133,6 +142,7 @@ def test_what_cannot_be_read_is_named(zoo, data_hub, with_subsets, tmp_path):
         ({"Data_subset": "books", "Data_eval": PATH}, "has the splits train.*Data.eval_share"),
         ({"Data_subset": "films", "Data_revision": "v9"}, "Data.revision"),
         ({"Data_train": "hf://datasets/someone/else"}, "could not be fetched"),
+        ({"Data_train": f"{PATH}/films/c.csv"}, f"{PATH}@.*/films/c.csv does not exist"),
         ({"Data_train": "hf://someone/else"}, "OWNER/NAME"),
         ({"Data_revision": "script"}, "script, which is never run"),
     ):

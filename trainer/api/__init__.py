@@ -160,8 +160,10 @@ def train(
     data = {"train": train, "eval": eval, "corpus": settings.pop("corpus", None)}
     rewards = settings.pop("rewards", None)
     named = {name: value for name, value in (("Model.name", model), ("Run.output_dir", output_dir)) if value}
-    given = named | resolve_keywords(settings, load_config(file, (), environment.prepare).run.task)
+    given = named | resolve_keywords(settings, load_config(file, (), environment.prepare))
     config = _expand_user(load_config(file, given))
+    if not (config.model.name and config.run.output_dir):
+        raise UserError("trainer.train needs a model= to start from, and an output_dir= to write to.")
     scores = run(config, data=data, rewards=rewards)
     code = {name: value for name in _NEEDED_TO_LOAD if callable(value := config.parameters()[name])}
     # The scopes go back to their defaults, and the bindings of the user's own classes stay.

@@ -21,15 +21,24 @@ def find_gin_file(task: str | os.PathLike[str]) -> str:
     return files[name]
 
 
-def _find_parameter(keyword: str, task: Any) -> str:
-    defaults = Config()
-    matches = [name for name in defaults.parameters() if name.partition(".")[2] == keyword]
-    if not matches:
+def _list_unused_scopes(task: Any, distils: bool) -> set[str]:
+    """The scopes of other tasks. A user's own task may inherit from any shipped one."""
+    if not isinstance(task, str):
+        return set()
+    used = {task.replace("_", ""), *["embedding"] * (task == "features"), *["distillation"] * distils}
+    return {scope.gin_name() for scope in Config().tasks if scope.gin_name().lower() not in used}
+
+
+def _find_parameter(keyword: str, config: Config, distils: bool) -> str:
+    named = [name for name in config.parameters() if name.partition(".")[2] == keyword]
+    if not named:
         raise UserError(f"There is no setting {keyword!r}. {suggest_parameter(keyword)}")
-    # Other tasks' scopes do not compete, so `beta` means Preference.beta for DPO.
-    scopes = {scope.gin_name() for scope in defaults.tasks if not scope.is_training_only}
-    others = {scope for scope in scopes if scope.lower() != str(task).replace("_", "")}
-    matches = [name for name in matches if name.partition(".")[0] not in others] or matches
+    unused = _list_unused_scopes(config.run.task, distils)
+    matches = [name for name in named if name.partition(".")[0] not in unused]
+    if not matches:
+        raise UserError(
+            f"{keyword} stands for {' or '.join(named)}, which this {config.run.task} job does not use."
+        )
     if len(matches) > 1:
         raise UserError(
             f"The setting {keyword!r} could be {' or '.join(matches)}. "
@@ -38,6 +47,10 @@ def _find_parameter(keyword: str, task: Any) -> str:
     return matches[0]
 
 
-def resolve_keywords(settings: Mapping[str, Any], task: Any) -> dict[str, Any]:
-    """The settings under their gin names. A key with a dot has its scope already."""
-    return {key if "." in key else _find_parameter(key, task): value for key, value in settings.items()}
+def resolve_keywords(settings: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    """The settings under their gin names, for the job in `config`. A key with a dot has its scope already."""
+    given = settings.keys() & {"teacher", "Distillation.teacher"}
+    distils = bool(given or config.parameters()["Distillation.teacher"])
+    return {
+        key if "." in key else _find_parameter(key, config, distils): value for key, value in settings.items()
+    }

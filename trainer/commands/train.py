@@ -19,10 +19,12 @@ from trainer.jobs.session import Session
 from trainer.outputs import results
 from trainer.outputs.overwrite import remove_run
 from trainer.outputs.workspace import Workspace, workspace
+from trainer.tasks.parts import get_part
+from trainer.tasks.rollouts import Rollouts
 from trainer.training.callback_list import CallbackList, build_callbacks
 from trainer.training.resume import agree_on_job, load_or_create_record, read_stored_run
 from trainer.training.revisions import agree_on_commits
-from trainer.training.trainer import Trainer
+from trainer.training.trainer import Trainer, check_best_metric
 
 logger = logging.getLogger("trainer")
 
@@ -99,7 +101,8 @@ def _resume_or_start(
     session = Session(job, space.runtime, train_data, evaluation)
     agree_on_job(session, trainer.identity)
     if replaces_run:  # This comes last, so that a job which cannot start removes nothing.
-        space.ask_chief(lambda: remove_run(space))
+        session.retry_on_oom(lambda _: check_best_metric(session))
+        space.ask_chief(lambda: remove_run(space, get_part(job.task, Rollouts).reward_models()))
         logger.info("%s held a different job, whose files have been removed (Run.overwrite).", space.root)
     elif space.ask_chief(lambda: trainer.is_finished(session) and trainer.has_scores()):
         logger.info("This job has already finished. Its model is in %s", space.path("model"))

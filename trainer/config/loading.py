@@ -30,6 +30,21 @@ from trainer.redaction import mask_message
 PathName = str | os.PathLike[str]
 Parameters = Sequence[str] | Mapping[str, Any]
 
+# Names that users of other trainers try, and that are too far from ours to be guessed.
+_IN_TRANSFORMERS = {
+    "lr": "learning_rate",
+    "r": "lora_rank",
+    "num_train_epochs": "epochs",
+    "per_device_train_batch_size": "batch_size",
+    "gradient_accumulation_steps": "micro_batch_size",
+    "gradient_checkpointing": "recompute",
+    "metric_for_best_model": "best_metric",
+    "max_grad_norm": "clip_norm",
+    "logging_steps": "log_every",
+    "eval_steps": "eval_every",
+    "train_dataset": "train",
+    "eval_dataset": "eval",
+}
 _TRACKERS = (MLflow, WandB)
 _SCOPES = {scope.gin_name() for scope in Config().scopes}
 # The scopes are not registered with gin, where their names would hide those of a program's own classes.
@@ -185,8 +200,10 @@ def split_parameters(parameters: Parameters) -> tuple[list[str], dict[str, Any]]
         return list(always_iterable(parameters)), {}
     known = Config().parameters()
     values = _to_plain(parameters)
-    if bare := [name for name in values if "." not in name]:
-        raise UserError(f"There is no parameter {bare[0]}. {suggest_parameter(bare[0])}")
+    for name in values:
+        scope, _, bare = name.rpartition(".")
+        if name not in known and (not scope or scope in _SCOPES):
+            raise UserError(f"There is no parameter {name}. {suggest_parameter(bare)}")
     others = [f"{name}={value!r}" for name, value in values.items() if name not in known]
     return others, {name: value for name, value in values.items() if name in known}
 
@@ -194,8 +211,11 @@ def split_parameters(parameters: Parameters) -> tuple[list[str], dict[str, Any]]
 def suggest_parameter(name: str) -> str:
     """For a name without its scope."""
     every = list(Config().parameters())
-    (closest,) = difflib.get_close_matches(name, [each.partition(".")[2] for each in every], 1, 0)
-    return f"Did you mean {' or '.join(each for each in every if each.endswith(f'.{closest}'))}?"
+    meant = _IN_TRANSFORMERS.get(name, name)
+    close = difflib.get_close_matches(meant, [each.partition(".")[2] for each in every], 1, 0.7)
+    if not close:
+        return "docs/reference.md lists them all."
+    return f"Did you mean {' or '.join(each for each in every if each.endswith(f'.{close[0]}'))}?"
 
 
 def load_config(

@@ -71,13 +71,17 @@ def identity(job: Job, train: Dataset, evaluation: Dataset | None) -> dict[str, 
     return json.loads(json.dumps(values | bindings_of_the_job(config)))
 
 
+def prediction_digest(config: Config) -> str:
+    """Defaults are left out, so that a new parameter does not outdate the results of finished runs."""
+    generation = {name: value for name, value in vars(config.generation).items() if value is not None}
+    return digest([generation, config.changed_parameters_that("affect_predictions")])
+
+
 def evaluation_digest(config: Config, evaluation: Dataset | None) -> str:
     """A digest of everything that a run's final scores depend on, apart from its weights."""
     if evaluation is None:
         return ""
-    # Defaults are left out, so that a new parameter does not outdate the scores of finished runs.
-    settings = [vars(config.generation), config.changed_parameters_that("affect_predictions")]
-    return digest([evaluation.fingerprint, evaluation.examples.content_digest(), settings])
+    return digest([evaluation.fingerprint, evaluation.examples.content_digest(), prediction_digest(config)])
 
 
 def _is_same(first: str, second: str) -> bool:

@@ -13,6 +13,7 @@ from trainer.tasks.parts import PretrainedHead, get_part
 
 FORMAT = 2
 SCORED = "scored"  # in a finished run's job.json: the digest of the evaluation that its scores are of
+EXPORTED = "exported"  # likewise, the digest of the settings for predictions that its export remembers
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Sequence
 
 from trainer import storage
 from trainer.checkpoints.step_folders import StepFolders
@@ -18,15 +19,14 @@ def _resolve(path: str) -> str:
     return resolved.rstrip("/") + "/"
 
 
-def _refuse_own_input(space: Workspace) -> None:
+def _refuse_own_input(space: Workspace, reward_models: Sequence[str]) -> None:
     values = space.config.parameters()
-    for parameter, _ in list_models(space.config, "train"):
-        if _resolve(values[parameter]) in (
-            _resolve(space.path(each)) for each in (names.MODEL, names.ADAPTER)
-        ):
+    inputs = [(values[parameter], parameter) for parameter, _ in list_models(space.config, "train")]
+    exports = [_resolve(space.path(name)) for name in (names.MODEL, names.ADAPTER)]
+    for model, parameter in [*inputs, *((name, "GRPO.rewards") for name in reward_models)]:
+        if _resolve(model) in exports:
             raise UserError(
-                f"Run.overwrite would remove {values[parameter]}, which {parameter} names. "
-                "Choose another Run.output_dir."
+                f"Run.overwrite would remove {model}, which {parameter} names. Choose another Run.output_dir."
             )
 
 
@@ -48,10 +48,10 @@ def _remove_export(space: Workspace, name: str) -> None:
             os.rmdir(emptied)
 
 
-def remove_run(space: Workspace) -> None:
+def remove_run(space: Workspace, reward_models: Sequence[str]) -> None:
     """Only the chief may call it. The new run's logs replace the old ones once it starts."""
     assert space.manifest and space.local and space.folder
-    _refuse_own_input(space)
+    _refuse_own_input(space, reward_models)
     for name in (names.SCORES, names.TRAINING_SCORES, names.REPORT):
         space.manifest.prepare_to_replace(name)
         (space.local / name).unlink(missing_ok=True)

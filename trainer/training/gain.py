@@ -29,9 +29,8 @@ class Start:
     replies: list[str] = field(default_factory=list)
 
     @classmethod
-    def from_job_file(cls, job_file: dict[str, Any], evaluation: str) -> "Start":
-        stored = cls(**job_file.get(_KEY, {}))
-        return stored if stored.evaluation == evaluation else cls()
+    def from_job_file(cls, job_file: dict[str, Any]) -> "Start":
+        return cls(**job_file.get(_KEY, {}))
 
     def to_json(self) -> dict[str, Any]:
         return {_KEY: asdict(self)} if self.scores else {}
@@ -74,6 +73,12 @@ def _find_loss_changes(start: Start, scores: dict[str, Any], lines: list[dict[st
     return changes
 
 
+def _has_halved_its_mistakes(start: Start, scores: dict[str, Any]) -> bool:
+    """A classifier may choose well long before it is confident, while its loss is still high."""
+    name = next((name for name in ("f1", "accuracy") if name in start.scores and name in scores), None)
+    return name is not None and 1 - scores[name] <= (1 - start.scores[name]) / 2
+
+
 def warn_if_barely_learnt(
     session: Session, start: Start, scores: dict[str, Any], lines: list[dict[str, Any]]
 ) -> list[str]:
@@ -85,11 +90,13 @@ def warn_if_barely_learnt(
     share = _SHARE_LEFT_OF_A_NEW_HEAD if has_new_head else _SHARE_LEFT
     if not can_judge or not all(0 < share * first < last for first, last in changes.values()):
         return []
+    if _has_halved_its_mistakes(start, scores):
+        return []
     name, (first, last) = next(iter(changes.items()))
     warning = (
         f"The model has barely learnt: its {name} went from {first:.3g} to {last:.3g}. The learning rate of "
         f"{session.config.optimizer.learning_rate:g} may not suit it, or the run may be too short. To get a "
-        'better rate, run the same job with --mode=find_lr, or with trainer.run(config, "find_lr").'
+        "better rate, run the mode find_lr on this run's config.gin."
     )
     logger.warning("%s", warning)
     return [warning]

@@ -17,8 +17,8 @@ from trainer.config.loading import spelled, spelled_settings
 from trainer.errors import Interrupted, UserError
 from trainer.jobs import summary
 from trainer.jobs.best_metric import Best, get_metric, require_direction
-from trainer.jobs.identity import find_changes
-from trainer.jobs.record import SCORED, RunRecord
+from trainer.jobs.identity import find_changes, prediction_digest
+from trainer.jobs.record import EXPORTED, SCORED, RunRecord
 from trainer.jobs.session import Session
 from trainer.monitoring import console
 from trainer.monitoring.meter import Meter, peak_flops
@@ -48,6 +48,16 @@ class TrainOutput:
     lines: list[dict[str, Any]]  # of metrics.jsonl
 
 
+def check_best_metric(session: Session) -> None:
+    """Makes a misspelt metric fail before any training. One batch is enough to give most scores."""
+    metric = session.config.training.best_metric
+    if not (metric and session.inference):
+        return
+    if metric not in session.inference.evaluate(batches=1).metrics:
+        get_metric(metric, session.inference.evaluate().metrics)
+    require_direction(session.task)
+
+
 class Trainer:
     def __init__(
         self, space: Workspace, record: RunRecord, eval_digest: str, callbacks: CallbackList
@@ -67,12 +77,17 @@ class Trainer:
         self.start = gain.Start()
         if self._is_this_job(self.job_file):  # A run that was killed before its first save keeps its id.
             record = dataclasses.replace(record, id=self.job_file["id"])
-            self.start = gain.Start.from_job_file(self.job_file, eval_digest)
+            self.start = gain.Start.from_job_file(self.job_file)
         self.record = record
         self._has_started = False  # A retry after running out of memory must not start the callbacks again.
 
     def _is_this_job(self, stored: dict[str, Any]) -> bool:
         return "identity" in stored and not find_changes(stored["identity"], self.identity)
+
+    @property
+    def _comparable_start(self) -> gain.Start:
+        """The starting scores do not compare with those of other evaluation data or settings."""
+        return self.start if self.start.evaluation == self.eval_digest else gain.Start()
 
     def _sync_folder(self) -> None:
         # A checkpoint must never be ahead of the metrics that a resume would keep.
@@ -103,7 +118,27 @@ class Trainer:
         # Both values come from one file, since a kill could fall between the uploads of two files.
         status = read_json(self.space.local / "status.json") if self.space.local else {}
         ended = (status.get("state"), status.get("total_steps")) == ("finished", session.total_steps)
-        return ended and results.exports_are_intact(self.space) and self._has_wanted_dtype()
+        return (
+            ended
+            and results.exports_are_intact(self.space)
+            and self._has_wanted_dtype()
+            and self._has_wanted_settings()
+        )
+
+    def _has_wanted_settings(self) -> bool:
+        """Whether the export remembers the threshold and the generation settings that are given now."""
+        wanted = prediction_digest(self.space.config)
+        if (
+            self.eval_digest or self.job_file.get(EXPORTED, wanted) == wanted
+        ):  # `has_scores` covers the first.
+            return True
+        if not self.store.steps():
+            raise UserError(
+                "This run has finished with other settings for predictions, and has no checkpoint left to "
+                "export again. Put them back, and give the new ones when you predict."
+            )
+        logger.info("This job has already finished. Its model is exported again, with the new settings.")
+        return False
 
     def _has_wanted_dtype(self) -> bool:
         written = results.read_model_dtype(self.space)
@@ -156,11 +191,8 @@ class Trainer:
         if not is_retry:
             space.status.update(resumed_from=state.step or None)
         space.write(JOB_FILE, self.record.to_json() | self.start.to_json())
-        if (metric := space.config.training.best_metric) and session.inference and not state.step:
-            # Score one batch, so that a misspelt metric fails before any training.
-            get_metric(metric, session.inference.evaluate(batches=1).metrics)
-            require_direction(session.task)
         if not state.step:
+            check_best_metric(session)
             self.start = gain.score_start(session, self.eval_digest)
             space.write(JOB_FILE, self.record.to_json() | self.start.to_json())
         if not self._has_started:
@@ -219,7 +251,7 @@ class Trainer:
         if not session.inference:
             return None, []
         scores = output.scores[step] if step in output.scores else session.inference.evaluate()
-        return scores, gain.compare_replies(session, self.start)
+        return scores, gain.compare_replies(session, self._comparable_start)
 
     def _write_results(
         self, session: Session, output: TrainOutput, scores: Scores | None, report: RunReport
@@ -229,12 +261,13 @@ class Trainer:
         results.write_training_scores(space, scores)
         if scores:
             results.write_scores(space, scores)
-        console.show_gain(self.start.scores, metrics)
-        report.notes += gain.warn_if_barely_learnt(session, self.start, metrics, output.lines)
+        console.show_gain(self._comparable_start.scores, metrics)
+        report.notes += gain.warn_if_barely_learnt(session, self._comparable_start, metrics, output.lines)
         if session.rollouts and not scores:
             report.samples = session.rollouts.latest_samples
         results.write_report(space, report)
-        space.write(JOB_FILE, self.record.to_json() | self.start.to_json() | {SCORED: self.eval_digest})
+        digests = {SCORED: self.eval_digest, EXPORTED: prediction_digest(space.config)}
+        space.write(JOB_FILE, self.record.to_json() | self.start.to_json() | digests)
         logger.info("The model is in %s, and a report in %s", space.path(MODEL), space.path(REPORT))
         if session.model.tuning.lora:
             logger.info("Its adapter alone is in %s", space.path(ADAPTER))
@@ -253,7 +286,7 @@ class Trainer:
             if self.space.folder:
                 report = results.describe_run(overview, scores)
                 report = dataclasses.replace(
-                    report, lines=output.lines, start=self.start.scores, replies=replies
+                    report, lines=output.lines, start=self._comparable_start.scores, replies=replies
                 )
                 self._write_results(session, output, scores, report)
         return scores.metrics if scores else {}

@@ -1,4 +1,4 @@
-"""Data sets on the Hugging Face hub, which the datasets library fetches and stores as Arrow files.
+"""Data sets on the Hugging Face hub, which the datasets library finds and fetches.
 
 A path is hf://datasets/OWNER/NAME[@REVISION][:SUBSET][::SPLIT], or names files after the revision.
 """
@@ -97,7 +97,7 @@ def find_commit(path: HubPath) -> str:
     )
 
 
-def _pin(path: HubPath) -> HubPath:
+def pin(path: HubPath) -> HubPath:
     return dataclasses.replace(path, revision=find_commit(path))
 
 
@@ -163,7 +163,7 @@ def _list_splits(path: HubPath) -> list[str]:
 
 def with_split_for(path: HubPath, role: str) -> HubPath:
     """Pins the commit, and chooses the split. If none fits, the role stands in, and reading refuses it."""
-    path = _pin(path)
+    path = pin(path)
     if path.split or path.files:
         return path
     available = _list_splits(path)
@@ -185,13 +185,19 @@ def _prepare_split(path: HubPath) -> list[Path]:
             f'"{one}".{share}'
         )
     builder = _builder_of(dataclasses.replace(path, split=None))
+    if builder.name == "csv" and not (builder.info.features or builder.config.column_names):
+        from datasets import DownloadManager
+
+        # The card gives no types, and those that pandas guesses would turn the label "01" into 1.
+        files = [str(file) for split in wanted for file in builder.config.data_files[split]]
+        return list(map(Path, _ask(lambda: DownloadManager().download(files), path)))
     _ask(builder.download_and_prepare, path)
     return [Path(file["filename"]) for split in wanted for file in builder.as_dataset(split).cache_files]
 
 
 def fetch_split(path: HubPath) -> list[Path]:
-    """The Arrow files of a split, which hold its class names too."""
-    return _prepare_split(_pin(path))
+    """The files of a split. Those in the Arrow format hold its class names too."""
+    return _prepare_split(pin(path))
 
 
 @functools.cache
@@ -203,7 +209,7 @@ def _download_files(path: HubPath) -> str:
     return _ask(lambda: huggingface_hub.snapshot_download(path.name, **options), path)
 
 
-def fetch_files(path: HubPath) -> str:
-    """The local path that stands for the files which `path` names, and for its split among them."""
-    split = f"{splits.SEPARATOR}{path.split}" if path.split else ""
-    return f"{_download_files(_pin(path))}/{path.files}{split}"
+def fetch_files(path: HubPath) -> tuple[str, str]:
+    """Returns a repository's own path, and the local folder that has the files which `path` names in it."""
+    path = pin(path)
+    return str(HubPath(path.name, path.revision)), _download_files(dataclasses.replace(path, split=None))

@@ -50,7 +50,11 @@ def split_folder(path: str, role: str) -> str:
 
 def _choose_split_path(path: str, role: str) -> str:
     if on_hub := hub.parse(path):
-        return str(hub.with_split_for(on_hub, role))
+        on_hub = hub.with_split_for(on_hub, role)
+        if not on_hub.files:
+            return str(on_hub)
+        repository, root = hub.fetch_files(on_hub)
+        return _choose_split_path(str(on_hub).replace(repository, root, 1), role).replace(root, repository, 1)
     folder = os.path.expanduser(path)
     if path in in_memory_files.get() or not storage.is_folder(folder):
         return path
@@ -105,11 +109,7 @@ def _find_sources(path: str) -> list[Source]:
     if re.fullmatch(r'data\[".+"\]', path):
         raise UserError(f"{path} stands for data in memory. Pass that to trainer.run again, or name a file.")
     if on_hub := hub.parse(path):
-        return (
-            _find_sources(hub.fetch_files(on_hub))
-            if on_hub.files
-            else list(map(Source, hub.fetch_split(on_hub)))
-        )
+        return _sources_on_hub(hub.pin(on_hub))
     location, split = _parse_path(path)
     if storage.is_folder(location):
         return _sources_in_folder(location, split)
@@ -125,6 +125,16 @@ def _find_sources(path: str) -> list[Source]:
     if _looks_like_hub_id(location):
         hint += f' For a data set on the Hugging Face hub, write "{hub.PREFIX}{path}".'
     raise UserError(f"{path} does not exist. {hint}")
+
+
+def _sources_on_hub(path: hub.HubPath) -> list[Source]:
+    if not path.files:
+        return list(map(Source, hub.fetch_split(path)))
+    repository, root = hub.fetch_files(path)
+    try:
+        return _find_sources(str(path).replace(repository, root, 1))
+    except UserError as error:
+        raise UserError(str(error).replace(root, repository)) from error
 
 
 def _looks_like_hub_id(path: str) -> bool:
