@@ -100,8 +100,8 @@ def test_overwrite_replaces_only_a_different_job_and_only_our_files(zoo, tmp_pat
             train(overwrite=True, **settings)
         assert run.checkpoints().steps() == [3, 2] and run.weights
 
-    rows = [{"review": each["text"], "mood": each["label"].upper()} for each in zoo.records("classification")]
-    assert train(train=rows, steps=2, overwrite=True).labels == ["BLUE", "GREEN", "RED"]
+    rows = [{"review": each["text"], "mood": each["label"][0]} for each in zoo.records("classification")]
+    assert train(train=rows, steps=2, overwrite=True).labels == ["b", "g", "r"]
     train(train=rows, steps=2, output_dir=tmp_path / "fresh")
     jobs.assert_same_run(run, jobs.Output(tmp_path / "fresh"), tolerance=0)
     assert run.checkpoints().steps() == [2] and not Path(run.path("adapter")).exists()

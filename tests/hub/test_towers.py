@@ -13,8 +13,12 @@ import transformers
 
 import trainer
 from tests.hub.test_adapters import LORA, logits_of
+from tests.hub.test_hub import hub  # noqa: F401
+from tests.hub.test_loading import assert_same, loaded
 from tests.support import jobs, reference
+from tests.support.mock_hub import MODEL
 from trainer import UserError
+from trainer.jobs.job import Job
 
 
 def load_whole(folder):
@@ -53,6 +57,9 @@ def test_the_text_model_trains_and_the_tower_is_exported_unchanged(zoo, tmp_path
             reference.step_loss(theirs, "causal_lm", examples)[1].item(), abs=1e-5
         )
         theirs = peft.PeftModel.from_pretrained(theirs, ours.path("adapter"))
+        if family == "qwen3.5":
+            with pytest.raises(ValueError, match="not found"):
+                peft.AutoPeftModelForCausalLM.from_pretrained(ours.path("adapter"))
     else:
         steps = map(loader.examples, (1, 2, 3))
         losses = reference.three_steps(
@@ -88,3 +95,22 @@ def test_a_record_with_an_image_is_refused(zoo, tmp_path):
     base = zoo.model("gemma3", "causal_lm", with_tower=True)
     with pytest.raises(UserError, match="holds image, but only text"):
         jobs.session(zoo.job("causal_lm", Model_name=base, Data_train=str(file)))
+
+
+def test_a_text_model_that_transformers_saved_alone_loads_from_qwens_shards(zoo, hub, tmp_path):  # noqa: F811
+    base = zoo.model("qwen3.5", "causal_lm", with_tower=True)
+    transformers.AutoModelForCausalLM.from_pretrained(base).save_pretrained(tmp_path / "text")
+    transformers.AutoTokenizer.from_pretrained(base).save_pretrained(tmp_path / "text")
+    shard = (tmp_path / "text/model.safetensors").rename(
+        tmp_path / "text/model.safetensors-00001-of-00001.safetensors"
+    )
+    index = {"weight_map": dict.fromkeys(safetensors.numpy.load_file(shard), shard.name)}
+    (tmp_path / "text/model.safetensors.index.json").write_text(json.dumps(index))
+    hub.push(tmp_path / "text")
+    assert_same(loaded(MODEL, "causal_lm"), loaded(base, "causal_lm"))
+
+
+def test_random_weights_give_the_text_model_alone(zoo):
+    base = zoo.model("gemma3", "causal_lm", with_tower=True)
+    job = Job(jobs.config(zoo.job("causal_lm", Model_name=base, Model_random_weights=True)), "train")
+    assert job.architecture.class_name == "Gemma3ForCausalLM"

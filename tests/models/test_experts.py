@@ -9,8 +9,10 @@ import torch
 
 from tests.hub.test_adapters import LORA, by_peft, logits_of
 from tests.hub.test_loading import loaded
+from tests.hub.test_qlora import NF4, stored_in_4_bits
 from tests.support import jobs, layouts, reference
 from trainer import UserError
+from trainer.jobs.job import Job
 from trainer.layers.moe.groups import Groups, TiledGroups
 
 BALANCED = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
@@ -176,3 +178,30 @@ def test_what_cannot_be_followed_is_refused(zoo, changes, settings, message):
         jobs.session(
             zoo.job("causal_lm", Model_name=zoo.model("mixtral", "causal_lm", **changes), **settings)
         )
+
+
+def test_an_adapter_on_the_router_is_not_trained_further(zoo, tmp_path):
+    by_peft(tmp_path, zoo.model("mixtral", "causal_lm"), "causal_lm", target_modules="all-linear")
+    with pytest.raises(UserError, match="mlp.gate, which cannot train here"):
+        Job(jobs.config(zoo.job("causal_lm", "mixtral", Model_adapter=str(tmp_path))), "train")
+
+
+def test_the_usual_targets_reach_both_matrices_of_the_experts(zoo):
+    settings = zoo.job(
+        "causal_lm", "qwen3-moe", Model_lora_targets=["gate_proj", "up_proj", "down_proj"], **LORA
+    )
+    targets = Job(jobs.config(settings), "train").lora.targets
+    assert {path.partition("feed_forward.")[2] for path in targets} == {
+        "gate.",
+        "up.",
+        "down.",
+        "experts.gate_up.",
+        "experts.down.",
+    }
+
+
+def test_a_checkpoint_that_is_stored_in_4_bits_has_its_experts_in_4_bits_as_planned(zoo, tmp_path):
+    base = stored_in_4_bits(tmp_path, zoo, "mixtral", **NF4)
+    config = jobs.config(zoo.job("causal_lm", "mixtral", Model_name=base, **LORA))
+    loaded_paths, planned = (Job(config, "train", each).source.quantization.paths for each in (True, False))
+    assert loaded_paths == planned and any("experts" in path for path in planned)

@@ -121,7 +121,9 @@ def test_decay_shrinks_matrices_and_spares_norms_and_biases(zoo, family):
     for path in (parameter.path for parameter in session.model.trained):
         weight = after[f"weights/{path}"]
         name = session.job.architecture.name_of(path).lower()
-        spared = name.endswith(".bias") or any(norm in name for norm in ("norm", ".ln_"))
+        spared = name.endswith((".bias", ".dt_bias", ".a_log")) or any(
+            norm in name for norm in ("norm", ".ln_")
+        )
         np.testing.assert_allclose(
             weight, before[f"weights/{path}"] * (1 if spared else 0.5), rtol=1e-6, err_msg=name
         )

@@ -256,6 +256,6 @@ def test_a_long_answer_and_a_long_prompt_are_whole_in_predict_when_served_and_in
 
 def test_a_loaded_model_plans_again_for_prompts_that_do_not_fit(zoo):
     folder = zoo.model("llama", "causal_lm", shallow=True, max_position_embeddings=10**5)
-    model = trainer.load(folder, ["Hardware.memory_gb=1"])
-    with pytest.raises(trainer.UserError, match="One row of 20.* tokens needs.*lower Data.max_length"):
-        model.predict(["w1 " * 20_000])
+    model = trainer.load(folder, ["Hardware.memory_gb=0.1"])
+    with pytest.raises(trainer.UserError, match="One row of 9.* tokens needs.*lower Data.max_length"):
+        model.predict(["w1 " * 90_000])

@@ -52,7 +52,7 @@ class Architecture:
 
     def unprefixed(self, name: str) -> str:
         prefixes = (prefix for prefix in (self.prefix, *self.prefixes) if prefix and name.startswith(prefix))
-        return name.removeprefix(next(prefixes, ""))
+        return name.removeprefix(max(prefixes, key=len, default=""))
 
     def forms_of(self, name: str) -> list[str]:
         """Lists the names that a weight may have in checkpoints of the family's various classes."""

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import math
 import re
 from dataclasses import dataclass, field, replace
@@ -314,6 +315,8 @@ def open_pretrained(model: settings.Model, with_weights: bool = True) -> Pretrai
     if model.name is None:
         raise UserError("Model.name is not set. Add --gin_param='Model.name=\"...\"'.")
     first = _open_checkpoint(model.name, model.revision, with_weights)
+    if model.random_weights and first.has_towers:  # There would be no weights for the export's tower.
+        first = replace(first, stored_config=json.loads(first.config.to_json_string(use_diff=False)))
     if model.decoder_name is None or first.config.model_type == "encoder-decoder":
         return first  # This may be an exported warm start, opened with the gin file that trained it.
     decoder = _open_checkpoint(model.decoder_name, model.decoder_revision, with_weights)

@@ -46,6 +46,21 @@ def _as_stored(source: Pretrained, projections: list[Projection]) -> Quantizatio
     return Quantization(next(iter(formats.values())), frozenset(formats)) if formats else None
 
 
+def _with_experts(source: Pretrained, projections: list[Projection]) -> Pretrained:
+    """Stacking the experts decodes any that were stored in 4 bits, so they are quantised again."""
+    stored = source.quantization
+    experts = [each for each in projections if each.experts > 1]
+    if not (stored and experts):
+        return source
+    if stored.format != NF4:
+        raise UserError(
+            f"{source.name} is a mixture of experts in 4 bits, which must be NF4 with double quantisation. "
+            'Use the unquantised checkpoint, with Model.quantization="nf4".'
+        )
+    paths = stored.paths | {each.path for each in experts}
+    return replace(_quantize_on_load(source, experts), quantization=Quantization(NF4, paths))
+
+
 def _is_skipped(source: Pretrained, projection: Projection) -> bool:
     """Whether the config says that bitsandbytes left this projection in half precision."""
     skipped = source.stored_config["quantization_config"].get("llm_int8_skip_modules") or []
@@ -65,7 +80,7 @@ def with_quantization(source: Pretrained, scheme: str | None) -> Pretrained:
     architecture = source.architecture(HeadRequest("none"))
     projections = list_projections(architecture)
     if is_stored:
-        return replace(source, quantization=_as_stored(source, projections))
+        return _with_experts(replace(source, quantization=_as_stored(source, projections)), projections)
     if architecture.never_quantized:
         projections = [each for each in projections if not re.search(architecture.never_quantized, each.name)]
     if declared and not source.tensors:  # A plan reads no weights, and so goes by the config.

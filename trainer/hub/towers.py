@@ -30,8 +30,10 @@ _OTHER_PREFIXES = ("language_model.model.", "language_model.", "model.")
 def text_config(whole: Any, stored: dict[str, Any]) -> Any:
     """The text model's config, with the settings that the outer class takes from its own."""
     config = copy.deepcopy(whole.text_config)
-    for name in ("id2label", "label2id", "problem_type", "tie_word_embeddings"):
+    for name in ("id2label", "label2id", "problem_type"):
         setattr(config, name, getattr(whole, name))
+    if "tie_word_embeddings" in stored or "tie_word_embeddings" not in (stored.get(TEXT_CONFIG) or {}):
+        config.tie_word_embeddings = whole.tie_word_embeddings
     for name in _TOKEN_IDS:
         if stored.get(name) is not None:
             setattr(config, name, stored[name])
@@ -67,7 +69,8 @@ def without_towers(text: Architecture) -> Architecture:
         raise UserError(
             "transformers can tag with Qwen3.5 only if it has its vision tower. Use such a checkpoint."
         )
-    return text
+    # transformers keeps the names that a text model had beside its tower, when it saves that model alone.
+    return replace(text, prefixes=(*text.prefixes, _PREFIX)) if text.prefix == "model." else text
 
 
 def exported_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -78,4 +81,6 @@ def exported_config(config: dict[str, Any]) -> dict[str, Any]:
         if key in (TEXT_CONFIG, "vision_config", "audio_config") and part
     }
     ids = {name: config[name] for name in _TOKEN_IDS if config.get(name) is not None}
-    return config | parts | {TEXT_CONFIG: parts.get(TEXT_CONFIG, {}) | ids}
+    text = parts.get(TEXT_CONFIG, {})
+    tying = {name: text[name] for name in ["tie_word_embeddings"] if name in text}
+    return tying | config | parts | {TEXT_CONFIG: text | ids}

@@ -48,6 +48,11 @@ class _AdapterOnBase:
         self.projections = {
             name: available[bare(name)] for name in adapter.modules if bare(name) in available
         }
+        if separate := next((name for name in adapter.modules if re.search(r"\.experts\.\d+\.", name)), None):
+            raise UserError(
+                f"The adapter {adapter.name} has matrices for each expert, such as {separate}, as "
+                f"transformers 4 needed. That is not supported. {REMEDY}"
+            )
         if not self.projections:
             own = ", ".join(adapter.modules[:3]) or "nothing"
             raise self._mismatch(f"it adapts none of that model's projections, but {own}")
@@ -94,6 +99,16 @@ class _AdapterOnBase:
             is_due = path.startswith("heads.") and self.rules.is_saved(name)
             if is_due and not any(form in self.adapter.tensors for form in architecture.forms_of(name)):
                 raise self._mismatch(f"it lacks {name}, which belongs to its head")
+
+    def check_can_train(self) -> None:
+        """The adapter that a run writes has only projections, token tables and heads."""
+        untouched = self.architecture.untouched
+        for module in self.adapter.modules:
+            is_router = module.endswith(".gate") and module not in self.projections
+            if is_router or (untouched and re.search(untouched, f"{module}.weight")):
+                raise UserError(
+                    f"The adapter {self.adapter.name} adapts {module}, which cannot train here. {REMEDY}"
+                )
 
     def lora(self, tables: AdaptedTables) -> Lora:
         sizes = {projection.path: self.rules.size_of(name) for name, projection in self.projections.items()}
@@ -190,6 +205,8 @@ def with_adapter(base: Pretrained, adapter: Adapter, training: bool) -> Pretrain
         logger.info("%s has the adapter %s merged into it already.", base.name, adapter.name)
         return base
     adapted_base = _AdapterOnBase(base, adapter)
+    if training:
+        adapted_base.check_can_train()
     if "base_checksums" in adapter.notes:
         check_base(base, adapter)
     else:

@@ -14,6 +14,10 @@ from trainer.layers.parameters import Lora
 from trainer.models.spec import Tuning
 from trainer.models.transformer import Transformer
 
+# The usual names of an MLP's projections also select the experts' matrices that hold them.
+_IN_EXPERTS = dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "experts.gate_up_proj")
+_IN_EXPERTS["w2"] = "experts.down_proj"
+
 
 @dataclass(frozen=True)
 class Projection:
@@ -49,7 +53,12 @@ def is_named(module: str, target: str) -> bool:
 
 
 def _match_projections(projections: list[Projection], target: str, as_pattern: bool) -> list[Projection]:
-    named = [each for each in projections if target == "all-linear" or is_named(each.name, target)]
+    names = [target, _IN_EXPERTS.get(target, target)]
+    named = [
+        each
+        for each in projections
+        if target == "all-linear" or any(is_named(each.name, name) for name in names)
+    ]
     if named or not as_pattern:
         return named
     try:

@@ -148,6 +148,9 @@ def write_adapter(
     others = [module for path, module in modules.items() if path not in adapted]
     towers = [name for name in export.weights.untouched if not export.architecture.is_in_body(name)]
     others += [module_of(name).removesuffix(".linear") for name in towers]  # Gemma 4 wraps its projections.
+    if source.has_towers:
+        # Qwen3.5's text-only class has other names. PEFT must fail there, and not load empty adapters.
+        others += [export.architecture.unprefixed(module) for module in adapted.values()]
     others += _AMBIGUOUS_NAMES if model.spec.body.experts else []
     saved_modules, tensors = _collect_heads(export)
     tables = _collect_tables(export, modules, saved_modules)

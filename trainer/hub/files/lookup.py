@@ -13,7 +13,8 @@ from trainer.hub.files.json_files import read_json_object
 
 EXTRA_WEIGHTS = "trainer_weights.safetensors"  # holds the weights that no Hugging Face class has
 DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja"]
-_SAFETENSORS = ["model.safetensors", "model-*.safetensors", EXTRA_WEIGHTS]
+# Qwen3.5's shards have the third form.
+_SAFETENSORS = ["model.safetensors", "model-*.safetensors", "model.safetensors-*.safetensors", EXTRA_WEIGHTS]
 _KERAS_WEIGHTS = ["tf_model.h5", "tf_model-*.h5"]
 
 
