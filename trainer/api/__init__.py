@@ -14,7 +14,8 @@ from trainer.callbacks import Callback
 from trainer.commands.terminal import logging_to_notebook
 from trainer.config import Config
 from trainer.config.gin_state import restoring_bindings
-from trainer.config.loading import Parameters, list_bound_parameters, load_config
+from trainer.config.loading import list_bound_parameters, load_config
+from trainer.config.parameters import Parameters
 from trainer.data.readers import in_memory
 from trainer.errors import UserError, suggestion
 from trainer.migrations.configs import find_misplaced_run, refuse_renamed_methods

@@ -6,7 +6,8 @@ from pathlib import PurePath
 from typing import Any
 
 from trainer.config import Config
-from trainer.config.loading import shipped_files, suggest_parameter
+from trainer.config.loading import shipped_files
+from trainer.config.parameters import suggest_parameter
 from trainer.errors import UserError, suggestion
 
 

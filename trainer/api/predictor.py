@@ -18,9 +18,9 @@ from trainer.data.readers import in_memory
 from trainer.data.split import Split
 from trainer.errors import UserError, suggestion
 from trainer.jobs.connect import connect_job
-from trainer.jobs.datasets import dataset_to_predict
 from trainer.jobs.job import Job
 from trainer.jobs.placement import PlacedModel
+from trainer.jobs.prediction_data import dataset_to_predict
 from trainer.monitoring.metrics_writer import json_line
 from trainer.tasks.language import GeneratingTask
 from trainer.tasks.parts import PretrainedHead, Serving, get_part

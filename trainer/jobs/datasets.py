@@ -28,7 +28,7 @@ from trainer.jobs.task_code import code_digest
 from trainer.storage import checksums
 from trainer.storage.scratch import scratch_folder
 from trainer.tasks.base import Task
-from trainer.tasks.encoding import encode_records, text_digests, token_texts
+from trainer.tasks.encoding import check_vocabulary, encode_records, text_digests, token_texts
 from trainer.tasks.parts import Setup, WholeFile, get_part
 
 logger = logging.getLogger("trainer")
@@ -47,37 +47,6 @@ _PATH_SETTINGS = (
 _NOT_ABOUT_ENCODING = (*_PATH_SETTINGS, "eval_share", "pack")
 _RECORD_FIELDS = {"examples/record"}  # blocks of running text have none
 _FILL_VALUES = {"tokens/learnt": 1, "tokens/types": 0, HELD_OUT: -1}
-
-
-def _check_vocabulary(task: Task, chunk: Examples, split: Split) -> None:
-    """A device would read an id beyond the table as zeros or as the last row, without a word."""
-    spec = task.encoder.spec
-    for field, stack in (("tokens/ids", spec.body), ("targets/labels", spec.stacks[-1])):
-        if field in chunk.fields and (largest := chunk[field].max(initial=0)) >= stack.vocabulary:
-            raise UserError(
-                f"The tokenizer gives the id {largest} for a text in {split.path}, but the model's "
-                f"vocab_size is {stack.vocabulary}. Use the tokenizer that belongs to the model."
-            )
-
-
-def dataset_to_predict(task: Task, path: str, records: list[Any] | None = None) -> Dataset:
-    """Encodes a file, or these records of it, in memory and with no token cache."""
-    split = Split("predict", path, schema=task.schema)
-    if records is None and isinstance(task, WholeFile):
-        chunks = list(task.encode_file(split))
-        has_records = all("examples/record" in chunk.fields for chunk in chunks)
-        records = list(task.read(split)) if has_records else None
-    else:
-        records = list(task.read(split)) if records is None else records
-        chunks = list(encode_records(task, split, records))
-    for chunk in chunks:
-        _check_vocabulary(task, chunk, split)
-    for notice in split.notices:
-        logger.warning("%s", notice)
-    examples = TokenCache.in_memory(chunks)
-    if not len(examples):
-        raise UserError(f"{path} holds no examples.")
-    return Dataset(split, examples, "", split, None if records is None else list(enumerate(records)))
 
 
 class DatasetBuilder:
@@ -154,7 +123,7 @@ class DatasetBuilder:
     def _encode(self, split: Split) -> Iterator[Examples]:
         task = self.task
         for chunk in task.encode_file(split) if isinstance(task, WholeFile) else encode_records(task, split):
-            _check_vocabulary(task, chunk, split)
+            check_vocabulary(task, chunk, split)
             if "examples/digest" not in chunk.fields:
                 chunk = chunk.updated({"examples/digest": text_digests(token_texts(chunk))})
             yield chunk

@@ -7,9 +7,9 @@ from trainer.config import Config
 from trainer.data.readers import in_memory
 from trainer.data.split import Split
 from trainer.errors import RewardError, UserError
-from trainer.jobs.datasets import dataset_to_predict
 from trainer.jobs.job import Job
 from trainer.jobs.placement import PlacedModel, plan_model
+from trainer.jobs.prediction_data import dataset_to_predict
 from trainer.planning.planner import Target
 from trainer.runtime.devices import Runtime
 from trainer.tasks.parts import get_part

@@ -10,6 +10,7 @@ from more_itertools import chunked
 
 from trainer.data.examples import RECORDS_A_CHUNK, Examples
 from trainer.data.split import Split
+from trainer.errors import UserError
 from trainer.tasks.base import Task
 
 
@@ -39,6 +40,17 @@ def _record_texts(
     for index, tokens in zip(record_indices, token_texts(examples), strict=True):
         by_tokens[index] += tokens
     return by_tokens
+
+
+def check_vocabulary(task: Task, chunk: Examples, split: Split) -> None:
+    """A device would read an id beyond the table as zeros or as the last row, without a word."""
+    spec = task.encoder.spec
+    for field, stack in (("tokens/ids", spec.body), ("targets/labels", spec.stacks[-1])):
+        if field in chunk.fields and (largest := chunk[field].max(initial=0)) >= stack.vocabulary:
+            raise UserError(
+                f"The tokenizer gives the id {largest} for a text in {split.path}, but the model's "
+                f"vocab_size is {stack.vocabulary}. Use the tokenizer that belongs to the model."
+            )
 
 
 def encode_records(task: Task, split: Split, given: Iterable[Any] | None = None) -> Iterator[Examples]:

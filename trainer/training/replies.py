@@ -8,7 +8,7 @@ from dataclasses import replace
 from more_itertools import unique_everseen
 
 from trainer.errors import UserError
-from trainer.jobs.datasets import dataset_to_predict
+from trainer.jobs.prediction_data import dataset_to_predict
 from trainer.jobs.session import Session
 from trainer.tasks.language import GeneratingTask, Question
 

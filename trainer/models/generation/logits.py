@@ -15,12 +15,9 @@ NOT_FINITE = -2  # replaces all new ids of a row whose logits were not finite
 
 
 # A batch may carry these settings in two fields, so that one traced graph serves all their values.
-_CARRIED = {
-    "examples/generation_counts": (
-        *("max_new_tokens", "min_new_tokens", "min_length", "beams", "top_k", "no_repeat_ngram_size", "seed"),
-    ),
-    "examples/generation_factors": ("temperature", "top_p", "repetition_penalty", "length_penalty"),
-}
+_COUNTS = ("max_new_tokens", "min_new_tokens", "min_length", "beams", "top_k", "no_repeat_ngram_size", "seed")
+_FACTORS = ("temperature", "top_p", "repetition_penalty", "length_penalty")
+_CARRIED = {"examples/search_counts": (np.int32, _COUNTS), "examples/search_factors": (np.float32, _FACTORS)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,18 +42,17 @@ class GenerationConfig:
     seed: int = 0
 
     def as_fields(self, examples: int) -> dict[str, np.ndarray]:
-        counts, factors = _CARRIED
-        whole = np.array([min(getattr(self, name), 2**31 - 1) for name in _CARRIED[counts]], np.int32)
-        whole[-1] = np.uint32(self.seed % 2**32).view(np.int32)
-        values = {
-            counts: whole,
-            factors: np.array([getattr(self, name) for name in _CARRIED[factors]], np.float32),
+        """Fields hold int32, so the seed gives its lower 32 bits, and a larger top_k still means all."""
+        seed = int(np.uint32(self.seed % 2**32).view(np.int32))
+        values = vars(self) | {"seed": seed, "top_k": min(self.top_k, 2**31 - 1)}
+        return {
+            field: np.array([[values[name] for name in names]] * examples, dtype)
+            for field, (dtype, names) in _CARRIED.items()
         }
-        return {name: np.tile(row, [examples, 1]) for name, row in values.items()}
 
     def with_values_of(self, batch: Batch) -> "GenerationConfig":
         values: dict[str, Any] = {}
-        for field, names in _CARRIED.items():
+        for field, (_, names) in _CARRIED.items():
             if field in batch:
                 values |= zip(names, tf.unstack(batch[field][tf.argmax(batch.example_mask)]), strict=True)
         return replace(self, **values)
