@@ -1,7 +1,7 @@
 """Short ways for tests to read a file."""
 
 from trainer.config import Data
-from trainer.data.formats.columns import Chooser, Needs
+from trainer.data.formats.column_choice import Chooser, Needs
 from trainer.data.readers import label_of, open_table, text_of
 
 

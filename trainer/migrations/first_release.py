@@ -7,7 +7,8 @@ from trainer.config import Config
 from trainer.config.loading import shipped
 from trainer.data import readers
 from trainer.data.files import splits
-from trainer.data.formats.columns import Chooser, Columns, Needs
+from trainer.data.formats.column_choice import Chooser, Needs
+from trainer.data.formats.columns import Columns
 from trainer.data.readers.columns import Column, find_column, list_columns
 from trainer.data.split import DataSchema
 from trainer.hub.pretrained import Pretrained, open_pretrained

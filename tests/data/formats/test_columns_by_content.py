@@ -8,7 +8,7 @@ from tests.support import jobs
 from tests.support.zoo import write_jsonl
 from trainer import UserError
 from trainer.config import Data
-from trainer.data.formats.columns import Needs, choose_columns
+from trainer.data.formats.column_choice import Needs, choose_columns
 from trainer.data.readers import open_table
 from trainer.data.split import DataSchema, Split
 from trainer.jobs.job import Job

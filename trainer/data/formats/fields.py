@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from trainer.config import Data
 from trainer.data import column_names
 from trainer.data.formats import chat
-from trainer.data.formats.columns import Columns, Need, Needs, choose_columns
+from trainer.data.formats.column_choice import Need, Needs, choose_columns
+from trainer.data.formats.columns import Columns
 from trainer.data.formats.related_columns import WEIGHTS, is_option, is_restated
 from trainer.data.readers import Table
 from trainer.data.readers.columns import (

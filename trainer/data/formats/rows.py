@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from trainer import config
 from trainer.data import readers
-from trainer.data.formats.columns import Columns, Needs, choose_columns
+from trainer.data.formats.column_choice import Needs, choose_columns
+from trainer.data.formats.columns import Columns
 from trainer.data.formats.texts import Text
 from trainer.data.readers.columns import Column, describe_roles
 from trainer.data.split import Split

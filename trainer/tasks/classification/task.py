@@ -12,7 +12,8 @@ from trainer.config.loading import shipped
 from trainer.data import readers
 from trainer.data.examples import Examples
 from trainer.data.formats import rows
-from trainer.data.formats.columns import Columns, Needs, choose_columns
+from trainer.data.formats.column_choice import Needs, choose_columns
+from trainer.data.formats.columns import Columns
 from trainer.data.split import Split
 from trainer.errors import UserError
 from trainer.hub.architecture import HeadRequest

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from trainer.config import Data
 from trainer.data import column_names, readers
 from trainer.data.formats import rows
-from trainer.data.formats.columns import Columns, Needs, choose_columns, remember_columns
+from trainer.data.formats.column_choice import Needs, choose_columns
+from trainer.data.formats.columns import Columns, remember_columns
 from trainer.data.readers.cells import as_list, as_text, short_repr
 from trainer.data.readers.columns import (
     Column,
