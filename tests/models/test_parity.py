@@ -113,6 +113,24 @@ def test_a_pad_token_inside_a_text_gets_pytorchs_gradient(zoo, family):
     np.testing.assert_allclose(gradients["body.words.weight"], wanted, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("family", ["roberta", "mpnet"])
+def test_a_pad_token_inside_a_text_takes_no_position(zoo, tmp_path, family):
+    settings = zoo.job("classification", family, shallow=True, Model_dropout=0.0)
+    theirs = reference.load(settings["Model_name"], "classification")
+    pad_id = theirs.base_model.embeddings.padding_idx
+    pad = transformers.AutoTokenizer.from_pretrained(settings["Model_name"]).convert_ids_to_tokens(pad_id)
+    rows = [row | {"text": row["text"].replace(" ", f" {pad} ", 2)} for row in zoo.records("classification")]
+    session = jobs.session(settings | {"Data_train": tiny.write_jsonl(tmp_path / "rows.jsonl", rows)})
+    feed = session.loader.load_batch(1)
+    assert pad_id in feed.placement.examples["tokens/ids"]
+    gradients, losses = jobs.gradients(session, *jobs.micro_batches(session, feed))
+    _, loss = reference.step_loss(theirs, "classification", feed.placement.examples)
+    loss.backward()
+    assert float(total_loss(losses)) == pytest.approx(loss.item(), abs=1e-5)
+    wanted = theirs.base_model.embeddings.position_embeddings.weight.grad
+    np.testing.assert_allclose(gradients["body.positions.weight"], wanted, atol=1e-5, rtol=1e-4)
+
+
 @pytest.mark.parametrize("family", ["bert", "albert", "roberta"])
 def test_a_pair_gets_the_ids_and_segments_that_transformers_gives_it(zoo, family):
     settings = zoo.job("pairs", family)

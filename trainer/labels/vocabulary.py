@@ -33,6 +33,8 @@ def match_names(found: Collection[str], known: Sequence[str]) -> dict[str, int]:
     """Maps each found name to its index in `known`, ignoring case. No index is used twice."""
     indices: dict[str, int] = {}
     for form in (str, _normalise_name):
+        if len(indices) == len(found):
+            break
         taken = set(indices.values())
         free = {form(name): index for index, name in enumerate(known) if index not in taken}
         for name in found:

@@ -22,6 +22,7 @@ class StackSpec:
     shared_layers: bool = False
     learned_positions: bool = False
     position_offset: int = 0
+    positions_skip_padding: bool = False  # as in RoBERTa, where `position_offset - 1` is the pad token's id
     layer_types: tuple[LayerType, ...] = (LayerType(),)  # repeated over the layers
     relative_buckets: int = 0
     relative_max_distance: int = 0

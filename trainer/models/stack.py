@@ -48,6 +48,14 @@ class Tokens(Segments):
         before = tf.pad(self.ids, [[0, 0], [1, 0]])[:, :-1]
         return replace(self, ids=tf.where(self.positions == 0, start_id, before))
 
+    def positions_without(self, token_id: int) -> tf.Tensor:
+        """Positions that do not count this token, whose own position is -1."""
+        is_skipped = self.ids == token_id
+        before = tf.cumsum(tf.cast(is_skipped, tf.int32), 1, exclusive=True)
+        starts = tf.maximum(tf.range(tf.shape(self.ids)[1]) - self.positions, 0)
+        in_example = before - tf.gather(before, starts, batch_dims=1)
+        return tf.where(is_skipped, -1, self.positions - in_example)
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -55,6 +63,15 @@ class Encoded:
 
     tokens: Tokens
     hidden: tf.Tensor
+
+
+def _embed(table: Embedding, ids: tf.Tensor, padding_id: int | None) -> tf.Tensor:
+    """Like torch's `padding_idx`, `padding_id` names a row that gets no gradient."""
+    ids = tf.reshape(ids, [-1])
+    vectors = table(ids)
+    if padding_id is None or not needs_gradient(vectors):
+        return vectors
+    return tf.where(ids[:, None] == padding_id, tf.stop_gradient(vectors), vectors)
 
 
 class Stack(Module):
@@ -109,13 +126,17 @@ class Stack(Module):
         return list(self.blocks) * (self.spec.layers // len(self.blocks))
 
     def _look_up(self, table: Embedding, tokens: Tokens) -> tf.Tensor:
-        spec = self.spec
-        ids = tf.reshape(tokens.ids, [-1])
-        vectors = table(ids)
-        if spec.padding_id is None or not needs_gradient(vectors):
-            return vectors
-        is_padding = ids[:, None] == spec.padding_id % spec.vocabulary  # It may count from the end.
-        return tf.where(is_padding, tf.stop_gradient(vectors), vectors)
+        padding_id = self.spec.padding_id
+        if padding_id is not None:
+            padding_id %= self.spec.vocabulary  # It may count from the end.
+        return _embed(table, tokens.ids, padding_id)
+
+    def _embed_positions(self, tokens: Tokens) -> tf.Tensor:
+        offset = self.spec.position_offset
+        if not self.spec.positions_skip_padding:
+            return _embed(self.positions, tokens.positions + offset, None)
+        padding_id = offset - 1
+        return _embed(self.positions, tokens.positions_without(padding_id) + offset, padding_id)
 
     def _with_layer_inputs(
         self, contexts: list[Context], tokens: Tokens, embedded: tf.Tensor, noise: DropoutRng
@@ -131,7 +152,7 @@ class Stack(Module):
         if spec.embedding_scale != 1:
             hidden *= spec.embedding_scale
         if spec.learned_positions:
-            hidden += self.positions(tf.reshape(tokens.positions, [-1]) + spec.position_offset)
+            hidden += self._embed_positions(tokens)
         if spec.token_types:
             types = tf.zeros_like(tokens.ids) if tokens.types is None else tokens.types
             hidden += self.types(tf.reshape(types, [-1]))

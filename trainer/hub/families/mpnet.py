@@ -31,6 +31,7 @@ def describe(config: Any, request: HeadRequest) -> Architecture:
         bert.stack(config),
         token_types=0,
         position_offset=_POSITION_OFFSET,
+        positions_skip_padding=True,
         max_length=config.max_position_embeddings - _POSITION_OFFSET,
         relative_buckets=check_setting(config, "relative_attention_num_buckets", [_BUCKETS]),
         relative_max_distance=_REACH,
