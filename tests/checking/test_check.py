@@ -191,9 +191,9 @@ def test_a_wrong_dropout_is_caught_in_half_precision_and_traced_to_packing(setti
     earlier = []
     begin = Session.__init__
 
-    def begin_once_the_last_is_freed(self, *arguments):
+    def begin_once_the_last_is_freed(self, *arguments, **options):
         assert not any(model() for model in earlier)
-        begin(self, *arguments)
+        begin(self, *arguments, **options)
         earlier.append(weakref.ref(self.model))
 
     monkeypatch.setattr(Session, "__init__", begin_once_the_last_is_freed)

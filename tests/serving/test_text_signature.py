@@ -162,14 +162,20 @@ def test_offsets_and_decoding_equal_the_librarys(name):
 
 @pytest.mark.slow
 def test_a_text_signature_that_disagrees_or_cannot_be_built_is_left_out(zoo, tmp_path, monkeypatch, caplog):
-    def signatures(folder, family):
-        config = jobs.config(zoo.job("tagging", family, shallow=True), Run_output_dir=str(tmp_path / folder))
+    settings = zoo.job("tagging", shallow=True)
+
+    def signatures(folder, model):
+        config = jobs.config(settings, Model_name=str(model), Run_output_dir=str(tmp_path / folder))
         return list(tf.saved_model.load(trainer.run(config, "export")["path"]).signatures)
 
-    assert signatures("unbuilt", "qwen2") == ["serving_default"]
+    unsupported = shutil.copytree(settings["Model_name"], tmp_path / "unsupported")
+    transformers.AutoTokenizer.from_pretrained(unsupported, split_special_tokens=True).save_pretrained(
+        unsupported
+    )
+    assert signatures("unbuilt", unsupported) == ["serving_default"]
     assert "serving_text is left out. The tokenizer cannot" in caplog.text
     monkeypatch.setattr(tagging, "_places_in_windows", lambda sizes, *_: 0 * sizes)
-    assert signatures("wrong", "bert") == ["serving_default"]
+    assert signatures("wrong", settings["Model_name"]) == ["serving_default"]
     assert "tags differs from predict's" in caplog.text
 
 

@@ -35,6 +35,7 @@ class Tokens(Segments):
 
     @classmethod
     def of(cls, batch: Batch, stream: str) -> "Tokens":
+        batch = Batch(batch)  # A task that changes a field may pass a plain dict.
         return cls(
             ids=batch[f"{stream}/ids"],
             examples=batch[f"{stream}/examples"],

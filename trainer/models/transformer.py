@@ -143,6 +143,7 @@ class Transformer(Module):
 
     def example_cells(self, batch: Batch) -> tf.Tensor:
         """The flat index of the token that represents each example: its first, or in a decoder its last."""
+        batch = Batch(batch)
         return batch.last_token_indices if self.spec.pools_last else batch.first_token_indices
 
     def per_example(self, hidden: tf.Tensor, batch: Batch) -> tf.Tensor:
