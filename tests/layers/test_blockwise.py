@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from trainer.layers.attention import blockwise
+from tests.support.attention_blocks import use_small_blocks
 from trainer.layers.attention.masks import Visibility
 from trainer.layers.dropout import DropoutRng
 from trainer.layers.operations import PLAIN
@@ -22,11 +22,6 @@ FORMS = {
     "window": Visibility(TOKENS, TOKENS, max_distance=3),
     "cross": Visibility(TOKENS, SOURCES, is_cross=True),
 }
-
-
-def use_small_blocks(monkeypatch):
-    monkeypatch.setattr(blockwise, "LONGEST_SHORT_ROW", 4)
-    monkeypatch.setattr(blockwise, "BLOCK_QUERIES", 8)
 
 
 def drawn_inputs(visibility, dtype="float32"):

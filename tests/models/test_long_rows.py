@@ -1,22 +1,12 @@
 """Whole models whose attention works in blocks, against the same models with all scores at once."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 
-from tests.layers.test_blockwise import use_small_blocks
 from tests.models.test_every_layout import compute_gradients
-from trainer.layers import operations
+from tests.support.attention_blocks import watch_blocks
 
 pytestmark = pytest.mark.slow
-
-
-def watch_blocks(monkeypatch):
-    use_small_blocks(monkeypatch)
-    attend_in_blocks = mock.Mock(wraps=operations.attend_in_blocks)
-    monkeypatch.setattr(operations, "attend_in_blocks", attend_in_blocks)
-    return attend_in_blocks
 
 
 def test_disentangled_attention_with_dropout_and_adapters(zoo, monkeypatch):

@@ -8,8 +8,8 @@ import tensorflow as tf
 import transformers
 
 from tests.kernels.interpreter import interpreted
-from tests.models.test_long_rows import watch_blocks
 from tests.support import jobs
+from tests.support.attention_blocks import watch_blocks
 from tests.support.layouts import assert_same_with
 from trainer import UserError
 from trainer.tasks.classification.task import Classification

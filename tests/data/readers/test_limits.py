@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import os
 import subprocess
 import sys
 import zipfile
@@ -45,7 +46,9 @@ ENDLESS = [
 
 def read_within(paths, gigabytes):
     command = [sys.executable, "-c", READ, str(gigabytes * 10**9), *paths]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    # A preloaded allocator may reserve more than the limit before anything is read.
+    environment = os.environ | {"LD_PRELOAD": ""}
+    lines = subprocess.check_output(command, text=True, env=environment).splitlines()
     assert len(lines) == len(paths)
     return lines
 
