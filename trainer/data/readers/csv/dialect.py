@@ -6,8 +6,6 @@ import statistics
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import regex
-
 from trainer.config import Data
 from trainer.data import column_names, limits
 from trainer.data.readers.cells import is_categorical, is_numeric
@@ -18,6 +16,7 @@ from trainer.errors import UserError
 ONE_COLUMN = "\udc00"  # A delimiter that decoded text cannot hold.
 DELIMITERS = {"\t": "tab", ";": "semicolon", "|": "pipe", ",": "comma"}
 SEPARATOR_HINT = re.compile(r'"?sep=([^"])"?[,;\t]*', re.IGNORECASE)
+_OPENING_QUOTE = re.compile(' *"')
 _UNSPACED = "[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]"  # Thai, Lao, Japanese and Chinese
 _CLAUSE = re.compile(f"[.!?。！？…]$|{_UNSPACED}{{6}}")
 # One sentence that runs across a row's cells, which are joined by a tab.
@@ -61,11 +60,25 @@ class Dialect(NamedTuple):
         if self.quoting == BARE or '"' not in line:
             cells = line.split(self.delimiter, limits.COLUMNS)
             return [cell.lstrip(" ") for cell in cells] if self.spaced else cells
+        return list(self._loosely_quoted_cells(line + self.delimiter))
+
+    def _loosely_quoted_cells(self, line: str) -> Iterator[str]:
+        """Only a quote before a delimiter closes a cell. One pattern would need memory for every quote."""
         mark = re.escape(self.delimiter)
-        quoted = f' *"((?:[^"]++|""|"(?! *{mark}))*+)" *{mark}'  # Closed only by a quote before a delimiter.
-        # Before Python 3.11.5, `re` mismatches possessive groups.
-        matches = regex.findall(f"{quoted}|{' *' * self.spaced}([^{mark}]*){mark}", line + self.delimiter)
-        return [inside.replace('""', '"') or plain for inside, plain in matches]
+        quotes = re.compile(f'""|" *{mark}')
+        unquoted = re.compile(f"{' *' * self.spaced}([^{mark}]*){mark}")
+        start = 0
+        while start < len(line):
+            opening = _OPENING_QUOTE.match(line, start)
+            later = quotes.finditer(line, opening.end()) if opening else ()
+            closing = next((each for each in later if each[0] != '""'), None)
+            if opening and closing:
+                yield line[opening.end() : closing.start()].replace('""', '"')
+                start = closing.end()
+            else:
+                cell = next(unquoted.finditer(line, start))
+                yield cell[1]
+                start = cell.end()
 
     def records(self, lines: Iterable[str], name: str, strict: bool = True) -> Iterator[Record]:
         """Each row, with the line that it starts on."""
