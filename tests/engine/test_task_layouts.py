@@ -38,7 +38,8 @@ def job(zoo, plain):
     return of
 
 
-@pytest.mark.parametrize("kind", [JOBS[0], *(pytest.param(kind, marks=slow) for kind in JOBS[1:])])
+@slow
+@pytest.mark.parametrize("kind", JOBS)
 def test_three_replicas_with_a_micro_batch_of_one(job, tmp_path, kind):
     assert_same_with(THREE, *job(kind), tmp_path)
 

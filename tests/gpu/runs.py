@@ -23,10 +23,10 @@ ON_CARDS |= {"Training_eval_every": 100}
 
 def _run(folder, settings, mode, flags, variables):
     """Returns the exit code and the output. A fork saves the imports, if it would have the same flags."""
-    usual = build.environment()
     own = build.environment(os.environ | variables)
-    if own == usual and not any(name.startswith("Hardware_compilation_cache") for name in settings):
-        with fork_server(**usual, TRAINER_CACHE=os.environ["TRAINER_CACHE"]) as forks:
+    sets_cache = any(name.startswith("Hardware_compilation_cache") for name in settings)
+    if "XLA_FLAGS" not in variables and not sets_cache:
+        with fork_server(**own, TRAINER_CACHE=os.environ["TRAINER_CACHE"]) as forks:
             process = forks.start(folder, settings, None, variables | own, flags, set_up_fork, mode=mode)
             return process.wait(SECONDS), process.output
     finished = subprocess.run(

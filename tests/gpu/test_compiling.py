@@ -16,12 +16,12 @@ def compilations(dumps):
 def test_programs_are_compiled_once_for_all_cards_and_never_again_on_a_resume(zoo, tmp_path, sharding):
     dumps = tmp_path / "dumps"
     # The cache's folder depends on these flags, so it starts empty.
-    variables = {"cards": 4, "XLA_FLAGS": f"--xla_dump_to={dumps}"}
-    model = zoo.model(num_hidden_layers=12 if sharding == "full" else 1)
+    variables = {"cards": 3, "XLA_FLAGS": f"--xla_dump_to={dumps}"}
+    model = zoo.model(num_hidden_layers=4 if sharding == "full" else 1)
     settings = zoo.job(Model_name=model, rows=32, Data_eval=zoo.data(rows=8), Hardware_sharding=sharding)
     settings |= ON_CARDS
     first = MockRun(tmp_path / "run", settings, **variables)
-    assert "Compiling the step for 2 x " in first.log
+    assert "Compiling the step for 3 x " in first.log
     # Unsharded, the gradients, the update and evaluation each have a program. Under FSDP, training has
     # three segments and two passes of two kinds of block; evaluation has two segments and the two blocks.
     assert compilations(dumps) == {"none": 3, "full": 12}[sharding]

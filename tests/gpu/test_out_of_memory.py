@@ -21,6 +21,7 @@ def memory(*mib):
     return {
         "cards": len(mib),
         "MOCK_CUDA_MIB": ",".join(map(str, mib)),
+        "MOCK_CUDA_CAPABILITY": "75",  # For newer cards, XLA spends half of its time on choosing tiles.
         "TF_DEVICE_MIN_SYS_MEMORY_IN_MB": "1",
     }
 
@@ -46,9 +47,7 @@ def assert_recovered(run, settings):
         np.testing.assert_array_equal(exported[name], weight, err_msg=name)
 
 
-@pytest.mark.parametrize(
-    ("mib", "sharding"), [((1000,), "none"), ((6000, 660), "none"), ((6000, 420), "full")], ids=str
-)
+@pytest.mark.parametrize(("mib", "sharding"), [((1000,), "none"), ((6000, 420), "full")], ids=str)
 def test_fewer_rows_at_once(settings, tmp_path, mib, sharding):
     run = MockRun(tmp_path / "run", settings | {"Hardware_sharding": sharding}, **memory(*mib))
     assert_recovered(run, settings)

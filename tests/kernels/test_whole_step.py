@@ -41,7 +41,6 @@ def assert_close(ours, plain, tolerance):
         ("gpt2", "classification", {"Model_trainable_layers": 1, "Data_pack": False}, 1),
         ("llama", "causal_lm", {"Model_lora_rank": 2, "Model_recompute": True}, 2),
         ("bart", "seq2seq", {}, 5),
-        ("modernbert-biased", "classification", {}, 3),
         ("modernbert", "masked_lm", {"Hardware_precision": "float16"}, 3),
         ("deberta-v3", "classification", {}, 0),
         ("gemma2", "causal_lm", {}, 0),

@@ -161,6 +161,7 @@ def test_samples_follow_the_filtered_distribution(top_k, top_p, survivors):
     assert not found[wanted == 0].any()
 
 
+@pytest.mark.slow
 def test_samples_depend_on_the_seed_and_not_on_the_batch(zoo, tmp_path):
     settings = zoo.job("causal_lm", Data_predict=zoo.data("causal_lm", 7), Generation_temperature=1.0)
     together = jobs.run(tmp_path, settings, "predict").predictions

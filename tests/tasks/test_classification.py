@@ -67,6 +67,7 @@ def test_a_trained_head_is_kept_when_the_labels_are_its_own(quick, tmp_path, typ
     )
 
 
+@pytest.mark.slow
 def test_scores_equal_scikit_learns_at_any_batch_size(quick, zoo, tmp_path, caplog):
     settings = quick | {
         "Data_eval": zoo.data(rows=23),

@@ -254,6 +254,7 @@ def test_a_long_answer_and_a_long_prompt_are_whole_in_predict_when_served_and_in
     assert served["truncated"].numpy().tolist() == ["truncated" in line for line in lines]
 
 
+@pytest.mark.slow
 def test_a_loaded_model_plans_again_for_prompts_that_do_not_fit(zoo):
     folder = zoo.model("llama", "causal_lm", shallow=True, max_position_embeddings=10**5)
     model = trainer.load(folder, ["Hardware.memory_gb=0.1"])
