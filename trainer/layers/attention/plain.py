@@ -37,11 +37,6 @@ def attend_at_once(
     return tf.reshape(tf.matmul(regroup(weights, num_kv_heads), values), [rows, heads, length, depth])
 
 
-def _small_product(left: tf.Tensor, right: tf.Tensor, transpose: bool = False) -> tf.Tensor:
-    """oneDNN replaces tf.matmul's op but not this one, and takes longer to start than these take to run."""
-    return tf.raw_ops.BatchMatMulV3(x=left, y=right, Tout=left.dtype, adj_y=transpose)
-
-
 def attend_to_cache(
     queries: tf.Tensor, cache: LayerCache, bias: tf.Tensor, cap: float | None, scale: float
 ) -> tf.Tensor:
@@ -52,15 +47,14 @@ def attend_to_cache(
     queries = tf.reshape(queries, [-1, num_kv_heads, heads // num_kv_heads, head_dim])
     if queries.dtype == tf.float32:
         scaled = queries * scale
-        scores = tf.concat([_small_product(scaled, keys, transpose=True) for keys, _ in parts], -1)
+        scores = tf.concat([tf.matmul(scaled, keys, transpose_b=True) for keys, _ in parts], -1)
     else:
         scores = tf.concat([attention_scores(queries, keys, scale) for keys, _ in parts], -1)
     if bias.shape[1] != 1:
         bias = tf.reshape(bias, tf.shape(scores))
     weights = tf.cast(tf.nn.softmax(soft_capped(scores, cap) + bias), queries.dtype)
     of_past, of_recent = tf.split(weights, [tf.shape(keys)[2] for keys, _ in parts], -1)
-    multiply = _small_product if queries.dtype == tf.float32 else tf.matmul
-    mixed = multiply(of_past, cache.past[1]) + multiply(of_recent, cache.recent[1])
+    mixed = tf.matmul(of_past, cache.past[1]) + tf.matmul(of_recent, cache.recent[1])
     return tf.reshape(mixed, [-1, heads * head_dim])
 
 
