@@ -40,6 +40,8 @@ def list_heads(
 def describe(config: Any, request: HeadRequest) -> Architecture:
     offset = config.pad_token_id + 1
     max_length = config.max_position_embeddings - offset
-    body = replace(bert.stack(config), position_offset=offset, positions_skip_padding=True, max_length=max_length)
+    body = replace(
+        bert.stack(config), position_offset=offset, positions_skip_padding=True, max_length=max_length
+    )
     options = list_heads(_CLASSES[config.model_type], request, body, bert.head_dropout(config))
     return single_stack(config, body, "roberta.", bert.BODY_NAMES, select_head(config, request, options))
