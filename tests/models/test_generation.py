@@ -16,6 +16,7 @@ from trainer.jobs.job import Job
 from trainer.models.batch import GenerationSlots
 from trainer.models.generation import decoder
 from trainer.models.generation.logits import GenerationConfig, choose
+from trainer.models.shared_prefixes import SharedPrefixes
 from trainer.models.stack import Stack
 from trainer.serving.batches import unpacked_batch
 
@@ -107,6 +108,26 @@ def test_sequences_that_share_few_slots_and_outgrow_the_cache_get_transformers_t
     wanted = generated_by_transformers(folder, task, prompts)
     assert len(set(map(len, wanted))) > 1 and max(map(len, wanted)) > 8
     assert generated(folder, task, xla=xla, prompts=prompts, slots=GenerationSlots(4, 2)) == wanted
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "qwen3.5", "gemma4", "qwen3-moe"])
+def test_prompts_with_shared_prefixes_get_transformers_tokens(zoo, tmp_path, family):
+    rng = random.Random(0)
+    prompts = [[7, 8, 9, 10, 30, 31]]
+    for _ in range(11):
+        earlier = rng.choice(prompts)
+        prompts.append(earlier[: rng.randint(1, len(earlier))] + rng.choices([0, 7, 30], k=rng.randint(0, 5)))
+    folder = with_generation(zoo.model(family, "causal_lm"), tmp_path / "model", ENDS | {"max_new_tokens": 4})
+    wanted = generated_by_transformers(folder, "causal_lm", prompts)
+    assert generated(folder, "causal_lm", prompts=prompts) == wanted
+
+
+def test_a_token_is_shared_only_if_all_before_it_are():
+    ids = tf.constant([[5, 6, 0, 0], [5, 6, 0, 8], [5, 9, 0, 8], [5, 6, 0, 7]])
+    shared = SharedPrefixes.of(ids, tf.constant([2, 4, 4, 4]))
+    sources = tf.reshape(tf.gather(shared.distinct, shared.copies), [4, 4]).numpy().tolist()
+    assert sources == [[0, 1, 0, 0], [0, 1, 6, 7], [0, 9, 10, 11], [0, 1, 6, 15]]
 
 
 def test_no_work_is_spent_on_copies_of_a_prompt_on_ended_rows_or_beyond_a_window(zoo, tmp_path, monkeypatch):

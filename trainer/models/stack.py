@@ -22,6 +22,7 @@ from trainer.models.attention_inputs import MaskBuilder, cross_attention_mask
 from trainer.models.batch import Batch
 from trainer.models.gatherer import ParamGatherer
 from trainer.models.routing import routing_records
+from trainer.models.shared_prefixes import SharedPrefixes
 from trainer.models.spec import StackSpec
 from trainer.tracing.functions import TraceCache, needs_gradient
 
@@ -248,10 +249,13 @@ class Stack(Module):
         This and `decode` have an entry for each of the spec's `cached_layers`.
         """
         mask_for = functools.partial(self.masks.for_sequences, tokens=tokens, operations=operations)
-        contexts = [
-            Context(replace(mask, filled=filled), operations) for mask in self._masks_by_layer(mask_for)
-        ]
-        return self._advance(tokens, contexts[: self.spec.cached_layers[-1] + 1])[1]
+        masks = self._masks_by_layer(mask_for)[: self.spec.cached_layers[-1] + 1]
+        contexts = [Context(replace(mask, filled=filled), operations) for mask in masks]
+        if tokens.ids.shape.is_fully_defined():  # XLA needs static shapes, and the shared part varies.
+            return self._advance(tokens, contexts)[1]
+        shared = SharedPrefixes.of(tokens.ids, filled)
+        contexts = [replace(context, read=shared.distinct) for context in contexts]
+        return self._advance(tokens, contexts, shared.copies)[1]
 
     def decode(
         self,
@@ -277,8 +281,10 @@ class Stack(Module):
         stream, recent = self._advance(tokens, contexts)
         return self.finish(Residual(stream), NO_DROPOUT), recent
 
-    def _advance(self, tokens: Tokens, contexts: list[Context]) -> tuple[tf.Tensor, list[KeysValues]]:
-        """Runs as many layers as there are contexts."""
+    def _advance(
+        self, tokens: Tokens, contexts: list[Context], copies: tf.Tensor | None = None
+    ) -> tuple[tf.Tensor, list[KeysValues]]:
+        """Runs as many layers as there are contexts. `copies` spreads each one's output over all tokens."""
         stream = self.embed(tokens, NO_DROPOUT, contexts[0].operations)
         contexts = self._with_layer_inputs(contexts, tokens, stream, NO_DROPOUT)
         passes = self.passes[: len(contexts)]
@@ -287,6 +293,8 @@ class Stack(Module):
         for layer, (block, context) in enumerate(zip(passes, contexts, strict=True)):
             inputs = (stream, replace(context, reused=found.get(self.spec.source_of(layer))))
             stream, found[layer] = run_block(BlockCall(self.graphs, block, _advance, NO_DROPOUT, inputs))
+            if copies is not None:
+                stream = take_rows(stream, copies)
         return stream, [found[layer] for layer in self.spec.cached_layers]
 
 
