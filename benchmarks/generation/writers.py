@@ -1,11 +1,11 @@
-"""Times one library's greedy answers, after a first call that traces or compiles. It prints them as JSON."""
+"""One library's process: it gives its greedy answers in each turn."""
 
 import argparse
 import functools
 import json
-import time
 from collections.abc import Callable
-from pathlib import Path
+
+from benchmarks.support.turns import serve_turns
 
 Writer = Callable[[list[str]], list[str]]
 
@@ -55,16 +55,10 @@ WRITERS: dict[str, Callable[[str, int], Writer]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("writer", choices=list(WRITERS))
-    parser.add_argument("job", type=Path)
+    parser.add_argument("job", type=json.loads)
     options = parser.parse_args()
-    job = json.loads(options.job.read_text())
-    write = WRITERS[options.writer](job["model"], job["new_tokens"])
-    seconds = []
-    for _ in range(1 + job["calls"]):
-        started = time.perf_counter()
-        texts = write(job["prompts"])
-        seconds.append(time.perf_counter() - started)
-    print(json.dumps({"first": seconds[0], "seconds": seconds[1:], "texts": texts}))
+    write = WRITERS[options.writer](options.job["model"], options.job["new_tokens"])
+    serve_turns(lambda: write(options.job["prompts"]))
 
 
 if __name__ == "__main__":
