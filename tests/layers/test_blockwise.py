@@ -36,7 +36,9 @@ def attend(visibility, queries, keys, values):
     mask = dataclasses.replace(PLAIN.mask(visibility), cap=2.0)
     noise = DropoutRng(tf.constant(7)).over(visibility.queries.examples, visibility.queries.positions)
     dropout = noise.attention_dropout(HEADS, mask.key_positions, 0.3)
-    return PLAIN.attend(queries, (keys, values), mask, 0.5, dropout)
+    mixed = PLAIN.attend(queries, (keys, values), mask, 0.5, dropout)
+    # Nothing reads a padding token's output, and which other padding it sees is left open.
+    return tf.where(tf.reshape(visibility.queries.examples, [-1, 1]) >= 0, mixed, 0)
 
 
 def with_gradients(visibility, inputs):
@@ -88,3 +90,15 @@ def test_no_scores_are_saved_for_the_backward_pass(monkeypatch):
     )
     _, saved = passes.forward(inputs)
     assert not [each.shape for each in saved if each.dtype.is_floating or each.dtype == tf.variant]
+
+
+@pytest.mark.parametrize("length", [1, 2, 21])
+def test_causal_attention_in_halves(length):
+    tokens = packed_rows([[length], [1, length - 1] if length > 1 else [1]], length)
+    visibility = Visibility(tokens, tokens, causal=True)
+    inputs = drawn_inputs(visibility)
+    found = with_gradients(visibility, inputs)
+    # Under XLA all scores are computed at once.
+    at_once = tf.function(lambda: with_gradients(visibility, inputs), jit_compile=True, autograph=False)()
+    for ours, theirs in zip(found, at_once, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)

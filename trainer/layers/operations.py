@@ -17,11 +17,13 @@ from trainer.kernels.loss.call import Scored, cross_entropy
 from trainer.kernels.norm.call import Branch, Normalisation, add_and_normalise
 from trainer.layers.activations import ACTIVATIONS
 from trainer.layers.attention.blockwise import attend_in_blocks, needs_blocks
+from trainer.layers.attention.causal import attend_causally
 from trainer.layers.attention.intervals import intervals_of
 from trainer.layers.attention.masks import MASK_VALUE, AttentionMask, KeysValues, Visibility, mask_to_bias
 from trainer.layers.attention.plain import attend_at_once
 from trainer.layers.linear import Product, with_bias
 from trainer.layers.norm import apply_norm
+from trainer.tracing.functions import in_xla_context
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,9 @@ class Operations:
 
     def mask(self, visibility: Visibility, read: tf.Tensor | None = None) -> AttentionMask:
         """The mask in the form that `attend` needs. If `read` is given, only those outputs must be right."""
-        mask = AttentionMask(None, visibility.keys.positions, is_cross=visibility.is_cross)
+        mask = AttentionMask(
+            None, visibility.keys.positions, is_cross=visibility.is_cross, is_causal=visibility.causal
+        )
         if ATTENTION in self.kernels:
             return replace(mask, intervals=intervals_of(visibility, read))
         if needs_blocks(visibility):
@@ -71,6 +75,8 @@ class Operations:
             return attend(self.launcher, packed, sizes, mask.intervals, dropout)
         if mask.visibility:
             return by_token(attend_in_blocks(queries, keys_values, mask, scale, dropout))
+        if mask.is_causal and not in_xla_context():
+            return by_token(attend_causally(queries, keys_values, mask, scale, dropout))
         return by_token(attend_at_once(queries, keys_values, mask.bias, mask.cap, scale, dropout))
 
     def normalise(self, stream: tf.Tensor, by: Normalisation) -> tf.Tensor:

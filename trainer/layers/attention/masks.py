@@ -104,5 +104,6 @@ class AttentionMask:
     visibility: Visibility | None = None
     position_bias: BiasByDistance | DistanceVectors | None = None  # only with `visibility`
     is_cross: bool = False  # whether this is cross-attention
+    is_causal: bool = False
     cap: float | None = None  # Gemma 2's soft cap, applied to the scores before the bias
     distances: Distances | None = None
