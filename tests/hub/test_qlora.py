@@ -165,6 +165,25 @@ def test_a_saved_model_keeps_its_base_in_4_bits_and_loads_quietly(zoo, tmp_path,
 
 
 @pytest.mark.slow
+def test_a_merged_export_that_is_named_as_dpos_reference_is_not_rounded_again(zoo, plain_run, tmp_path):
+    _, tuned = plain_run("causal_lm", "llama", Model_lora_dropout=0.1, **QLORA)
+    named = {"Model_adapter": tuned.path("adapter"), "Preference_reference": tuned.model}
+    settings = zoo.job("preference", "llama", Data_eval=zoo.data("preference", 7), **named)
+    trained = jobs.run(tmp_path / "run", settings)
+    assert trained.losses[0] == pytest.approx(np.log(2), abs=1e-5)
+    scored = jobs.run(tmp_path / "eval", settings, "eval", Model_adapter=trained.path("adapter"))
+    assert scored.json("eval.json")["loss"] == pytest.approx(trained.json("eval.json")["loss"], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_merged_export_that_was_then_trained_in_full_can_be_quantised(zoo, plain_run, tmp_path):
+    _, tuned = plain_run("causal_lm", "llama", Model_lora_dropout=0.1, **QLORA)
+    settings = zoo.job("causal_lm", "llama", Model_name=tuned.model, Training_steps=1)
+    further = jobs.run(tmp_path, settings).model
+    assert Job(jobs.config(settings, Model_name=further, Model_quantization="nf4"), None).source.quantization
+
+
+@pytest.mark.slow
 def test_dpos_reference_is_the_same_4_bit_base(zoo, plain_run, tmp_path):
     """The base is itself a QLoRA run's export, as when DPO follows supervised tuning."""
     base = plain_run("causal_lm", "llama", Model_lora_dropout=0.1, **QLORA)[1].model

@@ -4,12 +4,13 @@ import bitsandbytes
 import numpy as np
 import peft
 import pytest
+import safetensors.torch
 import tensorflow as tf
 import torch
 
 from tests.hub.test_adapters import LORA, by_peft, logits_of
 from tests.hub.test_loading import loaded
-from tests.hub.test_qlora import NF4, stored_in_4_bits
+from tests.hub.test_qlora import NF4, in_4_bits, stored_in_4_bits
 from tests.support import jobs, layouts, reference
 from trainer import UserError
 from trainer.jobs.job import Job
@@ -200,8 +201,31 @@ def test_the_usual_targets_reach_both_matrices_of_the_experts(zoo):
     }
 
 
-def test_a_checkpoint_that_is_stored_in_4_bits_has_its_experts_in_4_bits_as_planned(zoo, tmp_path):
+@pytest.mark.parametrize("scheme", [None, "nf4"])
+def test_a_4_bit_checkpoints_unquantised_experts_are_rounded_only_on_request(zoo, tmp_path, scheme):
     base = stored_in_4_bits(tmp_path, zoo, "mixtral", **NF4)
-    config = jobs.config(zoo.job("causal_lm", "mixtral", Model_name=base, **LORA))
+    config = jobs.config(zoo.job("causal_lm", "mixtral", Model_name=base, Model_quantization=scheme, **LORA))
     loaded_paths, planned = (Job(config, "train", each).source.quantization.paths for each in (True, False))
-    assert loaded_paths == planned and any("experts" in path for path in planned)
+    assert loaded_paths == planned and any("experts" in path for path in planned) == bool(scheme)
+
+
+@pytest.mark.slow
+def test_a_mixture_that_is_stored_in_fp4_gives_transformers_loss(zoo, tmp_path):
+    base = stored_in_4_bits(tmp_path / "base", zoo, "qwen3-moe", bnb_4bit_quant_type="fp4")
+    settings = zoo.job("causal_lm", "qwen3-moe", Model_name=base, **LORA)
+    examples = jobs.session(settings).loader.examples(1)
+    _, wanted = reference.step_loss(in_4_bits(base, "causal_lm"), "causal_lm", examples)
+    assert jobs.run(tmp_path / "run", settings).losses[0] == pytest.approx(wanted.item(), abs=1e-5)
+
+
+def test_experts_that_are_stored_in_4_bits_stay_in_4_bits(zoo, tmp_path):
+    base = stored_in_4_bits(tmp_path, zoo, "mixtral", **NF4)
+    tensors = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    for name in [name for name in tensors if ".experts." in name]:
+        tensors[name], state = bitsandbytes.functional.quantize_4bit(
+            tensors[name], quant_type="nf4", compress_statistics=True
+        )
+        tensors |= {f"{name}.{key}": part.clone() for key, part in state.as_dict(packed=True).items()}
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    job = Job(jobs.config(zoo.job("causal_lm", "mixtral", Model_name=base, **LORA)), "train")
+    assert any("experts" in path for path in job.source.quantization.paths)

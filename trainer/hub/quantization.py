@@ -8,6 +8,7 @@ from trainer.errors import UserError
 from trainer.hub.adapters.lora import Projection, list_projections
 from trainer.hub.architecture import HeadRequest
 from trainer.hub.files.bitsandbytes import QuantizedTensor, declared_format
+from trainer.hub.files.experts import StackedTensor
 from trainer.hub.files.tensors import LazyTensor
 from trainer.hub.pretrained import Pretrained
 from trainer.layers.quantization.format import Format, Quantization, QuantizedMatrix
@@ -46,15 +47,22 @@ def _as_stored(source: Pretrained, projections: list[Projection]) -> Quantizatio
     return Quantization(next(iter(formats.values())), frozenset(formats)) if formats else None
 
 
-def _with_experts(source: Pretrained, projections: list[Projection]) -> Pretrained:
-    """Stacking the experts decodes any that were stored in 4 bits, so they are quantised again."""
+def _stores_experts_in_4_bits(source: Pretrained) -> bool:
+    """transformers 4 quantised the experts. transformers 5 leaves them in half precision."""
+    if not source.tensors:  # A plan reads no weights.
+        return str(source.stored_config.get("transformers_version")).startswith("4.")
+    stacked = [tensor for tensor in source.tensors.values() if isinstance(tensor, StackedTensor)]
+    return any(isinstance(piece, QuantizedTensor) for tensor in stacked for piece in tensor.pieces)
+
+
+def _with_experts(source: Pretrained, experts: list[Projection]) -> Pretrained:
+    """Quantises a 4-bit checkpoint's experts. Stacking them decodes any that were stored in 4 bits."""
     stored = source.quantization
-    experts = [each for each in projections if each.experts > 1]
     if not (stored and experts):
         return source
     if stored.format != NF4:
         raise UserError(
-            f"{source.name} is a mixture of experts in 4 bits, which must be NF4 with double quantisation. "
+            f"For its experts to be held in 4 bits, {source.name} must be NF4 with double quantisation. "
             'Use the unquantised checkpoint, with Model.quantization="nf4".'
         )
     paths = stored.paths | {each.path for each in experts}
@@ -68,7 +76,7 @@ def _is_skipped(source: Pretrained, projection: Projection) -> bool:
 
 
 def with_quantization(source: Pretrained, scheme: str | None) -> Pretrained:
-    """Applies Model.quantization. A checkpoint that is stored in 4 bits stays as it is, whatever `scheme` is.
+    """Applies Model.quantization. Of a checkpoint that is stored in 4 bits, it changes only the experts.
 
     Reading one of the result's tensors gives its dequantised values, so that exports and merged adapters
     start from the weights that training saw.
@@ -79,8 +87,11 @@ def with_quantization(source: Pretrained, scheme: str | None) -> Pretrained:
         return source
     architecture = source.architecture(HeadRequest("none"))
     projections = list_projections(architecture)
+    if not (scheme or _stores_experts_in_4_bits(source)):
+        projections = [each for each in projections if each.experts == 1]
     if is_stored:
-        return _with_experts(replace(source, quantization=_as_stored(source, projections)), projections)
+        experts = [each for each in projections if each.experts > 1]
+        return _with_experts(replace(source, quantization=_as_stored(source, projections)), experts)
     if architecture.never_quantized:
         projections = [each for each in projections if not re.search(architecture.never_quantized, each.name)]
     if declared and not source.tensors:  # A plan reads no weights, and so goes by the config.

@@ -3,11 +3,12 @@
 import functools
 import logging
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import keras
 
-from trainer.config import Config, Data
+from trainer.config import Config, Data, Model
 from trainer.config.loading import put_in_force
 from trainer.config.scopes import default_task_settings
 from trainer.data import readers
@@ -17,7 +18,7 @@ from trainer.data.split import DataSchema
 from trainer.data.versions import again_if_edited
 from trainer.errors import UserError
 from trainer.hub import truncation
-from trainer.hub.adapters.applying import MERGED, with_adapter
+from trainer.hub.adapters.applying import MERGED, TRAINED_SINCE_MERGE, with_adapter
 from trainer.hub.adapters.lora import continued_lora, new_lora
 from trainer.hub.adapters.reading import open_adapter
 from trainer.hub.architecture import Architecture
@@ -60,8 +61,9 @@ class Job:
         schema: DataSchema | None = None,
         is_frozen: bool = False,
         layers: int | None = None,
-        is_reference: bool = False,
+        trained_in_4_bits: bool = False,
     ) -> None:
+        """`trained_in_4_bits` marks a reference that training held in 4 bits, even if it is an export."""
         put_in_force(config)
         self.training = purpose == "train"
         self.is_frozen = is_frozen
@@ -83,7 +85,7 @@ class Job:
         if self.adapter and not model.quantization:
             model = replace(model, quantization=self.adapter.base_quantization)
         self.source = open_pretrained(model, with_weights)
-        if self.training or is_reference or not self._is_merged_export():
+        if self.training or trained_in_4_bits or not self._is_merged_export():
             self.source = with_quantization(self.source, model.quantization)
         elif model.quantization:
             logger.info(
@@ -113,7 +115,15 @@ class Job:
     def _is_merged_export(self) -> bool:
         """Whether the model is a LoRA run's result, which the gin file of that run may now be naming."""
         merged = self.source.notes.get(MERGED, [])
-        return self.adapter.digest in merged if self.adapter else bool(merged)
+        if self.adapter:
+            return self.adapter.digest in merged
+        return bool(merged) and not self.source.notes.get(TRAINED_SINCE_MERGE)
+
+    def _trains_against_4_bits(self, reference: Model) -> bool:
+        """Whether the reference is a base that this model holds in 4 bits, or did while it trained."""
+        if Path(reference.name).resolve() == Path(self.config.model.name).resolve():
+            return self.source.quantization is not None
+        return not self.training and bool((self.source.notes.get("reference") or {}).get("quantization"))
 
     def _open_frozen_job(self, with_weights: bool) -> "Job | None":
         """The job of a teacher or reference that this one learns from."""
@@ -134,7 +144,7 @@ class Job:
                 needs_weights,
                 is_frozen=is_frozen,
                 layers=self.layers,
-                is_reference=task.frozen_is_reference,
+                trained_in_4_bits=task.frozen_is_reference and self._trains_against_4_bits(model),
             )
         except UserError as error:
             raise UserError(f"The frozen model ({task.frozen_parameter}) cannot be used: {error}") from error

@@ -11,7 +11,7 @@ from trainer import storage
 from trainer.config.loading import find_secrets, masked_text
 from trainer.data.dataset import Dataset
 from trainer.hub import local_paths
-from trainer.hub.adapters.applying import MERGED
+from trainer.hub.adapters.applying import MERGED, TRAINED_SINCE_MERGE
 from trainer.hub.adapters.reading import CONFIG as ADAPTER_CONFIG
 from trainer.hub.adapters.writing import write_adapter
 from trainer.hub.export import Export, write_model
@@ -104,6 +104,8 @@ def export_model(space: Workspace, session: Session, scores: Scores | None, full
             local_paths.remove_from_configs(folder)
     if merged:
         notes[MERGED] = merged
+    if merged and not session.model.tuning.lora:
+        notes[TRAINED_SINCE_MERGE] = True
     with space.publishing(names.MODEL, last=CONFIG) as folder:
         export = Export(session.weights, full_tensor, config.export.dtype)
         offload = functools.partial(storage.offload, folder, destination=space.path(names.MODEL))

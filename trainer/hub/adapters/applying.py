@@ -30,6 +30,7 @@ from trainer.models.transformer import Transformer
 logger = logging.getLogger("trainer")
 
 MERGED = "adapters"  # a key in an export's notes: the digests of the adapters merged into it
+TRAINED_SINCE_MERGE = "trained_since_merge"  # another: whether its latest training had no adapters
 _OUTPUT_LAYER = re.compile(r"(^|\.)(classifier|score|out_proj)\.weight$")
 
 

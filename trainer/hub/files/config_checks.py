@@ -71,6 +71,7 @@ _NOTES_TYPES = {
     "head_hidden_size": whole_number(1, _MAX_WIDTH) | None,
     "settings": dict,
     "adapters": list[str],
+    "trained_since_merge": bool,
     "reference": dict | None,
 }
 

@@ -9,6 +9,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -22,6 +23,11 @@ _STACKED = re.compile(r".*\.experts\.(gate_up|down)_proj")
 _SEPARATE = re.compile(r"(.*\.experts)\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w3|w2)\.weight")
 _UP = ("up_proj", "w3")
 _DOWN = ("down_proj", "w2")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackedTensor(LazyTensor):
+    pieces: tuple[LazyTensor, ...]  # as the checkpoint stores them
 
 
 def _join(parts: list[LazyTensor], shape: tuple[int, int]) -> np.ndarray:
@@ -57,7 +63,8 @@ def stack_experts(tensors: Tensors, where: str) -> tuple[Tensors, Parts]:
                 f"In {where}, the experts' tensors beside {next(iter(pieces))} do not fit together."
             )
         whole = (len(pieces) * math.prod(shape[:-1]), shape[-1])
-        stacked[name] = LazyTensor(whole, functools.partial(_join, list(pieces.values()), whole))
+        read = functools.partial(_join, list(pieces.values()), whole)
+        stacked[name] = StackedTensor(whole, read, pieces=tuple(pieces.values()))
         parts[name] = dict.fromkeys(pieces, shape)
     return stacked, parts
 

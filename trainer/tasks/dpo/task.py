@@ -131,6 +131,8 @@ class Preference(CausalLM, FrozenModel):
         reference = {name: getattr(model, name) for name in _MODEL_NAME_FIELDS}
         if self.frozen:
             reference |= {"digest": self._reference_digest, "config": self.frozen.source.record_config()}
+            if not self.frozen.source.quantization:  # A merged export is not quantised again.
+                reference["quantization"] = None
         return super().exported_notes() | {"reference": reference}
 
     # Reading. Prompts to answer are read as causal_lm reads them.
