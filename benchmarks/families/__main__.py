@@ -12,7 +12,7 @@ PEERS = {"narrow-qwen3": [], "narrow-qwen3-moe": ["grouped_mm", "eager"], "narro
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(PEERS), choices=list(PEERS))
-    parser.add_argument("--steps", type=int, default=8, help="how many to time, after one that warms up")
+    parser.add_argument("--steps", type=int, default=15, help="how many to time, after one that warms up")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         for model in options.models:
