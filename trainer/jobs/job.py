@@ -121,7 +121,7 @@ class Job:
 
     def _trains_against_4_bits(self, reference: Model) -> bool:
         """Whether the reference is a base that this model holds in 4 bits, or did while it trained."""
-        if Path(reference.name).resolve() == Path(self.config.model.name).resolve():
+        if Path(str(reference.name)).resolve() == Path(str(self.config.model.name)).resolve():
             return self.source.quantization is not None
         return not self.training and bool((self.source.notes.get("reference") or {}).get("quantization"))
 
