@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.support import synthetic
-from benchmarks.support.product import checked_out, command, json_lines, measured, spread
+from benchmarks.support.product import POOLED, checked_out, command, json_lines, measured, spread
 
 
 class Case(NamedTuple):
@@ -86,8 +86,7 @@ def run_product(case: Case, data: Path, **environment: str) -> dict[str, float]:
 
 
 def run_peer(examples: Path, variant: str) -> dict[str, float]:
-    # TensorFlow pools its memory. Without these, glibc has PyTorch fault its pages in again every step.
-    pooled = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)} if variant != "defaults" else {}
+    pooled = POOLED if variant != "defaults" else {}
     finished = measured([sys.executable, "-m", "benchmarks.cpu.peer", str(examples), variant], **pooled)
     return json.loads(finished.lines[-1][1]) | {"peak_gb": finished.peak_gb}
 

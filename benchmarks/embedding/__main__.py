@@ -12,13 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.support import pairs
-from benchmarks.support.product import command, json_lines, measured, spread
+from benchmarks.support.product import POOLED, command, json_lines, measured, spread
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 MICRO_BATCH_ROWS = 8
 STEPS = {64: (2, 8), 1024: (1, 2)}  # by batch size: of warm-up, and timed
 PEERS = {64: ("plain", "cached"), 1024: ("cached",)}  # the plain loss holds all of a step's activations
-POOLED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}  # as in benchmarks/cpu/__main__.py
 
 
 def settings_of(file: str, batch_size: int, rows: int | None) -> dict[str, Any]:

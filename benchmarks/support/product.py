@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+# TensorFlow pools its memory. Without these, glibc has PyTorch fault its pages in again and again.
+POOLED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+
 
 @dataclass(frozen=True)
 class Finished:

@@ -9,11 +9,9 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from benchmarks.support.product import spread
+from benchmarks.support.product import POOLED, spread
 
 OURS = "trainer"
-# TensorFlow pools its memory. Without these, glibc has PyTorch fault its pages in again and again.
-_POOLED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 _PREFIX = "turn: "
 
 
@@ -55,7 +53,7 @@ def take_turns(modules: Mapping[str, list[str]], rounds: int) -> dict[str, list[
     with contextlib.ExitStack() as stack:
         processes = {}
         for name, arguments in modules.items():
-            environment = os.environ | ({} if name == OURS else _POOLED)
+            environment = os.environ | ({} if name == OURS else POOLED)
             pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             started = subprocess.Popen([sys.executable, "-m", *arguments], env=environment, **pipes)
             processes[name] = stack.enter_context(started)

@@ -1,7 +1,8 @@
 """Finds the tokens that a prefill's prompts share, such as a system prompt, so that each is computed once.
 
-In a causal model, a token's hidden state depends only on the tokens up to it. Attention still sees whole
-rows, but the rest of each block works on the distinct tokens alone. The method is known as RadixMLP.
+In a causal model, a token's hidden state depends only on the tokens up to it. Attention and its inputs'
+projections still see whole rows, but the rest of each block works on the distinct tokens alone, as in
+RadixMLP.
 """
 
 from dataclasses import dataclass

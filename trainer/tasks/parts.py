@@ -139,7 +139,7 @@ class FrozenModel:
     """For a task that learns from a second model, which is not trained: a teacher, or DPO's reference."""
 
     frozen_parameter = ""  # The gin parameter that names that model, for messages.
-    frozen_is_reference = False  # A reference must round its weights just as the trained model does.
+    frozen_is_reference = False  # A reference that is the trained model's base must be rounded as that is.
     frozen_runs_each_step = False  # It is then `model.teacher`. Otherwise it scores each file once.
     frozen: Any = None  # The task as that model does it. The job sets this before `setup`.
 
